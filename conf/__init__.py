@@ -1,0 +1,1 @@
+"""Hydra's config files. This module makes them package data."""

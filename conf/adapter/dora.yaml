@@ -1,0 +1,5 @@
+defaults:
+  - lora
+  - _self_
+
+name: dora

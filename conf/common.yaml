@@ -1,0 +1,88 @@
+# What SFT and DPO share. docs/config.md describes every key.
+
+model:
+  name: ???
+  revision: null
+  chat_template: null
+  quantization: none  # what quantization=auto means for this model under an adapter
+  trust_remote_code: false
+
+dataset:
+  path: null  # null is the bundled sample
+  subset: null
+  data_dir: null
+  split: train
+  format: auto
+  columns: {}
+  system_prompt: null
+  train_on: replies
+  max_length: auto
+  max_rows: null
+  eval_path: null
+  eval_fraction: auto
+  seed: 0
+
+precision: auto
+devices: auto
+speed: auto
+output_dir: null
+fresh: false
+
+train:
+  batch_size: 16
+  micro_batch_size: auto
+  learning_rate: auto  # from default_learning_rate
+  num_train_epochs: 1
+  max_steps: -1
+  lr_scheduler_type: cosine
+  warmup_steps: 0.03  # below 1, a share of all steps
+  optim: adamw_torch_fused
+  weight_decay: 0.0
+  max_grad_norm: 1.0
+  seed: 42
+  logging_steps: 1
+  eval_strategy: "no"  # held-out rows are scored before and after training in any case
+  eval_steps: null
+  save_strategy: steps
+  save_steps: 500
+  save_total_limit: 2
+  report_to: none
+
+# Hooks run in this order.
+plugins:
+  device: {_target_: plugins.device.DevicePlugin}
+  quantization: {_target_: plugins.quantization.QuantizationPlugin}
+  adapter: {_target_: plugins.adapter.AdapterPlugin}
+  precision: {_target_: plugins.precision.PrecisionPlugin}
+  parallel: {_target_: plugins.parallel.ParallelPlugin}
+  speed: {_target_: plugins.speed.SpeedPlugin}
+
+hydra:
+  # The run folder is ours to name and fill, so Hydra makes no folders or logs of its own.
+  output_subdir: null
+  run: {dir: .}
+  sweep: {subdir: .}
+  job: {chdir: false}
+  help:
+    template: |-
+      ${hydra.help.header}
+
+      Usage: python -m recipes.${hydra.help.app_name} [GROUP=OPTION ...] [KEY=VALUE ...]
+
+      Groups and their options:
+      $APP_CONFIG_GROUPS
+      Common keys:
+      model.name=ID           a hub id, a model folder, or an earlier run's folder
+      dataset.path=FILE       a file, folder, glob or hub id
+      devices=auto            or a count, or a list of GPUs such as [4,5]
+      precision=auto          or bf16, fp16, fp32
+      train.batch_size=16     rows per optimizer step, over all ranks
+      train.NAME=VALUE        any other field of TRL's config, such as learning_rate or max_steps
+      output_dir=DIR          the run folder; by default under runs/
+
+      Flags:
+      --cfg job               print every key with its value, and stop
+      -m, --multirun          sweep over comma-separated values
+
+      Examples:
+      ${hydra.help.footer}

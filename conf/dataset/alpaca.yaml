@@ -1,0 +1,1 @@
+path: tatsu-lab/alpaca

@@ -1,0 +1,1 @@
+path: databricks/databricks-dolly-15k

@@ -1,0 +1,2 @@
+path: openai/gsm8k
+subset: main

@@ -1,0 +1,2 @@
+path: HuggingFaceH4/ultrachat_200k
+split: train_sft

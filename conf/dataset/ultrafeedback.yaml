@@ -1,0 +1,2 @@
+path: HuggingFaceH4/ultrafeedback_binarized
+split: train_prefs

@@ -1,0 +1,26 @@
+defaults:
+  - common
+  - _self_
+  - model: smollm2_135m
+  - dataset: null  # `sample` is added when the command names no data, so that its settings reach no other data
+  - quantization: auto
+  - adapter: lora
+  - parallel: auto
+  - override hydra/job_logging: none
+  - override hydra/hydra_logging: none
+
+default_learning_rate: {adapter: 5.0e-6, full: 5.0e-7}
+
+train:
+  beta: 0.1
+  loss_type: [sigmoid]
+
+hydra:
+  help:
+    app_name: dpo
+    header: Tune a language model on pairs of a better and a worse reply (DPO).
+    footer: |-
+      python -m recipes.dpo model.name=runs/my-sft-run dataset.path=my_pairs.jsonl
+      python -m recipes.dpo model=llama2_7b dataset=ultrafeedback parallel=ddp
+      python -m recipes.dpo -m train.beta=0.05,0.1,0.2
+      accelerate launch --multi_gpu -m recipes.dpo dataset.path=my_pairs.jsonl

@@ -1,0 +1,1 @@
+name: EleutherAI/gpt-neo-2.7B

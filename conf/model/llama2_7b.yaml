@@ -1,0 +1,2 @@
+name: meta-llama/Llama-2-7b-hf
+quantization: nf4

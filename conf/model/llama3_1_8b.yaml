@@ -1,0 +1,1 @@
+name: meta-llama/Llama-3.1-8B

@@ -1,0 +1,2 @@
+name: auto
+double_quant: true

@@ -1,0 +1,2 @@
+name: nf4
+double_quant: true

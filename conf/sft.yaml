@@ -1,0 +1,25 @@
+defaults:
+  - common
+  - _self_
+  - model: smollm2_135m
+  - dataset: null  # `sample` is added when the command names no data, so that its settings reach no other data
+  - quantization: auto
+  - adapter: lora
+  - parallel: auto
+  - override hydra/job_logging: none
+  - override hydra/hydra_logging: none
+
+default_learning_rate: {adapter: 2.0e-4, full: 1.0e-5}
+
+train:
+  packing: false
+
+hydra:
+  help:
+    app_name: sft
+    header: Fine-tune a language model on examples (SFT).
+    footer: |-
+      python -m recipes.sft dataset.path=my_rows.jsonl
+      python -m recipes.sft model=llama2_7b dataset=dolly parallel=ddp
+      python -m recipes.sft -m train.learning_rate=1e-4,2e-4 quantization=none,nf4
+      torchrun --nproc-per-node 2 -m recipes.sft dataset.path=my_rows.jsonl

@@ -1,0 +1,62 @@
+"""Adds a LoRA or DoRA adapter, or continues an earlier run's."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+from recipes.core.config import Config
+from recipes.core.errors import UserError, did_you_mean
+from recipes.core.plugin import Plugin
+from recipes.core.run import Run
+from recipes.core.trl_settings import explaining_refusals
+
+if TYPE_CHECKING:
+    from torch import nn
+
+
+class AdapterPlugin(Plugin):
+    def check(self, config: Config) -> Iterator[str]:
+        if not config.adapter.enabled:
+            for key in sorted(key for key in config.given if key.startswith("adapter.") and key != "adapter.name"):
+                yield f"{key} has no effect without an adapter. Leave it out, or use adapter=lora."
+        elif "lm_head" in config.adapter.target_modules:
+            yield "TRL cannot train an adapter on lm_head. Move it to adapter.modules_to_save=[lm_head]."
+
+    def adapt_model(self, model: nn.Module, run: Run) -> nn.Module:
+        adapter = run.config.adapter
+        if not adapter.enabled:
+            return model
+        from peft import LoraConfig, PeftModel, get_peft_model
+
+        if run.model.adapter:
+            earlier = LoraConfig.from_pretrained(str(run.model.adapter))
+            earlier.lora_dropout = adapter.dropout
+            return PeftModel.from_pretrained(model, str(run.model.adapter), config=earlier, is_trainable=True)
+
+        for key in ("target_modules", "modules_to_save"):
+            _check_modules(model, key, getattr(adapter, key, None))
+        with explaining_refusals():
+            lora = LoraConfig(
+                task_type="CAUSAL_LM",
+                r=adapter.r,
+                lora_alpha=adapter.alpha,
+                lora_dropout=adapter.dropout,
+                target_modules=adapter.target_modules,
+                use_dora=adapter.name == "dora",
+                **adapter.passed_on,
+            )
+            return get_peft_model(model, lora, revision=run.model.revision)
+
+
+def _check_modules(model: nn.Module, key: str, wanted: object) -> None:
+    """PEFT passes over a misspelt name as long as another one matches."""
+    if not isinstance(wanted, list):
+        return
+    names = [name for name, module in model.named_modules()]
+    layers = sorted({name.rpartition(".")[2] for name, module in model.named_modules() if hasattr(module, "weight")})
+    for target in wanted:
+        # PEFT itself finds the experts' projections, which are parameters rather than modules.
+        if not any(f".{name}".endswith(f".{target}") or name.endswith(".experts") for name in names):
+            hint = did_you_mean(str(target), layers)
+            raise UserError(f"adapter.{key} names {target}, which the model lacks.{hint} It has {', '.join(layers)}.")

@@ -1,0 +1,34 @@
+"""Tunewright: fine-tune language models by SFT and DPO, with the same result on any number of devices."""
+
+from __future__ import annotations
+
+import importlib
+from collections.abc import Sequence
+from typing import Any
+
+from recipes.core.errors import RunError, TunewrightError, UserError, did_you_mean
+from recipes.core.plugin import Plugin
+
+__all__ = ["Plugin", "RunError", "TunewrightError", "UserError", "train"]
+
+_RECIPES = ("sft", "dpo")
+
+
+def train(
+    recipe: str, overrides: Sequence[str] = (), *, dataset: Any = None, plugins: Sequence[Plugin] = ()
+) -> dict[str, Any]:
+    """Do what `python -m recipes.<recipe> <overrides>` does, and return the run's summary.
+
+    `dataset` is a `Dataset`, a data frame or a list of dicts. `plugins` run after those of the config. The ranks
+    are processes of their own, so this one never holds a GPU. Raises `UserError` or `RunError`.
+    """
+    from recipes.core.compose import compose
+    from recipes.pipeline import execute
+
+    if recipe not in _RECIPES:
+        raise UserError(f"{recipe} is not a recipe.{did_you_mean(recipe, _RECIPES)} Use {' or '.join(_RECIPES)}.")
+    if isinstance(overrides, str):
+        raise UserError(f"overrides is a list, with one KEY=VALUE in each item: {overrides.split()}")
+    config = compose(recipe, overrides, names_data=dataset is not None)
+    chosen = importlib.import_module(f"recipes.{recipe}").RECIPE
+    return execute(chosen, config, table=dataset, plugins=plugins, keep_process_clean=True)

@@ -1,0 +1,1 @@
+"""What everything else builds on: the typed config, plugins, errors, launching and the run folder."""

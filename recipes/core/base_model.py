@@ -1,0 +1,101 @@
+"""Finds the model that `model.name` means, and checks it without touching its weights."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+from pathlib import Path
+from typing import Any
+
+from recipes.core.config import ModelConfig
+from recipes.core.errors import UserError, first_line, missing_path
+from recipes.core.hub import explaining_hub_errors, fetch, looks_like_hub_id
+from recipes.core.run import BaseModel
+
+_SAMPLED_BYTES = 1 << 20
+
+
+def check_model_name(name: str) -> None:
+    """What can be said of a name without the network."""
+    path = Path(name)
+    if path.is_file():
+        raise UserError(f"model.name={name} is a file. Name the folder that holds the model's config.json.")
+    if path.is_dir() and not (path / "config.json").is_file():
+        raise UserError(f"model.name={name} has no config.json. Name a model's folder or a finished run's.")
+    if not path.is_dir() and not looks_like_hub_id(name):
+        raise UserError(missing_path("model.name", name))
+
+
+def resolve_model(model: ModelConfig, adapter: Path | None = None) -> BaseModel:
+    """Pin the model, and refuse one that cannot be trained as a causal language model."""
+    if Path(model.name).is_dir():
+        name, revision = str(Path(model.name).resolve()), None
+        config_file, digest = Path(name, "config.json"), folder_digest(Path(name))
+    else:
+        name = model.name
+        fetched = fetch(name, "config.json", model.revision)
+        if fetched is None:
+            raise UserError(f"{name} has no config.json, so it is not a transformers model. Name one that has.")
+        config_file = fetched
+        revision = digest = fetched.parent.name  # the cache keeps each commit's files in a folder of that name
+    try:
+        stored = json.loads(config_file.read_text(encoding="utf-8"))
+    except ValueError as error:
+        raise UserError(f"{config_file} is not valid JSON: {error}. Copy or download the model again.") from None
+
+    text_config = _causal_config(name, revision, stored, model.trust_remote_code).get_text_config()
+    return BaseModel(
+        name=name,
+        revision=revision,
+        digest=digest + (f"+{folder_digest(adapter)}" if adapter else ""),
+        max_positions=getattr(text_config, "max_position_embeddings", None),
+        has_router=hasattr(text_config, "output_router_logits"),
+        adapter=adapter,
+    )
+
+
+def folder_digest(folder: Path) -> str:
+    """Tells one set of weights from another by both ends of each file, since reading all would take minutes."""
+    digest = hashlib.sha256()
+    for path in sorted(folder.iterdir()):
+        if path.suffix in (".safetensors", ".bin") or path.name in ("config.json", "adapter_config.json"):
+            size = path.stat().st_size
+            with path.open("rb") as file:
+                digest.update(f"{path.name} {size}".encode() + file.read(_SAMPLED_BYTES))
+                file.seek(max(0, size - _SAMPLED_BYTES))
+                digest.update(file.read())
+    return digest.hexdigest()[:16]
+
+
+def _causal_config(name: str, revision: str | None, stored: dict[str, Any], trust_remote_code: bool) -> Any:
+    from transformers import CONFIG_MAPPING, AutoConfig
+    from transformers.models.auto.modeling_auto import (
+        MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
+        MODEL_FOR_MASKED_LM_MAPPING_NAMES,
+    )
+
+    model_type = stored.get("model_type")
+    brings_code = "AutoModelForCausalLM" in stored.get("auto_map", {})
+    if model_type not in CONFIG_MAPPING and not brings_code:
+        raise UserError(f"transformers does not know {name}'s model type, {model_type}. A newer version may.")
+    if model_type not in CONFIG_MAPPING and not trust_remote_code:
+        raise UserError(
+            f"{name} needs code of its own to run. Read it, then allow it with model.trust_remote_code=true."
+        )
+    try:
+        with explaining_hub_errors("model", name):
+            config = AutoConfig.from_pretrained(name, revision=revision, trust_remote_code=trust_remote_code)
+    except (OSError, ValueError, ImportError) as error:
+        raise UserError(f"the config of {name} cannot be loaded: {first_line(error)}") from error
+
+    # BERT and its kin are listed as causal too, for use as a decoder, but their weights look both ways.
+    is_encoder = model_type in MODEL_FOR_MASKED_LM_MAPPING_NAMES and not stored.get("is_decoder")
+    is_causal = model_type in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES or (brings_code and trust_remote_code)
+    if not is_causal or is_encoder or config.is_encoder_decoder:
+        raise UserError(
+            f"{name} is a {model_type} model, not a causal language model. "
+            "Name one that predicts the next token, such as a Llama, Qwen or GPT."
+        )
+    if "quantization_config" in stored:
+        raise UserError(f"{name} is stored quantized. Name the original model and add quantization=nf4.")
+    return config

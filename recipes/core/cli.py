@@ -1,0 +1,111 @@
+"""A recipe as a command: Hydra's flags, single runs, sweeps and exit codes."""
+
+from __future__ import annotations
+
+import os
+import signal
+import sys
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Protocol
+
+import hydra
+from hydra.core.hydra_config import HydraConfig
+from omegaconf import DictConfig
+
+from recipes.core.compose import CONF, explaining_hydra_errors, to_config
+from recipes.core.config import Config
+from recipes.core.errors import TunewrightError, UserError
+from recipes.core.keys import key_problem
+from recipes.core.launcher import find_launcher
+from recipes.core.overrides import normalise
+from recipes.core.run import Summary
+from recipes.core.sweep import Sweep, SweepJob
+from recipes.core.terminal import show_error
+
+_CONFIG_FLAGS = {"--config-name", "-cn", "--config-path", "-cp"}
+_FLAGS_WITH_VALUE = {*_CONFIG_FLAGS, "--cfg", "-c", "--package", "-p", "--config-dir", "-cd", "--info", "-i"}
+_FLAGS = {"--help", "-h", "--hydra-help", "--version", "--resolve", "--run", "-r", "--multirun", "-m", "-sc"}
+_INTERRUPTED = 130
+_WAIT_FOR_FIRST_RANK_SECONDS = 10
+
+
+class Execute(Protocol):
+    def __call__(self, config: Config, *, job: SweepJob | None = None) -> Summary | None: ...
+
+
+def run_command(recipe: str, execute: Execute, argv: Sequence[str]) -> int:
+    """Run the command and return its exit code."""
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        flags, overrides = _split(recipe, argv)
+        sweeps = bool({"-m", "--multirun"} & set(flags)) or "hydra.mode=MULTIRUN" in overrides
+        own_config = any(flag.partition("=")[0] in _CONFIG_FLAGS for flag in flags)
+        overrides = normalise(recipe, overrides, sweep=sweeps, names_data=own_config)
+
+        def configured(composed: DictConfig) -> Config:
+            return to_config(recipe, composed, HydraConfig.get().overrides.task)
+
+        if not sweeps:
+            _hydra_main(recipe, [*overrides, *flags], lambda composed: execute(configured(composed)))
+            return 0
+        if find_launcher():
+            raise UserError("a sweep starts each job's ranks itself. Run it with `python -m`, adding parallel=ddp.")
+        with Sweep(recipe, overrides) as sweep:
+            _hydra_main(
+                recipe,
+                [*sweep.overrides, *flags],
+                lambda composed: sweep.run_job(lambda job: execute(configured(composed), job=job)),
+            )
+        return sweep.conclude()
+    except TunewrightError as error:
+        _let_first_rank_speak(error)
+        show_error(error)
+        return error.exit_code
+    except KeyboardInterrupt:
+        if (launcher := find_launcher()) is None or launcher.rank == 0:
+            show_error("interrupted. The same command starts again from the last checkpoint, if there is one.")
+        return _INTERRUPTED
+
+
+def _split(recipe: str, argv: Sequence[str]) -> tuple[list[str], list[str]]:
+    """Hydra's flags, and the overrides. Unlike Hydra, this takes them in any order."""
+    flags: list[str] = []
+    overrides = []
+    for previous, argument in zip(["", *argv], argv, strict=False):
+        name = argument.partition("=")[0]
+        if name in _FLAGS | _FLAGS_WITH_VALUE or (previous in _FLAGS_WITH_VALUE and name == argument):
+            flags.append(argument)
+        elif argument.startswith("-"):
+            key = name.lstrip("-").replace("-", "_")
+            problem = key_problem(recipe, key) or f"Write {key}=VALUE."
+            raise UserError(f"{name} is not a flag: settings are KEY=VALUE, without dashes.\n{problem}")
+        else:
+            overrides.append(argument)
+    return flags, overrides
+
+
+def _hydra_main(recipe: str, arguments: list[str], task: Callable[[DictConfig], object]) -> None:
+    with _as_command_line(arguments), explaining_hydra_errors():
+        hydra.main(config_path=str(CONF), config_name=recipe, version_base="1.3")(task)()
+
+
+@contextmanager
+def _as_command_line(arguments: list[str]) -> Iterator[None]:
+    """`hydra.main` reads `sys.argv`, and hands errors on only under HYDRA_FULL_ERROR."""
+    original = sys.argv
+    sys.argv = [original[0], *arguments]
+    os.environ["HYDRA_FULL_ERROR"] = "1"
+    try:
+        yield
+    finally:
+        sys.argv = original
+
+
+def _let_first_rank_speak(error: TunewrightError) -> None:
+    """Under a launcher every rank finds the same mistake. The launcher ends the others once one has told it."""
+    launcher = find_launcher()
+    if isinstance(error, UserError) and launcher and launcher.local_rank > 0:
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        time.sleep(_WAIT_FOR_FIRST_RANK_SECONDS)

@@ -1,0 +1,138 @@
+"""The typed, frozen config. Defaults live in `conf/`; each description here completes "expected ..."."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt, model_validator
+
+Auto = Literal["auto"]
+Quantization = Literal["none", "nf4", "int8"]
+Precision = Literal["bf16", "fp16", "fp32"]
+Layout = Literal["single", "ddp"]
+
+
+def _expand_home(path: str) -> str:
+    try:
+        return str(Path(path).expanduser()) if path.startswith("~") else path
+    except RuntimeError:  # `~name` where there is no such user is an ordinary file name
+        return path
+
+
+PathText = Annotated[str, Field(min_length=1), AfterValidator(_expand_home)]
+Share = Annotated[float, Field(ge=0, lt=1)]
+Rate = Annotated[float, Field(ge=0, allow_inf_nan=False)]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(frozen=True, strict=True, extra="forbid")
+
+
+class OpenSection(Section):
+    """A section whose other keys belong to a library's config class, under that library's names."""
+
+    model_config = ConfigDict(extra="allow")
+
+    @property
+    def passed_on(self) -> dict[str, Any]:
+        return dict(self.model_extra or {})
+
+
+class ModelConfig(Section):
+    name: PathText = Field(description="a hub id, a model folder or an earlier run's folder")
+    revision: str | None = Field(description="a branch, tag or commit on the hub")
+    chat_template: PathText | None = Field(description="a template's name or a Jinja file")
+    quantization: Quantization = Field(description="none, nf4 or int8")
+    trust_remote_code: bool = Field(description="true or false")
+
+
+class DatasetConfig(Section):
+    path: PathText | None = Field(description="a file, folder, glob or hub id")
+    subset: str | None = Field(description="the name of one of a hub dataset's configurations")
+    data_dir: str | None = Field(description="a folder inside a hub dataset")
+    split: str = Field(description="the name of a hub dataset's split")
+    format: str = Field(description="auto or a format's name")
+    columns: dict[str, str] = Field(description="a map from our field to your column, such as {prompt:ask}")
+    system_prompt: str | None = Field(description="text")
+    train_on: Literal["replies", "last_reply", "all"] = Field(description="replies, last_reply or all")
+    max_length: Annotated[int, Field(ge=2)] | Auto = Field(description="auto or a number of tokens, 2 or more")
+    max_rows: PositiveInt | None = Field(description="a number of rows, 1 or more")
+    eval_path: PathText | None = Field(description="a file, folder, glob or hub id")
+    eval_fraction: Share | Auto = Field(description="auto or a share from 0 to below 1")
+    seed: NonNegativeInt = Field(description="a whole number, 0 or more")
+
+
+class QuantizationConfig(Section):
+    name: Quantization | Auto = Field(description="auto, none, nf4 or int8")
+    double_quant: bool = Field(True, description="true or false")
+
+
+class AdapterConfig(OpenSection):
+    name: Literal["lora", "dora", "none"] = Field(description="lora, dora or none")
+    r: PositiveInt = Field(16, description="a whole number, 1 or more")
+    alpha: PositiveInt | Annotated[float, Field(gt=0)] = Field(32, description="a number above 0")
+    dropout: Share = Field(0.0, description="a share from 0 to below 1")
+    target_modules: str | list[str] = Field("all-linear", description="all-linear or a list such as [q_proj,v_proj]")
+
+    @property
+    def enabled(self) -> bool:
+        return self.name != "none"
+
+
+class ParallelConfig(Section):
+    name: Layout | Auto = Field(description="auto, single or ddp")
+
+
+class TrainConfig(OpenSection):
+    batch_size: PositiveInt = Field(description="a number of rows, 1 or more")
+    micro_batch_size: PositiveInt | Auto = Field(description="auto or a number of rows, 1 or more")
+    learning_rate: Rate | Auto = Field(description="auto or a number such as 2e-4")
+    num_train_epochs: Annotated[float, Field(gt=0, allow_inf_nan=False)] = Field(description="a number above 0")
+    max_steps: PositiveInt | Literal[-1] = Field(description="a number of steps, or -1 to go by epochs")
+    seed: Annotated[int, Field(ge=0, lt=2**32)] = Field(description="a whole number, 0 or more")
+
+
+class LearningRates(Section):
+    adapter: Rate = Field(description="a number such as 2e-4")
+    full: Rate = Field(description="a number such as 1e-5")
+
+
+class Config(Section):
+    recipe: str
+    # The keys that the command set itself, as against those it left to defaults and presets.
+    given: frozenset[str] = Field(exclude=True)
+
+    model: ModelConfig
+    dataset: DatasetConfig
+    quantization: QuantizationConfig
+    adapter: AdapterConfig
+    parallel: ParallelConfig
+    precision: Precision | Auto = Field(description="auto, bf16, fp16 or fp32")
+    devices: PositiveInt | Annotated[list[NonNegativeInt], Field(min_length=1)] | Auto = Field(
+        description="auto, a count, or a list of GPUs such as [4,5]"
+    )
+    speed: Literal["auto", "off"] = Field(description="auto or off")
+    train: TrainConfig
+    default_learning_rate: LearningRates
+    output_dir: PathText | None = Field(description="a folder")
+    fresh: bool = Field(description="true or false")
+    plugins: dict[str, dict[str, Any] | None] = Field(description="plugins, as +plugins.NAME._target_=module.Class")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _read_off_as_text(cls, values: dict[str, Any]) -> dict[str, Any]:
+        """YAML reads an unquoted `speed: off` as false."""
+        return {**values, "speed": "off"} if values.get("speed") is False else values
+
+    @property
+    def learning_rate(self) -> float:
+        if self.train.learning_rate != "auto":
+            return self.train.learning_rate
+        return self.default_learning_rate.adapter if self.adapter.enabled else self.default_learning_rate.full
+
+    @property
+    def trainer_settings(self) -> dict[str, Any]:
+        """The `train.*` keys that are fields of TRL's config."""
+        settings = self.train.model_dump(exclude={"batch_size", "micro_batch_size"})
+        return {**settings, "learning_rate": self.learning_rate}

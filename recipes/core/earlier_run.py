@@ -1,0 +1,89 @@
+"""`model.name=<a run's folder>`: start from that run's result, and inherit what made it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from recipes.core.config import AdapterConfig, Config, ModelConfig, QuantizationConfig
+from recipes.core.errors import UserError, first_line
+from recipes.core.folder import CONFIG, MODEL, is_run_folder, read_record
+
+
+@dataclass(frozen=True)
+class Start:
+    """The config with what it inherits, the base weights, and the adapter to continue, if any."""
+
+    config: Config
+    base: ModelConfig
+    adapter: Path | None = None
+
+
+def find_start(config: Config) -> Start:
+    named = Path(config.model.name).resolve()
+    folder = named.parent if named.name == MODEL and is_run_folder(named.parent) else named
+    if not is_run_folder(folder):
+        if (named / "adapter_config.json").is_file():
+            raise UserError(f"model.name={config.model.name} is an adapter alone. Name its run's folder, or merge it.")
+        return Start(config, config.model)
+    if not (folder / MODEL).is_dir():
+        raise UserError(f"the run in {config.model.name} has not finished, so it has no model yet. Finish it first.")
+    try:
+        # The record is read as plain data: nothing in it is resolved, imported or trusted.
+        return _inherit(config, read_record(folder), folder / MODEL)
+    except (KeyError, TypeError, ValueError, yaml.YAMLError) as error:
+        raise UserError(f"{folder / CONFIG} is damaged ({first_line(error)}). Restore it from a copy.") from None
+
+
+def _inherit(config: Config, record: dict[str, Any], result: Path) -> Start:
+    earlier = AdapterConfig.model_validate(record["adapter"])
+    asked = _asked_of_adapter(config)
+    inherited: dict[str, Any] = {}
+    if config.dataset.system_prompt is None and "dataset.system_prompt" not in config.given:
+        dataset = {**config.dataset.model_dump(), "system_prompt": record["dataset"]["system_prompt"]}
+        inherited["dataset"] = type(config.dataset).model_validate(dataset)
+    if config.quantization.name == "auto":
+        inherited["quantization"] = QuantizationConfig.model_validate(record["quantization"])
+
+    if not earlier.enabled:
+        inherited["adapter"] = config.adapter if asked else earlier
+        base = config.model.model_copy(update={"name": str(result), "revision": None})
+        return Start(config.model_copy(update=inherited), base)
+
+    shape = earlier.model_dump()
+    changed = [
+        f"adapter{'' if key == 'name' else '.' + key}={value}"
+        for key, value in asked.items()
+        if key != "dropout" and not _same(value, shape.get(key))
+    ]
+    if changed:
+        raise UserError(
+            f"{' '.join(changed)} differs from the {earlier.name} adapter of {config.model.name}, which this run "
+            "continues. Leave it out, or export that run as one merged model (PEFT's merge_and_unload) and name that."
+        )
+    inherited["adapter"] = earlier.model_copy(update={"dropout": asked.get("dropout", earlier.dropout)})
+    weights = {"name": str(record["run"]["base_model"]), "revision": record["run"]["base_revision"]}
+    base = ModelConfig.model_validate({**config.model.model_dump(), **weights})
+    if Path(base.name).is_absolute() and not Path(base.name).is_dir():
+        raise UserError(f"the adapter of {config.model.name} belongs to {base.name}, which is gone. Put it back there.")
+    return Start(config.model_copy(update=inherited), base, adapter=result)
+
+
+def _asked_of_adapter(config: Config) -> dict[str, Any]:
+    """The adapter settings that the user chose, on the command line or in a config file."""
+    default = AdapterConfig(name="lora").model_dump()
+    given = {
+        "name" if key == "adapter" else key.removeprefix("adapter.")
+        for key in config.given
+        if key.startswith("adapter")
+    }
+    return {
+        key: value for key, value in config.adapter.model_dump().items() if key in given or value != default.get(key)
+    }
+
+
+def _same(one: Any, other: Any) -> bool:
+    return sorted(one) == sorted(other) if isinstance(one, list) and isinstance(other, list) else one == other

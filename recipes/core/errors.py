@@ -1,0 +1,76 @@
+"""The two ways a run can fail, and the means to report several mistakes at once."""
+
+from __future__ import annotations
+
+import difflib
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+
+class TunewrightError(Exception):
+    """An error whose message is complete without a traceback."""
+
+    exit_code = 1
+
+
+class UserError(TunewrightError):
+    """One or more mistakes in what was asked for. Each names its fix."""
+
+    exit_code = 2
+
+    @property
+    def problems(self) -> tuple[str, ...]:
+        return self.args
+
+    def __str__(self) -> str:
+        if len(self.problems) == 1:
+            return self.problems[0]
+        listed = (problem.replace("\n", "\n  ") for problem in self.problems)
+        return f"{len(self.problems)} problems:\n- " + "\n- ".join(listed)
+
+
+class RunError(TunewrightError):
+    """A failure after a valid run had started."""
+
+
+class Problems:
+    """Gathers the mistakes that independent checks find, so that the user sees them together."""
+
+    def __init__(self) -> None:
+        self._found: list[str] = []
+
+    def add(self, problems: Iterable[str]) -> None:
+        self._found.extend(problems)
+
+    @contextmanager
+    def collecting(self) -> Iterator[None]:
+        try:
+            yield
+        except UserError as error:
+            self.add(error.problems)
+
+    def raise_if_any(self) -> None:
+        if self._found:
+            raise UserError(*dict.fromkeys(self._found))
+
+
+def did_you_mean(word: str, options: Iterable[str]) -> str:
+    """A sentence to append to a message, or nothing if no option is close."""
+    close = difflib.get_close_matches(word, list(options), n=1)
+    return f" Did you mean {close[0]}?" if close else ""
+
+
+def first_line(error: BaseException) -> str:
+    """The gist of a library's error, whose message may run to paragraphs."""
+    return next((line.strip() for line in str(error).splitlines() if line.strip()), type(error).__name__)
+
+
+def missing_path(key: str, path: str) -> str:
+    """The message for a path that does not exist, with the closest name in its folder."""
+    parent, name = Path(path).parent, Path(path).name
+    close = difflib.get_close_matches(name, [entry.name for entry in parent.iterdir()] if parent.is_dir() else [], n=1)
+    where = "" if Path(path).is_absolute() else f" in {Path.cwd()}"
+    return f"{key}={path} does not exist{where}. " + (
+        f"Did you mean {parent / close[0]}?" if close else "Check the path."
+    )

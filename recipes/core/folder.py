@@ -1,0 +1,155 @@
+"""The run folder: its files, and who may write to it."""
+
+from __future__ import annotations
+
+import itertools
+import json
+import math
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import yaml
+from filelock import FileLock, Timeout
+
+from recipes.core.errors import UserError
+from recipes.core.run import Summary
+from recipes.core.secrets import hide_in_tree
+
+FORMAT_VERSION = 1
+CONFIG = "config.yaml"
+METRICS = "metrics.jsonl"
+SUMMARY = "summary.json"
+MODEL = "model"
+CHECKPOINTS = "checkpoints"
+LOGS = "logs"
+_LOCK = ".lock"
+
+
+@dataclass(frozen=True)
+class Claim:
+    folder: Path
+    # The summary, if this very run has finished there already.
+    finished: Summary | None = None
+
+
+def is_run_folder(folder: Path) -> bool:
+    return (folder / CONFIG).is_file() and any((folder / name).exists() for name in (SUMMARY, LOGS, _LOCK))
+
+
+def read_record(folder: Path) -> dict[str, Any]:
+    """A run's config.yaml."""
+    record = yaml.safe_load((folder / CONFIG).read_text(encoding="utf-8"))
+    if (version := record["run"]["format_version"]) > FORMAT_VERSION:
+        raise UserError(f"{folder} has format version {version}, from a newer Tunewright. Upgrade to open it.")
+    return record
+
+
+def read_summary(folder: Path) -> Summary | None:
+    path = folder / SUMMARY
+    return json.loads(path.read_text(encoding="utf-8")) if path.is_file() else None
+
+
+def write_summary(folder: Path, summary: Summary) -> None:
+    write_whole(folder / SUMMARY, to_json(summary, indent=2) + "\n")
+
+
+def to_json(value: Any, indent: int | None = None) -> str:
+    """JSON that any parser reads: NaN and infinity, which the standard lacks, become null."""
+
+    def finite(item: Any) -> Any:
+        if isinstance(item, dict):
+            return {key: finite(inner) for key, inner in item.items()}
+        return None if isinstance(item, float) and not math.isfinite(item) else item
+
+    return json.dumps(finite(hide_in_tree(value)), indent=indent, default=str)
+
+
+def write_whole(path: Path, text: str) -> None:
+    """Replace a file in one step, so that a reader never sees half of it."""
+    partial = path.with_name(f".{path.name}.partial")
+    partial.write_text(text, encoding="utf-8")
+    partial.replace(path)
+
+
+@contextmanager
+def claim(wanted: Path, record: dict[str, Any], *, fresh: bool) -> Iterator[Claim]:
+    """Hold the folder of the run that `record` describes.
+
+    A folder that was made here is taken away again if the run proves to be a mistake before its first step.
+    """
+    folder = _unused_variant(wanted) if fresh else wanted
+    made = [path for path in (folder, *folder.parents) if not path.exists()]
+    was_empty = _is_free(folder)
+    if not was_empty:
+        _check_same_run(folder, record)
+        if summary := _finished(folder):
+            yield Claim(folder, summary)
+            return
+    with _locked(folder):
+        if summary := _finished(folder):  # another process finished it since we looked
+            yield Claim(folder, summary)
+            return
+        (folder / LOGS).mkdir(exist_ok=True)
+        write_whole(folder / CONFIG, yaml.safe_dump(hide_in_tree(record), sort_keys=False, allow_unicode=True))
+        (folder / SUMMARY).unlink(missing_ok=True)
+        try:
+            yield Claim(folder)
+        except UserError:
+            if was_empty and not (folder / METRICS).exists():
+                _clear(folder, made)
+            raise
+
+
+def _finished(folder: Path) -> Summary | None:
+    summary = read_summary(folder)
+    return summary if summary and summary["status"] == "finished" else None
+
+
+def _is_free(folder: Path) -> bool:
+    return not folder.exists() or (folder.is_dir() and all(entry.name == _LOCK for entry in folder.iterdir()))
+
+
+def _unused_variant(wanted: Path) -> Path:
+    numbered = (wanted.with_name(f"{wanted.name}-{number}") for number in itertools.count(2))
+    return next(folder for folder in itertools.chain([wanted], numbered) if _is_free(folder))
+
+
+def _check_same_run(folder: Path, record: dict[str, Any]) -> None:
+    way_out = "Name another output_dir=, or add fresh=true to start a new run beside it."
+    try:
+        fingerprint = read_record(folder)["run"]["fingerprint"]
+    except (OSError, KeyError, TypeError, ValueError, yaml.YAMLError):
+        raise UserError(f"{folder} exists and is not a run's folder. {way_out}") from None
+    if fingerprint != record["run"]["fingerprint"]:
+        raise UserError(f"{folder} holds a run with other data or settings. {way_out}")
+
+
+@contextmanager
+def _locked(folder: Path) -> Iterator[None]:
+    lock = FileLock(folder / _LOCK, blocking=False)
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        lock.acquire()
+    except Timeout:
+        raise UserError(f"another process is training in {folder}. Wait for it, or add fresh=true.") from None
+    except OSError as error:
+        raise UserError(f"cannot write to {folder}: {error.strerror}. Name another output_dir=.") from None
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+def _clear(folder: Path, made: list[Path]) -> None:
+    for entry in folder.iterdir():
+        if entry.is_dir():
+            shutil.rmtree(entry, ignore_errors=True)
+        else:
+            entry.unlink()
+    for path in made:
+        with suppress(OSError):  # another run may be using a parent by now
+            path.rmdir()

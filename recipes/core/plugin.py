@@ -1,0 +1,48 @@
+"""The base class of plugins. The built-in features are plugins too, and use nothing but these hooks."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from torch import nn
+    from transformers import Trainer
+
+    from recipes.core.config import Config
+    from recipes.core.run import Run
+
+
+class Plugin:
+    """Override the hooks you need. A plugin's options are its constructor's arguments.
+
+    `check` and `transform_row` run before the ranks start. Each rank then gets its own copy of the plugin and runs
+    the other hooks, in the order below. Name other methods with a leading underscore: a public one is taken for a
+    misspelt hook.
+    """
+
+    def check(self, config: Config) -> Iterable[str]:
+        """What is wrong with the config, each problem with its fix. Runs before anything is downloaded."""
+        return ()
+
+    def transform_row(self, row: dict[str, Any]) -> dict[str, Any] | None:
+        """Change a row as it was read from the source, or return None to drop it. Dropped rows are counted."""
+        return row
+
+    def trainer_arguments(self, run: Run) -> Mapping[str, Any]:
+        """Arguments for `SFTConfig` or `DPOConfig`."""
+        return {}
+
+    def model_arguments(self, run: Run) -> Mapping[str, Any]:
+        """Arguments for `from_pretrained`. The trainer's arguments exist by now, so `PartialState()` is safe."""
+        return {}
+
+    def adapt_model(self, model: nn.Module, run: Run) -> nn.Module:
+        """Change or wrap the model that will be trained, and return it."""
+        return model
+
+    def attach(self, trainer: Trainer, run: Run) -> None:
+        """Add callbacks to the trainer, or otherwise set it up, just before training."""
+
+
+HOOKS = tuple(name for name in vars(Plugin) if not name.startswith("_"))

@@ -1,0 +1,136 @@
+"""Makes a run's plugins from the config, and combines what they contribute."""
+
+from __future__ import annotations
+
+import hashlib
+import importlib
+import inspect
+import sys
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import cloudpickle
+
+from recipes.core.config import Config
+from recipes.core.errors import Problems, UserError, did_you_mean, first_line
+from recipes.core.plugin import HOOKS, Plugin
+
+
+def load_plugins(config: Config, instances: Sequence[Plugin] = ()) -> dict[str, Plugin]:
+    """The config's plugins and then the given ones, by name, in the order in which their hooks run."""
+    problems = Problems()
+    plugins = {}
+    for name, entry in config.plugins.items():
+        if entry is not None:
+            with problems.collecting():
+                plugins[name] = _instantiate(f"plugins.{name}", entry)
+    for number, instance in enumerate(instances):
+        if isinstance(instance, Plugin):
+            name = type(instance).__name__
+            plugins[f"{name}_{number}" if name in plugins else name] = instance
+        else:
+            problems.add([f"plugins= takes instances of recipes.Plugin, such as MyPlugin(), not {instance!r}."])
+    for plugin in plugins.values():
+        problems.add(_misspelt_hooks(type(plugin)))
+    problems.raise_if_any()
+    return plugins
+
+
+def merge_arguments(contributions: Mapping[str, Mapping[str, Any]]) -> dict[str, Any]:
+    """The union of each source's arguments. Two sources that disagree on one stop the run."""
+    merged: dict[str, Any] = {}
+    sources: dict[str, str] = {}
+    conflicts = []
+    for source, arguments in contributions.items():
+        for name, value in arguments.items():
+            if name in merged and merged[name] != value:
+                conflicts.append(
+                    f"{sources[name]} sets {name}={merged[name]!r}, but {source} sets {name}={value!r}. "
+                    "Take it out of one of them."
+                )
+            merged[name], sources[name] = value, source
+    if conflicts:
+        raise UserError(*conflicts)
+    return merged
+
+
+def is_built_in(plugin: Plugin) -> bool:
+    file = getattr(sys.modules.get(type(plugin).__module__), "__file__", None)
+    return file is not None and Path(file).resolve().parent == Path(__file__).resolve().parents[2] / "plugins"
+
+
+def code_digest(plugin: Plugin) -> str:
+    """Changes when a plugin's code does, since its result may then change too."""
+    try:
+        code = inspect.getsource(type(plugin)).encode()
+    except (OSError, TypeError):  # a class from a notebook cell has no source file
+        methods = [member for member in vars(type(plugin)).values() if inspect.isfunction(member)]
+        code = b"".join(_code_bytes(method.__code__) for method in methods)
+    return hashlib.sha256(code).hexdigest()[:16]
+
+
+def state_digest(plugin: Plugin) -> str:
+    """Changes with the attributes of a plugin that was handed over as an instance. It must survive pickling."""
+    try:
+        return hashlib.sha256(cloudpickle.dumps(vars(plugin))).hexdigest()[:16]
+    except Exception as error:
+        raise UserError(
+            f"{type(plugin).__name__} cannot be sent to the ranks: {first_line(error)}. "
+            "Open files, locks and connections inside a hook, not in the constructor."
+        ) from None
+
+
+def _code_bytes(code: Any) -> bytes:
+    constants = (_code_bytes(item) if inspect.iscode(item) else repr(item).encode() for item in code.co_consts)
+    return code.co_code + repr(code.co_names).encode() + b"".join(constants)
+
+
+def _instantiate(key: str, entry: Mapping[str, Any]) -> Plugin:
+    options = dict(entry)
+    target = options.pop("_target_", None)
+    if not isinstance(target, str) or "." not in target:
+        raise UserError(f"{key} needs a class: +{key}._target_=my_file.MyPlugin")
+    plugin_class = _import_class(key, target)
+    signature = inspect.signature(plugin_class)
+    try:
+        signature.bind(**options)
+    except TypeError as error:
+        hints = "".join(
+            did_you_mean(name, signature.parameters) for name in options if name not in signature.parameters
+        )
+        takes = ", ".join(signature.parameters) or "no options"
+        raise UserError(f"{key}: {error}.{hints} {target} takes {takes}.") from None
+    try:
+        return plugin_class(**options)
+    except (TypeError, ValueError, OSError) as error:
+        raise UserError(f"{key}: {target} refused its options: {first_line(error)}") from error
+
+
+def _import_class(key: str, target: str) -> type[Plugin]:
+    module_name, _, class_name = target.rpartition(".")
+    if str(Path.cwd()) not in sys.path:  # `python -m` puts it there; a script or a notebook may not
+        sys.path.append(str(Path.cwd()))
+    try:
+        module = importlib.import_module(module_name)
+    except Exception as error:
+        raise UserError(
+            f"{key}: importing {module_name} failed with {type(error).__name__}: {first_line(error)}. "
+            "A plugin's file must lie in the current folder or on PYTHONPATH, and import cleanly."
+        ) from error
+    found = getattr(module, class_name, None)
+    if found is None:
+        raise UserError(f"{key}: {module_name} has no {class_name}.{did_you_mean(class_name, vars(module))}")
+    if not (isinstance(found, type) and issubclass(found, Plugin)):
+        raise UserError(f"{key}: {target} must be a subclass of recipes.Plugin.")
+    return found
+
+
+def _misspelt_hooks(plugin_class: type[Plugin]) -> Iterable[str]:
+    foreign = {name for base in plugin_class.__mro__ if not issubclass(base, Plugin) for name in vars(base)}
+    for name, _ in inspect.getmembers(plugin_class, inspect.isroutine):
+        if not name.startswith("_") and name not in HOOKS and name not in foreign:
+            yield (
+                f"{plugin_class.__name__}.{name} is not a hook.{did_you_mean(name, HOOKS)} "
+                f"The hooks are {', '.join(HOOKS)}; start other methods with an underscore."
+            )

@@ -1,0 +1,153 @@
+"""Everything that is decided before the ranks start. Each rank gets one `Run`, and hands it to the plugins."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Generic, Literal, TypeVar
+
+from recipes.core.config import Config, Layout, Precision, Quantization
+from recipes.core.plugin import Plugin
+
+if TYPE_CHECKING:
+    from datasets import Dataset
+    from transformers import PreTrainedTokenizerBase, Trainer
+
+T = TypeVar("T")
+DeviceKind = Literal["cpu", "cuda", "mps"]
+NO_LOSS = -100  # the label of a token that is not trained on
+
+
+@dataclass(frozen=True)
+class Choice(Generic[T]):
+    """A decision, with the reason to show for it."""
+
+    value: T
+    reason: str
+
+
+@dataclass(frozen=True)
+class Placement:
+    """The devices of a run."""
+
+    kind: DeviceKind
+    world_size: int
+    label: str
+    reason: str
+    # What CUDA_VISIBLE_DEVICES must be, in the order of the local ranks.
+    gpus: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class PassLimit:
+    """How much one rank takes in one forward and backward pass. A row that is longer gets a pass of its own."""
+
+    tokens: int | None = None
+    rows: int | None = None
+
+
+@dataclass(frozen=True)
+class Plan:
+    """How the run is computed."""
+
+    placement: Placement
+    parallel: Choice[Layout]
+    precision: Choice[Precision]
+    quantization: Choice[Quantization]
+    pass_limit: PassLimit
+
+
+@dataclass(frozen=True)
+class BaseModel:
+    """The model that training starts from."""
+
+    name: str  # a hub id or an absolute folder, as `from_pretrained` takes it
+    revision: str | None  # the commit, for a hub id
+    digest: str  # tells this model's weights from others'
+    # Settings from config.json that planning and data preparation need.
+    max_positions: int | None = None
+    has_router: bool = False
+    # An earlier run's adapter, which this run continues. Its folder has the tokenizer too.
+    adapter: Path | None = None
+
+
+@dataclass(frozen=True)
+class DataAudit:
+    """What became of the rows that were read."""
+
+    format: str
+    rows_read: int
+    rows_kept: int
+    dropped: dict[str, int]
+    truncated: int
+
+
+@dataclass(frozen=True)
+class PreparedData:
+    """Tokenized rows: `input_ids` and `labels` for SFT; `prompt_ids`, `chosen_ids` and `rejected_ids` for DPO."""
+
+    name: str
+    train: Dataset
+    held_out: Dataset | None
+    tokenizer: PreTrainedTokenizerBase
+    stop_token_id: int
+    max_length: int
+    audit: DataAudit
+    digest: str
+    notes: tuple[str, ...] = ()
+    warnings: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """A way of training: its config file, the rows it takes, and the function that each rank runs."""
+
+    name: str
+    takes_pairs: bool
+    config_class: str  # the name of TRL's config class
+    build_trainer: Callable[[Run], Trainer]
+    check: Callable[[Config], Iterable[str]] = lambda config: ()
+    warn: Callable[[Config], Iterable[str]] = lambda config: ()
+
+
+@dataclass(frozen=True)
+class Run:
+    recipe: Recipe
+    config: Config
+    plan: Plan
+    model: BaseModel
+    data: PreparedData
+    plugins: Mapping[str, Plugin] = field(repr=False)
+    folder: Path
+
+    @property
+    def steps(self) -> int:
+        train = self.config.train
+        per_epoch = math.ceil(len(self.data.train) / train.batch_size)
+        return train.max_steps if train.max_steps > 0 else math.ceil(train.num_train_epochs * per_epoch)
+
+
+Scores = dict[str, float]
+Summary = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class RankReport:
+    rank: int
+    device: str
+    device_map: dict[str, int | str]
+    peak_memory_gib: float
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """What training gave. A run that stopped early has only its steps."""
+
+    steps: int
+    train_loss: float | None = None
+    eval_before: Scores | None = None
+    eval_after: Scores | None = None
+    tokens_per_second: float | None = None
+    ranks: tuple[RankReport, ...] = ()

@@ -1,0 +1,100 @@
+"""A sweep: one folder with a run folder per job, and jobs that fail without stopping the rest."""
+
+from __future__ import annotations
+
+import math
+import traceback
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from hydra.core.hydra_config import HydraConfig
+
+from recipes.core.errors import RunError, TunewrightError, UserError
+from recipes.core.folder import is_run_folder
+from recipes.core.identity import RUNS, digest_of, folder_name
+from recipes.core.overrides import is_sweep, key_of, quote, value_of
+from recipes.core.run import Summary
+from recipes.core.terminal import console, plain, say, show_error
+
+_HYDRA_RECORD = "multirun.yaml"
+
+
+@dataclass(frozen=True)
+class SweepJob:
+    sweep_folder: Path
+    # The swept keys with this job's values.
+    settings: dict[str, str]
+
+    def __str__(self) -> str:
+        return " ".join(f"{key}={value}" for key, value in self.settings.items()) or "the only job"
+
+    def folder(self, fingerprint: str) -> Path:
+        words = [f"{key.rpartition('.')[2]} {Path(value).name}" for key, value in self.settings.items()]
+        # The settings count too: jobs that differ only in layout have one fingerprint, yet each must run.
+        return self.sweep_folder / folder_name(*(words or ["job"]), digest=digest_of([fingerprint, self.settings]))
+
+
+class Sweep:
+    def __init__(self, recipe: str, overrides: Sequence[str]) -> None:
+        named = [override for override in overrides if key_of(override) in ("output_dir", "hydra.sweep.dir")]
+        if any(map(is_sweep, named)):
+            raise UserError("output_dir is the folder of the whole sweep, so it takes one value.")
+        default = RUNS / folder_name(recipe, "sweep", digest=digest_of(sorted(overrides)))
+        folder = value_of(named[-1]) if named else "None"
+        self._wanted = default if folder == "None" else Path(folder).expanduser()
+        if self._wanted.is_file() or is_run_folder(self._wanted):
+            raise UserError(f"{self._wanted} is not a sweep's folder. Name another output_dir=.")
+        self.overrides = [*overrides, f"hydra.sweep.dir={quote(str(self._wanted))}"]
+        self._swept = [key_of(override) for override in overrides if is_sweep(override)]
+        self._made = [path for path in (self._wanted, *self._wanted.parents) if not path.exists()]
+        self._outcomes: list[tuple[SweepJob, Summary | TunewrightError]] = []
+
+    def __enter__(self) -> Sweep:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        """Leave nothing behind if no job came as far as a run folder."""
+        if self._made and self._wanted.is_dir() and not any(path.is_dir() for path in self._wanted.iterdir()):
+            (self._wanted / _HYDRA_RECORD).unlink(missing_ok=True)
+            for path in self._made:
+                with suppress(OSError):
+                    path.rmdir()
+
+    def run_job(self, execute: Callable[[SweepJob], Summary | None]) -> float:
+        """Run Hydra's current job. Returns its held-out loss, or NaN if there is none."""
+        hydra = HydraConfig.get()
+        swept = {*self._swept, *map(key_of, hydra.sweeper.get("params") or ())}
+        settings = {key_of(item): value_of(item) for item in hydra.overrides.task if key_of(item) in swept}
+        job = SweepJob(Path(hydra.sweep.dir), settings)
+        console.rule(plain(f"job {hydra.job.num + 1}: {job}"))
+        try:
+            summary = execute(job) or {}
+        except Exception as error:
+            if not isinstance(error, TunewrightError):
+                traceback.print_exc()
+                error = RunError(f"{type(error).__name__}: {error}")
+            show_error(error)
+            self._outcomes.append((job, error))
+            return math.nan
+        self._outcomes.append((job, summary))
+        return _held_out_loss(summary)
+
+    def conclude(self) -> int:
+        """List the jobs, the failed ones last, and return the exit code."""
+        failures = [(job, error) for job, error in self._outcomes if isinstance(error, TunewrightError)]
+        if self._outcomes:
+            console.rule(f"{len(self._outcomes) - len(failures)} of {len(self._outcomes)} jobs finished")
+        for job, summary in self._outcomes:
+            if isinstance(summary, dict):
+                loss = _held_out_loss(summary)
+                say(f"{job}: " + ("" if math.isnan(loss) else f"held-out loss {loss:.4f}, ") + summary["output_dir"])
+        for job, error in failures:
+            show_error(f"{job} failed: {error}")
+        return min((error.exit_code for _, error in failures), default=0)
+
+
+def _held_out_loss(summary: Summary) -> float:
+    loss = (summary.get("eval_after") or {}).get("loss")
+    return math.nan if loss is None else loss

@@ -1,0 +1,80 @@
+"""What the user sees, and what goes to `logs/` instead."""
+
+from __future__ import annotations
+
+import os
+import re
+import shutil
+import sys
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from pathlib import Path
+
+from rich.console import Console
+from rich.live import Live
+from rich.spinner import Spinner
+from rich.text import Text
+
+from recipes.core.secrets import hide_in_text
+
+STDOUT, STDERR = 1, 2
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+# Markup is off, so that brackets in a path or a row are shown as they are.
+console = Console(markup=False, emoji=False, highlight=False)
+_errors = Console(markup=False, emoji=False, highlight=False, stderr=True)
+
+
+def plain(text: object, style: str = "") -> Text:
+    """Text that may come from the user, with control characters spelt out rather than obeyed."""
+    return Text(_CONTROL.sub(lambda match: repr(match[0])[1:-1], hide_in_text(str(text))), style=style)
+
+
+def say(text: object, style: str = "") -> None:
+    """Print a line without breaking it, so that a path or a command can be copied."""
+    console.print(plain(text, style), soft_wrap=True)
+
+
+def warn(text: object) -> None:
+    console.print(Text("warning: ", style="yellow") + plain(text), soft_wrap=True)
+
+
+def show_error(error: object) -> None:
+    _errors.print(Text("error: ", style="bold red") + plain(str(error).replace("\n", "\n  ")), soft_wrap=True)
+
+
+def busy(activity: str, *, shown: bool = True) -> AbstractContextManager[object]:
+    """A spinner for a wait of unknown length, which leaves nothing behind."""
+    if not (shown and console.is_terminal):
+        return nullcontext()
+    return Live(Spinner("dots", activity), console=console, transient=True, redirect_stderr=False)
+
+
+def python_command() -> str:
+    """How the user can start this Python again, whether or not its environment is active."""
+    python, on_path = Path(sys.executable), shutil.which("python")
+    if on_path and Path(on_path).parent == python.parent:
+        return "python"
+    return str(python.relative_to(Path.cwd()) if python.parent.parent.is_relative_to(Path.cwd()) else python)
+
+
+@contextmanager
+def diverted(log: Path, *descriptors: int) -> Iterator[None]:
+    """Append what is written to these file descriptors to `log`, whether Python or native code writes it."""
+    _flush()
+    originals = {descriptor: os.dup(descriptor) for descriptor in descriptors}
+    try:
+        with log.open("ab") as file:
+            for descriptor in descriptors:
+                os.dup2(file.fileno(), descriptor)
+        yield
+    finally:
+        _flush()
+        for descriptor, original in originals.items():
+            os.dup2(original, descriptor)
+            os.close(original)
+
+
+def _flush() -> None:
+    sys.stdout.flush()
+    sys.stderr.flush()

@@ -1,0 +1,55 @@
+"""Has TRL check the `train.*` settings before weights are downloaded."""
+
+from __future__ import annotations
+
+import dataclasses
+import re
+import typing
+from collections.abc import Iterator
+from contextlib import contextmanager
+from enum import Enum
+from typing import Any
+
+from recipes.core.config import Config
+from recipes.core.errors import UserError, did_you_mean, first_line
+
+# Checking these asks CUDA about the GPU, which must wait for the ranks.
+_NEED_A_DEVICE = ("tf32", "torch_compile")
+
+
+def check_trl_settings(config_class: str, config: Config) -> None:
+    import torch
+    import trl
+
+    real = getattr(trl, config_class)
+    settings = {key: value for key, value in config.trainer_settings.items() if not key.startswith(_NEED_A_DEVICE)}
+    if problems := [problem for field in dataclasses.fields(real) for problem in _not_an_option(field, settings)]:
+        raise UserError(*problems)
+    # Asking the real class for its device would start accelerate's state and the process group.
+    deviceless = type(config_class, (real,), {"device": torch.device("cpu")})
+    with explaining_refusals():
+        deviceless(**settings, bf16=False)
+
+
+@contextmanager
+def explaining_refusals() -> Iterator[None]:
+    """TRL and PEFT refuse settings with these errors, in messages that are meant for the user."""
+    try:
+        yield
+    except (ValueError, NotImplementedError, ImportError) as error:
+        raise UserError(f"these settings were refused: {' '.join(str(error).split()) or first_line(error)}") from error
+
+
+def _not_an_option(field: dataclasses.Field[Any], settings: dict[str, Any]) -> Iterator[str]:
+    enums = [kind for kind in typing.get_args(field.type) if isinstance(kind, type) and issubclass(kind, Enum)]
+    options = [member.value for kind in enums for member in kind]
+    if field.name == "loss_type":  # DPO would refuse a wrong one only at the first step
+        options = re.findall(r"`'(\w+)'`", field.metadata["help"])
+    elif field.name == "train_sampling_strategy":
+        options = ["random", "sequential"]  # the others would make a step's rows depend on the number of ranks
+    value = settings.get(field.name)
+    for item in value if isinstance(value, list) else [value]:
+        if options and item is not None and item not in options:
+            hint = did_you_mean(str(item), options)
+            listed = "" if hint and len(options) > 8 else f" The options are {', '.join(options)}."
+            yield f"train.{field.name}={item} is not an option.{hint}{listed}"

@@ -1,0 +1,1 @@
+"""How a run is computed: pure functions of the config and a described machine."""

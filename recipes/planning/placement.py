@@ -1,0 +1,101 @@
+"""Which devices a run uses, and with how many ranks."""
+
+from __future__ import annotations
+
+from collections import Counter
+
+from recipes.core.config import Config
+from recipes.core.errors import UserError
+from recipes.core.launcher import Launcher
+from recipes.core.run import DeviceKind, Placement
+from recipes.planning.machine import Gpu, Machine
+
+# A desktop or an idle process holds a little; above this share, someone else is working on the GPU.
+_BUSY_SHARE = 0.2
+
+
+def place(config: Config, machine: Machine, launcher: Launcher | None) -> Placement:
+    asked = len(config.devices) if isinstance(config.devices, list) else config.devices
+    if config.parallel.name == "single" and asked not in ("auto", 1):
+        raise UserError(f"parallel=single uses one device, but devices= asks for {asked}. Use parallel=ddp.")
+    if launcher:
+        _check_launcher(config, launcher, None if asked == "auto" else asked)
+    if not machine.gpus or (launcher and launcher.cpu):
+        return _without_cuda(config, machine, launcher)
+
+    count = launcher.local_world_size if launcher else 1 if config.parallel.name == "single" else asked
+    if isinstance(config.devices, list):
+        numbers, reason = _listed(config.devices, machine), "as asked"
+    elif count != "auto" and count > len(machine.gpus):
+        asker = f"{launcher.name} started {count} ranks here" if launcher else f"devices={count} asks for {count} GPUs"
+        raise UserError(f"{asker}, but {_visible(machine)}. Ask for {len(machine.gpus)} or fewer.")
+    elif launcher:
+        # Each rank decides alone, and would see its siblings as busy GPUs, so memory plays no part here.
+        numbers, reason = list(range(launcher.local_world_size)), f"ranks from {launcher.name}"
+    else:
+        numbers, reason = _least_busy(machine, None if count == "auto" else count)
+    gpus = [machine.gpus[number] for number in numbers]
+    return Placement(
+        kind="cuda",
+        world_size=launcher.world_size if launcher else len(gpus),
+        label=f"GPU {', '.join(map(str, numbers))}: {_kinds(gpus)}",
+        reason=reason,
+        gpus=tuple(gpu.uuid for gpu in gpus),
+    )
+
+
+def _check_launcher(config: Config, launcher: Launcher, asked: int | None) -> None:
+    if launcher.sharding:
+        raise UserError(
+            f"the accelerate config asks for {launcher.sharding}, but the layouts are single and ddp. "
+            "Set its distributed_type to MULTI_GPU."
+        )
+    if config.parallel.name == "single" and launcher.world_size > 1:
+        raise UserError(f"{launcher.name} started {launcher.world_size} ranks, but parallel=single. Leave it out.")
+    if asked not in (None, launcher.local_world_size):
+        raise UserError(
+            f"{launcher.name} started {launcher.local_world_size} here, but devices= asks for {asked} ranks. "
+            "Leave devices= out, or start the command with `python -m`."
+        )
+
+
+def _without_cuda(config: Config, machine: Machine, launcher: Launcher | None) -> Placement:
+    if isinstance(config.devices, list):
+        raise UserError(f"devices={config.devices} names GPUs, but {machine.why_no_gpu}. For CPU ranks, give a count.")
+    ranks = launcher.world_size if launcher else 1 if config.devices == "auto" else config.devices
+    forced = launcher is not None and launcher.cpu
+    kind: DeviceKind = "mps" if machine.has_apple_gpu and ranks == 1 and not forced else "cpu"
+    if kind == "mps":
+        return Placement(kind, 1, "Apple GPU", "this machine has one")
+    reason = "the accelerate config asks for it" if forced else machine.why_no_gpu
+    return Placement(kind, ranks, "CPU", reason + (f"; ranks from {launcher.name}" if launcher else ""))
+
+
+def _listed(numbers: list[int], machine: Machine) -> list[int]:
+    if len(set(numbers)) < len(numbers):
+        raise UserError(f"devices={numbers} names a GPU twice. Each rank needs its own.")
+    if max(numbers) >= len(machine.gpus):
+        raise UserError(f"devices={numbers} names GPU {max(numbers)}, but {_visible(machine)}, counted from 0.")
+    return numbers
+
+
+def _least_busy(machine: Machine, count: int | None) -> tuple[list[int], str]:
+    gpus = machine.gpus
+    free = [number for number, gpu in enumerate(gpus) if gpu.used_bytes <= _BUSY_SHARE * gpu.total_bytes]
+    busy = sorted(set(range(len(gpus))) - set(free), key=lambda number: gpus[number].used_bytes)
+    chosen = sorted([*free, *busy][: count or len(free) or 1])
+    if shared := [number for number in chosen if number in busy]:
+        return chosen, f"too few are free, so GPU {', '.join(map(str, shared))} is shared with other work"
+    if busy:
+        return chosen, f"skipped GPU {', '.join(map(str, sorted(busy)))}, which other work is filling"
+    return chosen, "all that are free" if count is None else "as asked"
+
+
+def _visible(machine: Machine) -> str:
+    return f"{len(machine.gpus)} GPU{' is' if len(machine.gpus) == 1 else 's are'} visible"
+
+
+def _kinds(gpus: list[Gpu]) -> str:
+    return ", ".join(
+        name if count == 1 else f"{count} x {name}" for name, count in Counter(g.name for g in gpus).items()
+    )

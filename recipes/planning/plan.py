@@ -1,0 +1,74 @@
+"""The choices that `auto` leaves to us, each with its reason."""
+
+from __future__ import annotations
+
+from recipes.core.config import Config, Layout, Precision, Quantization
+from recipes.core.errors import UserError
+from recipes.core.launcher import Launcher
+from recipes.core.run import Choice, PassLimit, Placement, Plan
+from recipes.planning.machine import Machine
+from recipes.planning.placement import place
+
+_AMPERE = (8, 0)
+# A CPU gains nothing from larger passes. On a GPU, this is what one row of the default max_length needs anyway.
+_TOKENS_PER_PASS = {"cpu": 512, "mps": 1024, "cuda": 2048}
+
+
+def make_plan(config: Config, machine: Machine, launcher: Launcher | None = None) -> Plan:
+    placement = place(config, machine, launcher)
+    return Plan(
+        placement=placement,
+        parallel=_layout(config, placement),
+        precision=_precision(config, machine, placement, launcher),
+        quantization=_quantization(config),
+        pass_limit=_pass_limit(config, placement),
+    )
+
+
+def _layout(config: Config, placement: Placement) -> Choice[Layout]:
+    if placement.world_size > 1:
+        return Choice("ddp", "a whole copy of the model on each rank")
+    if config.parallel.name == "ddp":
+        return Choice("single", "ddp needs several devices" + ("; add devices=2" if placement.kind == "cpu" else ""))
+    return Choice("single", "one device")
+
+
+def _precision(config: Config, machine: Machine, placement: Placement, launcher: Launcher | None) -> Choice[Precision]:
+    old = [gpu.name for gpu in machine.gpus if gpu.uuid in placement.gpus and gpu.capability < _AMPERE]
+    asked = _asked_precision(config, launcher)
+    if asked is None:
+        if placement.kind != "cuda":
+            return Choice("fp32", "16 bits are slow without a CUDA GPU")
+        return Choice("fp16", f"{old[0]} has no bf16") if old else Choice("bf16", "the GPU has it")
+    if asked.value == "bf16" and old:
+        raise UserError(f"precision=bf16 needs an Ampere GPU or newer, and {old[0]} is older. Use precision=fp16.")
+    if asked.value == "fp16" and placement.kind == "cpu":
+        raise UserError("precision=fp16 needs a GPU. On a CPU, use precision=fp32.")
+    return asked
+
+
+def _asked_precision(config: Config, launcher: Launcher | None) -> Choice[Precision] | None:
+    launched = launcher.precision if launcher else None
+    if config.precision != "auto":
+        if launched not in (None, config.precision):
+            raise UserError(f"accelerate asks for {launched}, but precision={config.precision}. Leave one of them out.")
+        return Choice(config.precision, "as asked")
+    if launched is None:
+        return None
+    if launched not in ("bf16", "fp16"):
+        raise UserError(f"accelerate asks for mixed_precision {launched}. Use bf16, fp16 or no.")
+    return Choice("bf16" if launched == "bf16" else "fp16", "accelerate asks for it")
+
+
+def _quantization(config: Config) -> Choice[Quantization]:
+    if config.quantization.name != "auto":
+        return Choice(config.quantization.name, "as asked" if "quantization" in config.given else "as configured")
+    if config.model.quantization != "none" and config.adapter.enabled:
+        return Choice(config.model.quantization, "the model's preset asks for it")
+    return Choice("none", "the default")
+
+
+def _pass_limit(config: Config, placement: Placement) -> PassLimit:
+    if config.train.micro_batch_size == "auto":
+        return PassLimit(tokens=_TOKENS_PER_PASS[placement.kind])
+    return PassLimit(rows=config.train.micro_batch_size)

@@ -1,0 +1,45 @@
+"""The lines after training: what was learnt, where it is, and what to type next."""
+
+from __future__ import annotations
+
+import math
+import shlex
+from pathlib import Path
+
+from recipes.core.folder import MODEL
+from recipes.core.run import Summary
+from recipes.core.terminal import python_command, say
+
+_CHAT = (
+    "import sys, transformers; "
+    'chat = transformers.pipeline("text-generation", sys.argv[1]); '
+    'print(chat([{"role": "user", "content": sys.argv[2]}])[0]["generated_text"][-1]["content"])'
+)
+
+
+def show_closing(summary: Summary, folder: Path, *, suggests: bool) -> None:
+    before, after = summary["eval_before"], summary["eval_after"]
+    if before and after:
+        say(f"Held-out loss: {_change(before['loss'], after['loss'])}", "bold")
+        if "reward_accuracy" in after:
+            say(f"Held-out reward accuracy: {after['reward_accuracy']:.0%} of pairs are ranked as labelled", "bold")
+    else:
+        say(f"Mean training loss: {_number(summary['train_loss'])}. No rows were held out.", "bold")
+    say(f"The model is in {folder / MODEL}")
+    if not suggests:
+        return
+    python = python_command()
+    say("\nNext, ask it something:")
+    say("  " + shlex.join([python, "-c", _CHAT, str(folder / MODEL), "Why is grass green?"]), "cyan")
+    if summary["recipe"] == "sft":
+        say("Or tune it on preferences, adding dataset.path=FILE for pairs of your own:")
+        say("  " + shlex.join([python, "-m", "recipes.dpo", f"model.name={folder}"]), "cyan")
+
+
+def _change(before: float | None, after: float | None) -> str:
+    change = f" ({after / before - 1:+.1%})" if before and after else ""
+    return f"{_number(before)} before, {_number(after)} after{change}"
+
+
+def _number(value: float | None) -> str:
+    return f"{math.nan if value is None else value:.4f}"

@@ -1,0 +1,70 @@
+"""The panel before training: what was chosen, and why."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from rich.panel import Panel
+from rich.table import Table
+
+from recipes.core.run import Run
+from recipes.core.terminal import console, plain, warn
+
+_LOSS_ON = {"replies": "the replies", "last_reply": "the last reply", "all": "all tokens"}
+
+
+def show_opening(run: Run) -> None:
+    table = Table.grid(padding=(0, 2))
+    table.add_column(style="bold", no_wrap=True)
+    table.add_column(overflow="fold")
+    for name, value, reason in _lines(run):
+        table.add_row(name, plain(value) + plain(f"  ({reason})" if reason else "", "dim"))
+    console.print(Panel(table, title=f"Tunewright {run.recipe.name.upper()}", title_align="left", expand=False))
+    for warning in (*run.data.warnings, *run.recipe.warn(run.config), *_grouping_warnings(run)):
+        warn(warning)
+
+
+def _lines(run: Run) -> Iterator[tuple[str, str, str]]:
+    config, plan, data, audit = run.config, run.plan, run.data, run.data.audit
+    adapter = config.adapter
+    yield "model", config.model.name, f"continues its adapter on {run.model.name}" if run.model.adapter else ""
+    shape = f"{adapter.name}, r {adapter.r}, alpha {adapter.alpha}, on {_listed(adapter.target_modules)}"
+    yield "adapter", shape if adapter.enabled else "none", "" if adapter.enabled else "all weights are trained"
+    if plan.quantization.value != "none":
+        yield "quantization", plan.quantization.value, plan.quantization.reason
+
+    loss_on = (
+        "" if run.recipe.takes_pairs or audit.format == "text" else f", loss on {_LOSS_ON[config.dataset.train_on]}"
+    )
+    yield "data", config.dataset.path or f"the {data.name}", f"read as {audit.format}{loss_on}"
+    held_out = 0 if data.held_out is None else len(data.held_out)
+    unit = "" if len(data.train) + held_out == audit.rows_kept else " sequences"
+    yield "rows", f"{audit.rows_read:,} read: {len(data.train):,}{unit} to train on, {held_out:,} held out", ""
+    for reason, count in audit.dropped.items():
+        yield "", f"{count:,} dropped", reason
+    if audit.truncated:
+        yield "", f"{audit.truncated:,} cut short", f"dataset.max_length is {data.max_length}"
+    for note in data.notes:
+        yield "", note, ""
+
+    ranks = plan.placement.world_size
+    yield "devices", plan.placement.label, plan.placement.reason
+    yield "parallel", plan.parallel.value + (f", {ranks} ranks" if ranks > 1 else ""), plan.parallel.reason
+    yield "precision", plan.precision.value, plan.precision.reason
+    limit = plan.pass_limit
+    per_pass = f"{limit.rows} rows" if limit.rows else f"{limit.tokens:,} tokens"
+    steps = f"{run.steps:,} of {config.train.batch_size} rows, learning rate {config.learning_rate:g}"
+    yield "steps", steps, f"up to {per_pass} a pass"
+    yield "output", str(run.folder), ""
+
+
+def _listed(modules: str | list[str]) -> str:
+    return modules if isinstance(modules, str) else ", ".join(modules)
+
+
+def _grouping_warnings(run: Run) -> Iterator[str]:
+    depends = "so the result depends on the number of ranks and on train.micro_batch_size."
+    if run.model.has_router and run.config.trainer_settings.get("router_aux_loss_coef") != 0:
+        yield f"the router's loss is computed over each pass, {depends} train.router_aux_loss_coef=0 turns it off."
+    if run.plan.quantization.value == "int8":
+        yield f"int8 picks its outliers in each pass, {depends} quantization=nf4 does not."

@@ -1,0 +1,39 @@
+"""The contents of summary.json."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+from typing import Literal
+
+from recipes.core.folder import FORMAT_VERSION, METRICS
+from recipes.core.run import Outcome, Run, Summary
+
+
+def summarise(run: Run, outcome: Outcome, status: str = "finished") -> Summary:
+    held_out = run.data.held_out
+    results = dataclasses.asdict(outcome)
+    return {
+        "format_version": FORMAT_VERSION,
+        "recipe": run.recipe.name,
+        "output_dir": str(run.folder.resolve()),
+        "status": status,
+        "parallel": run.plan.parallel.value,
+        "world_size": run.plan.placement.world_size,
+        **results,
+        "ranks": list(results["ranks"]),
+        "data": {
+            **dataclasses.asdict(run.data.audit),
+            "train_rows": len(run.data.train),
+            "held_out_rows": 0 if held_out is None else len(held_out),
+        },
+    }
+
+
+def summarise_stop(run: Run, status: Literal["failed", "interrupted"], error: str | None = None) -> Summary:
+    """The summary of a run that did not finish, with the last step that it logged."""
+    path, steps = run.folder / METRICS, 0
+    for line in path.read_text(encoding="utf-8").splitlines(keepends=True) if path.exists() else ():
+        if line.endswith("\n"):
+            steps = json.loads(line)["step"]
+    return summarise(run, Outcome(steps), status) | ({"error": error} if error else {})

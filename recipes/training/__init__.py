@@ -1,0 +1,1 @@
+"""What both trainers share: steps and passes, loading, progress, checkpoints and saving."""

@@ -1,0 +1,85 @@
+"""The trainer's arguments and the model, as the config and the plugins have them. The arguments must come first."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
+
+import torch
+from safetensors import SafetensorError
+from transformers import AutoModelForCausalLM, set_seed
+
+from recipes.core.errors import UserError, did_you_mean, first_line
+from recipes.core.folder import CHECKPOINTS
+from recipes.core.hub import explaining_hub_errors
+from recipes.core.library_fields import library_fields
+from recipes.core.plugin_set import merge_arguments
+from recipes.core.run import Run
+from recipes.core.trl_settings import explaining_refusals
+
+Arguments = TypeVar("Arguments")
+
+
+def trainer_arguments(run: Run, config_class: Callable[..., Arguments], **of_recipe: Any) -> Arguments:
+    """A plugin's argument replaces a default of ours, but must agree with what the command itself says."""
+    settings = run.config.trainer_settings
+    of_plugins = {f"the plugin {name}": plugin.trainer_arguments(run) for name, plugin in run.plugins.items()}
+    _check_names(of_plugins, run.recipe.name)
+    fixed = {
+        "output_dir": str(run.folder / CHECKPOINTS),
+        "max_length": None,  # rows were cut, and counted, when they were prepared
+        "gradient_accumulation_steps": 1,  # a step's passes are made by the loader
+        "per_device_train_batch_size": run.config.train.batch_size,
+        **of_recipe,
+    }
+    given = {key: value for key, value in settings.items() if f"train.{key}" in run.config.given}
+    defaults = {"logging_nan_inf_filter": False, "disable_tqdm": True, "run_name": run.folder.name}
+    merged = merge_arguments({"the recipe": fixed, "the command": given, **of_plugins})
+    with explaining_refusals():
+        return config_class(**defaults | settings | merged)
+
+
+def load_model(run: Run) -> torch.nn.Module:
+    """The base model, on this rank's device."""
+    name = run.model.name
+    fixed = {"revision": run.model.revision, "trust_remote_code": run.config.model.trust_remote_code}
+    of_plugins = {f"the plugin {name}": plugin.model_arguments(run) for name, plugin in run.plugins.items()}
+    arguments = merge_arguments({"the config": fixed, **of_plugins})
+    try:
+        with explaining_hub_errors("model", name), explaining_refusals():
+            model, loading = AutoModelForCausalLM.from_pretrained(name, output_loading_info=True, **arguments)
+    except SafetensorError as error:
+        raise UserError(
+            f"the weights of {name} are damaged: {first_line(error)}. Copy or download it again."
+        ) from error
+    if missing := sorted(loading["missing_keys"]):  # transformers would fill them with random numbers
+        raise UserError(
+            f"{name} has no weights for {missing[0]}" + (f" and {len(missing) - 1} more" if missing[1:] else "") + ". "
+            "Name a model that was saved whole, as a causal language model."
+        )
+    return model
+
+
+def adapted_model(run: Run) -> torch.nn.Module:
+    """The model to train."""
+    model = load_model(run)
+    stops = model.generation_config.eos_token_id
+    stops = [] if stops is None else [stops] if isinstance(stops, int) else stops
+    model.generation_config.eos_token_id = list(dict.fromkeys([run.data.stop_token_id, *stops]))
+    set_seed(run.config.train.seed)  # so that an adapter starts the same on every rank and device
+    for plugin in run.plugins.values():
+        model = plugin.adapt_model(model, run)
+        if not isinstance(model, torch.nn.Module):
+            raise UserError(f"{type(plugin).__name__}.adapt_model returned {model!r}. End it with `return model`.")
+    if not any(parameter.requires_grad for parameter in model.parameters()):
+        raise UserError("no parameter is trainable, so nothing could be learnt. Check the adapter and the plugins.")
+    return model
+
+
+def _check_names(contributions: Mapping[str, Mapping[str, Any]], recipe: str) -> None:
+    known = library_fields(recipe)
+    for source, arguments in contributions.items():
+        if unknown := [name for name in arguments if name not in known]:
+            raise UserError(
+                f"{source} sets {unknown[0]}, which the trainer does not take.{did_you_mean(unknown[0], known)}"
+            )

@@ -1,0 +1,155 @@
+"""Makes `train.batch_size` rows one step, however they are spread over ranks and passes.
+
+Stock batching repeats rows to fill the last batch and averages the means of unequal batches. Here one loader item
+is one optimizer step. TRL computes each pass's mean loss, which is then scaled by the pass's share of the step.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from pathlib import Path
+from typing import Any
+
+import torch
+from datasets import Dataset
+from transformers import Trainer
+
+from recipes.core.run import PassLimit, Run
+from recipes.training.steps import Pass, Step, StepCollator, StepLoader, StepOrder
+from recipes.training.tally import Tally
+from recipes.training.throughput import Throughput
+
+
+class StepTrainer(Trainer):
+    """Goes before one of TRL's trainers among a class's bases."""
+
+    loss_is_scaled_for_ga = True
+
+    def __init__(self, run: Run, model: torch.nn.Module, **arguments: Any) -> None:
+        self._run = run
+        self._tallies = {"train": Tally(), "eval": Tally()}
+        self._share = 1.0
+        self.throughput = Throughput()
+        # TRL casts a quantized model's adapter to bf16, in which small updates are lost.
+        trainable = [(parameter, parameter.data) for parameter in model.parameters() if parameter.requires_grad]
+        super().__init__(
+            model=model,
+            train_dataset=run.data.train,
+            eval_dataset=run.data.held_out,
+            processing_class=run.data.tokenizer,
+            callbacks=[self.throughput],
+            **arguments,
+        )
+        for parameter, data in trainable:
+            if parameter.dtype != data.dtype:
+                parameter.data = data
+
+    def get_train_dataloader(self) -> StepLoader:
+        seed = self.args.seed if self.args.data_seed is None else self.args.data_seed
+        shuffled = self.args.train_sampling_strategy != "sequential"
+        order = StepOrder(len(self.train_dataset), self._run.config.train.batch_size, seed if shuffled else None)
+        return self._loader(self.train_dataset, order)
+
+    def get_resumed_dataloader(self, dataloader: StepLoader, num_batches: int) -> StepLoader:
+        return self._loader(
+            dataloader.dataset, dataclasses.replace(dataloader.batch_sampler, skipped_steps=num_batches)
+        )
+
+    def get_eval_dataloader(self, eval_dataset: Dataset | None = None) -> StepLoader:
+        dataset = self.eval_dataset if eval_dataset is None else eval_dataset
+        return self._loader(
+            dataset, StepOrder(len(dataset), max(self._run.config.train.batch_size, self.args.world_size))
+        )
+
+    def training_step(self, model: torch.nn.Module, inputs: Step, num_items_in_batch: None = None) -> torch.Tensor:
+        self.throughput.step_tokens = inputs["tokens"]
+        losses = []
+        for one in inputs["passes"]:
+            is_last = one is inputs["passes"][-1]
+            # Ranks average their gradients, so each counts for as many times its share as there are ranks.
+            self._share = self.args.world_size * one.weights["loss"] / max(inputs["weight"], 1)
+            self.accelerator.sync_gradients = is_last
+            with nullcontext() if is_last else self.accelerator.no_sync(model):
+                losses.append(super().training_step(model, one.batch))
+            self._take_metrics("train", one)
+        self._share = 1.0
+        return torch.stack(losses).sum()
+
+    def prediction_step(self, model: torch.nn.Module, inputs: Step, *_: Any, **__: Any) -> tuple[None, None, None]:
+        """Adds to the tally instead of returning losses, whose mean would count short steps for too much."""
+        for one in inputs["passes"]:
+            loss = super().prediction_step(model, one.batch, prediction_loss_only=True)[0]
+            self._take_metrics("eval", one, loss=loss.item())
+        return None, None, None
+
+    def compute_loss(self, model: torch.nn.Module, inputs: dict[str, Any], **options: Any) -> torch.Tensor:
+        with self._gathering_nothing():
+            return super().compute_loss(model, inputs, **options) * self._share
+
+    def evaluation_loop(self, *arguments: Any, metric_key_prefix: str = "eval", **options: Any) -> Any:
+        output = super().evaluation_loop(*arguments, metric_key_prefix=metric_key_prefix, **options)
+        output.metrics.update(
+            {f"{metric_key_prefix}_{name}": mean for name, mean in self._tallies["eval"].settle().items()}
+        )
+        return output
+
+    def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
+        if "loss" in logs:
+            logs.update(self._tallies["train"].settle(), num_tokens=self.throughput.total_tokens)
+        super().log(logs, start_time)
+
+    def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
+        super().save_model(output_dir, _internal_call)
+        if self.args.should_save:
+            folder = Path(output_dir or self.args.output_dir)
+            (folder / "training_args.bin").unlink(missing_ok=True)  # a pickle; config.yaml has the settings
+            shutil.rmtree(folder / "ref", ignore_errors=True)  # DPO's frozen copy of the adapter that it began with
+
+    def _loader(self, dataset: Dataset, order: StepOrder) -> StepLoader:
+        padded = not getattr(self.data_collator, "padding_free", False)
+        limit, positions = self._run.plan.pass_limit, self._run.model.max_positions
+        if not padded and positions:  # some models, such as GPT-Neo, take no longer input even if it is several rows
+            limit = PassLimit(min(limit.tokens or positions, positions), limit.rows)
+        return StepLoader(
+            dataset,
+            order,
+            StepCollator(self.data_collator, self.args.process_index, self.args.world_size, limit, padded),
+            num_workers=self.args.dataloader_num_workers,
+            prefetch_factor=self.args.dataloader_prefetch_factor,
+            pin_memory=self.args.dataloader_pin_memory and self.args.device.type == "cuda",
+        )
+
+    def _take_metrics(self, mode: str, one: Pass, **more: float) -> None:
+        """Move what TRL noted of a pass to the tally, before TRL can average it as if all passes were equal."""
+        noted = self._metrics[mode]
+        noted.pop("num_tokens", None)
+        self._tallies[mode].add({name: values[-1] for name, values in noted.items()} | more, one.weights)
+        noted.clear()
+
+    @contextmanager
+    def _gathering_nothing(self) -> Iterator[None]:
+        """TRL gathers metrics from all ranks in every pass, which fails when they hold unequal numbers of pairs."""
+        accelerator: Any = self.accelerator
+        self.accelerator = _ThisRankOnly(accelerator)
+        try:
+            yield
+        finally:
+            self.accelerator = accelerator
+
+
+class _ThisRankOnly:
+    """The accelerator, except that gathering returns this rank's own values."""
+
+    def __init__(self, accelerator: Any) -> None:
+        self._accelerator = accelerator
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._accelerator, name)
+
+    def gather(self, values: torch.Tensor) -> torch.Tensor:
+        return values
+
+    gather_for_metrics = gather

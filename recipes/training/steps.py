@@ -1,0 +1,105 @@
+"""A loader whose items are optimizer steps. Which rows make a step depends only on the seed and the epoch."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypedDict
+
+import torch
+from datasets import Dataset
+from torch.utils.data import DataLoader
+
+from recipes.core.run import NO_LOSS, PassLimit
+from recipes.training.passes import split_step
+
+TokenRow = Mapping[str, Any]
+
+
+class Pass(NamedTuple):
+    batch: dict[str, Any]
+    # The positions of its rows in the step. None at all, if the pass only keeps this rank in time with the others.
+    rows: list[int]
+    # What the pass's mean loss counts for under "loss", and its other means under their names where they differ.
+    weights: dict[str, int]
+
+
+class Step(TypedDict):
+    passes: list[Pass]  # this rank's
+    weight: int  # of the loss, over all ranks
+    tokens: int  # over all ranks, without padding
+
+
+@dataclass(frozen=True)
+class _Size:
+    tokens: int
+    width: int  # tokens with the padding that the row needs even when it is alone
+    weights: dict[str, int]
+
+
+def _measure(row: TokenRow) -> _Size:
+    """SFT's loss is a mean over tokens, DPO's over pairs."""
+    if "input_ids" in row:
+        length = len(row["input_ids"])
+        return _Size(length, length, {"loss": sum(label != NO_LOSS for label in row["labels"][1:])})
+    prompt, chosen, rejected = (len(row[f"{part}_ids"]) for part in ("prompt", "chosen", "rejected"))
+    by_token = {"entropy": chosen + rejected, "mean_token_accuracy": chosen}
+    by_token |= {"logits/chosen": chosen, "logits/rejected": rejected}
+    return _Size(2 * prompt + chosen + rejected, 2 * (prompt + max(chosen, rejected)), {"loss": 1, **by_token})
+
+
+@dataclass(frozen=True)
+class StepCollator:
+    """Takes all the rows of a step, and makes this rank's passes of them."""
+
+    collate: Callable[[list[TokenRow]], dict[str, Any]]
+    rank: int
+    world_size: int
+    limit: PassLimit
+    padded: bool
+
+    def __call__(self, rows: list[TokenRow]) -> Step:
+        sizes = [_measure(row) for row in rows]
+        widths = [size.width for size in sizes]
+        shortest = widths.index(min(widths))
+        passes = []
+        for positions in split_step(widths, self.world_size, self.limit, padded=self.padded)[self.rank]:
+            weights = Counter({"loss": 0})
+            for position in positions:
+                weights.update(sizes[position].weights)
+            batch = self.collate([rows[position] for position in positions or [shortest]])
+            passes.append(Pass(batch, positions, dict(weights)))
+        weight = sum(size.weights["loss"] for size in sizes)
+        return Step(passes=passes, weight=weight, tokens=sum(size.tokens for size in sizes))
+
+
+@dataclass
+class StepOrder:
+    """The rows of each step. An epoch's last step is short rather than filled up."""
+
+    rows: int
+    batch_size: int
+    seed: int | None = None  # None keeps the rows in order
+    epoch: int = 0
+    skipped_steps: int = 0
+
+    def __len__(self) -> int:
+        return math.ceil(self.rows / self.batch_size) - self.skipped_steps
+
+    def __iter__(self) -> Iterator[list[int]]:
+        order = torch.arange(self.rows)
+        if self.seed is not None:
+            order = torch.randperm(self.rows, generator=torch.Generator().manual_seed(self.seed + self.epoch))
+        for rows in order.split(self.batch_size)[self.skipped_steps :]:
+            yield rows.tolist()
+
+
+class StepLoader(DataLoader):
+    def __init__(self, dataset: Dataset, order: StepOrder, collator: StepCollator, **options: Any) -> None:
+        # Without a generator of its own, starting a loader draws from the one that dropout uses.
+        super().__init__(dataset, batch_sampler=order, collate_fn=collator, generator=torch.Generator(), **options)
+
+    def set_epoch(self, epoch: int) -> None:
+        self.batch_sampler.epoch = epoch
