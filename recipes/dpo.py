@@ -50,7 +50,7 @@ def build_trainer(run: Run) -> Trainer:
 def check(config: Config) -> Iterator[str]:
     settings = config.trainer_settings
     if config.dataset.train_on != "replies":
-        yield f"dataset.train_on={config.dataset.train_on} is for SFT. DPO always compares the replies, so leave it out."
+        yield f"dataset.train_on={config.dataset.train_on} is for SFT. DPO compares the replies, so leave it out."
     if not config.adapter.enabled:
         return
     moves_reference = "changes the base weights, which DPO's reference shares. Leave it out."

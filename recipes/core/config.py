@@ -65,15 +65,17 @@ class DatasetConfig(Section):
 
 class QuantizationConfig(Section):
     name: Quantization | Auto = Field(description="auto, none, nf4 or int8")
-    double_quant: bool = Field(True, description="true or false")
+    double_quant: bool = Field(default=True, description="true or false")
 
 
 class AdapterConfig(OpenSection):
     name: Literal["lora", "dora", "none"] = Field(description="lora, dora or none")
-    r: PositiveInt = Field(16, description="a whole number, 1 or more")
-    alpha: PositiveInt | Annotated[float, Field(gt=0)] = Field(32, description="a number above 0")
-    dropout: Share = Field(0.0, description="a share from 0 to below 1")
-    target_modules: str | list[str] = Field("all-linear", description="all-linear or a list such as [q_proj,v_proj]")
+    r: PositiveInt = Field(default=16, description="a whole number, 1 or more")
+    alpha: PositiveInt | Annotated[float, Field(gt=0)] = Field(default=32, description="a number above 0")
+    dropout: Share = Field(default=0.0, description="a share from 0 to below 1")
+    target_modules: str | list[str] = Field(
+        default="all-linear", description="all-linear or a list such as [q_proj,v_proj]"
+    )
 
     @property
     def enabled(self) -> bool:

@@ -94,7 +94,7 @@ def _message(item: Any, field: str) -> Message:
     calls = item.get("tool_calls") if item.get("function_call") is None else item["function_call"]
     if speaker == "function_call":
         content, calls = "", content
-    message = {"role": _ROLES[speaker], "content": _content(content, field)}
+    message: Message = {"role": _ROLES[speaker], "content": _content(content, field)}
     if calls := _as_list(calls, f"{field}.tool_calls"):
         message["tool_calls"] = [_tool_call(call, f"{field}.tool_calls") for call in calls]
     return message | {key: item[key] for key in _KEPT if item.get(key) is not None}

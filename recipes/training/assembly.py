@@ -34,6 +34,8 @@ def trainer_arguments(run: Run, config_class: Callable[..., Arguments], **of_rec
     }
     given = {key: value for key, value in settings.items() if f"train.{key}" in run.config.given}
     defaults = {"logging_nan_inf_filter": False, "disable_tqdm": True, "run_name": run.folder.name}
+    if run.steps == 1:  # a warm-up begins at a rate of 0, so a run of one step would learn nothing
+        settings["warmup_steps"] = 0
     merged = merge_arguments({"the recipe": fixed, "the command": given, **of_plugins})
     with explaining_refusals():
         return config_class(**defaults | settings | merged)

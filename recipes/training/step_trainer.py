@@ -26,6 +26,7 @@ from recipes.training.throughput import Throughput
 class StepTrainer(Trainer):
     """Goes before one of TRL's trainers among a class's bases."""
 
+    accelerator: Any
     loss_is_scaled_for_ga = True
 
     def __init__(self, run: Run, model: torch.nn.Module, **arguments: Any) -> None:
@@ -132,7 +133,7 @@ class StepTrainer(Trainer):
     @contextmanager
     def _gathering_nothing(self) -> Iterator[None]:
         """TRL gathers metrics from all ranks in every pass, which fails when they hold unequal numbers of pairs."""
-        accelerator: Any = self.accelerator
+        accelerator = self.accelerator
         self.accelerator = _ThisRankOnly(accelerator)
         try:
             yield
