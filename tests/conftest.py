@@ -1,0 +1,51 @@
+import os
+
+import pytest
+
+from tests.support.tiny import ROWS, make_model, write_rows
+
+# Libraries read these when they are imported.
+os.environ.update(HF_HUB_OFFLINE="1", OMP_NUM_THREADS="1", TOKENIZERS_PARALLELISM="false")
+_VISIBLE_GPUS = os.environ.get("CUDA_VISIBLE_DEVICES")
+
+
+@pytest.fixture(autouse=True)
+def _on_the_cpu_in_an_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    environment = dict(os.environ)
+    yield
+    os.environ.clear()  # a trainer leaves its settings there
+    os.environ.update(environment)
+
+
+@pytest.fixture
+def gpus(monkeypatch):
+    """Shows this machine's GPUs to the processes that the test starts."""
+    from recipes.planning.machine import inspect_machine
+
+    if _VISIBLE_GPUS is None:
+        monkeypatch.delenv("CUDA_VISIBLE_DEVICES")
+    else:
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", _VISIBLE_GPUS)
+    return inspect_machine().gpus or pytest.skip("no GPU")
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    return make_model(tmp_path_factory.mktemp("models") / "tiny")
+
+
+@pytest.fixture(scope="session")
+def small_run(tiny_model, tmp_path_factory):
+    """For each recipe, overrides that train on 11 rows in steps of 4, 4 and 3, and hold out 5 more."""
+    folder = tmp_path_factory.mktemp("rows")
+    return {
+        recipe: [
+            f"model.name={tiny_model}",
+            f"dataset.path={write_rows(folder / f'{recipe}.jsonl', rows[:11])}",
+            f"dataset.eval_path={write_rows(folder / f'{recipe}-held-out.jsonl', rows[11:])}",
+            "train.batch_size=4",
+        ]
+        for recipe, rows in ROWS.items()
+    }

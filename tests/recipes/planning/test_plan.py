@@ -1,0 +1,92 @@
+"""Every GPU case, on a described machine."""
+
+import pytest
+
+from recipes import UserError
+from recipes.core.compose import compose
+from recipes.core.launcher import Launcher, find_launcher
+from recipes.planning.machine import Gpu, Machine, visible_gpus
+from recipes.planning.plan import make_plan
+
+
+def machine(*used_shares, name="A100", capability=(8, 0)):
+    return Machine(tuple(Gpu(f"GPU-{n}a", name, capability, 100, used) for n, used in enumerate(used_shares)))
+
+
+def plan(overrides, on, launcher=None):
+    return make_plan(compose("sft", overrides.split()), on, launcher)
+
+
+T4S = machine(90, 0, name="T4", capability=(7, 5))
+TWO_RANKS = Launcher("torchrun", world_size=2, local_world_size=2)
+
+
+@pytest.mark.parametrize(
+    ("overrides", "on", "gpus", "layout"),
+    [
+        ("", machine(0, 1, 0), "012", "ddp"),
+        ("parallel=ddp", machine(0, 0), "01", "ddp"),
+        ("parallel=ddp", machine(0), "0", "single"),
+        ("parallel=single", machine(50, 0, 0), "1", "single"),
+        ("", T4S, "1", "single"),
+        ("", machine(90, 50), "1", "single"),
+        ("devices=2", machine(90, 50, 0), "12", "ddp"),
+        ("devices=[2,0]", machine(90, 0, 0), "20", "ddp"),
+    ],
+)
+def test_each_rank_gets_its_own_gpu(overrides, on, gpus, layout):
+    chosen = plan(overrides, on)
+    assert chosen.placement.gpus == tuple(f"GPU-{n}a" for n in gpus)
+    assert (chosen.placement.world_size, chosen.parallel.value) == (len(gpus), layout)
+
+
+def test_ranks_of_a_launcher_agree_although_they_see_each_other_fill_the_gpus():
+    two_nodes = Launcher("torchrun", rank=3, local_rank=1, world_size=4, local_world_size=2)
+    placement = plan("", machine(90, 0, 0), two_nodes).placement
+    assert (placement.gpus, placement.world_size) == (("GPU-0a", "GPU-1a"), 4)
+
+
+def test_two_ranks_may_share_a_gpu_as_two_nodes_would():
+    launcher = find_launcher({"RANK": "1", "WORLD_SIZE": "2", "LOCAL_RANK": "0"})
+    assert plan("", machine(0), launcher).placement.gpus == ("GPU-0a",)
+
+
+@pytest.mark.parametrize(
+    ("on", "kind", "precision"),
+    [
+        (machine(0), "cuda", "bf16"),
+        (T4S, "cuda", "fp16"),
+        (Machine(), "cpu", "fp32"),
+        (Machine(has_apple_gpu=True), "mps", "fp32"),
+    ],
+)
+def test_precision_follows_the_hardware_and_quantization_never_does(on, kind, precision):
+    chosen = plan("model=llama2_7b", on)
+    assert (chosen.placement.kind, chosen.precision.value, chosen.quantization.value) == (kind, precision, "nf4")
+    assert plan("model=llama2_7b adapter=none", on).quantization.value == plan("", on).quantization.value == "none"
+
+
+@pytest.mark.parametrize(
+    ("overrides", "on", "launcher", "expected"),
+    [
+        ("devices=3", machine(0, 0), None, "2 GPUs are visible"),
+        ("devices=[2]", machine(0, 0), None, "counted from 0"),
+        ("devices=[1,1]", machine(0, 0), None, "twice"),
+        ("devices=[0]", Machine(), None, "give a count"),
+        ("devices=2 parallel=single", Machine(), None, "Use parallel=ddp"),
+        ("precision=bf16", T4S, None, "Use precision=fp16"),
+        ("precision=fp16", Machine(), None, "use precision=fp32"),
+        ("", machine(0), TWO_RANKS, "1 GPU is visible"),
+        ("devices=3", Machine(), TWO_RANKS, "Leave devices= out"),
+        ("parallel=single", Machine(), TWO_RANKS, "started 2 ranks"),
+        ("precision=fp32", machine(0), Launcher("accelerate launch", precision="bf16"), "Leave one of them out"),
+    ],
+)
+def test_what_cannot_work_is_refused(overrides, on, launcher, expected):
+    with pytest.raises(UserError, match=expected):
+        plan(overrides, on, launcher)
+
+
+@pytest.mark.parametrize(("setting", "expected"), [("2,0", "20"), ("GPU-1", "1"), ("0,7,1", "0"), ("", ""), ("-1", "")])
+def test_cuda_visible_devices_is_read_as_cuda_reads_it(setting, expected):
+    assert [gpu.uuid for gpu in visible_gpus(machine(0, 0, 0).gpus, setting)] == [f"GPU-{n}a" for n in expected]

@@ -1,0 +1,82 @@
+"""Ways to start a run, and to read what it left."""
+
+import importlib
+import json
+import os
+import socket
+import subprocess
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+import pytest
+
+from recipes.core.compose import compose
+from recipes.pipeline import execute
+
+# Adam would hide a wrongly scaled gradient, and so would clipping.
+PLAIN_SGD = [
+    "train.optim=sgd",
+    "train.learning_rate=0.05",
+    "train.lr_scheduler_type=constant",
+    "train.warmup_steps=0",
+    "train.max_grad_norm=0",
+]
+
+
+@dataclass(frozen=True)
+class Result:
+    folder: Path
+
+    @property
+    def summary(self):
+        return json.loads((self.folder / "summary.json").read_text())
+
+    @property
+    def metrics(self):
+        return [json.loads(line) for line in (self.folder / "metrics.jsonl").read_text().splitlines()]
+
+    @property
+    def losses(self):
+        return [step["loss"] for step in self.metrics if "loss" in step]
+
+    @property
+    def weights(self):
+        from safetensors.torch import load_file
+
+        (file,) = (self.folder / "model").glob("*.safetensors")
+        return load_file(file)
+
+
+def train_here(recipe, *overrides, plugins=()):
+    """A run of one rank in this process, as the command does it. It takes a second, since nothing is imported."""
+    chosen = importlib.import_module(f"recipes.{recipe}").RECIPE
+    return Result(Path(execute(chosen, compose(recipe, overrides), plugins=plugins)["output_dir"]))
+
+
+def python(*arguments, code=0, env=None):
+    environment = {**os.environ, **(env or {})}
+    done = subprocess.run(
+        [sys.executable, *map(str, arguments)], capture_output=True, text=True, timeout=400, env=environment
+    )
+    assert done.returncode == code, done.stdout + done.stderr
+    return done
+
+
+def free_port():
+    with socket.socket() as listener:
+        listener.bind(("127.0.0.1", 0))
+        return listener.getsockname()[1]
+
+
+def assert_same_training(one, other, tolerance=1e-4):
+    """Every logged figure but the timings, and every saved weight."""
+    import torch
+
+    def figures(step):
+        return {name: value for name, value in step.items() if not name.endswith(("runtime", "per_second"))}
+
+    for ours, theirs in zip(one.metrics, other.metrics, strict=True):
+        assert figures(ours) == pytest.approx(figures(theirs), abs=tolerance)
+    assert one.summary["train_loss"] == pytest.approx(other.summary["train_loss"], abs=tolerance)
+    torch.testing.assert_close(one.weights, other.weights, atol=tolerance, rtol=0)

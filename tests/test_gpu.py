@@ -1,0 +1,37 @@
+"""What needs real CUDA. One GPU is enough."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.support.runs import PLAIN_SGD, Result, assert_same_training, free_port, python
+
+pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("gpus"), pytest.mark.parametrize("recipe", ["sft", "dpo"])]
+
+
+def on_gpu(recipe, *overrides, folder):
+    python("-m", f"recipes.{recipe}", *overrides, "devices=[0]", f"output_dir={folder}")
+    return Result(Path(folder))
+
+
+def test_qlora_learns_in_the_gpus_own_precision(recipe, small_run):
+    settings = ["quantization=nf4", "train.learning_rate=3e-3", "train.batch_size=11", "train.max_steps=4"]
+    result = on_gpu(recipe, *small_run[recipe], *settings, folder="run")
+    assert result.summary["ranks"][0]["device_map"] == {"": 0}
+    assert result.losses[-1] < result.losses[0] - 0.05
+
+
+def test_two_ranks_that_share_a_gpu_match_one(recipe, small_run):
+    overrides = [*small_run[recipe], *PLAIN_SGD, "quantization=nf4", "precision=fp32"]
+    command = [sys.executable, "-m", f"recipes.{recipe}", *overrides, "train.ddp_backend=gloo", "output_dir=two"]
+    as_nodes = {"WORLD_SIZE": "2", "LOCAL_RANK": "0", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
+    ranks = [subprocess.Popen(command, env={**os.environ, **as_nodes, "RANK": rank}) for rank in "01"]
+    try:
+        assert [rank.wait(300) for rank in ranks] == [0, 0]
+    finally:
+        for rank in ranks:
+            rank.kill()
+    assert_same_training(Result(Path("two")), on_gpu(recipe, *overrides, folder="one"))
