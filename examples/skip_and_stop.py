@@ -14,7 +14,7 @@ from recipes import Plugin
 
 class SkipAndStop(Plugin):
     def __init__(self, phrase: str = "As an AI", target_loss: float = 0.5) -> None:
-        self.phrase = phrase
+        self.phrase = str(phrase)  # Hydra reads phrase=404 as a number
         self.target_loss = target_loss
 
     def check(self, config: Any) -> Iterator[str]:

@@ -38,8 +38,16 @@ class QuantizationPlugin(Plugin):
         return {"quantization_config": nf4}
 
     def adapt_model(self, model: nn.Module, run: Run) -> nn.Module:
-        # On a CPU with AVX-512 bf16, the first evaluation would repack the weights for a kernel that has no gradient.
         for module in model.modules():
+            # On a CPU with AVX-512 bf16, evaluation would repack the weights for a kernel that has no gradient.
             if hasattr(module, "support_avx512bf16_for_cpu"):
                 module.support_avx512bf16_for_cpu = False
+            if hasattr(module, "init_8bit_state") and run.config.adapter.name == "dora":
+                module.register_forward_pre_hook(_restore_scales)
         return model
+
+
+def _restore_scales(layer: nn.Module, inputs: object) -> None:
+    """On a CPU, DoRA replaces an int8 weight by a copy without its scales, which the layer would then take over."""
+    if layer.weight.CB is not None and layer.weight.SCB is None:
+        layer.weight.SCB = layer.state.SCB

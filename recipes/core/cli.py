@@ -87,8 +87,19 @@ def _split(recipe: str, argv: Sequence[str]) -> tuple[list[str], list[str]]:
 
 
 def _hydra_main(recipe: str, arguments: list[str], task: Callable[[DictConfig], object]) -> None:
+    errors = []
+
+    def quietly(composed: DictConfig) -> object:
+        try:
+            return task(composed)
+        except TunewrightError as error:  # Hydra would print all the overrides ahead of it
+            errors.append(error)
+            return None
+
     with _as_command_line(arguments), explaining_hydra_errors():
-        hydra.main(config_path=str(CONF), config_name=recipe, version_base="1.3")(task)()
+        hydra.main(config_path=str(CONF), config_name=recipe, version_base="1.3")(quietly)()
+    if errors:
+        raise errors[0]
 
 
 @contextmanager

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -64,6 +65,10 @@ def joined(config: Config, placement: Placement, rendezvous: str = "env://") -> 
     import torch
     import torch.distributed as dist
 
+    # Imported later, this would keep the group alive in its default arguments. A group that outlives its
+    # destruction still has threads when Python exits, and now and then they abort the process.
+    import torch.distributed.nn
+
     if placement.kind == "cuda":
         torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
     settings = config.trainer_settings
@@ -76,6 +81,7 @@ def joined(config: Config, placement: Placement, rendezvous: str = "env://") -> 
     )
     yield
     # Not on failure: tearing down can wait for ranks that are themselves waiting in a collective.
+    gc.collect()  # the trainer's DDP wrapper holds the group too
     dist.barrier()
     dist.destroy_process_group()
 

@@ -10,11 +10,13 @@ from recipes.core.folder import MODEL
 from recipes.core.run import Summary
 from recipes.core.terminal import python_command, say
 
-_CHAT = (
-    "import sys, transformers; "
-    'chat = transformers.pipeline("text-generation", sys.argv[1]); '
-    'print(chat([{"role": "user", "content": sys.argv[2]}])[0]["generated_text"][-1]["content"])'
+_ASK = (
+    "import sys, peft, transformers; "
+    'chat = transformers.pipeline("text-generation", {model}); '
+    'print(chat([dict(role="user", content=sys.argv[2])])[0]["generated_text"][-1]["content"])'
 )
+# transformers can load an adapter by itself, but it would leave out DoRA's magnitudes.
+_WITH_ADAPTER = "peft.AutoPeftModelForCausalLM.from_pretrained(sys.argv[1]), tokenizer=sys.argv[1]"
 
 
 def show_closing(summary: Summary, folder: Path, *, suggests: bool) -> None:
@@ -29,8 +31,9 @@ def show_closing(summary: Summary, folder: Path, *, suggests: bool) -> None:
     if not suggests:
         return
     python = python_command()
+    ask = _ASK.format(model=_WITH_ADAPTER if (folder / MODEL / "adapter_config.json").exists() else "sys.argv[1]")
     say("\nNext, ask it something:")
-    say("  " + shlex.join([python, "-c", _CHAT, str(folder / MODEL), "Why is grass green?"]), "cyan")
+    say("  " + shlex.join([python, "-c", ask, str(folder / MODEL), "Why is grass green?"]), "cyan")
     if summary["recipe"] == "sft":
         say("Or tune it on preferences, adding dataset.path=FILE for pairs of your own:")
         say("  " + shlex.join([python, "-m", "recipes.dpo", f"model.name={folder}"]), "cyan")

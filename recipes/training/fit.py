@@ -48,6 +48,8 @@ def fit(run: Run) -> Outcome:
         train_loss = _mean_loss(history)
         if not all(parameter.isfinite().all() for parameter in trainer.model.parameters() if parameter.requires_grad):
             raise RunError("training diverged, and the weights are no longer finite. Lower train.learning_rate.")
+        if trainer.args.load_best_model_at_end:
+            trainer.remove_callback(MetricsFile)  # the best model's score is not the last step's
         if run.data.held_out is not None and (trainer.args.load_best_model_at_end or not _scores(history, steps)):
             trainer.evaluate()
         progress.show("saving")

@@ -39,6 +39,7 @@ def test_help_and_mistakes_are_answered_without_torch_and_leave_nothing(argument
     assert not imported & {"torch", "transformers"}
     assert expected in done.stdout + done.stderr
     assert "Traceback" not in done.stderr
+    assert "Error executing job" not in done.stderr
     assert list(Path().iterdir()) == []
 
 
@@ -81,7 +82,7 @@ from peft import AutoPeftModelForCausalLM
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 chat = json.loads(sys.argv[1])
-for loader, folder in zip([AutoPeftModelForCausalLM, AutoModelForCausalLM, AutoModelForCausalLM], sys.argv[2:]):
+for loader, folder in zip([AutoModelForCausalLM, AutoPeftModelForCausalLM, AutoModelForCausalLM], sys.argv[2:]):
     model, tokenizer = loader.from_pretrained(folder), AutoTokenizer.from_pretrained(folder)
     prompt = tokenizer.apply_chat_template(chat[:1], add_generation_prompt=True)["input_ids"]
     ids = tokenizer.apply_chat_template(chat, return_tensors="pt")["input_ids"][:, :-1]

@@ -30,8 +30,13 @@ def test_the_run_folder_has_the_documented_files_and_fields(small_run, capsys):
     summary = result.summary
     assert (summary["format_version"], summary["status"], summary["steps"]) == (1, "finished", 3)
     assert summary["data"] == {
-        "format": "pairs", "rows_read": 16, "rows_kept": 16, "dropped": {}, "truncated": 0,
-        "train_rows": 11, "held_out_rows": 5,
+        "format": "pairs",
+        "rows_read": 16,
+        "rows_kept": 16,
+        "dropped": {},
+        "truncated": 0,
+        "train_rows": 11,
+        "held_out_rows": 5,
     }
     assert summary["eval_before"]["loss"] == pytest.approx(0.693147)
     assert summary["eval_after"]["reward_accuracy"] == result.metrics[-1]["eval_rewards/accuracies"]
@@ -134,8 +139,11 @@ def test_a_run_that_diverges_is_not_called_finished(small_run):
 
 
 def test_the_best_model_is_kept_and_scored(small_run):
-    each_epoch = ["train.eval_strategy=epoch", "train.save_strategy=epoch", "train.load_best_model_at_end=true"]
-    result = train_here("sft", *small_run["sft"], *each_epoch, "train.num_train_epochs=8", "train.learning_rate=0.02")
+    each_epoch = ["train.eval_strategy=epoch", "train.save_strategy=epoch", "train.num_train_epochs=3"]
+    # Calling the highest loss the best makes sure that the best model is not the last.
+    best = ["train.load_best_model_at_end=true", "train.metric_for_best_model=loss", "train.greater_is_better=true"]
+    result = train_here("sft", *small_run["sft"], *each_epoch, *best, "train.learning_rate=1e-3")
+
     curve = [step["eval_loss"] for step in result.metrics[1:] if "eval_loss" in step]
-    assert result.summary["eval_after"]["loss"] == pytest.approx(min(curve))
-    assert min(curve) < curve[-1]
+    assert curve[0] > curve[1] > curve[2]
+    assert result.summary["eval_after"]["loss"] == pytest.approx(curve[0])

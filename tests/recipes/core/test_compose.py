@@ -48,7 +48,7 @@ def test_a_field_of_trl_is_set_with_or_without_a_plus(prefix):
 @pytest.mark.parametrize(
     ("override", "expected"),
     [
-        ("trian.seed=1", "Did you mean train.seed?"),
+        ("trian.max_steps=1", "Did you mean train.max_steps?"),
         ("+train.adam_beta3=1", "unknown key train.adam_beta3"),
         ("dataset=doly", "Did you mean dolly?"),
         ("dataset=rows.jsonl", "use dataset.path=rows.jsonl"),
