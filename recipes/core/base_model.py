@@ -9,7 +9,7 @@ from typing import Any
 
 from recipes.core.config import ModelConfig
 from recipes.core.errors import UserError, first_line, missing_path
-from recipes.core.hub import explaining_hub_errors, fetch, looks_like_hub_id
+from recipes.core.hub import fetch, looks_like_hub_id, reading_model
 from recipes.core.run import BaseModel
 
 _SAMPLED_BYTES = 1 << 20
@@ -83,7 +83,7 @@ def _causal_config(name: str, revision: str | None, stored: dict[str, Any], trus
             f"{name} needs code of its own to run. Read it, then allow it with model.trust_remote_code=true."
         )
     try:
-        with explaining_hub_errors("model", name):
+        with reading_model(name, revision, has_own_code=trust_remote_code):
             config = AutoConfig.from_pretrained(name, revision=revision, trust_remote_code=trust_remote_code)
     except (OSError, ValueError, ImportError) as error:
         raise UserError(f"the config of {name} cannot be loaded: {first_line(error)}") from error

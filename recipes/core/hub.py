@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import json
 import os
 import re
@@ -11,6 +12,7 @@ from pathlib import Path
 
 from recipes.core.errors import UserError
 
+_PROBE_SECONDS = 10
 _WEIGHT_FILES = (
     "model.safetensors",
     "model.safetensors.index.json",
@@ -31,14 +33,49 @@ def limit_hub_traffic() -> None:
     os.environ.setdefault("USE_HUB_KERNELS", "NO")
 
 
-def fetch(repo: str, filename: str, revision: str | None) -> Path | None:
+def is_cached(name: str, revision: str | None) -> bool:
+    """Whether a model can be loaded from this machine alone. Such a model is not checked for updates."""
+    has_weights = any(_is_at_hand(name, file, revision) for file in _WEIGHT_FILES)
+    return Path(name).is_dir() or (has_weights and _is_at_hand(name, "tokenizer_config.json", revision))
+
+
+@functools.cache
+def hub_is_reachable() -> bool:
+    """Asked once, because with no network the hub's client retries every file for 20 s."""
+    from huggingface_hub import constants, get_session, is_offline_mode
+
+    try:
+        return not is_offline_mode() and get_session().head(constants.ENDPOINT, timeout=_PROBE_SECONDS) is not None
+    except Exception:
+        return False
+
+
+@contextmanager
+def cache_only(wanted: bool = True) -> Iterator[None]:
+    """Keep the libraries off the network for a while. Some calls, such as PEFT's save, have no argument for that."""
+    from huggingface_hub import constants
+
+    before = constants.HF_HUB_OFFLINE
+    constants.HF_HUB_OFFLINE = before or wanted
+    try:
+        yield
+    finally:
+        constants.HF_HUB_OFFLINE = before
+
+
+def fetch(repo: str, filename: str, revision: str | None, *, optional: bool = False) -> Path | None:
     """The cached copy of a model's file, downloaded if need be, or None if the model has no such file."""
-    from huggingface_hub import hf_hub_download
+    from huggingface_hub import hf_hub_download, is_offline_mode, try_to_load_from_cache
     from huggingface_hub.errors import RemoteEntryNotFoundError
 
     with explaining_hub_errors("model", repo):
+        cached = try_to_load_from_cache(repo, filename, revision=revision)
+        if cached is not None:  # the cache also remembers which files do not exist
+            return Path(cached) if isinstance(cached, str) else None
+        offline = is_offline_mode() or not hub_is_reachable()
         try:
-            return Path(hf_hub_download(repo, filename, revision=revision))
+            with cache_only(offline):
+                return None if offline and optional else Path(hf_hub_download(repo, filename, revision=revision))
         except RemoteEntryNotFoundError:
             return None
 
@@ -48,6 +85,7 @@ def fetch_weights(name: str, revision: str | None) -> None:
     local = Path(name).is_dir()
     found = next((file for file in _WEIGHT_FILES if _is_at_hand(name, file, revision)), None)
     if found is None and not local:
+        fetch(name, "generation_config.json", revision, optional=True)
         found = next((file for file in _WEIGHT_FILES if fetch(name, file, revision)), None)
     if found is None:
         raise UserError(f"{name} has no weights in safetensors or PyTorch format. Name a transformers model.")
@@ -68,6 +106,15 @@ def _is_at_hand(name: str, filename: str, revision: str | None) -> bool:
 
 
 @contextmanager
+def reading_model(name: str, revision: str | None, *, has_own_code: bool) -> Iterator[None]:
+    """Around a `from_pretrained`: use the network only if something may be missing, and explain its failures."""
+    with explaining_hub_errors("model", name):
+        is_complete = is_cached(name, revision) and not has_own_code
+        with cache_only(is_complete or not hub_is_reachable()):
+            yield
+
+
+@contextmanager
 def explaining_hub_errors(kind: str, repo: str) -> Iterator[None]:
     """Turn a failure to get the model or dataset `repo` into a message with the fix."""
     try:
@@ -79,7 +126,7 @@ def explaining_hub_errors(kind: str, repo: str) -> Iterator[None]:
 
 
 def _explain(error: BaseException, kind: str, repo: str) -> str | None:
-    from huggingface_hub import errors, is_offline_mode
+    from huggingface_hub import errors
 
     chain: list[BaseException] = []
     link: BaseException | None = error
@@ -105,7 +152,7 @@ def _explain(error: BaseException, kind: str, repo: str) -> str | None:
         type(link).__module__.startswith("httpx") for link in chain
     )
     if unreachable:
-        why = "HF_HUB_OFFLINE is set" if is_offline_mode() else "the hub cannot be reached"
+        why = "HF_HUB_OFFLINE is set" if os.environ.get("HF_HUB_OFFLINE", "0") != "0" else "the hub cannot be reached"
         download = f"hf download {repo}" + (" --repo-type dataset" if kind == "dataset" else "")
         return (
             f"the {kind} {repo} is not in the cache, and {why}. "

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from recipes.core.config import ModelConfig
 from recipes.core.errors import UserError, did_you_mean, first_line, missing_path
-from recipes.core.hub import explaining_hub_errors
+from recipes.core.hub import reading_model
 from recipes.core.library_fields import package_folder
 from recipes.core.run import BaseModel
 
@@ -40,7 +40,7 @@ def load_tokenizer(config: ModelConfig, model: BaseModel) -> tuple[PreTrainedTok
     source, revision = (str(model.adapter), None) if model.adapter else (model.name, model.revision)
     fix = "Copy the model's tokenizer files beside its config.json."
     try:
-        with explaining_hub_errors("model", model.name):
+        with reading_model(source, revision, has_own_code=config.trust_remote_code):
             tokenizer = AutoTokenizer.from_pretrained(
                 source, revision=revision, trust_remote_code=config.trust_remote_code
             )

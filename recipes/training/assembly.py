@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM, set_seed
 
 from recipes.core.errors import UserError, did_you_mean, first_line
 from recipes.core.folder import CHECKPOINTS
-from recipes.core.hub import explaining_hub_errors
+from recipes.core.hub import reading_model
 from recipes.core.library_fields import library_fields
 from recipes.core.plugin_set import merge_arguments
 from recipes.core.run import Run
@@ -43,12 +43,12 @@ def trainer_arguments(run: Run, config_class: Callable[..., Arguments], **of_rec
 
 def load_model(run: Run) -> torch.nn.Module:
     """The base model, on this rank's device."""
-    name = run.model.name
-    fixed = {"revision": run.model.revision, "trust_remote_code": run.config.model.trust_remote_code}
+    name, revision, trusted = run.model.name, run.model.revision, run.config.model.trust_remote_code
+    fixed = {"revision": revision, "trust_remote_code": trusted}
     of_plugins = {f"the plugin {name}": plugin.model_arguments(run) for name, plugin in run.plugins.items()}
     arguments = merge_arguments({"the config": fixed, **of_plugins})
     try:
-        with explaining_hub_errors("model", name), explaining_refusals():
+        with reading_model(name, revision, has_own_code=trusted), explaining_refusals():
             model, loading = AutoModelForCausalLM.from_pretrained(name, output_loading_info=True, **arguments)
     except SafetensorError as error:
         raise UserError(

@@ -17,6 +17,7 @@ import torch
 from datasets import Dataset
 from transformers import Trainer
 
+from recipes.core.hub import cache_only
 from recipes.core.run import PassLimit, Run
 from recipes.training.steps import Pass, Step, StepCollator, StepLoader, StepOrder
 from recipes.training.tally import Tally
@@ -103,11 +104,14 @@ class StepTrainer(Trainer):
         super().log(logs, start_time)
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
-        super().save_model(output_dir, _internal_call)
+        with cache_only():  # PEFT would ask the hub about the base model at every save
+            super().save_model(output_dir, _internal_call=True)
         if self.args.should_save:
             folder = Path(output_dir or self.args.output_dir)
             (folder / "training_args.bin").unlink(missing_ok=True)  # a pickle; config.yaml has the settings
             shutil.rmtree(folder / "ref", ignore_errors=True)  # DPO's frozen copy of the adapter that it began with
+        if self.args.push_to_hub and not _internal_call:
+            self.push_to_hub(revision=self.args.hub_revision)
 
     def _loader(self, dataset: Dataset, order: StepOrder) -> StepLoader:
         padded = not getattr(self.data_collator, "padding_free", False)
