@@ -22,6 +22,11 @@ dataset:
   eval_fraction: auto
   seed: 0
 
+parallel:
+  offload: false
+  join_timeout: 40
+  stall_timeout: 300
+
 precision: auto
 devices: auto
 speed: auto
@@ -54,6 +59,9 @@ plugins:
   quantization: {_target_: plugins.quantization.QuantizationPlugin}
   adapter: {_target_: plugins.adapter.AdapterPlugin}
   precision: {_target_: plugins.precision.PrecisionPlugin}
+  fsdp: {_target_: plugins.fsdp.FsdpPlugin}
+  zero: {_target_: plugins.zero.ZeroPlugin}
+  split: {_target_: plugins.split.SplitPlugin}
   parallel: {_target_: plugins.parallel.ParallelPlugin}
   speed: {_target_: plugins.speed.SpeedPlugin}
 

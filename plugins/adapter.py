@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from typing import TYPE_CHECKING
 
 from recipes.core.config import Config
@@ -46,11 +47,27 @@ class AdapterPlugin(Plugin):
                 use_dora=adapter.name == "dora",
                 **adapter.passed_on,
             )
-            return get_peft_model(model, lora, revision=run.model.revision)
+            with nullcontext() if adapter.reads_base_weights else _unrounded_start():
+                return get_peft_model(model, lora, revision=run.model.revision)
+
+
+@contextmanager
+def _unrounded_start() -> Iterator[None]:
+    """PEFT rounds a new adapter to the base weights' type, so its start would depend on how those were loaded."""
+    from torch.nn.modules.module import register_module_parameter_registration_hook
+
+    made = []
+    with register_module_parameter_registration_hook(lambda module, name, new: made.append((new, new.data))):
+        yield
+    for parameter, first in made:
+        if parameter.requires_grad and (first.dtype, first.shape) == (parameter.dtype, parameter.shape):
+            parameter.data = first.to(parameter.device)
 
 
 def _check_modules(model: nn.Module, key: str, wanted: object) -> None:
     """PEFT passes over a misspelt name as long as another one matches."""
+    if isinstance(wanted, str) and wanted.isidentifier():  # PEFT would take it for a pattern over whole paths
+        raise UserError(f"adapter.{key} takes a list: 'adapter.{key}=[{wanted}]'")
     if not isinstance(wanted, list):
         return
     names = [name for name, module in model.named_modules()]

@@ -14,16 +14,18 @@ class DevicePlugin(Plugin):
         import torch
 
         kind = run.plan.placement.kind
-        if kind == "cuda" and not torch.cuda.is_available():
-            raise UserError(
-                f"this machine has a GPU, but torch {torch.__version__} cannot use it. Install a CUDA build of torch "
-                "that suits the driver, or train on the CPU by setting CUDA_VISIBLE_DEVICES to nothing."
-            )
+        if kind == "cuda" and not torch.cuda.is_available():  # the trainer would quietly take the CPU
+            raise UserError("this machine has a GPU, but CUDA does not start. `python -m recipes.doctor` may say why.")
         return {"use_cpu": kind == "cpu"}  # without it, every CPU rank takes itself for rank 0
 
     def model_arguments(self, run: Run) -> dict[str, Any]:
         from accelerate import PartialState
 
+        layout = run.plan.parallel.value
+        if layout in ("zero3", "split"):  # ZeRO-3 shards as it loads and takes no map; split has one of layers
+            return {}
+        if layout == "fsdp":  # its plugin brings one layer at a time to the device
+            return {"device_map": {"": "cpu"}}
         return {"device_map": device_map(run.plan.placement.kind, PartialState())}
 
 

@@ -18,12 +18,20 @@ class PrecisionPlugin(Plugin):
     def model_arguments(self, run: Run) -> dict[str, Any]:
         import torch
 
-        return {"dtype": compute_dtype(run) if run.config.adapter.enabled else torch.float32}
+        # FSDP casts layer by layer, since a cast at loading would give each rank a whole copy in host memory.
+        if run.plan.parallel.value == "fsdp" and not run.config.adapter.reads_base_weights:
+            return {"dtype": "auto"}
+        is_frozen = run.config.adapter.enabled or run.plan.uses_deepspeed
+        return {"dtype": compute_dtype(run) if is_frozen else torch.float32}
 
     def adapt_model(self, model: torch.nn.Module, run: Run) -> torch.nn.Module:
+        if run.plan.parallel.value == "fsdp":
+            return model
         for parameter in model.parameters():
-            if parameter.requires_grad:
-                parameter.data = parameter.data.float()
+            if parameter.requires_grad:  # DeepSpeed keeps the fp32 weights in its optimizer
+                parameter.data = (
+                    parameter.data.to(compute_dtype(run)) if run.plan.uses_deepspeed else parameter.data.float()
+                )
         return model
 
 

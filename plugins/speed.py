@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 from recipes.core.errors import UserError
+from recipes.core.group import from_all_ranks
 from recipes.core.plugin import Plugin
 from recipes.core.run import Run
 from recipes.core.terminal import warn
@@ -30,41 +31,39 @@ class SpeedPlugin(Plugin):
         if trainer.args.pad_to_multiple_of is None:
             # cuDNN's attention plans anew for every length that it meets, which is why TRL rounds lengths up.
             torch.backends.cuda.enable_cudnn_sdp(False)
-        packed = "seq_lengths" in run.data.train.column_names
-        if not (packed or getattr(trainer.data_collator, "padding_free", False)) or keeps_rows_apart(trainer):
-            return
-        kind = trainer.model.config.model_type
-        if packed:
-            raise UserError(f"a {kind} model lets packed rows see each other. Set train.packing=false.")
-        trainer.data_collator.padding_free = False
-        warn(f"a {kind} model lets joined rows see each other, so passes are padded instead. The result is the same.")
+        if "seq_lengths" in run.data.train.column_names or getattr(trainer.data_collator, "padding_free", False):
+            trainer.when_ready.append(lambda: _pad_unless_rows_stay_apart(trainer, run))
 
 
-def keeps_rows_apart(trainer: Trainer) -> bool:
-    """Whether the second of two joined rows is blind to the first: its output has no gradient there.
+def _pad_unless_rows_stay_apart(trainer: Trainer, run: Run) -> None:
+    # Outliers in int8, and experts that share a matmul, let rows touch each other's last digits in any case.
+    is_noisy = run.plan.quantization.value == "int8" or run.model.has_router
+    if all(from_all_ranks(_leak(trainer) <= (0.05 if is_noisy else 1e-5))):
+        return
+    kind = trainer.model.config.model_type
+    if "seq_lengths" in run.data.train.column_names:
+        raise UserError(f"a {kind} model lets packed rows see each other. Set train.packing=false.")
+    trainer.data_collator.padding_free = False
+    warn(f"a {kind} model lets joined rows see each other, so passes are padded instead. The result is the same.")
 
-    Unlike a comparison of outputs, this needs no tolerance, in any precision or quantization.
-    """
+
+def _leak(trainer: Trainer) -> float:
+    """How far the second of two joined rows' logits move when the first is replaced, against the first's own."""
     import torch
+    from accelerate.utils import send_to_device
 
-    model, ids = trainer.model, list(range(2 * _PROBE_LENGTH))
-    batch = trainer.data_collator([{"input_ids": ids, "seq_lengths": [_PROBE_LENGTH] * 2}])
-    batch = {name: value.to(model.device) if torch.is_tensor(value) else value for name, value in batch.items()}
-    del batch["labels"]
-    embedded = []
+    def logits(first: int) -> torch.Tensor:
+        ids = [*range(first, first + _PROBE_LENGTH), *range(10, 10 + _PROBE_LENGTH)]
+        batch = trainer.data_collator([{"input_ids": ids, "seq_lengths": [_PROBE_LENGTH] * 2}])
+        del batch["labels"]
+        return (
+            trainer.model(**send_to_device(batch, trainer.args.device), use_cache=False).logits[0, : len(ids)].float()
+        )
 
-    def watch(module: Any, inputs: Any, output: torch.Tensor) -> torch.Tensor:
-        embedded.append(output.detach().requires_grad_())
-        return embedded[-1].clone()  # some models go on to change it in place
-
-    was_training = model.training
-    model.eval()
+    trainer.model.eval()
     try:
-        with model.get_input_embeddings().register_forward_hook(watch), trainer.accelerator.autocast():
-            logits = model(**batch, use_cache=False).logits
-        (gradient,) = torch.autograd.grad(logits[0, len(ids) - 1].max(), embedded[0])
+        with torch.no_grad():
+            own, other = (logits(20) - logits(30)).abs().split(_PROBE_LENGTH)
     except (TypeError, ValueError):  # the model does not take the arguments that mark where rows begin
-        return False
-    finally:
-        model.train(was_training)
-    return not gradient[0, :_PROBE_LENGTH].any()
+        return 1.0
+    return (other.max() / own.max()).item()

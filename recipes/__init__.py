@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+import os
 from collections.abc import Sequence
 from typing import Any
 
@@ -20,7 +21,8 @@ def train(
     """Do what `python -m recipes.<recipe> <overrides>` does, and return the run's summary.
 
     `dataset` is a `Dataset`, a data frame or a list of dicts. `plugins` run after those of the config. The ranks
-    are processes of their own, so this one never holds a GPU. Raises `UserError` or `RunError`.
+    are processes of their own, so this one never holds a GPU, unless a launcher made it a rank.
+    Raises `UserError` or `RunError`.
     """
     from recipes.core.compose import compose
     from recipes.pipeline import execute
@@ -31,4 +33,10 @@ def train(
         raise UserError(f"overrides is a list, with one KEY=VALUE in each item: {overrides.split()}")
     config = compose(recipe, overrides, names_data=dataset is not None)
     chosen = importlib.import_module(f"recipes.{recipe}").RECIPE
-    return execute(chosen, config, table=dataset, plugins=plugins, keep_process_clean=True)
+    environment = dict(os.environ)
+    try:
+        return execute(chosen, config, table=dataset, plugins=plugins, keep_process_clean=True)
+    finally:  # under a launcher this process was a rank, and the trainer left settings that the next run would inherit
+        for name in os.environ.keys() - environment.keys():
+            del os.environ[name]
+        os.environ.update(environment)

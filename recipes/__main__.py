@@ -2,18 +2,20 @@
 
 import sys
 
-from recipes import dpo, sft
+from recipes import doctor, download, dpo, sft
 from recipes.core.terminal import say, show_error
+
+COMMANDS = {module.__name__: (module.__doc__ or "").splitlines()[0] for module in (sft, dpo, download, doctor)}
 
 
 def main() -> int:
     if words := [word for word in sys.argv[1:] if word not in ("-h", "--help")]:
-        command = words[0] if words[0] in ("sft", "dpo") else "sft"
-        show_error(f"a command is a module. Write `python -m recipes.{command}`.")
+        command = f"recipes.{words[0]}"
+        show_error(f"a command is a module. Write `python -m {command if command in COMMANDS else sft.__name__}`.")
         return 2
     say("Tunewright's commands. Each takes KEY=VALUE overrides, and --help.\n")
-    for module in (sft, dpo):
-        say(f"  python -m {module.__name__}   {(module.__doc__ or '').splitlines()[0]}")
+    for command, job in COMMANDS.items():
+        say(f"  python -m {command:18}{job}")
     return 0
 
 

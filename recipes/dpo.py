@@ -33,7 +33,9 @@ def build_trainer(run: Run) -> Trainer:
     from recipes.training.assembly import adapted_model, load_model, trainer_arguments
     from recipes.training.dpo_trainer import StepDPOTrainer
 
-    args = trainer_arguments(run, DPOConfig)
+    # A model that is spread over devices is too large to have twice, so it scores the pairs before it changes.
+    is_spread = run.plan.parallel.value not in ("single", "ddp")
+    args = trainer_arguments(run, DPOConfig, **({"precompute_ref_log_probs": True} if is_spread else {}))
     model = adapted_model(run)
     # Under an adapter the base weights serve both models, and scores computed beforehand need no second model.
     needs_copy = not run.config.adapter.enabled and not args.precompute_ref_log_probs
@@ -42,7 +44,8 @@ def build_trainer(run: Run) -> Trainer:
         trainer = StepDPOTrainer(run, model, ref_model=reference, args=args)
 
     # TRL freezes a copy of the adapter as the reference. For a new adapter, turning it off is the same and faster.
-    if run.config.adapter.enabled and run.model.adapter is None and _init(run.config) in _NEUTRAL_INITS:
+    is_new = run.model.adapter is None and run.config.adapter.start in _NEUTRAL_INITS
+    if run.config.adapter.enabled and (is_new or args.precompute_ref_log_probs):
         model.delete_adapter("ref")
     return trainer
 
@@ -51,13 +54,17 @@ def check(config: Config) -> Iterator[str]:
     settings = config.trainer_settings
     if config.dataset.train_on != "replies":
         yield f"dataset.train_on={config.dataset.train_on} is for SFT. DPO compares the replies, so leave it out."
+    if not settings["beta"] > 0:
+        yield f"train.beta={settings['beta']}: expected a number above 0, such as 0.1."
+    if not settings["loss_type"]:
+        yield "train.loss_type names no loss. Give one or more, such as [sigmoid]."
     if not config.adapter.enabled:
         return
-    moves_reference = "changes the base weights, which DPO's reference shares. Leave it out."
+    moves_reference = "changes the base weights, which DPO's reference shares. Use an adapter without it."
     if (bias := config.adapter.passed_on.get("bias", "none")) != "none":
         yield f"adapter.bias={bias} {moves_reference}"
-    if _init(config) not in (*_NEUTRAL_INITS, False, "orthogonal"):
-        yield f"adapter.init_lora_weights={_init(config)} {moves_reference}"
+    if config.adapter.start not in (*_NEUTRAL_INITS, False, "orthogonal"):
+        yield f"adapter.init_lora_weights={config.adapter.start} {moves_reference}"
     if settings.get("sync_ref_model"):
         yield "train.sync_ref_model needs a reference model of its own. Add adapter=none, or leave it out."
 
@@ -72,10 +79,6 @@ def warn(config: Config) -> Iterator[str]:
             )
     if config.adapter.enabled and config.adapter.dropout and settings.get("disable_dropout", True):
         yield "DPO turns dropout off, the adapter's too. To keep it, add train.disable_dropout=false."
-
-
-def _init(config: Config) -> bool | str:
-    return config.adapter.passed_on.get("init_lora_weights", True)
 
 
 RECIPE = Recipe("dpo", takes_pairs=True, config_class="DPOConfig", build_trainer=build_trainer, check=check, warn=warn)

@@ -3,41 +3,46 @@
 check -> plan -> prepare the data -> claim the folder -> start the ranks      once, before CUDA is touched
 build the trainer -> train -> save                                           in every rank
 write the summary                                                            rank 0
+
+Under a launcher the ranks exist already. They join each other after the plan, and each prepares the data.
 """
 
 from __future__ import annotations
 
 import dataclasses
+import functools
+import logging
 import os
+import sys
 import tempfile
+import time
 import traceback
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
+from recipes import preflight
 from recipes.core import folder
-from recipes.core.base_model import check_model_name, resolve_model
 from recipes.core.config import Config
-from recipes.core.earlier_run import Start, find_start
-from recipes.core.errors import Problems, RunError, TunewrightError, UserError, first_line
-from recipes.core.hub import fetch_weights, limit_hub_traffic
-from recipes.core.identity import RUNS, describe, folder_name
-from recipes.core.launcher import Launcher, find_launcher, from_all_ranks, joined
+from recipes.core.errors import Interrupted, RunError, TunewrightError, first_line
+from recipes.core.group import GroupRules, blaming_first_error, from_all_ranks, joined
+from recipes.core.hub import fetch_weights, limit_hub_traffic, naming_download
+from recipes.core.launcher import find_launcher, take_over
+from recipes.core.nodes import check_ranks_agree, claimed_together
 from recipes.core.plugin import Plugin
-from recipes.core.plugin_set import load_plugins
-from recipes.core.run import Plan, Recipe, Run, Summary
+from recipes.core.roster import Roster
+from recipes.core.run import Recipe, Run, Summary
 from recipes.core.secrets import hide_in_text
 from recipes.core.spawn import device_environment, rank_log, spawn_ranks
 from recipes.core.sweep import SweepJob
-from recipes.core.terminal import STDERR, STDOUT, busy, diverted, say
-from recipes.core.trl_settings import check_trl_settings
-from recipes.data.prepare import check_data, prepare_data
-from recipes.planning.machine import inspect_machine
-from recipes.planning.plan import make_plan
+from recipes.core.terminal import STDERR, STDOUT, busy, diverted, exit_now, say, show_error
 from recipes.results.closing import show_closing
 from recipes.results.opening import show_opening
 from recipes.results.summary import summarise, summarise_stop
+
+# Long enough for every rank's watchdog to read the error, and for rank 0 to write it down.
+_LINGER_SECONDS = 2
 
 
 def execute(
@@ -56,129 +61,111 @@ def execute(
     """
     limit_hub_traffic()
     launcher = find_launcher()
-    leads = launcher is None or launcher.rank == 0
-    start, all_plugins, plan = _check(recipe, config, plugins, launcher, has_table=table is not None)
-    trains_here = launcher is not None or not (keep_process_clean or job or plan.placement.world_size > 1)
-    if trains_here:
-        os.environ.update(device_environment(plan.placement))
+    start, all_plugins, plan = preflight.check(recipe, config, plugins, launcher, has_table=table is not None)
+    if launcher:
+        take_over(launcher, len(plan.placement.gpus))
+        launcher = find_launcher()
+    speaks = launcher is None or launcher.rank == 0
+    trains_here = bool(launcher and launcher.has_group) or not (keep_process_clean or job or plan.needs_group)
+    rules, ending = GroupRules.of(start.config, plan.placement), _Ending()
 
-    with tempfile.NamedTemporaryFile(prefix="tunewright-") as early_log:
-        with busy("preparing the data", shown=leads), diverted(Path(early_log.name), STDERR):
-            run, record = _prepare(recipe, start, all_plugins, plan, table, job)
-        noise = early_log.read()
+    with ExitStack() as stack:
+        roster = None
+        if trains_here:
+            os.environ.update(device_environment(plan.placement))
+            roster = stack.enter_context(joined(rules, ending.abort))
+            stack.enter_context(ending.ending_the_rank(roster, raises=keep_process_clean))
+        with tempfile.NamedTemporaryFile(prefix="tunewright-") as early_log:
+            with busy("preparing the data", shown=speaks), diverted(Path(early_log.name), STDERR):
+                run, record = preflight.prepare(recipe, start, all_plugins, plan, table, job)
+            noise = hide_in_text(early_log.read().decode(errors="replace"))
 
-    with joined(run.config, plan.placement), _claimed(run, record, leads) as claim:
-        run = dataclasses.replace(run, folder=claim.folder)
-        if leads and claim.finished:
-            say(f"This run has finished already, in {run.folder}. Add fresh=true to train it again.")
-        elif leads:
-            (run.folder / folder.LOGS / "prepare.log").write_text(hide_in_text(noise.decode(errors="replace")), "utf-8")
-            show_opening(run)
-        if not claim.finished:
-            with _recording_a_stop(run, leads):
+        check_ranks_agree(record)
+        claim = stack.enter_context(claimed_together(run.folder, record, launcher, fresh=config.fresh))
+        run = dataclasses.replace(run, folder=claim.folder, folder_is_shared=claim.is_shared)
+        summary = claim.finished
+        if summary is None:
+            if claim.writes:
+                (run.folder / folder.LOGS / "prepare.log").write_text(noise, encoding="utf-8")
+                stack.enter_context(ending.recording(run))
+            if roster:
+                stack.enter_context(blaming_first_error(roster))
+            if speaks:
+                show_opening(run)
+            with naming_download(config):
                 fetch_weights(run.model.name, run.model.revision)
-                if trains_here:
-                    _train_rank(run)
-                else:
-                    spawn_ranks(_train_rank, run)
-        summary = from_all_ranks(folder.read_summary(run.folder) if leads else None)[0]
+            if trains_here:
+                _train_rank(run)
+            else:
+                spawn_ranks(
+                    functools.partial(_train_rank, run), rules, run.folder / folder.LOGS, as_group=plan.needs_group
+                )
+            summary = from_all_ranks(folder.read_summary(run.folder) if speaks else None)[0]
+        elif speaks:
+            say(f"This run has finished already, in {run.folder}. Add fresh=true to train it again.")
     assert summary is not None
-    if leads:
+    if speaks:
         show_closing(summary, run.folder, suggests=job is None)
     return summary
 
 
-def _check(
-    recipe: Recipe, config: Config, instances: Sequence[Plugin], launcher: Launcher | None, *, has_table: bool
-) -> tuple[Start, dict[str, Plugin], Plan]:
-    """Everything that can be known at once, without torch or the network. All problems are raised together."""
-    problems = Problems()
-    start, plugins = Start(config, config.model), {}
-    with problems.collecting():
-        start = find_start(config)
-        check_model_name(start.base.name)
-    with problems.collecting():
-        check_data(start.config, has_table=has_table)
-    with problems.collecting():
-        plugins = load_plugins(start.config, instances)
-    with problems.collecting():
-        plan = make_plan(start.config, inspect_machine(), launcher)
-    for check in (recipe.check, *(plugin.check for plugin in plugins.values())):
-        with problems.collecting():
-            found = check(start.config) or ()
-            problems.add([found] if isinstance(found, str) else found)
-    problems.raise_if_any()
-    return start, plugins, plan
+class _Ending:
+    """How a run that does not finish is written down and told, be it by the main thread or by the watchdog."""
 
+    def __init__(self) -> None:
+        self._run: Run | None = None
 
-def _prepare(
-    recipe: Recipe, start: Start, plugins: Mapping[str, Plugin], plan: Plan, table: Any, job: SweepJob | None
-) -> tuple[Run, dict[str, Any]]:
-    """The run, and its record for config.yaml. No weights are downloaded yet."""
-    config, problems = start.config, Problems()
-    with problems.collecting():
-        check_trl_settings(recipe.config_class, config)
-    with problems.collecting():
-        model = resolve_model(start.base, start.adapter)
-        data = prepare_data(config, model, plugins, pairs=recipe.takes_pairs, table=table)
-        if data.held_out is None and config.trainer_settings.get("eval_strategy", "no") != "no":
-            raise UserError("train.eval_strategy needs held-out rows. Set dataset.eval_fraction or dataset.eval_path.")
-    problems.raise_if_any()
-
-    record = describe(config, plan, model, data, plugins)
-    fingerprint = record["run"]["fingerprint"]
-    default = RUNS / folder_name(recipe.name, _short_name(model.name), data.name, digest=fingerprint)
-    wanted = job.folder(fingerprint) if job else Path(config.output_dir or default)
-    return Run(recipe, config, plan, model, data, plugins, wanted), record
-
-
-def _short_name(model: str) -> str:
-    path = Path(model)
-    return path.parent.name if path.name == folder.MODEL else path.name
-
-
-@contextmanager
-def _claimed(run: Run, record: dict[str, Any], leads: bool) -> Iterator[folder.Claim]:
-    """Rank 0 claims the folder, and the other ranks that exist already hear how that went."""
-    if len(set(from_all_ranks(record["run"]["fingerprint"]))) > 1:
-        raise UserError("the ranks differ in their data, model or settings. Give each the same command and files.")
-    with ExitStack() as stack:
-        answer: folder.Claim | UserError | None = None
+    @contextmanager
+    def recording(self, run: Run) -> Iterator[None]:
+        self._run = run
         try:
-            if leads:
-                answer = stack.enter_context(folder.claim(run.folder, record, fresh=run.config.fresh))
-        except UserError as error:
-            answer = error
-        answer = from_all_ranks(answer)[0]
-        if isinstance(answer, UserError):
-            raise answer
-        assert answer is not None
-        yield answer
+            yield
+        except (Exception, KeyboardInterrupt) as error:
+            self._record(error)
+            raise
+        finally:
+            self._run = None
 
+    @contextmanager
+    def ending_the_rank(self, roster: Roster, *, raises: bool) -> Iterator[None]:
+        try:
+            with blaming_first_error(roster):
+                yield
+        except TunewrightError as error:
+            if roster.world_size > 1 and not raises:
+                self.abort(roster, error)
+            raise
 
-@contextmanager
-def _recording_a_stop(run: Run, leads: bool) -> Iterator[None]:
-    try:
-        yield
-    except (Exception, KeyboardInterrupt) as error:
-        if leads and folder.read_summary(run.folder) is None:
-            failed = isinstance(error, Exception)
-            summary = summarise_stop(run, "failed" if failed else "interrupted", str(error) if failed else None)
-            folder.write_summary(run.folder, summary)
-        raise
+    def abort(self, roster: Roster, error: TunewrightError) -> NoReturn:
+        try:
+            self._record(error)
+            if roster.is_first_to(f"speak/{roster.rank - int(os.environ.get('LOCAL_RANK', 0))}"):  # once on each node
+                show_error(error)
+            time.sleep(_LINGER_SECONDS if roster.world_size > 1 else 0)
+        finally:
+            exit_now(error.exit_code)
+
+    def _record(self, error: BaseException) -> None:
+        if self._run and folder.read_summary(self._run.folder) is None:
+            failed = not isinstance(error, KeyboardInterrupt | Interrupted)
+            summary = summarise_stop(self._run, "failed" if failed else "interrupted", str(error) if failed else None)
+            folder.write_summary(self._run.folder, summary)
 
 
 def _train_rank(run: Run) -> None:
-    """Only rank 0's own words reach the terminal. Libraries' and the other ranks' go to logs/."""
-    rank = launcher.rank if (launcher := find_launcher()) else 0
-    log = rank_log(run.folder, rank)
-    log.parent.mkdir(parents=True, exist_ok=True)
-    with diverted(log, STDERR) if rank == 0 else diverted(log, STDOUT, STDERR):
+    """Only rank 0's words reach the terminal: ours, and its plugins'. The rest goes to logs/."""
+    launcher = find_launcher()
+    rank, local_rank = (launcher.rank, launcher.local_rank) if launcher else (0, 0)
+    log = rank_log(run.folder / folder.LOGS, rank)
+    # DeepSpeed logs to standard output even when it is merely installed, and prints there when it is in use.
+    logging.getLogger("DeepSpeed").addFilter(_to_standard_error)
+    streams = [STDERR] if rank == 0 and not run.plan.uses_deepspeed else [STDOUT, STDERR]
+    with diverted(log, *streams, speaks=rank == 0):
         try:
             from recipes.training.fit import fit
 
             outcome = fit(run)
-            if rank == 0:
+            if (rank if run.folder_is_shared else local_rank) == 0:
                 folder.write_summary(run.folder, summarise(run, outcome))
         except TunewrightError:
             raise
@@ -188,3 +175,8 @@ def _train_rank(run: Run) -> None:
             raise RunError(
                 f"rank {rank} failed with {type(error).__name__}: {first_line(error)}\nThe traceback is in {log}"
             ) from error
+
+
+def _to_standard_error(record: logging.LogRecord) -> bool:
+    print(record.getMessage(), file=sys.stderr)
+    return False

@@ -16,18 +16,17 @@ from omegaconf import DictConfig
 
 from recipes.core.compose import CONF, explaining_hydra_errors, to_config
 from recipes.core.config import Config
-from recipes.core.errors import TunewrightError, UserError
+from recipes.core.errors import Interrupted, RunError, TunewrightError, UserError
 from recipes.core.keys import key_problem
 from recipes.core.launcher import find_launcher
 from recipes.core.overrides import normalise
 from recipes.core.run import Summary
 from recipes.core.sweep import Sweep, SweepJob
-from recipes.core.terminal import show_error
+from recipes.core.terminal import show_error, spell_out_unprintable
 
 _CONFIG_FLAGS = {"--config-name", "-cn", "--config-path", "-cp"}
 _FLAGS_WITH_VALUE = {*_CONFIG_FLAGS, "--cfg", "-c", "--package", "-p", "--config-dir", "-cd", "--info", "-i"}
 _FLAGS = {"--help", "-h", "--hydra-help", "--version", "--resolve", "--run", "-r", "--multirun", "-m", "-sc"}
-_INTERRUPTED = 130
 _WAIT_FOR_FIRST_RANK_SECONDS = 10
 
 
@@ -38,6 +37,7 @@ class Execute(Protocol):
 def run_command(recipe: str, execute: Execute, argv: Sequence[str]) -> int:
     """Run the command and return its exit code."""
     signal.signal(signal.SIGTERM, signal.default_int_handler)
+    spell_out_unprintable()
     try:
         flags, overrides = _split(recipe, argv)
         sweeps = bool({"-m", "--multirun"} & set(flags)) or "hydra.mode=MULTIRUN" in overrides
@@ -53,20 +53,29 @@ def run_command(recipe: str, execute: Execute, argv: Sequence[str]) -> int:
         if find_launcher():
             raise UserError("a sweep starts each job's ranks itself. Run it with `python -m`, adding parallel=ddp.")
         with Sweep(recipe, overrides) as sweep:
-            _hydra_main(
-                recipe,
-                [*sweep.overrides, *flags],
-                lambda composed: sweep.run_job(lambda job: execute(configured(composed), job=job)),
-            )
-        return sweep.conclude()
-    except TunewrightError as error:
-        _let_first_rank_speak(error)
-        show_error(error)
-        return error.exit_code
+            try:
+                _hydra_main(
+                    recipe,
+                    [*sweep.overrides, *flags],
+                    lambda composed: sweep.run_job(lambda job: execute(configured(composed), job=job)),
+                )
+            except (RuntimeError, OSError) as error:  # how a cluster's launcher tells of a job that it lost
+                sweep.conclude()
+                raise RunError(f"the sweep's launcher failed: {error}") from error
+            return sweep.conclude()
     except KeyboardInterrupt:
-        if (launcher := find_launcher()) is None or launcher.rank == 0:
-            show_error("interrupted. The same command starts again from the last checkpoint, if there is one.")
-        return _INTERRUPTED
+        return _fail(Interrupted())
+    except TunewrightError as error:
+        return _fail(error)
+
+
+def _fail(error: TunewrightError) -> int:
+    if int(os.environ.get("LOCAL_RANK", os.environ.get("SLURM_LOCALID", 0))) > 0:
+        # Every rank finds the same mistake. The launcher ends the others once the first has told of it.
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        time.sleep(_WAIT_FOR_FIRST_RANK_SECONDS)
+    show_error(error)
+    return error.exit_code
 
 
 def _split(recipe: str, argv: Sequence[str]) -> tuple[list[str], list[str]]:
@@ -112,11 +121,3 @@ def _as_command_line(arguments: list[str]) -> Iterator[None]:
         yield
     finally:
         sys.argv = original
-
-
-def _let_first_rank_speak(error: TunewrightError) -> None:
-    """Under a launcher every rank finds the same mistake. The launcher ends the others once one has told it."""
-    launcher = find_launcher()
-    if isinstance(error, UserError) and launcher and launcher.local_rank > 0:
-        signal.signal(signal.SIGTERM, signal.SIG_DFL)
-        time.sleep(_WAIT_FOR_FIRST_RANK_SECONDS)

@@ -36,6 +36,8 @@ def compose(recipe: str, overrides: Sequence[str] = (), *, names_data: bool = Fa
 def to_config(recipe: str, composed: DictConfig, overrides: Sequence[str]) -> Config:
     with explaining_hydra_errors():
         tree = cast(dict[str, Any], OmegaConf.to_container(composed, resolve=True, throw_on_missing=True))
+    if recipe == "dpo" and isinstance(tree.get("train", {}).get("loss_type"), str):  # TRL takes one loss bare, too
+        tree["train"]["loss_type"] = [tree["train"]["loss_type"]]
     flat = dict(_flatten(tree))
     problems = Problems()
     problems.add(filter(None, (key_problem(recipe, key) for key in flat)))
@@ -46,12 +48,13 @@ def to_config(recipe: str, composed: DictConfig, overrides: Sequence[str]) -> Co
         if key in flat and key not in ours and (expected := expected_instead(flat[key], annotation)):
             problems.add([_wrong_value(key, flat[key], expected)])
     try:
-        config = Config.model_validate({**tree, "recipe": recipe, "given": frozenset(map(key_of, overrides))})
+        command = {"recipe": recipe, "overrides": tuple(overrides), "given": frozenset(map(key_of, overrides))}
+        config = Config.model_validate(tree | command)
     except ValidationError as error:
         for detail in error.errors():
             path = [str(part) for part in detail["loc"]]
-            key = path[0] if path[0] in ours else ".".join(path[:2])
-            expected = ours.get(key, f"a group's option, as in {key}=NAME")
+            key = path[0] if path[0] in ours and path[0] != "plugins" else ".".join(path[:2])
+            expected = ours.get(key) or ours.get(path[0], f"a group's option, as in {key}=NAME")
             problems.add([_wrong_value(key, flat[key], expected) if key in flat else f"{key} is missing."])
     problems.raise_if_any()
     return config
@@ -65,6 +68,10 @@ def explaining_hydra_errors() -> Iterator[None]:
         group, _, option = (error.missing_cfg_file or "").rpartition("/")
         if not group:
             raise UserError(first_line(error)) from None
+        if option.startswith("submitit"):
+            raise UserError(
+                f"{group}={option} needs an extra. Run `pip install '.[slurm]'` in Tunewright's folder."
+            ) from None
         options = error.options or ()
         listed = f"The options are {', '.join(options)}." if options else "--config-dir names a folder of your own."
         raise UserError(f"{group}={option} is not a preset.{did_you_mean(option, options)} {listed}") from None

@@ -10,7 +10,7 @@ from pydantic import AfterValidator, BaseModel, ConfigDict, Field, NonNegativeIn
 Auto = Literal["auto"]
 Quantization = Literal["none", "nf4", "int8"]
 Precision = Literal["bf16", "fp16", "fp32"]
-Layout = Literal["single", "ddp"]
+Layout = Literal["single", "ddp", "fsdp", "zero2", "zero3", "split"]
 
 
 def _expand_home(path: str) -> str:
@@ -81,9 +81,21 @@ class AdapterConfig(OpenSection):
     def enabled(self) -> bool:
         return self.name != "none"
 
+    @property
+    def start(self) -> bool | str:
+        return self.passed_on.get("init_lora_weights", True)
+
+    @property
+    def reads_base_weights(self) -> bool:
+        """Whether the adapter's first values are computed from the weights that it adapts."""
+        return self.enabled and (self.name == "dora" or self.start not in (True, False, "gaussian"))
+
 
 class ParallelConfig(Section):
-    name: Layout | Auto = Field(description="auto, single or ddp")
+    name: Layout | Auto = Field(description="auto, single, ddp, fsdp, zero2, zero3 or split")
+    offload: bool = Field(description="true or false")
+    join_timeout: Annotated[float, Field(gt=0, le=1e6)] = Field(description="a number of seconds")
+    stall_timeout: Annotated[float, Field(ge=0)] = Field(description="a number of seconds, or 0 for no limit")
 
 
 class TrainConfig(OpenSection):
@@ -102,6 +114,7 @@ class LearningRates(Section):
 
 class Config(Section):
     recipe: str
+    overrides: tuple[str, ...] = Field(exclude=True)
     # The keys that the command set itself, as against those it left to defaults and presets.
     given: frozenset[str] = Field(exclude=True)
 
@@ -119,7 +132,9 @@ class Config(Section):
     default_learning_rate: LearningRates
     output_dir: PathText | None = Field(description="a folder")
     fresh: bool = Field(description="true or false")
-    plugins: dict[str, dict[str, Any] | None] = Field(description="plugins, as +plugins.NAME._target_=module.Class")
+    plugins: dict[str, dict[str, Any] | None] = Field(
+        description="+plugins.NAME._target_=module.Class, or null to remove one"
+    )
 
     @model_validator(mode="before")
     @classmethod

@@ -8,6 +8,7 @@ from typing import Any
 
 import yaml
 
+from recipes.core.base_model import folder_digest
 from recipes.core.config import AdapterConfig, Config, ModelConfig, QuantizationConfig
 from recipes.core.errors import UserError, first_line
 from recipes.core.folder import CONFIG, MODEL, is_run_folder, read_record
@@ -57,7 +58,7 @@ def _inherit(config: Config, record: dict[str, Any], result: Path) -> Start:
     changed = [
         f"adapter{'' if key == 'name' else '.' + key}={value}"
         for key, value in asked.items()
-        if key != "dropout" and not _same(value, shape.get(key))
+        if key != "dropout" and not _same(value, shape[key] if key in shape else _peft_default(key))
     ]
     if changed:
         raise UserError(
@@ -69,6 +70,10 @@ def _inherit(config: Config, record: dict[str, Any], result: Path) -> Start:
     base = ModelConfig.model_validate({**config.model.model_dump(), **weights})
     if Path(base.name).is_absolute() and not Path(base.name).is_dir():
         raise UserError(f"the adapter of {config.model.name} belongs to {base.name}, which is gone. Put it back there.")
+    if Path(base.name).is_absolute() and folder_digest(Path(base.name)) != record["run"]["base_digest"]:
+        raise UserError(
+            f"the weights in {base.name} have changed since {config.model.name} was trained. Put them back."
+        )
     return Start(config.model_copy(update=inherited), base, adapter=result)
 
 
@@ -83,6 +88,12 @@ def _asked_of_adapter(config: Config) -> dict[str, Any]:
     return {
         key: value for key, value in config.adapter.model_dump().items() if key in given or value != default.get(key)
     }
+
+
+def _peft_default(key: str) -> Any:
+    from peft import LoraConfig
+
+    return getattr(LoraConfig(), key, None)
 
 
 def _same(one: Any, other: Any) -> bool:

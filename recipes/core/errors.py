@@ -34,6 +34,15 @@ class RunError(TunewrightError):
     """A failure after a valid run had started."""
 
 
+class Interrupted(TunewrightError):
+    """Ctrl-C or SIGTERM, as the ranks tell each other of it."""
+
+    exit_code = 130
+
+    def __str__(self) -> str:
+        return " ".join([*(self.args or ["interrupted."]), "The same command continues from the last checkpoint."])
+
+
 class Problems:
     """Gathers the mistakes that independent checks find, so that the user sees them together."""
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import json
 import math
+import os
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -34,6 +35,8 @@ class Claim:
     folder: Path
     # The summary, if this very run has finished there already.
     finished: Summary | None = None
+    writes: bool = True  # whether this process is the one that writes there
+    is_shared: bool = True  # whether all nodes see this one folder
 
 
 def is_run_folder(folder: Path) -> bool:
@@ -70,7 +73,7 @@ def to_json(value: Any, indent: int | None = None) -> str:
 
 def write_whole(path: Path, text: str) -> None:
     """Replace a file in one step, so that a reader never sees half of it."""
-    partial = path.with_name(f".{path.name}.partial")
+    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
     partial.write_text(text, encoding="utf-8")
     partial.replace(path)
 
@@ -84,7 +87,7 @@ def claim(wanted: Path, record: dict[str, Any], *, fresh: bool) -> Iterator[Clai
     folder = _unused_variant(wanted) if fresh else wanted
     made = [path for path in (folder, *folder.parents) if not path.exists()]
     was_empty = _is_free(folder)
-    if not was_empty:
+    if not was_empty and not _failed_at_once(folder):
         _check_same_run(folder, record)
         if summary := _finished(folder):
             yield Claim(folder, summary)
@@ -99,7 +102,7 @@ def claim(wanted: Path, record: dict[str, Any], *, fresh: bool) -> Iterator[Clai
         try:
             yield Claim(folder)
         except UserError:
-            if was_empty and not (folder / METRICS).exists():
+            if was_empty and not _has_steps(folder):
                 _clear(folder, made)
             raise
 
@@ -109,11 +112,27 @@ def _finished(folder: Path) -> Summary | None:
     return summary if summary and summary["status"] == "finished" else None
 
 
+def _has_steps(folder: Path) -> bool:
+    logged = (folder / METRICS).read_text(encoding="utf-8") if (folder / METRICS).is_file() else ""
+    return '"loss"' in logged or (folder / MODEL).exists() or any((folder / CHECKPOINTS).glob("checkpoint-*"))
+
+
+def _failed_at_once(folder: Path) -> bool:
+    """Such a folder holds nothing to lose, so the corrected command may have it."""
+    try:
+        return (
+            is_run_folder(folder) and (read_summary(folder) or {}).get("status") == "failed" and not _has_steps(folder)
+        )
+    except (OSError, ValueError, AttributeError):
+        return False
+
+
 def _is_free(folder: Path) -> bool:
     return not folder.exists() or (folder.is_dir() and all(entry.name == _LOCK for entry in folder.iterdir()))
 
 
 def _unused_variant(wanted: Path) -> Path:
+    wanted = wanted if wanted.name not in ("", "..") else wanted.resolve()
     numbered = (wanted.with_name(f"{wanted.name}-{number}") for number in itertools.count(2))
     return next(folder for folder in itertools.chain([wanted], numbered) if _is_free(folder))
 

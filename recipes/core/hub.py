@@ -6,13 +6,18 @@ import functools
 import json
 import os
 import re
+import shlex
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from recipes.core.errors import UserError
+from recipes.core.config import Config
+from recipes.core.errors import UserError, did_you_mean
+from recipes.core.overrides import key_of, value_of
+from recipes.core.terminal import python_command
 
 _PROBE_SECONDS = 10
+_LOCAL_FOLDERS = ("runs", "data", "datasets", "models", "output", "outputs", "checkpoints")
 _WEIGHT_FILES = (
     "model.safetensors",
     "model.safetensors.index.json",
@@ -21,8 +26,17 @@ _WEIGHT_FILES = (
 )
 
 
+class NotCached(UserError):
+    """Something is needed from the hub, which is out of reach."""
+
+
 def looks_like_hub_id(name: str) -> bool:
     """Whether a name that is not a local path could be `name` or `owner/name` on the hub."""
+    parent = Path(name).parent
+    if "/" in name and parent.is_dir():  # `runs/sft-typo` has the form of one, but is a slip
+        beside = [entry.name for entry in parent.iterdir()]
+        if parent.name in _LOCAL_FOLDERS or (did_you_mean(Path(name).name, beside) and not is_cached(name, None)):
+            return False
     return bool(re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", name, re.ASCII))
 
 
@@ -80,6 +94,21 @@ def fetch(repo: str, filename: str, revision: str | None, *, optional: bool = Fa
             return None
 
 
+def refresh_model(name: str, revision: str | None, *, with_code: bool) -> None:
+    """Move the cache on to the newest commit, and fetch its small files. Runs never do that by themselves."""
+    from huggingface_hub import hf_hub_download
+    from huggingface_hub.errors import RemoteEntryNotFoundError
+
+    with explaining_hub_errors("model", name):
+        for filename in ("config.json", "generation_config.json", "tokenizer_config.json", "chat_template.jinja"):
+            with suppress(RemoteEntryNotFoundError):
+                hf_hub_download(name, filename, revision=revision)
+        if with_code:
+            from huggingface_hub import snapshot_download
+
+            snapshot_download(name, revision=revision, allow_patterns="*.py")
+
+
 def fetch_weights(name: str, revision: str | None) -> None:
     """Make sure that the weights are on this machine, so that no rank waits on another's download."""
     local = Path(name).is_dir()
@@ -115,6 +144,21 @@ def reading_model(name: str, revision: str | None, *, has_own_code: bool) -> Ite
 
 
 @contextmanager
+def naming_download(config: Config) -> Iterator[None]:
+    """Answer a cache miss with the command that fetches all that this run needs."""
+    try:
+        yield
+    except NotCached as miss:
+        sources = ("model", "dataset", "experiment")
+        asked = [
+            item for item in config.overrides if key_of(item).partition(".")[0] in sources and item != "dataset=sample"
+        ]
+        words = [f"{key_of(item)}={value_of(item)}" for item in asked if not key_of(item).startswith("dataset.columns")]
+        command = shlex.join([python_command(), "-m", "recipes.download", f"recipe={config.recipe}", *words])
+        raise UserError(f"{miss}\nWhere there is a network and the same cache, run:\n{command}") from miss
+
+
+@contextmanager
 def explaining_hub_errors(kind: str, repo: str) -> Iterator[None]:
     """Turn a failure to get the model or dataset `repo` into a message with the fix."""
     try:
@@ -122,10 +166,10 @@ def explaining_hub_errors(kind: str, repo: str) -> Iterator[None]:
     except Exception as error:
         if (problem := _explain(error, kind, repo)) is None:
             raise
-        raise UserError(problem) from error
+        raise problem from error
 
 
-def _explain(error: BaseException, kind: str, repo: str) -> str | None:
+def _explain(error: BaseException, kind: str, repo: str) -> UserError | None:
     from huggingface_hub import errors
 
     chain: list[BaseException] = []
@@ -141,21 +185,19 @@ def _explain(error: BaseException, kind: str, repo: str) -> str | None:
     page = f"https://huggingface.co/{'datasets/' if kind == 'dataset' else ''}{repo}"
     login = "run `hf auth login` or set HF_TOKEN"
     if caused_by(errors.GatedRepoError):
-        return f"the {kind} {repo} is gated. Accept its terms at {page}, then {login}."
+        return UserError(f"the {kind} {repo} is gated. Accept its terms at {page}, then {login}.")
     if caused_by(errors.RevisionNotFoundError):
-        return f"the {kind} {repo} has no such revision. Check {kind}.revision against {page}."
+        return UserError(f"the {kind} {repo} has no such revision. Check {kind}.revision against {page}.")
     if caused_by(errors.RepositoryNotFoundError, errors.HFValidationError):
-        return f"{repo} is neither a local path nor a {kind} on the hub. Check the name; if it is private, {login}."
+        return UserError(f"{repo} is neither a local path nor a {kind} on the hub. If it is private, {login}.")
     if statuses & {401, 403}:
-        return f"the hub refused access to the {kind} {repo}. Check the name; if it is gated or private, {login}."
+        return UserError(
+            f"{repo} is no local path, and the hub refused access to it. If it is gated or private, {login}."
+        )
     unreachable = caused_by(errors.LocalEntryNotFoundError, ConnectionError, errors.HfHubHTTPError) or any(
         type(link).__module__.startswith("httpx") for link in chain
     )
     if unreachable:
         why = "HF_HUB_OFFLINE is set" if os.environ.get("HF_HUB_OFFLINE", "0") != "0" else "the hub cannot be reached"
-        download = f"hf download {repo}" + (" --repo-type dataset" if kind == "dataset" else "")
-        return (
-            f"the {kind} {repo} is not in the cache, and {why}. "
-            f"Run `{download}` on a machine that shares this cache and has a network, or name a local path."
-        )
+        return NotCached(f"the {kind} {repo} is not in the cache, and {why}.")
     return None

@@ -16,7 +16,6 @@ from recipes.core.folder import FORMAT_VERSION
 from recipes.core.plugin import Plugin
 from recipes.core.plugin_set import code_digest, is_built_in, state_digest
 from recipes.core.run import BaseModel, Plan, PreparedData
-from recipes.core.secrets import hide_in_tree
 
 RUNS = Path("runs")
 _LIBRARIES = ("tunewright", "torch", "transformers", "trl", "peft", "accelerate", "bitsandbytes", "datasets")
@@ -56,7 +55,7 @@ def describe(
         "plugins": [
             [
                 code_digest(plugin),
-                hide_in_tree(config.plugins[name]) if name in config.plugins else state_digest(plugin),
+                config.plugins[name] if name in config.plugins else state_digest(plugin),
             ]
             for name, plugin in plugins.items()
             if not is_built_in(plugin)
@@ -69,6 +68,7 @@ def describe(
         "data_fingerprint": data.digest,
         "base_model": model.name,
         "base_revision": model.revision,
+        "base_digest": model.digest.partition("+")[0],
         "versions": {"python": platform.python_version(), **{name: _version(name) for name in _LIBRARIES}},
     }
     return {"run": run, **record}

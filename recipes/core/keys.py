@@ -88,6 +88,8 @@ def key_problem(recipe: str, key: str) -> str | None:
         return None
     if any(name.startswith(f"{key}.") for name in known):
         return None
+    if key == "experiment":
+        return "there are no experiments to choose from. --config-dir names a folder with an experiment/ of your own."
     leaf = key.rpartition(".")[2]
     if leaf in _REDIRECTED:
         return f"{key} is not a key here. Use {_REDIRECTED[leaf]}."
@@ -95,6 +97,8 @@ def key_problem(recipe: str, key: str) -> str | None:
     if key in library_keys(other):
         return f"{key} is a key of recipes.{other}, not of recipes.{recipe}."
     meant = [name for name in sorted(known) if name.rpartition(".")[2] == leaf and leaf != "name"]
-    meant = meant or difflib.get_close_matches(key, [*known, *GROUPS], n=1, cutoff=0.7)
+    if not meant:  # a shared section's name would make any two short keys look alike
+        close = difflib.get_close_matches(key, [*known, *GROUPS], n=1, cutoff=0.7)
+        meant = [name for name in close if difflib.get_close_matches(leaf, [name.rpartition(".")[2]], cutoff=0.5)]
     hint = f"Did you mean {' or '.join(meant)}?" if meant else "`--cfg job` lists the keys."
     return f"unknown key {key}. {hint}"

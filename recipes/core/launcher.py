@@ -1,20 +1,19 @@
-"""What `torchrun` or `accelerate launch` has told this process, and joining the other ranks."""
+"""What `torchrun`, `accelerate launch` or SLURM's `srun` has told this process."""
 
 from __future__ import annotations
 
-import gc
+import json
 import os
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+import re
+from collections.abc import Mapping
 from dataclasses import dataclass
-from datetime import timedelta
-from typing import TypeVar
+from pathlib import Path
 
-from recipes.core.config import Config
-from recipes.core.run import Placement
+from recipes.core.errors import UserError, first_line
 
-T = TypeVar("T")
-_DEFAULT_TIMEOUT_SECONDS = 1800
+# SLURM numbers the batch script and the interactive shell as steps from here up. They are not ranks.
+_FIRST_SPECIAL_STEP = 0xFFFFFFF0
+_SHARDING_VARIABLES = re.compile(r"FSDP_|ACCELERATE_(USE_FSDP|USE_DEEPSPEED|DEEPSPEED_|CONFIG_DS_|GRADIENT_)")
 
 
 @dataclass(frozen=True)
@@ -26,72 +25,98 @@ class Launcher:
     local_rank: int = 0
     world_size: int = 1
     local_world_size: int = 1
+    has_group: bool = True  # `accelerate launch` starts a single process without one
     # What an accelerate command line or config file asks for.
     cpu: bool = False
     precision: str | None = None
-    sharding: str | None = None
+    layout: str | None = None
+    offload: bool = False
 
 
 def find_launcher(environ: Mapping[str, str] = os.environ) -> Launcher | None:
-    def is_on(name: str) -> bool:
-        return environ.get(name, "").lower() in ("1", "true", "yes")
-
     by_accelerate = "ACCELERATE_DYNAMO_BACKEND" in environ  # `accelerate launch` sets it even for one process
-    has_ranks = "RANK" in environ and "WORLD_SIZE" in environ
-    if not by_accelerate and not has_ranks:
+    by_srun = not by_accelerate and "RANK" not in environ and _srun_tasks(environ) > 1
+    environ = {**environ, **_from_srun(environ)} if by_srun else environ
+    has_group = "RANK" in environ and "WORLD_SIZE" in environ
+    if not by_accelerate and not has_group:
         return None
-    world_size = int(environ["WORLD_SIZE"]) if has_ranks else 1
-    rank = int(environ["RANK"]) if has_ranks else 0
+    rank = int(environ["RANK"]) if has_group else 0
     local_rank = int(environ.get("LOCAL_RANK", rank))
     precision = environ.get("ACCELERATE_MIXED_PRECISION", "no")
+    layout, offload = _asked_sharding(environ)
     return Launcher(
-        name="accelerate launch" if by_accelerate else "torchrun",
+        name="accelerate launch" if by_accelerate else "srun" if by_srun else "torchrun",
         rank=rank,
         local_rank=local_rank,
-        world_size=world_size,
+        world_size=int(environ["WORLD_SIZE"]) if has_group else 1,
         local_world_size=int(environ.get("LOCAL_WORLD_SIZE", local_rank + 1)),
-        cpu=is_on("ACCELERATE_USE_CPU"),
+        has_group=has_group,
+        cpu=_is_on(environ, "ACCELERATE_USE_CPU"),
         precision=None if precision == "no" else precision,
-        sharding=next((name for name in ("FSDP", "DeepSpeed") if is_on(f"ACCELERATE_USE_{name.upper()}")), None),
+        layout=layout,
+        offload=offload,
     )
 
 
-@contextmanager
-def joined(config: Config, placement: Placement, rendezvous: str = "env://") -> Iterator[None]:
-    """Be part of the process group, if this process is one of several. accelerate adopts the group."""
-    if "RANK" not in os.environ or "WORLD_SIZE" not in os.environ:
-        yield
-        return
-    import torch
-    import torch.distributed as dist
-
-    # Imported later, this would keep the group alive in its default arguments. A group that outlives its
-    # destruction still has threads when Python exits, and now and then they abort the process.
-    import torch.distributed.nn
-
-    if placement.kind == "cuda":
-        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
-    settings = config.trainer_settings
-    dist.init_process_group(
-        backend=settings.get("ddp_backend") or ("nccl" if placement.kind == "cuda" else "gloo"),
-        init_method=rendezvous,
-        rank=int(os.environ["RANK"]),
-        world_size=int(os.environ["WORLD_SIZE"]),
-        timeout=timedelta(seconds=settings.get("ddp_timeout", _DEFAULT_TIMEOUT_SECONDS)),
-    )
-    yield
-    # Not on failure: tearing down can wait for ranks that are themselves waiting in a collective.
-    gc.collect()  # the trainer's DDP wrapper holds the group too
-    dist.barrier()
-    dist.destroy_process_group()
+def take_over(launcher: Launcher, visible_gpus: int) -> None:
+    """Leave the environment as torchrun would, so that the libraries below us need know no other launcher."""
+    if launcher.name == "srun":
+        os.environ.update(_from_srun(os.environ))
+        if visible_gpus == 1:  # with --gpus-per-task, each task sees only its own
+            os.environ.update(LOCAL_RANK="0", LOCAL_WORLD_SIZE="1")
+    if launcher.has_group:
+        os.environ.setdefault("LOCAL_RANK", str(launcher.local_rank))
+    for name in filter(_SHARDING_VARIABLES.match, list(os.environ)):  # the plan holds what they asked for
+        del os.environ[name]
 
 
-def from_all_ranks(value: T) -> list[T]:
-    """Every rank's value, in the order of the ranks. All ranks must call this together."""
-    import torch.distributed as dist
+def _is_on(environ: Mapping[str, str], name: str) -> bool:
+    return environ.get(name, "").lower() in ("1", "true", "yes")
 
-    if not dist.is_initialized() or dist.get_world_size() == 1:
-        return [value]
-    values = [value] * dist.get_world_size()
-    dist.all_gather_object(values, value)
-    return values
+
+def _asked_sharding(environ: Mapping[str, str]) -> tuple[str | None, bool]:
+    if _is_on(environ, "ACCELERATE_USE_FSDP"):
+        is_whole = environ.get("FSDP_SHARDING_STRATEGY") in ("NO_SHARD", "3")
+        return "ddp" if is_whole else "fsdp", _is_on(environ, "FSDP_OFFLOAD_PARAMS")
+    if not _is_on(environ, "ACCELERATE_USE_DEEPSPEED"):
+        return None, False
+    stage = environ.get("ACCELERATE_DEEPSPEED_ZERO_STAGE", "2")
+    devices = [environ.get(f"ACCELERATE_DEEPSPEED_OFFLOAD_{part}_DEVICE") for part in ("OPTIMIZER", "PARAM")]
+    if (file := environ.get("ACCELERATE_DEEPSPEED_CONFIG_FILE", "none")) != "none":
+        try:
+            zero = json.loads(Path(file).read_text(encoding="utf-8")).get("zero_optimization", {})
+        except (OSError, ValueError) as error:
+            raise UserError(f"accelerate's deepspeed_config_file {file} cannot be read: {first_line(error)}") from None
+        stage = zero.get("stage", 0)
+        devices = [zero.get(f"offload_{part}", {}).get("device") for part in ("optimizer", "param")]
+    return f"zero{stage}", bool({"cpu", "nvme"} & set(devices))
+
+
+def _srun_tasks(environ: Mapping[str, str]) -> int:
+    step = environ.get("SLURM_STEP_ID", environ.get("SLURM_STEPID", ""))
+    if "SLURM_PROCID" not in environ or not step.isdecimal() or int(step) >= _FIRST_SPECIAL_STEP:
+        return 0
+    return int(environ.get("SLURM_STEP_NUM_TASKS") or environ.get("SLURM_NTASKS", "1"))
+
+
+def _from_srun(environ: Mapping[str, str]) -> dict[str, str]:
+    def of_step(name: str, default: str) -> str:
+        return environ.get(f"SLURM_STEP_{name}") or environ.get(f"SLURM_{name}", default)
+
+    local_rank = environ.get("SLURM_LOCALID", "0")
+    # "4(x2),3" means four tasks on each of two nodes and three on the next.
+    groups = re.findall(r"(\d+)(?:\(x(\d+)\))?", of_step("TASKS_PER_NODE", ""))
+    tasks = [count for count, nodes in groups for _ in range(int(nodes or 1))]
+    node = int(environ.get("SLURM_NODEID", 0))
+    # The first of "gpu[07-09,12],big3" is gpu07.
+    first_node = re.sub(r"\[(\d+)[^\]]*\]", r"\1", of_step("NODELIST", "localhost")).partition(",")[0]
+    # Steps that share a node must not share a port. These lie below those that the system hands out.
+    port = 10000 + (int(environ.get("SLURM_JOB_ID", 0)) * 101 + int(environ.get("SLURM_STEP_ID", 0))) % 19000
+    return {
+        "RANK": environ["SLURM_PROCID"],
+        "WORLD_SIZE": str(_srun_tasks(environ)),
+        "LOCAL_RANK": local_rank,
+        "LOCAL_WORLD_SIZE": tasks[node] if node < len(tasks) else str(int(local_rank) + 1),
+        "MASTER_ADDR": environ.get("MASTER_ADDR", first_node),
+        "MASTER_PORT": environ.get("MASTER_PORT", str(port)),
+    }

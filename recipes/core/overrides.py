@@ -17,6 +17,7 @@ from recipes.core.secrets import HUB_TOKEN, is_secret_name
 _OVERRIDE = re.compile(r"(?P<prefix>\+{0,2}|~)(?P<key>[\w$./@-]+)(=(?P<value>.*))?", re.DOTALL)
 # Values of these keys are taken as typed: `007`, `a=b.json`, `data[1].csv` and `数据.jsonl` are all just names.
 _NAMES = {"model.name", "model.revision", "model.chat_template", "dataset.path", "dataset.eval_path", "output_dir"}
+_MAY_BE_NONE = ("adapter", "quantization")
 _PROSE = {"dataset.system_prompt"}
 
 
@@ -71,6 +72,10 @@ def _normalise(recipe: str, override: str, sweep: bool) -> str:
 
 
 def _check_option(group: str, option: str | None) -> None:
+    if option in ("null", ""):
+        raise UserError(
+            f"{group}={option} is not an option.{' Did you mean none?' * (group in _MAY_BE_NONE)} `--help` lists them."
+        )
     if option is None or (_parse(f"{group}={option}") and "/" not in option and not Path(option).suffix[1:].isalpha()):
         return
     key = {"model": "model.name", "dataset": "dataset.path"}.get(group)

@@ -15,6 +15,7 @@ import cloudpickle
 from recipes.core.config import Config
 from recipes.core.errors import Problems, UserError, did_you_mean, first_line
 from recipes.core.plugin import HOOKS, Plugin
+from recipes.core.run import Plan
 
 
 def load_plugins(config: Config, instances: Sequence[Plugin] = ()) -> dict[str, Plugin]:
@@ -35,6 +36,33 @@ def load_plugins(config: Config, instances: Sequence[Plugin] = ()) -> dict[str, 
         problems.add(_misspelt_hooks(type(plugin)))
     problems.raise_if_any()
     return plugins
+
+
+def missing_plugins(config: Config, plan: Plan, plugins: Mapping[str, Plugin]) -> Iterable[str]:
+    """A built-in plugin may be replaced, but not removed while a setting relies on it."""
+    layout = plan.parallel.value
+    relying = {
+        "quantization": plan.quantization.value != "none" and f"quantization={plan.quantization.value}",
+        "adapter": config.adapter.enabled and f"adapter={config.adapter.name}",
+        "precision": f"precision={plan.precision.value}",
+        "device": "the choice of devices",
+        layout.rstrip("23"): layout not in ("single", "ddp") and f"parallel={layout}",
+    }
+    for name, setting in relying.items():
+        if setting and name not in plugins:
+            yield f"plugins.{name} was removed, but {setting} relies on it. Keep it, or give it a _target_ of your own."
+
+
+def problems_found_by(plugin: Plugin, config: Config) -> list[str]:
+    try:
+        found = plugin.check(config) or ()
+        return [found] if isinstance(found, str) else list(found)
+    except UserError:
+        raise
+    except Exception as error:
+        raise UserError(
+            f"{type(plugin).__name__}.check failed with {type(error).__name__}: {first_line(error)}"
+        ) from error
 
 
 def merge_arguments(contributions: Mapping[str, Mapping[str, Any]]) -> dict[str, Any]:

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 DeviceKind = Literal["cpu", "cuda", "mps"]
+SHARDED = ("fsdp", "zero2", "zero3")
 NO_LOSS = -100  # the label of a token that is not trained on
 
 
@@ -38,6 +39,8 @@ class Placement:
     reason: str
     # What CUDA_VISIBLE_DEVICES must be, in the order of the local ranks.
     gpus: tuple[str, ...] = ()
+    # Under `split`, the number of devices that the one rank has.
+    stages: int = 1
 
 
 @dataclass(frozen=True)
@@ -57,6 +60,15 @@ class Plan:
     precision: Choice[Precision]
     quantization: Choice[Quantization]
     pass_limit: PassLimit
+    offload: bool = False
+
+    @property
+    def uses_deepspeed(self) -> bool:
+        return self.parallel.value in ("zero2", "zero3")
+
+    @property
+    def needs_group(self) -> bool:
+        return self.parallel.value not in ("single", "split")
 
 
 @dataclass(frozen=True)
@@ -121,6 +133,7 @@ class Run:
     data: PreparedData
     plugins: Mapping[str, Plugin] = field(repr=False)
     folder: Path
+    folder_is_shared: bool = True  # if not, each node has a run folder of its own
 
     @property
     def steps(self) -> int:
@@ -139,6 +152,7 @@ class RankReport:
     device: str
     device_map: dict[str, int | str]
     peak_memory_gib: float
+    memory_gib: dict[str, dict[str, float]]  # for each of its devices, at each stage
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,7 @@ from typing import Any
 
 HUB_TOKEN = re.compile(r"\bhf_[A-Za-z0-9]{30,}\b")
 _SECRET_NAME = re.compile(r"(^|_)(token|secret|password|api_?key)$", re.IGNORECASE)
+_TOKENIZER_TOKEN = re.compile(r"(^|_)(bos|eos|pad|unk|sep|mask|start|stop|end|special|new|think)_token$")
 _HIDDEN = "<hidden>"
 
 
@@ -17,7 +18,8 @@ def hide_in_text(text: str) -> str:
 
 
 def is_secret_name(key: str) -> bool:
-    return bool(_SECRET_NAME.search(key.rpartition(".")[2]))
+    name = key.rpartition(".")[2]
+    return bool(_SECRET_NAME.search(name)) and not _TOKENIZER_TOKEN.search(name)
 
 
 def hide_in_tree(tree: Any) -> Any:

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import json
 import math
+import shutil
 import traceback
+import uuid
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -12,7 +15,7 @@ from pathlib import Path
 from hydra.core.hydra_config import HydraConfig
 
 from recipes.core.errors import RunError, TunewrightError, UserError
-from recipes.core.folder import is_run_folder
+from recipes.core.folder import is_run_folder, to_json, write_whole
 from recipes.core.identity import RUNS, digest_of, folder_name
 from recipes.core.overrides import is_sweep, key_of, quote, value_of
 from recipes.core.run import Summary
@@ -41,7 +44,9 @@ class Sweep:
         named = [override for override in overrides if key_of(override) in ("output_dir", "hydra.sweep.dir")]
         if any(map(is_sweep, named)):
             raise UserError("output_dir is the folder of the whole sweep, so it takes one value.")
-        default = RUNS / folder_name(recipe, "sweep", digest=digest_of(sorted(overrides)))
+        # The swept values do not count, so a sweep that is widened finds the jobs that it has finished.
+        fixed = sorted(key_of(override) if is_sweep(override) else override for override in overrides)
+        default = RUNS / folder_name(recipe, "sweep", digest=digest_of(fixed))
         folder = value_of(named[-1]) if named else "None"
         self._wanted = default if folder == "None" else Path(folder).expanduser()
         if self._wanted.is_file() or is_run_folder(self._wanted):
@@ -49,13 +54,15 @@ class Sweep:
         self.overrides = [*overrides, f"hydra.sweep.dir={quote(str(self._wanted))}"]
         self._swept = [key_of(override) for override in overrides if is_sweep(override)]
         self._made = [path for path in (self._wanted, *self._wanted.parents) if not path.exists()]
-        self._outcomes: list[tuple[SweepJob, Summary | TunewrightError]] = []
+        # A cluster runs the jobs in other processes, so each leaves its outcome in a file.
+        self._outcomes = self._wanted.resolve() / f".outcomes-{uuid.uuid4().hex[:8]}"
 
     def __enter__(self) -> Sweep:
         return self
 
     def __exit__(self, *_: object) -> None:
         """Leave nothing behind if no job came as far as a run folder."""
+        shutil.rmtree(self._outcomes, ignore_errors=True)
         if self._made and self._wanted.is_dir() and not any(path.is_dir() for path in self._wanted.iterdir()):
             (self._wanted / _HYDRA_RECORD).unlink(missing_ok=True)
             for path in self._made:
@@ -69,6 +76,7 @@ class Sweep:
         settings = {key_of(item): value_of(item) for item in hydra.overrides.task if key_of(item) in swept}
         job = SweepJob(Path(hydra.sweep.dir), settings)
         console.rule(plain(f"job {hydra.job.num + 1}: {job}"))
+        self._note(hydra.job.num, job, RunError("it was ended before it could report. See the launcher's logs."))
         try:
             summary = execute(job) or {}
         except Exception as error:
@@ -76,23 +84,37 @@ class Sweep:
                 traceback.print_exc()
                 error = RunError(f"{type(error).__name__}: {error}")
             show_error(error)
-            self._outcomes.append((job, error))
+            self._note(hydra.job.num, job, error)
             return math.nan
-        self._outcomes.append((job, summary))
+        self._note(hydra.job.num, job, summary)
         return _held_out_loss(summary)
 
     def conclude(self) -> int:
         """List the jobs, the failed ones last, and return the exit code."""
-        failures = [(job, error) for job, error in self._outcomes if isinstance(error, TunewrightError)]
-        if self._outcomes:
-            console.rule(f"{len(self._outcomes) - len(failures)} of {len(self._outcomes)} jobs finished")
-        for job, summary in self._outcomes:
-            if isinstance(summary, dict):
+        outcomes = [json.loads(file.read_text(encoding="utf-8")) for file in sorted(self._outcomes.glob("*.json"))]
+        failures = [outcome for outcome in outcomes if "error" in outcome]
+        if outcomes:
+            console.rule(f"{len(outcomes) - len(failures)} of {len(outcomes)} jobs finished")
+        for outcome in outcomes:
+            if summary := outcome.get("summary"):
                 loss = _held_out_loss(summary)
-                say(f"{job}: " + ("" if math.isnan(loss) else f"held-out loss {loss:.4f}, ") + summary["output_dir"])
-        for job, error in failures:
-            show_error(f"{job} failed: {error}")
-        return min((error.exit_code for _, error in failures), default=0)
+                say(
+                    f"{outcome['job']}: "
+                    + ("" if math.isnan(loss) else f"held-out loss {loss:.4f}, ")
+                    + summary["output_dir"]
+                )
+        for outcome in failures:
+            show_error(f"{outcome['job']} failed: {outcome['error']}")
+        return min((outcome["exit_code"] for outcome in failures), default=0)
+
+    def _note(self, number: int, job: SweepJob, outcome: Summary | TunewrightError) -> None:
+        facts = (
+            {"summary": outcome}
+            if isinstance(outcome, dict)
+            else {"error": str(outcome), "exit_code": outcome.exit_code}
+        )
+        self._outcomes.mkdir(parents=True, exist_ok=True)
+        write_whole(self._outcomes / f"{number:06}.json", to_json({"job": str(job), **facts}))
 
 
 def _held_out_loss(summary: Summary) -> float:

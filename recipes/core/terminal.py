@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import os
 import re
 import shutil
@@ -9,6 +10,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
+from typing import NoReturn
 
 from rich.console import Console
 from rich.live import Live
@@ -58,18 +60,43 @@ def python_command() -> str:
     return str(python.relative_to(Path.cwd()) if python.parent.parent.is_relative_to(Path.cwd()) else python)
 
 
+def spell_out_unprintable() -> None:
+    """A terminal that cannot show a letter of some path should get its code rather than end the run."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+
+
+def exit_now(code: int) -> NoReturn:
+    """For a rank whose group is broken. An orderly exit could wait for ranks that are waiting for it."""
+    console.show_cursor()
+    _flush()
+    os._exit(code)
+
+
 @contextmanager
-def diverted(log: Path, *descriptors: int) -> Iterator[None]:
-    """Append what is written to these file descriptors to `log`, whether Python or native code writes it."""
+def diverted(log: Path, *descriptors: int, speaks: bool = True) -> Iterator[None]:
+    """Append what is written to these file descriptors to `log`, whether Python or native code writes it.
+
+    Our own errors still reach the terminal, and so do our other words if this process speaks.
+    """
     _flush()
     originals = {descriptor: os.dup(descriptor) for descriptor in descriptors}
+    voices = [
+        (voice, originals[fd])
+        for voice, fd in ((_errors, STDERR), (console, STDOUT if speaks else None))
+        if fd in originals
+    ]
     try:
+        for voice, original in voices:
+            voice.file = os.fdopen(original, "w", encoding=voice.encoding, errors="backslashreplace", closefd=False)
         with log.open("ab") as file:
             for descriptor in descriptors:
                 os.dup2(file.fileno(), descriptor)
         yield
     finally:
         _flush()
+        for voice, _ in voices:
+            voice.file = None  # type: ignore[assignment]  # back to following sys.stdout and sys.stderr
         for descriptor, original in originals.items():
             os.dup2(original, descriptor)
             os.close(original)

@@ -12,23 +12,48 @@ from typing import Any
 
 from recipes.core.config import Config
 from recipes.core.errors import UserError, did_you_mean, first_line
+from recipes.core.run import DeviceKind
 
 # Checking these asks CUDA about the GPU, which must wait for the ranks.
 _NEED_A_DEVICE = ("tf32", "torch_compile")
 
 
-def check_trl_settings(config_class: str, config: Config) -> None:
+def check_trl_settings(config_class: str, config: Config, device: DeviceKind) -> None:
     import torch
     import trl
+    from transformers import get_scheduler
 
     real = getattr(trl, config_class)
     settings = {key: value for key, value in config.trainer_settings.items() if not key.startswith(_NEED_A_DEVICE)}
-    if problems := [problem for field in dataclasses.fields(real) for problem in _not_an_option(field, settings)]:
+    problems = [problem for field in dataclasses.fields(real) for problem in _not_an_option(field, settings)]
+    if problems := [*problems, *_cannot_work(config, device)]:
         raise UserError(*problems)
     # Asking the real class for its device would start accelerate's state and the process group.
     deviceless = type(config_class, (real,), {"device": torch.device("cpu")})
     with explaining_refusals():
-        deviceless(**settings, bf16=False)
+        args = deviceless(**settings, bf16=False)
+        optimizer = torch.optim.SGD([torch.zeros(1)], lr=args.learning_rate)
+        get_scheduler(args.lr_scheduler_type, optimizer, 1, 10, args.lr_scheduler_kwargs)
+
+
+def _cannot_work(config: Config, device: DeviceKind) -> Iterator[str]:
+    settings = config.trainer_settings
+    reporters = settings.get("report_to") or []
+    for name in [reporters] if isinstance(reporters, str) else reporters:
+        if name not in ("none", "all"):
+            from transformers.integrations import INTEGRATION_TO_CALLBACK, get_available_reporting_integrations
+
+            if name not in INTEGRATION_TO_CALLBACK:
+                yield f"train.report_to={name} is not an option.{did_you_mean(name, INTEGRATION_TO_CALLBACK)}"
+            elif name not in get_available_reporting_integrations():
+                yield f"train.report_to={name} needs that package. Install it with `pip install {name}`."
+    if settings.get("use_liger_kernel"):
+        yield "train.use_liger_kernel is deprecated, as TRL fuses the head and the loss by itself. Leave it out."
+    for key in ("activation_offloading", "tf32"):
+        if settings.get(key) and device != "cuda":
+            yield f"train.{key}=true needs a CUDA GPU. Leave it out."
+    if "train.eval_steps" in config.given and settings.get("eval_strategy") == "no":
+        yield "train.eval_steps has no effect by itself. Add train.eval_strategy=steps."
 
 
 @contextmanager
@@ -43,7 +68,7 @@ def explaining_refusals() -> Iterator[None]:
 def _not_an_option(field: dataclasses.Field[Any], settings: dict[str, Any]) -> Iterator[str]:
     enums = [kind for kind in typing.get_args(field.type) if isinstance(kind, type) and issubclass(kind, Enum)]
     options = [member.value for kind in enums for member in kind]
-    if field.name == "loss_type":  # DPO would refuse a wrong one only at the first step
+    if field.name in ("loss_type", "f_divergence_type"):  # DPO would refuse a wrong one only at the first step
         options = re.findall(r"`'(\w+)'`", field.metadata["help"])
     elif field.name == "train_sampling_strategy":
         options = ["random", "sequential"]  # the others would make a step's rows depend on the number of ranks

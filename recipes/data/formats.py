@@ -9,7 +9,7 @@ from typing import Any
 from recipes.core.config import DatasetConfig
 from recipes.core.errors import did_you_mean
 from recipes.data.examples import BrokenRow, Chat, Document, Example, Message, Pair, UselessRow
-from recipes.data.messages import as_messages, as_text, as_tools, from_history, from_transcript
+from recipes.data.messages import as_messages, as_text, as_tools, from_history, from_transcript, holds_messages
 
 # Our fields, each with the column names that mean it, the likeliest first.
 FIELDS = {
@@ -70,15 +70,20 @@ def _with_system(cells: Cells, messages: list[Message]) -> list[Message]:
 
 
 def _chat(cells: Cells) -> Chat:
-    reply = as_messages(*cells["completion"], role="assistant") if "completion" in cells else []
-    return Chat(_with_system(cells, _opening(cells) + reply), as_tools(*cells["tools"]))
+    messages = _opening(cells)
+    is_answered = "prompt" not in cells and any(message["role"] == "assistant" for message in messages[-1:])
+    if "completion" in cells and not is_answered:
+        if not isinstance(cells["prompt"][0], str):  # replies inside a prompt are context
+            messages = [message | {"weight": 0} if message["role"] == "assistant" else message for message in messages]
+        messages += as_messages(*cells["completion"], role="assistant")
+    return Chat(_with_system(cells, messages), as_tools(*cells["tools"]))
 
 
 def _pair(cells: Cells) -> Pair:
     has_prompt = "prompt" in cells or "messages" in cells
     chosen, rejected = (
         from_transcript(value, column)
-        if isinstance(value, str) and not has_prompt
+        if isinstance(value, str) and not holds_messages(value) and (not has_prompt or value.startswith("\n\nHuman:"))
         else as_messages(value, column, "assistant")
         for value, column in (cells["chosen"], cells["rejected"])
     )
@@ -92,8 +97,8 @@ def _pair(cells: Cells) -> Pair:
         prompt = _opening(cells) if has_prompt else []
     if not chosen or not rejected:
         raise UselessRow("empty reply")
-    if chosen[0]["role"] != "assistant" or rejected[0]["role"] != "assistant":
-        raise UselessRow("the two sides have different prompts")
+    if any(message["role"] in ("system", "user") for message in chosen + rejected):
+        raise UselessRow("the two sides differ before their last reply")
     return Pair(_with_system(cells, prompt), chosen, rejected, as_tools(*cells["tools"]))
 
 
@@ -103,7 +108,7 @@ def _document(cells: Cells) -> Document:
 
 _PROMPT = ("context", "history", *_SETTING)
 FORMATS = (
-    Format("messages", ("messages",), _SETTING, _chat, {"conversations": "sharegpt"}),
+    Format("messages", ("messages",), ("completion", *_SETTING), _chat, {"conversations": "sharegpt"}),
     Format(
         "prompt_completion",
         ("prompt", "completion"),

@@ -15,7 +15,7 @@ from recipes.core.errors import UserError, first_line
 from recipes.core.plugin import Plugin
 from recipes.core.run import DataAudit
 from recipes.data.examples import BrokenRow, Chat, Document, Example, Pair, UselessRow
-from recipes.data.formats import PAIRS, Reading, detect
+from recipes.data.formats import FIELDS, PAIRS, Reading, detect
 from recipes.data.labels import Labeller
 from recipes.data.readers import Row
 
@@ -72,10 +72,24 @@ class Intake:
         notes = []
         if not self._pairs and any(reading.format is PAIRS for reading in self._readings.values()):
             notes.append("the rows are pairs, so SFT learns the chosen replies")
-        used = {column for reading in self._readings.values() for column in reading.columns.values()}
-        if unused := [str(name) for name in dict.fromkeys(itertools.chain(*self._readings)) if name not in used]:
+        if unused := self._unused_columns():
             notes.append(f"unused columns: {', '.join(unused)}")
         return notes
+
+    @property
+    def warnings(self) -> list[str]:
+        """Signs that the rows were not read as they were meant."""
+        formats = {reading.format.name for reading in self._readings.values()}
+        warnings = ["some rows are plain text and others are not. Check the files."] if {"text"} < formats else []
+        if formats & {"text", "prompt_completion"}:
+            meaningful = {alias for name in ("prompt", "context", "completion") for alias in FIELDS[name]}
+            for column in meaningful.intersection(self._unused_columns()):
+                warnings.append(f"the column {column} is not used. If it should be, name it in dataset.columns.")
+        return warnings
+
+    def _unused_columns(self) -> list[str]:
+        used = {column for reading in self._readings.values() for column in reading.columns.values()}
+        return [str(name) for name in dict.fromkeys(itertools.chain(*self._readings)) if name not in used]
 
     def _transformed(self, row: Row) -> dict[str, Any]:
         values = row.values
@@ -93,7 +107,8 @@ class Intake:
         return values
 
     def _example(self, values: dict[str, Any]) -> Example:
-        columns = tuple(values)
+        # A table that was merged from several has nulls where a row's own format has no such column.
+        columns = tuple(name for name, value in values.items() if value is not None or name not in FIELDS["messages"])
         if columns not in self._readings:
             self._readings[columns] = detect(columns, self._config, wants_pairs=self._pairs)
         reading = self._readings[columns]

@@ -138,4 +138,6 @@ def _is_empty(message: Message) -> bool:
 
 
 def _has_prompt(messages: list[Message]) -> bool:
-    return any(message["role"] != "assistant" and not _is_empty(message) for message in messages)
+    """A system message is the prompt only where the user has no turn at all."""
+    asked = [message for message in messages if message["role"] in ("user", "tool")]
+    return not all(map(_is_empty, asked or [message for message in messages if message["role"] == "system"]))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import math
 import re
 from collections.abc import Mapping
 from typing import Any
@@ -28,7 +29,7 @@ _SPEAKER = re.compile(r"(?:^|\n\n)(Human|Assistant): ?")
 
 
 def as_text(value: Any, field: str) -> str:
-    if value is None:
+    if value is None or (isinstance(value, float) and math.isnan(value)):  # pandas writes NaN for an empty cell
         return ""
     if isinstance(value, str):
         return _encodable(value, field)
@@ -39,7 +40,7 @@ def as_text(value: Any, field: str) -> str:
 
 def as_messages(value: Any, field: str, role: str | None = None) -> list[Message]:
     """One message or several. Plain text is a message from `role`, where the field implies one."""
-    if role is None and isinstance(value, str):
+    if isinstance(value, str) and (role is None or holds_messages(value)):
         value = _decoded(value, field)  # a CSV cell holds a list as JSON
     if hasattr(value, "tolist"):  # a data frame holds it as an array
         value = value.tolist()
@@ -50,6 +51,20 @@ def as_messages(value: Any, field: str, role: str | None = None) -> list[Message
     if role is None:
         raise BrokenRow(f"{field} is not a list of messages. Mend it there.")
     return [{"role": role, "content": as_text(value, field)}]
+
+
+def holds_messages(text: str) -> bool:
+    """Whether a cell of text is a list of messages in JSON, rather than a prompt or reply that happens to be JSON."""
+    try:
+        items = json.loads(text) if text.lstrip().startswith("[") else []
+    except ValueError:
+        return False
+    return bool(items) and all(
+        isinstance(item, dict)
+        and str(item.get("role", item.get("from"))) in _ROLES
+        and {"content", "value"} & set(item)
+        for item in items
+    )
 
 
 def from_transcript(text: str, field: str) -> list[Message]:

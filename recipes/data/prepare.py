@@ -33,10 +33,12 @@ def check_data(config: Config, *, has_table: bool) -> None:
     for key, path in (("dataset.path", config.dataset.path), ("dataset.eval_path", config.dataset.eval_path)):
         with problems.collecting():
             if path:
-                find_files(key, path)
+                find_files(key, path, config.dataset.split)
     with problems.collecting():
         if config.model.chat_template:
             find_template(config.model.chat_template)
+    if config.dataset.eval_path and "dataset.eval_fraction" in config.given and config.dataset.eval_fraction != 0:
+        problems.add(["both dataset.eval_path and dataset.eval_fraction choose the held-out rows. Leave one out."])
     if has_table and config.dataset.path:
         problems.add([f"both dataset= and dataset.path={config.dataset.path} name the rows. Leave one out."])
     problems.raise_if_any()
@@ -55,7 +57,7 @@ def prepare_data(
     name = "table" if table is not None else Path(path).resolve().stem if settings.path else "sample"
     rows = read("dataset.path", path, settings) if table is None else read_table(table)
     train = _some(intake.take(itertools.islice(rows, settings.max_rows)), settings.path or "the table", intake.audit)
-    warnings = []
+    warnings = intake.warnings
     if settings.eval_path and settings.eval_fraction != 0:
         rows = read("dataset.eval_path", settings.eval_path, settings)
         held_out = _some(intake.take(itertools.islice(rows, settings.max_rows)), settings.eval_path, intake.audit)
@@ -67,6 +69,9 @@ def prepare_data(
         train, held_out = ([kept for kept in train if (kept.prompt in held) == side] for side in (False, True))
 
     audit, notes = intake.audit, intake.notes
+    if table is None and not Path(path).is_file() and (files := find_files("dataset.path", path, settings.split)):
+        more = f" and {len(files) - 3:,} more" if files[3:] else ""
+        notes.append(f"files: {', '.join(file.name for file in files[:3])}{more}")
     if template:
         notes.append(f"chat template: {template}" + ("" if config.model.chat_template else ", as the model has none"))
     if (lost := audit.rows_read - audit.rows_kept + audit.truncated) > _LARGE_SHARE * audit.rows_read:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import csv
 import glob
 import json
+import re
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
@@ -12,8 +13,9 @@ from pathlib import Path
 from typing import Any
 
 from recipes.core.config import DatasetConfig
-from recipes.core.errors import UserError, did_you_mean, first_line, missing_path
-from recipes.core.hub import explaining_hub_errors, looks_like_hub_id
+from recipes.core.errors import UserError, first_line, missing_path
+from recipes.core.hub import looks_like_hub_id
+from recipes.data.hub_rows import HELD_OUT_SPLITS, hub_rows
 
 SAMPLE = Path(__file__).parent / "sample"
 
@@ -24,7 +26,7 @@ class Row:
     origin: str  # such as "rows.jsonl, line 3"
 
 
-def find_files(key: str, path: str) -> list[Path]:
+def find_files(key: str, path: str, split: str) -> list[Path]:
     """The files that a path means, or none if it is a hub id."""
     if Path(path).is_file():
         if Path(path).suffix.lower() not in _READERS:
@@ -41,13 +43,29 @@ def find_files(key: str, path: str) -> list[Path]:
     files = sorted(file for file in found if file.is_file() and file.suffix.lower() in _READERS)
     if not files:
         raise UserError(f"{key}={path} has no {', '.join(_READERS)} files. Check the path.")
-    return files
+    return _of_split(files, key, Path(path), split) if Path(path).is_dir() else files
+
+
+def _of_split(files: list[Path], key: str, folder: Path, split: str) -> list[Path]:
+    """Where a folder's files are named after splits, the test rows must not be trained on."""
+
+    def named(*splits: str) -> list[Path]:
+        word = re.compile(rf"(?<![a-z])({'|'.join(splits)})(ing|id|idation|uation)?(?![a-z])", re.IGNORECASE)
+        return [file for file in files if word.search(str(file.relative_to(folder)))]
+
+    if split == "train" and not (named("train") and named(*HELD_OUT_SPLITS)):
+        return files
+    chosen = named(*HELD_OUT_SPLITS) if key == "dataset.eval_path" else named(re.escape(split))
+    if not chosen:
+        raise UserError(f"{key}={folder} has no file named after its split. Name the files with a glob instead.")
+    return chosen
 
 
 def read(key: str, path: str, config: DatasetConfig) -> Iterator[Row]:
-    files = find_files(key, path)
+    files = find_files(key, path, config.split)
     if not files:
-        yield from _read_hub(path, config, held_out=key == "dataset.eval_path")
+        rows = hub_rows(path, config, held_out=key == "dataset.eval_path")
+        yield from (_row(values, f"{path}, row {number}") for number, values in enumerate(rows, 1))
     for file in files:
         try:
             for place, values in _READERS[file.suffix.lower()](file):
@@ -82,7 +100,8 @@ def _row(values: Any, origin: str) -> Row:
 
 
 def _is_hidden(path: Path) -> bool:
-    return any(part.startswith(".") for part in path.parts)
+    is_about_the_data = path.stem.lower() in ("license", "licence", "readme", "dataset_info", "dataset_infos")
+    return is_about_the_data or any(part.startswith(".") for part in path.parts)
 
 
 def _could_be_on_hub(path: str) -> bool:
@@ -121,7 +140,8 @@ def _read_csv(file: Path) -> Iterator[tuple[str, Any]]:
     with file.open(encoding="utf-8-sig", newline="") as opened:
         first = next((line for line in opened if line.strip()), "")
         opened.seek(0)
-        records = csv.reader(opened, delimiter=max(",\t;", key=first.count), strict=True)
+        separator = max(",\t;", key=first.count)
+        records = csv.reader(opened, delimiter=separator, skipinitialspace=f"{separator} " in first, strict=True)
         header: list[str] = []
         line = 1
         try:
@@ -161,27 +181,6 @@ def _read_parquet(file: Path) -> Iterator[tuple[str, Any]]:
 def _read_text(file: Path) -> Iterator[tuple[str, Any]]:
     """The whole file is one document, which is later cut into blocks."""
     yield "line 1", {"text": file.read_text(encoding="utf-8-sig")}
-
-
-def _read_hub(repo: str, config: DatasetConfig, *, held_out: bool) -> Iterator[Row]:
-    import datasets
-
-    streaming = config.max_rows is not None  # so that a huge set is not downloaded for its first rows
-    try:
-        with explaining_hub_errors("dataset", repo):
-            splits = datasets.load_dataset(repo, config.subset, data_dir=config.data_dir, streaming=streaming)
-            tests = [name for name in splits if name.startswith(("val", "dev", "test"))]
-            split = tests[0] if held_out and tests else config.split
-            if split not in splits:
-                hint = did_you_mean(split, splits)
-                raise UserError(f"{repo} has no split {split}.{hint} Set dataset.split to one of {', '.join(splits)}.")
-            for number, values in enumerate(splits[split], 1):
-                yield _row(values, f"{repo}, row {number}")
-    except (ValueError, FileNotFoundError, RuntimeError) as error:
-        raise UserError(
-            f"the dataset {repo} cannot be loaded: {' '.join(str(error).split())}\n"
-            "Check dataset.path, dataset.subset and dataset.data_dir."
-        ) from error
 
 
 _READERS: dict[str, Callable[[Path], Iterator[tuple[str, Any]]]] = {

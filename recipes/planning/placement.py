@@ -2,28 +2,43 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections import Counter
 
-from recipes.core.config import Config
+from recipes.core.config import Config, Layout
 from recipes.core.errors import UserError
 from recipes.core.launcher import Launcher
-from recipes.core.run import DeviceKind, Placement
+from recipes.core.run import SHARDED, DeviceKind, Placement
 from recipes.planning.machine import Gpu, Machine
 
-# A desktop or an idle process holds a little; above this share, someone else is working on the GPU.
-_BUSY_SHARE = 0.2
+
+def place(config: Config, layout: Layout | None, machine: Machine, launcher: Launcher | None) -> Placement:
+    if layout != "split":
+        return _one_rank_per_device(config, layout, machine, launcher)
+    if launcher and launcher.has_group:
+        raise UserError(f"parallel=split is one process, so it cannot run under {launcher.name}. Use `python -m`.")
+    placement = _one_rank_per_device(config, layout, machine, None)
+    if len(placement.gpus) < 2:
+        raise UserError(
+            f"parallel=split needs several GPUs, and has {placement.label} ({placement.reason}). Leave it out."
+        )
+    return dataclasses.replace(placement, world_size=1, stages=placement.world_size)
 
 
-def place(config: Config, machine: Machine, launcher: Launcher | None) -> Placement:
+def _one_rank_per_device(
+    config: Config, layout: Layout | None, machine: Machine, launcher: Launcher | None
+) -> Placement:
     asked = len(config.devices) if isinstance(config.devices, list) else config.devices
-    if config.parallel.name == "single" and asked not in ("auto", 1):
+    if layout == "single" and asked not in ("auto", 1):
         raise UserError(f"parallel=single uses one device, but devices= asks for {asked}. Use parallel=ddp.")
     if launcher:
-        _check_launcher(config, launcher, None if asked == "auto" else asked)
+        _check_launcher(layout, launcher, None if asked == "auto" else asked)
     if not machine.gpus or (launcher and launcher.cpu):
-        return _without_cuda(config, machine, launcher)
+        return _without_cuda(config, layout, machine, launcher)
 
-    count = launcher.local_world_size if launcher else 1 if config.parallel.name == "single" else asked
+    count = launcher.local_world_size if launcher else 1 if layout == "single" else asked
+    if launcher and launcher.name == "srun" and len(machine.gpus) == 1:
+        count = 1  # SLURM gave each task a GPU of its own; the roll call finds out if it did not
     if isinstance(config.devices, list):
         numbers, reason = _listed(config.devices, machine), "as asked"
     elif count != "auto" and count > len(machine.gpus):
@@ -31,7 +46,7 @@ def place(config: Config, machine: Machine, launcher: Launcher | None) -> Placem
         raise UserError(f"{asker}, but {_visible(machine)}. Ask for {len(machine.gpus)} or fewer.")
     elif launcher:
         # Each rank decides alone, and would see its siblings as busy GPUs, so memory plays no part here.
-        numbers, reason = list(range(launcher.local_world_size)), f"ranks from {launcher.name}"
+        numbers, reason = list(range(int(count))), f"ranks from {launcher.name}"
     else:
         numbers, reason = _least_busy(machine, None if count == "auto" else count)
     gpus = [machine.gpus[number] for number in numbers]
@@ -44,13 +59,8 @@ def place(config: Config, machine: Machine, launcher: Launcher | None) -> Placem
     )
 
 
-def _check_launcher(config: Config, launcher: Launcher, asked: int | None) -> None:
-    if launcher.sharding:
-        raise UserError(
-            f"the accelerate config asks for {launcher.sharding}, but the layouts are single and ddp. "
-            "Set its distributed_type to MULTI_GPU."
-        )
-    if config.parallel.name == "single" and launcher.world_size > 1:
+def _check_launcher(layout: Layout | None, launcher: Launcher, asked: int | None) -> None:
+    if layout == "single" and launcher.world_size > 1:
         raise UserError(f"{launcher.name} started {launcher.world_size} ranks, but parallel=single. Leave it out.")
     if asked not in (None, launcher.local_world_size):
         raise UserError(
@@ -59,13 +69,15 @@ def _check_launcher(config: Config, launcher: Launcher, asked: int | None) -> No
         )
 
 
-def _without_cuda(config: Config, machine: Machine, launcher: Launcher | None) -> Placement:
+def _without_cuda(config: Config, layout: Layout | None, machine: Machine, launcher: Launcher | None) -> Placement:
     if isinstance(config.devices, list):
         raise UserError(f"devices={config.devices} names GPUs, but {machine.why_no_gpu}. For CPU ranks, give a count.")
     ranks = launcher.world_size if launcher else 1 if config.devices == "auto" else config.devices
     forced = launcher is not None and launcher.cpu
     kind: DeviceKind = "mps" if machine.has_apple_gpu and ranks == 1 and not forced else "cpu"
     if kind == "mps":
+        if layout in SHARDED:
+            raise UserError(f"parallel={layout} does not run on Apple's GPU, whose memory is one pool. Leave it out.")
         return Placement(kind, 1, "Apple GPU", "this machine has one")
     reason = "the accelerate config asks for it" if forced else machine.why_no_gpu
     return Placement(kind, ranks, "CPU", reason + (f"; ranks from {launcher.name}" if launcher else ""))
@@ -81,7 +93,7 @@ def _listed(numbers: list[int], machine: Machine) -> list[int]:
 
 def _least_busy(machine: Machine, count: int | None) -> tuple[list[int], str]:
     gpus = machine.gpus
-    free = [number for number, gpu in enumerate(gpus) if gpu.used_bytes <= _BUSY_SHARE * gpu.total_bytes]
+    free = [number for number, gpu in enumerate(gpus) if not gpu.is_busy]
     busy = sorted(set(range(len(gpus))) - set(free), key=lambda number: gpus[number].used_bytes)
     chosen = sorted([*free, *busy][: count or len(free) or 1])
     if shared := [number for number in chosen if number in busy]:

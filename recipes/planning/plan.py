@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from recipes.core.config import Config, Layout, Precision, Quantization
-from recipes.core.errors import UserError
+from recipes.core.config import Config, Precision, Quantization
+from recipes.core.errors import Problems, UserError
 from recipes.core.launcher import Launcher
-from recipes.core.run import Choice, PassLimit, Placement, Plan
+from recipes.core.run import SHARDED, Choice, PassLimit, Placement, Plan
+from recipes.planning.layout import asked_layout, choose_layout, layout_problems
 from recipes.planning.machine import Machine
 from recipes.planning.placement import place
 
@@ -15,22 +16,16 @@ _TOKENS_PER_PASS = {"cpu": 512, "mps": 1024, "cuda": 2048}
 
 
 def make_plan(config: Config, machine: Machine, launcher: Launcher | None = None) -> Plan:
-    placement = place(config, machine, launcher)
-    return Plan(
-        placement=placement,
-        parallel=_layout(config, placement),
-        precision=_precision(config, machine, placement, launcher),
-        quantization=_quantization(config),
-        pass_limit=_pass_limit(config, placement),
-    )
-
-
-def _layout(config: Config, placement: Placement) -> Choice[Layout]:
-    if placement.world_size > 1:
-        return Choice("ddp", "a whole copy of the model on each rank")
-    if config.parallel.name == "ddp":
-        return Choice("single", "ddp needs several devices" + ("; add devices=2" if placement.kind == "cpu" else ""))
-    return Choice("single", "one device")
+    asked = asked_layout(config, launcher)
+    placement = place(config, asked, machine, launcher)
+    layout, quantization = choose_layout(asked, placement, launcher), _quantization(config)
+    problems = Problems()
+    problems.add(layout_problems(config, layout.value, quantization.value))
+    with problems.collecting():
+        precision = _precision(config, machine, placement, launcher)
+    problems.raise_if_any()
+    offload = config.parallel.offload or bool(launcher and launcher.offload and layout.value in SHARDED)
+    return Plan(placement, layout, precision, quantization, _pass_limit(config, placement), offload)
 
 
 def _precision(config: Config, machine: Machine, placement: Placement, launcher: Launcher | None) -> Choice[Precision]:
@@ -62,7 +57,10 @@ def _asked_precision(config: Config, launcher: Launcher | None) -> Choice[Precis
 
 def _quantization(config: Config) -> Choice[Quantization]:
     if config.quantization.name != "auto":
-        return Choice(config.quantization.name, "as asked" if "quantization" in config.given else "as configured")
+        return Choice(
+            config.quantization.name,
+            "as asked" if "quantization" in config.given else "from the earlier run or a config file",
+        )
     if config.model.quantization != "none" and config.adapter.enabled:
         return Choice(config.model.quantization, "the model's preset asks for it")
     return Choice("none", "the default")

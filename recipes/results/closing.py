@@ -27,6 +27,8 @@ def show_closing(summary: Summary, folder: Path, *, suggests: bool) -> None:
             say(f"Held-out reward accuracy: {after['reward_accuracy']:.0%} of pairs are ranked as labelled", "bold")
     else:
         say(f"Mean training loss: {_number(summary['train_loss'])}. No rows were held out.", "bold")
+    peaks = (f"{rank['peak_memory_gib']:.2f}" for rank in summary["ranks"])
+    say(f"Peak memory{' by rank' if summary['world_size'] > 1 else ''}: {', '.join(peaks)} GiB")
     say(f"The model is in {folder / MODEL}")
     if not suggests:
         return

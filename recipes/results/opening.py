@@ -49,11 +49,12 @@ def _lines(run: Run) -> Iterator[tuple[str, str, str]]:
 
     ranks = plan.placement.world_size
     yield "devices", plan.placement.label, plan.placement.reason
-    yield "parallel", plan.parallel.value + (f", {ranks} ranks" if ranks > 1 else ""), plan.parallel.reason
+    layout = plan.parallel.value + (f", {ranks} ranks" if ranks > 1 else "") + (", offloaded" if plan.offload else "")
+    yield "parallel", layout, plan.parallel.reason
     yield "precision", plan.precision.value, plan.precision.reason
     limit = plan.pass_limit
     per_pass = f"{limit.rows} rows" if limit.rows else f"{limit.tokens:,} tokens"
-    steps = f"{run.steps:,} of {config.train.batch_size} rows, learning rate {config.learning_rate:g}"
+    steps = f"{run.steps:,}, with {config.train.batch_size} rows each; learning rate {config.learning_rate:g}"
     yield "steps", steps, f"up to {per_pass} a pass"
     yield "output", str(run.folder), ""
 

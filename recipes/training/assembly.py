@@ -15,7 +15,9 @@ from recipes.core.hub import reading_model
 from recipes.core.library_fields import library_fields
 from recipes.core.plugin_set import merge_arguments
 from recipes.core.run import Run
+from recipes.core.terminal import say
 from recipes.core.trl_settings import explaining_refusals
+from recipes.training.memory import note_stage
 
 Arguments = TypeVar("Arguments")
 
@@ -23,17 +25,21 @@ Arguments = TypeVar("Arguments")
 def trainer_arguments(run: Run, config_class: Callable[..., Arguments], **of_recipe: Any) -> Arguments:
     """A plugin's argument replaces a default of ours, but must agree with what the command itself says."""
     settings = run.config.trainer_settings
-    of_plugins = {f"the plugin {name}": plugin.trainer_arguments(run) for name, plugin in run.plugins.items()}
+    of_plugins = {f"the plugin {name}": plugin.trainer_arguments(run) or {} for name, plugin in run.plugins.items()}
     _check_names(of_plugins, run.recipe.name)
     fixed = {
         "output_dir": str(run.folder / CHECKPOINTS),
         "max_length": None,  # rows were cut, and counted, when they were prepared
         "gradient_accumulation_steps": 1,  # a step's passes are made by the loader
         "per_device_train_batch_size": run.config.train.batch_size,
+        "save_on_each_node": not run.folder_is_shared,
         **of_recipe,
     }
     given = {key: value for key, value in settings.items() if f"train.{key}" in run.config.given}
     defaults = {"logging_nan_inf_filter": False, "disable_tqdm": True, "run_name": run.folder.name}
+    for source, arguments in of_plugins.items():  # the opening panel showed the config's values
+        if changed := [f"{key}={value}" for key, value in arguments.items() if settings.get(key, value) != value]:
+            say(f"note: {source} sets {', '.join(changed)}")
     if run.steps == 1:  # a warm-up begins at a rate of 0, so a run of one step would learn nothing
         settings["warmup_steps"] = 0
     merged = merge_arguments({"the recipe": fixed, "the command": given, **of_plugins})
@@ -45,7 +51,7 @@ def load_model(run: Run) -> torch.nn.Module:
     """The base model, on this rank's device."""
     name, revision, trusted = run.model.name, run.model.revision, run.config.model.trust_remote_code
     fixed = {"revision": revision, "trust_remote_code": trusted}
-    of_plugins = {f"the plugin {name}": plugin.model_arguments(run) for name, plugin in run.plugins.items()}
+    of_plugins = {f"the plugin {name}": plugin.model_arguments(run) or {} for name, plugin in run.plugins.items()}
     arguments = merge_arguments({"the config": fixed, **of_plugins})
     try:
         with reading_model(name, revision, has_own_code=trusted), explaining_refusals():
@@ -65,6 +71,7 @@ def load_model(run: Run) -> torch.nn.Module:
 def adapted_model(run: Run) -> torch.nn.Module:
     """The model to train."""
     model = load_model(run)
+    note_stage("loaded")
     stops = model.generation_config.eos_token_id
     stops = [] if stops is None else [stops] if isinstance(stops, int) else stops
     model.generation_config.eos_token_id = list(dict.fromkeys([run.data.stop_token_id, *stops]))

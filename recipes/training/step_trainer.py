@@ -7,24 +7,25 @@ is one optimizer step. TRL computes each pass's mean loss, which is then scaled 
 from __future__ import annotations
 
 import dataclasses
-import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
-from pathlib import Path
 from typing import Any
 
 import torch
 from datasets import Dataset
-from transformers import Trainer
+from transformers import TrainerCallback
 
-from recipes.core.hub import cache_only
-from recipes.core.run import PassLimit, Run
+from recipes.core.errors import UserError
+from recipes.core.run import Run
+from recipes.core.watchdog import pulse
+from recipes.training.logits import RowMetric, all_predictions, rows_with_logits, scored
+from recipes.training.saving import SavingTrainer
 from recipes.training.steps import Pass, Step, StepCollator, StepLoader, StepOrder
 from recipes.training.tally import Tally
 from recipes.training.throughput import Throughput
 
 
-class StepTrainer(Trainer):
+class StepTrainer(SavingTrainer):
     """Goes before one of TRL's trainers among a class's bases."""
 
     accelerator: Any
@@ -34,7 +35,12 @@ class StepTrainer(Trainer):
         self._run = run
         self._tallies = {"train": Tally(), "eval": Tally()}
         self._share = 1.0
+        self._predictions: dict[tuple[int, int], tuple[torch.Tensor, torch.Tensor]] = {}
+        self._steps_scored = 0
         self.throughput = Throughput()
+        # For plugins: held-out metrics by name, and what to call on every rank once the model is placed and can run.
+        self.row_metrics: dict[str, RowMetric] = {}
+        self.when_ready: list[Callable[[], object]] = []
         # TRL casts a quantized model's adapter to bf16, in which small updates are lost.
         trainable = [(parameter, parameter.data) for parameter in model.parameters() if parameter.requires_grad]
         super().__init__(
@@ -42,7 +48,7 @@ class StepTrainer(Trainer):
             train_dataset=run.data.train,
             eval_dataset=run.data.held_out,
             processing_class=run.data.tokenizer,
-            callbacks=[self.throughput],
+            callbacks=[self.throughput, _WhenReady(self.when_ready)],
             **arguments,
         )
         for parameter, data in trainable:
@@ -85,6 +91,9 @@ class StepTrainer(Trainer):
         for one in inputs["passes"]:
             loss = super().prediction_step(model, one.batch, prediction_loss_only=True)[0]
             self._take_metrics("eval", one, loss=loss.item())
+            if self.row_metrics or self.compute_metrics:
+                self._take_logits(model, one)
+        self._steps_scored += 1
         return None, None, None
 
     def compute_loss(self, model: torch.nn.Module, inputs: dict[str, Any], **options: Any) -> torch.Tensor:
@@ -93,9 +102,17 @@ class StepTrainer(Trainer):
 
     def evaluation_loop(self, *arguments: Any, metric_key_prefix: str = "eval", **options: Any) -> Any:
         output = super().evaluation_loop(*arguments, metric_key_prefix=metric_key_prefix, **options)
-        output.metrics.update(
-            {f"{metric_key_prefix}_{name}": mean for name, mean in self._tallies["eval"].settle().items()}
-        )
+        metrics = self._tallies["eval"].settle()
+        if self.compute_metrics:
+            metrics |= {
+                name: float(value) for name, value in self.compute_metrics(all_predictions(self._predictions)).items()
+            }
+            self._predictions.clear()
+        prefix = f"{metric_key_prefix}_"
+        output.metrics.update({prefix + name.removeprefix(prefix): value for name, value in metrics.items()})
+        best = self.args.metric_for_best_model
+        if best and metric_key_prefix == "eval" and prefix + best.removeprefix(prefix) not in output.metrics:
+            raise UserError(f"train.metric_for_best_model={best} is not a metric. Use one of {', '.join(metrics)}.")
         return output
 
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
@@ -103,25 +120,14 @@ class StepTrainer(Trainer):
             logs.update(self._tallies["train"].settle(), num_tokens=self.throughput.total_tokens)
         super().log(logs, start_time)
 
-    def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
-        with cache_only():  # PEFT would ask the hub about the base model at every save
-            super().save_model(output_dir, _internal_call=True)
-        if self.args.should_save:
-            folder = Path(output_dir or self.args.output_dir)
-            (folder / "training_args.bin").unlink(missing_ok=True)  # a pickle; config.yaml has the settings
-            shutil.rmtree(folder / "ref", ignore_errors=True)  # DPO's frozen copy of the adapter that it began with
-        if self.args.push_to_hub and not _internal_call:
-            self.push_to_hub(revision=self.args.hub_revision)
-
     def _loader(self, dataset: Dataset, order: StepOrder) -> StepLoader:
-        padded = not getattr(self.data_collator, "padding_free", False)
-        limit, positions = self._run.plan.pass_limit, self._run.model.max_positions
-        if not padded and positions:  # some models, such as GPT-Neo, take no longer input even if it is several rows
-            limit = PassLimit(min(limit.tokens or positions, positions), limit.rows)
+        run, args = self._run, self.args
         return StepLoader(
             dataset,
             order,
-            StepCollator(self.data_collator, self.args.process_index, self.args.world_size, limit, padded),
+            StepCollator(
+                self.data_collator, args.process_index, args.world_size, run.plan.pass_limit, run.model.max_positions
+            ),
             num_workers=self.args.dataloader_num_workers,
             prefetch_factor=self.args.dataloader_prefetch_factor,
             pin_memory=self.args.dataloader_pin_memory and self.args.device.type == "cuda",
@@ -133,6 +139,21 @@ class StepTrainer(Trainer):
         noted.pop("num_tokens", None)
         self._tallies[mode].add({name: values[-1] for name, values in noted.items()} | more, one.weights)
         noted.clear()
+        pulse()
+
+    def _take_logits(self, model: torch.nn.Module, one: Pass) -> None:
+        rows = rows_with_logits(model, self._prepare_inputs(one.batch), one)
+        for (logits, labels), position in zip(rows, one.rows, strict=True):
+            for name, metric in self.row_metrics.items():
+                values = scored(metric, logits, labels)
+                self._tallies["eval"].add({name: values.mean().item()}, {"loss": len(values)})
+            if self.compute_metrics:
+                if self.preprocess_logits_for_metrics:
+                    logits = self.preprocess_logits_for_metrics(logits[None], labels[None])[0]
+                self._predictions[self._steps_scored, position] = (
+                    logits.to("cpu", copy=True),
+                    labels.to("cpu", copy=True),
+                )
 
     @contextmanager
     def _gathering_nothing(self) -> Iterator[None]:
@@ -143,6 +164,15 @@ class StepTrainer(Trainer):
             yield
         finally:
             self.accelerator = accelerator
+
+
+class _WhenReady(TrainerCallback):
+    def __init__(self, calls: list[Callable[[], object]]) -> None:
+        self._calls = calls
+
+    def on_train_begin(self, *_: Any, **__: Any) -> None:
+        for call in self._calls:
+            call()
 
 
 class _ThisRankOnly:

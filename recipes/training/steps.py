@@ -58,14 +58,17 @@ class StepCollator:
     rank: int
     world_size: int
     limit: PassLimit
-    padded: bool
+    max_positions: int | None
 
     def __call__(self, rows: list[TokenRow]) -> Step:
         sizes = [_measure(row) for row in rows]
         widths = [size.width for size in sizes]
         shortest = widths.index(min(widths))
+        limit, padded = self.limit, not getattr(self.collate, "padding_free", False)
+        if not padded and self.max_positions:  # some models, such as GPT-Neo, take no more even as several rows
+            limit = PassLimit(min(limit.tokens or self.max_positions, self.max_positions), limit.rows)
         passes = []
-        for positions in split_step(widths, self.world_size, self.limit, padded=self.padded)[self.rank]:
+        for positions in split_step(widths, self.world_size, limit, padded=padded)[self.rank]:
             weights = Counter({"loss": 0})
             for position in positions:
                 weights.update(sizes[position].weights)

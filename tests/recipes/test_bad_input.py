@@ -39,6 +39,18 @@ def refusal(recipe, *overrides):
         ("sft", "adapter=none adapter.r=8", "no effect without an adapter"),
         ("sft", "quantization=int8 adapter=none", "Use adapter=lora"),
         ("dpo", "train.loss_type=[sigmod]", "Did you mean sigmoid?"),
+        ("sft", "adapter.target_modules=q_proj", "takes a list"),
+        ("sft", "adapter=null", "Did you mean none?"),
+        ("sft", "plugins.adapter=null", "adapter=lora relies on it"),
+        ("sft", "plugins.speed=false", "plugins.speed=false: expected"),
+        ("sft", "train.report_to=wandb", "pip install wandb"),
+        ("sft", "train.eval_steps=2", "Add train.eval_strategy=steps"),
+        ("sft", "train.lr_scheduler_type=cosine_with_min_lr", "min_lr"),
+        ("sft", "train.metric_for_best_model=lose", "is not a metric"),
+        ("sft", "dataset.eval_fraction=0.3", "Leave one out"),
+        ("sft", "model.name=nobody/nothing", "-m recipes.download recipe=sft"),
+        ("dpo", "train.beta=-1", "above 0"),
+        ("dpo", "train.f_divergence_type=forward", "Did you mean forward_kl?"),
         ("dpo", "adapter.bias=all", "DPO's reference shares"),
     ],
 )
@@ -96,3 +108,9 @@ def test_a_models_own_code_runs_only_when_trusted(small_run, tmp_path, monkeypat
     assert not (tmp_path / "ran").exists()
     assert train_here("sft", *overrides, "model.trust_remote_code=true").summary["status"] == "finished"
     assert (tmp_path / "ran").exists()
+
+
+def test_a_mistyped_run_is_not_taken_for_a_hub_id(small_run):
+    folder = train_here("sft", *small_run["sft"]).folder
+    with pytest.raises(UserError, match=f"Did you mean {folder}"):
+        train_here("dpo", *small_run["dpo"], f"model.name={str(folder)[:-1]}")

@@ -9,7 +9,7 @@ from filelock import FileLock
 from transformers import TrainerCallback
 
 from recipes import Plugin, RunError, UserError
-from tests.support.runs import Result, assert_same_training, train_here
+from tests.support.runs import Result, assert_same_training, plugin, train_here
 
 
 class CrashOnRequest(Plugin):
@@ -147,3 +147,9 @@ def test_the_best_model_is_kept_and_scored(small_run):
     curve = [step["eval_loss"] for step in result.metrics[1:] if "eval_loss" in step]
     assert curve[0] > curve[1] > curve[2]
     assert result.summary["eval_after"]["loss"] == pytest.approx(curve[0])
+
+
+def test_a_run_that_failed_before_its_first_step_gives_way_to_the_corrected_one(small_run):
+    with pytest.raises(RunError):
+        train_here("sft", *small_run["sft"], "output_dir=run", *plugin("Trouble", deed="raise", rank=0, step=0))
+    assert train_here("sft", *small_run["sft"], "output_dir=run").summary["status"] == "finished"

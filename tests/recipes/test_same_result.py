@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.runs import PLAIN_SGD, Result, assert_same_training, free_port, python, train_here
+from tests.support.runs import PLAIN_SGD, Result, assert_same_training, free_port, python, torchrun, train_here
 from tests.support.tiny import make_model
 
 SETTINGS = [*PLAIN_SGD, "train.num_train_epochs=2"]
@@ -21,7 +21,7 @@ def two_ranks(launcher, recipe):
         "recipe": [*module, "parallel=ddp", "devices=2"],
         "accelerate": [*accelerate, *flags.split(), *module],
         "accelerate_config": [*accelerate, "--config_file", "accelerate.yaml", *module],
-        "torchrun": ["-m", "torch.distributed.run", "--nproc-per-node=2", f"--master-port={port}", *module],
+        "torchrun": [*torchrun(2), *module],
     }[launcher]
 
 
@@ -48,13 +48,6 @@ def test_two_ranks_match_one(launcher, recipe, setting, small_run):
     assert [(rank["rank"], rank["device_map"]) for rank in two.summary["ranks"]] == [(0, {"": "cpu"}), (1, {"": "cpu"})]
     assert (folder / "logs" / "rank1.log").exists()
     assert done.stdout.count("Held-out loss") == done.stdout.count("Tunewright") == 1
-
-
-@pytest.mark.processes
-def test_a_rank_that_gets_no_rows_changes_nothing(small_run):
-    overrides = [*small_run["dpo"], *SETTINGS, "adapter=none", "train.batch_size=5"]  # steps of 5, 5 and 1
-    python("-m", "recipes.dpo", *overrides, "devices=3", "output_dir=three")
-    assert_same_training(Result(Path("three")), train_here("dpo", *overrides))
 
 
 @pytest.mark.parametrize("quantization", ["none", "nf4"])

@@ -54,8 +54,24 @@ def train_here(recipe, *overrides, plugins=()):
     return Result(Path(execute(chosen, compose(recipe, overrides), plugins=plugins)["output_dir"]))
 
 
+def with_tests(env=None):
+    """An environment in which a new process can import the plugins in tests.support."""
+    return {**os.environ, "PYTHONPATH": os.pathsep.join([str(Path(__file__).parents[2]), *sys.path]), **(env or {})}
+
+
+def plugin(name, **options):
+    return [
+        f"+plugins.{name}._target_=tests.support.probes.{name}",
+        *(f"+plugins.{name}.{key}={value}" for key, value in options.items()),
+    ]
+
+
+def torchrun(ranks, *flags):
+    return ["-m", "torch.distributed.run", f"--nproc-per-node={ranks}", f"--master-port={free_port()}", *flags]
+
+
 def python(*arguments, code=0, env=None):
-    environment = {**os.environ, **(env or {})}
+    environment = with_tests(env)
     done = subprocess.run(
         [sys.executable, *map(str, arguments)], capture_output=True, text=True, timeout=400, env=environment
     )

@@ -1,3 +1,6 @@
+import json
+import math
+
 import pytest
 
 from recipes.core.compose import compose
@@ -15,6 +18,7 @@ def reading(row, *overrides, pairs=False):
 
 
 ASKED, GOOD, BAD = turns("user", "Q"), turns("assistant", "A"), turns("assistant", "B")
+ANSWERED_ONCE = [*ASKED, BAD[0] | {"weight": 0}, *ASKED]
 WITH_CONTEXT = turns("user", "Q\n\nC", "assistant", "A")
 
 
@@ -33,6 +37,14 @@ WITH_CONTEXT = turns("user", "Q\n\nC", "assistant", "A")
         ("question_answer", {"question": "Q", "answer": 42}, turns("user", "Q", "assistant", "42")),
         ("prompt_completion", {"input": "Q", "output": "A"}, ASKED + GOOD),
         ("prompt_completion", {"prompt": ASKED, "completion": GOOD}, ASKED + GOOD),
+        ("prompt_completion", {"prompt": json.dumps(ASKED), "completion": json.dumps(GOOD)}, ASKED + GOOD),
+        (
+            "prompt_completion",
+            {"prompt": "Q", "input": math.nan, "completion": "[1]"},
+            ASKED + turns("assistant", "[1]"),
+        ),
+        ("prompt_completion", {"prompt": ASKED + BAD + ASKED, "completion": GOOD}, ANSWERED_ONCE + GOOD),
+        ("messages", {"messages": ASKED + BAD + ASKED, "completion": "A"}, ANSWERED_ONCE + GOOD),
         ("messages", {"prompt": "Q", "messages": ASKED + GOOD}, ASKED + GOOD),
         ("messages", {"messages": turns("user", [{"type": "text", "text": "Q"}]) + GOOD}, ASKED + GOOD),
         ("sharegpt", {"conversations": [{"from": "human", "value": "Q"}, {"from": "gpt", "value": "A"}]}, ASKED + GOOD),

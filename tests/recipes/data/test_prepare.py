@@ -19,7 +19,11 @@ def prepare(tiny_model):
 
 def test_every_row_is_accounted_for(prepare):
     odd = [("a", " "), ("a", None), ("", "b"), (words(0, 99), "b"), ("a", words(0, 99))]
-    data = prepare([*EXAMPLES, *({"prompt": a, "completion": b, "id": 1} for a, b in odd)], "dataset.max_length=64")
+    data = prepare(
+        [*EXAMPLES, *({"prompt": a, "completion": b, "id": 1} for a, b in odd)],
+        "dataset.max_length=64",
+        "dataset.system_prompt=sun",
+    )
 
     dropped = {"empty reply": 2, "empty prompt": 1, "the prompt fills max_length": 1}
     assert data.audit == DataAudit("prompt_completion", rows_read=21, rows_kept=17, dropped=dropped, truncated=1)
@@ -61,3 +65,7 @@ def test_a_model_without_a_template_gets_one_that_stops_on_its_eos(prepare, tmp_
 def test_the_bundled_sample_is_kept_whole(prepare, pairs, rows):
     audit = prepare(None, pairs=pairs).audit
     assert (audit.rows_read, audit.rows_kept, audit.truncated) == (rows, rows, 0)
+
+
+def test_an_unused_column_that_looks_meaningful_is_a_warning(prepare):
+    assert "the column question is not used" in prepare([row | {"question": "Q"} for row in EXAMPLES]).warnings[0]

@@ -7,6 +7,7 @@ from datasets import Dataset
 
 from recipes import UserError
 from recipes.core.compose import compose
+from recipes.data.hub_rows import hub_rows
 from recipes.data.readers import read, read_table
 from tests.support.tiny import write_rows
 
@@ -75,3 +76,22 @@ def test_a_missing_file_is_answered_with_the_closest_name():
     write_rows(Path("data/train.jsonl"), ROWS)
     with pytest.raises(UserError, match=r"Did you mean data/train\.jsonl"):
         rows_of("data/train.json")
+
+
+def test_a_folders_test_rows_are_not_trained_on():
+    write_rows(Path("data/train.jsonl"), ROWS[:1])
+    write_rows(Path("data/test-0.jsonl"), ROWS[1:])
+    Path("data/LICENSE.txt").write_text("Free")
+    assert rows_of("data") == ROWS[:1]
+    assert [row.values for row in read("dataset.eval_path", "data", compose("sft").dataset)] == ROWS[1:]
+
+
+@pytest.mark.parametrize(("max_rows", "count"), [("null", 2), ("1", 1)], ids=["whole", "streamed"])
+def test_a_hub_dataset_is_fetched_once(max_rows, count, tmp_path, monkeypatch):
+    monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", tmp_path / "cache")
+    config = compose("sft", [f"dataset.max_rows={max_rows}"]).dataset
+    source = write_rows(Path("owner/name/train.jsonl"), ROWS)  # `datasets` takes a folder for a repository
+
+    assert list(hub_rows("owner/name", config, held_out=False)) == ROWS[:count]
+    source.unlink()
+    assert list(hub_rows("owner/name", config, held_out=False)) == ROWS[:count]

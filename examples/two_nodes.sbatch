@@ -1,0 +1,19 @@
+#!/bin/bash
+# Full fine-tuning, sharded over two nodes of four GPUs.
+#
+# If the compute nodes have no network, first run this on the login node:
+#     python -m recipes.download model=llama3_1_8b dataset=dolly
+# Then, from the folder that has .venv:
+#     sbatch examples/two_nodes.sbatch
+#
+#SBATCH --job-name=tunewright
+#SBATCH --nodes=2
+#SBATCH --ntasks-per-node=4
+#SBATCH --gpus-per-node=4
+#SBATCH --cpus-per-task=8
+#SBATCH --time=04:00:00
+
+. .venv/bin/activate
+
+# One task per GPU. The ranks take their numbers, and the address and port at which they meet, from SLURM.
+srun --kill-on-bad-exit python -m recipes.sft model=llama3_1_8b dataset=dolly adapter=none parallel=fsdp

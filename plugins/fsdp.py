@@ -1,0 +1,78 @@
+"""`parallel=fsdp`: every rank keeps a slice of each weight, gradient and optimizer state, through torch's FSDP2.
+
+Each rank maps the model's files into memory, which copies nothing and is shared between ranks. Then one layer at a
+time goes to the device, is cast and quantized there, and is cut down to the rank's slice. Sharding here rather than
+through accelerate, which would silently run DDP on a CPU, gives CPU ranks the very code that GPUs run.
+"""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+from plugins.layers import repeated_layers
+from plugins.precision import compute_dtype
+from recipes.core.plugin import Plugin
+from recipes.core.run import Run
+
+if TYPE_CHECKING:
+    from torch import Tensor, nn
+    from transformers import Trainer
+
+
+class FsdpPlugin(Plugin):
+    def adapt_model(self, model: nn.Module, run: Run) -> nn.Module:
+        if run.plan.parallel.value == "fsdp":
+            model.hf_device_map = {"": "cpu"}  # or the trainer would move the whole model to the device
+        return model
+
+    def attach(self, trainer: Trainer, run: Run) -> None:
+        if run.plan.parallel.value != "fsdp":
+            return
+        import torch
+        from torch.distributed.device_mesh import init_device_mesh
+        from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, fully_shard
+
+        model, device, dtype = trainer.model, trainer.args.device, compute_dtype(run)
+        options = {"mesh": init_device_mesh(device.type, (trainer.args.world_size,)), "reshard_after_forward": True}
+        if run.plan.offload:
+            options["offload_policy"] = CPUOffloadPolicy(pin_memory=device.type == "cuda")
+        if not run.config.adapter.enabled:  # weights are kept in fp32, but need not travel in it
+            options["mp_policy"] = MixedPrecisionPolicy(dtype, torch.float32, cast_forward_inputs=False)
+
+        vars(model).pop("hf_device_map", None)
+        stored = model.get_input_embeddings().weight.dtype
+        for module in [*repeated_layers(model).values(), model]:
+            _bring_to_device(module, device, stored, dtype)
+            fully_shard(module, **options)
+        # This adds autocast, and keeps the trainer from wrapping the model in DDP.
+        trainer.accelerator.prepare_model(model, device_placement=False, evaluation_mode=True)
+        trainer.shards = FsdpShards()
+
+
+class FsdpShards:
+    def gather(self, parameter: nn.Parameter) -> Tensor:
+        return parameter.detach().to(parameter.device_mesh.device_type).full_tensor()
+
+    def assign(self, parameter: nn.Parameter, whole: Tensor) -> None:
+        from torch.distributed.tensor import distribute_tensor
+
+        mine = distribute_tensor(whole, parameter.device_mesh, parameter.placements, src_data_rank=None)
+        parameter.detach().to_local().copy_(mine.to_local())
+
+
+def _bring_to_device(module: nn.Module, device: Any, stored: Any, dtype: Any) -> None:
+    """Whatever of the module is not sharded yet."""
+    import torch
+    from torch.distributed.tensor import DTensor
+
+    for parameter in module.parameters():
+        if isinstance(parameter, DTensor):
+            continue
+        is_4bit = hasattr(parameter, "bnb_quantized")
+        wanted = torch.float32 if parameter.requires_grad else dtype if parameter.dtype == stored else parameter.dtype
+        parameter.data = parameter.data.to(device, wanted, copy=not is_4bit, memory_format=torch.contiguous_format)
+        if is_4bit:
+            parameter.to(device)  # the first move quantizes it in place
+    for owner in module.modules():
+        for name, buffer in owner.named_buffers(recurse=False):
+            setattr(owner, name, buffer.to(device))

@@ -1,0 +1,66 @@
+"""`parallel=zero2` shards gradients and optimizer state, and `zero3` the weights too, through DeepSpeed."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+from recipes.core.plugin import Plugin
+from recipes.core.run import Run
+
+if TYPE_CHECKING:
+    from torch import Tensor, nn
+    from transformers import Trainer
+
+_STAGES = {"zero2": 2, "zero3": 3}
+
+
+class ZeroPlugin(Plugin):
+    def trainer_arguments(self, run: Run) -> dict[str, Any]:
+        stage = _STAGES.get(run.plan.parallel.value)
+        if stage is None:
+            return {}
+        import deepspeed
+
+        # On a CPU, DeepSpeed would first compile an all-reduce that only its inference uses.
+        deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+        # ZeRO-3 shards while the model loads, so DeepSpeed must have adopted the process group by then.
+        deepspeed.init_distributed("nccl" if run.plan.placement.gpus else "gloo", auto_mpi_discovery=False)
+        return {"deepspeed": deepspeed_config(stage, run)}
+
+    def attach(self, trainer: Trainer, run: Run) -> None:
+        if run.plan.parallel.value in _STAGES:
+            trainer.shards = ZeroShards()
+
+
+def deepspeed_config(stage: int, run: Run) -> dict[str, Any]:
+    """transformers fills in each "auto" from the trainer's arguments and the model's width."""
+    zero: dict[str, Any] = {"stage": stage, "reduce_bucket_size": "auto"}
+    if stage == 3:
+        zero |= {"stage3_prefetch_bucket_size": "auto", "stage3_param_persistence_threshold": "auto"}
+    if run.plan.offload:
+        to_host = {"device": "cpu", "pin_memory": bool(run.plan.placement.gpus)}
+        zero |= {"offload_optimizer": to_host} | ({"offload_param": to_host} if stage == 3 else {})
+    return {
+        "zero_optimization": zero,
+        "zero_force_ds_cpu_optimizer": False,  # the run's own optimizer, so that offloading changes no result
+        "bf16": {"enabled": "auto"},
+        "fp16": {"enabled": "auto", "initial_scale_power": 16},
+        "data_types": {"grad_accum_dtype": "fp32"},
+        "checkpoint": {"use_node_local_storage": not run.folder_is_shared},
+        **dict.fromkeys(("gradient_clipping", "gradient_accumulation_steps", "train_micro_batch_size_per_gpu"), "auto"),
+    }
+
+
+class ZeroShards:
+    def gather(self, parameter: nn.Parameter) -> Tensor:
+        import deepspeed
+
+        if parameter.requires_grad:  # in 16 bits, the model holds only a rounded copy of the optimizer's weights
+            return deepspeed.utils.safe_get_full_fp32_param(parameter)
+        with deepspeed.zero.GatheredParameters([parameter]):
+            return parameter.detach().clone()
+
+    def assign(self, parameter: nn.Parameter, whole: Tensor) -> None:
+        import deepspeed
+
+        deepspeed.utils.safe_set_full_fp32_param(parameter, whole.to(parameter.device))

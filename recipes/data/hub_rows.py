@@ -1,0 +1,68 @@
+"""The rows of a hub dataset. Once fetched, they are read from this machine without asking the hub again."""
+
+from __future__ import annotations
+
+import itertools
+import json
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from recipes.core.config import DatasetConfig
+from recipes.core.errors import UserError, did_you_mean
+from recipes.core.folder import write_whole
+from recipes.core.hub import cache_only, explaining_hub_errors, hub_is_reachable
+from recipes.core.identity import digest_of, folder_name
+
+HELD_OUT_SPLITS = ("val", "dev", "test", "eval")
+
+
+def hub_rows(repo: str, config: DatasetConfig, *, held_out: bool) -> Iterator[dict[str, Any]]:
+    from datasets import Dataset
+
+    for file in cached_files(repo, config, held_out=held_out):
+        yield from Dataset.from_file(file)
+
+
+def cached_files(repo: str, config: DatasetConfig, *, held_out: bool, refresh: bool = False) -> list[str]:
+    """The Arrow files that hold the rows, fetched if need be."""
+    import datasets
+
+    wanted = [repo, config.subset, config.data_dir, config.split, config.max_rows, held_out]
+    entry = Path(datasets.config.HF_DATASETS_CACHE, "tunewright", folder_name(repo, digest=digest_of(wanted)))
+    index = entry / "files.json"
+    files = json.loads(index.read_text(encoding="utf-8")) if index.is_file() and not refresh else []
+    if files and all(Path(file).is_file() for file in files):
+        return files
+
+    rows = _load(repo, config, held_out)
+    entry.mkdir(parents=True, exist_ok=True)
+    if config.max_rows is not None:  # streamed, so `datasets` has kept nothing
+        copy = entry / f"rows-{os.getpid()}"
+        rows.save_to_disk(copy)
+        rows = datasets.load_from_disk(copy)
+    files = [file["filename"] for file in rows.cache_files]
+    write_whole(index, json.dumps(files))
+    return files
+
+
+def _load(repo: str, config: DatasetConfig, held_out: bool) -> Any:
+    import datasets
+
+    streaming = config.max_rows is not None  # so that a huge set is not downloaded for its first rows
+    try:
+        with explaining_hub_errors("dataset", repo), cache_only(not hub_is_reachable()):
+            splits = datasets.load_dataset(repo, config.subset, data_dir=config.data_dir, streaming=streaming)
+            tests = [name for name in splits if name.startswith(HELD_OUT_SPLITS)]
+            split = tests[0] if held_out and tests else config.split
+            if split not in splits:
+                hint = did_you_mean(split, splits)
+                raise UserError(f"{repo} has no split {split}.{hint} Set dataset.split to one of {', '.join(splits)}.")
+            rows = splits[split]
+            return datasets.Dataset.from_list(list(itertools.islice(rows, config.max_rows))) if streaming else rows
+    except (ValueError, FileNotFoundError, RuntimeError) as error:
+        raise UserError(
+            f"the dataset {repo} cannot be loaded: {' '.join(str(error).split())}\n"
+            "Check dataset.path, dataset.subset and dataset.data_dir."
+        ) from error

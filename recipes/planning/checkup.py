@@ -1,0 +1,147 @@
+"""The checks of `recipes.doctor`. Each tries the real thing, and gives its fix when it fails."""
+
+from __future__ import annotations
+
+import functools
+import os
+import platform
+import shutil
+import tempfile
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from importlib import metadata
+from pathlib import Path
+from typing import Literal
+
+from packaging.requirements import Requirement
+
+from recipes.core.config import Config
+from recipes.core.errors import RunError, TunewrightError, first_line
+from recipes.core.group import GroupRules
+from recipes.core.hub import hub_is_reachable
+from recipes.core.run import Placement
+from recipes.core.spawn import spawn_ranks
+from recipes.planning.machine import Machine, inspect_machine, torch_problem
+from recipes.planning.placement import place
+
+_GIB = 2**30
+_ENOUGH_DISK_GIB = 20
+_SHOWN = ("torch", "transformers", "trl", "peft", "accelerate", "bitsandbytes", "datasets", "deepspeed")
+
+
+@dataclass(frozen=True)
+class Finding:
+    name: str
+    status: Literal["ok", "warning", "failed"]
+    detail: str
+    fix: str | None = None
+
+
+def check_machine(config: Config) -> Iterator[Finding]:
+    machine = inspect_machine()
+    placement = place(config, None, machine, None)
+    yield _versions()
+    yield from _gpus(machine)
+    rules = GroupRules.of(config, placement)
+    one = replace(placement, world_size=1, gpus=placement.gpus[:1])
+    fix = "Install a bitsandbytes that suits torch's CUDA version; `python -m bitsandbytes` tells more."
+    yield _in_ranks("bitsandbytes", functools.partial(_nf4_matmul, one.kind), replace(rules, placement=one), fix)
+    if placement.kind != "cuda" and placement.world_size == 1:
+        rules = replace(rules, placement=Placement("cpu", 2, "CPU", placement.reason))
+    yield _in_ranks("all-reduce", _nothing, rules, "Use parallel=single until the ranks can talk.", as_group=True)
+    yield _disk("disk for runs", Path(config.output_dir or "."), "Free some space, or name another output_dir=.")
+    yield _disk("disk for models", _hub_cache(), "Free some space, or set HF_HOME to a larger disk.")
+    yield _hub()
+
+
+def _versions() -> Finding:
+    installed = {package.name.lower().replace("_", "-"): package.version for package in metadata.distributions()}
+    needs = map(Requirement, metadata.requires("tunewright") or () if "tunewright" in installed else ())
+    wrong = [
+        str(need)
+        for need in needs
+        if not need.marker and not need.specifier.contains(installed.get(need.name.replace("_", "-"), "0"), True)
+    ]
+    shown = [
+        f"Python {platform.python_version()}",
+        *(f"{name} {installed[name]}" for name in _SHOWN if name in installed),
+    ]
+    fix = "Run: pip install " + " ".join(f"'{need}'" for need in wrong) if wrong else None
+    return Finding("versions", "failed" if wrong else "ok", ", ".join(shown), fix)
+
+
+def _gpus(machine: Machine) -> Iterator[Finding]:
+    if machine.has_apple_gpu:
+        yield Finding("GPUs", "ok", "Apple silicon")
+    elif not machine.gpus:
+        yield Finding(
+            "GPUs", "warning", machine.why_no_gpu, "Runs use the CPU. If there is a GPU, see what `nvidia-smi` says."
+        )
+    else:
+        problem = torch_problem(machine)
+        yield Finding("driver", "failed" if problem else "ok", f"NVIDIA {machine.driver}", problem)
+    for number, gpu in enumerate(machine.gpus):
+        detail = f"{gpu.name}, {(gpu.total_bytes - gpu.used_bytes) / _GIB:.1f} of {gpu.total_bytes / _GIB:.1f} GiB free"
+        fix = "Other work is filling it, so devices=auto skips it. `nvidia-smi` shows whose." if gpu.is_busy else None
+        yield Finding(f"GPU {number}", "warning" if fix else "ok", detail, fix)
+
+
+def _in_ranks(name: str, work: Callable[[], None], rules: GroupRules, fix: str, *, as_group: bool = False) -> Finding:
+    """In new processes, as in a run, so that a crash or a hang is a finding too."""
+    logs = Path(tempfile.mkdtemp(prefix="tunewright-doctor-"))
+    try:
+        spawn_ranks(work, rules, logs, as_group=as_group)
+    except TunewrightError as error:
+        return Finding(name, "failed", str(error), fix)
+    shutil.rmtree(logs)
+    who = f"{rules.placement.world_size} ranks" if as_group else "an NF4 matmul and its gradient"
+    return Finding(name, "ok", f"{who} on {rules.placement.label}")
+
+
+def _nothing() -> None:
+    """Joining the group is the all-reduce."""
+
+
+def _nf4_matmul(device: str) -> None:
+    try:
+        import torch
+        from bitsandbytes import matmul_4bit
+        from bitsandbytes.functional import quantize_4bit
+
+        weight, inputs = torch.randn(64, 64, device=device), torch.randn(8, 64, device=device, requires_grad=True)
+        packed, state = quantize_4bit(weight, quant_type="nf4")
+        result, exact = matmul_4bit(inputs, packed, quant_state=state), inputs @ weight.T
+        result.sum().backward()
+        error = ((result - exact).norm() / exact.norm()).item()
+    except Exception as failure:
+        raise RunError(f"{type(failure).__name__}: {first_line(failure)}") from failure
+    if not error < 0.2:  # four bits are good for about 0.1
+        raise RunError(f"an NF4 matmul came out {error:.0%} wrong")
+
+
+def _hub_cache() -> Path:
+    from huggingface_hub import constants
+
+    return Path(constants.HF_HUB_CACHE)
+
+
+def _disk(name: str, folder: Path, fix: str) -> Finding:
+    existing = next(path for path in (folder.resolve(), *folder.resolve().parents) if path.exists())
+    if not existing.is_dir() or not os.access(existing, os.W_OK):
+        return Finding(name, "failed", f"{existing} is not a folder that can be written to", fix)
+    free = shutil.disk_usage(existing).free / _GIB
+    status: Literal["ok", "warning", "failed"] = (
+        "ok" if free >= _ENOUGH_DISK_GIB else "warning" if free >= 1 else "failed"
+    )
+    return Finding(name, status, f"{free:,.0f} GiB free in {existing}", None if status == "ok" else fix)
+
+
+def _hub() -> Finding:
+    from huggingface_hub import get_token
+
+    if not hub_is_reachable():
+        fix = "Only cached models and local files will work. Fill the cache with `python -m recipes.download`."
+        return Finding("hub", "warning", "cannot be reached", fix)
+    return Finding(
+        "hub", "ok", "answers; " + ("a token is set" if get_token() else "gated models need `hf auth login`")
+    )

@@ -1,0 +1,77 @@
+"""What comes before a run has a folder: the checks, the plan and the data."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from recipes.core import folder
+from recipes.core.base_model import check_model_name, resolve_model
+from recipes.core.config import Config
+from recipes.core.earlier_run import Start, find_start
+from recipes.core.errors import Problems, UserError
+from recipes.core.hub import naming_download
+from recipes.core.identity import RUNS, describe, folder_name
+from recipes.core.launcher import Launcher
+from recipes.core.plugin import Plugin
+from recipes.core.plugin_set import load_plugins, missing_plugins, problems_found_by
+from recipes.core.run import Plan, Recipe, Run
+from recipes.core.sweep import SweepJob
+from recipes.core.trl_settings import check_trl_settings
+from recipes.data.prepare import check_data, prepare_data
+from recipes.planning.machine import inspect_machine, torch_problem
+from recipes.planning.plan import make_plan
+
+
+def check(
+    recipe: Recipe, config: Config, instances: Sequence[Plugin], launcher: Launcher | None, *, has_table: bool
+) -> tuple[Start, dict[str, Plugin], Plan]:
+    """Everything that can be known at once, without torch or the network. All problems are raised together."""
+    problems = Problems()
+    start, plugins = Start(config, config.model), {}
+    with problems.collecting():
+        start = find_start(config)
+        check_model_name(start.base.name)
+    with problems.collecting():
+        check_data(start.config, has_table=has_table)
+    with problems.collecting():
+        plugins = load_plugins(start.config, instances)
+    with problems.collecting():
+        machine = inspect_machine()
+        plan = make_plan(start.config, machine, launcher)
+        problems.add(missing_plugins(start.config, plan, plugins) if plugins else ())
+        if plan.placement.gpus and (problem := torch_problem(machine)):
+            problems.add([problem])
+    problems.add(recipe.check(start.config))
+    for plugin in plugins.values():
+        with problems.collecting():
+            problems.add(problems_found_by(plugin, start.config))
+    problems.raise_if_any()
+    return start, plugins, plan
+
+
+def prepare(
+    recipe: Recipe, start: Start, plugins: Mapping[str, Plugin], plan: Plan, table: Any, job: SweepJob | None
+) -> tuple[Run, dict[str, Any]]:
+    """The run, and its record for config.yaml. No weights are downloaded yet."""
+    config, problems = start.config, Problems()
+    with problems.collecting():
+        check_trl_settings(recipe.config_class, config, plan.placement.kind)
+    with problems.collecting(), naming_download(config):
+        model = resolve_model(start.base, start.adapter)
+        data = prepare_data(config, model, plugins, pairs=recipe.takes_pairs, table=table)
+        if data.held_out is None and config.trainer_settings.get("eval_strategy", "no") != "no":
+            raise UserError("train.eval_strategy needs held-out rows. Set dataset.eval_fraction or dataset.eval_path.")
+    problems.raise_if_any()
+
+    record = describe(config, plan, model, data, plugins)
+    fingerprint = record["run"]["fingerprint"]
+    default = RUNS / folder_name(recipe.name, _short_name(model.name), data.name, digest=fingerprint)
+    wanted = job.folder(fingerprint) if job else Path(config.output_dir or default)
+    return Run(recipe, config, plan, model, data, plugins, wanted), record
+
+
+def _short_name(model: str) -> str:
+    path = Path(model)
+    return path.parent.name if path.name == folder.MODEL else path.name

@@ -1,0 +1,64 @@
+"""How the trainer writes and reads weights and checkpoints, in every layout."""
+
+from __future__ import annotations
+
+import shutil
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import Trainer
+
+from recipes.core.hub import cache_only
+from recipes.core.shards import Shards
+from recipes.training import sharded
+
+_OPTIMIZER, _SCHEDULER = "optimizer.pt", "scheduler.pt"
+
+
+class SavingTrainer(Trainer):
+    """Under FSDP, checkpoints have the files that they have on one device. DeepSpeed adds and reads its own."""
+
+    shards: Shards | None = None
+
+    def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
+        folder = Path(output_dir or self.args.output_dir)
+        weights = self.shards and sharded.whole_weights(self.model, self.shards, keep=self.args.should_save)
+        if self.args.should_save:
+            with cache_only():  # PEFT would ask the hub about the base model at every save
+                self._save(str(folder), weights)
+            (folder / "training_args.bin").unlink(missing_ok=True)  # a pickle; config.yaml has the settings
+            shutil.rmtree(folder / "ref", ignore_errors=True)  # DPO's frozen copy of the adapter that it began with
+        if self.args.push_to_hub and not _internal_call:
+            self.push_to_hub(revision=self.args.hub_revision)
+
+    def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
+        if not (shards := self._own_shards):
+            return super()._load_from_checkpoint(resume_from_checkpoint, model)
+        return sharded.load_weights(self.model, shards, Path(resume_from_checkpoint))
+
+    def _load_best_model(self) -> None:
+        if not (shards := self._own_shards):
+            return super()._load_best_model()
+        return sharded.load_weights(self.model, shards, Path(self.state.best_model_checkpoint))
+
+    def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
+        if not (shards := self._own_shards):
+            super()._save_optimizer_and_scheduler(output_dir)
+            return
+        state = sharded.whole_optimizer_state(self.optimizer, shards, keep=self.args.should_save)
+        if self.args.should_save:
+            torch.save(state, Path(output_dir, _OPTIMIZER))
+            torch.save(self.lr_scheduler.state_dict(), Path(output_dir, _SCHEDULER))
+
+    def _load_optimizer_and_scheduler(self, checkpoint: str) -> None:
+        if not (shards := self._own_shards):
+            super()._load_optimizer_and_scheduler(checkpoint)
+            return
+        sharded.load_optimizer_state(self.optimizer, shards, Path(checkpoint, _OPTIMIZER))
+        self.lr_scheduler.load_state_dict(torch.load(Path(checkpoint, _SCHEDULER), weights_only=True))
+
+    @property
+    def _own_shards(self) -> Shards | None:
+        """The shards, unless DeepSpeed sees to their checkpoints."""
+        return None if self.is_deepspeed_enabled else self.shards

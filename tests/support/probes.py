@@ -1,0 +1,95 @@
+"""Plugins that look into a rank, or make trouble in it."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+from recipes import Plugin
+
+
+def on(trainer, **hooks):
+    from transformers import TrainerCallback
+
+    methods = {name: lambda self, args, state, control, hook=hook, **_: hook(state) for name, hook in hooks.items()}
+    trainer.add_callback(type("Probe", (TrainerCallback,), methods)())
+
+
+class CountShards(Plugin):
+    """Notes how many numbers of the weights and of the optimizer's state this rank really holds."""
+
+    def attach(self, trainer, run):
+        def held(tensor):
+            return (tensor.to_local() if hasattr(tensor, "to_local") else getattr(tensor, "ds_tensor", tensor)).numel()
+
+        def count(state):
+            optimizer = trainer.optimizer
+            while hasattr(optimizer, "optimizer"):
+                optimizer = optimizer.optimizer
+            counts = {
+                "weights": sum(map(held, trainer.model.parameters())),
+                "optimizer": sum(held(entry["exp_avg"]) for entry in optimizer.state.values()),
+            }
+            (run.folder / f"held{trainer.args.process_index}.json").write_text(json.dumps(counts))
+
+        on(trainer, on_train_end=count)
+
+
+class OwnMetrics(Plugin):
+    """Token accuracy twice over, by the two ways in which users write metrics, and a callback."""
+
+    def attach(self, trainer, run):
+        def compute_metrics(prediction):
+            guesses, labels = prediction.predictions[:, :-1], prediction.label_ids[:, 1:]
+            return {"rows": len(labels), "hits": (guesses == labels)[labels != -100].mean()}
+
+        trainer.row_metrics["nll"] = lambda logits, labels: -logits.log_softmax(-1).gather(1, labels[:, None])
+        trainer.preprocess_logits_for_metrics = lambda logits, labels: logits.argmax(-1)
+        trainer.compute_metrics = compute_metrics
+        on(
+            trainer,
+            on_epoch_end=lambda state: (run.folder / f"epoch{state.epoch:g}-{trainer.args.process_index}").touch(),
+        )
+
+
+class Trouble(Plugin):
+    """Does a deed on one rank (or on all, for -1) before one step, unless a file named `calm` exists."""
+
+    def __init__(self, deed, rank=1, step=1):
+        self.deed, self.rank, self.step = deed, rank, step
+
+    def attach(self, trainer, run):
+        def act(state):
+            if (
+                state.global_step == self.step
+                and self.rank in (-1, trainer.args.process_index)
+                and not Path("calm").exists()
+            ):
+                getattr(self, f"_{self.deed}")()
+
+        on(trainer, on_step_begin=act)
+
+    def _raise(self):
+        raise ZeroDivisionError("on purpose")
+
+    def _die(self):
+        os.kill(os.getpid(), signal.SIGKILL)
+
+    def _freeze(self):
+        os.kill(os.getpid(), signal.SIGSTOP)
+
+    def _sleep(self):
+        time.sleep(600)
+
+    def _toil(self):
+        """Long waits on one line that are not stalls: for a download, then for a compiler."""
+        writer = "import time\nfor _ in range(40):\n    open('part', 'wb').write(bytes(1 << 20)); time.sleep(0.2)"
+        import threading
+
+        thread = threading.Thread(target=exec, args=(writer,))
+        thread.start()
+        thread.join()
+        subprocess.run([sys.executable, "-c", "import time\nwhile time.process_time() < 8: pass"], check=True)
