@@ -13,7 +13,7 @@ from recipes.core.run import Run
 from recipes.core.trl_settings import explaining_refusals
 
 if TYPE_CHECKING:
-    from torch import nn
+    from torch import Tensor, nn
 
 
 class AdapterPlugin(Plugin):
@@ -56,10 +56,15 @@ def _unrounded_start() -> Iterator[None]:
     """PEFT rounds a new adapter to the base weights' type, so its start would depend on how those were loaded."""
     from torch.nn.modules.module import register_module_parameter_registration_hook
 
-    made = []
-    with register_module_parameter_registration_hook(lambda module, name, new: made.append((new, new.data))):
+    first_values: dict[tuple[nn.Module, str], Tensor] = {}
+
+    def note(module: nn.Module, name: str, parameter: nn.Parameter) -> None:
+        first_values.setdefault((module, name), parameter.data)  # it is filled in place, and replaced when rounded
+
+    with register_module_parameter_registration_hook(note):
         yield
-    for parameter, first in made:
+    for (module, name), first in first_values.items():
+        parameter = getattr(module, name)
         if parameter.requires_grad and (first.dtype, first.shape) == (parameter.dtype, parameter.shape):
             parameter.data = first.to(parameter.device)
 

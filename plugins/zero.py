@@ -30,6 +30,17 @@ class ZeroPlugin(Plugin):
     def attach(self, trainer: Trainer, run: Run) -> None:
         if run.plan.parallel.value in _STAGES:
             trainer.shards = ZeroShards()
+        if run.plan.parallel.value == "zero3":
+            trainer.when_ready.insert(0, lambda: _gather_head_with_model(trainer.model))
+
+
+def _gather_head_with_model(model: nn.Module) -> None:
+    """TRL's fused head gathers the head's weights by hand, which fails while ZeRO-3 is prefetching them."""
+    import deepspeed
+
+    owner = model.get_base_model() if hasattr(model, "get_base_model") else model
+    for parameter in model.get_output_embeddings().parameters():
+        deepspeed.zero.register_external_parameter(owner, parameter)
 
 
 def deepspeed_config(stage: int, run: Run) -> dict[str, Any]:

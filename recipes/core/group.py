@@ -6,6 +6,7 @@ import atexit
 import gc
 import itertools
 import os
+import socket
 import threading
 import time
 from collections import Counter
@@ -60,7 +61,8 @@ def joined(
         return
 
     store = _open_store(launcher, rules.join_timeout, meeting_file)
-    roster = Roster(dist.PrefixStore(f"run{next(_RUN_NUMBERS)}", store), launcher.rank, launcher.world_size)
+    # The roster has its own connection, since a back end that waits on the store blocks the one that it uses.
+    roster = Roster(dist.PrefixStore(f"run{next(_RUN_NUMBERS)}", store.clone()), launcher.rank, launcher.world_size)
     is_child = "TORCHELASTIC_RUN_ID" in os.environ or launcher.name == "accelerate launch"
     try:
         _connect(roster, store, launcher, rules)
@@ -118,28 +120,30 @@ def _open_store(launcher: Launcher, seconds: float, meeting_file: str | None) ->
     except (KeyError, ValueError):
         raise UserError("RANK is set, but not MASTER_ADDR and MASTER_PORT. Set them, or start with torchrun.") from None
     serves = launcher.rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
-    try:
-        store = _within(
-            seconds,
-            lambda: dist.TCPStore(
-                host,
-                port,
-                is_master=serves,
-                timeout=timedelta(seconds=seconds),
-                wait_for_workers=False,
-                multi_tenant=True,
-            ),
-        )
-    except (RuntimeError, TimeoutError) as error:
-        if serves:
-            raise RunError(
-                f"rank 0 cannot listen on port {port}: {first_line(error)}. Set another MASTER_PORT."
-            ) from error
+    if not serves and not _answers(host, port, seconds):  # torch would wait twice as long, printing C++ stacks
         raise RunError(
             f"rank 0 never joined: rank {launcher.rank} found nothing at {host}:{port} within {seconds:g} s.\n"
             f"Check its output, MASTER_ADDR, and that no firewall blocks that port. {_LONGER}"
+        )
+    try:
+        timeout = timedelta(seconds=seconds)
+        store = dist.TCPStore(host, port, is_master=serves, timeout=timeout, wait_for_workers=False, multi_tenant=True)
+    except RuntimeError as error:
+        raise RunError(
+            f"the ranks cannot meet at {host}:{port}: {first_line(error)}. Set another MASTER_PORT."
         ) from error
     return dist.PrefixStore(f"attempt{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
+
+
+def _answers(host: str, port: int, seconds: float) -> bool:
+    deadline = time.monotonic() + seconds
+    while (left := deadline - time.monotonic()) > 0:
+        try:
+            socket.create_connection((host, port), timeout=left).close()
+            return True
+        except OSError:
+            time.sleep(0.2)
+    return False
 
 
 def _connect(roster: Roster, store: Any, launcher: Launcher, rules: GroupRules) -> None:

@@ -58,9 +58,11 @@ class StepDPOTrainer(StepTrainer, DPOTrainer):
             self._reference_logprobs = dict(json.loads(file.read_text(encoding="utf-8")))
             return
         self.model.eval()
+        self.ref_model: Any = self.model  # or TRL would turn the adapter off, although it may be an earlier run's
         mine = self._score(self.get_train_dataloader(), self.state.max_steps)  # a short run does not meet every pair
         if self.eval_dataset is not None:
             mine |= self._score(self.get_eval_dataloader())
+        self.ref_model = None
         self._reference_logprobs = {pair: scores for rank in from_all_ranks(mine) for pair, scores in rank.items()}
         if self.args.should_save:
             write_whole(file, json.dumps(list(self._reference_logprobs.items())))

@@ -28,8 +28,10 @@ def whole_weights(model: torch.nn.Module, shards: Shards, *, keep: bool) -> dict
 
 def load_weights(model: torch.nn.Module, shards: Shards, folder: Path) -> None:
     tensors = _saved_tensors(model)
-    if isinstance(model, PeftModel):  # PEFT's files name the weights in another way
-        tensors = get_peft_model_state_dict(model, tensors, save_embedding_layers=False)
+    if isinstance(model, PeftModel):  # PEFT's files have other names, which it tells by renaming numbered stand-ins
+        numbers = {name: torch.tensor(number) for number, name in enumerate(tensors)}
+        renamed, ours = get_peft_model_state_dict(model, numbers, save_embedding_layers=False), list(tensors.values())
+        tensors = {name: ours[int(number)] for name, number in renamed.items()}
     missing = {id(tensor): name for name, tensor in tensors.items() if tensor.requires_grad}
     for file in sorted(folder.glob("*.safetensors")):
         with safe_open(file, framework="pt") as stored:

@@ -3,8 +3,6 @@
 import json
 import os
 import shlex
-import signal
-import subprocess
 import sys
 from pathlib import Path
 
@@ -134,29 +132,3 @@ def test_a_sweep_runs_each_job_as_if_alone_and_names_the_failures(small_run):
     assert "Traceback" in (failed.folder / "logs" / "rank1.log").read_text()
     assert finished.summary["world_size"] == 2
     assert_same_training(finished, train_here("sft", *overrides, "train.seed=2"))
-
-
-def test_ctrl_c_ends_every_rank_and_marks_the_run_interrupted(small_run):
-    import psutil
-
-    command = [
-        sys.executable,
-        "-m",
-        "recipes.sft",
-        *small_run["sft"],
-        "devices=2",
-        "train.max_steps=99999",
-        "output_dir=run",
-    ]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as process:
-        try:
-            next(line for line in process.stdout if line.startswith("step 1/"))
-            ranks = psutil.Process(process.pid).children()
-        finally:
-            process.send_signal(signal.SIGINT)
-        _, errors = process.communicate(timeout=60)
-
-    assert (process.returncode, len(ranks)) == (130, 2)
-    assert "Traceback" not in errors
-    assert not any(rank.is_running() for rank in ranks)
-    assert Result(Path("run")).summary["status"] == "interrupted"

@@ -1,0 +1,140 @@
+"""A rank that dies, freezes or never comes ends the run with its name, and no process is left."""
+
+import re
+import signal
+import subprocess
+import sys
+import time
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import psutil
+import pytest
+
+from recipes.core.roster import status_of
+from tests.support.runs import Result, free_port, plugin, python, torchrun, with_tests
+
+pytestmark = pytest.mark.processes
+OWN_RANKS = ["-m", "recipes.sft", "devices=2"]
+
+
+@contextmanager
+def training(command, small_run, *overrides):
+    """A run that has taken its first step, with its ranks. On leaving, all of them must be gone."""
+    arguments = [sys.executable, *command, *small_run["sft"], "train.max_steps=99999", "output_dir=run", *overrides]
+    with subprocess.Popen(
+        arguments, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, env=with_tests()
+    ) as run:
+        ranks = []
+        try:
+            assert any(line.startswith("step 1/") for line in run.stdout), run.stderr.read()
+            ranks = psutil.Process(run.pid).children(recursive=True)
+            yield run, ranks
+            deadline = time.monotonic() + 45
+            while any(status_of(rank) != psutil.STATUS_DEAD for rank in ranks):
+                assert time.monotonic() < deadline, "a rank was left running"
+                time.sleep(0.1)
+        finally:
+            for process in (run, *ranks):
+                with suppress(psutil.NoSuchProcess):
+                    process.kill()
+
+
+def launched(launcher):
+    return OWN_RANKS if launcher == "own" else [*torchrun(2), "-m", "recipes.sft"]
+
+
+def our_errors(errors):
+    return re.findall(r"^error: (.*)", errors, re.MULTILINE)
+
+
+@pytest.mark.parametrize(
+    ("launcher", "deed", "expected"),
+    [
+        ("own", "die", "rank 1 was ended by SIGKILL"),
+        ("torchrun", "die", "rank 1 died"),
+        ("torchrun", "raise", "rank 1 failed with ZeroDivisionError: on purpose"),
+    ],
+)
+def test_when_one_rank_fails_all_end_and_its_error_is_the_one_shown(launcher, deed, expected, small_run):
+    with training(launched(launcher), small_run, *plugin("Trouble", deed=deed, step=3)) as (run, _):
+        errors = run.communicate(timeout=90)[1]
+    (error,) = our_errors(errors)
+    assert error.startswith(expected)
+    assert run.returncode == 1
+    assert Result(Path("run")).summary["error"].startswith(expected)
+
+
+@pytest.mark.parametrize(
+    ("launcher", "deed", "expected"), [("own", "freeze", "Frozen: rank 1."), ("torchrun", "sleep", "Stuck: rank 1.")]
+)
+def test_a_stalled_run_ends_with_every_ranks_stack(launcher, deed, expected, small_run):
+    trouble = [*plugin("Trouble", deed=deed, step=3), "parallel.stall_timeout=5"]
+    with training(launched(launcher), small_run, *trouble) as (run, _):
+        errors = run.communicate(timeout=90)[1]
+    assert our_errors(errors) == ["the run made no progress for 5 s."]
+    assert expected in errors
+    assert all(f"Stack of rank {rank}:" in errors for rank in (0, 1))
+    assert Result(Path("run")).summary["status"] == "failed"
+
+
+def test_one_ranks_long_download_or_compilation_is_no_stall(small_run):
+    python(*OWN_RANKS, *small_run["sft"], *plugin("Trouble", deed="toil"), "parallel.stall_timeout=6", "output_dir=run")
+    assert Result(Path("run")).summary["status"] == "finished"
+
+
+def test_own_ranks_listen_on_loopback_only_and_end_with_ctrl_c(small_run):
+    with training(OWN_RANKS, small_run) as (run, ranks):
+        sockets = [socket for process in (psutil.Process(run.pid), *ranks) for socket in process.net_connections()]
+        run.send_signal(signal.SIGINT)
+        errors = run.communicate(timeout=90)[1]
+    assert {socket.laddr.ip for socket in sockets if socket.status == psutil.CONN_LISTEN} == {"127.0.0.1"}
+    assert (run.returncode, len(ranks)) == (130, 2)
+    assert "Traceback" not in errors
+    assert Result(Path("run")).summary["status"] == "interrupted"
+
+
+@pytest.mark.parametrize("launcher", ["own", "torchrun"])
+def test_no_rank_outlives_a_launcher_that_is_killed(launcher, small_run):
+    with training(launched(launcher), small_run) as (run, ranks):
+        assert len(ranks) == 2
+        run.kill()
+
+
+def by_hand(rank, port, **env):
+    return {
+        "RANK": str(rank),
+        "LOCAL_RANK": "0",
+        "WORLD_SIZE": "2",
+        "MASTER_ADDR": "127.0.0.1",
+        "MASTER_PORT": str(port),
+        **env,
+    }
+
+
+@pytest.mark.parametrize(("present", "expected"), [(0, "rank 1 of 2 never joined"), (1, "rank 0 never joined")])
+def test_a_rank_that_never_joins_is_named(present, expected, small_run):
+    done = python(
+        "-m", "recipes.sft", *small_run["sft"], "parallel.join_timeout=2", env=by_hand(present, free_port()), code=1
+    )
+    assert expected in done.stderr
+    assert not Path("runs").exists()
+
+
+def test_a_broken_link_is_named_with_its_cure_before_weights_load(small_run):
+    port, command = free_port(), [sys.executable, "-m", "recipes.sft", *small_run["sft"], "parallel.join_timeout=15"]
+    ranks = [
+        subprocess.Popen(
+            command, env=with_tests(by_hand(rank, port, GLOO_SOCKET_IFNAME=name)), stderr=subprocess.PIPE, text=True
+        )
+        for rank, name in enumerate(["lo", "absent0"])
+    ]
+    try:
+        outputs = [rank.communicate(timeout=120)[1] for rank in ranks]
+    finally:
+        for rank in ranks:
+            rank.kill()
+    for rank, errors in zip(ranks, outputs, strict=True):
+        assert rank.returncode == 1
+        assert re.search(r"did not pass a small all-reduce.*rank 1 on .*absent0.*GLOO_SOCKET_IFNAME", errors, re.DOTALL)
+    assert not Path("runs").exists()

@@ -1,0 +1,117 @@
+"""Several nodes, played by processes on loopback that each have a folder of their own."""
+
+import json
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.support.runs import PLAIN_SGD, Result, assert_same_training, free_port, python, train_here, with_tests
+
+pytestmark = pytest.mark.processes
+
+
+def on_two_nodes(commands, environments=(None, None), folders=("a", "b")):
+    nodes = []
+    for folder, command, environment in zip(folders, commands, environments, strict=True):
+        Path(folder).mkdir(exist_ok=True)
+        options = {
+            "cwd": folder,
+            "env": with_tests(environment),
+            "stdout": subprocess.PIPE,
+            "stderr": subprocess.STDOUT,
+        }
+        nodes.append(subprocess.Popen([sys.executable, *command], text=True, **options))
+    try:
+        return [(node.communicate(timeout=300)[0], node.returncode) for node in nodes]
+    finally:
+        for node in nodes:
+            node.terminate()
+
+
+def torchruns(*arguments):
+    meeting = ["--nnodes=2", "--nproc-per-node=1", "--master-addr=127.0.0.1", f"--master-port={free_port()}"]
+    return [["-m", "torch.distributed.run", *meeting, f"--node-rank={node}", *arguments] for node in (0, 1)]
+
+
+def srun_environments():
+    step = {
+        "SLURM_JOB_ID": "7",
+        "SLURM_STEP_ID": "0",
+        "SLURM_STEP_NUM_TASKS": "2",
+        "SLURM_STEP_NODELIST": "127.0.0.[1-2]",
+    }
+    step |= {"SLURM_STEP_TASKS_PER_NODE": "1(x2)", "SLURM_LOCALID": "0", "MASTER_PORT": str(free_port())}
+    return [step | {"SLURM_PROCID": node, "SLURM_NODEID": node} for node in "01"]
+
+
+@pytest.mark.parametrize(("recipe", "layout"), [("sft", "fsdp"), ("dpo", "zero2")])
+def test_two_nodes_without_a_shared_folder_match_one_rank_and_resume(recipe, layout, small_run):
+    overrides = [*small_run[recipe], *PLAIN_SGD, "train.save_steps=2", "output_dir=run"]
+    one = train_here(recipe, *overrides)
+    for attempt in ("first", "resumed"):
+        outputs = on_two_nodes(torchruns("-m", f"recipes.{recipe}", *overrides, f"parallel={layout}"))
+        assert [code for _, code in outputs] == [0, 0], outputs
+        assert ("Continuing from" in outputs[0][0]) == (attempt == "resumed")
+        for node in (Path("a/run"), Path("b/run")):
+            assert_same_training(Result(node), one)
+            (node / "summary.json").unlink()
+        shutil.rmtree("b/run/checkpoints/checkpoint-3")  # so node a must not take its own last one either
+
+
+def test_srun_tasks_become_ranks_that_share_one_folder(small_run):
+    overrides = [*small_run["sft"], *PLAIN_SGD]
+    outputs = on_two_nodes([["-m", "recipes.sft", *overrides]] * 2, srun_environments(), folders=("a", "a"))
+    assert [code for _, code in outputs] == [0, 0], outputs
+    (folder,) = Path("a/runs").iterdir()
+    assert Result(folder).summary["world_size"] == 2
+    assert_same_training(Result(folder), train_here("sft", *overrides))
+
+
+def test_nodes_with_different_configs_are_refused(small_run):
+    commands = [["-m", "recipes.sft", *small_run["sft"], f"train.save_steps={steps}"] for steps in (1, 2)]
+    for output, code in on_two_nodes(commands, srun_environments()):
+        assert code == 2
+        assert "train.save_steps is 1 and 2" in output
+    assert not list(Path().glob("*/runs"))
+
+
+@pytest.mark.parametrize(
+    ("layout", "config"),
+    [
+        (
+            "fsdp",
+            {"distributed_type": "FSDP", "fsdp_config": {"fsdp_version": 2, "fsdp_cpu_ram_efficient_loading": True}},
+        ),
+        (
+            "zero3",
+            {"distributed_type": "DEEPSPEED", "deepspeed_config": {"zero_stage": 3, "gradient_accumulation_steps": 4}},
+        ),
+    ],
+)
+def test_an_accelerate_config_chooses_the_layout(layout, config, small_run):
+    meeting = {"num_processes": 2, "main_process_ip": "127.0.0.1", "main_process_port": free_port()}
+    Path("accelerate.json").write_text(json.dumps(config | meeting))
+    overrides = [*small_run["sft"], *PLAIN_SGD]
+    python(
+        "-m",
+        "accelerate.commands.launch",
+        "--config_file=accelerate.json",
+        "-m",
+        "recipes.sft",
+        *overrides,
+        "output_dir=run",
+    )
+    assert Result(Path("run")).summary["parallel"] == layout
+    assert_same_training(Result(Path("run")), train_here("sft", *overrides))
+
+
+def test_a_sweep_goes_through_submitit(small_run):
+    sweep = ["-m", "hydra/launcher=submitit_local", "train.batch_size=4,0", "output_dir=sweep"]
+    done = python("-m", "recipes.sft", *small_run["sft"][:-1], *sweep, code=2)
+    assert "1 of 2 jobs finished" in done.stdout
+    assert "train.batch_size=0 failed" in done.stderr
+    (folder,) = Path("sweep").glob("batch*")
+    assert Result(folder).summary["steps"] == 3
