@@ -1,15 +1,15 @@
 PYTHON ?= python3
 BIN := .venv/bin
-INSTALLED := .venv/.installed
 
 .PHONY: install demo test lint quick gpu-test
 
-install: $(INSTALLED)
+install: .venv/.installed
 
-$(INSTALLED): pyproject.toml constraints.txt
+# The second brings the extras and the tools as well, which the demo can do without.
+.venv/.installed .venv/.installed-dev: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --constraint constraints.txt --editable '.[dev]'
-	touch $@
+	$(BIN)/pip install --constraint constraints.txt --editable '.$(if $(findstring -dev,$@),[dev])'
+	touch .venv/.installed $@
 
 demo: install
 	$(BIN)/python -m recipes.sft
@@ -17,14 +17,14 @@ demo: install
 test: lint
 	$(BIN)/pytest --numprocesses 2
 
-lint: install
+lint: .venv/.installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-quick: install
+quick: .venv/.installed-dev
 	$(BIN)/pytest -m 'not processes and not gpu'
 
-gpu-test: install
+gpu-test: .venv/.installed-dev
 	$(BIN)/pytest -m gpu

@@ -53,7 +53,7 @@ def map_of_layers(model: nn.Module, devices: Sequence[int | str]) -> dict[str, i
         current = placed[layer] if layer else current
         owner = name.rpartition(".")[0]
         is_leaf = owner and not any(other.startswith(f"{owner}.") for other in layers)
-        device_map[layer or (owner if is_leaf else name)] = homes.setdefault(id(tensor), current)
+        device_map.setdefault(layer or (owner if is_leaf else name), homes.setdefault(id(tensor), current))
     return device_map
 
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import re
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from recipes.core.plugin import Plugin
@@ -9,7 +11,7 @@ from recipes.core.run import Run
 
 if TYPE_CHECKING:
     from torch import Tensor, nn
-    from transformers import Trainer
+    from transformers import Trainer, TrainerCallback
 
 _STAGES = {"zero2": 2, "zero3": 3}
 
@@ -30,8 +32,24 @@ class ZeroPlugin(Plugin):
     def attach(self, trainer: Trainer, run: Run) -> None:
         if run.plan.parallel.value in _STAGES:
             trainer.shards = ZeroShards()
+            if not run.folder_is_shared and trainer.args.should_save:
+                trainer.add_callback(_completing_checkpoints())
         if run.plan.parallel.value == "zero3":
             trainer.when_ready.insert(0, lambda: _gather_head_with_model(trainer.model))
+
+
+def _completing_checkpoints() -> TrainerCallback:
+    """On resuming, DeepSpeed counts every rank's file on every node, although each rank reads only its own."""
+    from transformers import TrainerCallback
+
+    class AddStandIns(TrainerCallback):
+        def on_save(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+            own = next(Path(args.output_dir, f"checkpoint-{state.global_step}").glob("*/*_optim_states.pt"))
+            for rank in range(args.world_size):
+                own.with_name(re.sub(r"pp_rank_\d+", f"pp_rank_{rank}", own.name)).touch()
+            own.parent.with_name("latest").write_text(own.parent.name, encoding="utf-8")
+
+    return AddStandIns()
 
 
 def _gather_head_with_model(model: nn.Module) -> None:

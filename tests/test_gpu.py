@@ -35,3 +35,22 @@ def test_two_ranks_that_share_a_gpu_match_one(recipe, small_run):
         for rank in ranks:
             rank.kill()
     assert_same_training(Result(Path("two")), on_gpu(recipe, *overrides, folder="one"))
+
+
+@pytest.mark.parametrize("layout", ["ddp", "fsdp", "zero2", "zero3", "split"])
+def test_a_layout_on_every_gpu_matches_one(recipe, layout, small_run, gpus):
+    """On one GPU the sharded layouts still go through NCCL and their own loading and saving."""
+    if len(gpus) < 2 and layout in ("ddp", "split"):
+        pytest.skip("needs two GPUs")
+    overrides = [*small_run[recipe], *PLAIN_SGD, "precision=fp32"]
+    python(
+        "-m", f"recipes.{recipe}", *overrides, f"parallel={layout}", f"devices={min(2, len(gpus))}", "output_dir=run"
+    )
+    assert_same_training(Result(Path("run")), on_gpu(recipe, *overrides, folder="one"))
+
+
+@pytest.mark.parametrize("setting", ["quantization=nf4", "parallel.offload=true", "precision=fp16"])
+def test_fsdp_learns_in_16_bits(recipe, setting, small_run):
+    settings = ["parallel=fsdp", setting, "train.learning_rate=3e-3", "train.batch_size=11", "train.max_steps=8"]
+    result = on_gpu(recipe, *small_run[recipe], *settings, folder="run")
+    assert result.losses[-1] < result.losses[0] - 0.05

@@ -68,8 +68,10 @@ def explaining_refusals() -> Iterator[None]:
 def _not_an_option(field: dataclasses.Field[Any], settings: dict[str, Any]) -> Iterator[str]:
     enums = [kind for kind in typing.get_args(field.type) if isinstance(kind, type) and issubclass(kind, Enum)]
     options = [member.value for kind in enums for member in kind]
-    if field.name in ("loss_type", "f_divergence_type"):  # DPO would refuse a wrong one only at the first step
+    if field.name == "loss_type":  # DPO would refuse a wrong one only at the first step
         options = re.findall(r"`'(\w+)'`", field.metadata["help"])
+    elif field.name == "f_divergence_type":
+        options = ["reverse_kl", "forward_kl", "js_divergence", "alpha_divergence"]
     elif field.name == "train_sampling_strategy":
         options = ["random", "sequential"]  # the others would make a step's rows depend on the number of ranks
     value = settings.get(field.name)

@@ -47,7 +47,7 @@ def srun_environments():
     return [step | {"SLURM_PROCID": node, "SLURM_NODEID": node} for node in "01"]
 
 
-@pytest.mark.parametrize(("recipe", "layout"), [("sft", "fsdp"), ("dpo", "zero2")])
+@pytest.mark.parametrize(("recipe", "layout"), [("sft", "fsdp"), ("dpo", "zero2"), ("sft", "zero3")])
 def test_two_nodes_without_a_shared_folder_match_one_rank_and_resume(recipe, layout, small_run):
     overrides = [*small_run[recipe], *PLAIN_SGD, "train.save_steps=2", "output_dir=run"]
     one = train_here(recipe, *overrides)

@@ -1,5 +1,7 @@
 """Every GPU case, on a described machine."""
 
+import sys
+
 import pytest
 
 from recipes import UserError
@@ -31,6 +33,10 @@ TWO_RANKS = Launcher("torchrun", world_size=2, local_world_size=2)
         ("", T4S, "1", "single"),
         ("", machine(90, 50), "1", "single"),
         ("devices=2", machine(90, 50, 0), "12", "ddp"),
+        ("", machine(*[0] * 8), "01234567", "ddp"),
+        ("devices=[4,5,6,7]", machine(*[0] * 8), "4567", "ddp"),
+        ("parallel=fsdp", machine(0, 90, 0), "02", "fsdp"),
+        ("parallel=zero3 parallel.offload=true", machine(0), "0", "zero3"),
         ("devices=[2,0]", machine(90, 0, 0), "20", "ddp"),
     ],
 )
@@ -74,6 +80,17 @@ def test_precision_follows_the_hardware_and_quantization_never_does(on, kind, pr
         ("devices=[1,1]", machine(0, 0), None, "twice"),
         ("devices=[0]", Machine(), None, "give a count"),
         ("devices=2 parallel=single", Machine(), None, "Use parallel=ddp"),
+        ("parallel=fsdp quantization=int8", machine(0, 0), None, "int8 weights cannot be sharded"),
+        ("parallel=zero3 model=llama2_7b", machine(0, 0), None, "Use parallel=fsdp"),
+        ("parallel=fsdp quantization=nf4 adapter=dora", machine(0, 0), None, "plain LoRA only"),
+        ("parallel=fsdp train.optim=adafactor", machine(0, 0), None, "does not work on the shards"),
+        ("parallel=fsdp", Machine(has_apple_gpu=True), None, "Apple"),
+        ("parallel.offload=true", machine(0, 0), None, "needs a sharded layout"),
+        ("parallel=split", machine(0, 0), TWO_RANKS, "cannot run under torchrun"),
+        ("parallel=split", T4S, None, "needs several GPUs"),
+        ("parallel=split devices=2", Machine(), None, "needs several GPUs"),
+        ("parallel=ddp", machine(0), Launcher("accelerate launch", layout="fsdp"), "asks for fsdp, but parallel=ddp"),
+        ("", machine(0), Launcher("accelerate launch", layout="zero1"), "Set zero_stage to 2 or 3"),
         ("precision=bf16", T4S, None, "Use precision=fp16"),
         ("precision=fp16", Machine(), None, "use precision=fp32"),
         ("", machine(0), TWO_RANKS, "1 GPU is visible"),
@@ -90,3 +107,24 @@ def test_what_cannot_work_is_refused(overrides, on, launcher, expected):
 @pytest.mark.parametrize(("setting", "expected"), [("2,0", "20"), ("GPU-1", "1"), ("0,7,1", "0"), ("", ""), ("-1", "")])
 def test_cuda_visible_devices_is_read_as_cuda_reads_it(setting, expected):
     assert [gpu.uuid for gpu in visible_gpus(machine(0, 0, 0).gpus, setting)] == [f"GPU-{n}a" for n in expected]
+
+
+def test_a_skipped_gpu_is_named():
+    assert "skipped GPU 0" in plan("", T4S).placement.reason
+
+
+def test_split_is_one_rank_with_all_the_gpus():
+    placement = plan("parallel=split devices=[4,5,6,7]", machine(*[0] * 8)).placement
+    assert (placement.world_size, placement.stages, placement.gpus[0]) == (1, 4, "GPU-4a")
+
+
+def test_an_srun_task_that_sees_only_its_own_gpu_takes_it():
+    launcher = Launcher("srun", rank=7, local_rank=3, world_size=8, local_world_size=4)
+    placement = plan("", machine(0), launcher).placement
+    assert (placement.gpus, placement.world_size) == (("GPU-0a",), 8)
+
+
+def test_a_missing_extra_is_refused(monkeypatch):
+    monkeypatch.setitem(sys.modules, "deepspeed", None)
+    with pytest.raises(UserError, match=r"pip install '\.\[deepspeed\]'"):
+        plan("parallel=zero2", machine(0, 0))
