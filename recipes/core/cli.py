@@ -17,6 +17,7 @@ from omegaconf import DictConfig
 from recipes.core.compose import CONF, explaining_hydra_errors, to_config
 from recipes.core.config import Config
 from recipes.core.errors import Interrupted, RunError, TunewrightError, UserError
+from recipes.core.group import exit_as_rank
 from recipes.core.keys import key_problem
 from recipes.core.launcher import find_launcher
 from recipes.core.overrides import normalise
@@ -49,6 +50,8 @@ def run_command(recipe: str, execute: Execute, argv: Sequence[str]) -> int:
 
         if not sweeps:
             _hydra_main(recipe, [*overrides, *flags], lambda composed: execute(configured(composed)))
+            if (launcher := find_launcher()) and launcher.has_group:
+                exit_as_rank()
             return 0
         if find_launcher():
             raise UserError("a sweep starts each job's ranks itself. Run it with `python -m`, adding parallel=ddp.")

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import atexit
-import gc
 import itertools
 import os
 import socket
@@ -15,13 +14,14 @@ from concurrent.futures import Future
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 from recipes.core.config import Config
 from recipes.core.errors import Interrupted, RunError, TunewrightError, UserError, first_line
 from recipes.core.launcher import Launcher, find_launcher
 from recipes.core.roster import Roster, lost_contact, ranks_named
 from recipes.core.run import Placement
+from recipes.core.terminal import exit_now
 from recipes.core.watchdog import Watchdog
 
 T = TypeVar("T")
@@ -70,16 +70,24 @@ def joined(
         abort(roster, roster.first_error(error))  # the thread that connects may never return
     with Watchdog(roster, rules.stall_timeout, lambda error: abort(roster, error), follows_parent=is_child):
         yield roster
-        # Not on failure: tearing down can wait for ranks that are themselves waiting in a collective.
-        from_all_ranks(None)
+        from_all_ranks(None)  # no rank leaves while another may still need it
     atexit.unregister(_leave)
     atexit.register(_leave)  # not now, since a script may start another run on the same ranks
+
+
+def exit_as_rank() -> NoReturn:
+    """End a rank that has finished, with its exit handlers but without taking the interpreter apart.
+
+    DDP and DeepSpeed keep the group's threads alive after it is destroyed. One that frees a tensor while Python is
+    shutting down aborts the process, which a launcher would report as a failed run.
+    """
+    atexit._run_exitfuncs()
+    exit_now(0)
 
 
 def _leave() -> None:
     import torch.distributed as dist
 
-    gc.collect()  # the trainer's wrappers hold the group too
     if dist.is_initialized():
         dist.destroy_process_group()
 
@@ -184,10 +192,6 @@ def _connect(roster: Roster, store: Any, launcher: Launcher, rules: GroupRules) 
 def _all_reduce(store: Any, launcher: Launcher, rules: GroupRules, backend: str) -> None:
     import torch
     import torch.distributed as dist
-
-    # Imported later, this would keep the group alive in its default arguments. A group that outlives its
-    # destruction still has threads when Python exits, and now and then they abort the process.
-    import torch.distributed.nn
 
     device = torch.device("cuda", launcher.local_rank) if rules.placement.gpus else torch.device("cpu")
     if device.type == "cuda":

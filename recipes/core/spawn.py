@@ -22,7 +22,7 @@ from typing import NoReturn
 import cloudpickle
 
 from recipes.core.errors import RunError, TunewrightError, UserError, first_line
-from recipes.core.group import GroupRules, blaming_first_error, joined
+from recipes.core.group import GroupRules, blaming_first_error, exit_as_rank, joined
 from recipes.core.run import Placement
 from recipes.core.terminal import console, exit_now, spell_out_unprintable
 
@@ -147,6 +147,7 @@ def _serve(scratch: Path, rank: int) -> None:
             work()
     except TunewrightError as error:
         fail(None, error)
+    exit_as_rank()
 
 
 if __name__ == "__main__":

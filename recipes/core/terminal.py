@@ -67,7 +67,7 @@ def spell_out_unprintable() -> None:
 
 
 def exit_now(code: int) -> NoReturn:
-    """For a rank whose group is broken. An orderly exit could wait for ranks that are waiting for it."""
+    """An orderly exit could wait for ranks that are waiting for this one."""
     console.show_cursor()
     _flush()
     os._exit(code)

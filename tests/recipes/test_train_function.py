@@ -16,9 +16,7 @@ from tests.support.tiny import EXAMPLES
 def test_a_data_frame_and_a_local_plugin_train_on_two_ranks(small_run):
     class NoteRank(recipes.Plugin):  # not importable, like a class in a notebook cell
         def attach(self, trainer, run):
-            note = run.folder / f"seen-{trainer.args.process_index}"
-            threads = Path("/proc/self/task")
-            atexit.register(lambda: note.write_text("".join(name.read_text() for name in threads.glob("*/comm"))))
+            atexit.register((run.folder / f"seen-{trainer.args.process_index}").touch)  # as trackers flush
 
     overrides = [override for override in small_run["sft"] if not override.startswith("dataset.path")]
     environment = dict(os.environ)
@@ -29,7 +27,6 @@ def test_a_data_frame_and_a_local_plugin_train_on_two_ranks(small_run):
     result = Result(Path(summary["output_dir"]))
     assert summary == result.summary
     assert sorted(file.name for file in result.folder.glob("seen-*")) == ["seen-0", "seen-1"]
-    assert "gloo" not in (result.folder / "seen-0").read_text()  # such a thread can abort a rank as it exits
     assert not {"RANK", "WORLD_SIZE", "ACCELERATE_MIXED_PRECISION"} & (set(os.environ) - set(environment))
     assert_same_training(result, train_here("sft", *small_run["sft"], *PLAIN_SGD))
 
