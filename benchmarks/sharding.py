@@ -5,7 +5,7 @@
 Counts the bytes of every tensor that is alive on a rank just before its second optimizer step: weights, gradients and
 optimizer state, with whatever buffers the layout keeps. Exits with 1 if fsdp or zero3 holds more than 0.6x of ddp.
 
-It also shows that host memory does not grow with the ranks while an NF4 model loads for fsdp.
+It also shows the host memory that ranks take for an NF4 model before fsdp brings its layers to the devices.
 """
 
 import gc

@@ -82,6 +82,7 @@ hydra:
       Common keys:
       model.name=ID           a hub id, a model folder, or an earlier run's folder
       dataset.path=FILE       a file, folder, glob or hub id
+      parallel.offload=true   a sharded layout keeps its shards in host memory
       devices=auto            or a count, or a list of GPUs such as [4,5]
       precision=auto          or bf16, fp16, fp32
       train.batch_size=16     rows per optimizer step, over all ranks
