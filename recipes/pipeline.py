@@ -139,7 +139,8 @@ class _Ending:
     def abort(self, roster: Roster, error: TunewrightError) -> NoReturn:
         try:
             self._record(error)
-            if roster.is_first_to(f"speak/{roster.rank - int(os.environ.get('LOCAL_RANK', 0))}"):  # once on each node
+            node = os.environ.get("SLURM_NODEID") or roster.rank - int(os.environ.get("LOCAL_RANK", 0))
+            if roster.is_first_to(f"speak/{node}"):
                 show_error(error)
             time.sleep(_LINGER_SECONDS if roster.world_size > 1 else 0)
         finally:

@@ -61,7 +61,10 @@ def claimed_together(
             return
         leaders = from_all_ranks(launcher.rank - launcher.local_rank)
         if any(seen and leader != 0 for seen, leader in zip(sees, leaders, strict=True)):
-            raise UserError(f"only some nodes share {wanted}. Name an output_dir= that all of them share, or none.")
+            raise UserError(
+                f"only some ranks see {wanted}. Name an output_dir= that all nodes share, or that none do. "
+                "Under srun with --gpus-per-task, all must share it."
+            )
         claims = [first, *claim_if(launcher.local_rank == 0 and launcher.rank != 0)[1:]]
         of_node = claims[leaders[launcher.rank]]
         assert of_node is not None

@@ -42,10 +42,16 @@ def check_machine(config: Config) -> Iterator[Finding]:
     placement = place(config, None, machine, None)
     yield _versions()
     yield from _gpus(machine)
+    if placement.gpus and torch_problem(machine):  # told of above; the CPU can still be tried
+        placement = Placement("cpu", 1, "CPU", "torch cannot use the GPUs")
     rules = GroupRules.of(config, placement)
     one = replace(placement, world_size=1, gpus=placement.gpus[:1])
     fix = "Install a bitsandbytes that suits torch's CUDA version; `python -m bitsandbytes` tells more."
-    yield _in_ranks("bitsandbytes", functools.partial(_nf4_matmul, one.kind), replace(rules, placement=one), fix)
+    yield _in_ranks(
+        "bitsandbytes", functools.partial(_trial, _nf4_matmul, one.kind), replace(rules, placement=one), fix
+    )
+    fix = "On a GPU it compiles with Triton, which needs a C compiler and Python's headers (gcc, python3-dev)."
+    yield _in_ranks("fused head", functools.partial(_trial, _fused_head, one.kind), replace(rules, placement=one), fix)
     if placement.kind != "cuda" and placement.world_size == 1:
         rules = replace(rules, placement=Placement("cpu", 2, "CPU", placement.reason))
     yield _in_ranks("all-reduce", _nothing, rules, "Use parallel=single until the ranks can talk.", as_group=True)
@@ -94,7 +100,8 @@ def _in_ranks(name: str, work: Callable[[], None], rules: GroupRules, fix: str, 
     except TunewrightError as error:
         return Finding(name, "failed", str(error), fix)
     shutil.rmtree(logs)
-    who = f"{rules.placement.world_size} ranks" if as_group else "an NF4 matmul and its gradient"
+    ranks = rules.placement.world_size
+    who = f"{ranks} rank{'s' * (ranks > 1)}" if as_group else "forward and backward"
     return Finding(name, "ok", f"{who} on {rules.placement.label}")
 
 
@@ -102,21 +109,39 @@ def _nothing() -> None:
     """Joining the group is the all-reduce."""
 
 
-def _nf4_matmul(device: str) -> None:
+def _trial(operation: Callable[[str], None], device: str) -> None:
     try:
-        import torch
-        from bitsandbytes import matmul_4bit
-        from bitsandbytes.functional import quantize_4bit
-
-        weight, inputs = torch.randn(64, 64, device=device), torch.randn(8, 64, device=device, requires_grad=True)
-        packed, state = quantize_4bit(weight, quant_type="nf4")
-        result, exact = matmul_4bit(inputs, packed, quant_state=state), inputs @ weight.T
-        result.sum().backward()
-        error = ((result - exact).norm() / exact.norm()).item()
+        operation(device)
     except Exception as failure:
         raise RunError(f"{type(failure).__name__}: {first_line(failure)}") from failure
-    if not error < 0.2:  # four bits are good for about 0.1
-        raise RunError(f"an NF4 matmul came out {error:.0%} wrong")
+
+
+def _nf4_matmul(device: str) -> None:
+    import torch
+    from bitsandbytes import matmul_4bit
+    from bitsandbytes.functional import quantize_4bit
+
+    weight, inputs = torch.randn(64, 64, device=device), torch.randn(8, 64, device=device, requires_grad=True)
+    packed, state = quantize_4bit(weight, quant_type="nf4")
+    result, exact = matmul_4bit(inputs, packed, quant_state=state), inputs @ weight.T
+    result.sum().backward()
+    if not (error := ((result - exact).norm() / exact.norm()).item()) < 0.2:  # four bits are good for about 0.1
+        raise ArithmeticError(f"an NF4 matmul came out {error:.0%} wrong")
+
+
+def _fused_head(device: str) -> None:
+    import torch
+    from transformers import LlamaConfig, LlamaForCausalLM
+    from trl.trainer.utils import add_fused_lm_head
+
+    shape = {"vocab_size": 256, "hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 2}
+    model = LlamaForCausalLM(LlamaConfig(num_hidden_layers=1, **shape)).to(device)
+    add_fused_lm_head(model)
+    ids = torch.arange(16, device=device)[None]
+    fused, plain = model(ids, labels=ids, fused_lm_head=True).loss, model(ids, labels=ids).loss
+    fused.backward()
+    if not torch.isclose(fused, plain, atol=1e-2):
+        raise ArithmeticError(f"the fused loss is {fused:.3f}, but the plain one {plain:.3f}")
 
 
 def _hub_cache() -> Path:

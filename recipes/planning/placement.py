@@ -44,9 +44,11 @@ def _one_rank_per_device(
     elif count != "auto" and count > len(machine.gpus):
         asker = f"{launcher.name} started {count} ranks here" if launcher else f"devices={count} asks for {count} GPUs"
         raise UserError(f"{asker}, but {_visible(machine)}. Ask for {len(machine.gpus)} or fewer.")
-    elif launcher:
-        # Each rank decides alone, and would see its siblings as busy GPUs, so memory plays no part here.
+    elif launcher and launcher.has_group:
+        # Each rank decides alone, and all must come to the same answer, so memory plays no part here.
         numbers, reason = list(range(int(count))), f"ranks from {launcher.name}"
+        if busy := [str(number) for number in numbers if machine.gpus[number].is_busy]:
+            reason += f"; other work is filling GPU {', '.join(busy)}, which a list in devices= would avoid"
     else:
         numbers, reason = _least_busy(machine, None if count == "auto" else count)
     gpus = [machine.gpus[number] for number in numbers]

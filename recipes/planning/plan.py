@@ -25,6 +25,10 @@ def make_plan(config: Config, machine: Machine, launcher: Launcher | None = None
         precision = _precision(config, machine, placement, launcher)
     problems.raise_if_any()
     offload = config.parallel.offload or bool(launcher and launcher.offload and layout.value in SHARDED)
+    if offload and (layout.value, precision.value) == ("fsdp", "fp16"):  # torch's loss scaler would race the copies
+        raise UserError(
+            "fp16 cannot scale gradients that parallel=fsdp offloads. Use parallel=zero3 or precision=fp32."
+        )
     return Plan(placement, layout, precision, quantization, _pass_limit(config, placement), offload)
 
 

@@ -12,6 +12,7 @@ import torch
 from datasets import Dataset
 from trl import DPOTrainer
 
+from recipes.core.errors import RunError
 from recipes.core.folder import CHECKPOINTS, write_whole
 from recipes.core.group import from_all_ranks
 from recipes.core.run import Run
@@ -52,14 +53,23 @@ class StepDPOTrainer(StepTrainer, DPOTrainer):
         first, self._pairs_numbered = self._pairs_numbered, self._pairs_numbered + len(dataset)
         return dataset.add_column(_PAIR, list(range(first, self._pairs_numbered)))
 
+    def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
+        if self.precompute_ref_logps:  # the run may have begun in a layout that kept a reference model instead
+            self._score_reference()
+        super()._load_from_checkpoint(resume_from_checkpoint, model)
+
     def _score_reference(self) -> None:
+        """The scores are kept with the checkpoints, since a model that has been trained is no longer the reference."""
         file = self._run.folder / CHECKPOINTS / "reference_logprobs.json"
-        if self.state.global_step > 0:  # after a resume, the model is no longer the reference
+        if all(from_all_ranks(file.exists() and any(file.parent.glob("checkpoint-*")))):
             self._reference_logprobs = dict(json.loads(file.read_text(encoding="utf-8")))
             return
+        if self.state.global_step > 0:
+            raise RunError(f"{file} is missing, so the run cannot continue. Add fresh=true to start anew.")
         self.model.eval()
         self.ref_model: Any = self.model  # or TRL would turn the adapter off, although it may be an earlier run's
-        mine = self._score(self.get_train_dataloader(), self.state.max_steps)  # a short run does not meet every pair
+        steps = self.args.max_steps if self.args.max_steps > 0 else None  # a short run does not meet every pair
+        mine = self._score(self.get_train_dataloader(), steps)
         if self.eval_dataset is not None:
             mine |= self._score(self.get_eval_dataloader())
         self.ref_model = None

@@ -37,7 +37,7 @@ def rank_report(trainer: Trainer) -> RankReport:
         rank=trainer.args.process_index,
         device=str(device) if device.type == "cuda" else device.type,
         device_map=places if len(set(places.values())) > 1 else {"": next(iter(places.values()))},
-        peak_memory_gib=max(stages["peak"] for stages in memory.values()),
+        peak_memory_gib=max(stages["peak"] for name, stages in memory.items() if name != "cpu" or len(memory) == 1),
         memory_gib=memory,
     )
 
@@ -77,4 +77,4 @@ def _in_use() -> dict[str, int]:
 
 def _peaks() -> dict[str, int]:
     host = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-    return {f"cuda:{index}": torch.cuda.max_memory_allocated(index) for index in _gpus_in_use()} or {"cpu": host}
+    return {f"cuda:{index}": torch.cuda.max_memory_allocated(index) for index in _gpus_in_use()} | {"cpu": host}

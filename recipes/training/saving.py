@@ -26,8 +26,10 @@ class SavingTrainer(Trainer):
         weights = self.shards and sharded.whole_weights(self.model, self.shards, keep=self.args.should_save)
         if self.args.should_save:
             with cache_only():  # PEFT would ask the hub about the base model at every save
-                self._save(str(folder), weights)
-            (folder / "training_args.bin").unlink(missing_ok=True)  # a pickle; config.yaml has the settings
+                # Some families' weights are renamed for the hub. A checkpoint must have the names that resuming looks
+                # for, or those weights would silently stay as they were in the base model.
+                self.model.save_pretrained(folder, state_dict=weights, save_original_format=not _internal_call)
+                self.processing_class.save_pretrained(folder)
             shutil.rmtree(folder / "ref", ignore_errors=True)  # DPO's frozen copy of the adapter that it began with
         if self.args.push_to_hub and not _internal_call:
             self.push_to_hub(revision=self.args.hub_revision)

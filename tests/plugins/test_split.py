@@ -7,7 +7,7 @@ from accelerate.utils import check_device_map
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from plugins.parallel import misplaced
-from plugins.split import map_of_layers, return_outputs_to
+from plugins.split import map_of_layers
 from recipes import Plugin, RunError, UserError
 from recipes.core.compose import compose
 from recipes.planning.machine import Machine
@@ -20,8 +20,8 @@ def skeleton(family, **settings):
         return AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **settings))
 
 
-@pytest.mark.parametrize(("family", "head"), [("llama", 3), ("mixtral", 3), ("gpt_neo", 0), ("gemma2", 0), ("opt", 0)])
-def test_layers_are_spread_evenly_and_a_tied_head_lies_with_the_embedding(family, head):
+@pytest.mark.parametrize("family", ["llama", "mixtral", "gpt_neo", "gemma2", "opt"])
+def test_layers_are_spread_evenly_and_the_head_lies_with_the_embedding(family):
     model = skeleton(family)
     device_map = map_of_layers(model, range(4))
 
@@ -30,18 +30,12 @@ def test_layers_are_spread_evenly_and_a_tied_head_lies_with_the_embedding(family
     counts = [layers.count(device) for device in range(4)]
     assert (layers == sorted(layers), sum(counts)) == (True, model.config.num_hidden_layers)
     assert max(counts) - min(counts) <= 1
-    assert (next(iter(device_map.values())), device_map["lm_head"]) == (0, head)
+    assert (next(iter(device_map.values())), device_map["lm_head"]) == (0, 0)
 
 
 def test_more_devices_than_layers_are_refused():
     with pytest.raises(UserError, match="2 layers cannot be split over 3"):
         map_of_layers(skeleton("llama", num_hidden_layers=2), range(3))
-
-
-def test_outputs_come_back_to_the_trainers_device(tiny_model):
-    model = AutoModelForCausalLM.from_pretrained(tiny_model)
-    return_outputs_to(model, torch.device("meta"))
-    assert model(torch.tensor([[1, 2]]), use_cache=False).logits.device.type == "meta"
 
 
 @pytest.mark.parametrize("recipe", ["sft", "dpo"])
@@ -51,9 +45,6 @@ def test_the_hooks_that_move_tensors_between_devices_change_nothing(recipe, smal
             base = model.get_base_model()
             dispatch_model(base, map_of_layers(base, ["cpu", "cpu"]), force_hooks=True)
             return model
-
-        def attach(self, trainer, run):
-            return_outputs_to(trainer.model, trainer.args.device)
 
     overrides = [*small_run[recipe], *PLAIN_SGD]
     assert_same_training(train_here(recipe, *overrides, plugins=[Dispatch()]), train_here(recipe, *overrides))

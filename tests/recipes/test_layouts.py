@@ -117,11 +117,12 @@ def test_a_layout_matches_one_rank(layout, small_run, tied_model, subtests):
             assert [held[part] / whole[part] for part in ("weights", "optimizer")] == pytest.approx(shares, abs=0.02)
 
     with subtests.test("resuming"):
-        for name in ("adam", "dpo-adam"):
-            rewind(name, f"resumed-{name}")
-        on_three_ranks(layout, small_run, {f"resumed-{name}": runs[name] for name in ("adam", "dpo-adam")})
-        for name in ("adam", "dpo-adam"):
-            assert_same_training(Result(Path(f"resumed-{name}")), one[name])
+        begun = ["adam", "dpo-adam", *([] if layout.startswith("zero") else ["one/adam", "one/dpo-adam"])]
+        for folder in begun:
+            rewind(folder, f"resumed/{folder}")
+        on_three_ranks(layout, small_run, {f"resumed/{folder}": runs[Path(folder).name] for folder in begun})
+        for folder in begun:
+            assert_same_training(Result(Path("resumed", folder)), one[Path(folder).name])
 
     with subtests.test("resuming on one rank"):
         rewind("adam", "moved")

@@ -6,10 +6,12 @@ from pathlib import Path
 import pytest
 import yaml
 from filelock import FileLock
+from safetensors.torch import load_file
 from transformers import TrainerCallback
 
 from recipes import Plugin, RunError, UserError
-from tests.support.runs import Result, assert_same_training, plugin, train_here
+from tests.support.runs import PLAIN_SGD, Result, assert_same_training, plugin, train_here
+from tests.support.tiny import make_model
 
 
 class CrashOnRequest(Plugin):
@@ -153,3 +155,18 @@ def test_a_run_that_failed_before_its_first_step_gives_way_to_the_corrected_one(
     with pytest.raises(RunError):
         train_here("sft", *small_run["sft"], "output_dir=run", *plugin("Trouble", deed="raise", rank=0, step=0))
     assert train_here("sft", *small_run["sft"], "output_dir=run").summary["status"] == "finished"
+
+
+@pytest.mark.parametrize("family", ["gpt_neox", "mixtral"])
+def test_weights_that_are_renamed_for_the_hub_survive_a_resume(family, small_run, tmp_path):
+    model = make_model(tmp_path / family, family, intermediate_size=64)
+    overrides = [*small_run["sft"], *PLAIN_SGD, f"model.name={model}", "adapter=none", "train.save_steps=2"]
+    broken = [*overrides, "output_dir=broken", *plugin("Trouble", deed="raise", rank=0, step=2)]
+    with pytest.raises(RunError):
+        train_here("sft", *broken)
+    Path("calm").touch()
+
+    resumed = train_here("sft", *broken)
+
+    assert_same_training(resumed, train_here("sft", *overrides), tolerance=1e-6)
+    assert set(resumed.weights) == set(load_file(model / "model.safetensors"))

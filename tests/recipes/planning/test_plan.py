@@ -85,6 +85,7 @@ def test_precision_follows_the_hardware_and_quantization_never_does(on, kind, pr
         ("parallel=fsdp quantization=nf4 adapter=dora", machine(0, 0), None, "plain LoRA only"),
         ("parallel=fsdp train.optim=adafactor", machine(0, 0), None, "does not work on the shards"),
         ("parallel=fsdp", Machine(has_apple_gpu=True), None, "Apple"),
+        ("parallel=fsdp parallel.offload=true", T4S, None, "Use parallel=zero3"),
         ("parallel.offload=true", machine(0, 0), None, "needs a sharded layout"),
         ("parallel=split", machine(0, 0), TWO_RANKS, "cannot run under torchrun"),
         ("parallel=split", T4S, None, "needs several GPUs"),
@@ -111,6 +112,11 @@ def test_cuda_visible_devices_is_read_as_cuda_reads_it(setting, expected):
 
 def test_a_skipped_gpu_is_named():
     assert "skipped GPU 0" in plan("", T4S).placement.reason
+
+
+def test_a_busy_gpu_is_avoided_or_named_under_a_launcher_too():
+    assert plan("", T4S, Launcher("accelerate launch", has_group=False)).placement.gpus == ("GPU-1a",)
+    assert "other work is filling GPU 0" in plan("", T4S, TWO_RANKS).placement.reason
 
 
 def test_split_is_one_rank_with_all_the_gpus():
