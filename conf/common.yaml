@@ -4,14 +4,22 @@ model:
   name: ???
   revision: null
   chat_template: null
+  add_tokens: []
   quantization: none  # what quantization=auto means for this model under an adapter
   trust_remote_code: false
 
 dataset:
   path: null  # null is the bundled sample
+  mix: []
   subset: null
   data_dir: null
   split: train
+  encoding: auto
+  separator: auto
+  header: auto
+  sheet: null
+  documents: auto
+  skip_broken: false
   format: auto
   columns: {}
   system_prompt: null

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from recipes.core.config import Config
 from recipes.core.errors import UserError, did_you_mean
@@ -29,7 +29,10 @@ class AdapterPlugin(Plugin):
         if not adapter.enabled:
             return model
         from peft import LoraConfig, PeftModel, get_peft_model
+        from peft.utils import TrainableTokensWrapper
 
+        if run.data.added_token_ids:  # TRL reads the head's weight and bias, and PEFT's wrapper hands on only the first
+            TrainableTokensWrapper.bias = property(lambda head: head.original_module.bias)
         if run.model.adapter:
             earlier = LoraConfig.from_pretrained(str(run.model.adapter))
             earlier.lora_dropout = adapter.dropout
@@ -45,10 +48,21 @@ class AdapterPlugin(Plugin):
                 lora_dropout=adapter.dropout,
                 target_modules=adapter.target_modules,
                 use_dora=adapter.name == "dora",
-                **adapter.passed_on,
+                **_added_tokens(model, run) | adapter.passed_on,
             )
             with nullcontext() if adapter.reads_base_weights else _unrounded_start():
                 return get_peft_model(model, lora, revision=run.model.revision)
+
+
+def _added_tokens(model: nn.Module, run: Run) -> dict[str, Any]:
+    """Only their rows of the embeddings are trained and saved, unless the whole layer is."""
+    if not run.data.added_token_ids:
+        return {}
+    embeddings, head = model.get_input_embeddings(), model.get_output_embeddings()
+    layers = [embeddings] if head.weight is embeddings.weight else [embeddings, head]
+    whole = tuple(run.config.adapter.passed_on.get("modules_to_save") or ())
+    names = [name for name, module in model.named_modules() if module in layers and not name.endswith(whole)]
+    return {"trainable_token_indices": {name: list(run.data.added_token_ids) for name in names} or None}
 
 
 @contextmanager

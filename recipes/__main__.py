@@ -2,10 +2,10 @@
 
 import sys
 
-from recipes import doctor, download, dpo, sft
+from recipes import doctor, download, dpo, preview, sft
 from recipes.core.terminal import say, show_error
 
-COMMANDS = {module.__name__: (module.__doc__ or "").splitlines()[0] for module in (sft, dpo, download, doctor)}
+COMMANDS = {module.__name__: (module.__doc__ or "").splitlines()[0] for module in (sft, dpo, preview, download, doctor)}
 
 
 def main() -> int:

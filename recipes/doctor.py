@@ -13,7 +13,8 @@ from typing import Any
 
 from recipes.core.compose import compose
 from recipes.core.hub import limit_hub_traffic
-from recipes.core.terminal import busy, console, plain
+from recipes.core.progress import busy
+from recipes.core.terminal import console, plain
 from recipes.core.tool import run_tool
 from recipes.planning.checkup import check_machine
 

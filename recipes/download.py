@@ -19,10 +19,9 @@ from recipes.core.errors import Problems
 from recipes.core.hub import fetch_weights, hub_is_reachable, limit_hub_traffic, refresh_model
 from recipes.core.terminal import say
 from recipes.core.tool import run_tool
-from recipes.data.hub_rows import cached_files
 from recipes.data.prepare import check_data
-from recipes.data.readers import find_files
-from recipes.data.tokenizer import load_tokenizer
+from recipes.data.sources.selection import select_sources
+from recipes.data.tokens.tokenizer import load_vocabulary
 
 
 def download(options: dict[str, str], overrides: list[str]) -> dict[str, Any]:
@@ -38,13 +37,12 @@ def download(options: dict[str, str], overrides: list[str]) -> dict[str, Any]:
     if not Path(start.base.name).is_dir() and hub_is_reachable():
         refresh_model(start.base.name, start.base.revision, with_code=config.model.trust_remote_code)
     model = resolve_model(start.base, start.adapter)
-    load_tokenizer(config.model, model)
+    load_vocabulary(config.model, model)
     datasets = []
-    for key, path in (("dataset.path", config.dataset.path), ("dataset.eval_path", config.dataset.eval_path)):
-        if path and not find_files(key, path, config.dataset.split):
-            files = cached_files(path, config.dataset, held_out=key == "dataset.eval_path", refresh=hub_is_reachable())
-            datasets.append({"path": path, "files": files})
-            say(f"The dataset {path} is in the cache.")
+    for source in select_sources(config.dataset, pairs=False).all:
+        if source.is_on_hub:
+            datasets.append({"path": str(source), "files": list(map(str, source.fetch(refresh=hub_is_reachable())))})
+            say(f"The dataset {source} is in the cache.")
     fetch_weights(model.name, model.revision)
     say(
         f"The model {model.name} is "

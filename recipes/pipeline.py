@@ -4,7 +4,7 @@ check -> plan -> prepare the data -> claim the folder -> start the ranks      on
 build the trainer -> train -> save                                           in every rank
 write the summary                                                            rank 0
 
-Under a launcher the ranks exist already. They join each other after the plan, and each prepares the data.
+Under a launcher the ranks exist already. They join each other after the plan, and one on each node prepares the data.
 """
 
 from __future__ import annotations
@@ -31,12 +31,13 @@ from recipes.core.hub import fetch_weights, limit_hub_traffic, naming_download
 from recipes.core.launcher import find_launcher, take_over
 from recipes.core.nodes import check_ranks_agree, claimed_together
 from recipes.core.plugin import Plugin
+from recipes.core.progress import busy
 from recipes.core.roster import Roster
 from recipes.core.run import Recipe, Run, Summary
 from recipes.core.secrets import hide_in_text
 from recipes.core.spawn import device_environment, rank_log, spawn_ranks
 from recipes.core.sweep import SweepJob
-from recipes.core.terminal import STDERR, STDOUT, busy, diverted, exit_now, say, show_error
+from recipes.core.terminal import STDERR, STDOUT, diverted, exit_now, say, show_error
 from recipes.results.closing import show_closing
 from recipes.results.opening import show_opening
 from recipes.results.summary import summarise, summarise_stop

@@ -29,26 +29,26 @@ def check(
 ) -> tuple[Start, dict[str, Plugin], Plan]:
     """Everything that can be known at once, without torch or the network. All problems are raised together."""
     problems = Problems()
-    start, plugins = Start(config, config.model), {}
-    with problems.collecting():
-        start = find_start(config)
-        check_model_name(start.base.name)
-    with problems.collecting():
-        check_data(start.config, has_table=has_table)
-    with problems.collecting():
-        plugins = load_plugins(start.config, instances)
+    start, plugins = _check_command(recipe, config, instances, problems, has_table=has_table)
     with problems.collecting():
         machine = inspect_machine()
         plan = make_plan(start.config, machine, launcher)
         problems.add(missing_plugins(start.config, plan, plugins) if plugins else ())
         if plan.placement.gpus and (problem := torch_problem(machine)):
             problems.add([problem])
-    problems.add(recipe.check(start.config))
     for plugin in plugins.values():
         with problems.collecting():
             problems.add(problems_found_by(plugin, start.config))
     problems.raise_if_any()
     return start, plugins, plan
+
+
+def check_without_devices(recipe: Recipe, config: Config) -> tuple[Start, dict[str, Plugin]]:
+    """For a command that may run on another machine than the run will."""
+    problems = Problems()
+    checked = _check_command(recipe, config, (), problems, has_table=False)
+    problems.raise_if_any()
+    return checked
 
 
 def prepare(
@@ -61,6 +61,8 @@ def prepare(
     with problems.collecting(), naming_download(config):
         model = resolve_model(start.base, start.adapter)
         data = prepare_data(config, model, plugins, pairs=recipe.takes_pairs, table=table)
+        if data.added_token_ids and plan.parallel.value == "zero3":
+            raise UserError("parallel=zero3 cannot train added tokens. Use parallel=fsdp, which shards as much.")
         if data.held_out is None and config.trainer_settings.get("eval_strategy", "no") != "no":
             raise UserError("train.eval_strategy needs held-out rows. Set dataset.eval_fraction or dataset.eval_path.")
     problems.raise_if_any()
@@ -70,6 +72,21 @@ def prepare(
     default = RUNS / folder_name(recipe.name, _short_name(model.name), data.name, digest=fingerprint)
     wanted = job.folder(fingerprint) if job else Path(config.output_dir or default)
     return Run(recipe, config, plan, model, data, plugins, wanted), record
+
+
+def _check_command(
+    recipe: Recipe, config: Config, instances: Sequence[Plugin], problems: Problems, *, has_table: bool
+) -> tuple[Start, dict[str, Plugin]]:
+    start, plugins = Start(config, config.model), {}
+    with problems.collecting():
+        start = find_start(config)
+        check_model_name(start.base.name)
+    with problems.collecting():
+        check_data(start.config, has_table=has_table)
+    with problems.collecting():
+        plugins = load_plugins(start.config, instances)
+    problems.add(recipe.check(start.config))
+    return start, plugins
 
 
 def _short_name(model: str) -> str:

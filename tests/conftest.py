@@ -1,4 +1,7 @@
+import atexit
 import os
+import shutil
+import tempfile
 
 import pytest
 
@@ -6,6 +9,8 @@ from tests.support.tiny import ROWS, make_model, write_rows
 
 # Libraries read these when they are imported.
 os.environ.update(HF_HUB_OFFLINE="1", OMP_NUM_THREADS="1", TOKENIZERS_PARALLELISM="false")
+os.environ["HF_DATASETS_CACHE"] = _CACHE = tempfile.mkdtemp(prefix="tunewright-tests-")
+atexit.register(shutil.rmtree, _CACHE, ignore_errors=True)
 _VISIBLE_GPUS = os.environ.get("CUDA_VISIBLE_DEVICES")
 
 

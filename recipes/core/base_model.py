@@ -13,6 +13,7 @@ from recipes.core.hub import fetch, looks_like_hub_id, reading_model
 from recipes.core.run import BaseModel
 
 _SAMPLED_BYTES = 1 << 20
+_GENERATION = "generation_config.json"
 
 
 def check_model_name(name: str) -> None:
@@ -50,6 +51,8 @@ def resolve_model(model: ModelConfig, adapter: Path | None = None) -> BaseModel:
         digest=digest + (f"+{folder_digest(adapter)}" if adapter else ""),
         max_positions=getattr(text_config, "max_position_embeddings", None),
         has_router=hasattr(text_config, "output_router_logits"),
+        vocabulary_size=getattr(text_config, "vocab_size", None),
+        stop_token_ids=_stop_token_ids(name, revision, getattr(text_config, "eos_token_id", None)),
         adapter=adapter,
     )
 
@@ -65,6 +68,16 @@ def folder_digest(folder: Path) -> str:
                 file.seek(max(0, size - _SAMPLED_BYTES))
                 digest.update(file.read())
     return digest.hexdigest()[:16]
+
+
+def _stop_token_ids(name: str, revision: str | None, of_config: int | list[int] | None) -> tuple[int, ...]:
+    file = fetch(name, _GENERATION, revision, optional=True) if revision else Path(name, _GENERATION)
+    try:
+        of_generation = json.loads(file.read_bytes()).get("eos_token_id") if file else None
+    except (OSError, ValueError):
+        of_generation = None
+    named = (ids if isinstance(ids, list) else [ids] for ids in (of_generation, of_config))
+    return tuple(dict.fromkeys(token for ids in named for token in ids if token is not None))
 
 
 def _causal_config(name: str, revision: str | None, stored: dict[str, Any], trust_remote_code: bool) -> Any:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import codecs
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -18,6 +19,15 @@ def _expand_home(path: str) -> str:
         return str(Path(path).expanduser()) if path.startswith("~") else path
     except RuntimeError:  # `~name` where there is no such user is an ordinary file name
         return path
+
+
+def _check_encoding(name: str) -> str:
+    try:
+        if name != "auto":
+            "".encode(codecs.lookup(name).name)  # some codecs, such as hex, are not for text
+    except LookupError as error:
+        raise ValueError(error) from None
+    return name
 
 
 PathText = Annotated[str, Field(min_length=1), AfterValidator(_expand_home)]
@@ -43,15 +53,29 @@ class ModelConfig(Section):
     name: PathText = Field(description="a hub id, a model folder or an earlier run's folder")
     revision: str | None = Field(description="a branch, tag or commit on the hub")
     chat_template: PathText | None = Field(description="a template's name or a Jinja file")
+    add_tokens: list[Annotated[str, Field(pattern=r"\S")]] = Field(
+        description="""a list of quoted tokens, as in "model.add_tokens=['<a>','<b>']\""""
+    )
     quantization: Quantization = Field(description="none, nf4 or int8")
     trust_remote_code: bool = Field(description="true or false")
 
 
 class DatasetConfig(Section):
     path: PathText | None = Field(description="a file, folder, glob or hub id")
+    mix: list[PathText | dict[str, Any]] = Field(
+        description="a list of sources, such as [a.csv,b.csv] or [{path:a.csv,weight:3},{path:b.csv,weight:1}]"
+    )
     subset: str | None = Field(description="the name of one of a hub dataset's configurations")
     data_dir: str | None = Field(description="a folder inside a hub dataset")
     split: str = Field(description="the name of a hub dataset's split")
+    encoding: Annotated[str, AfterValidator(_check_encoding)] = Field(description="auto or a name such as cp1252")
+    separator: Annotated[str, Field(pattern=r'^(auto|tab|[^"\r\n])$')] = Field(description="auto, tab or one character")
+    header: PositiveInt | Annotated[list[str], Field(min_length=1)] | Auto = Field(
+        description="auto, the number of the header's line, or the columns' names, such as [prompt,completion]"
+    )
+    sheet: str | None = Field(description="the name of a workbook's sheet")
+    documents: Literal["auto", "file", "line", "paragraph"] = Field(description="auto, file, line or paragraph")
+    skip_broken: bool = Field(description="true or false")
     format: str = Field(description="auto or a format's name")
     columns: dict[str, str] = Field(description="a map from our field to your column, such as {prompt:ask}")
     system_prompt: str | None = Field(description="text")

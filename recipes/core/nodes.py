@@ -16,7 +16,15 @@ from recipes.core.launcher import Launcher
 from recipes.core.secrets import hide_in_tree
 
 # Paths and devices may differ between nodes. What the paths hold is in the fingerprints.
-_MAY_DIFFER = ("model.name", "model.chat_template", "dataset.path", "dataset.eval_path", "devices", "run.base_model")
+_MAY_DIFFER = (
+    "model.name",
+    "model.chat_template",
+    "dataset.path",
+    "dataset.mix",
+    "dataset.eval_path",
+    "devices",
+    "run.base_model",
+)
 _IN_WORDS = {
     "run.data_fingerprint": "their rows",
     "run.base_digest": "their weights",

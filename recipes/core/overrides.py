@@ -18,7 +18,8 @@ _OVERRIDE = re.compile(r"(?P<prefix>\+{0,2}|~)(?P<key>[\w$./@-]+)(=(?P<value>.*)
 # Values of these keys are taken as typed: `007`, `a=b.json`, `data[1].csv` and `数据.jsonl` are all just names.
 _NAMES = {"model.name", "model.revision", "model.chat_template", "dataset.path", "dataset.eval_path", "output_dir"}
 _MAY_BE_NONE = ("adapter", "quantization")
-_PROSE = {"dataset.system_prompt"}
+_PROSE = {"dataset.system_prompt", "dataset.separator", "dataset.sheet", "dataset.encoding"}
+_NAMING_DATA = {"dataset", "dataset.path", "dataset.mix", "experiment"}
 
 
 def key_of(override: str) -> str:
@@ -47,7 +48,7 @@ def normalise(recipe: str, overrides: Sequence[str], *, sweep: bool = False, nam
         with problems.collecting():
             normalised.append(_normalise(recipe, override, sweep))
     problems.raise_if_any()
-    if not names_data and not {key_of(override) for override in normalised} & {"dataset", "dataset.path", "experiment"}:
+    if not names_data and _NAMING_DATA.isdisjoint(map(key_of, normalised)):
         normalised.insert(0, "dataset=sample")
     return normalised
 

@@ -81,6 +81,8 @@ class BaseModel:
     # Settings from config.json that planning and data preparation need.
     max_positions: int | None = None
     has_router: bool = False
+    vocabulary_size: int | None = None
+    stop_token_ids: tuple[int, ...] = ()
     # An earlier run's adapter, which this run continues. Its folder has the tokenizer too.
     adapter: Path | None = None
 
@@ -94,13 +96,16 @@ class DataAudit:
     rows_kept: int
     dropped: dict[str, int]
     truncated: int
+    control_tokens: dict[str, int] = field(default_factory=dict)  # the number of rows whose text spells each
+    unused_columns: list[str] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
 class PreparedData:
     """Tokenized rows: `input_ids` and `labels` for SFT; `prompt_ids`, `chosen_ids` and `rejected_ids` for DPO."""
 
-    name: str
+    name: str  # for the run's folder
+    described: str
     train: Dataset
     held_out: Dataset | None
     tokenizer: PreTrainedTokenizerBase
@@ -108,6 +113,9 @@ class PreparedData:
     max_length: int
     audit: DataAudit
     digest: str
+    in_file_order: Dataset  # every sequence or pair before any is held out, repeated or packed
+    lengths: dict[int, int]  # the number of rows of each length, before any is cut
+    added_token_ids: tuple[int, ...] = ()  # their embeddings are trained, even under an adapter
     notes: tuple[str, ...] = ()
     warnings: tuple[str, ...] = ()
 

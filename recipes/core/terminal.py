@@ -8,13 +8,11 @@ import re
 import shutil
 import sys
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager
 from pathlib import Path
 from typing import NoReturn
 
 from rich.console import Console
-from rich.live import Live
-from rich.spinner import Spinner
 from rich.text import Text
 
 from recipes.core.secrets import hide_in_text
@@ -43,13 +41,6 @@ def warn(text: object) -> None:
 
 def show_error(error: object) -> None:
     _errors.print(Text("error: ", style="bold red") + plain(str(error).replace("\n", "\n  ")), soft_wrap=True)
-
-
-def busy(activity: str, *, shown: bool = True) -> AbstractContextManager[object]:
-    """A spinner for a wait of unknown length, which leaves nothing behind."""
-    if not (shown and console.is_terminal):
-        return nullcontext()
-    return Live(Spinner("dots", activity), console=console, transient=True, redirect_stderr=False)
 
 
 def python_command() -> str:

@@ -15,23 +15,22 @@ from recipes.core.terminal import say, show_error, spell_out_unprintable
 Tool = Callable[[dict[str, str], list[str]], dict[str, Any]]
 
 
-def run_tool(tool: Tool, usage: str | None, options: Mapping[str, Sequence[str]], argv: Sequence[str]) -> int:
-    """Run a command and return its exit code. `options` has each option's values, the default first."""
+def run_tool(tool: Tool, usage: str | None, options: Mapping[str, Sequence[str] | int], argv: Sequence[str]) -> int:
+    """Run a command and return its exit code. An option has its values, the default first, or a default count."""
     spell_out_unprintable()
     if {"-h", "--help"} & set(argv):
         say((usage or "").strip())
         return 0
     options = {**options, "json": ("false", "true")}
-    chosen, overrides = {name: values[0] for name, values in options.items()}, []
+    chosen = {name: str(values) if isinstance(values, int) else values[0] for name, values in options.items()}
+    overrides = []
     try:
         for argument in argv:
             name, _, value = argument.lstrip("+").partition("=")
-            if name not in options:
-                overrides.append(argument)
-            elif value.lower() in options[name]:
-                chosen[name] = value.lower()
+            if name in options:
+                chosen[name] = _checked(argument, value.lower(), options[name])
             else:
-                raise UserError(f"{argument}: expected {' or '.join(options[name])}.")
+                overrides.append(argument)
         as_json = chosen["json"] == "true"
         with redirect_stdout(sys.stderr) if as_json else nullcontext():
             report = tool(chosen, overrides)
@@ -43,3 +42,12 @@ def run_tool(tool: Tool, usage: str | None, options: Mapping[str, Sequence[str]]
     if as_json:
         print(to_json(report, indent=2))
     return 0 if report.get("ok", True) else 1
+
+
+def _checked(argument: str, value: str, values: Sequence[str] | int) -> str:
+    if isinstance(values, int):
+        if not (value.isdecimal() and len(value) < 19):
+            raise UserError(f"{argument}: expected a whole number, 0 or more.")
+    elif value not in values:
+        raise UserError(f"{argument}: expected {' or '.join(values)}.")
+    return value

@@ -2,26 +2,48 @@
 
 from __future__ import annotations
 
-import hashlib
-from collections import Counter
-from collections.abc import Sequence
-from typing import Literal
+from typing import Any, Literal
+
+import numpy
+from numpy.typing import NDArray
 
 _AUTO_SHARE = 0.05
 _AUTO_MOST = 500
+_AUTO_LARGEST_SHARE = 0.2  # above which a few rows are better all trained on
 
 
-def held_out_prompts(prompts: Sequence[bytes], share: float | Literal["auto"], seed: int) -> set[bytes]:
-    """The prompts to hold out, given each row's. Rows that share a prompt stay together, so that none leaks."""
-    sizes = Counter(prompts)
-    if share == 0 or len(sizes) < 2:
-        return set()
+def held_out(prompts: NDArray[Any], share: float | Literal["auto"], seed: int) -> NDArray[Any]:
+    """Whether each row is held out, given its prompt's digest. Rows that share one stay together, so none leaks."""
+    ranks = shuffled(prompts, seed)
+    groups, sizes = numpy.unique(ranks, return_counts=True)
+    if share == 0 or len(groups) < 2:
+        return numpy.zeros(len(prompts), bool)
     wanted = min(_AUTO_MOST, round(_AUTO_SHARE * len(prompts))) if share == "auto" else round(share * len(prompts))
-    room = min(wanted, len(prompts) - 1)
-    shuffled = sorted(sizes, key=lambda prompt: hashlib.sha256(b"%d %b" % (seed, prompt)).digest())
-    held = set()
-    for prompt in shuffled:
-        if sizes[prompt] <= room:
-            held.add(prompt)
-            room -= sizes[prompt]
-    return held or {min(shuffled, key=sizes.__getitem__)}
+    room, held = min(wanted, len(prompts) - 1), []
+    for group, size in zip(groups, sizes, strict=True):
+        if room == 0:
+            break
+        if size <= room:
+            held.append(group)
+            room -= size
+    if not held and (share != "auto" or sizes.min() <= _AUTO_LARGEST_SHARE * len(prompts)):
+        held = [groups[sizes.argmin()]]
+    return among(ranks, numpy.array(held, numpy.uint64))
+
+
+def among(values: NDArray[Any], others: NDArray[Any]) -> NDArray[Any]:
+    """As `numpy.isin`, in a fraction of its memory."""
+    if not len(others):
+        return numpy.zeros(len(values), bool)
+    others = numpy.sort(others)
+    return others.take(others.searchsorted(values), mode="clip") == values
+
+
+def shuffled(values: NDArray[Any], seed: int) -> NDArray[Any]:
+    """A one-to-one scramble (SplitMix64's), which unlike NumPy's generators is the same in every version."""
+    values = values.astype(numpy.uint64)
+    values += numpy.uint64((seed + 1) * 0x9E3779B97F4A7C15 % 2**64)
+    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1)):
+        values ^= values >> numpy.uint64(shift)
+        values *= numpy.uint64(factor)
+    return values

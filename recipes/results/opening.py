@@ -2,41 +2,39 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from rich.panel import Panel
 from rich.table import Table
 
-from recipes.core.run import Run
+from recipes.core.config import Config
+from recipes.core.run import PreparedData, Run
 from recipes.core.terminal import console, plain, warn
 
 _LOSS_ON = {"replies": "the replies", "last_reply": "the last reply", "all": "all tokens"}
+_OWN_LABELS = ("text", "tokenized", "segments")
+Line = tuple[str, str, str]  # a name, a value and the reason for it
 
 
 def show_opening(run: Run) -> None:
-    table = Table.grid(padding=(0, 2))
-    table.add_column(style="bold", no_wrap=True)
-    table.add_column(overflow="fold")
-    for name, value, reason in _lines(run):
-        table.add_row(name, plain(value) + plain(f"  ({reason})" if reason else "", "dim"))
-    console.print(Panel(table, title=f"Tunewright {run.recipe.name.upper()}", title_align="left", expand=False))
+    show_panel(f"Tunewright {run.recipe.name.upper()}", _lines(run))
     for warning in (*run.data.warnings, *run.recipe.warn(run.config), *_grouping_warnings(run)):
         warn(warning)
 
 
-def _lines(run: Run) -> Iterator[tuple[str, str, str]]:
-    config, plan, data, audit = run.config, run.plan, run.data, run.data.audit
-    adapter = config.adapter
-    yield "model", config.model.name, f"continues its adapter on {run.model.name}" if run.model.adapter else ""
-    shape = f"{adapter.name}, r {adapter.r}, alpha {adapter.alpha}, on {_listed(adapter.target_modules)}"
-    yield "adapter", shape if adapter.enabled else "none", "" if adapter.enabled else "all weights are trained"
-    if plan.quantization.value != "none":
-        yield "quantization", plan.quantization.value, plan.quantization.reason
+def show_panel(title: str, lines: Iterable[Line]) -> None:
+    table = Table.grid(padding=(0, 2))
+    table.add_column(style="bold", no_wrap=True)
+    table.add_column(overflow="fold")
+    for name, value, reason in lines:
+        table.add_row(name, plain(value) + plain(f"  ({reason})" if reason else "", "dim"))
+    console.print(Panel(table, title=title, title_align="left", expand=False))
 
-    loss_on = (
-        "" if run.recipe.takes_pairs or audit.format == "text" else f", loss on {_LOSS_ON[config.dataset.train_on]}"
-    )
-    yield "data", config.dataset.path or f"the {data.name}", f"read as {audit.format}{loss_on}"
+
+def data_lines(config: Config, data: PreparedData, *, pairs: bool) -> Iterator[Line]:
+    audit = data.audit
+    loss_on = "" if pairs or audit.format in _OWN_LABELS else f", loss on {_LOSS_ON[config.dataset.train_on]}"
+    yield "data", data.described, f"read as {audit.format}{loss_on}"
     held_out = 0 if data.held_out is None else len(data.held_out)
     unit = "" if len(data.train) + held_out == audit.rows_kept else " sequences"
     yield "rows", f"{audit.rows_read:,} read: {len(data.train):,}{unit} to train on, {held_out:,} held out", ""
@@ -46,6 +44,18 @@ def _lines(run: Run) -> Iterator[tuple[str, str, str]]:
         yield "", f"{audit.truncated:,} cut short", f"dataset.max_length is {data.max_length}"
     for note in data.notes:
         yield "", note, ""
+
+
+def _lines(run: Run) -> Iterator[Line]:
+    config, plan = run.config, run.plan
+    adapter = config.adapter
+    yield "model", config.model.name, f"continues its adapter on {run.model.name}" if run.model.adapter else ""
+    shape = f"{adapter.name}, r {adapter.r}, alpha {adapter.alpha}, on {_listed(adapter.target_modules)}"
+    yield "adapter", shape if adapter.enabled else "none", "" if adapter.enabled else "all weights are trained"
+    if plan.quantization.value != "none":
+        yield "quantization", plan.quantization.value, plan.quantization.reason
+
+    yield from data_lines(config, run.data, pairs=run.recipe.takes_pairs)
 
     ranks = plan.placement.world_size
     yield "devices", plan.placement.label, plan.placement.reason

@@ -49,9 +49,9 @@ class StepDPOTrainer(StepTrainer, DPOTrainer):
         """DPO has no setting, as SFT has, to say that the rows are ready."""
         return dataset
 
-    def _precompute_ref_logps(self, dataset: Dataset, *_: Any) -> Dataset:
+    def _precompute_ref_logps(self, dataset: Dataset, *_: Any) -> _Numbered:
         first, self._pairs_numbered = self._pairs_numbered, self._pairs_numbered + len(dataset)
-        return dataset.add_column(_PAIR, list(range(first, self._pairs_numbered)))
+        return _Numbered(dataset, first)
 
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
         if self.precompute_ref_logps:  # the run may have begun in a layout that kept a reference model instead
@@ -86,6 +86,20 @@ class StepDPOTrainer(StepTrainer, DPOTrainer):
                 if one.rows:
                     scores |= dict(zip(pairs, zip(chosen.tolist(), rejected.tolist(), strict=True), strict=True))
         return scores
+
+
+@dataclass(frozen=True)
+class _Numbered:
+    """`Dataset.add_column` would copy every row."""
+
+    pairs: Dataset
+    first: int
+
+    def __len__(self) -> int:
+        return len(self.pairs)
+
+    def __getitem__(self, index: int) -> dict[str, Any]:
+        return self.pairs[index] | {_PAIR: self.first + index}
 
 
 @dataclass(frozen=True)

@@ -57,7 +57,8 @@ def make_model(folder, family="llama", template=CHATML, **settings):
     if family in ("llama", "mixtral"):
         shape |= {"intermediate_size": 128, "num_key_value_heads": 2, "max_position_embeddings": 256}
     torch.manual_seed(0)
-    config = AutoConfig.for_model(family, bos_token_id=0, eos_token_id=1, initializer_range=0.1, **shape | settings)
+    tokens = {"bos_token_id": 0, "eos_token_id": [1, 3] if template else 1}
+    config = AutoConfig.for_model(family, initializer_range=0.1, **shape | tokens | settings)
     AutoModelForCausalLM.from_config(config, dtype=config.dtype).save_pretrained(folder)
     make_tokenizer(template).save_pretrained(folder)
     return folder

@@ -4,21 +4,21 @@ import math
 import pytest
 
 from recipes.core.compose import compose
-from recipes.data.examples import BrokenRow, Chat, Document, Pair
-from recipes.data.formats import detect
+from recipes.data.examples import BrokenRow, Chat, Document, Marked, Pair, TextPair, Tokens, UselessRow
+from recipes.data.shapes.interpreter import Interpreter
 
 
 def turns(*said):
     return [{"role": role, "content": content} for role, content in zip(said[::2], said[1::2], strict=True)]
 
 
-def reading(row, *overrides, pairs=False):
-    found = detect(row, compose("sft", overrides).dataset, wants_pairs=pairs)
-    return found.name, found.example(row)
+def reading(row, *overrides, pairs=False, remarks=None):
+    interpreter = Interpreter(compose("sft", overrides).dataset, pairs=pairs)
+    found = interpreter.reading(row)
+    return found.name, interpreter.example(row, found, [] if remarks is None else remarks, set())
 
 
 ASKED, GOOD, BAD = turns("user", "Q"), turns("assistant", "A"), turns("assistant", "B")
-ANSWERED_ONCE = [*ASKED, BAD[0] | {"weight": 0}, *ASKED]
 WITH_CONTEXT = turns("user", "Q\n\nC", "assistant", "A")
 
 
@@ -43,8 +43,13 @@ WITH_CONTEXT = turns("user", "Q\n\nC", "assistant", "A")
             {"prompt": "Q", "input": math.nan, "completion": "[1]"},
             ASKED + turns("assistant", "[1]"),
         ),
-        ("prompt_completion", {"prompt": ASKED + BAD + ASKED, "completion": GOOD}, ANSWERED_ONCE + GOOD),
-        ("messages", {"messages": ASKED + BAD + ASKED, "completion": "A"}, ANSWERED_ONCE + GOOD),
+        (
+            "gemini",
+            {"contents": [{"role": "user", "parts": [{"text": "Q"}]}, {"role": "model", "parts": ["A"]}]},
+            ASKED + GOOD,
+        ),
+        ("messages", {"messages": [{"Role": "Human", "Text": "Q"}, {"from": "gpt", "value": "A"}]}, ASKED + GOOD),
+        ("prompt_completion", {"messages": None, "prompt": "Q", "completion": "A"}, ASKED + GOOD),
         ("messages", {"prompt": "Q", "messages": ASKED + GOOD}, ASKED + GOOD),
         ("messages", {"messages": turns("user", [{"type": "text", "text": "Q"}]) + GOOD}, ASKED + GOOD),
         ("sharegpt", {"conversations": [{"from": "human", "value": "Q"}, {"from": "gpt", "value": "A"}]}, ASKED + GOOD),
@@ -86,8 +91,94 @@ def test_format_and_columns_settle_other_rows():
         ({"messages": turns("user", [{"type": "image_url"}])}, "not text"),
         ({"prompt": "\ud83d", "completion": "A"}, "surrogate"),
         ({"chosen": "A", "rejected": "B"}, "has no prompt"),
+        ({"input_ids": [1, 2], "labels": [2, 3]}, "the trainer does the shifting"),
+        ({"messages": ASKED + GOOD, "chat_template_kwargs": {"chat_template": "x"}}, "not a row's to set"),
     ],
 )
 def test_a_row_that_cannot_be_understood_says_why(row, expected):
     with pytest.raises(BrokenRow, match=expected):
         reading(row)
+
+
+@pytest.mark.parametrize("column", ["prompt", "messages"])
+def test_the_replies_inside_a_prompt_are_only_context(column):
+    assert reading({column: ASKED + BAD + ASKED, "completion": "A"})[1] == Chat(
+        ASKED + BAD + ASKED + GOOD, completion=1
+    )
+
+
+@pytest.mark.parametrize("flag", [{"weight": 0}, {"train": False}, {"loss": "false"}, {"masked": True}])
+def test_a_flag_turns_a_messages_loss_off(flag):
+    assert reading({"messages": [*ASKED, GOOD[0] | flag]})[1].messages[1] == GOOD[0] | {"weight": 0}
+
+
+@pytest.mark.parametrize(
+    ("calling", "result"),
+    [
+        (
+            {"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": '{"n": 1}'}}]},
+            {"role": "tool", "content": "2"},
+        ),
+        (
+            {"from": "function_call", "value": '{"name": "f", "arguments": {"n": 1}}'},
+            {"from": "observation", "value": "2"},
+        ),
+        (
+            {"role": "assistant", "content": [{"type": "tool_use", "name": "f", "input": {"n": 1}}]},
+            {"role": "user", "content": [{"type": "tool_result", "content": "2"}]},
+        ),
+        (
+            {"role": "model", "parts": [{"functionCall": {"name": "f", "args": {"n": 1}}}]},
+            {"role": "user", "parts": [{"functionResponse": {"response": "2"}}]},
+        ),
+    ],
+    ids=["openai", "sharegpt", "anthropic", "gemini"],
+)
+def test_calls_and_results_read_alike_from_every_service(calling, result):
+    _, chat = reading({"messages": [*ASKED, calling, result, *GOOD], "tools": '[{"name": "f"}]'})
+    call = {"type": "function", "function": {"name": "f", "arguments": {"n": 1}}}
+    assert chat.messages[1:3] == [{"role": "assistant", "content": "", "tool_calls": [call]}, *turns("tool", "2")]
+    assert chat.tools == [{"type": "function", "function": {"name": "f"}}]
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"question": "Q", "reasoning": "R", "answer": "A"},
+        {"messages": [*ASKED, GOOD[0] | {"thinking": "R"}]},
+        {
+            "messages": ASKED
+            + turns("assistant", [{"type": "thinking", "thinking": "R"}, {"type": "text", "text": "A"}])
+        },
+    ],
+)
+def test_reasoning_goes_with_its_reply(row):
+    assert reading(row)[1].messages[1] == GOOD[0] | {"reasoning_content": "R"}
+
+
+def test_rows_that_no_template_touches():
+    masked = {"input_ids": [5, 6, 7, 0], "completion_mask": [0, 1, 1, 0], "attention_mask": [1, 1, 1, 0]}
+    assert reading(masked) == ("tokenized", Tokens({"input_ids": [5, 6, 7], "labels": [-100, 6, 7]}))
+    segments = [{"label": False, "text": "Q "}, {"label": True, "text": "A"}]
+    assert reading({"segments": segments})[1] == Marked("Q A", ((2, 3),))
+    continued = {"chosen": "The sky is blue", "rejected": "The sky is black"}
+    assert reading(continued, pairs=True)[1] == TextPair("The sky is", " blue", " black")
+
+
+@pytest.mark.parametrize(
+    ("extra", "expected"),
+    [({"question": "other"}, "question is not used"), ({"image": "a.png"}, "Only text"), ({"weight": 2}, "count as 1")],
+)
+def test_a_field_that_may_change_the_meaning_is_a_warning(extra, expected):
+    reading({"prompt": "Q", "completion": "A"} | extra, remarks=(remarks := []))
+    assert [expected in remark.text for remark in remarks if remark.is_warning] == [True]
+
+
+def test_a_row_marked_as_bad_is_not_learnt():
+    with pytest.raises(UselessRow, match="label is false"):
+        reading({"prompt": "Q", "completion": "A", "label": False})
+
+
+def test_dpo_refuses_rows_that_are_not_pairs():
+    with pytest.raises(BrokenRow, match="DPO needs a chosen and a rejected reply"):
+        reading({"prompt": "Q", "completion": "A"}, pairs=True)

@@ -1,106 +1,223 @@
+import functools
 import itertools
+import tempfile
 
 import pytest
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
 
 from recipes.core.compose import compose
-from recipes.core.run import NO_LOSS
-from recipes.data.examples import BrokenRow, Chat, Document, Pair, UselessRow
-from recipes.data.labels import Labeller
-from recipes.data.tokenizer import find_template
+from recipes.core.run import NO_LOSS, BaseModel
+from recipes.data.examples import BrokenRow, Chat, Document, Marked, Pair, TextPair, Tokens, UselessRow
+from recipes.data.tokens.labels import Labeller
+from recipes.data.tokens.template import find_template
+from recipes.data.tokens.tokenizer import load_vocabulary
 from tests.support.tiny import CHATML, make_tokenizer, words
 
-CONTROLS = ["<|eot_id|>", "<|start_header_id|>", "<|end_header_id|>", "<end_of_turn>", "<|end|>", "<think>", "</think>"]
-SAID = {"red?": "cat", "blue?": "dog bird"}
-CHAT = [
-    {"role": role, "content": text}
-    for turn in SAID.items()
-    for role, text in zip(("user", "assistant"), turn, strict=True)
+CONTROLS = [
+    *("<|eot_id|>", "<|start_header_id|>", "<|end_header_id|>", "<start_of_turn>", "<end_of_turn>", "<|end|>"),
+    *("<think>", "</think>"),
 ]
-
-
-def label(example, *overrides, template=CHATML, max_length=999, adds_bos=False):
-    tokenizer = make_tokenizer(template, CONTROLS, adds_bos)
-    return tokenizer, Labeller(tokenizer, compose("sft", overrides).dataset, max_length).tokenize(example)
-
-
-def trained(tokenizer, tokenized):
-    runs = (itertools.groupby(sequence["labels"], NO_LOSS.__ne__) for sequence in tokenized.sequences)
-    return [[tokenizer.decode(list(ids)) for has_loss, ids in spans if has_loss] for spans in runs]
-
-
-@pytest.mark.parametrize(
-    ("name", "expected"),
-    [
-        ("plain", [["cat</s>", "dog bird</s>"]]),
-        ("smollm2", [["cat<|im_end|>", "dog bird<|im_end|>"]]),
-        ("llama3", [["cat<|eot_id|>", "dog bird<|eot_id|>"]]),
-        ("gemma", [["cat<end_of_turn>", "dog bird<end_of_turn>"]]),
-        ("mistral", [[" cat</s>", " dog bird</s>"]]),
-        ("phi3", [["cat<|end|>", "dog bird<|end|>"]]),
-        # This template drops the thinking of earlier turns, so each reply needs a sequence of its own.
-        ("qwen3", [[f"<think>\n\n</think>\n\n{reply}<|im_end|>"] for reply in SAID.values()]),
-    ],
+# What each style of template makes of a reply.
+STYLES = {
+    "plain": "{}</s>",
+    "chatml": "{}<|im_end|>",
+    "smollm2": "{}<|im_end|>",
+    "llama2": " {} </s>",
+    "llama3": "{}<|eot_id|>",
+    "llama3_2": "{}<|eot_id|>",
+    "mistral": " {}</s>",
+    "gemma": "{}<end_of_turn>",
+    "phi3": "{}<|end|>",
+    "qwen2_5": "{}<|im_end|>",
+    "qwen3": "{}<|im_end|>",
+}
+seeded = settings(
+    derandomize=True, database=None, deadline=None, max_examples=30, suppress_health_check=list(HealthCheck)
 )
-def test_reply_and_end_token_carry_loss(name, expected):
-    tokenizer, tokenized = label(Chat(CHAT), template=find_template(name).read_text(), adds_bos=True)
-    assert trained(tokenizer, tokenized) == expected
-    ids = tokenized.sequences[-1]["input_ids"]
-    assert ids == tokenizer.apply_chat_template(CHAT)["input_ids"][: len(ids)]
-    assert ids.count(tokenizer.bos_token_id) <= 1
+pieces = st.text(st.characters(exclude_categories=["Cs"], exclude_characters="<"), max_size=6) | st.sampled_from(
+    ["cat", "\n\n", " ", "assistant", "{{ 7 * 7 }}", "{% raw %}", "### Assistant:\n", "[/INST]"]
+)
+texts = st.lists(pieces, min_size=1, max_size=4).map(lambda parts: "".join(parts).strip()).filter(bool)
+exchanges = st.lists(st.tuples(texts, texts), min_size=1, max_size=4)
+
+
+def chat_of(said, system=None):
+    turns = [
+        {"role": role, "content": text} for turn in said for role, text in zip(("user", "assistant"), turn, strict=True)
+    ]
+    return [{"role": "system", "content": system}] * bool(system) + turns
+
+
+CHAT = chat_of([("red?", "cat"), ("blue?", "dog bird")])
+
+
+class Bench:
+    def __init__(self, *overrides, template=CHATML, max_length=9999, adds_bos=False):
+        self.config, self.remarks = compose("sft", overrides), []
+        with tempfile.TemporaryDirectory() as folder:
+            make_tokenizer(template, CONTROLS, adds_bos).save_pretrained(folder)
+            model = BaseModel(folder, None, "")
+            self.vocabulary = load_vocabulary(self.config.model, model)
+        self.tokenizer, self.labeller = self.vocabulary.tokenizer, Labeller(self.vocabulary, model, max_length)
+
+    def sequences(self, example):
+        return self.labeller.tokenize(example, self.config.dataset, self.remarks).sequences
+
+    def trained(self, example):
+        """For each sequence, the text of each run of tokens with loss."""
+        runs = (itertools.groupby(sequence["labels"], NO_LOSS.__ne__) for sequence in self.sequences(example))
+        return [[self.tokenizer.decode(list(ids)) for has_loss, ids in spans if has_loss] for spans in runs]
+
+    def texts(self, example):
+        return [self.tokenizer.decode(sequence["input_ids"]) for sequence in self.sequences(example)]
+
+
+@functools.cache
+def styled(name):
+    return Bench(template=find_template(name).read_text(), adds_bos=True)
+
+
+@pytest.mark.parametrize("name", STYLES)
+@seeded
+@given(said=exchanges, system=st.none() | texts)
+def test_loss_falls_on_exactly_the_replies_and_their_end_tokens(name, said, system):
+    bench, chat = styled(name), Chat(chat_of(said, system))
+    assert list(itertools.chain(*bench.trained(chat))) == [STYLES[name].format(reply) for _, reply in said]
+    assert not any(text.startswith("<s><s>") for text in bench.texts(chat))
+
+
+@pytest.mark.parametrize("name", STYLES)
+@seeded
+@given(said=exchanges, system=st.none() | texts)
+def test_each_reply_follows_the_text_that_inference_would_give(name, said, system):
+    bench, messages = styled(name), chat_of(said, system)
+    seen = [
+        sequence["input_ids"][:at]
+        for sequence in bench.sequences(Chat(messages))
+        for at, (before, label) in enumerate(itertools.pairwise(sequence["labels"]), 1)
+        if before == NO_LOSS != label
+    ]
+    prompts = [messages[:at] for at, message in enumerate(messages) if message["role"] == "assistant"]
+    rendered = [
+        bench.vocabulary.template.render(prompt, add_generation_prompt=True, enable_thinking=False)
+        for prompt in prompts
+    ]
+    assert bench.tokenizer.batch_decode(seen) == rendered
+
+
+@pytest.mark.parametrize("inline", [False, True])
+def test_a_template_that_drops_earlier_thinking_gives_a_sequence_for_each_reply(inline):
+    def thinking(message):
+        thought = (
+            {"content": f"<think>\nsun\n</think>\n\n{message['content']}"} if inline else {"reasoning_content": "sun"}
+        )
+        return message | thought if message["role"] == "assistant" else message
+
+    chat = Chat(list(map(thinking, CHAT)))
+    assert styled("qwen3").trained(chat) == [
+        [f"<think>\nsun\n</think>\n\n{said}<|im_end|>"] for said in ("cat", "dog bird")
+    ]
+    assert [text.count("sun") for text in styled("qwen3").texts(chat)] == [1, 1]
+
+
+def test_reasoning_is_learnt_where_the_template_opens_a_thought_and_then_strips_it():
+    template = CHATML.replace("message.content", "message.content.split('</think>')[-1] | trim").replace(
+        "assistant\n", "assistant\n<think>\n"
+    )
+    chat = Chat([CHAT[0], CHAT[1] | {"reasoning_content": "sun"}])
+    assert Bench(template=template).trained(chat) == [["sun\n</think>\n\ncat<|im_end|>"]]
 
 
 def test_a_template_without_an_end_token_gets_eos():
     template = (
-        "{% for m in messages %}{{ m.role }}:{{ m.content }}\n{% endfor %}{{ 'assistant:' if add_generation_prompt }}"
+        "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}{{ 'assistant: ' if add_generation_prompt }}"
     )
-    assert trained(*label(Chat(CHAT), template=template)) == [["cat</s>"], ["dog bird</s>"]]
+    assert Bench(template=template).trained(Chat(CHAT)) == [["cat</s>"], ["dog bird</s>"]]
 
 
 def test_train_on_and_weights_choose_what_carries_loss():
     last = [["dog bird<|im_end|>"]]
-    assert trained(*label(Chat(CHAT), "dataset.train_on=last_reply")) == last
-    assert trained(*label(Chat([CHAT[0], CHAT[1] | {"weight": 0}, *CHAT[2:]]))) == last
-    everything = trained(*label(Chat(CHAT[:2]), "dataset.train_on=all"))
+    assert Bench("dataset.train_on=last_reply").trained(Chat(CHAT)) == last
+    assert Bench().trained(Chat([CHAT[0], CHAT[1] | {"weight": 0}, *CHAT[2:]])) == last
+    assert Bench().trained(Chat(CHAT, completion=1)) == last
+    everything = Bench("dataset.train_on=all").trained(Chat(CHAT[:2]))
     assert everything == [["user\nred?<|im_end|>\n<|im_start|>assistant\ncat<|im_end|>"]]
 
 
 def test_the_system_prompt_goes_to_rows_without_one():
     for messages, expected in ((CHAT, "sun"), ([{"role": "system", "content": "moon"}, *CHAT], "moon")):
-        tokenizer, tokenized = label(Chat(messages), "dataset.system_prompt=sun")
-        assert tokenizer.decode(tokenized.sequences[0]["input_ids"]).startswith(
-            f"<|im_start|>system\n{expected}<|im_end|>\n<|im_start|>user"
-        )
+        (text,) = Bench("dataset.system_prompt=sun").texts(Chat(messages))
+        assert text.startswith(f"<|im_start|>system\n{expected}<|im_end|>\n<|im_start|>user")
 
 
-def test_tools_are_trained_or_refused_but_never_left_out():
-    call = {"role": "assistant", "content": "", "tool_calls": [{"function": {"name": "sun", "arguments": {}}}]}
-    ((reply,),) = trained(*label(Chat([CHAT[0], call]), template=find_template("qwen2_5").read_text()))
-    assert reply == '<tool_call>\n{"name": "sun", "arguments": {}}\n</tool_call><|im_end|>'
-    with pytest.raises(BrokenRow, match="would leave out"):
-        label(Chat([CHAT[0], call]))
+@pytest.mark.parametrize("name", ["qwen2_5", "chatml", "gemma", "llama2"])
+def test_tools_are_trained_under_any_template_and_the_saved_one_agrees(name):
+    bench = Bench(template=find_template(name).read_text())
+    call = {"role": "assistant", "content": "", "tool_calls": [{"function": {"name": "sun", "arguments": {}}}] * 2}
+    results = [{"role": "tool", "content": "moon"}, {"role": "tool", "content": "salt"}]
+    messages = [{"role": "system", "content": "three"}, CHAT[0], call, *results, CHAT[1]]
+    chat = Chat(messages, [{"type": "function", "function": {"name": "sun", "description": "star"}}])
+
+    calls = "\n".join(['<tool_call>\n{"name": "sun", "arguments": {}}\n</tool_call>'] * 2)
+    assert bench.trained(chat) == [[STYLES[name].format(calls), STYLES[name].format("cat")]]
+    (text,), plain = bench.texts(chat), bench.tokenizer.apply_chat_template(CHAT, tokenize=False)
+    assert all(word in text for word in ("three", "star", "moon", "salt"))
+    bench.vocabulary.template.keep_bridge()
+    assert bench.tokenizer.apply_chat_template(messages, tools=chat.tools, tokenize=False).rstrip() == text
+    assert bench.tokenizer.apply_chat_template(CHAT, tokenize=False) == plain
 
 
-def test_a_long_chat_is_cut_or_dropped():
-    tokenizer, tokenized = label(Chat(CHAT), max_length=18)
-    assert (trained(tokenizer, tokenized), tokenized.truncated) == ([["cat<|im_end|>"]], True)
+def test_a_template_that_loses_part_of_a_reply_is_a_warning():
+    bench = Bench(template=CHATML.replace("message.content", "message.content | replace('bird', '')"))
+    bench.sequences(Chat(CHAT))
+    assert ["leaves out part of a reply" in remark.text for remark in bench.remarks if remark.is_warning] == [True]
+
+
+def test_no_row_depends_on_the_day():
+    assert "01 Jan 2025" in styled("llama3_2").texts(Chat(CHAT))[0]
+
+
+def test_a_long_chat_keeps_what_can_teach_or_is_dropped():
+    bench = Bench(max_length=18)
+    assert bench.texts(Chat(CHAT)) == bench.texts(Chat(CHAT[:2]))
     with pytest.raises(UselessRow, match="prompt fills"):
-        label(Chat(CHAT), max_length=5)
+        Bench(max_length=5).sequences(Chat(CHAT))
 
 
 def test_both_sides_of_a_pair_share_the_prompt_and_end_their_turn():
-    tokenizer, tokenized = label(Pair(CHAT[:1], CHAT[1:2], CHAT[3:]))
-    assert {name: tokenizer.decode(ids) for name, ids in tokenized.sequences[0].items()} == {
-        "prompt_ids": "<|im_start|>user\nred?<|im_end|>\n<|im_start|>assistant\n",
-        "chosen_ids": "cat<|im_end|>",
-        "rejected_ids": "dog bird<|im_end|>",
-    }
+    def sides(bench, pair):
+        return [bench.tokenizer.decode(ids) for ids in bench.sequences(pair)[0].values()]
+
+    prompt = "<|im_start|>user\nred?<|im_end|>\n<|im_start|>assistant\n"
+    assert sides(Bench(), Pair(CHAT[:1], CHAT[1:2], CHAT[3:])) == [prompt, "cat<|im_end|>", "dog bird<|im_end|>"]
+    assert sides(Bench(adds_bos=True), TextPair("red", " cat", " dog")) == ["<s>red", " cat</s>", " dog</s>"]
+    one_thinks = Pair(CHAT[:1], [CHAT[1] | {"reasoning_content": "sun"}], CHAT[1:2])
+    assert sides(styled("qwen3"), one_thinks) == [
+        prompt,
+        *(f"<think>\n{x}\n</think>\n\ncat<|im_end|>" for x in ("sun", "")),
+    ]
     with pytest.raises(UselessRow, match="chosen equals rejected"):
-        label(Pair(CHAT[:1], CHAT[1:2], CHAT[1:2]))
+        Bench().sequences(Pair(CHAT[:1], CHAT[1:2], CHAT[1:2]))
 
 
 @pytest.mark.parametrize("adds_bos", [False, True])
 def test_every_token_of_a_long_text_is_trained_once(adds_bos):
-    text = words(0, 50)
-    tokenizer, tokenized = label(Document(text), max_length=8, adds_bos=adds_bos)
-    assert max(len(block["input_ids"]) for block in tokenized.sequences) == 8
-    assert [label for block in tokenized.sequences for label in block["labels"][1:]] == [*tokenizer.encode(text)[1:], 1]
+    bench, text = Bench(max_length=8, adds_bos=adds_bos), words(0, 50)
+    blocks = bench.sequences(Document(text))
+    assert max(len(block["input_ids"]) for block in blocks) == 8
+    assert [label for block in blocks for label in block["labels"][1:]] == [*bench.tokenizer.encode(text)[1:], 1]
+
+
+@pytest.mark.parametrize("text", ["red cat", "<s>red cat</s>"])
+def test_bos_and_eos_stand_once_in_text_that_no_template_touches(text):
+    bench = Bench(adds_bos=True)
+    assert (
+        bench.texts(Document(text)) == bench.texts(Marked(text, ((text.index(" "), len(text)),))) == ["<s>red cat</s>"]
+    )
+
+
+@pytest.mark.parametrize("token", [-1, 10**6, 10**20])
+def test_a_token_that_the_model_lacks_is_refused(token):
+    with pytest.raises(BrokenRow, match="token id"):
+        Bench().sequences(Tokens({"input_ids": [5, token], "labels": [5, token]}))

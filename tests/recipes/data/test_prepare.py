@@ -1,20 +1,13 @@
+from collections import Counter
+from pathlib import Path
+
+import numpy
 import pytest
 
-from recipes.core.base_model import resolve_model
-from recipes.core.compose import compose
+from recipes import UserError
 from recipes.core.run import DataAudit
-from recipes.data.holdout import held_out_prompts
-from recipes.data.prepare import prepare_data
-from tests.support.tiny import EXAMPLES, PAIRS, make_model, words
-
-
-@pytest.fixture
-def prepare(tiny_model):
-    def prepared(rows, *overrides, pairs=False):
-        config = compose("sft", [f"model.name={tiny_model}", *overrides], names_data=True)
-        return prepare_data(config, resolve_model(config.model), {}, pairs=pairs, table=rows)
-
-    return prepared
+from recipes.data.holdout import held_out
+from tests.support.tiny import EXAMPLES, PAIRS, make_model, words, write_rows
 
 
 def test_every_row_is_accounted_for(prepare):
@@ -26,10 +19,16 @@ def test_every_row_is_accounted_for(prepare):
     )
 
     dropped = {"empty reply": 2, "empty prompt": 1, "the prompt fills max_length": 1}
-    assert data.audit == DataAudit("prompt_completion", rows_read=21, rows_kept=17, dropped=dropped, truncated=1)
+    assert data.audit == DataAudit("prompt_completion", 21, 17, dropped, truncated=1, unused_columns=["id"])
     assert (len(data.train), len(data.held_out)) == (16, 1)
     assert data.notes == ("unused columns: id",)
-    assert "Raise dataset.max_length" in data.warnings[0]
+    assert f"dataset.max_length={max(data.lengths)} would keep them whole" in data.warnings[0]
+
+
+def test_the_advised_length_is_the_least_that_keeps_every_row(prepare):
+    advised = int(prepare(EXAMPLES, "dataset.max_length=20").warnings[0].split("=")[1].split()[0])
+    assert prepare(EXAMPLES, f"dataset.max_length={advised}").audit.truncated == 0
+    assert prepare(EXAMPLES, f"dataset.max_length={advised - 1}").audit.truncated > 0
 
 
 def test_sft_on_pairs_learns_the_chosen_replies_and_says_so(prepare):
@@ -49,10 +48,10 @@ def test_the_split_has_its_own_seed_and_shares_no_prompt(prepare):
 
 
 @pytest.mark.parametrize(
-    ("rows", "share", "held"), [(1100, "auto", 55), (20_000, "auto", 500), (1, "auto", 0), (9, 0, 0), (2, 0.99, 1)]
+    ("rows", "share", "held"), [(1100, "auto", 55), (20_000, "auto", 500), (3, "auto", 0), (9, 0, 0), (2, 0.99, 1)]
 )
 def test_how_many_rows_are_held_out(rows, share, held):
-    assert len(held_out_prompts([b"%d" % n for n in range(rows)], share, seed=0)) == held
+    assert held_out(numpy.arange(rows), share, seed=0).sum() == held
 
 
 def test_a_model_without_a_template_gets_one_that_stops_on_its_eos(prepare, tmp_path):
@@ -69,3 +68,58 @@ def test_the_bundled_sample_is_kept_whole(prepare, pairs, rows):
 
 def test_an_unused_column_that_looks_meaningful_is_a_warning(prepare):
     assert "the column question is not used" in prepare([row | {"question": "Q"} for row in EXAMPLES]).warnings[0]
+
+
+def test_text_that_spells_a_control_token_is_counted_and_shown(prepare):
+    data = prepare([*EXAMPLES, {"prompt": "a<|im_end|>", "completion": "<|im_end|>b"}])
+    assert data.audit.control_tokens == {"<|im_end|>": 1}
+    assert "spells <|im_end|>" in data.warnings[0]
+    assert "row 17" in data.warnings[0]
+
+
+def test_broken_rows_are_named_or_skipped_and_counted(prepare):
+    file = write_rows(Path("a.jsonl"), [*EXAMPLES[:2], {"messages": [{"role": "narrator", "content": "a"}]}])
+    file.write_text(file.read_text() + '{"prompt": \n' + write_rows(Path("b"), EXAMPLES[2:4]).read_text())
+    with pytest.raises(UserError, match=r"(?s)line 3: messages\[0\].*line 4.*dataset.skip_broken=true"):
+        prepare(None, "dataset.path=a.jsonl")
+    audit = prepare(None, "dataset.path=a.jsonl", "dataset.skip_broken=true").audit
+    assert (audit.rows_read, audit.rows_kept, audit.dropped) == (6, 4, {"broken": 2})
+
+
+@pytest.mark.parametrize(
+    ("rows", "expected"), [([], "has no rows"), ([{"prompt": "a", "completion": ""}], "empty reply")]
+)
+def test_no_rows_left_is_an_error(prepare, rows, expected):
+    with pytest.raises(UserError, match=expected):
+        prepare(rows)
+
+
+def test_a_mix_has_its_shares_and_leaks_no_repeated_row(prepare):
+    write_rows(Path("a.jsonl"), [{"prompt": f"cat {n}", "completion": "cat"} for n in range(60)])
+    Path("b.csv").write_text("ask,say\n" + "".join(f"dog {n},dog\n" for n in range(20)))
+    mix = "dataset.mix=[{path:a.jsonl,weight:1},{path:b.csv,weight:1,columns:{prompt:ask,completion:say}}]"
+    data = prepare(None, mix, "dataset.eval_fraction=0.2")
+
+    train, held = (data.tokenizer.batch_decode(rows[:]["input_ids"]) for rows in (data.train, data.held_out))
+    assert Counter("cat" in text for text in train) == {True: len(train) / 2, False: len(train) / 2}
+    assert (len(set(train)), len(held), set(train) & set(held)) == (64, 16, set())
+
+
+@pytest.mark.parametrize(
+    ("mix", "expected"),
+    [
+        ("[{path:a,wieght:1}]", "Did you mean weight"),
+        ("[{path:a,weight:0}]", "above 0"),
+        ("[{path:a,weight:1},b]", "some sources only"),
+        ("[{path:a,max_rows:none}]", r"mix\[0\].max_rows=none: expected a number"),
+    ],
+)
+def test_a_wrong_mix_says_why(prepare, mix, expected):
+    with pytest.raises(UserError, match=expected):
+        prepare(None, f"dataset.mix={mix}")
+
+
+def test_an_end_token_that_the_model_has_not_learnt_is_a_warning(prepare, tmp_path):
+    base = f"model.name={make_model(tmp_path / 'base', eos_token_id=1)}"
+    assert "model.add_tokens=['<|im_end|>']" in prepare(EXAMPLES, base).warnings[0]
+    assert prepare(EXAMPLES, base, "model.add_tokens=['<|im_end|>']").warnings == ()

@@ -1,48 +1,154 @@
+import csv
+import functools
+import gzip
+import io
 import json
 from pathlib import Path
 
+import openpyxl
 import pandas
 import pytest
-from datasets import Dataset
+from datasets import Dataset, DatasetDict
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
 
 from recipes import UserError
 from recipes.core.compose import compose
-from recipes.data.hub_rows import hub_rows
-from recipes.data.readers import read, read_table
+from recipes.data.limits import MAX_CHARACTERS
+from recipes.data.sources.hub import cached_files
+from recipes.data.sources.source import Source
 from tests.support.tiny import write_rows
 
 ROWS = [{"question": "007", "answer": "NA"}, {"question": 'Say "é",\nplease', "answer": "a\u2028b; null"}]
 FRAME = pandas.DataFrame(ROWS)
+CSV = FRAME.to_csv(index=False)
+seeded = settings(derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck))
+texts = st.text(st.characters(exclude_categories=["Cs", "Cc"]) | st.sampled_from(",;|\t\n\"'{}[]\\ "), min_size=1)
+tables = st.lists(st.fixed_dictionaries({"question": texts.filter(str.strip), "answer": texts}), min_size=1, max_size=5)
+encodings = st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "utf-32"])
 
 
-def rows_of(path):
-    return [row.values for row in read("dataset.path", str(path), compose("sft").dataset)]
+@functools.cache
+def config_of(*overrides):
+    return compose("sft", overrides).dataset
+
+
+def rows_of(path, *overrides, key="dataset.path"):
+    rows = []
+    for origin, values in Source(key, config_of(*overrides).model_copy(update={"path": str(path)})).rows():
+        if isinstance(values, Exception):
+            raise UserError(f"{origin}: {values}")
+        rows.append(values)
+    return rows
+
+
+def workbook(path, **sheets):
+    book = openpyxl.Workbook()
+    book.remove(book.active)
+    for name, lines in sheets.items():
+        sheet = book.create_sheet(name)
+        for line in lines:
+            sheet.append(line)
+    book.save(path)
+
+
+LINES = [list(ROWS[0]), *(list(row.values()) for row in ROWS)]
+WRITERS = {
+    "a.json": lambda path: path.write_text(json.dumps(ROWS), "utf-8-sig"),
+    "wrapped.json": lambda path: path.write_text(json.dumps({"version": 1, "data": ROWS})),
+    "a.jsonl": lambda path: write_rows(path, ROWS),
+    "lines.json": lambda path: write_rows(path, ROWS),
+    "lines.txt": lambda path: write_rows(path, ROWS),
+    "lines.csv": lambda path: write_rows(path, ROWS),
+    "no_suffix": lambda path: write_rows(path, ROWS),
+    "pretty.jsonl": lambda path: path.write_text("\n\n".join(json.dumps(row, indent=2) for row in ROWS)),
+    "a.csv": lambda path: path.write_text(CSV),
+    "excel.CSV": lambda path: FRAME.to_csv(path, index=False, sep=";", encoding="utf-8-sig", lineterminator="\r\n"),
+    "titled.csv": lambda path: path.write_text(f"Our questions,\n,\n{CSV}\n,\n"),
+    "a.tsv": lambda path: FRAME.to_csv(path, index=False, sep="\t"),
+    "unicode.txt": lambda path: FRAME.to_csv(path, index=False, sep="\t", encoding="utf-16"),
+    "a.csv.gz": lambda path: path.write_bytes(gzip.compress(CSV.encode())),
+    "gzip.jsonl": lambda path: path.write_bytes(gzip.compress(json.dumps(ROWS).encode())),
+    "a.xlsx": lambda path: workbook(path, Notes=[["Read me"]], Rows=[["Our questions"], [], *LINES, []]),
+    "workbook.csv": lambda path: workbook(path, Rows=LINES),
+    "a.parquet": FRAME.to_parquet,
+    "parquet.json": FRAME.to_parquet,
+    "a.arrow": FRAME.to_feather,
+    "saved": lambda path: Dataset.from_list(ROWS).save_to_disk(path),
+    "splits": lambda path: DatasetDict(train=Dataset.from_list(ROWS), test=Dataset.from_list(ROWS)).save_to_disk(path),
+}
+
+
+@pytest.mark.parametrize("name", WRITERS)
+def test_every_container_gives_the_same_rows(name):
+    WRITERS[name](Path(name))
+    assert rows_of(name) == ROWS
+
+
+@seeded
+@given(tables, encodings, st.sampled_from([None, 2]), st.sampled_from(["array", "\n", "\r\n", "\n\n"]), st.booleans())
+def test_json_comes_back_however_it_was_saved(rows, encoding, indent, between, escaped):
+    dump = functools.partial(json.dumps, indent=indent, ensure_ascii=escaped)
+    Path("a.jsonl").write_bytes((dump(rows) if between == "array" else between.join(map(dump, rows))).encode(encoding))
+    assert rows_of("a.jsonl") == rows
+
+
+@seeded
+@given(tables, encodings, st.sampled_from(",;\t|"), st.sampled_from(["\n", "\r\n"]), st.booleans(), st.booleans())
+def test_a_table_comes_back_however_it_was_saved(rows, encoding, separator, newline, quotes_all, has_title):
+    text = io.StringIO()
+    writer = csv.writer(text, delimiter=separator, lineterminator=newline, quoting=int(quotes_all))
+    writer.writerows([["Title"], []] * has_title + [LINES[0], *([row["question"], row["answer"]] for row in rows)])
+    Path("a.csv").write_bytes(text.getvalue().encode(encoding))
+    assert rows_of("a.csv") == rows
+
+
+@seeded
+@given(st.sampled_from(list(WRITERS)[:-2]), st.integers(0, 6000), st.integers(0, 40), st.binary(max_size=4))
+def test_a_damaged_file_never_gives_a_traceback(name, at, lost, added):
+    WRITERS[name](file := Path(name))
+    content = file.read_bytes()
+    at %= len(content)
+    file.write_bytes(content[:at] + added + content[at + lost :])
+    try:
+        outcome = [isinstance(row, dict) for row in rows_of(name)]
+    except UserError as error:
+        outcome = [name in str(error)]
+    assert all(outcome)
 
 
 @pytest.mark.parametrize(
-    ("name", "write"),
+    ("encoding", "text"),
     [
-        ("a.json", lambda path: path.write_text(json.dumps(ROWS), "utf-8-sig")),
-        ("a.jsonl", lambda path: write_rows(path, ROWS)),
-        ("lines.json", lambda path: write_rows(path, ROWS)),
-        ("pretty.jsonl", lambda path: path.write_text("\n\n".join(json.dumps(row, indent=2) for row in ROWS))),
-        ("a.csv", lambda path: FRAME.to_csv(path, index=False)),
-        (
-            "excel.CSV",
-            lambda path: FRAME.to_csv(path, index=False, sep=";", encoding="utf-8-sig", lineterminator="\r\n"),
-        ),
-        ("a.tsv", lambda path: FRAME.to_csv(path, index=False, sep="\t")),
-        ("a.parquet", FRAME.to_parquet),
+        ("cp1252", "Où est le café? Ça coûte 5 € près de l\u2019hôtel"),
+        ("cp1251", "Где находится ближайшая станция метро?"),
     ],
 )
-def test_every_container_gives_the_same_rows(name, write):
-    write(Path(name))
-    assert rows_of(name) == ROWS
+def test_a_windows_code_page_is_recognised(encoding, text):
+    Path("a.csv").write_bytes(f"question,answer\r\n{text},{text}\r\n".encode(encoding))
+    assert rows_of("a.csv") == rows_of("a.csv", f"dataset.encoding={encoding}") == [{"question": text, "answer": text}]
+
+
+def test_overrides_settle_what_a_file_does_not_say():
+    Path("a.csv").write_text("a,b:c\nd:e\n")
+    named = rows_of("a.csv", "dataset.separator=:", "dataset.header=[question,answer]")
+    assert named == [{"question": "a,b", "answer": "c"}, {"question": "d", "answer": "e"}]
+    workbook("a.xlsx", One=LINES[:2], Two=LINES)
+    assert rows_of("a.xlsx", "dataset.sheet=Two") == ROWS
+    Path("a.txt").write_bytes(b"one\r\ntwo\r\n\r\nthree")
+    documents = {
+        by: [row["text"] for row in rows_of("a.txt", f"dataset.documents={by}")] for by in ("file", "line", "paragraph")
+    }
+    assert documents == {
+        "file": ["one\ntwo\n\nthree"],
+        "line": ["one", "two", "three"],
+        "paragraph": ["one\ntwo", "three"],
+    }
 
 
 @pytest.mark.parametrize("table", [ROWS, FRAME, Dataset.from_list(ROWS)], ids=type)
 def test_tables_in_memory_give_the_same_rows(table):
-    assert [row.values for row in read_table(table)] == ROWS
+    assert [row.values for row in Source("dataset=", config_of(), table=table).rows()] == ROWS
 
 
 @pytest.mark.parametrize("path", ["data", "data/*.jsonl"])
@@ -55,14 +161,14 @@ def test_a_folder_or_glob_is_read_in_order_without_hidden_files(path):
 @pytest.mark.parametrize(
     ("name", "content", "expected"),
     [
-        ("a.jsonl", b'{"a": 1}\n\n{"a": }\n', "a.jsonl, line 3, column 7 is not valid JSON"),
-        ("a.json", b'["text"]', "a.json, row 1 is not a row"),
-        ("a.json", b"[" * 100_000, "nested too deeply"),
-        ("a.csv", b'a,b\n"1\n1",2\n1,2,3\n', "a.csv, line 4 has 3 cells"),
-        ("a.csv", b'a,b\n"1,2\n3,4\n', "a.csv, line 2 is not valid CSV"),
-        ("a.csv", "a,b\né,1".encode("cp1252"), "not UTF-8"),
-        ("a.parquet", b"a,b", "not valid Parquet"),
-        ("a.pdf", b"", "Save it as .json"),
+        ("a.jsonl", b'{"a": 1}\n\n{"a": }\n', "a.jsonl, line 3.*not valid JSON"),
+        ("a.json", b"[1]", "a.json, .*row 1.* not a row"),
+        ("a.json", b"[" * 100_000, "nested"),
+        ("a.jsonl", b'{"text": "' + b"a" * 3 * MAX_CHARACTERS, "longer than"),
+        ("a.csv", b'question,answer\n"1\n1",2\n1,2,3\n', "a.csv, line 4.* 3 cells"),
+        ("a.csv", b'question,answer\n"1,2\n3,4\n', "a.csv, line 2.*Lines 2 to 3"),
+        ("a.parquet", b"PAR1 and no more", "Parquet"),
+        ("a.pdf", b"%PDF-1.7", "is a PDF"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -83,7 +189,7 @@ def test_a_folders_test_rows_are_not_trained_on():
     write_rows(Path("data/test-0.jsonl"), ROWS[1:])
     Path("data/LICENSE.txt").write_text("Free")
     assert rows_of("data") == ROWS[:1]
-    assert [row.values for row in read("dataset.eval_path", "data", compose("sft").dataset)] == ROWS[1:]
+    assert rows_of("data", key="dataset.eval_path") == ROWS[1:]
 
 
 @pytest.mark.parametrize(("max_rows", "count"), [("null", 2), ("1", 1)], ids=["whole", "streamed"])
@@ -92,6 +198,10 @@ def test_a_hub_dataset_is_fetched_once(max_rows, count, tmp_path, monkeypatch):
     config = compose("sft", [f"dataset.max_rows={max_rows}"]).dataset
     source = write_rows(Path("owner/name/train.jsonl"), ROWS)  # `datasets` takes a folder for a repository
 
-    assert list(hub_rows("owner/name", config, held_out=False)) == ROWS[:count]
+    def fetched():
+        files = cached_files("owner/name", config, held_out=False)
+        return [row for file in files for row in rows_of(file)]
+
+    assert fetched() == ROWS[:count]
     source.unlink()
-    assert list(hub_rows("owner/name", config, held_out=False)) == ROWS[:count]
+    assert fetched() == ROWS[:count]

@@ -5,7 +5,6 @@ from __future__ import annotations
 import itertools
 import json
 import os
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -14,15 +13,7 @@ from recipes.core.errors import UserError, did_you_mean
 from recipes.core.folder import write_whole
 from recipes.core.hub import cache_only, explaining_hub_errors, hub_is_reachable
 from recipes.core.identity import digest_of, folder_name
-
-HELD_OUT_SPLITS = ("val", "dev", "test", "eval")
-
-
-def hub_rows(repo: str, config: DatasetConfig, *, held_out: bool) -> Iterator[dict[str, Any]]:
-    from datasets import Dataset
-
-    for file in cached_files(repo, config, held_out=held_out):
-        yield from Dataset.from_file(file)
+from recipes.data.sources.splits import HELD_OUT_SPLITS
 
 
 def cached_files(repo: str, config: DatasetConfig, *, held_out: bool, refresh: bool = False) -> list[str]:

@@ -1,0 +1,70 @@
+"""A source's rows, checked against the limits and changed by the plugins, in batches that can go to a worker."""
+
+from __future__ import annotations
+
+import pickle
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from recipes.core.errors import UserError, first_line
+from recipes.core.plugin import Plugin
+from recipes.data.examples import BrokenRow, UselessRow
+from recipes.data.limits import check_limits
+from recipes.data.sources.source import Source
+
+_ROWS, _CHARACTERS = 500, 1_000_000  # a batch ends at either
+# A row's origin, and its values or why it has none.
+Batch = list[tuple[str, dict[str, Any] | Exception]]
+
+
+def row_plugins(plugins: Mapping[str, Plugin]) -> dict[str, Plugin]:
+    """Those that have a `transform_row` of their own."""
+    return {
+        name: plugin
+        for name, plugin in plugins.items()
+        if getattr(plugin.transform_row, "__func__", None) is not Plugin.transform_row
+    }
+
+
+def pickled_batches(source: Source, plugins: Mapping[str, Plugin]) -> Iterator[bytes]:
+    """Plugins run here, in one process and in file order, so they may keep state."""
+    batch: Batch = []
+    size = 0
+    for origin, values in source.rows():
+        if not isinstance(values, Exception):
+            try:
+                size += check_limits(values)
+                values = _transformed(values, plugins)
+            except (BrokenRow, UselessRow) as error:
+                values = error
+        batch.append((origin, values))
+        if len(batch) == _ROWS or size > _CHARACTERS:
+            yield _pickled(batch)
+            batch, size = [], 0
+    if batch:
+        yield _pickled(batch)
+
+
+def _transformed(values: dict[str, Any], plugins: Mapping[str, Plugin]) -> dict[str, Any]:
+    for name, plugin in plugins.items():
+        hook = f"{type(plugin).__name__}.transform_row"
+        try:
+            changed = plugin.transform_row(values)
+        except Exception as error:
+            raise BrokenRow(f"{hook} failed on it with {type(error).__name__}: {first_line(error)}") from error
+        if changed is None:
+            raise UselessRow(f"left out by the plugin {name}")
+        if not isinstance(changed, dict):
+            raise BrokenRow(f"{hook} returned a {type(changed).__name__}. Return the row, or None to drop it.")
+        values = dict(changed)  # the plugin may use its own again
+        check_limits(values)
+    return values
+
+
+def _pickled(batch: Batch) -> bytes:
+    try:
+        return pickle.dumps(batch)
+    except (pickle.PicklingError, TypeError, AttributeError) as error:
+        raise UserError(
+            f"a row from {batch[0][0]} on holds something that is not data: {first_line(error)}. Take it out."
+        ) from error

@@ -1,0 +1,131 @@
+"""A value in a row, with its place there, and the ways to take it: as text, as a list, as a yes or no."""
+
+from __future__ import annotations
+
+import ast
+import datetime
+import decimal
+import json
+import math
+import re
+import warnings
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from recipes.data.examples import BrokenRow, Remark, Remarks
+from recipes.data.limits import TooDeep, check_limits
+
+_TRUTH = {"true": 1.0, "yes": 1.0, "false": 0.0, "no": 0.0}
+
+
+@dataclass(slots=True)
+class Cell:
+    value: Any
+    column: str
+    remarks: Remarks
+    path: str = ""  # within the column, such as "[2].content"
+
+    def __post_init__(self) -> None:
+        if hasattr(self.value, "tolist"):  # a plugin or a data frame may hold arrays
+            self.value = self.value.tolist()
+
+    def holding(self, value: Any, step: str = "") -> Cell:
+        return Cell(value, self.column, self.remarks, self.path + step)
+
+    def at(self, *keys: str) -> Cell:
+        """What an object has under the first of these keys that it fills. Anything else has nothing there."""
+        if isinstance(self.value, Mapping):
+            for key in keys:
+                if self.value.get(key) is not None:
+                    return self.holding(self.value[key], f".{key}")
+        return self.holding(None, f".{keys[0]}")
+
+    def broken(self, problem: str, fix: str = "Mend it there.") -> BrokenRow:
+        return BrokenRow(f"{self.column}{self.path} {problem}. {fix}")
+
+    def note(self, text: str, *, is_warning: bool = False) -> None:
+        self.remarks.append(Remark(f"{self.column} {text}", is_warning))
+
+    @property
+    def is_blank(self) -> bool:
+        return is_blank(self.value)
+
+    def text(self) -> str:
+        value = self.value
+        if isinstance(value, bytes):  # as some programs store text in Parquet
+            value = value.decode(errors="surrogateescape")
+        if isinstance(value, str):
+            return value if value.isascii() else self._encodable(value)
+        if value is None or _is_nan(value):
+            return ""
+        if isinstance(value, datetime.date | datetime.time | decimal.Decimal):
+            return str(value)
+        if isinstance(value, Mapping | list | tuple):
+            self.note("holds lists or objects, which are trained as their JSON text", is_warning=True)
+        return self.json()
+
+    def json(self) -> str:
+        try:
+            return self._encodable(json.dumps(self.value, ensure_ascii=False))
+        except (TypeError, ValueError):
+            raise self.broken("holds something that is neither text nor JSON") from None
+
+    def decoded(self) -> Cell:
+        """A CSV cell holds a list or an object as JSON, or as Python prints it."""
+        if not isinstance(self.value, str):
+            return self
+        if (value := parsed(self.text())) is None and self.value.strip() not in ("", "null", "None"):
+            raise self.broken("is text, where a list or an object in JSON is expected")
+        return self.holding(value)
+
+    def items(self) -> list[Cell]:
+        """The items of a list. A lone value is a list of one."""
+        value = self.decoded().value
+        if isinstance(value, list | tuple):
+            return [self.holding(item, f"[{index}]") for index, item in enumerate(value)]
+        return [] if is_blank(value) else [self.holding(value)]
+
+    def number(self) -> float | None:
+        """True is 1 and false is 0, however they are spelt. None for what is no number."""
+        try:
+            number = _TRUTH[word] if (word := str(self.value).strip().lower()) in _TRUTH else float(word)
+        except ValueError:
+            return None
+        return None if math.isnan(number) else number
+
+    def _encodable(self, text: str) -> str:
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            if "\udc80" <= text[error.start] <= "\udcff":  # how a file's undecodable bytes arrive
+                fix = "Mend it there, or name the file's encoding with dataset.encoding."
+                raise self.broken("holds bytes that the file's encoding lacks", fix) from None
+            raise self.broken("holds half of a Unicode surrogate pair") from None
+        return text
+
+
+def is_blank(value: Any) -> bool:
+    if isinstance(value, str):
+        return not value or value.isspace()
+    return value is None or _is_nan(value) or (isinstance(value, list | tuple | dict) and not value)
+
+
+def parsed(text: str) -> Any:
+    """The list or object that the text spells, or None."""
+    if not re.match(r"\s*[\[{]", text):
+        return None
+    try:
+        try:
+            value = json.loads(text, strict=False)
+        except ValueError:
+            with warnings.catch_warnings(action="ignore"):  # of backslashes that Python does not know
+                value = ast.literal_eval(text.strip())
+        check_limits({"": value})
+    except (ValueError, TypeError, SyntaxError, MemoryError, RecursionError, TooDeep):
+        return None
+    return value
+
+
+def _is_nan(value: Any) -> bool:
+    return isinstance(value, float) and math.isnan(value)  # pandas writes NaN for an empty cell

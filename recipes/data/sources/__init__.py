@@ -1,0 +1,1 @@
+"""Where rows come from: files of any ordinary kind, folders, the hub, or a table in memory."""

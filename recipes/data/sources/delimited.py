@@ -1,0 +1,95 @@
+"""CSV and its kin. Every cell stays text."""
+
+from __future__ import annotations
+
+import csv
+import io
+import itertools
+import re
+from collections import Counter
+from collections.abc import Iterator
+from typing import IO, Any
+
+from recipes.data.examples import BrokenRow
+from recipes.data.limits import MAX_CHARACTERS, TooLong
+from recipes.data.sources.data_file import DataFile, Records
+from recipes.data.sources.tables import TITLE_LINES, Line, filled, known_header, table_rows
+
+_SEPARATORS = ",\t;|"
+_DECLARED = re.compile(r'"?sep=(.)"?\n')  # Excel's way to name the separator
+_LINES_TRIED = 20_000
+
+
+def has_header(file: DataFile) -> bool:
+    """Whether a file of any name begins as a table of several columns that we know."""
+    return isinstance(file.config.header, list) or _separator_of_known_header(file, within=1) is not None
+
+
+def read_delimited(file: DataFile) -> Records:
+    separator = _separator(file)
+    header = next((line for line in file.text_head.split("\n") if separator in line and not _DECLARED.match(line)), "")
+    dialect = {"delimiter": separator, "skipinitialspace": header.count(separator) == header.count(f"{separator} ") > 0}
+    # Programs often write TSV without quoting, and a cell may then begin with a quote of its own.
+    unquoted = dialect | {"quoting": csv.QUOTE_NONE}
+    if separator == "\t" and _uneven_lines(file, dialect) > 0 == _uneven_lines(file, unquoted):
+        dialect = unquoted
+    with file.text() as text:
+        yield from table_rows(_lines(text, dialect), file, "line")
+
+
+def _separator(file: DataFile) -> str:
+    if file.config.separator != "auto":
+        return "\t" if file.config.separator in ("tab", r"\t") else file.config.separator
+    if declared := _DECLARED.match(file.text_head):
+        return declared[1]
+    if known := _separator_of_known_header(file, within=TITLE_LINES):
+        return known
+
+    def evenness(separator: str) -> int:
+        widths = [len(cells) for _, cells in _first_lines(file, separator) if isinstance(cells, list)]
+        return max((count for width, count in Counter(widths).items() if width > 1), default=0)
+
+    if known_header(_first_lines(file, ","), file) == 0:  # one column
+        return "\t" if file.path.suffix.lower() == ".tsv" else ","
+    return max("\t;,|", key=evenness)
+
+
+def _separator_of_known_header(file: DataFile, within: int) -> str | None:
+    for separator in _SEPARATORS:
+        lines = _first_lines(file, separator)[:within]
+        index = known_header(lines, file)
+        if index is not None and isinstance(header := lines[index][1], list) and len(header) > 1:
+            return separator
+    return None
+
+
+def _first_lines(file: DataFile, separator: str) -> list[Line]:
+    lines = _lines(io.StringIO(file.text_head), {"delimiter": separator, "skipinitialspace": True})
+    return list(itertools.islice(filled(lines), TITLE_LINES))
+
+
+def _uneven_lines(file: DataFile, dialect: dict[str, Any]) -> int:
+    """How many of the first lines are broken, or differ in width from the first that has several cells."""
+    with file.text() as text:
+        lines = itertools.islice(filled(_lines(text, dialect)), _LINES_TRIED)
+        widths = [len(cells) if isinstance(cells, list) else 0 for _, cells in lines]
+    widths = list(itertools.dropwhile(lambda width: width == 1, widths))
+    return sum(width != widths[0] or width == 0 for width in widths)
+
+
+def _lines(text: IO[str], dialect: dict[str, Any]) -> Iterator[Line]:
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_CHARACTERS))
+    reader = csv.reader(iter(lambda: text.readline(MAX_CHARACTERS + 1), ""), strict=True, **dialect)
+    while True:
+        number = reader.line_num + 1
+        try:
+            cells = next(reader)
+        except StopIteration:
+            return
+        except csv.Error as error:
+            reach = f" Lines {number} to {reader.line_num} were taken for one row." * (reader.line_num > number)
+            invalid = BrokenRow(f'it is not valid CSV: {error}.{reach} Quote such a cell, and write its " as "".')
+            yield number, TooLong() if "field limit" in str(error) else invalid
+        else:
+            is_declaration = number == 1 and cells[:1] in (["sep="], [f"sep={dialect['delimiter']}"])
+            yield number, [] if is_declaration else cells

@@ -1,0 +1,81 @@
+"""Finds the files that a path means."""
+
+from __future__ import annotations
+
+import glob
+import json
+from pathlib import Path
+
+from recipes.core.errors import UserError, missing_path
+from recipes.core.hub import looks_like_hub_id
+from recipes.data.examples import Remark, Remarks
+from recipes.data.sources.containers import READERS, suffix_of
+from recipes.data.sources.data_file import COMPRESSED
+from recipes.data.sources.splits import HELD_OUT_SPLITS, mentions
+
+_ABOUT_THE_DATA = ("license", "licence", "readme", "dataset_info", "dataset_infos", "dataset_dict")
+
+
+def find_files(key: str, path: str, split: str, remarks: Remarks | None = None) -> list[Path]:
+    """The files to read, in order, or none if the path is a hub id. `key` is the config key that named it."""
+    named = Path(path)
+    if named.is_file():
+        return [named]
+    if named.is_dir():
+        root, found = named, [file for file in named.rglob("*") if _is_data(file, named)]
+    elif named.exists():
+        raise UserError(f"{key}={path} is a pipe or a device, which cannot be read twice. Save the rows to a file.")
+    elif glob.has_magic(path):
+        matches = map(Path, glob.glob(path, recursive=True))  # noqa: PTH207 (Path.glob takes no root)
+        root, found = None, [file for file in matches if _is_data(file, file.parent)]
+    elif looks_like_hub_id(path) and "/" in path and named.suffix.lower() not in (*READERS, *COMPRESSED, ".zip"):
+        return []
+    else:
+        raise UserError(missing_path(key, path))
+
+    is_named = root is None and "*" not in named.suffix and named.suffix  # as in `src/*.py`
+    files = sorted(file for file in found if is_named or suffix_of(file) in READERS)
+    if not files:
+        raise UserError(f"{key}={path} has no {', '.join(READERS)} files. Check the path.")
+    files = _of_split(files, key, root, split) if root else files
+    if remarks is not None:
+        remarks.append(Remark(f"files: {_listed(files, root)}"))
+        if others := sorted(set(found) - set(files)):
+            remarks.append(Remark(f"files that are not read: {_listed(others, root)}"))
+    return files
+
+
+def _is_data(file: Path, root: Path) -> bool:
+    is_hidden = any(part.startswith((".", "~$", "__MACOSX")) for part in file.relative_to(root).parts)
+    if is_hidden or not file.is_file() or file.stem.lower() in _ABOUT_THE_DATA:
+        return False
+    state = file.with_name("state.json")
+    if not (state.is_file() and file.with_name("dataset_info.json").is_file()):
+        return True
+    try:  # `map` leaves its caches beside what `save_to_disk` wrote
+        return any(file.name == entry["filename"] for entry in json.loads(state.read_bytes())["_data_files"])
+    except (OSError, ValueError, KeyError, TypeError):
+        raise UserError(f"{state} is damaged. Save the dataset again.") from None
+
+
+def _of_split(files: list[Path], key: str, folder: Path, split: str) -> list[Path]:
+    """Where a folder's files are named after splits, the test rows must not be trained on."""
+
+    def named(*splits: str) -> list[Path]:
+        return [file for file in files if mentions(str(file.relative_to(folder)), splits)]
+
+    has_splits = (folder / "dataset_dict.json").is_file() or (named("train") and named(*HELD_OUT_SPLITS))
+    if split == "train" and not has_splits:
+        return files
+    chosen = named(*HELD_OUT_SPLITS) if key == "dataset.eval_path" else named(split)
+    if not chosen:
+        raise UserError(
+            f"{key}={folder} has no file of the split {split}: it has {_listed(files, folder)}. "
+            "Set dataset.split, or name the files with a glob."
+        )
+    return chosen
+
+
+def _listed(files: list[Path], root: Path | None) -> str:
+    names = (str(file.relative_to(root)) if root else file.name for file in files[:3])
+    return ", ".join(names) + (f" and {len(files) - 3:,} more" if files[3:] else "")

@@ -1,0 +1,19 @@
+"""Knows splits by their names, so that test rows are not trained on."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+
+HELD_OUT_SPLITS = ("val", "dev", "test", "eval")
+
+
+def mentions(name: str, splits: Sequence[str]) -> bool:
+    """Whether a name such as `data/validation-0001.parquet` has one of these splits as a word."""
+    words = "|".join(map(re.escape, splits))
+    return bool(re.search(rf"(?<![a-z])({words})(ing|id|idation|uation)?(?![a-z])", name, re.IGNORECASE))
+
+
+def is_other_split(name: str, split: str, *, held_out: bool) -> bool:
+    wanted = HELD_OUT_SPLITS if held_out else (split,)
+    return mentions(name, ("train", *HELD_OUT_SPLITS)) and not mentions(name, wanted)
