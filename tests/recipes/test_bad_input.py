@@ -28,7 +28,7 @@ def refusal(recipe, *overrides):
         ("sft", "dataset.path=nobody/nothing", "the dataset nobody/nothing is not in the cache"),
         ("sft", "model.chat_template=lama3", "Did you mean llama3?"),
         ("sft", "dataset.max_length=9999", "the model's 256 positions"),
-        ("sft", "dataset.max_length=4", "the prompt fills max_length (11). Raise dataset.max_length"),
+        ("sft", "dataset.max_length=4", "the prompt fills max_length (11). dataset.max_length=24 would keep"),
         ("sft", "dataset.format=alpacca", "Did you mean alpaca?"),
         ("sft", "dataset.columns.prompt=promt", "Did you mean prompt?"),
         ("sft", "dataset.eval_fraction=0 train.eval_strategy=epoch", "needs held-out rows"),
@@ -63,7 +63,7 @@ def test_examples_given_to_dpo_are_refused(small_run):
 
 
 def test_a_broken_row_is_named_by_file_line_and_field(small_run):
-    write_rows(Path("rows.jsonl"), [*EXAMPLES[:2], {"prompt": "a", "completion": {"a": 1}}])
+    write_rows(Path("rows.jsonl"), [*EXAMPLES[:2], {"prompt": "a", "completion": [{"role": "narrator", "content": "b"}]}])
     assert "rows.jsonl, line 3: completion[0]" in refusal("sft", *small_run["sft"], "dataset.path=rows.jsonl")
 
 

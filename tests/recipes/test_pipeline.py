@@ -37,6 +37,8 @@ def test_the_run_folder_has_the_documented_files_and_fields(small_run, capsys):
         "rows_kept": 16,
         "dropped": {},
         "truncated": 0,
+        "control_tokens": {},
+        "unused_columns": [],
         "train_rows": 11,
         "held_out_rows": 5,
     }
