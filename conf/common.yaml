@@ -92,7 +92,7 @@ hydra:
       dataset.path=FILE       a file, folder, glob or hub id
       parallel.offload=true   a sharded layout keeps its shards in host memory
       devices=auto            or a count, or a list of GPUs such as [4,5]
-      precision=auto          or bf16, fp16, fp32
+      precision=auto          or bf16, fp16, fp32, fp8
       train.batch_size=16     rows per optimizer step, over all ranks
       train.NAME=VALUE        any other field of TRL's config, such as learning_rate or max_steps
       output_dir=DIR          the run folder; by default under runs/

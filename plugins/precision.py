@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
 class PrecisionPlugin(Plugin):
     def trainer_arguments(self, run: Run) -> dict[str, Any]:
-        return {name: run.plan.precision.value == name for name in ("bf16", "fp16")}
+        return {"bf16": run.plan.precision.value in ("bf16", "fp8"), "fp16": run.plan.precision.value == "fp16"}
 
     def model_arguments(self, run: Run) -> dict[str, Any]:
         import torch
@@ -36,6 +36,7 @@ class PrecisionPlugin(Plugin):
 
 
 def compute_dtype(run: Run) -> torch.dtype:
+    """Under fp8, all but the frozen matmuls is in bf16."""
     import torch
 
-    return {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}[run.plan.precision.value]
+    return {"fp16": torch.float16, "fp32": torch.float32}.get(run.plan.precision.value, torch.bfloat16)

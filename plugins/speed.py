@@ -1,69 +1,61 @@
-"""Under `speed=auto`, joins the rows of an SFT pass into one sequence, so that no time goes to padding."""
+"""`speed=auto`: the same steps, computed with less work. The parts are in `plugins.fast`."""
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
-from recipes.core.errors import UserError
-from recipes.core.group import from_all_ranks
+from plugins.fast.parts import Part
+from recipes.core.config import Config
 from recipes.core.plugin import Plugin
 from recipes.core.run import Run
-from recipes.core.terminal import warn
 
 if TYPE_CHECKING:
     from transformers import Trainer
 
-_PROBE_LENGTH = 4
-
 
 class SpeedPlugin(Plugin):
+    def check(self, config: Config) -> Iterator[str]:
+        if config.precision != "fp8":
+            return
+        clashes = {
+            "speed=off": config.speed == "off",
+            f"adapter={config.adapter.name}": config.adapter.name != "lora",
+            "quantization=int8": config.quantization.name == "int8",
+            "parallel=zero3": config.parallel.name == "zero3",
+        }
+        for setting in (setting for setting, is_set in clashes.items() if is_set):
+            yield f"precision=fp8 is for the frozen matmuls of the fused LoRA layer, so not for {setting}. Use bf16."
+
     def trainer_arguments(self, run: Run) -> dict[str, Any]:
         if run.config.speed == "off":
             return {}
         arguments: dict[str, Any] = {} if run.recipe.takes_pairs else {"padding_free": True}
         if "pad_to_multiple_of" not in run.config.trainer_settings:
             arguments["pad_to_multiple_of"] = None  # TRL would round every pass up to 128 tokens
-        return arguments
+        return arguments | ({"activation_checkpointing": False} if _chooses_checkpoints(run) else {})
 
     def attach(self, trainer: Trainer, run: Run) -> None:
         import torch
 
+        from plugins.fast.path import FastPath
+
         if trainer.args.pad_to_multiple_of is None:
             # cuDNN's attention plans anew for every length that it meets, which is why TRL rounds lengths up.
             torch.backends.cuda.enable_cudnn_sdp(False)
-        if "seq_lengths" in run.data.train.column_names or getattr(trainer.data_collator, "padding_free", False):
-            trainer.when_ready.append(lambda: _pad_unless_rows_stay_apart(trainer, run))
+        if parts := self._parts(run):
+            trainer.fast_path = path = FastPath(trainer, run, parts)
+            trainer.when_ready.append(lambda: path.start(chooses_checkpoints=_chooses_checkpoints(run)))
+
+    def _parts(self, run: Run) -> list[Part]:
+        if run.config.speed == "off":  # packed rows are flat already, and must still be checked for leaks
+            return [Part.FLAT] if "seq_lengths" in run.data.train.column_names else []
+        has_gpu = run.plan.placement.kind == "cuda"
+        wanted = {Part.FLASH: has_gpu, Part.KERNELS: has_gpu, Part.LORA: run.config.adapter.enabled}
+        return [part for part in Part if (wanted | {Part.FP8: run.plan.precision.value == "fp8"}).get(part, True)]
 
 
-def _pad_unless_rows_stay_apart(trainer: Trainer, run: Run) -> None:
-    # Outliers in int8, and experts that share a matmul, let rows touch each other's last digits in any case.
-    is_noisy = run.plan.quantization.value == "int8" or run.model.has_router
-    if all(from_all_ranks(_leak(trainer) <= (0.05 if is_noisy else 1e-5))):
-        return
-    kind = trainer.model.config.model_type
-    if "seq_lengths" in run.data.train.column_names:
-        raise UserError(f"a {kind} model lets packed rows see each other. Set train.packing=false.")
-    trainer.data_collator.padding_free = False
-    warn(f"a {kind} model lets joined rows see each other, so passes are padded instead. The result is the same.")
-
-
-def _leak(trainer: Trainer) -> float:
-    """How far the second of two joined rows' logits move when the first is replaced, against the first's own."""
-    import torch
-    from accelerate.utils import send_to_device
-
-    def logits(first: int) -> torch.Tensor:
-        ids = [*range(first, first + _PROBE_LENGTH), *range(10, 10 + _PROBE_LENGTH)]
-        batch = trainer.data_collator([{"input_ids": ids, "seq_lengths": [_PROBE_LENGTH] * 2}])
-        del batch["labels"]
-        return (
-            trainer.model(**send_to_device(batch, trainer.args.device), use_cache=False).logits[0, : len(ids)].float()
-        )
-
-    trainer.model.eval()
-    try:
-        with torch.no_grad():
-            own, other = (logits(20) - logits(30)).abs().split(_PROBE_LENGTH)
-    except (TypeError, ValueError):  # the model does not take the arguments that mark where rows begin
-        return 1.0
-    return (other.max() / own.max()).item()
+def _chooses_checkpoints(run: Run) -> bool:
+    """Not if the user has. Nor under ZeRO-3, where recomputing gathers weights, so all ranks would have to agree."""
+    is_set = any(key.startswith("activation_") for key in run.config.trainer_settings)
+    return not is_set and run.plan.parallel.value != "zero3"

@@ -33,9 +33,7 @@ def build_trainer(run: Run) -> Trainer:
     from recipes.training.assembly import adapted_model, load_model, trainer_arguments
     from recipes.training.dpo_trainer import StepDPOTrainer
 
-    # A model that is spread over devices is too large to have twice, so it scores the pairs before it changes.
-    is_spread = run.plan.parallel.value not in ("single", "ddp")
-    args = trainer_arguments(run, DPOConfig, **({"precompute_ref_log_probs": True} if is_spread else {}))
+    args = trainer_arguments(run, DPOConfig, **({"precompute_ref_log_probs": True} if _scores_ahead(run) else {}))
     model = adapted_model(run)
     # Under an adapter the base weights serve both models, and scores computed beforehand need no second model.
     needs_copy = not run.config.adapter.enabled and not args.precompute_ref_log_probs
@@ -52,6 +50,15 @@ def build_trainer(run: Run) -> Trainer:
             if name.endswith(".trainable_tokens_delta"):
                 module["ref"].data.copy_(module["default"].data)
     return trainer
+
+
+def _scores_ahead(run: Run) -> bool:
+    """Whether the model scores the pairs before it changes, rather than be there twice. A spread one is too large."""
+    if run.plan.parallel.value not in ("single", "ddp"):
+        return True
+    settings = run.config.trainer_settings
+    may = settings.get("precompute_ref_log_probs", True) and not settings.get("sync_ref_model")
+    return may and run.config.speed == "auto" and not run.config.adapter.enabled
 
 
 def check(config: Config) -> Iterator[str]:

@@ -9,6 +9,7 @@ from tests.support.tiny import ROWS, make_model, write_rows
 
 # Libraries read these when they are imported.
 os.environ.update(HF_HUB_OFFLINE="1", OMP_NUM_THREADS="1", TOKENIZERS_PARALLELISM="false")
+os.environ["TRITON_INTERPRET"] = "1"
 os.environ["HF_DATASETS_CACHE"] = _CACHE = tempfile.mkdtemp(prefix="tunewright-tests-")
 atexit.register(shutil.rmtree, _CACHE, ignore_errors=True)
 _VISIBLE_GPUS = os.environ.get("CUDA_VISIBLE_DEVICES")
@@ -29,6 +30,7 @@ def gpus(monkeypatch):
     """Shows this machine's GPUs to the processes that the test starts."""
     from recipes.planning.machine import inspect_machine
 
+    monkeypatch.delenv("TRITON_INTERPRET")
     if _VISIBLE_GPUS is None:
         monkeypatch.delenv("CUDA_VISIBLE_DEVICES")
     else:

@@ -10,7 +10,7 @@ from pydantic import AfterValidator, BaseModel, ConfigDict, Field, NonNegativeIn
 
 Auto = Literal["auto"]
 Quantization = Literal["none", "nf4", "int8"]
-Precision = Literal["bf16", "fp16", "fp32"]
+Precision = Literal["bf16", "fp16", "fp32", "fp8"]
 Layout = Literal["single", "ddp", "fsdp", "zero2", "zero3", "split"]
 
 
@@ -147,7 +147,7 @@ class Config(Section):
     quantization: QuantizationConfig
     adapter: AdapterConfig
     parallel: ParallelConfig
-    precision: Precision | Auto = Field(description="auto, bf16, fp16 or fp32")
+    precision: Precision | Auto = Field(description="auto, bf16, fp16, fp32 or fp8")
     devices: PositiveInt | Annotated[list[NonNegativeInt], Field(min_length=1)] | Auto = Field(
         description="auto, a count, or a list of GPUs such as [4,5]"
     )

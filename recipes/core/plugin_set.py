@@ -45,6 +45,7 @@ def missing_plugins(config: Config, plan: Plan, plugins: Mapping[str, Plugin]) -
         "quantization": plan.quantization.value != "none" and f"quantization={plan.quantization.value}",
         "adapter": config.adapter.enabled and f"adapter={config.adapter.name}",
         "precision": f"precision={plan.precision.value}",
+        "speed": plan.precision.value == "fp8" and "precision=fp8",
         "device": "the choice of devices",
         layout.rstrip("23"): layout not in ("single", "ddp") and f"parallel={layout}",
     }

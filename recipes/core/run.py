@@ -43,12 +43,14 @@ class Placement:
     stages: int = 1
 
 
-@dataclass(frozen=True)
+@dataclass
 class PassLimit:
     """How much one rank takes in one forward and backward pass. A row that is longer gets a pass of its own."""
 
     tokens: int | None = None
     rows: int | None = None
+    # Which tokens count: padding too, or the rows' own, or those with a pair's prompt once.
+    form: Literal["padded", "flat", "shared"] = "padded"
 
 
 @dataclass(frozen=True)

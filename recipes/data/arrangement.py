@@ -47,7 +47,12 @@ def arrange(
         if shared := among(evaluation.prompts(), prompts).sum():
             leak = f"{shared:,} held-out rows share their prompt with a training row, which flatters the score."
             remarks.append(Remark(leak, is_warning=True))
-    elif config.eval_fraction != 0 and not len(held):
+    elif config.eval_fraction != "auto":
+        if abs(len(held) - (asked := config.eval_fraction * len(prompts))) > 1 + asked / 2:
+            off = f"{len(held):,} of {len(prompts):,} rows are held out, not {config.eval_fraction:.0%}"
+            why = "rows that share their first question stay together. Give held-out rows in dataset.eval_path."
+            remarks.append(Remark(f"{off}, since {why}", is_warning=True))
+    elif not len(held):
         remarks.append(Remark("no row is held out, as there are too few different prompts"))
     if len(sources) > 1:
         train = _mixed(sources, numpy.split(train, train.searchsorted(ends[:-1])), config.seed, remarks)

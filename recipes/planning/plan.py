@@ -11,8 +11,10 @@ from recipes.planning.machine import Machine
 from recipes.planning.placement import place
 
 _AMPERE = (8, 0)
-# A CPU gains nothing from larger passes. On a GPU, this is what one row of the default max_length needs anyway.
-_TOKENS_PER_PASS = {"cpu": 512, "mps": 1024, "cuda": 2048}
+_ADA = (8, 9)
+# Larger passes are hardly faster. The speed plugin makes them smaller where memory is short.
+_TOKENS_PER_PASS = {"cpu": 1024, "mps": 1024, "cuda": 8192}
+_ROWS_PER_PLAIN_PASS = 8  # as in TRL
 
 
 def make_plan(config: Config, machine: Machine, launcher: Launcher | None = None) -> Plan:
@@ -33,7 +35,8 @@ def make_plan(config: Config, machine: Machine, launcher: Launcher | None = None
 
 
 def _precision(config: Config, machine: Machine, placement: Placement, launcher: Launcher | None) -> Choice[Precision]:
-    old = [gpu.name for gpu in machine.gpus if gpu.uuid in placement.gpus and gpu.capability < _AMPERE]
+    gpus = [gpu for gpu in machine.gpus if gpu.uuid in placement.gpus]
+    old = [gpu.name for gpu in gpus if gpu.capability < _AMPERE]
     asked = _asked_precision(config, launcher)
     if asked is None:
         if placement.kind != "cuda":
@@ -41,6 +44,8 @@ def _precision(config: Config, machine: Machine, placement: Placement, launcher:
         return Choice("fp16", f"{old[0]} has no bf16") if old else Choice("bf16", "the GPU has it")
     if asked.value == "bf16" and old:
         raise UserError(f"precision=bf16 needs an Ampere GPU or newer, and {old[0]} is older. Use precision=fp16.")
+    if asked.value == "fp8" and min((gpu.capability for gpu in gpus), default=()) < _ADA:
+        raise UserError("precision=fp8 needs an Ada or Hopper GPU or newer, such as an L4 or H100. Use precision=auto.")
     if asked.value == "fp16" and placement.kind == "cpu":
         raise UserError("precision=fp16 needs a GPU. On a CPU, use precision=fp32.")
     return asked
@@ -71,6 +76,8 @@ def _quantization(config: Config) -> Choice[Quantization]:
 
 
 def _pass_limit(config: Config, placement: Placement) -> PassLimit:
-    if config.train.micro_batch_size == "auto":
-        return PassLimit(tokens=_TOKENS_PER_PASS[placement.kind])
-    return PassLimit(rows=config.train.micro_batch_size)
+    if config.train.micro_batch_size != "auto":
+        return PassLimit(rows=config.train.micro_batch_size)
+    if config.speed == "off":
+        return PassLimit(rows=_ROWS_PER_PLAIN_PASS)
+    return PassLimit(tokens=_TOKENS_PER_PASS[placement.kind])

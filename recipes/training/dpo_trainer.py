@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,25 +17,41 @@ from recipes.core.folder import CHECKPOINTS, write_whole
 from recipes.core.group import from_all_ranks
 from recipes.core.run import Run
 from recipes.training.step_trainer import StepTrainer
-from recipes.training.steps import StepLoader
+from recipes.training.steps import Pass, Step
 
 _PAIR = "pair"  # a pair's number among the training and held-out pairs
 
 
 class StepDPOTrainer(StepTrainer, DPOTrainer):
-    """With `precompute_ref_log_probs`, the model scores the pairs itself before its first step, and is the only one.
+    """The reference scores each pair once, unless `speed=off` leaves that to TRL.
 
-    TRL would do that in its constructor, where a sharded model cannot run yet, through a cache file that crashes on
-    two ranks, and into columns that DeepSpeed would round to 16 bits.
+    With `precompute_ref_log_probs`, the model scores the pairs itself before its first step, and is the only one. TRL
+    would do that in its constructor, where a sharded model cannot run yet, through a cache file that crashes on two
+    ranks, and into columns that DeepSpeed would round to 16 bits. Otherwise an adapter's reference is always at hand,
+    and scores a pair when it first comes up, so training begins at once.
     """
 
     def __init__(self, run: Run, model: torch.nn.Module, **arguments: Any) -> None:
         self._pairs_numbered = 0
         self._reference_logprobs: dict[int, tuple[float, float]] = {}
         super().__init__(run, model, **arguments)
+        self._scores_as_it_goes = (
+            run.config.speed == "auto" and run.config.adapter.enabled and not self.args.precompute_ref_log_probs
+        )
+        if self._scores_as_it_goes:
+            self.precompute_ref_logps: bool = True  # so TRL takes the scores from the batch
+            self.train_dataset: Any = self._precompute_ref_logps(self.train_dataset)
+            self.eval_dataset: Any = self.eval_dataset and self._precompute_ref_logps(self.eval_dataset)
         if self.precompute_ref_logps:
             self.data_collator: Any = _KeepingNumbers(self.data_collator)
-            self.when_ready.append(self._score_reference)
+
+    def training_step(self, model: torch.nn.Module, inputs: Step, num_items_in_batch: None = None) -> torch.Tensor:
+        self._score_new_pairs(inputs)
+        return super().training_step(model, inputs)
+
+    def prediction_step(self, model: torch.nn.Module, inputs: Step, *_: Any, **__: Any) -> tuple[None, None, None]:
+        self._score_new_pairs(inputs)
+        return super().prediction_step(model, inputs)
 
     def compute_loss(self, model: torch.nn.Module, inputs: dict[str, Any], **options: Any) -> torch.Tensor:
         if _PAIR in inputs:
@@ -54,9 +70,25 @@ class StepDPOTrainer(StepTrainer, DPOTrainer):
         return _Numbered(dataset, first)
 
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
-        if self.precompute_ref_logps:  # the run may have begun in a layout that kept a reference model instead
+        if self.args.precompute_ref_log_probs:  # the run may have begun in a layout that kept a reference model instead
             self._score_reference()
         super()._load_from_checkpoint(resume_from_checkpoint, model)
+
+    def _begin(self) -> None:
+        if self.args.precompute_ref_log_probs:
+            self._score_reference()
+
+    def _score_new_pairs(self, step: Step) -> None:
+        if not self._scores_as_it_goes:
+            return
+        new = [one for one in step["passes"] if one.rows and not self._reference_logprobs.keys() >= {*one.batch[_PAIR]}]
+        if new:
+            self.model.eval()
+        self._share_scores(self._score(new))
+
+    def _share_scores(self, mine: dict[int, tuple[float, float]]) -> None:
+        for scores in from_all_ranks(mine):
+            self._reference_logprobs |= scores
 
     def _score_reference(self) -> None:
         """The scores are kept with the checkpoints, since a model that has been trained is no longer the reference."""
@@ -69,22 +101,21 @@ class StepDPOTrainer(StepTrainer, DPOTrainer):
         self.model.eval()
         self.ref_model: Any = self.model  # or TRL would turn the adapter off, although it may be an earlier run's
         steps = self.args.max_steps if self.args.max_steps > 0 else None  # a short run does not meet every pair
-        mine = self._score(self.get_train_dataloader(), steps)
-        if self.eval_dataset is not None:
-            mine |= self._score(self.get_eval_dataloader())
+        held_out = () if self.eval_dataset is None else self.get_eval_dataloader()
+        every_step = itertools.chain(itertools.islice(self.get_train_dataloader(), steps), held_out)
+        self._share_scores(self._score(one for step in every_step for one in step["passes"]))
         self.ref_model = None
-        self._reference_logprobs = {pair: scores for rank in from_all_ranks(mine) for pair, scores in rank.items()}
         if self.args.should_save:
             write_whole(file, json.dumps(list(self._reference_logprobs.items())))
 
-    def _score(self, loader: StepLoader, steps: int | None = None) -> dict[int, tuple[float, float]]:
+    def _score(self, passes: Iterable[Pass]) -> dict[int, tuple[float, float]]:
         scores: dict[int, tuple[float, float]] = {}
-        for step in itertools.islice(loader, steps):
-            for one in step["passes"]:
-                pairs = one.batch.pop(_PAIR)
-                chosen, rejected = self.compute_ref_log_probs(self.model, self._prepare_inputs(one.batch))
-                if one.rows:
-                    scores |= dict(zip(pairs, zip(chosen.tolist(), rejected.tolist(), strict=True), strict=True))
+        for one in passes:
+            batch = self._prepare_inputs({name: value for name, value in one.batch.items() if name != _PAIR})
+            chosen, rejected = self.compute_ref_log_probs(self.model, batch)
+            if one.rows:
+                sides = zip(chosen.tolist(), rejected.tolist(), strict=True)
+                scores |= dict(zip(one.batch[_PAIR], sides, strict=True))
         return scores
 
 

@@ -7,30 +7,44 @@ from collections.abc import Sequence
 from recipes.core.run import PassLimit
 
 
-def split_step(widths: Sequence[int], world_size: int, limit: PassLimit, *, padded: bool) -> list[list[list[int]]]:
+def split_step(widths: Sequence[int], world_size: int, limit: PassLimit) -> list[list[list[int]]]:
     """For each rank, its passes; for each pass, the positions of its rows, whose widths in tokens are given.
 
     All ranks get equally many passes, since they may talk during each. Some passes may therefore be empty.
     """
-    shares: list[list[int]] = [[] for _ in range(world_size)]
-    loads = [0] * world_size
-    for row in sorted(range(len(widths)), key=lambda row: -widths[row]):
-        rank = loads.index(min(loads))
-        shares[rank].append(row)
-        loads[rank] += widths[row]
-    ranks = [_fill_passes(rows, widths, limit, padded) for rows in shares]
+    shares = _deal(sorted(range(len(widths)), key=lambda row: -widths[row]), widths, world_size)
+    ranks = [_fill_passes(rows, widths, limit) for rows in shares]
     most = max(map(len, ranks))
-    return [passes + [[] for _ in range(most - len(passes))] for passes in ranks]
+    for rank, rows in enumerate(shares):
+        # Equal passes leave no small one that keeps a GPU half idle. Padded ones do better with rows of one length.
+        even = _deal(rows, widths, most)
+        is_better = limit.form != "padded" and all(_fits(rows, widths, limit) for rows in even)
+        ranks[rank] = even if is_better else ranks[rank] + [[] for _ in range(most - len(ranks[rank]))]
+    return ranks
 
 
-def _fill_passes(longest_first: list[int], widths: Sequence[int], limit: PassLimit, padded: bool) -> list[list[int]]:
-    def has_room(rows: list[int], row: int) -> bool:
-        tokens = (len(rows) + 1) * widths[rows[0]] if padded else sum(widths[other] for other in [*rows, row])
-        return (limit.rows is None or len(rows) < limit.rows) and (limit.tokens is None or tokens <= limit.tokens)
+def _deal(longest_first: list[int], widths: Sequence[int], count: int) -> list[list[int]]:
+    piles: list[list[int]] = [[] for _ in range(count)]
+    loads = [0] * count
+    for row in longest_first:
+        lightest = loads.index(min(loads))
+        piles[lightest].append(row)
+        loads[lightest] += widths[row]
+    return piles
 
+
+def _fits(longest_first: list[int], widths: Sequence[int], limit: PassLimit) -> bool:
+    if len(longest_first) <= 1:
+        return True
+    sizes = [widths[row] for row in longest_first]
+    tokens = len(sizes) * sizes[0] if limit.form == "padded" else sum(sizes)
+    return len(sizes) <= (limit.rows or len(sizes)) and tokens <= (limit.tokens or tokens)
+
+
+def _fill_passes(longest_first: list[int], widths: Sequence[int], limit: PassLimit) -> list[list[int]]:
     passes: list[list[int]] = []
     for row in longest_first:
-        if rows := next((rows for rows in passes if has_room(rows, row)), None):
+        if rows := next((rows for rows in passes if _fits([*rows, row], widths, limit)), None):
             rows.append(row)
         else:
             passes.append([row])

@@ -16,13 +16,15 @@ from datasets import Dataset
 from transformers import TrainerCallback
 
 from recipes.core.errors import UserError
-from recipes.core.run import Run
+from recipes.core.run import PassLimit, Run
 from recipes.core.watchdog import pulse
 from recipes.training.logits import RowMetric, all_predictions, rows_with_logits, scored
 from recipes.training.saving import SavingTrainer
 from recipes.training.steps import Pass, Step, StepCollator, StepLoader, StepOrder
 from recipes.training.tally import Tally
 from recipes.training.throughput import Throughput
+
+_TOKENS_WITH_LOGITS = 2048  # in a pass, where a metric needs a whole vocabulary's for each
 
 
 class StepTrainer(SavingTrainer):
@@ -41,6 +43,7 @@ class StepTrainer(SavingTrainer):
         # For plugins: held-out metrics by name, and what to call on every rank once the model is placed and can run.
         self.row_metrics: dict[str, RowMetric] = {}
         self.when_ready: list[Callable[[], object]] = []
+        self.pass_limit = dataclasses.replace(run.plan.pass_limit)  # which a plugin may change until the first step
         # TRL casts a quantized model's adapter to bf16, in which small updates are lost.
         trainable = [(parameter, parameter.data) for parameter in model.parameters() if parameter.requires_grad]
         super().__init__(
@@ -48,7 +51,7 @@ class StepTrainer(SavingTrainer):
             train_dataset=run.data.train,
             eval_dataset=run.data.held_out,
             processing_class=run.data.tokenizer,
-            callbacks=[self.throughput, _WhenReady(self.when_ready)],
+            callbacks=[self.throughput, _WhenReady(self.when_ready), _WhenReady([self._begin])],
             **arguments,
         )
         for parameter, data in trainable:
@@ -68,9 +71,10 @@ class StepTrainer(SavingTrainer):
 
     def get_eval_dataloader(self, eval_dataset: Dataset | None = None) -> StepLoader:
         dataset = self.eval_dataset if eval_dataset is None else eval_dataset
-        return self._loader(
-            dataset, StepOrder(len(dataset), max(self._run.config.train.batch_size, self.args.world_size))
-        )
+        order = StepOrder(len(dataset), max(self._run.config.train.batch_size, self.args.world_size))
+        if self.pass_limit.tokens and (self.row_metrics or self.compute_metrics):
+            return self._loader(dataset, order, PassLimit(min(self.pass_limit.tokens, _TOKENS_WITH_LOGITS)))
+        return self._loader(dataset, order)
 
     def training_step(self, model: torch.nn.Module, inputs: Step, num_items_in_batch: None = None) -> torch.Tensor:
         self.throughput.step_tokens = inputs["tokens"]
@@ -120,14 +124,15 @@ class StepTrainer(SavingTrainer):
             logs.update(self._tallies["train"].settle(), num_tokens=self.throughput.total_tokens)
         super().log(logs, start_time)
 
-    def _loader(self, dataset: Dataset, order: StepOrder) -> StepLoader:
-        run, args = self._run, self.args
+    def _begin(self) -> None:
+        """Once the plugins are ready."""
+
+    def _loader(self, dataset: Dataset, order: StepOrder, limit: PassLimit | None = None) -> StepLoader:
+        args = self.args
         return StepLoader(
             dataset,
             order,
-            StepCollator(
-                self.data_collator, args.process_index, args.world_size, run.plan.pass_limit, run.model.max_positions
-            ),
+            StepCollator(self.data_collator, args.process_index, args.world_size, limit or self.pass_limit),
             num_workers=self.args.dataloader_num_workers,
             prefetch_factor=self.args.dataloader_prefetch_factor,
             pin_memory=self.args.dataloader_pin_memory and self.args.device.type == "cuda",

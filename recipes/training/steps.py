@@ -35,7 +35,7 @@ class Step(TypedDict):
 @dataclass(frozen=True)
 class _Size:
     tokens: int
-    width: int  # tokens with the padding that the row needs even when it is alone
+    widths: dict[str, int]  # what it takes of a pass of each form, even when it is alone
     weights: dict[str, int]
 
 
@@ -43,11 +43,17 @@ def _measure(row: TokenRow) -> _Size:
     """SFT's loss is a mean over tokens, DPO's over pairs."""
     if "input_ids" in row:
         length = len(row["input_ids"])
-        return _Size(length, length, {"loss": sum(label != NO_LOSS for label in row["labels"][1:])})
+        return _Size(
+            length,
+            dict.fromkeys(("padded", "flat", "shared"), length),
+            {"loss": sum(label != NO_LOSS for label in row["labels"][1:])},
+        )
     prompt, chosen, rejected = (len(row[f"{part}_ids"]) for part in ("prompt", "chosen", "rejected"))
     by_token = {"entropy": chosen + rejected, "mean_token_accuracy": chosen}
     by_token |= {"logits/chosen": chosen, "logits/rejected": rejected}
-    return _Size(2 * prompt + chosen + rejected, 2 * (prompt + max(chosen, rejected)), {"loss": 1, **by_token})
+    tokens = 2 * prompt + chosen + rejected
+    widths = {"padded": 2 * (prompt + max(chosen, rejected)), "flat": tokens, "shared": tokens - prompt}
+    return _Size(tokens, widths, {"loss": 1, **by_token})
 
 
 @dataclass(frozen=True)
@@ -58,17 +64,13 @@ class StepCollator:
     rank: int
     world_size: int
     limit: PassLimit
-    max_positions: int | None
 
     def __call__(self, rows: list[TokenRow]) -> Step:
         sizes = [_measure(row) for row in rows]
-        widths = [size.width for size in sizes]
+        widths = [size.widths[self.limit.form] for size in sizes]
         shortest = widths.index(min(widths))
-        limit, padded = self.limit, not getattr(self.collate, "padding_free", False)
-        if not padded and self.max_positions:  # some models, such as GPT-Neo, take no more even as several rows
-            limit = PassLimit(min(limit.tokens or self.max_positions, self.max_positions), limit.rows)
         passes = []
-        for positions in split_step(widths, self.world_size, limit, padded=padded)[self.rank]:
+        for positions in split_step(widths, self.world_size, self.limit)[self.rank]:
             weights = Counter({"loss": 0})
             for position in positions:
                 weights.update(sizes[position].weights)

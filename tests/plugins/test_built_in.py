@@ -65,7 +65,7 @@ def test_sft_passes_carry_no_padding(speed, is_padded, small_run):
 def test_a_model_that_cannot_keep_joined_rows_apart_is_padded_and_not_packed(small_run, tmp_path, capsys):
     overrides = [*small_run["sft"], f"model.name={make_model(tmp_path / 'bloom', 'bloom')}"]
     assert not trained("sft", *overrides)[1].data_collator.padding_free
-    assert "passes are padded instead" in capsys.readouterr().out
+    assert "without flat passes" in capsys.readouterr().out
     with pytest.raises(UserError, match="packing=false"):
         train_here("sft", *overrides, "train.packing=true")
 

@@ -63,7 +63,9 @@ def test_examples_given_to_dpo_are_refused(small_run):
 
 
 def test_a_broken_row_is_named_by_file_line_and_field(small_run):
-    write_rows(Path("rows.jsonl"), [*EXAMPLES[:2], {"prompt": "a", "completion": [{"role": "narrator", "content": "b"}]}])
+    write_rows(
+        Path("rows.jsonl"), [*EXAMPLES[:2], {"prompt": "a", "completion": [{"role": "narrator", "content": "b"}]}]
+    )
     assert "rows.jsonl, line 3: completion[0]" in refusal("sft", *small_run["sft"], "dataset.path=rows.jsonl")
 
 

@@ -5,7 +5,6 @@ from pathlib import Path
 import pytest
 
 from tests.support.runs import PLAIN_SGD, Result, assert_same_training, free_port, python, torchrun, train_here
-from tests.support.tiny import make_model
 
 SETTINGS = [*PLAIN_SGD, "train.num_train_epochs=2"]
 
@@ -64,30 +63,6 @@ def test_micro_batches_speed_and_checkpointing_do_not_change_the_result(recipe, 
         other = train_here(recipe, *overrides, way)
         assert other.folder != whole.folder
         assert_same_training(other, whole)
-
-
-@pytest.mark.parametrize(
-    ("family", "settings"),
-    [
-        ("gpt2", {"n_positions": 48, "resid_pdrop": 0, "embd_pdrop": 0, "attn_pdrop": 0}),
-        (
-            "gpt_neo",
-            {
-                "max_position_embeddings": 48,
-                "window_size": 8,
-                "attention_types": [[["global", "local"], 1]],
-                "num_layers": 2,
-            },
-        ),
-        ("bloom", {}),
-        ("qwen3", {"intermediate_size": 64, "num_key_value_heads": 2, "head_dim": 16}),
-        ("mistral", {"intermediate_size": 64, "num_key_value_heads": 2, "sliding_window": 8}),
-    ],
-)
-def test_joined_rows_train_as_padded_ones_do(family, settings, small_run, tmp_path):
-    overrides = [*small_run["sft"], *PLAIN_SGD, f"model.name={make_model(tmp_path / family, family, **settings)}"]
-    padded = train_here("sft", *overrides, "speed=off", "train.pad_to_multiple_of=1", "output_dir=padded")
-    assert_same_training(train_here("sft", *overrides), padded)
 
 
 def test_packed_rows_keep_their_reply_masks_and_stay_apart(small_run):

@@ -8,6 +8,8 @@ import sys
 import time
 from pathlib import Path
 
+from plugins.fast.parts import Part
+from plugins.speed import SpeedPlugin
 from recipes import Plugin
 
 
@@ -93,3 +95,11 @@ class Trouble(Plugin):
         thread.start()
         thread.join()
         subprocess.run([sys.executable, "-c", "import time\nwhile time.process_time() < 8: pass"], check=True)
+
+
+class MoreParts(SpeedPlugin):
+    def __init__(self, parts):
+        self._more = {Part[name] for name in parts}
+
+    def _parts(self, run):
+        return sorted({*super()._parts(run), *self._more}, key=list(Part).index)

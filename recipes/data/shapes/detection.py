@@ -80,7 +80,10 @@ def unknown_shape(row: Mapping[Any, Any], config: DatasetConfig, *, wants_pairs:
     )
     if isinstance(row, HeadedRow):
         header = [*fields, *(f"unused{number}" for number in range(1, 9))][: len(row)] if len(row) > 1 else ["text"]
-        message += f"\nIf the table has no header, name its columns in order: 'dataset.header=[{','.join(header)}]'"
+        message += (
+            "\nIf those are a title, name the header's line, as in dataset.header=3. "
+            f"If they are a row of data, name the columns in order: 'dataset.header=[{','.join(header)}]'"
+        )
     return BrokenRow(message)
 
 

@@ -70,7 +70,11 @@ def _pair(cells: Cells) -> Pair | TextPair:
         prompt = as_messages(cells["messages"])
         if "prompt" in cells and (not prompt or _ends_with_reply(prompt)):  # `messages` may repeat the chosen side
             prompt = _prompt(cells)
+        elif _ends_with_reply(prompt) and prompt[-len(chosen) :] in (chosen, rejected):
+            prompt = prompt[: -len(chosen)]
         prompt = as_messages(cells["history"]) + prompt
+    if any(message["role"] == "tool" or "weight" in message for message in chosen + rejected):
+        sides[0].note("has tool results or loss flags, but DPO scores the whole of each side", is_warning=True)
     if any(message["role"] in ("system", "user") for message in chosen + rejected):
         raise UselessRow("the two sides differ before their last reply")
     return Pair(_with_system(cells, prompt), chosen, rejected, _tools(cells, cells.peek("prompt")), _options(cells))
@@ -135,7 +139,14 @@ def _answering(prompt: Cell, reply: list[Message]) -> list[Message]:
 
 
 def _reply(cells: Cells) -> list[Message]:
-    reply = said_by("assistant", cells["completion"])
+    completion = cells["completion"]
+    # A model may well be taught to write messages in JSON. Text is a stored chat only if its prompt is one too.
+    is_text = isinstance(completion.value, str) and not ("messages" in cells or holds_messages(cells["prompt"].value))
+    if is_text and holds_messages(completion.value):
+        completion.note(
+            "spells messages in JSON, and is learnt as that text, since the prompt is text", is_warning=True
+        )
+    reply = [{"role": "assistant", "content": completion.text()}] if is_text else said_by("assistant", completion)
     if (reasoning := cells["reasoning"].text()).strip():
         reply[0].setdefault("reasoning_content", reasoning)
     return reply

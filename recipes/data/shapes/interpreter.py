@@ -24,6 +24,7 @@ from recipes.data.shapes.cells import is_blank
 from recipes.data.shapes.columns import FIELDS, Cells, plain_name
 from recipes.data.shapes.detection import Reading, detect, unknown_shape
 from recipes.data.shapes.formats import TEXT
+from recipes.data.shapes.messages import is_known_message
 
 _TO_MAP = "If it should be, name it in dataset.columns, or add it to the prompt in a plugin"
 # Columns that a row's meaning may hang on, with what to do about one that is not used.
@@ -32,6 +33,11 @@ _MEANINGFUL = {
     for names, advice in (
         *((FIELDS[field], _TO_MAP) for field in ("prompt", "context", "completion", "reasoning", "system", "history")),
         (("tools", "choices", "options", "documents", "passage", "passages", "schema"), _TO_MAP),
+        (("a", "option_a", "choice_a", "label", "summary", "translation"), _TO_MAP),
+        (
+            ("train", "loss", "masked", *FIELDS["completion_mask"]),
+            "To turn loss off, give the row or the message weight: 0",
+        ),
         (("image", "images", "image_url", "audio", "audios", "video", "videos"), "Only text is trained on"),
         (("position_ids", "seq_lengths"), "Give rows unpacked, with train.packing=true"),
         (("margin",), "Every pair counts alike"),
@@ -53,6 +59,11 @@ class Interpreter:
             raise BrokenRow(
                 f"it is in the {reading.name} format, but DPO needs a chosen and a rejected reply. "
                 "Use recipes.sft, or name the columns: 'dataset.columns={chosen:YOURS,rejected:YOURS}'"
+            )
+        if reading.format is TEXT and is_known_message(row) and self._config.format == "auto":
+            raise BrokenRow(
+                'it is one message. Gather each conversation into a row, as in {"messages": [...]}, '
+                "or train on the texts alone with dataset.format=text."
             )
         blank = [is_blank(row[reading.columns[field].name]) for field in reading.format.needs]
         return (self._by_filled_cells(row, may_be_text=all(blank)) if any(blank) else None) or reading

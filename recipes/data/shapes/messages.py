@@ -42,19 +42,25 @@ def is_message(value: Any) -> bool:
     return not keys.isdisjoint(_ROLE) and not keys.isdisjoint((*_CONTENT, *_CALLS))
 
 
+def is_known_message(value: Any) -> bool:
+    return is_message(value) and any(str(item).lower() in _ROLES for item in value.values())
+
+
 def holds_messages(value: Any) -> bool:
-    """Whether a prompt or a reply is given as messages, rather than as text that happens to be JSON."""
+    """Whether a prompt or a reply is given as messages, rather than as text or data that happens to look like one."""
     if isinstance(value, str):
-        value = parsed(value)
-        return holds_messages(value) and all(map(_has_known_role, _listed(value)))
-    return any(map(is_message, _listed(value)))
+        items = _listed(parsed(value))
+        return bool(items) and all(_is_labelled(item) and is_known_message(item) for item in items)
+    return any(_is_labelled(item) or is_known_message(item) for item in _listed(value))
 
 
 def as_messages(cell: Cell) -> list[Message]:
     if isinstance(cell.value, str) and is_transcript(cell.value):
         return from_transcript(cell)
     cell = cell.decoded()
-    items = (cell if cell.at("messages").value is None else cell.at("messages")).items()
+    if cell.at("messages").value is not None:
+        return _beside_messages(cell) + as_messages(cell.at("messages"))
+    items = cell.items()
     if items and all(isinstance(item.value, str) for item in items):
         cell.note("has no roles, so its texts are taken to be the user's and the assistant's in turn")
         return [{"role": _PLAIN_ROLES[index % 2], "content": item.text()} for index, item in enumerate(items)]
@@ -83,6 +89,8 @@ def system_text(cell: Cell) -> str:
     """A system prompt in a column of its own, which some services give in parts."""
     if isinstance(cell.value, Mapping | list):
         content = cell if isinstance(cell.value, list) else cell.at(*_CONTENT)
+        if content.value is None and cell.value:
+            raise cell.broken("has no text", "Give the system prompt as text.")
         return _with_content({"role": "system"}, content)[-1]["content"]
     return cell.text()
 
@@ -102,8 +110,17 @@ def _listed(value: Any) -> list[Any]:
     return list(value) if isinstance(value, list | tuple) else []
 
 
-def _has_known_role(item: Any) -> bool:
-    return is_message(item) and any(str(value).lower() in _ROLES for value in item.values())
+def _is_labelled(item: Any) -> bool:
+    """As against an `author` or a `speaker`, which data has too."""
+    return is_message(item) and any(str(key).lower() in ("role", "from") for key in item)
+
+
+def _beside_messages(cell: Cell) -> list[Message]:
+    """What else an object has that holds the messages."""
+    for key, value in cell.value.items():
+        if key not in ("messages", "system", "tools", "parallel_tool_calls", *_HARMLESS) and not is_blank(value):
+            cell.note(f"has the key {key}, which is not used", is_warning=True)
+    return [{"role": "system", "content": text}] if (text := system_text(cell.at("system"))).strip() else []
 
 
 def _messages(cell: Cell) -> list[Message]:
@@ -128,7 +145,7 @@ def _messages(cell: Cell) -> list[Message]:
             cell.note(f"has messages with the key {key}, which is not used", is_warning=key not in _HARMLESS)
 
     message: Message = {"role": role} | {key: text for key in _KEPT if (text := cell.at(key).text())}
-    if _loss_is_off(cell, role):
+    if any(_turns_loss_off(cell.at(key), role) for key in _LOSS_FLAGS if key in cell.value):
         message["weight"] = 0
     if (reasoning := cell.at(*_REASONING).text()).strip():
         message["reasoning_content"] = reasoning
@@ -152,17 +169,16 @@ def _exchange(cell: Cell) -> list[Message]:
     return [{"role": role, "content": text} for role, text in said.items() if text or role != "system"]
 
 
-def _loss_is_off(cell: Cell, role: str) -> bool:
-    flag = cell.at(*_LOSS_FLAGS)
+def _turns_loss_off(flag: Cell, role: str) -> bool:
     if flag.is_blank:
         return False
     if (weight := flag.number()) is None:
         raise flag.broken("is neither true, false nor a number")
     weight = float(not weight) if flag.path.endswith(".masked") else weight
     if weight not in (0, 1):
-        cell.note("gives messages weights other than 0 and 1, which count as 1", is_warning=True)
+        flag.note("gives messages weights other than 0 and 1, which count as 1", is_warning=True)
     if weight and role not in ("assistant", "call"):
-        cell.note("asks for loss on messages that are not replies. Only dataset.train_on=all gives them any")
+        flag.note("asks for loss on messages that are not replies. Only dataset.train_on=all gives them any")
     return weight == 0
 
 

@@ -17,12 +17,19 @@ from recipes.data.sources.tables import TITLE_LINES, Line, filled, known_header,
 
 _SEPARATORS = ",\t;|"
 _DECLARED = re.compile(r'"?sep=(.)"?\n')  # Excel's way to name the separator
+_SHORT_TITLE_LINES = 5
 _LINES_TRIED = 20_000
 
 
 def has_header(file: DataFile) -> bool:
     """Whether a file of any name begins as a table of several columns that we know."""
-    return isinstance(file.config.header, list) or _separator_of_known_header(file, within=1) is not None
+    if isinstance(file.config.header, list):
+        return True
+    if (separator := _separator_of_known_header(file, within=_SHORT_TITLE_LINES)) is None:
+        return False
+    lines = _first_lines(file, separator)
+    width, *widths = (len(cells) if isinstance(cells, list) else 0 for _, cells in lines[known_header(lines, file) :])
+    return 2 * widths.count(width) >= len(widths)  # prose may have such a line too
 
 
 def read_delimited(file: DataFile) -> Records:

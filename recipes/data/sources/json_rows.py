@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import io
 import itertools
 import re
 from typing import Any
@@ -21,10 +20,7 @@ _WRAPPERS = ("data", "rows", "examples", "instances", "items", "records", "sampl
 
 def begins_as_json(file: DataFile) -> bool:
     head = re.sub(r"\A(\s*(//|```).*)*", "", file.text_head)
-    if not re.match(r'\s*(\[\s*)*\{\s*"', head):
-        return False
-    scanner = JsonScanner(io.StringIO(head[head.index("{") :]))
-    return scanner.peek() is not None or len(head) > 1 << 16  # a long first value may reach past the head
+    return bool(re.match(r'\s*(\[\s*)*\{\s*"[^"\n]*"\s*:', head))
 
 
 def read_json(file: DataFile) -> Records:
@@ -46,17 +42,24 @@ def _first_object(scanner: JsonScanner, file: DataFile) -> Records:
         return
     if not first:
         return
-    if (rows := _as_table(first, file)) is not None:
+    is_alone = not re.search(r"\}\s*\n\{", file.text_head)
+    if is_alone and (rows := _as_table(first, file)) is not None:
         scanner.take()
         yield from ((f"row {number}", row) for number, row in enumerate(rows, 1))
-    elif not file.is_row(first) and any(
-        isinstance(value, list) and value and _holds_rows(key, value[0], file) for key, value in first.items()
-    ):
+        return
+    lists = {key: value[0] for key, value in first.items() if isinstance(value, list) and value}
+    if any(_holds_rows(key, item, file) and (_is_chat(item) or not file.is_row(first)) for key, item in lists.items()):
         yield from _wrapper(scanner, file)
 
 
 def _holds_rows(key: str, first: Any, file: DataFile) -> bool:
-    return isinstance(first, dict) and not field_of(key) and (key in _WRAPPERS or file.is_row(first))
+    if field_of(key):
+        return field_of(key) == "messages" and _is_chat(first)
+    return isinstance(first, dict) and (key in _WRAPPERS or file.is_row(first))
+
+
+def _is_chat(value: Any) -> bool:
+    return isinstance(value, dict) and "messages" in map(field_of, value)
 
 
 def _wrapper(scanner: JsonScanner, file: DataFile) -> Records:
@@ -82,7 +85,7 @@ def _wrapper(scanner: JsonScanner, file: DataFile) -> Records:
         raise UserError(f"{file}, line {scanner.line}: {error}") from None
     scanner.step()
     if unread:
-        file.note(f"not read: {', '.join(unread[:10])}")
+        file.note(f"not read: {', '.join(unread[:10])}", is_warning=any(map(field_of, unread)))
     if not read:
         raise UserError(f"{file} has no list of rows for this split. Save it with one object a line.")
 
@@ -101,9 +104,16 @@ def _as_table(value: dict[str, Any], file: DataFile) -> list[Any] | None:
         if not file.is_row(value) and all(map(file.is_row, columns)):
             return columns
     is_even = all(isinstance(column, list) and len(column) == len(columns[0]) for column in columns)
-    if is_even and len(columns[0]) > 1 and len(columns) > 1 and all(isinstance(column[0], str) for column in columns):
+    if is_even and len(columns[0]) > 1 and any(_is_cell(name, column[0]) for name, column in value.items()):
         return [dict(zip(value, cells, strict=True)) for cells in zip(*columns, strict=True)]
     return None
+
+
+def _is_cell(name: str, first: Any) -> bool:
+    """Whether a list's first item is a whole cell of its column, as against part of one row's cell."""
+    if field_of(name) == "messages":
+        return isinstance(first, list) and any(map(is_message, first))
+    return isinstance(first, str)
 
 
 def _array(scanner: JsonScanner, file: DataFile) -> Records:

@@ -40,6 +40,12 @@ def find_files(key: str, path: str, split: str, remarks: Remarks | None = None) 
     files = _of_split(files, key, root, split) if root else files
     if remarks is not None:
         remarks.append(Remark(f"files: {_listed(files, root)}"))
+        tests = [file for file in files if mentions(file.name, HELD_OUT_SPLITS)]
+        if key != "dataset.eval_path" and 0 < len(tests) < len(files):
+            leak = (
+                f"{_listed(tests, root)} is trained on too. If it is for testing, give it as dataset.eval_path instead."
+            )
+            remarks.append(Remark(leak, is_warning=True))
         if others := sorted(set(found) - set(files)):
             remarks.append(Remark(f"files that are not read: {_listed(others, root)}"))
     return files

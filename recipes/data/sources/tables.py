@@ -76,7 +76,7 @@ def _column_names(header: list[str], file: DataFile) -> list[str]:
     seen = set()
     for name in names:
         if plain_name(name) in seen:
-            raise UserError(f"{file} has two columns named {name[:60]}. Rename one, or name all in dataset.header.")
+            raise UserError(f"{file} has two columns named {name[:60]}. Rename one.")
         seen.add(plain_name(name))
     return names
 

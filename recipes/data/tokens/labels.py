@@ -40,6 +40,7 @@ BRIDGED = {
     }.items()
 }
 _FLAGS_IGNORED = Remark("dataset.train_on=all puts loss on messages whose flag turns it off", is_warning=True)
+_PART_EMPTY = Remark("an empty reply inside a chat carries no loss")
 _SPLIT_UP = Remark("the chat template rewrites earlier turns, so a chat gives a sequence for each reply")
 _NO_SYSTEM = Remark("dataset.system_prompt is not used on rows that are not chats", is_warning=True)
 _CHARACTERS_PER_TOKEN = 32  # far more than any text has on average
@@ -94,6 +95,7 @@ class Labeller:
     def _chat(self, chat: Chat, config: DatasetConfig, remarks: Remarks) -> Tokenized:
         chat = dataclasses.replace(chat, messages=self._opened(chat.messages, chat.tools, config, remarks))
         replies = _replies_to_learn(chat, config.train_on)
+        remarks += [_PART_EMPTY] * any(said["role"] == "assistant" and _is_empty(said) for said in chat.messages)
         if config.train_on == "all":
             remarks += [_FLAGS_IGNORED] * any("weight" in message for message in chat.messages)
         texts = self._renderer.chat(chat, replies, remarks, characters=_CHARACTERS_PER_TOKEN * self.max_length)
@@ -128,7 +130,8 @@ class Labeller:
             self._framed(Marked(pair.prompt + side, ((len(pair.prompt), len(pair.prompt + side)),)))
             for side in (pair.chosen, pair.rejected)
         )
-        return self._cut_pair(chosen, rejected, min(chosen_spans[0][0], rejected_spans[0][0]), set())
+        controls = self._encoder.controls_in(dataclasses.astuple(pair))
+        return self._cut_pair(chosen, rejected, min(chosen_spans[0][0], rejected_spans[0][0]), controls)
 
     def _document(self, document: Document) -> Tokenized:
         """Blocks in which every token is predicted once. Each opens with BOS, or else with the token before it."""

@@ -13,12 +13,17 @@ from typing import Any
 
 from recipes.core.errors import UserError
 from recipes.data.examples import BrokenRow, Chat, Marked, Message, Remark, Remarks, Tools
-from recipes.data.tokens.template import QUESTION, REPLY, ChatTemplate
+from recipes.data.tokens.template import CALLING, QUESTION, REPLY, RESULT, TOOL, ChatTemplate
 from recipes.data.tokens.tokenizer import Vocabulary
 
 _MARK = "ProbeEndOfPrompt"
 _THOUGHT = re.compile(r"\s*(?:<think>)?(.*?)</think>(.*)", re.DOTALL)
-_ALTERED = Remark("the chat template changes or leaves out part of a reply", is_warning=True)
+_LOST = {
+    what: Remark(
+        f"the chat template changes or leaves out {what}. model.chat_template=chatml keeps it", is_warning=True
+    )
+    for what in ("a reply", "the reasoning", "a system message")
+}
 _NOT_THINKING = Remark("replies without reasoning are learnt as with enable_thinking=False, so pass that at inference")
 
 
@@ -28,6 +33,7 @@ class Renderer:
         controls = {token: id_ for token, id_ in tokenizer.get_added_vocab().items() if token.strip()}
         self._stops = tuple(token for token, id_ in controls.items() if id_ in (*model_stops, tokenizer.eos_token_id))
         self.stop_token: str = _end_of_turn(self._template, controls, self._stops) or tokenizer.eos_token
+        self._after_call = _stop_before_result(self._template, self._stops) or self.stop_token
 
     def chat(self, chat: Chat, replies: Sequence[int], remarks: Remarks, *, characters: int) -> list[Marked]:
         """One text for the replies at these positions, or several if the template rewrites earlier turns.
@@ -64,10 +70,11 @@ class Renderer:
         else:
             text = self._after_prompt(prompt, reply, tools, mode)
             if opening.rstrip().endswith("<think>") and "</think>" not in text:
-                text = f"{thought}\n</think>\n\n{text}"
-        if said not in text or thought not in text:
-            remarks.append(_ALTERED)
-        text = opening + self._ended(text)
+                text = f"{thought}\n</think>\n\n{text.lstrip()}"
+        later_systems = (message["content"].strip() for message in prompt[1:] if message["role"] == "system")
+        remarks += [_LOST["a reply"]] * (said not in text) + [_LOST["the reasoning"]] * (thought not in text)
+        remarks += [_LOST["a system message"]] * any(content not in opening for content in later_systems)
+        text = opening + self._ended(text, self._after_call if "tool_calls" in reply[-1] else self.stop_token)
         return Marked(text, ((len(opening), len(text)),))
 
     def _after_prompt(self, prompt: list[Message], reply: list[Message], tools: Tools, options: dict[str, Any]) -> str:
@@ -80,11 +87,11 @@ class Renderer:
         header = re.sub(r"<[^<>]*\Z", "", os.path.commonprefix([waiting, answered]))  # noqa: RUF071
         return answered[len(header) :]
 
-    def _ended(self, reply: str) -> str:
+    def _ended(self, reply: str, stop: str) -> str:
         if (end := reply.rfind(self.stop_token)) >= 0:
             return reply[: end + len(self.stop_token)]
         reply = reply.rstrip()
-        return reply if reply.endswith(self._stops) else reply + self.stop_token  # a call may have a stop of its own
+        return reply if reply.endswith(self._stops) else reply + stop  # a call may have a stop of its own
 
 
 def _end_of_turn(template: ChatTemplate, controls: Collection[str], stops: Collection[str]) -> str | None:
@@ -99,6 +106,15 @@ def _end_of_turn(template: ChatTemplate, controls: Collection[str], stops: Colle
     at_end, inside = (_in_order(controls, text.partition(QUESTION["content"])[0]) for text in (last, between))
     written = [token for token in at_end if token in inside] or at_end
     return next((token for token in written or inside[:1] if token in stops), written[0] if written else None)
+
+
+def _stop_before_result(template: ChatTemplate, stops: Collection[str]) -> str | None:
+    """A model that stops on the next header stops on another after a call."""
+    try:
+        calling, answered = (template.render([QUESTION, CALLING, *result], [TOOL]) for result in ([], [RESULT]))
+    except BrokenRow:
+        return None
+    return next((stop for stop in stops if answered.removeprefix(calling.rstrip()).lstrip().startswith(stop)), None)
 
 
 def _in_order(tokens: Collection[str], text: str) -> list[str]:

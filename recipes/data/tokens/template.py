@@ -25,18 +25,19 @@ REPLY: Message = {"role": "assistant", "content": "ProbeReply"}
 
 _OURS = Path(__file__).parents[1] / "templates"
 _BRIDGE = Path(__file__).with_name("bridge.jinja")
+_OTHER = "Mend the row, or name another template with model.chat_template=."
 _TODAY = re.compile(r"""strftime_now\(\s*(["'])([^"']*)\1\s*\)""")
 _NUMBER = {"type": "object", "properties": {"n": {"type": "integer", "description": "n"}}, "required": ["n"]}
-_TOOL = {"type": "function", "function": {"name": "f", "description": "ProbeTool", "parameters": _NUMBER}}
+TOOL = {"type": "function", "function": {"name": "f", "description": "ProbeTool", "parameters": _NUMBER}}
 _CALL = {"id": "123456789", "type": "function", "function": {"name": "f", "arguments": {"n": "ProbeCall"}}}
-_CALLING = {"role": "assistant", "content": "", "tool_calls": [_CALL]}
-_RESULT = {"role": "tool", "name": "f", "tool_call_id": _CALL["id"], "content": "ProbeResult"}
+CALLING = {"role": "assistant", "content": "", "tool_calls": [_CALL]}
+RESULT = {"role": "tool", "name": "f", "tool_call_id": _CALL["id"], "content": "ProbeResult"}
 # The roles and keys that give a feature away.
 _FEATURES = {"system": "system", "tool": "tools", "tool_calls": "tools", "reasoning_content": "reasoning"}
 # For each feature, a chat that uses it, and the words that must come through.
 _PROBES: dict[str, tuple[list[Message], Tools, tuple[str, ...]]] = {
     "system": ([{"role": "system", "content": "ProbeSystem"}, QUESTION], None, ("ProbeSystem",)),
-    "tools": ([QUESTION, _CALLING, _RESULT], [_TOOL], ("ProbeTool", "ProbeCall", "ProbeResult")),
+    "tools": ([QUESTION, CALLING, RESULT], [TOOL], ("ProbeTool", "ProbeCall", "ProbeResult")),
     "reasoning": ([QUESTION, REPLY | {"reasoning_content": "ProbeThought"}], None, ("ProbeThought",)),
 }
 
@@ -86,7 +87,7 @@ class ChatTemplate:
                 list(messages), tools=tools, chat_template=source, tokenize=False, **options
             )
         except Exception as error:  # a template is a program, and may raise anything
-            raise BrokenRow(f"the chat template refuses it: {first_line(error)}") from error
+            raise BrokenRow(f"the chat template refuses it: {first_line(error).rstrip('.')}. {_OTHER}") from error
 
     def bridged(self, messages: Sequence[Message], tools: Tools) -> frozenset[str]:
         """What this chat has that the template has no place for. If nothing, the bridge would change nothing."""

@@ -107,7 +107,9 @@ def test_the_replies_inside_a_prompt_are_only_context(column):
     )
 
 
-@pytest.mark.parametrize("flag", [{"weight": 0}, {"train": False}, {"loss": "false"}, {"masked": True}])
+@pytest.mark.parametrize(
+    "flag", [{"weight": 0}, {"train": False}, {"loss": "false"}, {"masked": True}, {"weight": 1, "train": False}]
+)
 def test_a_flag_turns_a_messages_loss_off(flag):
     assert reading({"messages": [*ASKED, GOOD[0] | flag]})[1].messages[1] == GOOD[0] | {"weight": 0}
 
@@ -167,7 +169,12 @@ def test_rows_that_no_template_touches():
 
 @pytest.mark.parametrize(
     ("extra", "expected"),
-    [({"question": "other"}, "question is not used"), ({"image": "a.png"}, "Only text"), ({"weight": 2}, "count as 1")],
+    [
+        ({"question": "other"}, "question is not used"),
+        ({"image": "a.png"}, "Only text"),
+        ({"weight": 2}, "count as 1"),
+        ({"train": False}, "weight: 0"),
+    ],
 )
 def test_a_field_that_may_change_the_meaning_is_a_warning(extra, expected):
     reading({"prompt": "Q", "completion": "A"} | extra, remarks=(remarks := []))
@@ -182,3 +189,21 @@ def test_a_row_marked_as_bad_is_not_learnt():
 def test_dpo_refuses_rows_that_are_not_pairs():
     with pytest.raises(BrokenRow, match="DPO needs a chosen and a rejected reply"):
         reading({"prompt": "Q", "completion": "A"}, pairs=True)
+
+
+@pytest.mark.parametrize("reply", [{"speaker": "bot", "text": "hi"}, ASKED[0], ASKED + GOOD])
+def test_a_reply_in_json_stays_text_when_its_prompt_is_text(reply):
+    assert reading({"prompt": "Q", "completion": json.dumps(reply)})[1] == Chat(
+        ASKED + turns("assistant", json.dumps(reply))
+    )
+
+
+def test_a_lone_message_is_not_taken_for_a_document():
+    with pytest.raises(BrokenRow, match="one message"):
+        reading({"conversation_id": 1, "role": "user", "content": "Q"})
+
+
+def test_a_system_prompt_beside_nested_messages_is_kept():
+    assert reading({"conversation": {"system": "S", "messages": ASKED + GOOD}})[1] == Chat(
+        turns("system", "S") + ASKED + GOOD
+    )

@@ -171,7 +171,7 @@ def test_tools_are_trained_under_any_template_and_the_saved_one_agrees(name):
 def test_a_template_that_loses_part_of_a_reply_is_a_warning():
     bench = Bench(template=CHATML.replace("message.content", "message.content | replace('bird', '')"))
     bench.sequences(Chat(CHAT))
-    assert ["leaves out part of a reply" in remark.text for remark in bench.remarks if remark.is_warning] == [True]
+    assert ["leaves out a reply" in remark.text for remark in bench.remarks if remark.is_warning] == [True]
 
 
 def test_no_row_depends_on_the_day():
@@ -221,3 +221,18 @@ def test_bos_and_eos_stand_once_in_text_that_no_template_touches(text):
 def test_a_token_that_the_model_lacks_is_refused(token):
     with pytest.raises(BrokenRow, match="token id"):
         Bench().sequences(Tokens({"input_ids": [5, token], "labels": [5, token]}))
+
+
+def test_a_model_that_stops_on_the_next_header_learns_the_right_one():
+    headers = "{{ '<|end|>' if m.role == 'tool' else '<|eot_id|>' if m.role == 'user' else '<|im_start|>' }}"
+    template = (
+        "{{ tools or '' }}{% for m in messages %}" + headers + "{{ m.content }}{{ m.tool_calls or '' }}{% endfor %}"
+        "{{ '<|im_start|>' if add_generation_prompt }}"
+    )
+    bench = Bench(template=template)
+    stops = tuple(bench.tokenizer.convert_tokens_to_ids(["<|eot_id|>", "<|end|>"]))
+    bench.labeller = Labeller(bench.vocabulary, BaseModel("", None, "", stop_token_ids=stops), 999)
+    call = {"role": "assistant", "content": "", "tool_calls": ["f"]}
+    assert bench.trained(Chat([CHAT[0], call, {"role": "tool", "content": "1"}, CHAT[1]])) == [
+        ["['f']<|end|>", "cat<|eot_id|>"]
+    ]

@@ -123,3 +123,14 @@ def test_an_end_token_that_the_model_has_not_learnt_is_a_warning(prepare, tmp_pa
     base = f"model.name={make_model(tmp_path / 'base', eos_token_id=1)}"
     assert "model.add_tokens=['<|im_end|>']" in prepare(EXAMPLES, base).warnings[0]
     assert prepare(EXAMPLES, base, "model.add_tokens=['<|im_end|>']").warnings == ()
+
+
+def test_a_split_far_from_the_share_asked_for_is_a_warning(prepare):
+    rows = [row | {"prompt": str(n % 2)} for n, row in enumerate(EXAMPLES)]
+    assert "8 of 16 rows are held out, not 10%" in prepare(rows, "dataset.eval_fraction=0.1").warnings[0]
+
+
+def test_a_test_file_among_the_training_files_is_a_warning(prepare):
+    for name in ("train", "test"):
+        write_rows(Path(f"{name}.jsonl"), EXAMPLES)
+    assert "test.jsonl is trained on too" in prepare(None, "dataset.path=*.jsonl").warnings[0]

@@ -65,6 +65,8 @@ WRITERS = {
     "a.csv": lambda path: path.write_text(CSV),
     "excel.CSV": lambda path: FRAME.to_csv(path, index=False, sep=";", encoding="utf-8-sig", lineterminator="\r\n"),
     "titled.csv": lambda path: path.write_text(f"Our questions,\n,\n{CSV}\n,\n"),
+    "titled.txt": lambda path: path.write_text(f"Our questions\n\n{CSV}"),
+    "columns.json": FRAME.to_json,
     "a.tsv": lambda path: FRAME.to_csv(path, index=False, sep="\t"),
     "unicode.txt": lambda path: FRAME.to_csv(path, index=False, sep="\t", encoding="utf-16"),
     "a.csv.gz": lambda path: path.write_bytes(gzip.compress(CSV.encode())),
@@ -162,6 +164,7 @@ def test_a_folder_or_glob_is_read_in_order_without_hidden_files(path):
     ("name", "content", "expected"),
     [
         ("a.jsonl", b'{"a": 1}\n\n{"a": }\n', "a.jsonl, line 3.*not valid JSON"),
+        ("a.txt", b'{"text": }\n{"text": "a"}\n', "a.txt, line 1.*not valid JSON"),
         ("a.json", b"[1]", "a.json, .*row 1.* not a row"),
         ("a.json", b"[" * 100_000, "nested"),
         ("a.jsonl", b'{"text": "' + b"a" * 3 * MAX_CHARACTERS, "longer than"),
@@ -205,3 +208,19 @@ def test_a_hub_dataset_is_fetched_once(max_rows, count, tmp_path, monkeypatch):
     assert fetched() == ROWS[:count]
     source.unlink()
     assert fetched() == ROWS[:count]
+
+
+CHAT = [{"role": "user", "content": "Q"}, {"role": "assistant", "content": "A"}]
+
+
+@pytest.mark.parametrize(
+    ("stored", "rows"),
+    [
+        ({"id": [1, 2], "text": ["a", "b"]}, [{"id": 1, "text": "a"}, {"id": 2, "text": "b"}]),
+        ({"messages": [CHAT, CHAT]}, [{"messages": CHAT}] * 2),
+        ({"conversations": [{"messages": CHAT}] * 2}, [{"messages": CHAT}] * 2),
+        ({"messages": CHAT}, [{"messages": CHAT}]),
+    ],
+)
+def test_one_object_may_be_a_table_or_a_row(stored, rows):
+    assert rows_of(write_rows(Path("a.json"), [stored])) == rows

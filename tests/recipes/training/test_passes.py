@@ -11,7 +11,8 @@ LIMITS = st.builds(PassLimit, tokens=st.none() | st.integers(1, 200), rows=st.no
 @settings(derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
 @given(st.lists(st.integers(1, 100), min_size=1, max_size=30), st.integers(1, 5), LIMITS, st.booleans())
 def test_every_row_is_in_one_pass_within_the_limit(widths, world_size, limit, padded):
-    ranks = split_step(widths, world_size, limit, padded=padded)
+    limit.form = "padded" if padded else "flat"
+    ranks = split_step(widths, world_size, limit)
 
     passes = [rows for rank in ranks for rows in rank]
     assert sorted(row for rows in passes for row in rows) == list(range(len(widths)))
@@ -21,6 +22,10 @@ def test_every_row_is_in_one_pass_within_the_limit(widths, world_size, limit, pa
         assert (len(sizes) * max(sizes) if padded else sum(sizes)) <= (limit.tokens or 10**6)
     loads = [sum(widths[row] for rows in rank for row in rows) for rank in ranks]
     assert max(loads) - min(loads) <= max(widths)
+
+
+def test_flat_passes_come_out_even():
+    assert list(map(len, split_step([10] * 12, 1, PassLimit(tokens=100, form="flat"))[0])) == [6, 6]
 
 
 def test_an_epoch_has_every_row_once_in_an_order_of_its_own():

@@ -1,0 +1,144 @@
+"""Attention over a flat pass, row by row, so that no token attends to another row's and no mask spans the pass."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import sys
+from collections.abc import Callable
+from contextvars import ContextVar
+from typing import Any
+
+import torch
+from torch.nn import functional
+from torch.nn.attention import varlen
+from transformers import AttentionInterface, AttentionMaskInterface
+
+from plugins.fast.layout import Layout
+from plugins.fast.parts import DoesNotApply
+
+# Set while a flat pass goes forward. Attention itself gets the layout as an argument, which checkpointing keeps.
+needs_no_mask = ContextVar("needs_no_mask", default=False)
+_FLASH_HEAD_SIZES = range(8, 257, 8)
+
+
+def take_over_attention(model: Any) -> None:
+    """Calls that bring no layout, such as those of `generate`, go on to the attention that the model had."""
+    config = model.config.get_text_config()
+    usual = config._attn_implementation
+    # A model that can use flash attention tells it of every window. Others may have one only in their mask.
+    if not (model._supports_attention_backend and model._supports_flash_attn):
+        raise DoesNotApply(f"a {config.model_type} model has attention of its own")
+    if usual not in ("sdpa", "eager"):
+        raise DoesNotApply(f"the model was loaded with {usual}")
+    name = f"tunewright_{usual}"
+    AttentionInterface.register(name, functools.partial(_attention, usual))
+    AttentionMaskInterface.register(name, functools.partial(_mask, AttentionMaskInterface()[usual]))
+    config._attn_implementation = name
+
+
+def check_flash(config: Any, device: torch.device, dtype: torch.dtype) -> None:
+    if torch.cuda.get_device_capability(device) < (8, 0):
+        raise DoesNotApply("it needs an Ampere GPU or newer")
+    if dtype == torch.float32:
+        raise DoesNotApply("it needs 16 bits")
+    if getattr(config, "attn_logit_softcapping", None):
+        raise DoesNotApply("torch's kernel cannot cap the scores")
+
+
+def _mask(usual: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+    return None if needs_no_mask.get() else usual(*arguments, **options)
+
+
+def _attention(
+    usual: str,
+    module: torch.nn.Module,
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    attention_mask: torch.Tensor | None,
+    *,
+    flat_layout: Layout | None = None,
+    may_use_flash: bool = False,
+    **options: Any,
+) -> tuple[torch.Tensor, None]:
+    if flat_layout is None:
+        eager = getattr(sys.modules[type(module).__module__], "eager_attention_forward", None)
+        attend = eager if usual == "eager" else AttentionInterface()[usual]
+        return attend(module, query, key, value, attention_mask, **options)  # type: ignore[misc]
+
+    # From here on: tokens, heads, head size.
+    query, key, value = (states.squeeze(0).transpose(0, 1).to(value.dtype) for states in (query, key, value))
+    if flat_layout.is_shared:  # through fp32, in which the gradients of a token's copies are then summed
+        keys = flat_layout.on(key.device, "keys")
+        key, value = (states.float().index_select(0, keys).to(query.dtype) for states in (key, value))
+    scale, window = options.get("scaling") or query.shape[-1] ** -0.5, options.get("sliding_window")
+    dropout, cap = options.get("dropout", 0.0), options.get("softcap")
+    if may_use_flash and not (dropout or cap) and value.shape[-1] == query.shape[-1] in _FLASH_HEAD_SIZES:
+        return _flash(query, key, value, flat_layout, scale, window)[None], None
+    rows = zip(
+        query.split(flat_layout.query_lengths), *(x.split(flat_layout.key_lengths) for x in (key, value)), strict=True
+    )
+    return torch.cat([_one_row(q, k, v, scale, window, dropout, cap) for q, k, v in rows])[None], None
+
+
+def _flash(
+    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, layout: Layout, scale: float, window: int | None
+) -> torch.Tensor:
+    """Where a row has fewer queries than keys, this kernel takes them to be the last ones, as they are."""
+    options = {"enable_gqa": True} if _groups_heads(varlen.varlen_attn) else {}
+    if not options:
+        key, value = _for_each_head(query, key, value)
+    edges = (layout.on(query.device, name) for name in ("query_edges", "key_edges"))
+    longest = max(layout.query_lengths), max(layout.key_lengths)
+    reach = (window - 1 if window and window < longest[1] else -1, 0)
+    query, key, value = query.contiguous(), key.contiguous(), value.contiguous()
+    return varlen.varlen_attn(query, key, value, *edges, *longest, scale=scale, window_size=reach, **options)
+
+
+def _one_row(
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    scale: float,
+    window: int | None,
+    dropout: float,
+    cap: float | None,
+) -> torch.Tensor:
+    mask = None
+    if cap or len(query) < len(key) or len(key) > (window or len(key)):
+        mask = _visible(len(query), len(key), window, query.device)
+    if cap or query.device.type != "cpu":  # on a GPU, only the flash kernel takes grouped heads
+        key, value = _for_each_head(query, key, value)
+    query, key, value = (states.transpose(0, 1)[None] for states in (query, key, value))
+    if cap:
+        scores = (torch.tanh(query @ key.mT * (scale / cap)) * cap).where(mask, -torch.inf)
+        attended = functional.dropout(scores.softmax(-1, dtype=torch.float32).to(value.dtype), dropout) @ value
+    else:
+        attended = functional.scaled_dot_product_attention(
+            query,
+            key,
+            value,
+            mask,
+            dropout,
+            is_causal=mask is None,
+            scale=scale,
+            enable_gqa=key.shape[1] < query.shape[1],
+        )
+    return attended.squeeze(0).transpose(0, 1)
+
+
+def _visible(queries: int, keys: int, window: int | None, device: torch.device) -> torch.Tensor:
+    causal = torch.ones(queries, keys, dtype=torch.bool, device=device).tril_(keys - queries)
+    return causal.triu_(keys - queries - window + 1) if window else causal
+
+
+def _for_each_head(query: torch.Tensor, *grouped: torch.Tensor) -> list[torch.Tensor]:
+    times = query.shape[1] // grouped[0].shape[1]
+    return [states[:, :, None].expand(-1, -1, times, -1).flatten(1, 2) for states in grouped]
+
+
+@functools.cache
+def _groups_heads(kernel: Callable[..., Any]) -> bool:
+    """From torch 2.12 on."""
+    return "enable_gqa" in inspect.signature(kernel).parameters

@@ -1,0 +1,91 @@
+"""Recomputes, in each pass, only as many layers as that pass's activations need in order to fit.
+
+The last layer is never recomputed, since its backward pass comes first. What it keeps is measured, and tells what any
+layer will keep in later passes. So the first pass recomputes all the others, and no model needs a formula.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.autograd.graph import save_on_cpu, saved_tensors_hooks
+from torch.utils.checkpoint import checkpoint
+
+_WORKING_LAYERS = 1.5  # a layer that is being recomputed, and its gradients
+
+
+class Size(NamedTuple):
+    tokens: int
+    span: int  # the side of the largest attention matrix that is kept whole, or 1 if none is
+
+
+def layers_to_recompute(layers: int, layer_bytes: float, input_bytes: int, room: int) -> tuple[int, bool]:
+    """How many, and whether their inputs must wait in host memory too."""
+    excess = (layers + _WORKING_LAYERS - 1) * layer_bytes - room
+    if excess <= 0:
+        return 0, False
+    needed = int(-(-excess // max(1, layer_bytes - input_bytes)))
+    return min(needed, layers), needed > layers
+
+
+class Checkpointing:
+    def __init__(self, layers: list[nn.Module], rooms: Mapping[torch.device, int], span: Callable[..., int]) -> None:
+        """`span` takes a layer's hidden states and named arguments."""
+        self._layers, self._rooms, self._span = layers, rooms, span
+        self._measured: dict[int, tuple[Size, int]] = {}  # the latest pass of each order of magnitude
+        self._size, self._kept, self._measuring = Size(1, 1), dict[int, int](), ExitStack()
+        layers[0].register_forward_pre_hook(self._choose, with_kwargs=True)
+        layers[-1].register_forward_pre_hook(self._begin_measuring)
+        layers[-1].register_forward_hook(self._end_measuring, always_call=True)
+
+    def _choose(self, first: nn.Module, arguments: tuple[Any, ...], named: dict[str, Any]) -> None:
+        if not (first.training and torch.is_grad_enabled()):
+            return
+        states = arguments[0] if arguments else named["hidden_states"]
+        self._size = Size(states.shape[:-1].numel(), self._span(states, named))
+        layer_bytes, stages, depth = self._layer_bytes(), len(self._rooms), len(self._layers)
+        for stage, (device, room) in enumerate(self._rooms.items()):
+            own = [layer for index, layer in enumerate(self._layers) if index * stages // depth == stage]
+            # Before anything is measured, a layer is taken to keep what a usual one does.
+            count, offloads = layers_to_recompute(len(own), layer_bytes or 20 * states.nbytes, states.nbytes, room)
+            recompute = _offloaded if offloads and device.type == "cuda" else checkpoint
+            for layer in own[: count if layer_bytes else None]:
+                layer.gradient_checkpointing = layer is not self._layers[-1]
+                layer._gradient_checkpointing_func = functools.partial(recompute, use_reentrant=False)
+
+    def _layer_bytes(self) -> float | None:
+        """A bound that holds for any sum of a fixed part, one per token and one per attention score."""
+        now = self._size
+        bounds = (
+            kept * max(1, now.tokens / then.tokens) * max(1, now.span / then.span)
+            for then, kept in self._measured.values()
+        )
+        return min(bounds, default=None)
+
+    def _begin_measuring(self, last: nn.Module, arguments: Any) -> None:
+        for layer in self._layers:  # TRL would take a flag that stays on for all layers' and restore it so
+            layer.gradient_checkpointing = False
+        self._kept.clear()
+        if last.training and torch.is_grad_enabled():
+            self._measuring.enter_context(saved_tensors_hooks(self._count, lambda tensor: tensor))
+
+    def _count(self, tensor: Tensor) -> Tensor:
+        if not isinstance(tensor if tensor._base is None else tensor._base, nn.Parameter):
+            storage = tensor.untyped_storage()
+            self._kept[storage.data_ptr()] = storage.nbytes()
+        return tensor.detach()
+
+    def _end_measuring(self, *_: Any) -> None:
+        self._measuring.close()
+        if self._kept:
+            self._measured[self._size.tokens.bit_length()] = self._size, sum(self._kept.values())
+
+
+def _offloaded(function: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+    with save_on_cpu(pin_memory=True):
+        return checkpoint(function, *arguments, **options)

@@ -1,0 +1,117 @@
+"""Hooks that make a batch flat on its way into the model, and give the results the batch's shape on their way out.
+
+TRL's collators and losses see only the batches that they know. Its fused head gets only the states that predict a token
+with loss.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from plugins.fast.attention import needs_no_mask
+from plugins.fast.layout import Layout
+from plugins.fast.parts import Part, Parts
+from recipes.core.run import NO_LOSS
+
+_OF_THE_BATCH = {"input_ids", "attention_mask", "position_ids", "labels", "seq_idx"}
+_OF_THE_BATCH |= {"cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k"}
+_HARMLESS = {"use_cache", "fused_lm_head", "output_router_logits"}
+_PER_TOKEN = ("log_probs", "entropy", "log_sum_sq_probs", "mean_logits", "is_top1", "label_mask")
+
+
+@dataclass(frozen=True)
+class _Pass:
+    places: torch.Tensor  # in the flat sequence: of the states that the fused head needs, or else of every token
+    has_loss: torch.Tensor | None
+
+
+class FlatPasses:
+    def __init__(self, model: Any, on: Parts, max_positions: int | None) -> None:
+        self._on, self._max_positions = on, max_positions
+        self._pass: _Pass | None = None
+        model.register_forward_pre_hook(self._flatten, with_kwargs=True)
+        model.register_forward_hook(self._restore, always_call=True)
+        backbone_of(model).register_forward_hook(self._select)
+
+    def _flatten(self, model: Any, arguments: tuple[Any, ...], inputs: dict[str, Any]) -> Any:
+        if Part.FLAT not in self._on or arguments or (rows := _rows(inputs)) is None:
+            return None
+        device, layout = inputs["input_ids"].device, Layout(*rows, shares=Part.SHARED in self._on)
+        flat = {name: inputs[name] for name in _HARMLESS & inputs.keys()}
+        flat |= {name: layout.on(device, name) for name in ("input_ids", "position_ids")}
+        if Part.ATTENTION in self._on:
+            flat |= {"flat_layout": layout, "may_use_flash": Part.FLASH in self._on}
+        elif layout.size > (self._max_positions or layout.size):  # GPT-Neo takes no more, even as several rows
+            return None
+        else:
+            flat |= _row_marks(layout, device)
+
+        if inputs.get("fused_lm_head"):
+            labels = inputs["labels"][:, 1:].cpu()
+            has_loss = labels != NO_LOSS
+            flat["shift_labels"] = labels[has_loss][None].to(device)
+            self._pass = _Pass(layout.places[:, :-1][has_loss].to(device), has_loss.to(device))
+        else:
+            self._pass = _Pass(layout.places.to(device), None)
+        needs_no_mask.set(Part.ATTENTION in self._on)
+        return (), flat
+
+    def _select(self, backbone: Any, arguments: Any, output: Any) -> None:
+        if self._pass and self._pass.has_loss is not None:
+            states = output.last_hidden_state
+            output.last_hidden_state = states.index_select(1, self._pass.places.to(states.device))
+
+    def _restore(self, model: Any, arguments: Any, output: Any) -> None:
+        done, self._pass = self._pass, None
+        needs_no_mask.set(False)
+        if done is None or output is None:
+            return
+        if done.has_loss is None:
+            output.logits = output.logits[0][done.places]
+            return
+        for name in _PER_TOKEN:
+            if (values := getattr(output, name)) is not None:
+                setattr(output, name, values.new_zeros(done.has_loss.shape).masked_scatter(done.has_loss, values))
+
+
+def causal_model(model: Any) -> Any:
+    """The transformers model, inside PEFT's if there is one."""
+    return model.get_base_model() if hasattr(model, "get_base_model") else model
+
+
+def backbone_of(model: Any) -> Any:
+    return causal_model(model).base_model
+
+
+def _rows(inputs: dict[str, Any]) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor] | None:
+    """The tokens, where rows start and which are not padding; or None for any call but a collator's plain batch."""
+    is_plain = inputs.get("fused_lm_head") or (inputs.get("use_cache") is False and "labels" not in inputs)
+    if not is_plain or not inputs.keys() <= _OF_THE_BATCH | _HARMLESS or "input_ids" not in inputs:
+        return None
+    ids, mask, positions = (inputs.get(name) for name in ("input_ids", "attention_mask", "position_ids"))
+    assert ids is not None
+    if positions is None:
+        positions = torch.arange(ids.shape[1]).expand(ids.shape)
+    positions, is_real = positions.cpu(), torch.ones(ids.shape, dtype=torch.bool) if mask is None else mask.cpu().bool()
+    if not positions.shape == is_real.shape == ids.shape:
+        return None
+    goes_on = (positions[:, 1:] == 0) | (positions.diff() == 1)
+    if positions[:, 0].any() or not goes_on.all() or (is_real[:, 1:] & ~is_real[:, :-1]).any():
+        return None
+    return ids.cpu(), positions == 0, is_real
+
+
+def _row_marks(layout: Layout, device: torch.device) -> dict[str, Any]:
+    """How transformers' own attention and recurrent layers are told where rows begin."""
+    edges, longest = layout.on(device, "query_edges"), max(layout.query_lengths)
+    numbers = (layout.on(device, "position_ids") == 0).cumsum(1, dtype=torch.int32) - 1
+    return {
+        "cu_seq_lens_q": edges,
+        "cu_seq_lens_k": edges,
+        "max_length_q": longest,
+        "max_length_k": longest,
+        "seq_idx": numbers,
+    }

@@ -1,0 +1,118 @@
+"""Puts the parts in place for one run, checks them, and sizes the passes for those that are on."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from transformers.modeling_layers import GradientCheckpointingLayer
+
+from plugins.fast.attention import check_flash, take_over_attention
+from plugins.fast.check import SelfCheck
+from plugins.fast.checkpointing import Checkpointing
+from plugins.fast.flat import FlatPasses, backbone_of, causal_model
+from plugins.fast.fused import fuse_elementwise
+from plugins.fast.lora import fuse_lora
+from plugins.fast.parts import NEEDS, DoesNotApply, Part, Parts
+from plugins.fast.room import room_for_activations
+from plugins.precision import compute_dtype
+from recipes.core.errors import RunError, UserError
+from recipes.core.group import from_all_ranks
+from recipes.core.run import Run
+from recipes.core.terminal import say
+
+# Below this a GPU waits for its host, so recomputing layers is the better way to save memory. It is also the most
+# that is worth joining under one mask, which grows with its square.
+_SMALL_PASS = 2048
+
+
+class FastPath:
+    def __init__(self, trainer: Any, run: Run, wanted: list[Part]) -> None:
+        self._trainer, self._run = trainer, run
+        self._config = causal_model(trainer.model).config.get_text_config()
+        self.on: Parts = set()
+        self.off: dict[Part, str] = {}
+        for part in sorted(wanted, key=lambda part: part != Part.KERNELS):  # fused LoRA falls back on their MLP
+            try:
+                if NEEDS.get(part) in self.off:
+                    raise DoesNotApply(f"it needs {NEEDS[part]}")
+                self._put_in_place(part)
+            except DoesNotApply as reason:
+                self.off[part] = str(reason)
+        self._placed = [part for part in wanted if part not in self.off]
+
+    def start(self, *, chooses_checkpoints: bool) -> None:
+        """Once the model can run."""
+        trainer, run = self._trainer, self._run
+        faults = SelfCheck(trainer, run, self.on).turn_on(self._placed)
+        self.off |= {part: f"against the plain path, {fault}" for part, fault in faults.items() if "needs" not in fault}
+        self.off = faults | self.off
+        if Part.FP8 in self.off:
+            raise RunError(f"precision=fp8 cannot run here: {self.off[Part.FP8]}. Use precision=bf16.")
+        if Part.FLAT not in self.on and "seq_lengths" in run.data.train.column_names:
+            raise UserError(
+                f"a {self._config.model_type} model lets packed rows see each other. Set train.packing=false."
+            )
+        if run.config.speed == "off":
+            self.on.clear()
+            return
+        self._shape_passes()
+        if chooses_checkpoints:
+            self._fit_into_memory()
+        limit = trainer.pass_limit
+        size = f"{limit.rows} rows" if limit.rows else f"{limit.tokens:,} tokens"
+        say(f"Fast path: {', '.join(part for part in Part if part in self.on) or 'none'}; up to {size} a pass.")
+        for part, reason in self.off.items():
+            if NEEDS.get(part) not in self.off:
+                say(f"  without {part}: {reason}. The result is the same.", "dim")
+
+    def _put_in_place(self, part: Part) -> None:
+        trainer, run, model = self._trainer, self._run, self._trainer.model
+        models = [trainer.accelerator.unwrap_model(one) for one in (model, getattr(trainer, "ref_model", None)) if one]
+        if part in (Part.LORA, Part.KERNELS) and run.plan.parallel.value == "zero3":
+            raise DoesNotApply("ZeRO-3 gathers a weight only when its own module is called")
+        if part == Part.SHARED and run.model.has_router:
+            raise DoesNotApply("the router's loss counts every token of every row")
+        place: dict[Part, Callable[[], object]] = {
+            Part.FLAT: lambda: [FlatPasses(one, self.on, run.model.max_positions) for one in models],
+            Part.ATTENTION: lambda: list(map(take_over_attention, map(causal_model, models))),
+            Part.FLASH: lambda: check_flash(self._config, trainer.args.device, compute_dtype(run)),
+            Part.LORA: lambda: fuse_lora(model, self.on, compute_dtype(run)),
+            Part.KERNELS: lambda: fuse_elementwise(model, self.on),
+        }
+        place.get(part, lambda: None)()
+
+    def _shape_passes(self) -> None:
+        trainer, limit = self._trainer, self._trainer.pass_limit
+        limit.form = "shared" if Part.SHARED in self.on else "flat" if Part.FLAT in self.on else "padded"
+        if Part.FLAT not in self.on and not self._run.recipe.takes_pairs:
+            trainer.data_collator.padding_free = False
+        if Part.FLAT in self.on and Part.ATTENTION not in self.on:
+            limit.tokens = min(filter(None, (limit.tokens, self._run.model.max_positions, _SMALL_PASS)))
+        if limit.tokens and (trainer.label_smoother or trainer.compute_loss_func):  # which take whole logits
+            limit.tokens = min(limit.tokens, _SMALL_PASS)
+
+    def _fit_into_memory(self) -> None:
+        trainer, limit, backbone = self._trainer, self._trainer.pass_limit, backbone_of(self._trainer.model)
+        layers = [layer for layer in backbone.get_decoder().modules() if isinstance(layer, GradientCheckpointingLayer)]
+        if not layers:  # they cannot be chosen one by one
+            if backbone.supports_gradient_checkpointing:
+                trainer.model.activation_checkpointing_enable()
+            return
+        stages = self._run.plan.placement.stages
+        devices = [torch.device("cuda", stage) for stage in range(stages)] if stages > 1 else [trainer.args.device]
+        rooms = {device: room_for_activations(trainer.model, layers, device) for device in devices}
+        Checkpointing(layers, rooms, self._attention_span)
+        if limit.tokens and limit.tokens > _SMALL_PASS:
+            width = self._config.hidden_size
+            inner = getattr(self._config, "intermediate_size", None) or 4 * width
+            per_token = len(layers) * (7 * width + 2 * inner) * compute_dtype(self._run).itemsize / stages
+            fitting = min(from_all_ranks(int(min(rooms.values()) / per_token))) // 512 * 512
+            limit.tokens = min(limit.tokens, max(_SMALL_PASS, fitting))
+
+    def _attention_span(self, states: torch.Tensor, named: dict[str, Any]) -> int:
+        if (layout := named.get("flat_layout")) is None:
+            return states.shape[1]
+        keeps_scores = getattr(self._config, "attn_logit_softcapping", None)
+        return max(layout.key_lengths) if keeps_scores else 1

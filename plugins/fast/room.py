@@ -1,0 +1,48 @@
+"""How much memory a rank has for activations."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+import torch
+from torch import nn
+
+# A GPU's allocator loses some to fragments. The host's memory is for other programs too.
+_USABLE = {"cuda": 0.9, "mps": 0.8, "cpu": 0.5}
+_HEAD_BYTES = 768 << 20  # the tiles of TRL's fused head, and a weight that is unpacked
+_STATES_PER_WEIGHT = 3  # its gradient, and Adam's two moments
+
+
+def room_for_activations(model: nn.Module, layers: list[nn.Module], device: torch.device) -> int:
+    """Asked before the first step, so what that step will allocate for good is set aside."""
+    parameters = list(model.parameters())
+    held = [getattr(parameter, "_local_tensor", parameter) for parameter in parameters if parameter.requires_grad]
+    coming = _STATES_PER_WEIGHT * _size(part for part in held if part.device == device)
+    if any(hasattr(parameter, "_local_tensor") for parameter in parameters):
+        # FSDP holds two layers whole, and all that is outside the layers, with their gradients.
+        each = [_size(layer.parameters()) for layer in layers]
+        coming += 2 * (2 * max(each) + _size(parameters) - sum(each))
+    return int(_USABLE[device.type] * free_bytes(device)) - coming - _HEAD_BYTES
+
+
+def free_bytes(device: torch.device) -> int:
+    if device.type == "cuda":
+        free, total = torch.cuda.mem_get_info(device)
+        allowed = total * torch.cuda.get_per_process_memory_fraction(device)
+        return int(min(free + torch.cuda.memory_reserved(device), allowed)) - torch.cuda.memory_allocated(device)
+    if device.type == "mps":
+        return torch.mps.recommended_max_memory() - torch.mps.current_allocated_memory()
+    free, ranks = psutil.virtual_memory().available, int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    with suppress(OSError, ValueError):  # a container's or a job's limit, which is "max" if there is none
+        free = min(
+            free, int(Path("/sys/fs/cgroup/memory.max").read_text()) - ranks * psutil.Process().memory_info().rss
+        )
+    return free // ranks
+
+
+def _size(tensors: Iterable[torch.Tensor]) -> int:
+    return sum(tensor.numel() * tensor.element_size() for tensor in tensors)

@@ -1,0 +1,43 @@
+import pytest
+from transformers.models.llama.modeling_llama import LlamaAttention
+
+from plugins.fast.checkpointing import layers_to_recompute
+from tests.support.fast import as_plain, family_model, watched
+
+
+@pytest.mark.parametrize(
+    ("room", "expected"),
+    [(1050, (0, False)), (1049, (1, False)), (600, (5, False)), (150, (10, False)), (149, (10, True))],
+)
+def test_only_as_many_layers_as_do_not_fit(room, expected):
+    assert layers_to_recompute(10, layer_bytes=100, input_bytes=10, room=room) == expected
+
+
+@pytest.fixture
+def recomputed(monkeypatch):
+    """The layers whose attention has run, in order."""
+    calls, forward = [], LlamaAttention.forward
+
+    def noting(module, *arguments, **named):
+        calls.extend([module.layer_idx] * module.training)
+        return forward(module, *arguments, **named)
+
+    monkeypatch.setattr(LlamaAttention, "forward", noting)
+    return calls
+
+
+@pytest.mark.parametrize("recipe", ["sft", "dpo"])
+def test_less_room_means_more_layers_and_the_same_result(recipe, small_run, tmp_path, monkeypatch, recomputed):
+    overrides, last_passes = [*small_run[recipe], family_model(tmp_path, "llama", num_hidden_layers=6)], []
+    for room in (10**9, {"sft": 1_100_000, "dpo": 1_400_000}[recipe], 0):
+        monkeypatch.setattr("plugins.fast.path.room_for_activations", lambda *_, room=room: room)
+        as_plain(recipe, *overrides)
+        last_passes.append(recomputed[len(recomputed) - recomputed[::-1].index(5) :])
+    assert (last_passes[0], last_passes[2]) == ([], [4, 3, 2, 1, 0])
+    assert 0 < len(last_passes[1]) < 5
+
+
+@pytest.mark.parametrize(("setting", "calls"), [("true", [0, 1, 1, 0]), ("false", [0, 1])])
+def test_the_users_own_choice_stands(setting, calls, small_run, recomputed):
+    watched("sft", *small_run["sft"], f"train.activation_checkpointing={setting}")
+    assert recomputed == calls * 3

@@ -1,0 +1,103 @@
+"""What a GPU would run, as far as a CPU can: Triton's interpreter and compiler, and a stand-in for the flash kernel."""
+
+import math
+
+import pytest
+import torch
+
+from plugins.fast.parts import Part
+from tests.support.fast import also, as_plain, family_model, watched
+from tests.support.runs import python
+
+pytest.importorskip("triton")
+
+
+@pytest.mark.parametrize(
+    ("family", "adapter"), [("llama", "lora"), ("qwen3", "none"), ("gemma3_text", "lora"), ("gemma2", "none")]
+)
+def test_the_kernels_train_as_the_plain_path_does(family, adapter, small_run, tmp_path, monkeypatch):
+    from plugins.fast import kernels
+
+    launched, launch = set(), kernels._launch
+    monkeypatch.setattr(
+        kernels, "_launch", lambda kernel, *a, **k: (launched.add(kernel.fn.__name__), launch(kernel, *a, **k))
+    )
+    model = family_model(tmp_path, family, hidden_size=48, head_dim=12)  # sizes that fill no block
+    overrides = [*small_run["sft"], model, f"adapter={adapter}", "train.max_steps=2", "dataset.eval_fraction=0"]
+    assert Part.KERNELS in as_plain("sft", *overrides, fast=also("KERNELS")).trainer.fast_path.on
+    assert launched == {"_norm", "_norm_back", "_rotate", "_gate"}
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+def test_the_cast_scales_rows_and_lays_them_out_anew(transposed):
+    from plugins.fast import kernels
+
+    x = torch.randn(130, 70).T if transposed else torch.randn(70, 130)
+    scales = torch.rand(70, 1) + 0.5
+    cast = kernels.cast(x, scales, torch.float16)  # the interpreter rounds to FP8 in a way of its own
+    assert cast.is_contiguous()
+    torch.testing.assert_close(cast, (x / scales).half())
+
+
+@pytest.mark.processes
+def test_the_kernels_compile_for_gpus(monkeypatch, tmp_path):
+    monkeypatch.delenv("TRITON_INTERPRET")
+    compiled = python("-m", "tests.support.compile_kernels", env={"TRITON_CACHE_DIR": str(tmp_path)}).stdout.split()
+    assert {"_norm@75", "_norm_back@80", "_rotate@80", "_gate@90", "_cast@90"} <= set(compiled)
+
+
+def flash_of_torch_2_11(query, key, value, query_edges, key_edges, longest_query, longest_key, *, scale, window_size):
+    assert query.shape[1] == key.shape[1]
+    return flash(
+        query, key, value, query_edges, key_edges, longest_query, longest_key, scale=scale, window_size=window_size
+    )
+
+
+def flash(
+    query, key, value, query_edges, key_edges, longest_query, longest_key, *, scale, window_size, enable_gqa=False
+):
+    """FlashAttention's documented rule: query i sees the keys from i + keys - queries - left to that + left + right."""
+    assert (query_edges.dtype, query_edges.diff().max(), key_edges.diff().max()) == (
+        torch.int32,
+        longest_query,
+        longest_key,
+    )
+    rows, (left, right) = [], window_size
+    for q, k, v in zip(
+        *(x.split(e.diff().tolist()) for x, e in ((query, query_edges), (key, key_edges), (value, key_edges))),
+        strict=True,
+    ):
+        ahead = torch.arange(len(k)) - (torch.arange(len(q))[:, None] + len(k) - len(q))
+        mask = (ahead <= right) & ((ahead >= -left) | (left < 0))
+        heads_first = (x.transpose(0, 1) for x in (q, k, v))
+        rows.append(
+            torch.nn.functional.scaled_dot_product_attention(*heads_first, mask, scale=scale, enable_gqa=enable_gqa)
+        )
+    return torch.cat(rows, 1).transpose(0, 1)
+
+
+@pytest.mark.parametrize("kernel", [flash, flash_of_torch_2_11])
+def test_flash_attention_is_told_of_rows_windows_and_shared_prompts(kernel, small_run, tmp_path, monkeypatch):
+    monkeypatch.setattr("torch.nn.attention.varlen.varlen_attn", kernel)
+    monkeypatch.setattr("plugins.fast.path.check_flash", lambda *_: None)
+    run = as_plain("dpo", *small_run["dpo"], family_model(tmp_path, "gemma3_text"), fast=also("FLASH"))
+    assert {Part.FLASH, Part.SHARED} <= run.trainer.fast_path.on
+
+
+def test_torchs_flash_kernel_takes_our_arguments():
+    from plugins.fast.attention import _flash
+    from plugins.fast.layout import Layout
+
+    rows = torch.tensor([[1] * 9 + [2], [1] * 9 + [3]])
+    layout = Layout(rows, (torch.arange(10) == 0).expand(2, 10), rows > 0, shares=True)
+    query, key = (torch.empty(tokens, heads, 16, device="meta") for tokens, heads in ((11, 4), (20, 2)))
+    assert _flash(query, key, key, layout, 0.25, window=4).shape == query.shape
+
+
+@pytest.mark.parametrize("quantization", ["none", "nf4"])
+def test_fp8_stays_near_and_dpos_reference_is_in_fp8_too(quantization, small_run):
+    overrides = [*small_run["dpo"], f"quantization={quantization}", "train.max_steps=1"]
+    exact, rounded = watched("dpo", *overrides), watched("dpo", *overrides, *also("FP8"))
+    assert rounded.result.losses[0] == pytest.approx(math.log(2), abs=1e-6)
+    ours, theirs = (torch.cat([g.flatten() for g in run.gradients[0].values()]) for run in (rounded, exact))
+    assert 0.01 < (ours - theirs).norm() / theirs.norm() < 0.3

@@ -1,0 +1,133 @@
+import pytest
+import torch
+from trl import DPOTrainer
+
+from plugins.fast import attention, lora
+from plugins.fast.parts import Part
+from tests.support.fast import FAMILIES, as_plain, family_model, watched
+
+ALL = {Part.FLAT, Part.ATTENTION, Part.SHARED, Part.LORA}
+LOSSES = "sigmoid hinge ipo exo_pair nca_pair robust bco_pair sppo_hard aot aot_unpaired apo_zero apo_down discopop sft sigmoid_norm"
+
+
+@pytest.mark.parametrize("recipe", ["sft", "dpo"])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_every_family_trains_as_on_the_plain_path(family, recipe, small_run, tmp_path):
+    run = as_plain(recipe, *small_run[recipe], family_model(tmp_path, family), "dataset.system_prompt=red cat sun")
+    assert run.trainer.fast_path.on == {"gpt_neo": {Part.FLAT, Part.LORA}, "bloom": {Part.LORA}}.get(family, ALL)
+
+
+@pytest.mark.parametrize("recipe", ["sft", "dpo"])
+@pytest.mark.parametrize(
+    ("setting", "fuses"),
+    [
+        ("quantization=nf4", True),
+        ("adapter=dora", False),
+        ("adapter=none", False),
+        ("adapter.target_modules=[down_proj]", True),
+    ],
+)
+def test_every_kind_of_weight_trains_as_on_the_plain_path(setting, fuses, recipe, small_run):
+    assert as_plain(recipe, *small_run[recipe], setting).trainer.fast_path.on == (ALL if fuses else ALL - {Part.LORA})
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        *([f"train.loss_type={loss}", "train.label_smoothing=0.1", "train.max_steps=2"] for loss in LOSSES.split()),
+        ["train.ld_alpha=0.5", "train.use_weighting=true", "train.f_divergence_type=js_divergence"],
+        ["adapter=none", "train.sync_ref_model=true", "train.ref_model_sync_steps=1"],
+    ],
+    ids=lambda settings: settings[0],
+)
+def test_dpos_variants_keep_the_fast_path(settings, small_run):
+    assert Part.SHARED in as_plain("dpo", *small_run["dpo"], *settings).trainer.fast_path.on
+
+
+@pytest.mark.parametrize("setting", ["train.loss_type=dft", "train.label_smoothing_factor=0.1"])
+def test_sfts_variants_keep_the_fast_path(setting, small_run):
+    assert as_plain("sft", *small_run["sft"], setting).trainer.fast_path.on == ALL
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_changing_one_row_never_changes_anothers_logits(family, small_run, tmp_path):
+    model = watched("sft", *small_run["sft"], family_model(tmp_path, family), "train.max_steps=1").trainer.model.eval()
+    rows = torch.randint(4, 300, (3, 20), generator=torch.Generator().manual_seed(0))
+    rows[1, :12] = rows[0, :12]
+    with torch.no_grad():
+        alone = torch.cat([model(input_ids=row[None]).logits for row in rows])
+        for row, start in ((0, 0), (0, 9), (1, 15), (2, 3)):
+            changed, others = rows.clone(), torch.arange(3) != row
+            changed[row, start:] += 1
+            logits = model(input_ids=changed, attention_mask=torch.ones_like(rows), use_cache=False).logits
+            torch.testing.assert_close(logits[others], alone[others], atol=2e-5, rtol=0)
+            assert not torch.allclose(logits[row], alone[row], atol=1e-2)
+
+
+def test_a_prompt_is_computed_once_and_the_head_only_where_there_is_loss(small_run):
+    trainer, shapes = watched("dpo", *small_run["dpo"], "train.max_steps=1").trainer, []
+    pair = trainer.train_dataset[0]
+    trainer.model.get_base_model().model.norm.register_forward_hook(lambda _, __, out: shapes.append(out.shape[1]))
+    trainer.model.get_base_model().model.register_forward_hook(lambda _, __, out: shapes.append(out[0].shape[1]))
+    trainer.compute_ref_log_probs(trainer.model, trainer.data_collator.collate([pair]))
+    replies = len(pair["chosen_ids"]) + len(pair["rejected_ids"])
+    assert shapes == [len(pair["prompt_ids"]) + replies, replies]
+
+
+@pytest.mark.parametrize("adapter", ["lora", "none"])
+def test_the_reference_scores_each_pair_once(adapter, small_run, monkeypatch):
+    scored, score = [], DPOTrainer.compute_ref_log_probs
+
+    def counting(trainer, model, inputs):
+        scored.append(len(inputs["input_ids"]) // 2)
+        return score(trainer, model, inputs)
+
+    monkeypatch.setattr(DPOTrainer, "compute_ref_log_probs", counting)
+    run = watched("dpo", *small_run["dpo"], f"adapter={adapter}", "train.num_train_epochs=3")
+    assert (sum(scored), run.trainer.ref_model) == (16, None)
+
+
+def test_the_model_still_generates(small_run, tmp_path):
+    model = watched("sft", *small_run["sft"], family_model(tmp_path, "mistral")).trainer.model.eval()
+    ids = torch.arange(10, 34).view(2, 12)
+    mask = (ids > 13).long()
+    tokens = model.generate(input_ids=ids, attention_mask=mask, max_new_tokens=3, do_sample=False, eos_token_id=-1)
+    model.config._attn_implementation = "eager"
+    assert torch.equal(tokens[0, 12:], model.generate(input_ids=ids[:1, 4:], max_new_tokens=3, eos_token_id=-1)[0, 8:])
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "faulty", "lost", "said"),
+    [
+        (
+            attention,
+            "_visible",
+            lambda q, k, *_: torch.ones(q, k, dtype=torch.bool).tril(),
+            Part.SHARED,
+            "log-probabilities differ",
+        ),
+        (lora, "_gated_back", lambda gate, up, d, *_: (gate * up, d, d), Part.LORA, "gradients differ"),
+        (lora, "_gated", lambda *_: 1 / 0, Part.LORA, "ZeroDivisionError"),
+    ],
+)
+def test_a_part_that_fails_its_check_is_left_out_and_named(
+    owner, name, faulty, lost, said, small_run, monkeypatch, capsys
+):
+    monkeypatch.setattr(owner, name, faulty)
+    assert as_plain("dpo", *small_run["dpo"]).trainer.fast_path.on == ALL - {lost}
+    assert said in capsys.readouterr().out.partition(f"without {lost}: ")[2].splitlines()[0]
+
+
+def test_dropout_in_the_fused_layer_is_pefts(small_run):
+    trainer = watched("sft", *small_run["sft"], "adapter.dropout=0.3").trainer
+    mlp, results = trainer.model.get_base_model().model.layers[0].mlp.train(), []
+    x = torch.randn(2, 5, 64, requires_grad=True)
+    for _ in ("fused", "plain"):
+        torch.manual_seed(0)
+        y = mlp(x)
+        results.append(
+            [y, *torch.autograd.grad(y.square().sum(), [x, *(p for p in mlp.parameters() if p.requires_grad)])]
+        )
+        trainer.fast_path.on.clear()
+    torch.testing.assert_close(*results, atol=1e-4, rtol=1e-4)
+    assert not torch.allclose(results[0][0], mlp.eval()(x), atol=1e-4)
