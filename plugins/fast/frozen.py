@@ -9,6 +9,7 @@ from transformers.pytorch_utils import Conv1D
 from plugins.fast.fused import kernels
 from plugins.fast.parts import Part, Parts
 
+_HAS_AVX512 = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
 _FP8 = torch.float8_e4m3fn
 _FP8_MULTIPLE = 16  # of both of a weight's sizes
 
@@ -33,7 +34,7 @@ class Frozen:
         weight = self._weight().to(x.dtype)
         weight, bias = weight.T if back else weight, None if bias is None else bias.to(x.dtype)
         if Part.FP8 not in self._on or any(size % _FP8_MULTIPLE for size in weight.shape):
-            return nn.functional.linear(x, weight, bias)
+            return _linear(x, weight, bias)
         if back not in self._scales:
             self._scales[back] = _row_scales(weight)
         x_scales, weight_scales = _row_scales(x), self._scales[back]
@@ -55,6 +56,12 @@ class Frozen:
         if Part.KERNELS in self._on:
             return kernels().cast(matrix, scales, _FP8)
         return (matrix / scales).to(_FP8, memory_format=torch.contiguous_format)
+
+
+def _linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    if _HAS_AVX512 and x.is_cpu and x.dtype == torch.float32:  # torch's usual library leaves it unused on AMD's cores
+        return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
+    return nn.functional.linear(x, weight, bias)
 
 
 def _row_scales(matrix: Tensor) -> Tensor:

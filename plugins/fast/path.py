@@ -15,7 +15,7 @@ from plugins.fast.flat import FlatPasses, backbone_of, causal_model
 from plugins.fast.fused import fuse_elementwise
 from plugins.fast.lora import fuse_lora
 from plugins.fast.parts import NEEDS, DoesNotApply, Part, Parts
-from plugins.fast.room import room_for_activations
+from plugins.fast.room import keep_freed_memory, room_for_activations
 from plugins.precision import compute_dtype
 from recipes.core.errors import RunError, UserError
 from recipes.core.group import from_all_ranks
@@ -58,6 +58,8 @@ class FastPath:
             self.on.clear()
             return
         self._shape_passes()
+        if run.plan.placement.kind == "cpu":
+            keep_freed_memory()
         if chooses_checkpoints:
             self._fit_into_memory()
         limit = trainer.pass_limit

@@ -1,8 +1,10 @@
-"""How much memory a rank has for activations."""
+"""How much memory a rank has for activations, and how it holds on to it."""
 
 from __future__ import annotations
 
+import ctypes
 import os
+import platform
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
@@ -14,6 +16,7 @@ from torch import nn
 # A GPU's allocator loses some to fragments. The host's memory is for other programs too.
 _USABLE = {"cuda": 0.9, "mps": 0.8, "cpu": 0.5}
 _HEAD_BYTES = 768 << 20  # the tiles of TRL's fused head, and a weight that is unpacked
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 _STATES_PER_WEIGHT = 3  # its gradient, and Adam's two moments
 
 
@@ -42,6 +45,14 @@ def free_bytes(device: torch.device) -> int:
             free, int(Path("/sys/fs/cgroup/memory.max").read_text()) - ranks * psutil.Process().memory_info().rss
         )
     return free // ranks
+
+
+def keep_freed_memory() -> None:
+    """glibc hands each large tensor back to the kernel, and a CPU then spends a fifth of a step on page faults."""
+    if platform.libc_ver()[0] == "glibc":
+        set_option = ctypes.CDLL(None).mallopt
+        set_option(_M_MMAP_MAX, 0)
+        set_option(_M_TRIM_THRESHOLD, 2**31 - 1)
 
 
 def _size(tensors: Iterable[torch.Tensor]) -> int:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import itertools
 import multiprocessing
 import os
@@ -31,6 +32,7 @@ def in_parallel(work: Callable[[Item], Result], items: Iterable[Item]) -> Genera
     yield from map(work, itertools.islice(items, _ITEMS_ALONE if workers > 1 else None))
     pool = ProcessPoolExecutor(workers, multiprocessing.get_context("fork"), _start_worker, (work, os.getpid()))
     pending: deque[Future[Result]] = deque()
+    gc.freeze()  # a collection writes to every object, so each process would come to have a copy of all
     try:
         for item in items:
             with warnings.catch_warnings(action="ignore", category=DeprecationWarning):  # they use no thread's locks
@@ -43,6 +45,7 @@ def in_parallel(work: Callable[[Item], Result], items: Iterable[Item]) -> Genera
         raise RunError("a process that tokenizes the data was killed, perhaps for want of memory.") from None
     finally:
         pool.shutdown(cancel_futures=True)
+        gc.unfreeze()
 
 
 def _worker_count() -> int:

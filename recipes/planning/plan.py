@@ -13,7 +13,7 @@ from recipes.planning.placement import place
 _AMPERE = (8, 0)
 _ADA = (8, 9)
 # Larger passes are hardly faster. The speed plugin makes them smaller where memory is short.
-_TOKENS_PER_PASS = {"cpu": 1024, "mps": 1024, "cuda": 8192}
+_TOKENS_PER_PASS = {"cpu": 512, "mps": 1024, "cuda": 8192}
 _ROWS_PER_PLAIN_PASS = 8  # as in TRL
 
 

@@ -7,7 +7,8 @@ from plugins.fast.parts import Part
 from tests.support.fast import FAMILIES, as_plain, family_model, watched
 
 ALL = {Part.FLAT, Part.ATTENTION, Part.SHARED, Part.LORA}
-LOSSES = "sigmoid hinge ipo exo_pair nca_pair robust bco_pair sppo_hard aot aot_unpaired apo_zero apo_down discopop sft sigmoid_norm"
+LOSSES = "sigmoid hinge ipo exo_pair nca_pair robust bco_pair sppo_hard"
+LOSSES += " aot aot_unpaired apo_zero apo_down discopop sft sigmoid_norm"
 
 
 @pytest.mark.parametrize("recipe", ["sft", "dpo"])
@@ -34,7 +35,16 @@ def test_every_kind_of_weight_trains_as_on_the_plain_path(setting, fuses, recipe
 @pytest.mark.parametrize(
     "settings",
     [
-        *([f"train.loss_type={loss}", "train.label_smoothing=0.1", "train.max_steps=2"] for loss in LOSSES.split()),
+        *(
+            [
+                f"train.loss_type={loss}",
+                "train.label_smoothing=0.1",
+                "train.beta=1",
+                "train.learning_rate=1e-3",
+                "train.max_steps=2",
+            ]
+            for loss in LOSSES.split()
+        ),
         ["train.ld_alpha=0.5", "train.use_weighting=true", "train.f_divergence_type=js_divergence"],
         ["adapter=none", "train.sync_ref_model=true", "train.ref_model_sync_steps=1"],
     ],

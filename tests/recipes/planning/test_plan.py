@@ -134,3 +134,10 @@ def test_a_missing_extra_is_refused(monkeypatch):
     monkeypatch.setitem(sys.modules, "deepspeed", None)
     with pytest.raises(UserError, match=r"pip install '\.\[deepspeed\]'"):
         plan("parallel=zero2", machine(0, 0))
+
+
+def test_fp8_needs_a_gpu_that_has_it():
+    assert plan("precision=fp8", machine(0, name="L4", capability=(8, 9))).precision.value == "fp8"
+    for without in (machine(), machine(0)):
+        with pytest.raises(UserError, match="needs an Ada or Hopper GPU"):
+            plan("precision=fp8", without)
