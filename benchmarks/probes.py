@@ -7,11 +7,13 @@ from plugins.speed import SpeedPlugin
 from recipes import Plugin
 
 
-class Clocked(Plugin):
+class Capped(Plugin):
     def model_arguments(self, run):
         cap_memory()
         return {}
 
+
+class Clocked(Capped):
     def attach(self, trainer, run):
         trainer.add_callback(Clock())
 

@@ -6,6 +6,7 @@ model:
   chat_template: null
   add_tokens: []
   quantization: none  # what quantization=auto means for this model under an adapter
+  shape: null  # lets a preset be planned where its config.json cannot be read
   trust_remote_code: false
 
 dataset:
@@ -37,9 +38,11 @@ parallel:
 
 precision: auto
 devices: auto
+hardware: auto
 speed: auto
 output_dir: null
 fresh: false
+force: false
 
 train:
   batch_size: 16

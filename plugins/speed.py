@@ -56,6 +56,5 @@ class SpeedPlugin(Plugin):
 
 
 def _chooses_checkpoints(run: Run) -> bool:
-    """Not if the user has. Nor under ZeRO-3, where recomputing gathers weights, so all ranks would have to agree."""
-    is_set = any(key.startswith("activation_") for key in run.config.trainer_settings)
-    return not is_set and run.plan.parallel.value != "zero3"
+    """Under ZeRO-3 recomputing gathers weights, so all ranks would have to agree."""
+    return run.config.chooses_checkpoints and run.plan.parallel.value != "zero3"

@@ -33,7 +33,8 @@ def build_trainer(run: Run) -> Trainer:
     from recipes.training.assembly import adapted_model, load_model, trainer_arguments
     from recipes.training.dpo_trainer import StepDPOTrainer
 
-    args = trainer_arguments(run, DPOConfig, **({"precompute_ref_log_probs": True} if _scores_ahead(run) else {}))
+    scores_ahead = run.config.scores_pairs_ahead(run.plan.parallel.value)
+    args = trainer_arguments(run, DPOConfig, **({"precompute_ref_log_probs": True} if scores_ahead else {}))
     model = adapted_model(run)
     # Under an adapter the base weights serve both models, and scores computed beforehand need no second model.
     needs_copy = not run.config.adapter.enabled and not args.precompute_ref_log_probs
@@ -50,15 +51,6 @@ def build_trainer(run: Run) -> Trainer:
             if name.endswith(".trainable_tokens_delta"):
                 module["ref"].data.copy_(module["default"].data)
     return trainer
-
-
-def _scores_ahead(run: Run) -> bool:
-    """Whether the model scores the pairs before it changes, rather than be there twice. A spread one is too large."""
-    if run.plan.parallel.value not in ("single", "ddp"):
-        return True
-    settings = run.config.trainer_settings
-    may = settings.get("precompute_ref_log_probs", True) and not settings.get("sync_ref_model")
-    return may and run.config.speed == "auto" and not run.config.adapter.enabled
 
 
 def check(config: Config) -> Iterator[str]:

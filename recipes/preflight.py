@@ -31,6 +31,10 @@ def check(
     problems = Problems()
     start, plugins = _check_command(recipe, config, instances, problems, has_table=has_table)
     with problems.collecting():
+        if config.hardware != "auto":
+            raise UserError(
+                f"hardware={config.hardware} is for recipes.plan. A run takes this machine's, so leave it out."
+            )
         machine = inspect_machine()
         plan = make_plan(start.config, machine, launcher)
         problems.add(missing_plugins(start.config, plan, plugins) if plugins else ())
@@ -71,6 +75,14 @@ def prepare(
     fingerprint = record["run"]["fingerprint"]
     default = RUNS / folder_name(recipe.name, _short_name(model.name), data.name, digest=fingerprint)
     wanted = job.folder(fingerprint) if job else Path(config.output_dir or default)
+
+    from recipes.planning.forecast import fit_run  # imports torch
+
+    is_done = not config.fresh and (folder.read_summary(wanted) or {}).get("status") == "finished"
+    plan = fit_run(
+        config, plan, model, data, wanted, may_shard="fsdp" in plugins, refuses=not (config.force or is_done)
+    )
+    record["parallel"]["name"] = plan.parallel.value
     return Run(recipe, config, plan, model, data, plugins, wanted), record
 
 

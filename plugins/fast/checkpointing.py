@@ -7,7 +7,7 @@ layer will keep in later passes. So the first pass recomputes all the others, an
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any, NamedTuple
 
@@ -16,7 +16,9 @@ from torch import Tensor, nn
 from torch.autograd.graph import save_on_cpu, saved_tensors_hooks
 from torch.utils.checkpoint import checkpoint
 
-_WORKING_LAYERS = 1.5  # a layer that is being recomputed, and its gradients
+from recipes.core.recomputing import layers_to_recompute
+
+_LEAST_ROOM = 1 << 30
 
 
 class Size(NamedTuple):
@@ -24,17 +26,8 @@ class Size(NamedTuple):
     span: int  # the side of the largest attention matrix that is kept whole, or 1 if none is
 
 
-def layers_to_recompute(layers: int, layer_bytes: float, input_bytes: int, room: int) -> tuple[int, bool]:
-    """How many, and whether their inputs must wait in host memory too."""
-    excess = (layers + _WORKING_LAYERS - 1) * layer_bytes - room
-    if excess <= 0:
-        return 0, False
-    needed = int(-(-excess // max(1, layer_bytes - input_bytes)))
-    return min(needed, layers), needed > layers
-
-
 class Checkpointing:
-    def __init__(self, layers: list[nn.Module], rooms: Mapping[torch.device, int], span: Callable[..., int]) -> None:
+    def __init__(self, layers: list[nn.Module], rooms: dict[torch.device, int], span: Callable[..., int]) -> None:
         """`span` takes a layer's hidden states and named arguments."""
         self._layers, self._rooms, self._span = layers, rooms, span
         self._measured: dict[int, tuple[Size, int]] = {}  # the latest pass of each order of magnitude
@@ -42,6 +35,11 @@ class Checkpointing:
         layers[0].register_forward_pre_hook(self._choose, with_kwargs=True)
         layers[-1].register_forward_pre_hook(self._begin_measuring)
         layers[-1].register_forward_hook(self._end_measuring, always_call=True)
+
+    def take_less_room(self) -> bool:
+        had_some = any(room > 0 for room in self._rooms.values())
+        self._rooms = {device: room // 2 if room > _LEAST_ROOM else 0 for device, room in self._rooms.items()}
+        return had_some
 
     def _choose(self, first: nn.Module, arguments: tuple[Any, ...], named: dict[str, Any]) -> None:
         if not (first.training and torch.is_grad_enabled()):

@@ -18,13 +18,10 @@ from plugins.fast.parts import NEEDS, DoesNotApply, Part, Parts
 from plugins.fast.room import keep_freed_memory, room_for_activations
 from plugins.precision import compute_dtype
 from recipes.core.errors import RunError, UserError
-from recipes.core.group import from_all_ranks
 from recipes.core.run import Run
 from recipes.core.terminal import say
 
-# Below this a GPU waits for its host, so recomputing layers is the better way to save memory. It is also the most
-# that is worth joining under one mask, which grows with its square.
-_SMALL_PASS = 2048
+_SMALL_PASS = 2048  # the most that is worth joining under one mask, which grows with its square
 
 
 class FastPath:
@@ -62,9 +59,8 @@ class FastPath:
             keep_freed_memory()
         if chooses_checkpoints:
             self._fit_into_memory()
-        limit = trainer.pass_limit
-        size = f"{limit.rows} rows" if limit.rows else f"{limit.tokens:,} tokens"
-        say(f"Fast path: {', '.join(part for part in Part if part in self.on) or 'none'}; up to {size} a pass.")
+        said = ", ".join(part for part in Part if part in self.on) or "none"
+        say(f"Fast path: {said}.")
         for part, reason in self.off.items():
             if NEEDS.get(part) not in self.off:
                 say(f"  without {part}: {reason}. The result is the same.", "dim")
@@ -96,7 +92,7 @@ class FastPath:
             limit.tokens = min(limit.tokens, _SMALL_PASS)
 
     def _fit_into_memory(self) -> None:
-        trainer, limit, backbone = self._trainer, self._trainer.pass_limit, backbone_of(self._trainer.model)
+        trainer, backbone = self._trainer, backbone_of(self._trainer.model)
         layers = [layer for layer in backbone.get_decoder().modules() if isinstance(layer, GradientCheckpointingLayer)]
         if not layers:  # they cannot be chosen one by one
             if backbone.supports_gradient_checkpointing:
@@ -105,13 +101,7 @@ class FastPath:
         stages = self._run.plan.placement.stages
         devices = [torch.device("cuda", stage) for stage in range(stages)] if stages > 1 else [trainer.args.device]
         rooms = {device: room_for_activations(trainer.model, layers, device) for device in devices}
-        Checkpointing(layers, rooms, self._attention_span)
-        if limit.tokens and limit.tokens > _SMALL_PASS:
-            width = self._config.hidden_size
-            inner = getattr(self._config, "intermediate_size", None) or 4 * width
-            per_token = len(layers) * (7 * width + 2 * inner) * compute_dtype(self._run).itemsize / stages
-            fitting = min(from_all_ranks(int(min(rooms.values()) / per_token))) // 512 * 512
-            limit.tokens = min(limit.tokens, max(_SMALL_PASS, fitting))
+        trainer.when_short_of_memory.append(Checkpointing(layers, rooms, self._attention_span).take_less_room)
 
     def _attention_span(self, states: torch.Tensor, named: dict[str, Any]) -> int:
         if (layout := named.get("flat_layout")) is None:

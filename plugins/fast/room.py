@@ -6,15 +6,12 @@ import ctypes
 import os
 import platform
 from collections.abc import Iterable
-from contextlib import suppress
-from pathlib import Path
 
-import psutil
 import torch
 from torch import nn
 
-# A GPU's allocator loses some to fragments. The host's memory is for other programs too.
-_USABLE = {"cuda": 0.9, "mps": 0.8, "cpu": 0.5}
+from recipes.core.recomputing import USABLE_SHARE, free_host_bytes
+
 _HEAD_BYTES = 768 << 20  # the tiles of TRL's fused head, and a weight that is unpacked
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 _STATES_PER_WEIGHT = 3  # its gradient, and Adam's two moments
@@ -29,7 +26,7 @@ def room_for_activations(model: nn.Module, layers: list[nn.Module], device: torc
         # FSDP holds two layers whole, and all that is outside the layers, with their gradients.
         each = [_size(layer.parameters()) for layer in layers]
         coming += 2 * (2 * max(each) + _size(parameters) - sum(each))
-    return int(_USABLE[device.type] * free_bytes(device)) - coming - _HEAD_BYTES
+    return int(USABLE_SHARE[device.type] * free_bytes(device)) - coming - _HEAD_BYTES
 
 
 def free_bytes(device: torch.device) -> int:
@@ -39,12 +36,7 @@ def free_bytes(device: torch.device) -> int:
         return int(min(free + torch.cuda.memory_reserved(device), allowed)) - torch.cuda.memory_allocated(device)
     if device.type == "mps":
         return torch.mps.recommended_max_memory() - torch.mps.current_allocated_memory()
-    free, ranks = psutil.virtual_memory().available, int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-    with suppress(OSError, ValueError):  # a container's or a job's limit, which is "max" if there is none
-        free = min(
-            free, int(Path("/sys/fs/cgroup/memory.max").read_text()) - ranks * psutil.Process().memory_info().rss
-        )
-    return free // ranks
+    return free_host_bytes() // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
 
 
 def keep_freed_memory() -> None:

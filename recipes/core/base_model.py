@@ -57,6 +57,13 @@ def resolve_model(model: ModelConfig, adapter: Path | None = None) -> BaseModel:
     )
 
 
+def model_config(model: BaseModel, trust_remote_code: bool) -> Any:
+    from transformers import AutoConfig
+
+    with reading_model(model.name, model.revision, has_own_code=trust_remote_code):
+        return AutoConfig.from_pretrained(model.name, revision=model.revision, trust_remote_code=trust_remote_code)
+
+
 def folder_digest(folder: Path) -> str:
     """Tells one set of weights from another by both ends of each file, since reading all would take minutes."""
     digest = hashlib.sha256()

@@ -57,6 +57,9 @@ class ModelConfig(Section):
         description="""a list of quoted tokens, as in "model.add_tokens=['<a>','<b>']\""""
     )
     quantization: Quantization = Field(description="none, nf4 or int8")
+    shape: dict[str, Any] | None = Field(
+        exclude=True, description="the fields of a config.json, and the model's `name`"
+    )
     trust_remote_code: bool = Field(description="true or false")
 
 
@@ -151,10 +154,12 @@ class Config(Section):
     devices: PositiveInt | Annotated[list[NonNegativeInt], Field(min_length=1)] | Auto = Field(
         description="auto, a count, or a list of GPUs such as [4,5]"
     )
+    hardware: str = Field(description="auto, a GPU's name such as t4, or its memory such as 24gb")
     speed: Literal["auto", "off"] = Field(description="auto or off")
     train: TrainConfig
     default_learning_rate: LearningRates
     output_dir: PathText | None = Field(description="a folder")
+    force: bool = Field(description="true or false")
     fresh: bool = Field(description="true or false")
     plugins: dict[str, dict[str, Any] | None] = Field(
         description="+plugins.NAME._target_=module.Class, or null to remove one"
@@ -177,3 +182,16 @@ class Config(Section):
         """The `train.*` keys that are fields of TRL's config."""
         settings = self.train.model_dump(exclude={"batch_size", "micro_batch_size"})
         return {**settings, "learning_rate": self.learning_rate}
+
+    @property
+    def chooses_checkpoints(self) -> bool:
+        """Whether it is left to the fast path which layers are recomputed."""
+        return self.speed == "auto" and not any(key.startswith("activation_") for key in self.trainer_settings)
+
+    def scores_pairs_ahead(self, layout: Layout) -> bool:
+        """Whether DPO's model scores the pairs before it changes, rather than be there twice."""
+        settings = self.trainer_settings
+        if layout not in ("single", "ddp"):  # one that is spread over devices is too large for that
+            return True
+        by_default = self.speed == "auto" and not self.adapter.enabled and not settings.get("sync_ref_model")
+        return settings.get("precompute_ref_log_probs", by_default)

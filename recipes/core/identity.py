@@ -30,7 +30,7 @@ def describe(
     config: Config, plan: Plan, model: BaseModel, data: PreparedData, plugins: Mapping[str, Plugin]
 ) -> dict[str, Any]:
     """The config as resolved, with the pinned model, the versions and the fingerprint under `run`."""
-    record = config.model_dump(exclude={"recipe", "default_learning_rate", "output_dir", "fresh"})
+    record = config.model_dump(exclude={"recipe", "default_learning_rate", "output_dir", "fresh", "force", "hardware"})
     record["dataset"]["max_length"] = data.max_length
     record["train"]["learning_rate"] = config.learning_rate
     record["quantization"]["name"] = plan.quantization.value

@@ -18,7 +18,7 @@ _OVERRIDE = re.compile(r"(?P<prefix>\+{0,2}|~)(?P<key>[\w$./@-]+)(=(?P<value>.*)
 # Values of these keys are taken as typed: `007`, `a=b.json`, `data[1].csv` and `数据.jsonl` are all just names.
 _NAMES = {"model.name", "model.revision", "model.chat_template", "dataset.path", "dataset.eval_path", "output_dir"}
 _MAY_BE_NONE = ("adapter", "quantization")
-_PROSE = {"dataset.system_prompt", "dataset.separator", "dataset.sheet", "dataset.encoding"}
+_PROSE = {"dataset.system_prompt", "dataset.separator", "dataset.sheet", "dataset.encoding", "hardware"}
 _NAMING_DATA = {"dataset", "dataset.path", "dataset.mix", "experiment"}
 
 

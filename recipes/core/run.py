@@ -54,6 +54,29 @@ class PassLimit:
 
 
 @dataclass(frozen=True)
+class Memory:
+    """What the fullest device is expected to hold at its peak, in bytes."""
+
+    weights: int
+    gradients: int
+    optimizer: int
+    activations: int
+    buffers: int  # the head's tiles, unpacked and gathered weights, and what ranks send each other
+    runtime: int  # what no tensor accounts for: the CUDA context or the Python process, and the allocator's fragments
+    recomputed_layers: int = 0
+    on_host: int = 0  # what is offloaded
+    checkpoint: int = 0  # on disk
+
+    @property
+    def tensors(self) -> int:
+        return self.weights + self.gradients + self.optimizer + self.activations + self.buffers
+
+    @property
+    def total(self) -> int:
+        return self.tensors + self.runtime
+
+
+@dataclass(frozen=True)
 class Plan:
     """How the run is computed."""
 
@@ -63,6 +86,12 @@ class Plan:
     quantization: Choice[Quantization]
     pass_limit: PassLimit
     offload: bool = False
+    layout_is_asked: bool = True
+    local_ranks: int = 1  # on this node
+    machine: Any = None  # as it was before this run took any memory
+    # Known once the model's shape and the rows are.
+    memory: Choice[Memory | None] = Choice(None, "not estimated yet")
+    heaviest_rows: tuple[int, ...] = ()  # the run's heaviest step, with its longest row among them
 
     @property
     def uses_deepspeed(self) -> bool:

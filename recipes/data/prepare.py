@@ -49,7 +49,7 @@ def prepare_data(
 ) -> PreparedData:
     from recipes.data.arrangement import arrange, packed  # imports `datasets`, which a check should not wait for
 
-    max_length, vocabulary = _max_length(config, model), load_vocabulary(config.model, model)
+    max_length, vocabulary = max_length_of(config, model.max_positions), load_vocabulary(config.model, model)
     selection = select_sources(config.dataset, pairs=pairs, table=table)
     tokenizing = Tokenizing(vocabulary, model, max_length, plugins, pairs=pairs)
     tally, stored, remarks = Tally(), [], [Remark(note) for note in vocabulary.notes]
@@ -88,8 +88,8 @@ def prepare_data(
     )
 
 
-def _max_length(config: Config, model: BaseModel) -> int:
-    asked, limit = config.dataset.max_length, model.max_positions
+def max_length_of(config: Config, limit: int | None) -> int:
+    asked = config.dataset.max_length
     if asked == "auto":
         return min(_DEFAULT_MAX_LENGTH, limit or _DEFAULT_MAX_LENGTH)
     if limit and asked > limit:

@@ -12,7 +12,7 @@ from recipes.planning.placement import place
 
 _AMPERE = (8, 0)
 _ADA = (8, 9)
-# Larger passes are hardly faster. The speed plugin makes them smaller where memory is short.
+# Larger passes are hardly faster. `fitting` makes them smaller where memory is short.
 _TOKENS_PER_PASS = {"cpu": 512, "mps": 1024, "cuda": 8192}
 _ROWS_PER_PLAIN_PASS = 8  # as in TRL
 
@@ -31,7 +31,8 @@ def make_plan(config: Config, machine: Machine, launcher: Launcher | None = None
         raise UserError(
             "fp16 cannot scale gradients that parallel=fsdp offloads. Use parallel=zero3 or precision=fp32."
         )
-    return Plan(placement, layout, precision, quantization, _pass_limit(config, placement), offload)
+    limit, local_ranks = _pass_limit(config, placement), launcher.local_world_size if launcher else placement.world_size
+    return Plan(placement, layout, precision, quantization, limit, offload, asked is not None, local_ranks, machine)
 
 
 def _precision(config: Config, machine: Machine, placement: Placement, launcher: Launcher | None) -> Choice[Precision]:

@@ -66,6 +66,12 @@ def _lines(run: Run) -> Iterator[Line]:
     per_pass = f"{limit.rows} rows" if limit.rows else f"{limit.tokens:,} tokens"
     steps = f"{run.steps:,}, with {config.train.batch_size} rows each; learning rate {config.learning_rate:g}"
     yield "steps", steps, f"up to {per_pass} a pass"
+    memory = plan.memory.value
+    yield (
+        "memory",
+        f"about {memory.total / 2**30:.1f} GiB a device" if memory else "cannot estimate",
+        plan.memory.reason,
+    )
     yield "output", str(run.folder), ""
 
 

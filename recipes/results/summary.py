@@ -20,6 +20,7 @@ def summarise(run: Run, outcome: Outcome, status: str = "finished") -> Summary:
         "status": status,
         "parallel": run.plan.parallel.value,
         "world_size": run.plan.placement.world_size,
+        "predicted_peak_memory_gib": _predicted_peak(run),
         **results,
         "ranks": list(results["ranks"]),
         "data": {
@@ -37,3 +38,10 @@ def summarise_stop(run: Run, status: Literal["failed", "interrupted"], error: st
         if line.endswith("\n"):
             steps = json.loads(line)["step"]
     return summarise(run, Outcome(steps), status) | ({"error": error} if error else {})
+
+
+def _predicted_peak(run: Run) -> float | None:
+    """Of what `peak_memory_gib` measures: a GPU's tensors, or on a CPU the whole process."""
+    if (memory := run.plan.memory.value) is None:
+        return None
+    return round((memory.tensors if run.plan.placement.kind == "cuda" else memory.total) / 2**30, 3)

@@ -53,6 +53,11 @@ class StepDPOTrainer(StepTrainer, DPOTrainer):
         self._score_new_pairs(inputs)
         return super().prediction_step(model, inputs)
 
+    def try_pass(self, batch: dict[str, Any]) -> None:
+        if pairs := batch.pop(_PAIR, None):  # which have no scores yet
+            batch["ref_chosen_logps"] = batch["ref_rejected_logps"] = torch.zeros(len(pairs))
+        super().try_pass(batch)
+
     def compute_loss(self, model: torch.nn.Module, inputs: dict[str, Any], **options: Any) -> torch.Tensor:
         if _PAIR in inputs:
             scores = torch.tensor(
@@ -75,6 +80,7 @@ class StepDPOTrainer(StepTrainer, DPOTrainer):
         super()._load_from_checkpoint(resume_from_checkpoint, model)
 
     def _begin(self) -> None:
+        super()._begin()
         if self.args.precompute_ref_log_probs:
             self._score_reference()
 

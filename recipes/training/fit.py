@@ -17,6 +17,7 @@ from recipes.core.terminal import say
 from recipes.training.memory import MemoryTable, note_stage, rank_report
 from recipes.training.metrics import LogLastStep, MetricsFile
 from recipes.training.progress import ProgressBar
+from recipes.training.rehearsal import explaining_lack_of_memory
 from recipes.training.resume import MarkWhole, last_checkpoint
 
 _SCORES = {"eval_loss": "loss", "eval_rewards/accuracies": "reward_accuracy", "eval_rewards/margins": "reward_margin"}
@@ -41,7 +42,8 @@ def fit(run: Run) -> Outcome:
         if checkpoint:
             say(f"Continuing from {checkpoint}.")
         trainer.args.eval_on_start = run.data.held_out is not None and checkpoint is None
-        trainer.train(resume_from_checkpoint=str(checkpoint) if checkpoint else None)
+        with explaining_lack_of_memory(trainer):
+            trainer.train(resume_from_checkpoint=str(checkpoint) if checkpoint else None)
 
         history, steps = trainer.state.log_history, trainer.state.global_step
         train_loss = _mean_loss(history)

@@ -16,11 +16,13 @@ from datasets import Dataset
 from transformers import TrainerCallback
 
 from recipes.core.errors import UserError
+from recipes.core.order import StepOrder
 from recipes.core.run import PassLimit, Run
 from recipes.core.watchdog import pulse
 from recipes.training.logits import RowMetric, all_predictions, rows_with_logits, scored
+from recipes.training.rehearsal import rehearse
 from recipes.training.saving import SavingTrainer
-from recipes.training.steps import Pass, Step, StepCollator, StepLoader, StepOrder
+from recipes.training.steps import Pass, Step, StepCollator, StepLoader
 from recipes.training.tally import Tally
 from recipes.training.throughput import Throughput
 
@@ -43,6 +45,8 @@ class StepTrainer(SavingTrainer):
         # For plugins: held-out metrics by name, and what to call on every rank once the model is placed and can run.
         self.row_metrics: dict[str, RowMetric] = {}
         self.when_ready: list[Callable[[], object]] = []
+        # Each gives up some speed for memory, and says whether it could.
+        self.when_short_of_memory: list[Callable[[], bool]] = []
         self.pass_limit = dataclasses.replace(run.plan.pass_limit)  # which a plugin may change until the first step
         # TRL casts a quantized model's adapter to bf16, in which small updates are lost.
         trainable = [(parameter, parameter.data) for parameter in model.parameters() if parameter.requires_grad]
@@ -59,10 +63,7 @@ class StepTrainer(SavingTrainer):
                 parameter.data = data
 
     def get_train_dataloader(self) -> StepLoader:
-        seed = self.args.seed if self.args.data_seed is None else self.args.data_seed
-        shuffled = self.args.train_sampling_strategy != "sequential"
-        order = StepOrder(len(self.train_dataset), self._run.config.train.batch_size, seed if shuffled else None)
-        return self._loader(self.train_dataset, order)
+        return self._loader(self.train_dataset, StepOrder.of_training(self._run.config, len(self.train_dataset)))
 
     def get_resumed_dataloader(self, dataloader: StepLoader, num_batches: int) -> StepLoader:
         return self._loader(
@@ -89,6 +90,15 @@ class StepTrainer(SavingTrainer):
             self._take_metrics("train", one)
         self._share = 1.0
         return torch.stack(losses).sum()
+
+    def try_pass(self, batch: dict[str, Any]) -> None:
+        """Forward and back, with a loss that counts for nothing. Only the shards of a model make ranks talk."""
+        self._share, self.accelerator.sync_gradients = 0.0, False
+        try:
+            super().training_step(self.model_wrapped if self.is_deepspeed_enabled else self.model, batch)
+        finally:
+            self._share = 1.0
+            self._metrics["train"].clear()
 
     def prediction_step(self, model: torch.nn.Module, inputs: Step, *_: Any, **__: Any) -> tuple[None, None, None]:
         """Adds to the tally instead of returning losses, whose mean would count short steps for too much."""
@@ -126,6 +136,7 @@ class StepTrainer(SavingTrainer):
 
     def _begin(self) -> None:
         """Once the plugins are ready."""
+        rehearse(self, self._run)
 
     def _loader(self, dataset: Dataset, order: StepOrder, limit: PassLimit | None = None) -> StepLoader:
         args = self.args

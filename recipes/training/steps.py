@@ -1,10 +1,9 @@
-"""A loader whose items are optimizer steps. Which rows make a step depends only on the seed and the epoch."""
+"""A loader whose items are optimizer steps."""
 
 from __future__ import annotations
 
-import math
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypedDict
 
@@ -12,8 +11,9 @@ import torch
 from datasets import Dataset
 from torch.utils.data import DataLoader
 
+from recipes.core.order import StepOrder
+from recipes.core.passes import split_step, width
 from recipes.core.run import NO_LOSS, PassLimit
-from recipes.training.passes import split_step
 
 TokenRow = Mapping[str, Any]
 
@@ -33,27 +33,25 @@ class Step(TypedDict):
 
 
 @dataclass(frozen=True)
-class _Size:
+class Size:
     tokens: int
-    widths: dict[str, int]  # what it takes of a pass of each form, even when it is alone
+    parts: tuple[int, ...]
     weights: dict[str, int]
 
 
-def _measure(row: TokenRow) -> _Size:
+def measure(row: TokenRow) -> Size:
     """SFT's loss is a mean over tokens, DPO's over pairs."""
     if "input_ids" in row:
         length = len(row["input_ids"])
-        return _Size(
+        return Size(
             length,
-            dict.fromkeys(("padded", "flat", "shared"), length),
+            (length,),
             {"loss": sum(label != NO_LOSS for label in row["labels"][1:])},
         )
     prompt, chosen, rejected = (len(row[f"{part}_ids"]) for part in ("prompt", "chosen", "rejected"))
     by_token = {"entropy": chosen + rejected, "mean_token_accuracy": chosen}
     by_token |= {"logits/chosen": chosen, "logits/rejected": rejected}
-    tokens = 2 * prompt + chosen + rejected
-    widths = {"padded": 2 * (prompt + max(chosen, rejected)), "flat": tokens, "shared": tokens - prompt}
-    return _Size(tokens, widths, {"loss": 1, **by_token})
+    return Size(2 * prompt + chosen + rejected, (prompt, chosen, rejected), {"loss": 1, **by_token})
 
 
 @dataclass(frozen=True)
@@ -66,8 +64,8 @@ class StepCollator:
     limit: PassLimit
 
     def __call__(self, rows: list[TokenRow]) -> Step:
-        sizes = [_measure(row) for row in rows]
-        widths = [size.widths[self.limit.form] for size in sizes]
+        sizes = [measure(row) for row in rows]
+        widths = [width(size.parts, self.limit.form) for size in sizes]
         shortest = widths.index(min(widths))
         passes = []
         for positions in split_step(widths, self.world_size, self.limit)[self.rank]:
@@ -78,27 +76,6 @@ class StepCollator:
             passes.append(Pass(batch, positions, dict(weights)))
         weight = sum(size.weights["loss"] for size in sizes)
         return Step(passes=passes, weight=weight, tokens=sum(size.tokens for size in sizes))
-
-
-@dataclass
-class StepOrder:
-    """The rows of each step. An epoch's last step is short rather than filled up."""
-
-    rows: int
-    batch_size: int
-    seed: int | None = None  # None keeps the rows in order
-    epoch: int = 0
-    skipped_steps: int = 0
-
-    def __len__(self) -> int:
-        return math.ceil(self.rows / self.batch_size) - self.skipped_steps
-
-    def __iter__(self) -> Iterator[list[int]]:
-        order = torch.arange(self.rows)
-        if self.seed is not None:
-            order = torch.randperm(self.rows, generator=torch.Generator().manual_seed(self.seed + self.epoch))
-        for rows in order.split(self.batch_size)[self.skipped_steps :]:
-            yield rows.tolist()
 
 
 class StepLoader(DataLoader):

@@ -103,3 +103,42 @@ class MoreParts(SpeedPlugin):
 
     def _parts(self, run):
         return sorted({*super()._parts(run), *self._more}, key=list(Part).index)
+
+
+class OutOfMemory(Plugin):
+    """On one rank, a training pass of more than so many tokens fails as it would on a full GPU."""
+
+    def __init__(self, tokens, rank=0, from_step=0):
+        self._tokens, self._rank, self._from_step = tokens, rank, from_step
+
+    def attach(self, trainer, run):
+        import torch
+
+        def fail(module, arguments):
+            is_due = module.training and trainer.state.global_step >= self._from_step
+            if is_due and trainer.args.process_index == self._rank and arguments[0].numel() > self._tokens:
+                raise torch.OutOfMemoryError("out of memory")
+
+        trainer.model.get_input_embeddings().register_forward_pre_hook(fail)
+
+
+class CountState(Plugin):
+    """Writes the bytes of all tensors that are alive before the second optimizer step, and the plan's for them."""
+
+    def attach(self, trainer, run):
+        import gc
+
+        import torch
+        from transformers import TrainerCallback
+
+        class Counting(TrainerCallback):
+            def on_pre_optimizer_step(self, args, state, control, **_):
+                gc.collect()
+                tensors = [item for item in gc.get_objects() if issubclass(type(item), torch.Tensor)]
+                tensors += [tensor.grad for tensor in tensors if tensor.is_leaf and tensor.grad is not None]
+                storages = {getattr(one, "_local_tensor", one).untyped_storage() for one in tensors if not one.is_meta}
+                memory = run.plan.memory.value
+                counts = [sum(one.nbytes() for one in storages), memory.weights + memory.gradients + memory.optimizer]
+                (run.folder / f"state{args.process_index}.json").write_text(str(counts))
+
+        trainer.add_callback(Counting())

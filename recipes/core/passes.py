@@ -7,12 +7,25 @@ from collections.abc import Sequence
 from recipes.core.run import PassLimit
 
 
+def width(parts: Sequence[int], form: str) -> int:
+    """What a row takes of a pass even when it is alone, given its length, or those of its prompt and two sides."""
+    if len(parts) == 1 or form == "shared":
+        return sum(parts)
+    prompt, *sides = parts
+    return 2 * (prompt + max(sides)) if form == "padded" else 2 * prompt + sum(sides)
+
+
+def fullest_pass(widths: Sequence[int], world_size: int, limit: PassLimit) -> list[int]:
+    """The pass with a step's longest row, filled as far as the limit and its rank's share allow."""
+    return _fill_passes(_deal(_longest_first(widths), widths, world_size)[0], widths, limit)[0]
+
+
 def split_step(widths: Sequence[int], world_size: int, limit: PassLimit) -> list[list[list[int]]]:
     """For each rank, its passes; for each pass, the positions of its rows, whose widths in tokens are given.
 
     All ranks get equally many passes, since they may talk during each. Some passes may therefore be empty.
     """
-    shares = _deal(sorted(range(len(widths)), key=lambda row: -widths[row]), widths, world_size)
+    shares = _deal(_longest_first(widths), widths, world_size)
     ranks = [_fill_passes(rows, widths, limit) for rows in shares]
     most = max(map(len, ranks))
     for rank, rows in enumerate(shares):
@@ -21,6 +34,10 @@ def split_step(widths: Sequence[int], world_size: int, limit: PassLimit) -> list
         is_better = limit.form != "padded" and all(_fits(rows, widths, limit) for rows in even)
         ranks[rank] = even if is_better else ranks[rank] + [[] for _ in range(most - len(ranks[rank]))]
     return ranks
+
+
+def _longest_first(widths: Sequence[int]) -> list[int]:
+    return sorted(range(len(widths)), key=lambda row: -widths[row])
 
 
 def _deal(longest_first: list[int], widths: Sequence[int], count: int) -> list[list[int]]:

@@ -1,0 +1,175 @@
+"""The memory model: what the fullest device of a plan holds at its peak."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import torch
+
+from recipes.core.config import Config
+from recipes.core.passes import fullest_pass, width
+from recipes.core.recomputing import USABLE_SHARE, WORKING_SHARE, layers_to_recompute
+from recipes.core.run import Memory, PassLimit, Plan
+from recipes.planning.activations import Kept, Method, kept_by_a_layer
+from recipes.planning.skeleton import Skeleton, Weight, whole_model
+from recipes.planning.state import optimizer_bytes, stored_bytes
+from recipes.planning.workload import Workload
+
+_GIB = 2**30
+_PROCESS = {"cuda": 0.6 * _GIB, "cpu": 0.7 * _GIB, "mps": 0.7 * _GIB}  # the CUDA context, or Python with its imports
+_NCCL = 0.5 * _GIB
+_TILE_TOKENS, _TILE_WORDS = 4096, 32768  # of TRL's fused head
+_TILES_WITHOUT_TRITON = 5
+_ONE_MASK = 2048  # the most tokens that the fast path joins where attention is the model's own
+
+
+class Pass(NamedTuple):
+    rows: int
+    tokens: int
+    span: int  # the side of its attention's mask or matrix
+
+
+class MemoryModel:
+    """Of one model's shape. It remembers what it has counted, so trying many settings is quick."""
+
+    def __init__(self, model_config: Any, *, trust_remote_code: bool = False) -> None:
+        self._whole = whole_model(model_config, trust_remote_code=trust_remote_code)
+        self._skeletons: dict[str, Skeleton] = {}
+        self._kept: dict[tuple[Skeleton, Method], tuple[Kept, int]] = {}
+        self.parameters = sum(weight.numel() for weight in self._whole.parameters())
+
+    def estimate(
+        self, config: Config, plan: Plan, workload: Workload, capacity: float, *, continues: bool = False
+    ) -> Memory:
+        """`continues` an earlier run's adapter, of which DPO then keeps a copy."""
+        skeleton, method, kind = self._skeleton(config), self._method(config, plan), plan.placement.kind
+        state = _State(skeleton, config, plan, method, continues)
+        one = self.worst_pass(config, plan, workload)
+        if (skeleton, method) not in self._kept:
+            self._kept[skeleton, method] = kept_by_a_layer(skeleton, method)
+        kept, per_token = self._kept[skeleton, method]
+        layer, inputs, depth = kept.at(one.tokens, one.span), one.tokens * per_token, state.depth
+
+        process = _PROCESS[kind] + _NCCL * (kind == "cuda" and plan.placement.world_size > 1)
+        ends = one.tokens * skeleton.config.hidden_size * (4 + method.dtype.itemsize)  # the last norm's, and the head's
+        head, settled = _head_bytes(skeleton, method, one.tokens), state.gradients + state.optimizer + state.buffers
+        room = USABLE_SHARE[kind] * (capacity - process - state.weights) - settled - ends - head
+        if config.speed == "off" or not config.chooses_checkpoints or plan.parallel.value == "zero3":
+            recomputed, offloads = depth * config.trainer_settings.get("activation_checkpointing", True), False
+        else:
+            recomputed, offloads = layers_to_recompute(depth, layer, inputs, room)
+        waiting = recomputed * inputs
+        offloads = kind == "cuda" and (offloads or config.trainer_settings.get("activation_offloading", False))
+        activations = (depth - recomputed) * layer + (0 if offloads else waiting) + ends
+        # The head's tiles are gone by the time that a layer is recomputed or goes backward.
+        current = layer * (recomputed == depth)
+        activations, working = activations + current, max(head - current, WORKING_SHARE * layer)
+        fragments = (settled + activations + working) * (1 / USABLE_SHARE["cuda"] - 1)
+        sizes = (
+            state.weights,
+            state.gradients,
+            state.optimizer,
+            activations,
+            state.buffers + working,
+            process + fragments,
+        )
+        return Memory(*map(int, (*sizes, recomputed, state.on_host + offloads * waiting, state.checkpoint)))
+
+    def worst_pass(self, config: Config, plan: Plan, workload: Workload) -> Pass:
+        limit, text = plan.pass_limit, self._whole.config.get_text_config()
+        by_row, is_flat = self._method(config, plan).attends_by_row, config.speed == "auto"
+        is_flat |= bool(config.trainer_settings.get("packing"))
+        tokens = limit.tokens if by_row or not is_flat else min(limit.tokens or _ONE_MASK, _ONE_MASK)
+        shares = by_row and not hasattr(text, "output_router_logits")
+        limit = PassLimit(
+            tokens if config.speed == "auto" else None,
+            limit.rows,
+            "shared" if shares else "flat" if is_flat else "padded",
+        )
+        widths = [width(parts, limit.form) for parts in workload.parts]
+        chosen = [widths[row] for row in fullest_pass(widths, plan.placement.world_size, limit)]
+        if is_flat:
+            return Pass(len(chosen), sum(chosen), workload.longest if by_row else sum(chosen))
+        multiple = config.trainer_settings.get("pad_to_multiple_of", 128 * (plan.placement.kind == "cuda")) or 1
+        length = math.ceil(workload.longest / multiple) * multiple
+        return Pass(len(chosen), len(chosen) * (2 if config.recipe == "dpo" else 1) * length, length)
+
+    def _skeleton(self, config: Config) -> Skeleton:
+        if (key := config.adapter.model_dump_json()) not in self._skeletons:
+            self._skeletons[key] = Skeleton(self._whole, config.adapter)
+        return self._skeletons[key]
+
+    def _method(self, config: Config, plan: Plan) -> Method:
+        dtype = {"fp16": torch.float16, "fp32": torch.float32}.get(plan.precision.value, torch.bfloat16)
+        is_fast, on_gpu = config.speed == "auto", plan.placement.kind == "cuda"
+        fuses = is_fast and plan.parallel.value != "zero3"
+        return Method(
+            dtype=dtype,
+            weights_dtype=dtype if plan.uses_deepspeed else torch.float32,
+            on_gpu=on_gpu,
+            is_quantized=plan.quantization.value != "none",
+            attends_by_row=is_fast and self._whole._supports_attention_backend and self._whole._supports_flash_attn,
+            fuses_lora=fuses and plan.quantization.value != "int8",
+            has_kernels=fuses and on_gpu,
+        )
+
+
+class _State:
+    """What a device holds between steps, and what its layout adds during one."""
+
+    def __init__(self, skeleton: Skeleton, config: Config, plan: Plan, method: Method, continues: bool) -> None:
+        layout, ranks, settings = plan.parallel.value, plan.placement.world_size, config.trainer_settings
+        self.depth = math.ceil(skeleton.depth / plan.placement.stages)
+        share, itemsize = self.depth / skeleton.depth, method.dtype.itemsize
+
+        def sizes(weight: Weight) -> tuple[int, int]:
+            if weight.is_trained:
+                return weight.size * method.weights_dtype.itemsize, 0
+            return stored_bytes(weight, plan.quantization.value, config.quantization.double_quant, itemsize)
+
+        def total(amounts: Iterable[tuple[Weight, float]]) -> float:
+            return sum(amount * weight.times * (share if weight.is_in_layer else 1) for weight, amount in amounts)
+
+        weights, trained = skeleton.weights, [weight for weight in skeleton.weights if weight.is_trained]
+        values, scales = (total((weight, sizes(weight)[part]) for weight in weights) for part in (0, 1))
+        gradients = 4 * total((weight, weight.size) for weight in trained)
+        optimizer = total((weight, optimizer_bytes([weight], settings["optim"]) / weight.times) for weight in trained)
+        self.checkpoint = sum(4 * weight.size * weight.times for weight in trained) + optimizer_bytes(
+            trained, settings["optim"]
+        )
+        optimizer += gradients * (plan.uses_deepspeed and itemsize < 4)  # its fp32 copy of the weights
+        if config.recipe == "dpo" and not config.scores_pairs_ahead(layout):
+            values += gradients * continues if config.adapter.enabled else values
+
+        # A frozen weight is unpacked or cast for its product.
+        largest = max((weight.size for weight in weights if weight.is_quantizable), default=0)
+        self.buffers = float(largest * itemsize * (method.is_quantized + (plan.precision.value == "fp8") / 2))
+        if layout == "ddp":
+            self.buffers += gradients  # its buckets
+        if layout in ("fsdp", "zero3"):
+            # Whole: a layer, the next, and the buffer that it arrives in; and all that is outside the layers.
+            def whole(weight: Weight) -> float:
+                return weight.size * (2 * itemsize + 4) if weight.is_trained else sizes(weight)[0]
+
+            inside, outside = (
+                total((one, whole(one)) for one in weights if one.is_in_layer == side) for side in (True, False)
+            )
+            self.buffers += 3 * inside / skeleton.depth + outside
+            values /= ranks
+        if layout in ("fsdp", "zero2", "zero3"):
+            gradients, optimizer = gradients / ranks, optimizer / ranks
+        self.on_host = (gradients + optimizer + values * (layout != "zero2")) * plan.offload
+        if plan.offload and plan.placement.kind == "cuda":
+            values, gradients, optimizer = values * (layout == "zero2"), 0, 0
+        self.weights, self.gradients, self.optimizer = values + scales, gradients, optimizer
+
+
+def _head_bytes(skeleton: Skeleton, method: Method, tokens: int) -> float:
+    head = skeleton.model.get_output_embeddings().weight
+    words, hidden = head.shape
+    tile = min(tokens, _TILE_TOKENS) * _TILE_WORDS * method.dtype.itemsize
+    if not method.on_gpu:
+        tile += _TILES_WITHOUT_TRITON * 4 * min(tokens, _TILE_TOKENS) * min(words, _TILE_WORDS)
+    return tile + 4 * hidden * (tokens + words * head.requires_grad)

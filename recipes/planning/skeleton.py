@@ -1,0 +1,104 @@
+"""A model on the meta device, where its tensors have shapes but take no memory.
+
+Only one layer of each kind is kept, with the number that it stands for. The adapter is PEFT's own.
+"""
+
+from __future__ import annotations
+
+import copy
+import functools
+import warnings
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+
+from recipes.core.config import AdapterConfig
+
+# With these, an adapter may differ between layers that are alike.
+_BY_LAYER = {"layers_to_transform", "rank_pattern", "alpha_pattern", "exclude_modules", "layer_replication"}
+
+
+@dataclass(frozen=True)
+class Weight:
+    shape: tuple[int, ...]
+    times: int
+    is_trained: bool
+    is_quantizable: bool
+    is_in_layer: bool
+    is_embedding: bool
+
+    @property
+    def size(self) -> int:
+        return torch.Size(self.shape).numel()
+
+
+class Skeleton:
+    def __init__(self, whole: nn.Module, adapter: AdapterConfig) -> None:
+        kinds = whole._no_split_modules or ()
+        lists = [module for module in whole.modules() if isinstance(module, nn.ModuleList) and len(module)]
+        stack = max((one for one in lists if type(one[0]).__name__ in kinds or not kinds), key=len)
+        names = adapter.target_modules if isinstance(adapter.target_modules, list) else [adapter.target_modules]
+        differs = not _BY_LAYER.isdisjoint(adapter.passed_on) or any(map(str.isdigit, "".join(names)))
+        first_alike: dict[object, str] = {}
+        counts = Counter(
+            first_alike.setdefault(number if differs else _kind(layer), number)
+            for number, layer in stack.named_children()
+        )
+        spared = {id(layer): None for number, layer in stack.named_children() if number not in counts}
+        self.model = copy.deepcopy(whole, memo := dict[int, Any](spared))
+        memo[id(stack)]._modules = {number: memo[id(stack)]._modules[number] for number in counts}
+        self.layers: dict[nn.Module, int] = {
+            memo[id(stack)]._modules[number]: count for number, count in counts.items()
+        }
+        self.depth, self.config = len(stack), self.model.config.get_text_config()
+        self._quantizable = {id(module.weight) for module in _linear_layers(self.model)}
+        if adapter.enabled:
+            _add_adapter(self.model, adapter)
+
+    @functools.cached_property
+    def weights(self) -> list[Weight]:
+        times = {id(weight): count for layer, count in self.layers.items() for weight in layer.parameters()}
+        embeddings = {id(module.weight) for module in self.model.modules() if isinstance(module, nn.Embedding)}
+        return [
+            Weight(
+                tuple(one.shape),
+                times.get(id(one), 1),
+                one.requires_grad,
+                id(one) in self._quantizable,
+                id(one) in times,
+                id(one) in embeddings,
+            )
+            for one in self.model.parameters()
+        ]
+
+
+def whole_model(config: Any, *, trust_remote_code: bool = False) -> nn.Module:
+    from transformers import AutoModelForCausalLM
+
+    with torch.device("meta"):
+        return AutoModelForCausalLM.from_config(config, dtype=torch.float32, trust_remote_code=trust_remote_code)
+
+
+def _kind(layer: nn.Module) -> object:
+    return tuple((name, weight.shape) for name, weight in layer.named_parameters())
+
+
+def _linear_layers(model: nn.Module) -> Iterator[nn.Module]:
+    """Those that bitsandbytes replaces."""
+    head = model.get_output_embeddings()
+    return (
+        module for module in model.modules() if type(module).__name__ in ("Linear", "Conv1D") and module is not head
+    )
+
+
+def _add_adapter(model: nn.Module, adapter: AdapterConfig) -> None:
+    from peft import LoraConfig, inject_adapter_in_model
+
+    shape = {"r": adapter.r, "lora_dropout": adapter.dropout, "target_modules": adapter.target_modules}
+    lora = LoraConfig(**adapter.passed_on | shape | {"use_dora": adapter.name == "dora", "init_lora_weights": True})
+    with torch.device("meta"), warnings.catch_warnings(action="ignore"):
+        inject_adapter_in_model(lora, model)

@@ -1,0 +1,70 @@
+"""The heaviest step that a run will take, which is what its memory must hold."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from recipes.core.config import Config
+from recipes.core.order import StepOrder
+
+if TYPE_CHECKING:
+    from datasets import Dataset
+
+_PAIR = ("prompt_ids", "chosen_ids", "rejected_ids")
+_MOST_EPOCHS = 8  # more would only bring steps like these
+
+
+@dataclass(frozen=True)
+class Workload:
+    parts: tuple[tuple[int, ...], ...]  # of each row: its length, or those of its prompt and two sides
+    rows: tuple[int, ...] = ()  # their numbers, where they are real
+    steps: int | None = None
+
+    @property
+    def longest(self) -> int:
+        return max(first + max(sides, default=0) for first, *sides in self.parts)
+
+    def cut(self, length: int) -> Workload:
+        """As under a lower `max_length`. A pair whose prompt fills it is dropped, and others take its place."""
+        return Workload(
+            tuple(
+                (first := min(row[0], length - bool(row[1:])), *(min(side, length - first) for side in row[1:]))
+                for row in self.parts
+            ),
+            steps=self.steps,
+        )
+
+
+def assumed_workload(config: Config, length: int) -> Workload:
+    """Every row at full length. A pair is half prompt."""
+    parts = (length // 2,) * 3 if config.recipe == "dpo" else (length,)
+    return Workload((parts,) * config.train.batch_size)
+
+
+def real_workload(config: Config, dataset: Dataset) -> Workload:
+    """The step with the most tokens. The run's longest row takes the place of that step's."""
+    import numpy
+
+    train, order = config.train, StepOrder.of_training(config, len(dataset))
+    parts = numpy.stack([_lengths(dataset, name) for name in (_PAIR if config.recipe == "dpo" else ["input_ids"])], 1)
+    steps = train.max_steps if train.max_steps > 0 else math.ceil(train.num_train_epochs * len(order))
+    tokens, heaviest, longest = parts.sum(1), [], []
+    for order.epoch in range(min(_MOST_EPOCHS, math.ceil(steps / len(order)))):  # noqa: B020
+        rows = order.of_epoch().numpy()[: (steps - order.epoch * len(order)) * train.batch_size]
+        start = train.batch_size * numpy.add.reduceat(tokens[rows], range(0, len(rows), train.batch_size)).argmax()
+        heaviest.append(rows[start : start + train.batch_size].tolist())
+        longest.append(rows[tokens[rows].argmax()].item())
+    step = sorted(max(heaviest, key=lambda rows: tokens[rows].sum()), key=tokens.__getitem__)
+    step[-1] = max(itertools.chain(longest, step[-1:]), key=tokens.__getitem__)
+    return Workload(tuple(map(tuple, parts[step].tolist())), tuple(step), steps)
+
+
+def _lengths(dataset: Dataset, column: str) -> Any:
+    """From Arrow's offsets, so no token is read."""
+    import pyarrow.compute
+
+    lengths = pyarrow.compute.list_value_length(dataset.data.column(column)).to_numpy()
+    return lengths if dataset._indices is None else lengths[dataset._indices.column(0).to_numpy()]

@@ -1,0 +1,160 @@
+"""The memory model, against real runs."""
+
+import gc
+import json
+import weakref
+from pathlib import Path
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+from transformers import AutoConfig
+
+from recipes.core.compose import compose
+from recipes.core.passes import fullest_pass, width
+from recipes.planning.hardware import described_machine
+from recipes.planning.memory import MemoryModel
+from recipes.planning.plan import make_plan
+from recipes.planning.workload import Workload
+from recipes.training.steps import measure
+from tests.support.fast import FAMILIES, watched
+from tests.support.runs import plugin, python
+from tests.support.tiny import make_model, words, write_rows
+
+ADAM = "train.optim=adamw_torch_fused"
+
+
+def size(tensors):
+    return sum(storage.nbytes() for storage in {tensor.untyped_storage() for tensor in tensors})
+
+
+@pytest.mark.parametrize(
+    ("family", "settings"),
+    [
+        ("llama", "adapter=lora"),
+        ("llama", "adapter=none precision=bf16"),
+        ("llama", "adapter=dora precision=bf16 train.optim=rmsprop"),
+        ("llama", "quantization=nf4 adapter.target_modules=[q_proj] adapter.modules_to_save=[lm_head]"),
+        ("llama", "quantization=nf4 quantization.double_quant=false train.optim=sgd"),
+        ("llama", "quantization=int8 adapter.layers_to_transform=[1] adapter.target_modules=[q_proj,up_proj]"),
+        ("llama", "adapter=none train.optim=adafactor"),
+        ("llama", "adapter=none train.optim=adamw_bnb_8bit"),
+        ("gpt2", "quantization=nf4"),
+        ("mixtral", "adapter=lora"),
+        ("mixtral", "adapter=none"),
+    ],
+)
+def test_weights_gradients_and_optimizer_state_are_a_real_runs(family, settings, small_run, tmp_path):
+    model = make_model(tmp_path / "model", family, hidden_size=256)
+    run = watched("sft", *small_run["sft"], f"model.name={model}", ADAM, *settings.split(), "train.max_steps=1")
+    weights, memory = list(run.trainer.model.parameters()), run.trainer._run.plan.memory.value
+
+    states = [weight.quant_state for weight in weights if getattr(weight, "quant_state", None)]
+    scales = [part for state in states for one in (state, state.state2) if one for part in (one.absmax, one.code)]
+    scales += [module.state.SCB for module in run.trainer.model.modules() if hasattr(module, "init_8bit_state")]
+    held = [
+        value for state in run.trainer.optimizer.state.values() for value in state.values() if torch.is_tensor(value)
+    ]
+    real = size(weights + scales), size(run.gradients[0].values()), size(held)
+    assert (memory.weights, memory.gradients, memory.optimizer) == pytest.approx(real, rel=0.02)
+
+
+@pytest.mark.processes
+@pytest.mark.parametrize(
+    "settings",
+    [
+        "parallel=ddp adapter=none",
+        "parallel=fsdp adapter=none",
+        "parallel=fsdp quantization=nf4",
+        "parallel=zero2 adapter=none",
+        "parallel=zero3 adapter=none",
+    ],
+)
+def test_each_ranks_share_is_a_real_runs(settings, small_run, tmp_path):
+    model = make_model(tmp_path / "model", hidden_size=256, num_hidden_layers=8, intermediate_size=512)
+    run = [*small_run["sft"], f"model.name={model}", "devices=2", "train.max_steps=2", "output_dir=run"]
+    python("-m", "recipes.sft", *run, *settings.split(), *plugin("CountState"))
+    real, predicted = max(json.loads(file.read_text()) for file in Path("run").glob("state*.json"))
+    assert predicted == pytest.approx(real, rel=0.02)
+
+
+class Tracking(TorchDispatchMode):
+    """The bytes of the tensors that were made inside it and are still alive."""
+
+    def __init__(self):
+        super().__init__()
+        self.storages = weakref.WeakSet()
+
+    def __torch_dispatch__(self, function, types, arguments=(), named=None):
+        result = function(*arguments, **named or {})
+        made, given = (
+            {x.untyped_storage() for x in tree_leaves(tree) if torch.is_tensor(x)} for tree in (result, arguments)
+        )
+        self.storages.update(made - given)
+        return result
+
+
+@pytest.mark.parametrize(
+    ("recipe", "family", "settings"),
+    [
+        ("sft", "llama", "adapter=lora"),
+        ("sft", "llama", "adapter=none"),
+        ("sft", "llama", "adapter=dora"),
+        ("sft", "llama", "quantization=nf4 precision=bf16 adapter.dropout=0.1"),
+        ("sft", "llama", "speed=off train.activation_checkpointing=false"),
+        ("sft", "llama", "speed=off train.activation_checkpointing=false precision=bf16"),
+        ("sft", "llama", "speed=off train.activation_checkpointing=false precision=bf16 adapter=none"),
+        ("sft", "llama", "speed=off"),
+        ("sft", "gemma3_text", "adapter=lora"),
+        ("sft", "gemma2", "adapter=lora"),
+        ("sft", "gpt2", "adapter=lora"),
+        ("sft", "gpt_neo", "adapter=none"),
+        ("sft", "mixtral", "adapter=none"),
+        ("dpo", "llama", "adapter=lora"),
+        ("dpo", "qwen3", "speed=off train.activation_checkpointing=false"),
+    ],
+)
+def test_activations_are_the_tensors_that_a_pass_keeps(recipe, family, settings, tmp_path):
+    depth = {"num_hidden_layers": 8, "layer_types": ["sliding_attention", "full_attention"] * 4}
+    depth = {"num_layers": 8, "attention_types": [[["global", "local"], 4]]} if family == "gpt_neo" else depth
+    shape = (
+        FAMILIES.get(family, {}) | depth | {"num_hidden_layers": 8, "max_position_embeddings": 512, "n_positions": 512}
+    )
+    if not family.startswith("gemma"):
+        shape.pop("layer_types", None)
+    rows = [
+        {"prompt": f"{n} {words(n, 20)}", "chosen": words(n, 50 + n), "rejected": words(n + 1, 55)} for n in range(2)
+    ]
+    data = f"dataset.path={write_rows(tmp_path / 'rows.jsonl', rows)}"
+    model = f"model.name={make_model(tmp_path / 'model', family, **shape)}"
+    trainer = watched(recipe, model, data, "dataset.eval_fraction=0", *settings.split()).trainer
+    plan = trainer._run.plan
+    rows = [trainer.train_dataset[index] for index in plan.heaviest_rows]
+    chosen = fullest_pass([width(measure(row).parts, trainer.pass_limit.form) for row in rows], 1, trainer.pass_limit)
+    if settings == "speed=off":  # the peak comes while one layer is recomputed, so one is kept here instead
+        trainer.model.get_base_model().model.layers[-1].gradient_checkpointing = False
+
+    with Tracking() as tracking:
+        loss = trainer.compute_loss(trainer.model.train(), trainer.data_collator([rows[row] for row in chosen]))
+    gc.collect()
+    assert loss.requires_grad
+    assert plan.memory.value.activations == pytest.approx(sum(one.nbytes() for one in tracking.storages), rel=0.1)
+
+
+# TRL 1.20's peaks on an H100, in QLoRA of Llama-3.1-8B, which docs/memory.md describes.
+@pytest.mark.parametrize(
+    ("recipe", "settings", "rows", "gib"),
+    [
+        ("sft", "", [(577,)] * 8, 8.1),
+        ("sft", "train.packing=true train.activation_checkpointing=false", [(2048,)] * 2, 30.5),
+        ("sft", "train.packing=true train.activation_checkpointing=false", [(2048,)] * 4, 55.3),
+        ("dpo", "", [(1915, 1, 1)] * 4, 13.4),
+        ("dpo", "train.activation_checkpointing=false", [(1915, 1, 1)] * 2, 52.9),
+    ],
+)
+def test_peaks_that_were_measured_on_a_gpu(recipe, settings, rows, gib):
+    config = compose(recipe, ["model=llama3_1_8b", "hardware=h100", "quantization=nf4", "speed=off", *settings.split()])
+    shape = AutoConfig.for_model(**{key: value for key, value in config.model.shape.items() if key != "name"})
+    memory = MemoryModel(shape).estimate(config, make_plan(config, described_machine(config)), Workload(tuple(rows)), 0)
+    assert memory.tensors / 2**30 == pytest.approx(gib, rel=0.1)
