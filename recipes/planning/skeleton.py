@@ -17,6 +17,7 @@ import torch
 from torch import nn
 
 from recipes.core.config import AdapterConfig
+from recipes.core.hub import cache_only
 
 # With these, an adapter may differ between layers that are alike.
 _BY_LAYER = {"layers_to_transform", "rank_pattern", "alpha_pattern", "exclude_modules", "layer_replication"}
@@ -57,7 +58,8 @@ class Skeleton:
         self.depth, self.config = len(stack), self.model.config.get_text_config()
         self._quantizable = {id(module.weight) for module in _linear_layers(self.model)}
         if adapter.enabled:
-            _add_adapter(self.model, adapter)
+            with cache_only():  # PEFT imports bitsandbytes, which would ask the hub for a kernel
+                _add_adapter(self.model, adapter)
 
     @functools.cached_property
     def weights(self) -> list[Weight]:

@@ -7,7 +7,7 @@ from plugins.fast.parts import Part
 from tests.support.fast import FAMILIES, as_plain, family_model, watched
 
 ALL = {Part.FLAT, Part.ATTENTION, Part.SHARED, Part.LORA}
-LOSSES = "sigmoid hinge ipo exo_pair nca_pair robust bco_pair sppo_hard"
+LOSSES = "sigmoid hinge ipo exo_pair nca_pair robust bco_pair"
 LOSSES += " aot aot_unpaired apo_zero apo_down discopop sft sigmoid_norm"
 
 
@@ -35,16 +35,9 @@ def test_every_kind_of_weight_trains_as_on_the_plain_path(setting, fuses, recipe
 @pytest.mark.parametrize(
     "settings",
     [
-        *(
-            [
-                f"train.loss_type={loss}",
-                "train.label_smoothing=0.1",
-                "train.beta=1",
-                "train.learning_rate=1e-3",
-                "train.max_steps=2",
-            ]
-            for loss in LOSSES.split()
-        ),
+        *([f"train.loss_type={loss}", "train.label_smoothing=0.1", "train.max_steps=2"] for loss in LOSSES.split()),
+        # At the usual beta this loss is 50 and its gradients are in the thousands, where fp32 has no fourth decimal.
+        ["train.loss_type=sppo_hard", "train.beta=1", "train.learning_rate=1e-3"],
         ["train.ld_alpha=0.5", "train.use_weighting=true", "train.f_divergence_type=js_divergence"],
         ["adapter=none", "train.sync_ref_model=true", "train.ref_model_sync_steps=1"],
     ],
