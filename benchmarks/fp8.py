@@ -9,7 +9,7 @@ import tempfile
 import recipes
 from recipes.planning.machine import inspect_machine
 
-RUN = ["train.batch_size=8", "train.max_steps=40", "devices=1"]
+RUN = ["train.batch_size=8", "train.max_steps=20", "devices=1"]
 
 
 def main(file: str, *overrides: str) -> None:

@@ -12,6 +12,7 @@ model:
 dataset:
   path: null  # null is the bundled sample
   mix: []
+  revision: null
   subset: null
   data_dir: null
   split: train
@@ -43,6 +44,9 @@ speed: auto
 output_dir: null
 fresh: false
 force: false
+resume: null
+allow_code: false
+checkpoint_minutes: 5
 
 train:
   batch_size: 16
@@ -60,7 +64,7 @@ train:
   eval_strategy: "no"  # held-out rows are scored before and after training in any case
   eval_steps: null
   save_strategy: steps
-  save_steps: 500
+  save_steps: 0  # only by the clock, and at the end
   save_total_limit: 2
   report_to: none
 
@@ -98,6 +102,7 @@ hydra:
       precision=auto          or bf16, fp16, fp32, fp8
       train.batch_size=16     rows per optimizer step, over all ranks
       train.NAME=VALUE        any other field of TRL's config, such as learning_rate or max_steps
+      resume=DIR              continue a run from its folder alone
       output_dir=DIR          the run folder; by default under runs/
 
       Flags:

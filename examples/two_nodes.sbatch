@@ -12,6 +12,9 @@
 #SBATCH --gpus-per-node=4
 #SBATCH --cpus-per-task=8
 #SBATCH --time=04:00:00
+# Ten minutes before the limit the ranks save and stop. Submitted again or requeued, the job continues from there.
+#SBATCH --signal=USR1@600
+#SBATCH --requeue
 
 . .venv/bin/activate
 

@@ -36,6 +36,7 @@ class AdapterPlugin(Plugin):
         if run.model.adapter:
             earlier = LoraConfig.from_pretrained(str(run.model.adapter))
             earlier.lora_dropout = adapter.dropout
+            earlier.megatron_config = None  # with one, PEFT would import a module that the folder names
             return PeftModel.from_pretrained(model, str(run.model.adapter), config=earlier, is_trainable=True)
 
         for key in ("target_modules", "modules_to_save"):

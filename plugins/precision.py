@@ -9,6 +9,7 @@ from recipes.core.run import Run
 
 if TYPE_CHECKING:
     import torch
+    from transformers import Trainer
 
 
 class PrecisionPlugin(Plugin):
@@ -33,6 +34,12 @@ class PrecisionPlugin(Plugin):
                     parameter.data.to(compute_dtype(run)) if run.plan.uses_deepspeed else parameter.data.float()
                 )
         return model
+
+    def attach(self, trainer: Trainer, run: Run) -> None:
+        from accelerate.utils import AutocastKwargs
+
+        # Its cache would keep a 16-bit copy of every trained weight, also of the layers that are to be recomputed.
+        trainer.accelerator.autocast_handler = AutocastKwargs(cache_enabled=False)
 
 
 def compute_dtype(run: Run) -> torch.dtype:

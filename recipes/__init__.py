@@ -7,7 +7,7 @@ import os
 from collections.abc import Sequence
 from typing import Any
 
-from recipes.core.errors import RunError, TunewrightError, UserError, did_you_mean
+from recipes.core.errors import Interrupted, RunError, TunewrightError, UserError, did_you_mean
 from recipes.core.plugin import Plugin
 
 __all__ = ["Plugin", "RunError", "TunewrightError", "UserError", "train"]
@@ -36,6 +36,8 @@ def train(
     environment = dict(os.environ)
     try:
         return execute(chosen, config, table=dataset, plugins=plugins, keep_process_clean=True)
+    except Interrupted as error:
+        raise KeyboardInterrupt(str(error)) from None
     finally:  # under a launcher this process was a rank, and the trainer left settings that the next run would inherit
         for name in os.environ.keys() - environment.keys():
             del os.environ[name]

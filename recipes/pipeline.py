@@ -18,13 +18,14 @@ import tempfile
 import time
 import traceback
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any, NoReturn
 
 from recipes import preflight
 from recipes.core import folder
 from recipes.core.config import Config
+from recipes.core.durable import explaining_disk_trouble
 from recipes.core.errors import Interrupted, RunError, TunewrightError, first_line
 from recipes.core.group import GroupRules, blaming_first_error, from_all_ranks, joined
 from recipes.core.hub import fetch_weights, limit_hub_traffic, naming_download
@@ -151,7 +152,8 @@ class _Ending:
         if self._run and folder.read_summary(self._run.folder) is None:
             failed = not isinstance(error, KeyboardInterrupt | Interrupted)
             summary = summarise_stop(self._run, "failed" if failed else "interrupted", str(error) if failed else None)
-            folder.write_summary(self._run.folder, summary)
+            with suppress(OSError):  # the error may be the disk's
+                folder.write_summary(self._run.folder, summary)
 
 
 def _train_rank(run: Run) -> None:
@@ -166,13 +168,14 @@ def _train_rank(run: Run) -> None:
         try:
             from recipes.training.fit import fit
 
-            outcome = fit(run)
-            if (rank if run.folder_is_shared else local_rank) == 0:
-                folder.write_summary(run.folder, summarise(run, outcome))
+            with explaining_disk_trouble(run.folder):
+                outcome = fit(run)
+                if (rank if run.folder_is_shared else local_rank) == 0:
+                    folder.write_summary(run.folder, summarise(run, outcome))
         except TunewrightError:
             raise
         except Exception as error:
-            with log.open("a", encoding="utf-8") as file:
+            with suppress(OSError), log.open("a", encoding="utf-8") as file:
                 file.write(hide_in_text(traceback.format_exc()))
             raise RunError(
                 f"rank {rank} failed with {type(error).__name__}: {first_line(error)}\nThe traceback is in {log}"

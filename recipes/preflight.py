@@ -78,7 +78,7 @@ def prepare(
 
     from recipes.planning.forecast import fit_run  # imports torch
 
-    is_done = not config.fresh and (folder.read_summary(wanted) or {}).get("status") == "finished"
+    is_done = not config.fresh and folder.finished_summary(wanted)
     plan = fit_run(
         config, plan, model, data, wanted, may_shard="fsdp" in plugins, refuses=not (config.force or is_done)
     )

@@ -19,6 +19,7 @@ from plugins.fast.parts import DoesNotApply
 
 # Set while a flat pass goes forward. Attention itself gets the layout as an argument, which checkpointing keeps.
 needs_no_mask = ContextVar("needs_no_mask", default=False)
+_PLAIN_LAYERS = {"full_attention", "sliding_attention"}
 _FLASH_HEAD_SIZES = range(8, 257, 8)
 
 
@@ -26,9 +27,11 @@ def take_over_attention(model: Any) -> None:
     """Calls that bring no layout, such as those of `generate`, go on to the attention that the model had."""
     config = model.config.get_text_config()
     usual = config._attn_implementation
-    # A model that can use flash attention tells it of every window. Others may have one only in their mask.
+    # A model that cannot use flash attention may have rules that only its mask holds.
     if not (model._supports_attention_backend and model._supports_flash_attn):
         raise DoesNotApply(f"a {config.model_type} model has attention of its own")
+    if getattr(model, "_is_stateful", False) or not {*(getattr(config, "layer_types", None) or ())} <= _PLAIN_LAYERS:
+        raise DoesNotApply(f"a {config.model_type} model mixes tokens by more than attention")
     if usual not in ("sdpa", "eager"):
         raise DoesNotApply(f"the model was loaded with {usual}")
     name = f"tunewright_{usual}"
@@ -44,6 +47,20 @@ def check_flash(config: Any, device: torch.device, dtype: torch.dtype) -> None:
         raise DoesNotApply("it needs 16 bits")
     if getattr(config, "attn_logit_softcapping", None):
         raise DoesNotApply("torch's kernel cannot cap the scores")
+    if getattr(config, "sliding_window", None) and not _flash_keeps_windows(device, dtype):
+        raise DoesNotApply("torch's kernel does not keep to a window as expected")
+
+
+def _flash_keeps_windows(device: torch.device, dtype: torch.dtype) -> bool:
+    """A real model's window is far longer than the rows of the check at start-up."""
+    row = torch.arange(12)[None]
+    layout = Layout(row, row == 0, row >= 0, shares=False)
+    query, key, value = torch.randn(3, 12, 1, 64, generator=torch.Generator().manual_seed(0)).to(device, dtype)
+    try:
+        attended = _flash(query, key, value, layout, 0.125, 4)
+    except (RuntimeError, TypeError):
+        return False
+    return torch.allclose(attended, _one_row(query, key, value, 0.125, 4, 0.0, None), atol=0.05)
 
 
 def _mask(usual: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
@@ -67,6 +84,11 @@ def _attention(
         attend = eager if usual == "eager" else AttentionInterface()[usual]
         return attend(module, query, key, value, attention_mask, **options)  # type: ignore[misc]
 
+    # Both are met in the check at start-up, whose rows are too short to show a lost window by their results.
+    if "sliding_window" not in options and getattr(getattr(module, "config", None), "sliding_window", None):
+        raise DoesNotApply("the model has its window only in its mask")
+    for name in (name for name, value in options.items() if torch.is_tensor(value) and "position_ids" not in name):
+        raise DoesNotApply(f"the model's attention takes {name}")
     # From here on: tokens, heads, head size.
     query, key, value = (states.squeeze(0).transpose(0, 1).to(value.dtype) for states in (query, key, value))
     if flat_layout.is_shared:  # through fp32, in which the gradients of a token's copies are then summed

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from plugins.fast.parts import NEEDS, Part, Parts
+from plugins.fast.parts import NEEDS, DoesNotApply, Part, Parts
 from recipes.core.errors import first_line
 from recipes.core.group import from_all_ranks
 from recipes.core.run import NO_LOSS, SHARDED, Run
@@ -55,7 +55,13 @@ class SelfCheck:
         try:
             errors = {name: _error(values, plain[name]) for name, values in self._results(parts).items()}
             wrong = (f"{name} differ by {error:.1%}" for name, error in errors.items() if not error <= tolerance)
-            fault = next(wrong, None)
+            fault = next((f"against the plain path, {text}" for text in wrong), None)
+            if Part.FLAT in parts and Part.ATTENTION not in parts and self._leak() > self._tolerance / 3:
+                fault = "the model lets joined rows see each other"
+        except DoesNotApply as reason:
+            fault = str(reason)
+        except torch.OutOfMemoryError:  # which is no part's fault
+            raise
         except Exception as error:  # whatever a model or a kernel raises, the plain path remains
             fault = f"{type(error).__name__}: {first_line(error)}"
         return next(filter(None, from_all_ranks(fault)), None)
@@ -69,11 +75,20 @@ class SelfCheck:
         with torch.set_grad_enabled(bool(weights)), self._trainer.accelerator.autocast():
             output = self._model(**self._batch, use_cache=False, fused_lm_head=True)
         log_probs = output.log_probs[output.label_mask].float()
-        results = {"the log-probabilities": (log_probs - log_probs.mean()).detach()}
+        results = {"the log-probabilities": (log_probs - log_probs.nanmean()).detach()}
         if weights:
             gradients = torch.autograd.grad(log_probs.sum(), weights, allow_unused=True, materialize_grads=True)
             results["the gradients"] = torch.cat([gradient.flatten().float().cpu() for gradient in gradients])
         return results
+
+    def _leak(self) -> float:
+        """How far the other rows move when the first one's inputs change, against its own move."""
+        changed = self._batch | {"input_ids": self._batch["input_ids"].clone()}
+        changed["input_ids"][0] = changed["input_ids"][0].flip(0)
+        with torch.no_grad(), self._trainer.accelerator.autocast():
+            one, other = (self._model(**batch, use_cache=False, fused_lm_head=True) for batch in (self._batch, changed))
+        moves = (one.log_probs - other.log_probs).abs()
+        return (moves[1:].max() / moves[0].max()).item()
 
     @contextmanager
     def _awake_adapter(self) -> Iterator[None]:

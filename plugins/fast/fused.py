@@ -38,6 +38,7 @@ def kernels() -> Any:
 def _norm(on: Parts, usual: Callable[..., Tensor], module: nn.Module, eps: float, offset: int, x: Tensor) -> Tensor:
     if Part.KERNELS not in on:
         return usual(x)
+    x = x.to(module.weight.device)  # as the hook of a split model would, which is part of the usual call
     return _Norm.apply(x.reshape(-1, x.shape[-1]).contiguous(), module.weight, eps, offset).view(x.shape)
 
 

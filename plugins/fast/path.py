@@ -43,8 +43,7 @@ class FastPath:
         """Once the model can run."""
         trainer, run = self._trainer, self._run
         faults = SelfCheck(trainer, run, self.on).turn_on(self._placed)
-        self.off |= {part: f"against the plain path, {fault}" for part, fault in faults.items() if "needs" not in fault}
-        self.off = faults | self.off
+        self.off |= faults
         if Part.FP8 in self.off:
             raise RunError(f"precision=fp8 cannot run here: {self.off[Part.FP8]}. Use precision=bf16.")
         if Part.FLAT not in self.on and "seq_lengths" in run.data.train.column_names:
@@ -70,6 +69,9 @@ class FastPath:
         models = [trainer.accelerator.unwrap_model(one) for one in (model, getattr(trainer, "ref_model", None)) if one]
         if part in (Part.LORA, Part.KERNELS) and run.plan.parallel.value == "zero3":
             raise DoesNotApply("ZeRO-3 gathers a weight only when its own module is called")
+        is_packed = "seq_lengths" in run.data.train.column_names
+        if part == Part.FLAT and trainer.args.neftune_noise_alpha and not is_packed:
+            raise DoesNotApply("NEFTune scales its noise by the length of the pass")
         if part == Part.SHARED and run.model.has_router:
             raise DoesNotApply("the router's loss counts every token of every row")
         place: dict[Part, Callable[[], object]] = {
@@ -100,7 +102,7 @@ class FastPath:
             return
         stages = self._run.plan.placement.stages
         devices = [torch.device("cuda", stage) for stage in range(stages)] if stages > 1 else [trainer.args.device]
-        rooms = {device: room_for_activations(trainer.model, layers, device) for device in devices}
+        rooms = {device: room_for_activations(trainer, self._run.plan, device) for device in devices}
         trainer.when_short_of_memory.append(Checkpointing(layers, rooms, self._attention_span).take_less_room)
 
     def _attention_span(self, states: torch.Tensor, named: dict[str, Any]) -> int:

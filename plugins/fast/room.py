@@ -5,28 +5,23 @@ from __future__ import annotations
 import ctypes
 import os
 import platform
-from collections.abc import Iterable
+from typing import Any
 
 import torch
-from torch import nn
 
 from recipes.core.recomputing import USABLE_SHARE, free_host_bytes
+from recipes.core.run import Plan
 
-_HEAD_BYTES = 768 << 20  # the tiles of TRL's fused head, and a weight that is unpacked
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
-_STATES_PER_WEIGHT = 3  # its gradient, and Adam's two moments
 
 
-def room_for_activations(model: nn.Module, layers: list[nn.Module], device: torch.device) -> int:
-    """Asked before the first step, so what that step will allocate for good is set aside."""
-    parameters = list(model.parameters())
-    held = [getattr(parameter, "_local_tensor", parameter) for parameter in parameters if parameter.requires_grad]
-    coming = _STATES_PER_WEIGHT * _size(part for part in held if part.device == device)
-    if any(hasattr(parameter, "_local_tensor") for parameter in parameters):
-        # FSDP holds two layers whole, and all that is outside the layers, with their gradients.
-        each = [_size(layer.parameters()) for layer in layers]
-        coming += 2 * (2 * max(each) + _size(parameters) - sum(each))
-    return int(USABLE_SHARE[device.type] * free_bytes(device)) - coming - _HEAD_BYTES
+def room_for_activations(trainer: Any, plan: Plan, device: torch.device) -> int:
+    """Asked before the first step, so what that step will allocate is set aside. Without an estimate there is none."""
+    if (memory := plan.memory.value) is None:
+        return 0
+    has_state = bool(getattr(trainer.optimizer, "state", None)) and not plan.uses_deepspeed
+    coming = memory.gradients + memory.optimizer * (not has_state) + memory.beside_layers
+    return int(USABLE_SHARE[device.type] * free_bytes(device)) - coming
 
 
 def free_bytes(device: torch.device) -> int:
@@ -45,7 +40,3 @@ def keep_freed_memory() -> None:
         set_option = ctypes.CDLL(None).mallopt
         set_option(_M_MMAP_MAX, 0)
         set_option(_M_TRIM_THRESHOLD, 2**31 - 1)
-
-
-def _size(tensors: Iterable[torch.Tensor]) -> int:
-    return sum(tensor.numel() * tensor.element_size() for tensor in tensors)

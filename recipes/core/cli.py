@@ -22,6 +22,7 @@ from recipes.core.keys import key_problem
 from recipes.core.launcher import find_launcher
 from recipes.core.overrides import normalise
 from recipes.core.run import Summary
+from recipes.core.signals import STOP_SIGNALS
 from recipes.core.sweep import Sweep, SweepJob
 from recipes.core.terminal import show_error, spell_out_unprintable
 
@@ -37,7 +38,8 @@ class Execute(Protocol):
 
 def run_command(recipe: str, execute: Execute, argv: Sequence[str]) -> int:
     """Run the command and return its exit code."""
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    for number in STOP_SIGNALS:
+        signal.signal(number, signal.default_int_handler)
     spell_out_unprintable()
     try:
         flags, overrides = _split(recipe, argv)

@@ -21,6 +21,7 @@ from recipes.core.errors import Problems, UserError, did_you_mean, first_line
 from recipes.core.keys import key_problem, library_keys, our_keys
 from recipes.core.library_fields import expected_instead
 from recipes.core.overrides import key_of, normalise
+from recipes.core.resume import resumed
 
 # By path rather than as the package `conf`, which a folder of the user's own could shadow.
 CONF = Path(__file__).resolve().parents[2] / "conf"
@@ -36,6 +37,8 @@ def compose(recipe: str, overrides: Sequence[str] = (), *, names_data: bool = Fa
 def to_config(recipe: str, composed: DictConfig, overrides: Sequence[str]) -> Config:
     with explaining_hydra_errors():
         tree = cast(dict[str, Any], OmegaConf.to_container(composed, resolve=True, throw_on_missing=True))
+    if tree.get("resume"):
+        tree = resumed(tree, recipe, set(map(key_of, overrides)))
     if recipe == "dpo" and isinstance(tree.get("train", {}).get("loss_type"), str):  # TRL takes one loss bare, too
         tree["train"]["loss_type"] = [tree["train"]["loss_type"]]
     flat = dict(_flatten(tree))

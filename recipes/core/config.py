@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import codecs
+import math
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -58,7 +59,7 @@ class ModelConfig(Section):
     )
     quantization: Quantization = Field(description="none, nf4 or int8")
     shape: dict[str, Any] | None = Field(
-        exclude=True, description="the fields of a config.json, and the model's `name`"
+        default=None, exclude=True, description="the fields of a config.json, and the model's `name`"
     )
     trust_remote_code: bool = Field(description="true or false")
 
@@ -68,6 +69,7 @@ class DatasetConfig(Section):
     mix: list[PathText | dict[str, Any]] = Field(
         description="a list of sources, such as [a.csv,b.csv] or [{path:a.csv,weight:3},{path:b.csv,weight:1}]"
     )
+    revision: str | None = Field(description="a branch, tag or commit of a hub dataset")
     subset: str | None = Field(description="the name of one of a hub dataset's configurations")
     data_dir: str | None = Field(description="a folder inside a hub dataset")
     split: str = Field(description="the name of a hub dataset's split")
@@ -159,6 +161,9 @@ class Config(Section):
     train: TrainConfig
     default_learning_rate: LearningRates
     output_dir: PathText | None = Field(description="a folder")
+    resume: PathText | None = Field(description="a run's folder")
+    allow_code: bool = Field(description="true or false")
+    checkpoint_minutes: Rate = Field(description="a number of minutes, or 0 for no checkpoints by the clock")
     force: bool = Field(description="true or false")
     fresh: bool = Field(description="true or false")
     plugins: dict[str, dict[str, Any] | None] = Field(
@@ -181,6 +186,8 @@ class Config(Section):
     def trainer_settings(self) -> dict[str, Any]:
         """The `train.*` keys that are fields of TRL's config."""
         settings = self.train.model_dump(exclude={"batch_size", "micro_batch_size"})
+        if settings.get("load_best_model_at_end") and not settings["save_steps"]:  # any that is scored may be best
+            settings["save_steps"] = settings["eval_steps"] or settings["logging_steps"]
         return {**settings, "learning_rate": self.learning_rate}
 
     @property
@@ -195,3 +202,7 @@ class Config(Section):
             return True
         by_default = self.speed == "auto" and not self.adapter.enabled and not settings.get("sync_ref_model")
         return settings.get("precompute_ref_log_probs", by_default)
+
+    def steps(self, rows: int) -> int:
+        per_epoch = math.ceil(rows / self.train.batch_size)
+        return self.train.max_steps if self.train.max_steps > 0 else math.ceil(self.train.num_train_epochs * per_epoch)

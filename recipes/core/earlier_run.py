@@ -41,6 +41,8 @@ def find_start(config: Config) -> Start:
 
 def _inherit(config: Config, record: dict[str, Any], result: Path) -> Start:
     earlier = AdapterConfig.model_validate(record["adapter"])
+    if "megatron_config" in earlier.passed_on:
+        raise ValueError("its adapter would have PEFT import a module")
     asked = _asked_of_adapter(config)
     inherited: dict[str, Any] = {}
     if config.dataset.system_prompt is None and "dataset.system_prompt" not in config.given:

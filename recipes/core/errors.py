@@ -40,7 +40,7 @@ class Interrupted(TunewrightError):
     exit_code = 130
 
     def __str__(self) -> str:
-        return " ".join([*(self.args or ["interrupted."]), "The same command continues from the last checkpoint."])
+        return "\n".join([*(self.args or ["interrupted."]), "The same command continues from the last checkpoint."])
 
 
 class Problems:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import itertools
 import json
 import math
-import os
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -16,6 +15,7 @@ from typing import Any
 import yaml
 from filelock import FileLock, Timeout
 
+from recipes.core.durable import PARTIAL, explaining_disk_trouble, write_whole
 from recipes.core.errors import UserError
 from recipes.core.run import Summary
 from recipes.core.secrets import hide_in_tree
@@ -28,6 +28,12 @@ MODEL = "model"
 CHECKPOINTS = "checkpoints"
 LOGS = "logs"
 _LOCK = ".lock"
+_LENGTH = {"train.max_steps", "train.num_train_epochs"}  # an unfinished run may be made longer
+_IN_WORDS = {
+    "data": "the tokenized rows differ: the data, the template, max_length or the split has changed",
+    "model": "the model's weights differ",
+    "plugins": "your plugins, their code or their options differ",
+}
 
 
 @dataclass(frozen=True)
@@ -71,13 +77,6 @@ def to_json(value: Any, indent: int | None = None) -> str:
     return json.dumps(finite(hide_in_tree(value)), indent=indent, default=str)
 
 
-def write_whole(path: Path, text: str) -> None:
-    """Replace a file in one step, so that a reader never sees half of it."""
-    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
-    partial.write_text(text, encoding="utf-8")
-    partial.replace(path)
-
-
 @contextmanager
 def claim(wanted: Path, record: dict[str, Any], *, fresh: bool) -> Iterator[Claim]:
     """Hold the folder of the run that `record` describes.
@@ -89,16 +88,19 @@ def claim(wanted: Path, record: dict[str, Any], *, fresh: bool) -> Iterator[Clai
     was_empty = _is_free(folder)
     if not was_empty and not _failed_at_once(folder):
         _check_same_run(folder, record)
-        if summary := _finished(folder):
+        if summary := finished_summary(folder):
             yield Claim(folder, summary)
             return
     with _locked(folder):
-        if summary := _finished(folder):  # another process finished it since we looked
+        if summary := finished_summary(folder):  # another process finished it since we looked
             yield Claim(folder, summary)
             return
-        (folder / LOGS).mkdir(exist_ok=True)
-        write_whole(folder / CONFIG, yaml.safe_dump(hide_in_tree(record), sort_keys=False, allow_unicode=True))
-        (folder / SUMMARY).unlink(missing_ok=True)
+        with explaining_disk_trouble(folder):
+            for leftover in folder.glob(f".*{PARTIAL}"):
+                _remove(leftover)
+            write_whole(folder / CONFIG, yaml.safe_dump(hide_in_tree(record), sort_keys=False, allow_unicode=True))
+            (folder / LOGS).mkdir(exist_ok=True)
+            (folder / SUMMARY).unlink(missing_ok=True)
         try:
             yield Claim(folder)
         except UserError:
@@ -107,9 +109,11 @@ def claim(wanted: Path, record: dict[str, Any], *, fresh: bool) -> Iterator[Clai
             raise
 
 
-def _finished(folder: Path) -> Summary | None:
-    summary = read_summary(folder)
-    return summary if summary and summary["status"] == "finished" else None
+def finished_summary(folder: Path) -> Summary | None:
+    with suppress(OSError, ValueError, KeyError, TypeError):  # a summary that is damaged is written again
+        summary = read_summary(folder)
+        return summary if summary and summary["status"] == "finished" else None
+    return None
 
 
 def _has_steps(folder: Path) -> bool:
@@ -128,7 +132,12 @@ def _failed_at_once(folder: Path) -> bool:
 
 
 def _is_free(folder: Path) -> bool:
-    return not folder.exists() or (folder.is_dir() and all(entry.name == _LOCK for entry in folder.iterdir()))
+    return not folder.exists() or (folder.is_dir() and all(map(_is_a_start, folder.iterdir())))
+
+
+def _is_a_start(entry: Path) -> bool:
+    """What a run leaves that is killed before it has its config."""
+    return entry.name == _LOCK or entry.match(f".{CONFIG}.*{PARTIAL}")
 
 
 def _unused_variant(wanted: Path) -> Path:
@@ -140,11 +149,30 @@ def _unused_variant(wanted: Path) -> Path:
 def _check_same_run(folder: Path, record: dict[str, Any]) -> None:
     way_out = "Name another output_dir=, or add fresh=true to start a new run beside it."
     try:
-        fingerprint = read_record(folder)["run"]["fingerprint"]
-    except (OSError, KeyError, TypeError, ValueError, yaml.YAMLError):
+        old, new = read_record(folder)["run"], json.loads(to_json(record["run"]))
+        if old["fingerprint"] == new["fingerprint"]:
+            return
+        before, now = flat(old["result"]), flat(new["result"])
+        changed = [key for key in before | now if before.get(key) != now.get(key)]
+        if changed and set(changed) <= _LENGTH and new["steps"] >= old["steps"] and not finished_summary(folder):
+            return
+    except (OSError, KeyError, TypeError, ValueError, AttributeError, yaml.YAMLError):
         raise UserError(f"{folder} exists and is not a run's folder. {way_out}") from None
-    if fingerprint != record["run"]["fingerprint"]:
-        raise UserError(f"{folder} holds a run with other data or settings. {way_out}")
+    shown = "".join(
+        f"\n  {_IN_WORDS.get(key) or f'{key} was {before.get(key)}, and is {now.get(key)}'}" for key in changed
+    )
+    finished = "finished " * bool(finished_summary(folder))
+    raise UserError(
+        f"{folder} holds a {finished}run with other data or settings:{shown or ' a secret differs.'}\n{way_out}"
+    )
+
+
+def flat(tree: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+    """By dotted keys."""
+    leaves: dict[str, Any] = {}
+    for key, value in tree.items():
+        leaves |= flat(value, f"{prefix}{key}.") if isinstance(value, dict) else {f"{prefix}{key}": value}
+    return leaves
 
 
 @contextmanager
@@ -165,10 +193,14 @@ def _locked(folder: Path) -> Iterator[None]:
 
 def _clear(folder: Path, made: list[Path]) -> None:
     for entry in folder.iterdir():
-        if entry.is_dir():
-            shutil.rmtree(entry, ignore_errors=True)
-        else:
-            entry.unlink()
+        _remove(entry)
     for path in made:
         with suppress(OSError):  # another run may be using a parent by now
             path.rmdir()
+
+
+def _remove(entry: Path) -> None:
+    if entry.is_dir():
+        shutil.rmtree(entry, ignore_errors=True)
+    else:
+        entry.unlink()

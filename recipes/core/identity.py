@@ -30,8 +30,13 @@ def describe(
     config: Config, plan: Plan, model: BaseModel, data: PreparedData, plugins: Mapping[str, Plugin]
 ) -> dict[str, Any]:
     """The config as resolved, with the pinned model, the versions and the fingerprint under `run`."""
-    record = config.model_dump(exclude={"recipe", "default_learning_rate", "output_dir", "fresh", "force", "hardware"})
+    record = config.model_dump(
+        exclude={"recipe", "default_learning_rate", "output_dir", "fresh", "force", "hardware", "resume", "allow_code"}
+    )
     record["dataset"]["max_length"] = data.max_length
+    record["dataset"]["revision"] = data.revision
+    if config.model.name == model.name:
+        record["model"]["revision"] = model.revision
     record["train"]["learning_rate"] = config.learning_rate
     record["quantization"]["name"] = plan.quantization.value
     record["parallel"]["name"] = plan.parallel.value
@@ -65,6 +70,9 @@ def describe(
         "format_version": FORMAT_VERSION,
         "recipe": config.recipe,
         "fingerprint": digest_of(result),
+        "result": json.loads(json.dumps(result, default=str)),  # what the fingerprint is of
+        "steps": config.steps(len(data.train)),
+        "started_in": str(Path.cwd()),
         "data_fingerprint": data.digest,
         "base_model": model.name,
         "base_revision": model.revision,

@@ -42,8 +42,8 @@ _INSTEAD = {
     "adapter.dropout": "lora_dropout",
     "adapter.target_modules": "lora_target_modules lora_target",
     "output_dir=": "output_dir logging_dir",
-    "fresh=true to start another run; the same command continues an unfinished one": "overwrite_output_dir "
-    "resume_from_checkpoint",
+    "fresh=true to start another run": "overwrite_output_dir",
+    "the same command again, or resume=DIR": "resume_from_checkpoint",
     "train.eval_strategy": "evaluation_strategy",
     "train.warmup_steps, which takes a share such as 0.03 too": "warmup_ratio",
     "train.activation_checkpointing": "gradient_checkpointing",

@@ -24,6 +24,8 @@ _MAY_DIFFER = (
     "dataset.eval_path",
     "devices",
     "run.base_model",
+    "run.started_in",
+    "run.result",
 )
 _IN_WORDS = {
     "run.data_fingerprint": "their rows",
@@ -33,7 +35,7 @@ _IN_WORDS = {
 
 
 def check_ranks_agree(record: dict[str, Any]) -> None:
-    first, *others = from_all_ranks(_flat(hide_in_tree(record)))
+    first, *others = from_all_ranks(folder.flat(hide_in_tree(record)))
     for rank, other in enumerate(others, 1):
         keys = [key for key in first | other if first.get(key) != other.get(key) and not key.startswith(_MAY_DIFFER)]
         shown = [f"{key} is {first.get(key)} and {other.get(key)}" for key in keys if key not in _IN_WORDS]
@@ -88,10 +90,3 @@ def _who_sees(of_rank_0: Path, mine: Path, rank: int) -> list[bool]:
     if rank == 0:
         (of_rank_0 / name).unlink()
     return sees
-
-
-def _flat(tree: dict[str, Any], prefix: str = "") -> dict[str, Any]:
-    flat: dict[str, Any] = {}
-    for key, value in tree.items():
-        flat |= _flat(value, f"{prefix}{key}.") if isinstance(value, dict) else {f"{prefix}{key}": value}
-    return flat

@@ -19,7 +19,7 @@ def layers_to_recompute(layers: int, layer_bytes: float, input_bytes: float, roo
     if excess <= 0:
         return 0, False
     needed = int(-(-excess // max(1, layer_bytes - input_bytes)))
-    return min(needed, layers), needed > layers
+    return min(needed, layers), needed >= layers  # one layer is always whole, while it is recomputed
 
 
 def free_host_bytes() -> int:

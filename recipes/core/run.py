@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -66,6 +65,7 @@ class Memory:
     recomputed_layers: int = 0
     on_host: int = 0  # what is offloaded
     checkpoint: int = 0  # on disk
+    beside_layers: int = 0  # the activations and buffers that no recomputing would spare
 
     @property
     def tensors(self) -> int:
@@ -146,6 +146,7 @@ class PreparedData:
     digest: str
     in_file_order: Dataset  # every sequence or pair before any is held out, repeated or packed
     lengths: dict[int, int]  # the number of rows of each length, before any is cut
+    revision: str | None = None  # the commit, of a hub dataset
     added_token_ids: tuple[int, ...] = ()  # their embeddings are trained, even under an adapter
     notes: tuple[str, ...] = ()
     warnings: tuple[str, ...] = ()
@@ -176,9 +177,7 @@ class Run:
 
     @property
     def steps(self) -> int:
-        train = self.config.train
-        per_epoch = math.ceil(len(self.data.train) / train.batch_size)
-        return train.max_steps if train.max_steps > 0 else math.ceil(train.num_train_epochs * per_epoch)
+        return self.config.steps(len(self.data.train))
 
 
 Scores = dict[str, float]

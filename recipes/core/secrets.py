@@ -9,12 +9,12 @@ from typing import Any
 HUB_TOKEN = re.compile(r"\bhf_[A-Za-z0-9]{30,}\b")
 _SECRET_NAME = re.compile(r"(^|_)(token|secret|password|api_?key)$", re.IGNORECASE)
 _TOKENIZER_TOKEN = re.compile(r"(^|_)(bos|eos|pad|unk|sep|mask|start|stop|end|special|new|think)_token$")
-_HIDDEN = "<hidden>"
+HIDDEN = "<hidden>"
 
 
 def hide_in_text(text: str) -> str:
     token = os.environ.get("HF_TOKEN", "").strip()
-    return HUB_TOKEN.sub(_HIDDEN, text.replace(token, _HIDDEN) if len(token) >= 8 else text)
+    return HUB_TOKEN.sub(HIDDEN, text.replace(token, HIDDEN) if len(token) >= 8 else text)
 
 
 def is_secret_name(key: str) -> bool:
@@ -26,7 +26,7 @@ def hide_in_tree(tree: Any) -> Any:
     """A copy without hub tokens, and without the text under keys such as `api_key`."""
     if isinstance(tree, dict):
         return {
-            key: _HIDDEN if isinstance(value, str) and is_secret_name(str(key)) else hide_in_tree(value)
+            key: HIDDEN if isinstance(value, str) and is_secret_name(str(key)) else hide_in_tree(value)
             for key, value in tree.items()
         }
     if isinstance(tree, list):

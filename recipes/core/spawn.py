@@ -21,13 +21,13 @@ from typing import NoReturn
 
 import cloudpickle
 
-from recipes.core.errors import RunError, TunewrightError, UserError, first_line
+from recipes.core.errors import Interrupted, RunError, TunewrightError, UserError, first_line
 from recipes.core.group import GroupRules, blaming_first_error, exit_as_rank, joined
 from recipes.core.run import Placement
+from recipes.core.signals import STOP_SIGNALS, StopRequest
 from recipes.core.terminal import console, exit_now, spell_out_unprintable
 
 _POLL_SECONDS = 0.05
-_GRACE_SECONDS = 3
 
 
 def rank_log(logs: Path, rank: int) -> Path:
@@ -54,7 +54,8 @@ def spawn_ranks(work: Callable[[], object], rules: GroupRules, logs: Path, *, as
             for rank in range(rules.placement.world_size):
                 environment = _environment(rank, rules.placement, as_group)
                 ranks.append(_start(rank, environment, rank_log(logs, rank), scratch))
-            failed = _wait(ranks)
+            with StopRequest() as request:
+                failed = _wait(ranks, request)
             if failed is not None:
                 raise _first_error(failed, ranks[failed].returncode, logs, Path(scratch))
         finally:
@@ -89,9 +90,14 @@ def _start(rank: int, environment: dict[str, str], log: Path, scratch: str) -> s
         )
 
 
-def _wait(ranks: Sequence[subprocess.Popen[bytes]]) -> int | None:
+def _wait(ranks: Sequence[subprocess.Popen[bytes]], request: StopRequest) -> int | None:
     """Wait until all ranks have finished, or return the one that failed."""
+    is_passed_on = False
     while True:
+        if request.is_made and not is_passed_on:
+            is_passed_on = True
+            for process in ranks:
+                process.terminate()
         codes = [process.poll() for process in ranks]
         if any(codes):
             return min((code, rank) for rank, code in enumerate(codes) if code)[1]  # a signal before an exit code
@@ -101,6 +107,8 @@ def _wait(ranks: Sequence[subprocess.Popen[bytes]]) -> int | None:
 
 
 def _first_error(rank: int, code: int, logs: Path, scratch: Path) -> TunewrightError:
+    if -code in STOP_SIGNALS:
+        return Interrupted()
     if code < 0:
         name = signal.Signals(-code).name
         hint = " The system does that when memory runs out." if name == "SIGKILL" else ""
@@ -111,14 +119,8 @@ def _first_error(rank: int, code: int, logs: Path, scratch: Path) -> TunewrightE
 
 
 def _end(ranks: Sequence[subprocess.Popen[bytes]]) -> None:
-    running = [process for process in ranks if process.poll() is None]
-    for process in running:
-        process.terminate()
-    deadline = time.monotonic() + _GRACE_SECONDS
     for process in ranks:
-        with suppress(subprocess.TimeoutExpired):
-            process.wait(max(0, deadline - time.monotonic()))
-        if process.returncode != 0:
+        if process.poll() != 0:
             with suppress(ProcessLookupError, PermissionError):
                 os.killpg(process.pid, signal.SIGKILL)  # with its loader's workers and its compilers
         process.wait()

@@ -14,8 +14,9 @@ from pathlib import Path
 
 from hydra.core.hydra_config import HydraConfig
 
-from recipes.core.errors import RunError, TunewrightError, UserError
-from recipes.core.folder import is_run_folder, to_json, write_whole
+from recipes.core.durable import write_whole
+from recipes.core.errors import Interrupted, RunError, TunewrightError, UserError
+from recipes.core.folder import is_run_folder, to_json
 from recipes.core.identity import RUNS, digest_of, folder_name
 from recipes.core.overrides import is_sweep, key_of, quote, value_of
 from recipes.core.run import Summary
@@ -79,6 +80,8 @@ class Sweep:
         self._note(hydra.job.num, job, RunError("it was ended before it could report. See the launcher's logs."))
         try:
             summary = execute(job) or {}
+        except Interrupted:
+            raise KeyboardInterrupt from None  # of the whole sweep, which Hydra would go on with after an error
         except Exception as error:
             if not isinstance(error, TunewrightError):
                 traceback.print_exc()

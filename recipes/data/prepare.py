@@ -18,6 +18,7 @@ from recipes.core.run import BaseModel, PreparedData
 from recipes.data import findings
 from recipes.data.examples import Remark
 from recipes.data.shapes.detection import check_format
+from recipes.data.sources.hub import cached_revision
 from recipes.data.sources.selection import select_sources
 from recipes.data.tally import Tally
 from recipes.data.tokenizing import Tokenizing
@@ -82,6 +83,9 @@ def prepare_data(
         digest=digest_of([sets.digest, vocabulary.tokenizer.chat_template, vocabulary.added, len(train)]),
         in_file_order=sets.in_file_order,
         lengths=dict(sorted(tally.lengths.items())),
+        revision=cached_revision(config.dataset.path, config.dataset)
+        if config.dataset.path and selection.training[0].is_on_hub
+        else None,
         added_token_ids=tuple(vocabulary.added.values()),
         notes=tuple(dict.fromkeys(remark.text for remark in remarks if not remark.is_warning)),
         warnings=tuple(dict.fromkeys(remark.text for remark in remarks if remark.is_warning)),

@@ -39,6 +39,11 @@ class Method:
     fuses_lora: bool
     has_kernels: bool
 
+    @property
+    def has_flash(self) -> bool:
+        """A GPU that computes in fp16 is taken to be too old for it."""
+        return self.on_gpu and self.dtype == torch.bfloat16
+
 
 class Kept(NamedTuple):
     """In bytes. The span is the side of the attention's mask or matrix."""
@@ -150,7 +155,7 @@ class _Pass(torch.autograd.Function):
 def _attention(method: Method, module: nn.Module, query: Tensor, key: Tensor, value: Tensor, *_: Any, **__: Any) -> Any:
     rows, heads, length, _size = query.shape
     # Only the CPU's kernel, and flash attention's from torch 2.12 on, take grouped heads; and neither under a mask.
-    takes_groups = method.attends_by_row and (not method.on_gpu or torch.__version__ >= "2.12")
+    takes_groups = method.attends_by_row and (not method.on_gpu or (method.has_flash and torch.__version__ >= "2.12"))
     states = [
         x.new_empty(rows, x.shape[1] if takes_groups else heads, length, x.shape[3], dtype=method.dtype)
         for x in (query, key, value)
@@ -159,7 +164,7 @@ def _attention(method: Method, module: nn.Module, query: Tensor, key: Tensor, va
     links = (x[:0].clone() for x in (query, key, value))  # which tie the graph together, and hold nothing
     attended = _Keep.apply((rows, length, heads, value.shape[3]), method.dtype, *links, *states, *mask)
     # Flash attention's result is the next layer's input. Row by row, the results are joined into a copy.
-    own = torch.empty_like(attended) if method.attends_by_row and not method.has_kernels else attended
+    own = torch.empty_like(attended) if method.attends_by_row and not method.has_flash else attended
     return _Pass.apply(attended, own, torch.empty(rows, heads, length)), None
 
 

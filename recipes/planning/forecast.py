@@ -23,6 +23,7 @@ from recipes.planning.suggestions import Suggestion, suggest
 from recipes.planning.workload import Workload, real_workload
 
 _CAUTIOUS_PASS = 2048  # tokens, where nothing is known
+_STEPS_BY_THE_CLOCK = 100  # between two checkpoints, as a guess
 _HOST_PER_RANK = 1.5 * GIB  # Python, its imports and CUDA's own
 
 
@@ -111,7 +112,9 @@ def _disk_bytes(config: Config, fit: Fit, workload: Workload) -> float:
     """A new checkpoint is written before an old one goes, and the model at the end is smaller than either."""
     settings, steps = config.trainer_settings, workload.steps or 10**9
     every = settings["save_steps"] if settings["save_steps"] >= 1 else settings["save_steps"] * steps
-    saves = {"no": 0, "steps": -(-steps // max(1, every))}.get(settings["save_strategy"], config.train.num_train_epochs)
+    saves = {"no": 0, "steps": -(-steps // (every or _STEPS_BY_THE_CLOCK))}.get(
+        settings["save_strategy"], config.train.num_train_epochs
+    )
     kept = min(saves, settings["save_total_limit"] or saves)
     return fit.memory.checkpoint * (kept + (1 if saves > kept else 1 / 3))
 

@@ -22,6 +22,7 @@ _PROCESS = {"cuda": 0.6 * _GIB, "cpu": 0.7 * _GIB, "mps": 0.7 * _GIB}  # the CUD
 _NCCL = 0.5 * _GIB
 _TILE_TOKENS, _TILE_WORDS = 4096, 32768  # of TRL's fused head
 _TILES_WITHOUT_TRITON = 5
+_WITH_TEMPORARIES = ("adamw_torch", "rmsprop", "adagrad")  # as large as the gradients
 _ONE_MASK = 2048  # the most tokens that the fast path joins where attention is the model's own
 
 
@@ -55,17 +56,26 @@ class MemoryModel:
         process = _PROCESS[kind] + _NCCL * (kind == "cuda" and plan.placement.world_size > 1)
         ends = one.tokens * skeleton.config.hidden_size * (4 + method.dtype.itemsize)  # the last norm's, and the head's
         head, settled = _head_bytes(skeleton, method, one.tokens), state.gradients + state.optimizer + state.buffers
+        if config.recipe == "sft" and config.trainer_settings.get("label_smoothing_factor"):
+            head += 3 * 4 * one.tokens * skeleton.config.vocab_size  # the logits, their softmax and its gradient
         room = USABLE_SHARE[kind] * (capacity - process - state.weights) - settled - ends - head
-        if config.speed == "off" or not config.chooses_checkpoints or plan.parallel.value == "zero3":
-            recomputed, offloads = depth * config.trainer_settings.get("activation_checkpointing", True), False
+        settings = config.trainer_settings
+        options = settings.get("activation_checkpointing_kwargs") or {}
+        if not config.chooses_checkpoints or plan.parallel.value == "zero3":
+            recomputed = math.ceil(depth / options.get("every_n_layers", 1)) * settings.get(
+                "activation_checkpointing", True
+            )
+            offloads = options.get("offload") or settings.get("activation_offloading")
         else:
             recomputed, offloads = layers_to_recompute(depth, layer, inputs, room)
         waiting = recomputed * inputs
-        offloads = kind == "cuda" and (offloads or config.trainer_settings.get("activation_offloading", False))
+        offloads = kind == "cuda" and bool(offloads)
         activations = (depth - recomputed) * layer + (0 if offloads else waiting) + ends
         # The head's tiles are gone by the time that a layer is recomputed or goes backward.
         current = layer * (recomputed == depth)
         activations, working = activations + current, max(head - current, WORKING_SHARE * layer)
+        if kind == "cuda" and settings["optim"] in _WITH_TEMPORARIES:  # by then the activations are gone
+            working = max(working, state.gradients - activations)
         fragments = (settled + activations + working) * (1 / USABLE_SHARE["cuda"] - 1)
         sizes = (
             state.weights,
@@ -75,7 +85,12 @@ class MemoryModel:
             state.buffers + working,
             process + fragments,
         )
-        return Memory(*map(int, (*sizes, recomputed, state.on_host + offloads * waiting, state.checkpoint)))
+        return Memory(
+            *map(
+                int,
+                (*sizes, recomputed, state.on_host + offloads * waiting, state.checkpoint, state.buffers + ends + head),
+            )
+        )
 
     def worst_pass(self, config: Config, plan: Plan, workload: Workload) -> Pass:
         limit, text = plan.pass_limit, self._whole.config.get_text_config()

@@ -50,8 +50,9 @@ def real_workload(config: Config, dataset: Dataset) -> Workload:
 
     train, order = config.train, StepOrder.of_training(config, len(dataset))
     parts = numpy.stack([_lengths(dataset, name) for name in (_PAIR if config.recipe == "dpo" else ["input_ids"])], 1)
-    steps = train.max_steps if train.max_steps > 0 else math.ceil(train.num_train_epochs * len(order))
-    tokens, heaviest, longest = parts.sum(1), [], []
+    steps = config.steps(len(dataset))
+    is_padded = config.speed == "off" and config.recipe == "dpo"  # a pair then takes twice its longer side
+    tokens, heaviest, longest = parts[:, 0] + parts[:, 1:].max(1) if is_padded else parts.sum(1), [], []
     for order.epoch in range(min(_MOST_EPOCHS, math.ceil(steps / len(order)))):  # noqa: B020
         rows = order.of_epoch().numpy()[: (steps - order.epoch * len(order)) * train.batch_size]
         start = train.batch_size * numpy.add.reduceat(tokens[rows], range(0, len(rows), train.batch_size)).argmax()

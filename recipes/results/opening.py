@@ -64,8 +64,9 @@ def _lines(run: Run) -> Iterator[Line]:
     yield "precision", plan.precision.value, plan.precision.reason
     limit = plan.pass_limit
     per_pass = f"{limit.rows} rows" if limit.rows else f"{limit.tokens:,} tokens"
+    why = "the fastest that fits" if config.train.micro_batch_size == "auto" else "as asked"
     steps = f"{run.steps:,}, with {config.train.batch_size} rows each; learning rate {config.learning_rate:g}"
-    yield "steps", steps, f"up to {per_pass} a pass"
+    yield "steps", steps, f"up to {per_pass} a pass, {why}"
     memory = plan.memory.value
     yield (
         "memory",

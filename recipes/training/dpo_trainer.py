@@ -6,20 +6,23 @@ import itertools
 import json
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
 from datasets import Dataset
 from trl import DPOTrainer
 
-from recipes.core.errors import RunError
-from recipes.core.folder import CHECKPOINTS, write_whole
+from recipes.core.durable import write_whole
+from recipes.core.errors import RunError, UserError
+from recipes.core.folder import CHECKPOINTS
 from recipes.core.group import from_all_ranks
 from recipes.core.run import Run
 from recipes.training.step_trainer import StepTrainer
 from recipes.training.steps import Pass, Step
 
 _PAIR = "pair"  # a pair's number among the training and held-out pairs
+_SCORES = "reference_logprobs.json"
 
 
 class StepDPOTrainer(StepTrainer, DPOTrainer):
@@ -30,6 +33,8 @@ class StepDPOTrainer(StepTrainer, DPOTrainer):
     ranks, and into columns that DeepSpeed would round to 16 bits. Otherwise an adapter's reference is always at hand,
     and scores a pair when it first comes up, so training begins at once.
     """
+
+    ref_model: Any
 
     def __init__(self, run: Run, model: torch.nn.Module, **arguments: Any) -> None:
         self._pairs_numbered = 0
@@ -54,8 +59,13 @@ class StepDPOTrainer(StepTrainer, DPOTrainer):
         return super().prediction_step(model, inputs)
 
     def try_pass(self, batch: dict[str, Any]) -> None:
-        if pairs := batch.pop(_PAIR, None):  # which have no scores yet
-            batch["ref_chosen_logps"] = batch["ref_rejected_logps"] = torch.zeros(len(pairs))
+        if batch.pop(_PAIR, None):  # they have no scores yet, and with made-up ones some losses overflow
+            reference, self.ref_model = self.ref_model, self.model
+            try:
+                scores = self.compute_ref_log_probs(self.model, self._prepare_inputs(batch))
+            finally:
+                self.ref_model = reference
+            batch["ref_chosen_logps"], batch["ref_rejected_logps"] = scores
         super().try_pass(batch)
 
     def compute_loss(self, model: torch.nn.Module, inputs: dict[str, Any], **options: Any) -> torch.Tensor:
@@ -77,7 +87,13 @@ class StepDPOTrainer(StepTrainer, DPOTrainer):
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
         if self.args.precompute_ref_log_probs:  # the run may have begun in a layout that kept a reference model instead
             self._score_reference()
+        elif (file := Path(resume_from_checkpoint, _SCORES)).exists():
+            self._reference_logprobs = dict(json.loads(file.read_bytes()))
         super()._load_from_checkpoint(resume_from_checkpoint, model)
+
+    def _save_own_state(self, checkpoint: Path) -> None:
+        if self._scores_as_it_goes:  # scored again beside other pairs, they would differ in their last digits
+            (checkpoint / _SCORES).write_text(json.dumps(list(self._reference_logprobs.items())), encoding="utf-8")
 
     def _begin(self) -> None:
         super()._begin()
@@ -98,20 +114,24 @@ class StepDPOTrainer(StepTrainer, DPOTrainer):
 
     def _score_reference(self) -> None:
         """The scores are kept with the checkpoints, since a model that has been trained is no longer the reference."""
-        file = self._run.folder / CHECKPOINTS / "reference_logprobs.json"
-        if all(from_all_ranks(file.exists() and any(file.parent.glob("checkpoint-*")))):
-            self._reference_logprobs = dict(json.loads(file.read_text(encoding="utf-8")))
+        file = self._run.folder / CHECKPOINTS / _SCORES
+        if all(from_all_ranks(file.exists() and self.is_continued)):
+            self._reference_logprobs = dict(json.loads(file.read_bytes()))
+            met = itertools.islice(self.get_train_dataloader().batch_sampler, self._run.steps)
+            if not self._reference_logprobs.keys() >= {pair for step in met for pair in step}:
+                raise UserError("this run scored only the pairs of its first steps, so it cannot be made longer.")
             return
         if self.state.global_step > 0:
             raise RunError(f"{file} is missing, so the run cannot continue. Add fresh=true to start anew.")
         self.model.eval()
-        self.ref_model: Any = self.model  # or TRL would turn the adapter off, although it may be an earlier run's
+        self.ref_model = self.model  # or TRL would turn the adapter off, although it may be an earlier run's
         steps = self.args.max_steps if self.args.max_steps > 0 else None  # a short run does not meet every pair
         held_out = () if self.eval_dataset is None else self.get_eval_dataloader()
         every_step = itertools.chain(itertools.islice(self.get_train_dataloader(), steps), held_out)
         self._share_scores(self._score(one for step in every_step for one in step["passes"]))
         self.ref_model = None
         if self.args.should_save:
+            file.parent.mkdir(exist_ok=True)
             write_whole(file, json.dumps(list(self._reference_logprobs.items())))
 
     def _score(self, passes: Iterable[Pass]) -> dict[int, tuple[float, float]]:

@@ -3,22 +3,24 @@
 from __future__ import annotations
 
 import math
-import shutil
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
 from transformers import PrinterCallback, ProgressCallback, Trainer
 
+from recipes.core.durable import PARTIAL, publish
 from recipes.core.errors import RunError
 from recipes.core.folder import METRICS, MODEL
 from recipes.core.group import from_all_ranks
 from recipes.core.run import Outcome, Run, Scores
 from recipes.core.terminal import say
+from recipes.training.checkpoints import last_checkpoint
 from recipes.training.memory import MemoryTable, note_stage, rank_report
 from recipes.training.metrics import LogLastStep, MetricsFile
+from recipes.training.pacing import Pacing
 from recipes.training.progress import ProgressBar
 from recipes.training.rehearsal import explaining_lack_of_memory
-from recipes.training.resume import MarkWhole, last_checkpoint
 
 _SCORES = {"eval_loss": "loss", "eval_rewards/accuracies": "reward_accuracy", "eval_rewards/margins": "reward_margin"}
 _SCORES |= {"eval_mean_token_accuracy": "token_accuracy"}
@@ -26,7 +28,8 @@ _SCORES |= {"eval_mean_token_accuracy": "token_accuracy"}
 
 def fit(run: Run) -> Outcome:
     checkpoint = last_checkpoint(run)
-    with ProgressBar(run.steps) as progress:
+    with ProgressBar(run.steps) as progress, ExitStack() as stack:
+        stack.enter_context(explaining_lack_of_memory())
         trainer = run.recipe.build_trainer(run)
         progress.throughput = trainer.throughput
         for callback in (PrinterCallback, ProgressCallback):
@@ -34,15 +37,18 @@ def fit(run: Run) -> Outcome:
         for plugin in run.plugins.values():
             plugin.attach(trainer, run)
         trainer.when_ready.insert(0, lambda: note_stage("adapted"))
-        for callback in (LogLastStep(), MarkWhole(run), MemoryTable(trainer), progress):
+        pacing = Pacing(trainer, run)
+        for callback in (LogLastStep(), MemoryTable(trainer), progress, pacing):
             trainer.add_callback(callback)
         if trainer.args.should_save:
             trainer.add_callback(MetricsFile(run.folder / METRICS))
 
         if checkpoint:
             say(f"Continuing from {checkpoint}.")
+        trainer.is_continued = checkpoint is not None
         trainer.args.eval_on_start = run.data.held_out is not None and checkpoint is None
-        with explaining_lack_of_memory(trainer):
+        stack.enter_context(explaining_lack_of_memory(trainer))
+        with pacing:
             trainer.train(resume_from_checkpoint=str(checkpoint) if checkpoint else None)
 
         history, steps = trainer.state.log_history, trainer.state.global_step
@@ -71,12 +77,13 @@ def _is_finite(trainer: Trainer) -> bool:
 
 
 def _mean_loss(history: list[dict[str, Any]]) -> float:
-    """Over all steps, those before a resume too. Each entry is the mean of the steps since the one before."""
-    total, step = 0.0, 0
-    for entry in history:
-        if "loss" in entry:
-            total, step = total + entry["loss"] * (entry["step"] - step), entry["step"]
-    return total / step if step else math.nan
+    """Over all steps but skipped ones, also before a resume. An entry is the mean of the steps since the one before."""
+    total, steps, last = 0.0, 0, 0
+    for entry in (entry for entry in history if "loss" in entry):
+        count, last = entry["step"] - last, entry["step"]
+        if math.isfinite(entry["loss"]):
+            total, steps = total + entry["loss"] * count, steps + count
+    return total / steps if steps else math.nan
 
 
 def _scores(history: list[dict[str, Any]], step: int) -> Scores | None:
@@ -86,10 +93,9 @@ def _scores(history: list[dict[str, Any]], step: int) -> Scores | None:
 
 def _save(trainer: Trainer, folder: Path) -> None:
     """The folder appears whole or not at all."""
-    partial = folder.with_name(f".{folder.name}.partial")
+    partial = folder.with_name(f".{folder.name}{PARTIAL}")
     trainer.save_model(str(partial))
     if trainer.args.should_save:
         if not (partial / "generation_config.json").exists():  # PEFT saves none, and it names the stop token
             trainer.model.generation_config.to_json_file(partial / "generation_config.json")
-        shutil.rmtree(folder, ignore_errors=True)  # left by a run that was killed just before its summary
-        partial.rename(folder)
+        publish(partial, folder)

@@ -17,6 +17,7 @@ from recipes.core.terminal import warn
 from recipes.training.steps import measure
 
 _GIB = 2**30
+_ASK_THE_PLAN = "`python -m recipes.plan` with the same overrides says what would fit."
 
 
 def rehearse(trainer: Any, run: Run) -> None:
@@ -36,7 +37,7 @@ def rehearse(trainer: Any, run: Run) -> None:
         elif not could_save:
             raise RunError(
                 f"the longest row, of {widths[chosen[0]]:,} tokens, does not fit even alone. {_holdings(trainer)}\n"
-                "Lower dataset.max_length, or ask `python -m recipes.plan` with the same overrides what else would fit."
+                f"Lower dataset.max_length. {_ASK_THE_PLAN}"
             )
         size = f"{limit.rows:,} rows" if limit.rows else f"{limit.tokens:,} tokens"
         also = ", and recompute more layers" * could_save
@@ -44,15 +45,20 @@ def rehearse(trainer: Any, run: Run) -> None:
 
 
 @contextmanager
-def explaining_lack_of_memory(trainer: Any) -> Iterator[None]:
+def explaining_lack_of_memory(trainer: Any = None) -> Iterator[None]:
+    """Without a trainer, around the making of one."""
     try:
         yield
-    except torch.OutOfMemoryError as error:
+    except RuntimeError as error:
+        if not _is_lack_of_memory(error):
+            raise
+        if trainer is None:
+            raise RunError(f"memory ran out as the model was loaded. {_ASK_THE_PLAN}") from error
         when = f"after step {step:,}" if (step := trainer.state.global_step) else "at the start"
         raise RunError(
             f"rank {trainer.args.process_index} ran out of memory {when}. "
             f"{_holdings(trainer)}\nAdd train.micro_batch_size=1 train.activation_checkpointing=true to the same "
-            "command, which changes no result and continues from the last checkpoint, if there is one."
+            f"command, which then continues from the last checkpoint. If it has those: {_ASK_THE_PLAN}"
         ) from error
 
 
@@ -69,8 +75,8 @@ def _fits(trainer: Any, run: Run, rows: list[dict[str, Any]]) -> bool:
             for _ in range(2 if is_gpu else 1):
                 trainer.try_pass(trainer.data_collator(rows))
             stand_in.clear()
-    except torch.OutOfMemoryError:
-        if run.plan.parallel.value in SHARDED:
+    except RuntimeError as error:
+        if run.plan.parallel.value in SHARDED or not _is_lack_of_memory(error):
             raise
     else:
         return True
@@ -80,6 +86,12 @@ def _fits(trainer: Any, run: Run, rows: list[dict[str, Any]]) -> bool:
     gc.collect()
     torch.cuda.empty_cache()
     return False
+
+
+def _is_lack_of_memory(error: RuntimeError) -> bool:
+    """Only torch's own CUDA allocator has a class for it."""
+    words = ("out of memory", "ALLOC_FAILED", "can't allocate memory")
+    return isinstance(error, torch.OutOfMemoryError) or any(word in str(error) for word in words)
 
 
 def _holdings(trainer: Any) -> str:

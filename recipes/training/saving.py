@@ -3,15 +3,20 @@
 from __future__ import annotations
 
 import shutil
+import time
 from pathlib import Path
 from typing import Any
 
 import torch
 from transformers import Trainer
 
+from recipes.core.durable import PARTIAL
+from recipes.core.group import from_all_ranks
 from recipes.core.hub import cache_only
+from recipes.core.run import Run
 from recipes.core.shards import Shards
 from recipes.training import sharded
+from recipes.training.checkpoints import checkpoint_at, remove_old, seal
 
 _OPTIMIZER, _SCHEDULER = "optimizer.pt", "scheduler.pt"
 
@@ -19,7 +24,10 @@ _OPTIMIZER, _SCHEDULER = "optimizer.pt", "scheduler.pt"
 class SavingTrainer(Trainer):
     """Under FSDP, checkpoints have the files that they have on one device. DeepSpeed adds and reads its own."""
 
+    _run: Run
     shards: Shards | None = None
+    is_continued = False
+    seconds_to_save = 0.0  # of the last checkpoint
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
         folder = Path(output_dir or self.args.output_dir)
@@ -37,6 +45,47 @@ class SavingTrainer(Trainer):
             shutil.rmtree(folder / "ref", ignore_errors=True)  # DPO's frozen copy of the adapter that it began with
         if self.args.push_to_hub and not _internal_call:
             self.push_to_hub(revision=self.args.hub_revision)
+
+    def _save_checkpoint(self, model: Any, trial: Any) -> None:
+        """The trainer writes under another name, and would remove old checkpoints before the new one is safe."""
+        began, args, step = time.monotonic(), self.args, self.state.global_step
+        real, staging = (args.output_dir, args.save_total_limit, args.push_to_hub), Path(args.output_dir, PARTIAL)
+        partial = staging / checkpoint_at(self._run, step).name
+        if args.should_save:
+            shutil.rmtree(staging, ignore_errors=True)
+            partial.mkdir(parents=True)
+        from_all_ranks(None)
+        args.output_dir, args.save_total_limit, args.push_to_hub = str(staging), None, False
+        try:
+            super()._save_checkpoint(model, trial)
+            from_all_ranks(None)
+            if args.should_save:
+                self._save_own_state(partial)
+                seal(self._run, partial, step, can_continue=not args.save_only_model)
+        finally:
+            args.output_dir, args.save_total_limit, args.push_to_hub = real
+            if args.should_save:
+                shutil.rmtree(staging, ignore_errors=True)
+        from_all_ranks(None)
+        self.find_best_checkpoint()
+        if args.should_save:
+            remove_old(self._run, step, args.save_total_limit, self.state.best_global_step)
+        if args.push_to_hub:
+            self._push_from_checkpoint(str(checkpoint_at(self._run, step)))
+        self.seconds_to_save = time.monotonic() - began
+
+    def find_best_checkpoint(self) -> None:
+        """By its step, since the path in the trainer's state is of where it was written."""
+        best = checkpoint_at(self._run, self.state.best_global_step or 0)
+        self.state.best_model_checkpoint = str(best) if best.is_dir() else None
+
+    def _save_own_state(self, checkpoint: Path) -> None:
+        """For a recipe that has more to keep."""
+
+    def _run_epoch(self, **arguments: Any) -> None:
+        """From the last step's checkpoint, the trainer would take one more."""
+        if self.state.global_step < self.state.max_steps:
+            super()._run_epoch(**arguments)
 
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
         if not (shards := self._own_shards):

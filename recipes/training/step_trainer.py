@@ -19,6 +19,7 @@ from recipes.core.errors import UserError
 from recipes.core.order import StepOrder
 from recipes.core.run import PassLimit, Run
 from recipes.core.watchdog import pulse
+from recipes.training.guard import Guard
 from recipes.training.logits import RowMetric, all_predictions, rows_with_logits, scored
 from recipes.training.rehearsal import rehearse
 from recipes.training.saving import SavingTrainer
@@ -41,7 +42,7 @@ class StepTrainer(SavingTrainer):
         self._share = 1.0
         self._predictions: dict[tuple[int, int], tuple[torch.Tensor, torch.Tensor]] = {}
         self._steps_scored = 0
-        self.throughput = Throughput()
+        self.throughput, self.guard = Throughput(), Guard(run)
         # For plugins: held-out metrics by name, and what to call on every rank once the model is placed and can run.
         self.row_metrics: dict[str, RowMetric] = {}
         self.when_ready: list[Callable[[], object]] = []
@@ -89,6 +90,7 @@ class StepTrainer(SavingTrainer):
                 losses.append(super().training_step(model, one.batch))
             self._take_metrics("train", one)
         self._share = 1.0
+        self.guard.note([(one.rows, loss) for one, loss in zip(inputs["passes"], losses, strict=True)])
         return torch.stack(losses).sum()
 
     def try_pass(self, batch: dict[str, Any]) -> None:
@@ -131,11 +133,19 @@ class StepTrainer(SavingTrainer):
 
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
         if "loss" in logs:
+            self._tr_loss.zero_()  # the trainer subtracts it from itself, which leaves a NaN in it for good
             logs.update(self._tallies["train"].settle(), num_tokens=self.throughput.total_tokens)
         super().log(logs, start_time)
 
+    def _get_grad_norm(self, model: torch.nn.Module, grad_norm: Any = None) -> Any:
+        grad_norm = super()._get_grad_norm(model, grad_norm=grad_norm)
+        self.guard.check(self.model, self.state.global_step + 1, grad_norm)
+        return grad_norm
+
     def _begin(self) -> None:
         """Once the plugins are ready."""
+        self.state.compute_steps(self.args, self.state.max_steps)  # a checkpoint brings the intervals that it had
+        self.find_best_checkpoint()
         rehearse(self, self._run)
 
     def _loader(self, dataset: Dataset, order: StepOrder, limit: PassLimit | None = None) -> StepLoader:

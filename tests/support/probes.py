@@ -142,3 +142,31 @@ class CountState(Plugin):
                 (run.folder / f"state{args.process_index}.json").write_text(str(counts))
 
         trainer.add_callback(Counting())
+
+
+class Mishap(Plugin):
+    """Does what the file `mishap` says, as in "SIGKILL saving 5". A file leaves the run's fingerprint alone."""
+
+    def attach(self, trainer, run):
+        import resource
+
+        if not Path("mishap").exists():
+            return
+        deed, moment, *steps = Path("mishap").read_text().split()
+        name = {"saving": "_save_rng_state", "stepping": "compute_loss", "publishing": "save_model"}[moment]
+        usual = getattr(trainer, name)
+
+        def troubled(*arguments, **named):
+            result = usual(*arguments, **named)
+            if str(trainer.state.global_step + (moment == "stepping")) not in steps or named.get("_internal_call"):
+                return result
+            if deed in ("nan", "zero"):
+                return result * {"nan": float("nan"), "zero": 0}[deed]
+            if deed == "full":  # the disk takes no file of any size
+                resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, 20_000))
+            elif deed == "SIGKILL" or trainer.args.process_index == trainer.args.world_size - 1:
+                for one in deed.split(","):
+                    signal.raise_signal(signal.Signals[one])
+            return result
+
+        setattr(trainer, name, troubled)

@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from recipes.core.config import DatasetConfig
+from recipes.core.durable import write_whole
 from recipes.core.errors import UserError, did_you_mean
-from recipes.core.folder import write_whole
 from recipes.core.hub import cache_only, explaining_hub_errors, hub_is_reachable
 from recipes.core.identity import digest_of, folder_name
 from recipes.data.sources.splits import HELD_OUT_SPLITS
@@ -18,24 +18,45 @@ from recipes.data.sources.splits import HELD_OUT_SPLITS
 
 def cached_files(repo: str, config: DatasetConfig, *, held_out: bool, refresh: bool = False) -> list[str]:
     """The Arrow files that hold the rows, fetched if need be."""
-    import datasets
-
-    wanted = [repo, config.subset, config.data_dir, config.split, config.max_rows, held_out]
-    entry = Path(datasets.config.HF_DATASETS_CACHE, "tunewright", folder_name(repo, digest=digest_of(wanted)))
-    index = entry / "files.json"
-    files = json.loads(index.read_text(encoding="utf-8")) if index.is_file() and not refresh else []
+    index = _index(repo, config, held_out)
+    files = json.loads(index.read_bytes())["files"] if index.is_file() and not refresh else []
     if files and all(Path(file).is_file() for file in files):
         return files
 
-    rows = _load(repo, config, held_out)
-    entry.mkdir(parents=True, exist_ok=True)
+    import datasets
+
+    pinned = config.model_copy(update={"revision": _commit(repo, config.revision)})
+    rows = _load(repo, pinned, held_out)
     if config.max_rows is not None:  # streamed, so `datasets` has kept nothing
-        copy = entry / f"rows-{os.getpid()}"
+        copy = index.with_name(f"rows-{os.getpid()}")
         rows.save_to_disk(copy)
         rows = datasets.load_from_disk(copy)
     files = [file["filename"] for file in rows.cache_files]
-    write_whole(index, json.dumps(files))
+    for path in (index, _index(repo, pinned, held_out)):  # a run that is continued asks for the commit
+        path.parent.mkdir(parents=True, exist_ok=True)
+        write_whole(path, json.dumps({"files": files, "revision": pinned.revision}))
     return files
+
+
+def cached_revision(repo: str, config: DatasetConfig) -> str | None:
+    """The commit that the training rows were fetched at."""
+    return json.loads(_index(repo, config, held_out=False).read_bytes())["revision"]
+
+
+def _index(repo: str, config: DatasetConfig, held_out: bool) -> Path:
+    import datasets
+
+    wanted = [repo, config.revision, config.subset, config.data_dir, config.split, config.max_rows, held_out]
+    return Path(
+        datasets.config.HF_DATASETS_CACHE, "tunewright", folder_name(repo, digest=digest_of(wanted)), "index.json"
+    )
+
+
+def _commit(repo: str, revision: str | None) -> str | None:
+    from huggingface_hub import dataset_info
+
+    with explaining_hub_errors("dataset", repo):
+        return dataset_info(repo, revision=revision).sha if hub_is_reachable() else revision
 
 
 def _load(repo: str, config: DatasetConfig, held_out: bool) -> Any:
@@ -44,7 +65,9 @@ def _load(repo: str, config: DatasetConfig, held_out: bool) -> Any:
     streaming = config.max_rows is not None  # so that a huge set is not downloaded for its first rows
     try:
         with explaining_hub_errors("dataset", repo), cache_only(not hub_is_reachable()):
-            splits = datasets.load_dataset(repo, config.subset, data_dir=config.data_dir, streaming=streaming)
+            splits = datasets.load_dataset(
+                repo, config.subset, data_dir=config.data_dir, revision=config.revision, streaming=streaming
+            )
             tests = [name for name in splits if name.startswith(HELD_OUT_SPLITS)]
             split = tests[0] if held_out and tests else config.split
             if split not in splits:

@@ -36,7 +36,8 @@ def select_sources(config: DatasetConfig, *, pairs: bool, table: Any = None) -> 
         raise UserError(f"both {given[1]} and {given[0]} name the rows. Leave one out.")
     held_out = None
     if config.eval_path and config.eval_fraction != 0:
-        held_out = Source(EVAL_PATH, config.model_copy(update={"path": config.eval_path}))
+        revision = config.revision if config.eval_path == config.path else None
+        held_out = Source(EVAL_PATH, config.model_copy(update={"path": config.eval_path, "revision": revision}))
     if table is not None:
         return Selection("table", "the table", [Source("dataset=", config, table=table)], held_out)
     if config.path:

@@ -7,7 +7,7 @@ from tests.support.fast import as_plain, family_model, watched
 
 @pytest.mark.parametrize(
     ("room", "expected"),
-    [(1050, (0, False)), (1049, (1, False)), (600, (5, False)), (150, (10, False)), (149, (10, True))],
+    [(1050, (0, False)), (1049, (1, False)), (600, (5, False)), (240, (9, False)), (239, (10, True))],
 )
 def test_only_as_many_layers_as_do_not_fit(room, expected):
     assert layers_to_recompute(10, layer_bytes=100, input_bytes=10, room=room) == expected

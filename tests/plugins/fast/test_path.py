@@ -5,6 +5,7 @@ from trl import DPOTrainer
 from plugins.fast import attention, lora
 from plugins.fast.parts import Part
 from tests.support.fast import FAMILIES, as_plain, family_model, watched
+from tests.support.tiny import make_model
 
 ALL = {Part.FLAT, Part.ATTENTION, Part.SHARED, Part.LORA}
 LOSSES = "sigmoid hinge ipo exo_pair nca_pair robust bco_pair"
@@ -134,3 +135,14 @@ def test_dropout_in_the_fused_layer_is_pefts(small_run):
         trainer.fast_path.on.clear()
     torch.testing.assert_close(*results, atol=1e-4, rtol=1e-4)
     assert not torch.allclose(results[0][0], mlp.eval()(x), atol=1e-4)
+
+
+def test_a_window_that_only_the_mask_holds_is_not_lost(small_run, tmp_path):
+    shape = {"intermediate_size": 32, "num_key_value_heads": 2, "num_local_experts": 2, "sliding_window": 20}
+    model = f"model.name={make_model(tmp_path / 'model', 'phimoe', router_jitter_noise=0.0, **shape)}"
+    run = watched("sft", *small_run["sft"], model, "adapter=none", "train.max_steps=1")
+    assert run.trainer.fast_path.off[Part.ATTENTION] == "the model has its window only in its mask"
+
+
+def test_neftune_keeps_its_noise(small_run):
+    assert watched("sft", *small_run["sft"], "train.neftune_noise_alpha=5").trainer.fast_path.on == {Part.LORA}

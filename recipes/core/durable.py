@@ -1,0 +1,76 @@
+"""Files and folders that appear whole or not at all, also after a power cut."""
+
+from __future__ import annotations
+
+import errno
+import os
+import re
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from recipes.core.errors import RunError
+
+PARTIAL = ".partial"
+_OF_THE_DISK = (errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EFBIG, errno.EACCES, errno.EIO)
+# safetensors and torch report a failed write in words of their own.
+_IN_WORDS = re.compile(r"\(os error \d+\)|file write failed|unexpected pos \d+ vs|PytorchStreamWriter failed")
+
+
+def write_whole(path: Path, text: str) -> None:
+    """Replace a file in one step, so that a reader never sees half of it."""
+    partial = path.with_name(f".{path.name}.{os.getpid()}{PARTIAL}")
+    try:
+        partial.write_text(text, encoding="utf-8")
+        _flush(partial)
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+    _flush(path.parent)
+
+
+def publish(partial: Path, folder: Path) -> None:
+    """Give a finished folder its name, once all that it holds is on the disk."""
+    for path in (*partial.rglob("*"), partial):
+        _flush(path)
+    discard(folder)
+    partial.rename(folder)
+    _flush(folder.parent)
+
+
+def discard(folder: Path) -> None:
+    """It loses its name first, so that nobody finds half of it."""
+    doomed = folder.with_name(f".{folder.name}.old{PARTIAL}")
+    shutil.rmtree(doomed, ignore_errors=True)
+    with suppress(FileNotFoundError):
+        folder.rename(doomed)
+    shutil.rmtree(doomed, ignore_errors=True)
+
+
+@contextmanager
+def explaining_disk_trouble(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        if getattr(error, "errno", None) not in _OF_THE_DISK and not _IN_WORDS.search(str(error)):
+            raise
+        named = getattr(error, "filename", None)
+        if named and not Path(os.fsdecode(named)).resolve().is_relative_to(folder.resolve()):
+            raise
+        cause = getattr(error, "strerror", None) or "the disk is full, or takes no more"
+        raise RunError(
+            f"cannot write in {folder}: {cause}. Earlier checkpoints are unharmed. "
+            "Make room or mend the disk, and the same command continues from the last of them."
+        ) from error
+
+
+def _flush(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        if error.errno in _OF_THE_DISK:  # some file systems just cannot flush a folder
+            raise
+    finally:
+        os.close(descriptor)

@@ -1,0 +1,102 @@
+"""`resume=DIR`: a run's settings from its config.yaml, which is read as data and never resolved."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from recipes.core.errors import UserError, first_line, missing_path
+from recipes.core.folder import CHECKPOINTS, CONFIG, is_run_folder, read_record
+from recipes.core.secrets import HIDDEN
+
+_PATHS = {"model": ("name", "chat_template"), "dataset": ("path", "eval_path")}
+# With any value but these, a setting runs code or sends something away.
+_HARMLESS: dict[tuple[str, str], tuple[Any, ...]] = {
+    ("model", "trust_remote_code"): (False,),
+    ("adapter", "megatron_config"): (),
+    ("train", "push_to_hub"): (False,),
+    ("train", "report_to"): ("none", [], ["none"]),
+}
+
+
+def resumed(tree: dict[str, Any], recipe: str, given: Collection[str]) -> dict[str, Any]:
+    """The composed config, with the run's own value for each key that the command does not set."""
+    folder = Path(str(tree["resume"])).expanduser()
+    if not is_run_folder(folder):
+        raise UserError(
+            f"resume={folder} is not a run's folder." if folder.exists() else missing_path("resume", str(folder))
+        )
+    try:
+        record = read_record(folder)
+        run = record.pop("run")
+        if run["recipe"] != recipe:
+            raise UserError(f"{folder} is a run of recipes.{run['recipe']}. Use that command.")
+        _find_paths(record, Path(run["started_in"]))
+        if record["parallel"]["name"] in ("single", "ddp"):  # so that the number of devices may change
+            record["parallel"]["name"] = "auto"
+        stored = {name: _not_given(name, record[name], given) for name in record.keys() - given & _recorded(tree)}
+        risks, secrets = list(_risks(stored, tree, folder)), list(_hidden(stored))
+    except (KeyError, TypeError, ValueError, AttributeError, yaml.YAMLError) as error:
+        raise UserError(f"{folder / CONFIG} is damaged ({first_line(error)}). Restore it from a copy.") from None
+    if risks and tree["allow_code"] is not True:
+        raise UserError(
+            f"continuing {folder} would run code or send data, through {'; '.join(risks)}. "
+            "If you trust where the folder came from, add allow_code=true."
+        )
+    if secrets:
+        raise UserError(f"{CONFIG} keeps no secrets. Give {', '.join(secrets)} again.")
+    merged = {name: _merged(tree[name], value) for name, value in stored.items()}
+    return tree | merged | {"output_dir": tree["output_dir"] or str(folder)}
+
+
+def _recorded(tree: dict[str, Any]) -> set[str]:
+    """A folder must not be able to allow itself, nor to say where the run writes."""
+    return tree.keys() - {"resume", "allow_code", "output_dir", "fresh", "force", "hardware"}
+
+
+def _not_given(key: str, value: Any, given: Collection[str]) -> Any:
+    if not isinstance(value, dict):
+        return value
+    return {
+        name: _not_given(f"{key}.{name}", inner, given) for name, inner in value.items() if f"{key}.{name}" not in given
+    }
+
+
+def _merged(composed: Any, stored: Any) -> Any:
+    if not (isinstance(composed, dict) and isinstance(stored, dict)):
+        return stored
+    return composed | {name: _merged(composed.get(name), value) for name, value in stored.items()}
+
+
+def _find_paths(record: dict[str, Any], started_in: Path) -> None:
+    """A relative path is looked for here, and then where the run was started."""
+
+    def found(path: Any) -> Any:
+        is_there = isinstance(path, str) and not Path(path).is_absolute() and any(started_in.glob(path))
+        return str(started_in / path) if is_there and not any(Path().glob(path)) else path
+
+    for section, keys in _PATHS.items():
+        record[section] |= {key: found(record[section][key]) for key in keys}
+    mix = record["dataset"]["mix"]
+    mix[:] = [entry | {"path": found(entry["path"])} if isinstance(entry, dict) else found(entry) for entry in mix]
+
+
+def _risks(stored: dict[str, Any], tree: dict[str, Any], folder: Path) -> Iterator[str]:
+    for name, entry in stored.get("plugins", {}).items():
+        if entry and "_target_" in entry and entry != tree["plugins"].get(name):
+            yield f"the plugin {entry['_target_']}"
+    for (section, key), harmless in _HARMLESS.items():
+        if (value := stored.get(section, {}).get(key)) not in (None, *harmless):
+            yield f"{section}.{key}={value}"
+    if any((folder / CHECKPOINTS).glob("checkpoint-*/**/*_states.pt")):
+        yield "DeepSpeed's pickled state"
+
+
+def _hidden(tree: dict[str, Any], prefix: str = "") -> Iterator[str]:
+    for name, value in tree.items():
+        yield from (
+            _hidden(value, f"{prefix}{name}.") if isinstance(value, dict) else [prefix + name] * (value == HIDDEN)
+        )

@@ -1,0 +1,71 @@
+"""Keeps a step that is not finite from the weights, and stops a run that cannot learn."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from recipes.core.errors import RunError, UserError
+from recipes.core.group import from_all_ranks
+from recipes.core.order import StepOrder
+from recipes.core.run import Run
+from recipes.core.terminal import warn
+
+_PATIENCE = 3  # steps in a row
+_PATIENCE_IN_FP16 = 30  # its loss scale halves at each, from 65,536
+_ROWS_SHOWN = 16
+
+
+class Guard:
+    def __init__(self, run: Run) -> None:
+        self._run = run
+        self.bad_steps = 0  # since the last good one
+        self._passes: Sequence[tuple[list[int], torch.Tensor]] = ()
+
+    def note(self, passes: Sequence[tuple[list[int], torch.Tensor]]) -> None:
+        """The positions of each pass's rows in the step, and its loss."""
+        self._passes = passes
+
+    def check(self, model: torch.nn.Module, step: int, grad_norm: Any) -> None:
+        """Just before the optimizer's step, on every rank. Steps count from 1."""
+        norm = None if grad_norm is None else float(grad_norm.item() if torch.is_tensor(grad_norm) else grad_norm)
+        mine = [position for rows, loss in self._passes if not loss.isfinite() for position in rows]
+        ranks = from_all_ranks((mine, norm is None or math.isfinite(norm)))
+        culprits = sorted(position for rows, _ in ranks for position in rows)
+        if not culprits and all(is_finite for _, is_finite in ranks):
+            if step == 1 and norm == 0:
+                raise UserError(
+                    "every gradient is zero, so nothing could be learnt. Check the adapter and the plugins."
+                )
+            self.bad_steps = 0
+            return
+
+        plan, is_scaled = self._run.plan, self._run.plan.precision.value == "fp16"
+        self.bad_steps += 1
+        figure = "loss" if culprits else "gradient"
+        what = f"the {figure} of step {step:,} is not finite, with {self._rows(step, culprits)}"
+        # DeepSpeed has taken the step already, and skips one only in fp16.
+        patience = _PATIENCE_IN_FP16 if is_scaled else 1 if plan.uses_deepspeed else _PATIENCE
+        if self.bad_steps >= patience or (step == self._run.steps and (culprits or not is_scaled)):
+            before = f", as in the {self.bad_steps - 1} before it" * (self.bad_steps > 1)
+            raise RunError(
+                f"training diverged: {what}{before}. The last good checkpoint is kept. "
+                "Lower train.learning_rate, or look at those rows with recipes.preview."
+            )
+        if not is_scaled:
+            warn(f"{what}. The step is skipped.")
+            model.zero_grad()
+
+    def _rows(self, step: int, positions: list[int]) -> str:
+        """By the numbers that `recipes.preview` gives them, unless they are packed."""
+        train = self._run.data.train
+        order = StepOrder.of_training(self._run.config, len(train))
+        order.epoch, order.skipped_steps = divmod(step - 1, len(order))
+        rows = next(iter(order))
+        rows = [rows[position] for position in positions] or rows
+        numbers = sorted(1 + (row if train._indices is None else train._indices.column(0)[row].as_py()) for row in rows)
+        kind = "packed rows" if train._indices is None else "rows"
+        return f"{kind} {', '.join(map(str, numbers[:_ROWS_SHOWN]))}" + " and more" * (len(numbers) > _ROWS_SHOWN)
