@@ -40,4 +40,4 @@ def test_less_room_means_more_layers_and_the_same_result(recipe, small_run, tmp_
 @pytest.mark.parametrize(("setting", "calls"), [("true", [0, 1, 1, 0]), ("false", [0, 1])])
 def test_the_users_own_choice_stands(setting, calls, small_run, recomputed):
     watched("sft", *small_run["sft"], f"train.activation_checkpointing={setting}")
-    assert recomputed == calls * 3
+    assert recomputed == calls * 4  # the rehearsal, and three steps

@@ -87,6 +87,7 @@ def test_the_reference_scores_each_pair_once(adapter, small_run, monkeypatch):
         return score(trainer, model, inputs)
 
     monkeypatch.setattr(DPOTrainer, "compute_ref_log_probs", counting)
+    monkeypatch.setattr("recipes.training.step_trainer.rehearse", lambda *_: None)
     run = watched("dpo", *small_run["dpo"], f"adapter={adapter}", "train.num_train_epochs=3")
     assert (sum(scored), run.trainer.ref_model) == (16, None)
 

@@ -26,7 +26,9 @@ def test_the_samples_settings_reach_no_other_data(recipe, adapter, rate):
 
 
 def test_the_default_model_preset_holds_nothing_that_could_reach_another_model():
-    assert list(yaml.safe_load((CONF / "model" / "smollm2_135m.yaml").read_text())) == ["name"]
+    preset = yaml.safe_load((CONF / "model" / "smollm2_135m.yaml").read_text())
+    assert preset.pop("shape")["name"] == preset["name"]  # a shape is used only for the model that it names
+    assert list(preset) == ["name"]
 
 
 @pytest.mark.parametrize(
