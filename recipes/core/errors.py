@@ -40,7 +40,9 @@ class Interrupted(TunewrightError):
     exit_code = 130
 
     def __str__(self) -> str:
-        return "\n".join([*(self.args or ["interrupted."]), "The same command continues from the last checkpoint."])
+        return (
+            " ".join(self.args) or "interrupted. The same command, without fresh=true, continues from any checkpoint."
+        )
 
 
 class Problems:

@@ -28,7 +28,7 @@ MODEL = "model"
 CHECKPOINTS = "checkpoints"
 LOGS = "logs"
 _LOCK = ".lock"
-_LENGTH = {"train.max_steps", "train.num_train_epochs"}  # an unfinished run may be made longer
+_LENGTH = {"train.max_steps", "train.num_train_epochs"}  # an unfinished run may change its end
 _IN_WORDS = {
     "data": "the tokenized rows differ: the data, the template, max_length or the split has changed",
     "model": "the model's weights differ",
@@ -55,6 +55,12 @@ def read_record(folder: Path) -> dict[str, Any]:
     if (version := record["run"]["format_version"]) > FORMAT_VERSION:
         raise UserError(f"{folder} has format version {version}, from a newer Tunewright. Upgrade to open it.")
     return record
+
+
+def checkpoint_steps(folder: Path) -> list[int]:
+    """The latest first."""
+    numbers = (checkpoint.name.partition("-")[2] for checkpoint in (folder / CHECKPOINTS).glob("checkpoint-*"))
+    return sorted(map(int, filter(str.isdecimal, numbers)), reverse=True)
 
 
 def read_summary(folder: Path) -> Summary | None:
@@ -112,7 +118,8 @@ def claim(wanted: Path, record: dict[str, Any], *, fresh: bool) -> Iterator[Clai
 def finished_summary(folder: Path) -> Summary | None:
     with suppress(OSError, ValueError, KeyError, TypeError):  # a summary that is damaged is written again
         summary = read_summary(folder)
-        return summary if summary and summary["status"] == "finished" else None
+        if summary and summary["status"] == "finished" and (folder / MODEL).is_dir():
+            return summary | {"output_dir": str(folder.resolve())}  # it may have been moved
     return None
 
 
@@ -154,7 +161,8 @@ def _check_same_run(folder: Path, record: dict[str, Any]) -> None:
             return
         before, now = flat(old["result"]), flat(new["result"])
         changed = [key for key in before | now if before.get(key) != now.get(key)]
-        if changed and set(changed) <= _LENGTH and new["steps"] >= old["steps"] and not finished_summary(folder):
+        reached = max(checkpoint_steps(folder), default=0)
+        if changed and set(changed) <= _LENGTH and new["steps"] >= reached and not finished_summary(folder):
             return
     except (OSError, KeyError, TypeError, ValueError, AttributeError, yaml.YAMLError):
         raise UserError(f"{folder} exists and is not a run's folder. {way_out}") from None

@@ -41,6 +41,10 @@ def resumed(tree: dict[str, Any], recipe: str, given: Collection[str]) -> dict[s
         risks, secrets = list(_risks(stored, tree, folder)), list(_hidden(stored))
     except (KeyError, TypeError, ValueError, AttributeError, yaml.YAMLError) as error:
         raise UserError(f"{folder / CONFIG} is damaged ({first_line(error)}). Restore it from a copy.") from None
+    if tree["output_dir"] and not tree["fresh"] and Path(tree["output_dir"]).resolve() != folder.resolve():
+        raise UserError(
+            "a run continues in its own folder. Copy that and resume the copy, or add fresh=true to repeat it."
+        )
     if risks and tree["allow_code"] is not True:
         raise UserError(
             f"continuing {folder} would run code or send data, through {'; '.join(risks)}. "
@@ -50,6 +54,12 @@ def resumed(tree: dict[str, Any], recipe: str, given: Collection[str]) -> dict[s
         raise UserError(f"{CONFIG} keeps no secrets. Give {', '.join(secrets)} again.")
     merged = {name: _merged(tree[name], value) for name, value in stored.items()}
     return tree | merged | {"output_dir": tree["output_dir"] or str(folder)}
+
+
+def risky_settings(tree: dict[str, Any]) -> Iterator[str]:
+    for (section, key), harmless in _HARMLESS.items():
+        if (value := tree.get(section, {}).get(key)) not in (None, *harmless):
+            yield f"{section}.{key}={value}"
 
 
 def _recorded(tree: dict[str, Any]) -> set[str]:
@@ -88,9 +98,7 @@ def _risks(stored: dict[str, Any], tree: dict[str, Any], folder: Path) -> Iterat
     for name, entry in stored.get("plugins", {}).items():
         if entry and "_target_" in entry and entry != tree["plugins"].get(name):
             yield f"the plugin {entry['_target_']}"
-    for (section, key), harmless in _HARMLESS.items():
-        if (value := stored.get(section, {}).get(key)) not in (None, *harmless):
-            yield f"{section}.{key}={value}"
+    yield from risky_settings(stored)
     if any((folder / CHECKPOINTS).glob("checkpoint-*/**/*_states.pt")):
         yield "DeepSpeed's pickled state"
 

@@ -47,6 +47,8 @@ def _cannot_work(config: Config, device: DeviceKind) -> Iterator[str]:
                 yield f"train.report_to={name} is not an option.{did_you_mean(name, INTEGRATION_TO_CALLBACK)}"
             elif name not in get_available_reporting_integrations():
                 yield f"train.report_to={name} needs that package. Install it with `pip install {name}`."
+    if settings.get("save_only_model"):
+        yield "train.save_only_model would leave checkpoints that no run can continue from. Leave it out."
     if settings.get("use_liger_kernel"):
         yield "train.use_liger_kernel is deprecated, as TRL fuses the head and the loss by itself. Leave it out."
     for key in ("activation_offloading", "tf32"):

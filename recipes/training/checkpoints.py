@@ -9,7 +9,7 @@ import xxhash
 
 from recipes.core.durable import discard, publish
 from recipes.core.errors import UserError
-from recipes.core.folder import CHECKPOINTS
+from recipes.core.folder import CHECKPOINTS, checkpoint_steps
 from recipes.core.group import from_all_ranks
 from recipes.core.launcher import find_launcher
 from recipes.core.run import Run
@@ -24,17 +24,16 @@ def checkpoint_at(run: Run, step: int) -> Path:
     return run.folder / CHECKPOINTS / f"checkpoint-{step}"
 
 
-def seal(run: Run, partial: Path, step: int, *, can_continue: bool) -> None:
+def seal(run: Run, partial: Path, step: int) -> None:
     """Once all ranks have written their parts."""
-    if can_continue:
-        files = {str(file.relative_to(partial)): _digest(file) for file in sorted(partial.rglob("*")) if file.is_file()}
-        (partial / _SEAL).write_text(json.dumps({"needs": _needs(run), "files": files}, indent=1), encoding="utf-8")
+    files = {str(file.relative_to(partial)): _digest(file) for file in sorted(partial.rglob("*")) if file.is_file()}
+    (partial / _SEAL).write_text(json.dumps({"needs": _needs(run), "files": files}, indent=1), encoding="utf-8")
     publish(partial, checkpoint_at(run, step))
 
 
 def remove_old(run: Run, step: int, most: int | None, best: int | None) -> None:
     """Once the checkpoint of this step is safe on every node. Any later one was passed over as damaged."""
-    steps = _steps(run)
+    steps = checkpoint_steps(run.folder)
     earlier = [other for other in steps if other < step and other != best]
     kept = {step, best, *earlier[: most and max(0, most - len({step, best} - {None}))]}
     for other in set(steps) - kept:
@@ -45,12 +44,12 @@ def last_checkpoint(run: Run) -> Path | None:
     """The last one that is whole on every node."""
     launcher = find_launcher()
     looks = launcher is None or (launcher.rank if run.folder_is_shared else launcher.local_rank) == 0
-    for step in sorted(set().union(*from_all_ranks(set(_steps(run)))), reverse=True):
+    for step in sorted(set().union(*from_all_ranks(set(checkpoint_steps(run.folder)))), reverse=True):
         folder = checkpoint_at(run, step)
-        if damage := next(filter(None, from_all_ranks(looks and _damage(folder))), None):
+        if damage := next(filter(None, from_all_ranks(looks and damage_of(folder))), None):
             warn(f"{folder} is passed over, since {damage}.")
             continue
-        if (needs := json.loads((folder / _SEAL).read_bytes())["needs"]) != _needs(run):
+        if (needs := json.loads((folder / _SEAL).read_bytes()).get("needs")) != _needs(run):
             raise UserError(
                 f"{folder} can be continued only with {needs or 'a layout other than zero2 and zero3'}, "
                 "since DeepSpeed's checkpoints have a form of their own. Use that, or add fresh=true."
@@ -59,13 +58,9 @@ def last_checkpoint(run: Run) -> Path | None:
     return None
 
 
-def _steps(run: Run) -> list[int]:
-    """The latest first."""
-    numbers = (folder.name.partition("-")[2] for folder in (run.folder / CHECKPOINTS).glob("checkpoint-*"))
-    return sorted(map(int, filter(str.isdecimal, numbers)), reverse=True)
-
-
-def _damage(folder: Path) -> str | None:
+def damage_of(folder: Path) -> str | None:
+    if any(folder.glob("*/adapter_*")):  # the trainer would load it, with its config
+        return "it holds an adapter that is not this run's"
     name = _SEAL
     try:
         for name, digest in json.loads((folder / _SEAL).read_bytes())["files"].items():

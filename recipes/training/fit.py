@@ -59,6 +59,7 @@ def fit(run: Run) -> Outcome:
             trainer.remove_callback(MetricsFile)  # the best model's score is not the last step's
         if run.data.held_out is not None and (trainer.args.load_best_model_at_end or not _scores(history, steps)):
             trainer.evaluate()
+        trainer.guard.check_end((_scores(history, steps) or {}).get("loss"))
         progress.show("saving")
         _save(trainer, run.folder / MODEL)
     return Outcome(

@@ -23,6 +23,7 @@ class Guard:
     def __init__(self, run: Run) -> None:
         self._run = run
         self.bad_steps = 0  # since the last good one
+        self._last_trouble = ""
         self._passes: Sequence[tuple[list[int], torch.Tensor]] = ()
 
     def note(self, passes: Sequence[tuple[list[int], torch.Tensor]]) -> None:
@@ -49,15 +50,24 @@ class Guard:
         what = f"the {figure} of step {step:,} is not finite, with {self._rows(step, culprits)}"
         # DeepSpeed has taken the step already, and skips one only in fp16.
         patience = _PATIENCE_IN_FP16 if is_scaled else 1 if plan.uses_deepspeed else _PATIENCE
-        if self.bad_steps >= patience or (step == self._run.steps and (culprits or not is_scaled)):
-            before = f", as in the {self.bad_steps - 1} before it" * (self.bad_steps > 1)
-            raise RunError(
-                f"training diverged: {what}{before}. The last good checkpoint is kept. "
-                "Lower train.learning_rate, or look at those rows with recipes.preview."
-            )
+        self._last_trouble = what + f", as in the {self.bad_steps - 1} before it" * (self.bad_steps > 1)
+        if self.bad_steps >= patience:
+            raise self._diverged()
         if not is_scaled:
             warn(f"{what}. The step is skipped.")
             model.zero_grad()
+
+    def check_end(self, held_out_loss: float | None) -> None:
+        """Bad last steps may be the rows' fault or the weights'. Only a held-out loss can clear the weights."""
+        is_cleared = self._run.plan.precision.value == "fp16" if held_out_loss is None else math.isfinite(held_out_loss)
+        if self.bad_steps and (not is_cleared or self.bad_steps >= self._run.steps):
+            raise self._diverged()
+
+    def _diverged(self) -> RunError:
+        return RunError(
+            f"training diverged: {self._last_trouble}. Any earlier checkpoint is kept. Look at those rows with "
+            "recipes.preview, or start anew with a lower train.learning_rate and fresh=true."
+        )
 
     def _rows(self, step: int, positions: list[int]) -> str:
         """By the numbers that `recipes.preview` gives them, unless they are packed."""

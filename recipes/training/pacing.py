@@ -12,6 +12,8 @@ from transformers import TrainerCallback
 
 from recipes.core.errors import Interrupted
 from recipes.core.group import from_all_ranks
+from recipes.core.plugin_set import is_built_in
+from recipes.core.resume import risky_settings
 from recipes.core.run import Run
 from recipes.core.signals import StopRequest
 from recipes.core.terminal import python_command, say
@@ -39,17 +41,18 @@ class Pacing(TrainerCallback, ExitStack):
         is_late = self._run.config.checkpoint_minutes > 0 and time.monotonic() - self._saved_at > interval
         votes = from_all_ranks((self._request.is_made, is_late and args.save_strategy != "no"))
         self._is_stopping, self._is_due = any(stops for stops, _ in votes), any(map(any, votes))
+        if self._trainer.guard.bad_steps:  # the weights may be past saving, and must not displace good ones
+            control.should_save = control.should_evaluate = self._is_due = False
+            self._stop_if_asked()
         if self._is_stopping:
             say(f"Stopping after step {state.global_step:,}, once it is saved. A second Ctrl-C ends the run at once.")
-        if self._trainer.guard.bad_steps:  # the weights may be past saving, and must not displace good ones
-            control.should_save = self._is_due = False
-            self._stop_if_asked()
         # An epoch's own evaluation comes after its last step, and a run that continued from there would miss it.
         if state.global_step % self._steps_per_epoch and not control.should_training_stop:
             self._save_if_due(state, control)
 
     def on_epoch_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        control.should_save &= not self._trainer.guard.bad_steps
+        if self._trainer.guard.bad_steps:
+            control.should_save = control.should_evaluate = False
         self._save_if_due(state, control)
 
     def on_save(self, args: Any, state: Any, control: Any, **_: Any) -> None:
@@ -64,4 +67,6 @@ class Pacing(TrainerCallback, ExitStack):
         if self._is_stopping:
             run = self._run
             command = shlex.join([python_command(), "-m", f"recipes.{run.recipe.name}", f"resume={run.folder}"])
+            has_code = run.plan.uses_deepspeed or not all(map(is_built_in, run.plugins.values()))
+            command += " allow_code=true" * (has_code or any(risky_settings(run.config.model_dump())))
             raise Interrupted(f"interrupted after step {self._trainer.state.global_step:,}. To go on: {command}")

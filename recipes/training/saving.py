@@ -11,12 +11,13 @@ import torch
 from transformers import Trainer
 
 from recipes.core.durable import PARTIAL
+from recipes.core.errors import RunError
 from recipes.core.group import from_all_ranks
 from recipes.core.hub import cache_only
 from recipes.core.run import Run
 from recipes.core.shards import Shards
 from recipes.training import sharded
-from recipes.training.checkpoints import checkpoint_at, remove_old, seal
+from recipes.training.checkpoints import checkpoint_at, damage_of, remove_old, seal
 
 _OPTIMIZER, _SCHEDULER = "optimizer.pt", "scheduler.pt"
 
@@ -61,7 +62,7 @@ class SavingTrainer(Trainer):
             from_all_ranks(None)
             if args.should_save:
                 self._save_own_state(partial)
-                seal(self._run, partial, step, can_continue=not args.save_only_model)
+                seal(self._run, partial, step)
         finally:
             args.output_dir, args.save_total_limit, args.push_to_hub = real
             if args.should_save:
@@ -77,7 +78,8 @@ class SavingTrainer(Trainer):
     def find_best_checkpoint(self) -> None:
         """By its step, since the path in the trainer's state is of where it was written."""
         best = checkpoint_at(self._run, self.state.best_global_step or 0)
-        self.state.best_model_checkpoint = str(best) if best.is_dir() else None
+        is_needed = self.args.load_best_model_at_end and self.state.best_global_step  # so its loss does not pass unseen
+        self.state.best_model_checkpoint = str(best) if best.is_dir() or is_needed else None
 
     def _save_own_state(self, checkpoint: Path) -> None:
         """For a recipe that has more to keep."""
@@ -93,6 +95,9 @@ class SavingTrainer(Trainer):
         return sharded.load_weights(self.model, shards, Path(resume_from_checkpoint))
 
     def _load_best_model(self) -> None:
+        best = Path(self.state.best_model_checkpoint)
+        if damage := next(filter(None, from_all_ranks(self.args.should_save and damage_of(best))), None):
+            raise RunError(f"the best model, in {best}, is lost, since {damage}. Restore it, or add fresh=true.")
         if not (shards := self._own_shards):
             return super()._load_best_model()
         return sharded.load_weights(self.model, shards, Path(self.state.best_model_checkpoint))

@@ -6,6 +6,7 @@ import tarfile
 from pathlib import Path
 
 import pytest
+import torch
 import yaml
 
 from recipes import RunError, UserError
@@ -65,7 +66,9 @@ def test_an_unfinished_run_may_be_made_longer_and_a_finished_one_stays(unfinishe
     [
         ("train.learning_rate=0.5", "train.learning_rate was 0.0002, and is 0.5"),
         ("adapter.r=4", "adapter.r was 16, and is 4"),
-        ("train.max_steps=3", "train.max_steps was 4, and is 3"),
+        ("train.max_steps=1", "train.max_steps was 4, and is 1"),
+        ("output_dir=other", "continues in its own folder"),
+        ("train.save_only_model=true", "no run can continue from"),
         ("dataset.max_rows=9", "the tokenized rows differ"),
     ],
 )
@@ -127,6 +130,24 @@ def test_starting_from_a_run_resolves_and_imports_nothing_of_it(unfinished, smal
     assert "theirs" not in later["plugins"]
 
 
+def test_a_lost_model_is_written_again_unless_it_is_a_best_one_that_is_damaged(command):
+    best = ["train.load_best_model_at_end=true", "train.eval_strategy=steps", "train.eval_steps=2"]
+    run = [*command, *best, "train.learning_rate=1e-2", "train.metric_for_best_model=loss"]
+    results = [
+        train_here("sft", *run, f"train.greater_is_better={way}", f"output_dir={way}") for way in ("true", "false")
+    ]
+    early = next(
+        one for one in results if one.summary["eval_after"]["loss"] == pytest.approx(one.metrics[2]["eval_loss"])
+    )
+    weights = early.weights
+    shutil.rmtree(early.folder / "model")
+    torch.testing.assert_close(train_here("sft", f"resume={early.folder}").weights, weights)
+    shutil.rmtree(early.folder / "model")
+    (early.folder / "checkpoints/checkpoint-2/adapter_model.safetensors").write_bytes(b"")
+    with pytest.raises(RunError, match="the best model"):
+        train_here("sft", f"resume={early.folder}")
+
+
 def test_a_folder_that_cannot_be_written_is_named(command):
     Path("file").touch()
     with pytest.raises(UserError, match="cannot write to file/run"):
@@ -143,10 +164,11 @@ def test_checkpoints_come_by_the_clock_and_only_the_last_two_stay(command, monke
     assert kept("checkpoint_minutes=1e-9") == ["checkpoint-3", "checkpoint-4"]
 
 
-def test_one_bad_step_is_skipped(command, capsys):
-    Path("mishap").write_text("nan stepping 2")
+@pytest.mark.parametrize("step", [2, 4])
+def test_one_bad_step_is_skipped(step, command, capsys):
+    Path("mishap").write_text(f"nan stepping {step}")
     result = train_here("sft", *command, *plugin("Mishap"))
-    assert "the loss of step 2 is not finite" in capsys.readouterr().out
+    assert f"the loss of step {step} is not finite" in capsys.readouterr().out
     assert all(weight.isfinite().all() for weight in result.weights.values())
     assert result.summary["train_loss"] > 0
 
@@ -174,7 +196,7 @@ def format_1(tmp_path):
 
 
 def test_a_finished_run_of_format_1_opens(format_1, small_run):
-    assert train_here("sft", "resume=finished", "output_dir=again").losses == pytest.approx(
+    assert train_here("sft", "resume=finished", "fresh=true").losses == pytest.approx(
         Result(Path("finished")).losses, abs=1e-5
     )
     later = train_here("dpo", *small_run["dpo"], "model.name=finished")
