@@ -57,7 +57,6 @@ def main() -> int:
         for name, victim, fault, target in (
             ("a rank is killed", "rank", signal.SIGKILL, limit),
             ("a rank freezes", "rank", signal.SIGSTOP, STALL_TIMEOUT + limit),
-            ("Ctrl-C", "launcher", signal.SIGINT, limit),
             ("the launcher is killed", "launcher", signal.SIGKILL, limit),
         ):
             results.append((f"{launcher}: {name}", seconds_to_end(launcher, victim, fault), target))

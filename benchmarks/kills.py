@@ -46,13 +46,20 @@ def main(kills: int) -> int:
     write_rows(Path("rows.jsonl"), EXAMPLES)
     finish("first")  # which starts the server
     seconds, chance, moments, wrong = finish("whole"), random.Random(0), Counter(), 0
+    working = Path("whole/summary.json").stat().st_mtime - Path("whole/config.yaml").stat().st_mtime
+    # What a kill waits for, and the span in which it then falls. The final save is too short to be met by chance.
+    spans = [
+        ("", seconds - working),
+        *[("config.yaml", working)] * 7,
+        ("checkpoints/.partial", 0.02),
+        (".model.partial", 0.01),
+    ]
     for number in range(kills):
-        folder = Path(f"run{number}")
+        folder, (sign, span) = Path(f"run{number}"), spans[number % len(spans)]
         (process,) = forked.start("sft", [*RUN, f"output_dir={folder}"])
-        if number % 10 == 9:  # the final save is too short to be met by chance
-            while process.is_alive() and not (folder / ".model.partial").exists():
-                time.sleep(0.0005)
-        time.sleep(chance.uniform(0, 0.01 if number % 10 == 9 else seconds))
+        while sign and process.is_alive() and not (folder / sign).exists():
+            time.sleep(0.001)
+        time.sleep(chance.uniform(0, span))
         process.kill()
         process.join()
         moments[moment_of(folder)] += 1
