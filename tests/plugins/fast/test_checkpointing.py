@@ -19,7 +19,7 @@ def recomputed(monkeypatch):
     calls, forward = [], LlamaAttention.forward
 
     def noting(module, *arguments, **named):
-        calls.extend([module.layer_idx] * module.training)
+        calls.extend([module.layer_idx] * (module.training and not module.q_proj.weight.is_meta))
         return forward(module, *arguments, **named)
 
     monkeypatch.setattr(LlamaAttention, "forward", noting)
