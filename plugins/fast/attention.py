@@ -47,20 +47,10 @@ def check_flash(config: Any, device: torch.device, dtype: torch.dtype) -> None:
         raise DoesNotApply("it needs 16 bits")
     if getattr(config, "attn_logit_softcapping", None):
         raise DoesNotApply("torch's kernel cannot cap the scores")
-    if getattr(config, "sliding_window", None) and not _flash_keeps_windows(device, dtype):
-        raise DoesNotApply("torch's kernel does not keep to a window as expected")
-
-
-def _flash_keeps_windows(device: torch.device, dtype: torch.dtype) -> bool:
-    """A real model's window is far longer than the rows of the check at start-up."""
-    row = torch.arange(12)[None]
-    layout = Layout(row, row == 0, row >= 0, shares=False)
-    query, key, value = torch.randn(3, 12, 1, 64, generator=torch.Generator().manual_seed(0)).to(device, dtype)
-    try:
-        attended = _flash(query, key, value, layout, 0.125, 4)
-    except (RuntimeError, TypeError):
-        return False
-    return torch.allclose(attended, _one_row(query, key, value, 0.125, 4, 0.0, None), atol=0.05)
+    if getattr(config, "attention_dropout", None):
+        raise DoesNotApply("torch's kernel has no dropout")
+    if (size := getattr(config, "head_dim", None)) and size not in _FLASH_HEAD_SIZES:
+        raise DoesNotApply(f"torch's kernel takes no heads of size {size}")
 
 
 def _mask(usual: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
@@ -84,16 +74,17 @@ def _attention(
         attend = eager if usual == "eager" else AttentionInterface()[usual]
         return attend(module, query, key, value, attention_mask, **options)  # type: ignore[misc]
 
-    # Both are met in the check at start-up, whose rows are too short to show a lost window by their results.
+    # Both are met in the check at start-up.
     if "sliding_window" not in options and getattr(getattr(module, "config", None), "sliding_window", None):
         raise DoesNotApply("the model has its window only in its mask")
     for name in (name for name, value in options.items() if torch.is_tensor(value) and "position_ids" not in name):
         raise DoesNotApply(f"the model's attention takes {name}")
     # From here on: tokens, heads, head size.
     query, key, value = (states.squeeze(0).transpose(0, 1).to(value.dtype) for states in (query, key, value))
-    if flat_layout.is_shared:  # through fp32, in which the gradients of a token's copies are then summed
-        keys = flat_layout.on(key.device, "keys")
-        key, value = (states.float().index_select(0, keys).to(query.dtype) for states in (key, value))
+    if flat_layout.is_shared:
+        key, value = (_ForEachRow.apply(states, flat_layout) for states in (key, value))
+    # As slices of a merged projection, they would keep all of it.
+    query, key, value = query.contiguous(), key.contiguous(), value.contiguous()
     scale, window = options.get("scaling") or query.shape[-1] ** -0.5, options.get("sliding_window")
     dropout, cap = options.get("dropout", 0.0), options.get("softcap")
     if may_use_flash and not (dropout or cap) and value.shape[-1] == query.shape[-1] in _FLASH_HEAD_SIZES:
@@ -104,17 +95,32 @@ def _attention(
     return torch.cat([_one_row(q, k, v, scale, window, dropout, cap) for q, k, v in rows])[None], None
 
 
+class _ForEachRow(torch.autograd.Function):
+    """Copies shared tokens' keys or values into each row that has them."""
+
+    @staticmethod
+    def forward(ctx: Any, states: torch.Tensor, layout: Layout) -> torch.Tensor:
+        ctx.layout = layout
+        return states.index_select(0, layout.on(states.device, "keys"))
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None]:
+        """`index_add` would round after each copy, and on a GPU add them in no fixed order."""
+        copies, starts = (ctx.layout.on(gradient.device, name) for name in ("copies", "copy_starts"))
+        sums = functional.embedding_bag(copies, gradient.flatten(1).contiguous(), starts, mode="sum")
+        return sums.unflatten(1, gradient.shape[1:]), None
+
+
 def _flash(
     query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, layout: Layout, scale: float, window: int | None
 ) -> torch.Tensor:
     """Where a row has fewer queries than keys, this kernel takes them to be the last ones, as they are."""
     options = {"enable_gqa": True} if _groups_heads(varlen.varlen_attn) else {}
     if not options:
-        key, value = _for_each_head(query, key, value)
+        key, value = (states.contiguous() for states in _for_each_head(query, key, value))
     edges = (layout.on(query.device, name) for name in ("query_edges", "key_edges"))
     longest = max(layout.query_lengths), max(layout.key_lengths)
     reach = (window - 1 if window and window < longest[1] else -1, 0)
-    query, key, value = query.contiguous(), key.contiguous(), value.contiguous()
     return varlen.varlen_attn(query, key, value, *edges, *longest, scale=scale, window_size=reach, **options)
 
 

@@ -13,9 +13,10 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.autograd.graph import save_on_cpu, saved_tensors_hooks
+from torch.autograd.graph import saved_tensors_hooks
 from torch.utils.checkpoint import checkpoint
 
+from plugins.fast.offload import Offload
 from recipes.core.steps.recomputing import layers_to_recompute
 
 _LEAST_ROOM = 1 << 30
@@ -32,13 +33,17 @@ class Checkpointing:
         self._layers, self._rooms, self._span = layers, rooms, span
         self._measured: dict[int, tuple[Size, int]] = {}  # the latest pass of each order of magnitude
         self._size, self._kept, self._measuring = Size(1, 1), dict[int, int](), ExitStack()
+        self._offloads: dict[torch.device, Offload] = {}
         layers[0].register_forward_pre_hook(self._choose, with_kwargs=True)
         layers[-1].register_forward_pre_hook(self._begin_measuring)
         layers[-1].register_forward_hook(self._end_measuring, always_call=True)
 
     def take_less_room(self) -> bool:
+        """Half of what the last pass took."""
         had_some = any(room > 0 for room in self._rooms.values())
-        self._rooms = {device: room // 2 if room > _LEAST_ROOM else 0 for device, room in self._rooms.items()}
+        unlimited = int((self._layer_bytes() or 0) * len(self._layers) / len(self._rooms))
+        taken = {device: min(room, unlimited or room) for device, room in self._rooms.items()}
+        self._rooms = {device: room // 2 if room > _LEAST_ROOM else 0 for device, room in taken.items()}
         return had_some
 
     def _choose(self, first: nn.Module, arguments: tuple[Any, ...], named: dict[str, Any]) -> None:
@@ -51,10 +56,15 @@ class Checkpointing:
             own = [layer for index, layer in enumerate(self._layers) if index * stages // depth == stage]
             # Before anything is measured, a layer is taken to keep what a usual one does.
             count, offloads = layers_to_recompute(len(own), layer_bytes or 20 * states.nbytes, states.nbytes, room)
-            recompute = _offloaded if offloads and device.type == "cuda" else checkpoint
+            recompute = self._offload(device).checkpoint if offloads and device.type == "cuda" else checkpoint
             for layer in own[: count if layer_bytes else None]:
                 layer.gradient_checkpointing = layer is not self._layers[-1]
                 layer._gradient_checkpointing_func = functools.partial(recompute, use_reentrant=False)
+
+    def _offload(self, device: torch.device) -> Offload:
+        if device not in self._offloads:
+            self._offloads[device] = Offload(device)
+        return self._offloads[device]
 
     def _layer_bytes(self) -> float | None:
         """A bound that holds for any sum of a fixed part, one per token and one per attention score."""
@@ -68,6 +78,8 @@ class Checkpointing:
     def _begin_measuring(self, last: nn.Module, arguments: Any) -> None:
         for layer in self._layers:  # TRL would take a flag that stays on for all layers' and restore it so
             layer.gradient_checkpointing = False
+        for offload in self._offloads.values():
+            offload.end_forward()
         self._kept.clear()
         if last.training and torch.is_grad_enabled():
             self._measuring.enter_context(saved_tensors_hooks(self._count, lambda tensor: tensor))
@@ -82,8 +94,3 @@ class Checkpointing:
         self._measuring.close()
         if self._kept:
             self._measured[self._size.tokens.bit_length()] = self._size, sum(self._kept.values())
-
-
-def _offloaded(function: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
-    with save_on_cpu(pin_memory=True):
-        return checkpoint(function, *arguments, **options)

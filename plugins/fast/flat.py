@@ -1,20 +1,23 @@
 """Hooks that make a batch flat on its way into the model, and give the results the batch's shape on their way out.
 
-TRL's collators and losses see only the batches that they know. Its fused head gets only the states that predict a token
-with loss.
+TRL's collators and losses see only the batches that they know. Its fused head gets only the states that predict a token.
+All that decides the layout is read on the host, so nothing here waits for a GPU.
 """
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
 import torch
+from transformers.modeling_layers import GradientCheckpointingLayer
 
 from plugins.fast.attention import needs_no_mask
 from plugins.fast.layout import Layout
 from plugins.fast.parts import Part, Parts
 from recipes.core.run import NO_LOSS
+from recipes.core.steps.transfer import on_host, to_device
 
 _OF_THE_BATCH = {"input_ids", "attention_mask", "position_ids", "labels", "seq_idx"}
 _OF_THE_BATCH |= {"cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k"}
@@ -25,7 +28,9 @@ _PER_TOKEN = ("log_probs", "entropy", "log_sum_sq_probs", "mean_logits", "is_top
 @dataclass(frozen=True)
 class _Pass:
     places: torch.Tensor  # in the flat sequence: of the states that the fused head needs, or else of every token
-    has_loss: torch.Tensor | None
+    # For the fused head: where its results go among the labels' values, and the labels' shape.
+    slots: torch.Tensor | None = None
+    shape: tuple[int, ...] = ()
 
 
 class FlatPasses:
@@ -44,23 +49,27 @@ class FlatPasses:
         flat |= {name: layout.on(device, name) for name in ("input_ids", "position_ids")}
         if Part.ATTENTION in self._on:
             flat |= {"flat_layout": layout, "may_use_flash": Part.FLASH in self._on}
+            # Without a mask, transformers would read the positions back to see where rows begin.
+            flat["attention_mask"] = torch.ones_like(flat["input_ids"], dtype=torch.bool)
         elif layout.size > (self._max_positions or layout.size):  # GPT-Neo takes no more, even as several rows
             return None
         else:
             flat |= _row_marks(layout, device)
 
         if inputs.get("fused_lm_head"):
-            labels = inputs["labels"][:, 1:].cpu()
-            has_loss = labels != NO_LOSS
-            flat["shift_labels"] = labels[has_loss][None].to(device)
-            self._pass = _Pass(layout.places[:, :-1][has_loss].to(device), has_loss.to(device))
+            labels = inputs["labels"][:, 1:]
+            # On a GPU the head itself leaves out the tokens without loss.
+            is_scored = rows[2][:, 1:] if labels.is_cuda else labels.cpu() != NO_LOSS
+            slots = to_device(is_scored.flatten().nonzero()[:, 0], device)
+            flat["shift_labels"] = labels.flatten().index_select(0, slots)[None]
+            self._pass = _Pass(to_device(layout.places[:, :-1][is_scored], device), slots, labels.shape)
         else:
-            self._pass = _Pass(layout.places.to(device), None)
+            self._pass = _Pass(to_device(layout.places, device))
         needs_no_mask.set(Part.ATTENTION in self._on)
         return (), flat
 
     def _select(self, backbone: Any, arguments: Any, output: Any) -> None:
-        if self._pass and self._pass.has_loss is not None:
+        if self._pass and self._pass.slots is not None:
             states = output.last_hidden_state
             output.last_hidden_state = states.index_select(1, self._pass.places.to(states.device))
 
@@ -69,12 +78,13 @@ class FlatPasses:
         needs_no_mask.set(False)
         if done is None or output is None:
             return
-        if done.has_loss is None:
+        if done.slots is None:
             output.logits = output.logits[0][done.places]
             return
         for name in _PER_TOKEN:
             if (values := getattr(output, name)) is not None:
-                setattr(output, name, values.new_zeros(done.has_loss.shape).masked_scatter(done.has_loss, values))
+                spread = values.new_zeros(math.prod(done.shape)).index_copy(0, done.slots, values[0])
+                setattr(output, name, spread.view(done.shape))
 
 
 def causal_model(model: Any) -> Any:
@@ -86,6 +96,12 @@ def backbone_of(model: Any) -> Any:
     return causal_model(model).base_model
 
 
+def decoder_layers(model: Any) -> list[torch.nn.Module]:
+    """Empty for a model that does not mark them."""
+    modules = backbone_of(model).get_decoder().modules()
+    return [module for module in modules if isinstance(module, GradientCheckpointingLayer)]
+
+
 def _rows(inputs: dict[str, Any]) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor] | None:
     """The tokens, where rows start and which are not padding; or None for any call but a collator's plain batch."""
     is_plain = inputs.get("fused_lm_head") or (inputs.get("use_cache") is False and "labels" not in inputs)
@@ -95,13 +111,14 @@ def _rows(inputs: dict[str, Any]) -> tuple[torch.Tensor, torch.Tensor, torch.Ten
     assert ids is not None
     if positions is None:
         positions = torch.arange(ids.shape[1]).expand(ids.shape)
-    positions, is_real = positions.cpu(), torch.ones(ids.shape, dtype=torch.bool) if mask is None else mask.cpu().bool()
+    positions = on_host(positions)
+    is_real = torch.ones(ids.shape, dtype=torch.bool) if mask is None else on_host(mask).bool()
     if not positions.shape == is_real.shape == ids.shape:
         return None
     goes_on = (positions[:, 1:] == 0) | (positions.diff() == 1)
     if positions[:, 0].any() or not goes_on.all() or (is_real[:, 1:] & ~is_real[:, :-1]).any():
         return None
-    return ids.cpu(), positions == 0, is_real
+    return on_host(ids), positions == 0, is_real
 
 
 def _row_marks(layout: Layout, device: torch.device) -> dict[str, Any]:

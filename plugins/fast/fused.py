@@ -1,4 +1,4 @@
-"""Norms, rotary embedding and gated activations through the Triton kernels."""
+"""Norms with their residuals, rotary embedding and gated activations through the Triton kernels."""
 
 from __future__ import annotations
 
@@ -11,10 +11,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from plugins.fast.parts import DoesNotApply, Part, Parts
-from plugins.fast.recognition import gates_by_gelu, norm_settings, rotates_halves
+from plugins.fast.parts import DoesNotApply, Part, Parts, kernels, wrap_forward
+from plugins.fast.recognition import gates_by_gelu, is_pre_norm_layer, norm_settings, rotates_halves
 
 _ROTARY = "apply_rotary_pos_emb"
+_Settings = tuple[float, int]
 
 
 def fuse_elementwise(model: nn.Module, on: Parts) -> None:
@@ -22,33 +23,42 @@ def fuse_elementwise(model: nn.Module, on: Parts) -> None:
         raise DoesNotApply("Triton is not installed")
     for module in model.modules():
         if settings := norm_settings(module):
-            module.forward = functools.partial(_norm, on, module.forward, module, *settings)
+            wrap_forward(module, _norm, on, module, settings)
         elif (is_gelu := gates_by_gelu(module)) is not None:
-            module.forward = functools.partial(_mlp, on, module.forward, module, is_gelu)
+            wrap_forward(module, _mlp, on, module, is_gelu)
+        elif is_pre_norm_layer(module) and gates_by_gelu(module.mlp) is not None:
+            if all(both := [norm_settings(norm) for norm in (module.input_layernorm, module.post_attention_layernorm)]):
+                wrap_forward(module, _layer, on, module, both)
         elif type(module).__name__.endswith("Attention"):
             code = vars(sys.modules[type(module).__module__])
             if _ROTARY in code and rotates_halves(code[_ROTARY]):
-                module.forward = functools.partial(_attend, on, module.forward, code)
+                wrap_forward(module, _attend, on, code)
 
 
-def kernels() -> Any:
-    return importlib.import_module("plugins.fast.kernels")
+def _norm(usual: Callable[..., Tensor], on: Parts, module: nn.Module, settings: _Settings, x: Tensor) -> Tensor:
+    return _Norm.apply(x, None, module.weight, *settings)[1] if Part.KERNELS in on else usual(x)
 
 
-def _norm(on: Parts, usual: Callable[..., Tensor], module: nn.Module, eps: float, offset: int, x: Tensor) -> Tensor:
+def _layer(
+    usual: Callable[..., Tensor], on: Parts, layer: nn.Module, settings: list[_Settings], *inputs: Any, **named: Any
+) -> Tensor:
+    if Part.KERNELS not in on or len(inputs) != 1:
+        return usual(*inputs, **named)
+    x, normed = _Norm.apply(inputs[0], None, layer.input_layernorm.weight, *settings[0])
+    attended = layer.self_attn(hidden_states=normed, **named)[0]
+    x, normed = _Norm.apply(x, attended, layer.post_attention_layernorm.weight, *settings[1])
+    del attended
+    return x + layer.mlp(normed)
+
+
+def _mlp(usual: Callable[..., Tensor], on: Parts, module: nn.Module, is_gelu: bool, x: Tensor) -> Tensor:
     if Part.KERNELS not in on:
         return usual(x)
-    x = x.to(module.weight.device)  # as the hook of a split model would, which is part of the usual call
-    return _Norm.apply(x.reshape(-1, x.shape[-1]).contiguous(), module.weight, eps, offset).view(x.shape)
+    gated = _Gate.apply(_rows(module.gate_proj(x)), _rows(module.up_proj(x)), is_gelu)
+    return module.down_proj(gated.unflatten(0, x.shape[:-1]))
 
 
-def _mlp(on: Parts, usual: Callable[..., Tensor], module: nn.Module, is_gelu: bool, x: Tensor) -> Tensor:
-    if Part.KERNELS not in on:
-        return usual(x)
-    return module.down_proj(_Gate.apply(module.gate_proj(x).contiguous(), module.up_proj(x).contiguous(), is_gelu))
-
-
-def _attend(on: Parts, usual: Callable[..., Any], code: dict[str, Any], *arguments: Any, **named: Any) -> Any:
+def _attend(usual: Callable[..., Any], on: Parts, code: dict[str, Any], *arguments: Any, **named: Any) -> Any:
     """The rotary embedding is a function of the family's module, so it is replaced only for the length of this call."""
     rotary = code[_ROTARY]
     code[_ROTARY] = functools.partial(_rotary, rotary) if Part.KERNELS in on else rotary
@@ -65,30 +75,38 @@ def _rotary(usual: Any, query: Tensor, key: Tensor, cos: Tensor, sin: Tensor, *m
     return tuple(_Rotate.apply(states.transpose(1, 2), cos, sin).transpose(1, 2) for states in (query, key))
 
 
+def _rows(x: Tensor) -> Tensor:
+    return x.reshape(-1, x.shape[-1]).contiguous()
+
+
 class _Norm(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, eps: float, offset: int) -> Tensor:
-        y, inverse = kernels().norm(x, weight, eps, offset)
-        ctx.save_for_backward(x, weight, inverse)
-        ctx.offset = offset
-        return y
+    """Returns `x + addend`, and its norm. A residual that goes on from the first has its gradient added for free."""
 
     @staticmethod
-    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-        x, weight, inverse = ctx.saved_tensors
-        d_weight = (x * inverse[:, None] * dy).sum(0) if ctx.needs_input_grad[1] else None
-        return kernels().norm_back(x, weight, dy.contiguous(), inverse, ctx.offset), d_weight, None, None
+    def forward(ctx: Any, x: Tensor, addend: Tensor | None, weight: Tensor, eps: float, offset: int) -> Any:
+        total, y, inverse = kernels().norm(_rows(x), None if addend is None else _rows(addend), weight, eps, offset)
+        ctx.save_for_backward(total, weight, inverse)
+        ctx.set_materialize_grads(False)
+        ctx.offset = offset
+        return total.view(x.shape), y.view(x.shape)
+
+    @staticmethod
+    def backward(ctx: Any, d_total: Tensor | None, dy: Tensor) -> tuple[Tensor | None, ...]:
+        (total, weight, inverse), (_, has_addend, trains, *_) = ctx.saved_tensors, ctx.needs_input_grad
+        shape, dy, d_total = dy.shape, _rows(dy), None if d_total is None else _rows(d_total)
+        dx = kernels().norm_back(total, weight, dy, d_total, inverse, ctx.offset).view(shape)
+        return dx, dx if has_addend else None, (total * inverse[:, None] * dy).sum(0) if trains else None, None, None
 
 
 class _Rotate(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
         ctx.save_for_backward(cos, sin)
-        return kernels().rotate(x.contiguous(), cos, sin, back=False)
+        return kernels().rotate(x, cos, sin, back=False)
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-        return kernels().rotate(dy.contiguous(), *ctx.saved_tensors, back=True), None, None
+        return kernels().rotate(dy, *ctx.saved_tensors, back=True), None, None
 
 
 class _Gate(torch.autograd.Function):
@@ -96,9 +114,13 @@ class _Gate(torch.autograd.Function):
     def forward(ctx: Any, gate: Tensor, up: Tensor, is_gelu: bool) -> Tensor:
         ctx.save_for_backward(gate, up)
         ctx.is_gelu = is_gelu
-        return kernels().gate(gate, up, is_gelu)[0]
+        kernels().gate(gate, up, is_gelu, gated := torch.empty_like(gate))
+        return gated
 
     @staticmethod
     def backward(ctx: Any, d_gated: Tensor) -> tuple[Tensor | None, ...]:
-        d_gate = d_gated.clone(memory_format=torch.contiguous_format)
-        return d_gate, kernels().gate(*ctx.saved_tensors, ctx.is_gelu, d_gate)[1], None
+        gate, up = ctx.saved_tensors  # a recomputed layer gives them only once
+        gradients = torch.empty_like(gate), torch.empty_like(up)
+        scratch = d_gated.clone(memory_format=torch.contiguous_format)
+        kernels().gate(gate, up, ctx.is_gelu, scratch, gradients)
+        return *gradients, None

@@ -15,6 +15,8 @@ from collections.abc import Iterator, Sequence
 
 import torch
 
+from recipes.core.steps.transfer import to_device
+
 _WORTH_SHARING = 8  # tokens; fewer would not repay gathering the keys
 
 
@@ -40,12 +42,16 @@ class Layout:
                 self.query_lengths.append(len(row) - shared)
                 self.key_lengths.append(len(row))
 
+        tokens_of_keys, copies = torch.tensor(keys).sort(stable=True)
         self._tensors = {
             "input_ids": torch.tensor([ids]),
             "position_ids": torch.tensor([positions]),
             "query_edges": torch.tensor([0, *itertools.accumulate(self.query_lengths)], dtype=torch.int32),
             "key_edges": torch.tensor([0, *itertools.accumulate(self.key_lengths)], dtype=torch.int32),
             "keys": torch.tensor(keys),
+            # The keys that are copies of each token, one token after another, and where each token's begin.
+            "copies": copies,
+            "copy_starts": torch.searchsorted(tokens_of_keys, torch.arange(len(ids))),
         }
         self._copies: dict[tuple[str, torch.device], torch.Tensor] = {}
         # For each token of the batch, its place in the flat sequence.
@@ -55,7 +61,7 @@ class Layout:
     def on(self, device: torch.device, name: str) -> torch.Tensor:
         """Copied once to each device, of which a split model has several."""
         if (name, device) not in self._copies:
-            self._copies[name, device] = self._tensors[name].to(device, non_blocking=True)
+            self._copies[name, device] = to_device(self._tensors[name], device)
         return self._copies[name, device]
 
 

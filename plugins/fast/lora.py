@@ -1,118 +1,170 @@
-"""A LoRA layer as one autograd function, which adds the adapter's result in place and keeps only its input.
+"""LoRA layers as autograd functions that keep only their input. Those that read the same input are one function.
 
-In a gated MLP, the last layer takes the gate and the values instead, and gates them again for the backward pass. That
-spares a fifth of what a decoder layer keeps.
+So is a whole gated MLP, which keeps the gate and the values, and gates them again for the backward pass. That spares a
+fifth of what a decoder layer keeps.
 """
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from peft.tuners.lora import LoraLayer
 from torch import Tensor, nn
 
-from plugins.fast.frozen import Frozen, is_frozen_linear
-from plugins.fast.fused import kernels
-from plugins.fast.parts import DoesNotApply, Part, Parts
+from plugins.fast.frozen import Frozen, Operand, is_frozen_linear, shape_of
+from plugins.fast.parts import DoesNotApply, Part, Parts, kernels, wrap_forward
+from plugins.fast.projection import Adapter, Projection
 from plugins.fast.recognition import activate, gates_by_gelu
+
+_QKV = ("q_proj", "k_proj", "v_proj")
+_MLP = ("gate_proj", "up_proj", "down_proj")
 
 
 def fuse_lora(model: nn.Module, on: Parts, dtype: torch.dtype) -> None:
-    layers = [module for module in model.modules() if isinstance(module, LoraLayer)]
-    plain = [layer for layer in layers if not layer.lora_variant and not any(layer.lora_bias.values())]
-    fused = {layer: FusedLora(layer, on, dtype) for layer in plain if is_frozen_linear(layer.base_layer)}
-    if not fused:
+    layers = fusable_layers(model)
+    if not layers:
         raise DoesNotApply("it serves plain LoRA over frozen linear layers, in NF4 or unquantized")
-    for layer, forward in fused.items():
-        layer.forward = forward
+    groups = {layer: _Group([layer], on, dtype) for layer in layers}
     for module in model.modules():
-        if (is_gelu := gates_by_gelu(module)) is not None and module.down_proj in fused:
-            module.forward = functools.partial(_mlp, module.forward, module, fused[module.down_proj], is_gelu)
+        if (qkv := _members(module, _QKV)) and _are_alike(qkv):
+            groups |= dict.fromkeys(qkv, group := _Group(qkv, on, dtype))
+            module.register_forward_hook(group.forget, always_call=True)
+        elif (mlp := _members(module, _MLP)) and _are_alike(mlp[:2]) and (gelu := gates_by_gelu(module)) is not None:
+            wrap_forward(module, _mlp, _Group(mlp[:2], on, dtype), _Group(mlp[2:], on, dtype), gelu)
+    for layer, group in groups.items():
+        wrap_forward(layer, group.call, layer)
 
 
-class FusedLora:
-    def __init__(self, layer: LoraLayer, on: Parts, dtype: torch.dtype) -> None:
-        self._layer, self._usual, self._dtype = layer, layer.forward, dtype
-        self.on, self.frozen = on, Frozen(layer.base_layer, on)
+def fusable_layers(model: nn.Module) -> list[LoraLayer]:
+    return [module for module in model.modules() if isinstance(module, LoraLayer) and _is_fusable(module)]
+
+
+def _is_fusable(layer: nn.Module) -> bool:
+    is_plain = not isinstance(layer, LoraLayer) or not (layer.lora_variant or any(layer.lora_bias.values()))
+    return is_plain and is_frozen_linear(_base(layer))
+
+
+def _base(layer: nn.Module) -> nn.Module:
+    return layer.base_layer if isinstance(layer, LoraLayer) else layer
+
+
+def _members(module: nn.Module, names: Sequence[str]) -> list[nn.Module] | None:
+    """The layers of these names, if all can be fused and any has an adapter."""
+    layers = [module._modules.get(name) for name in names]
+    are_fusable = all(layer is not None and _is_fusable(layer) for layer in layers)
+    return layers if are_fusable and any(isinstance(layer, LoraLayer) for layer in layers) else None
+
+
+def _are_alike(layers: Sequence[nn.Module]) -> bool:
+    return len({(shape_of(layer)[1], layer.bias is None) for layer in map(_base, layers)}) == 1
+
+
+class _Group:
+    """Layers that a model calls on one input. The first call computes all, and the others collect their results."""
+
+    def __init__(self, layers: Sequence[nn.Module], on: Parts, dtype: torch.dtype) -> None:
+        self._layers, self.on, self.dtype = layers, on, dtype
+        self._frozen = Frozen([_base(layer) for layer in layers], on)
+        self._waiting: dict[nn.Module, tuple[Tensor, Tensor]] = {}  # a result, after the input that it is for
 
     @property
     def applies(self) -> bool:
-        return Part.LORA in self.on and not self._layer.merged and len(self._layer.active_adapters) <= 1
+        adapted = (layer for layer in self._layers if isinstance(layer, LoraLayer))
+        return Part.LORA in self.on and not any(layer.merged or len(layer.active_adapters) > 1 for layer in adapted)
 
-    def __call__(self, x: Tensor, *more: Any, **named: Any) -> Tensor:
-        return self.project(x) if self.applies and not (more or named) else self._usual(x, *more, **named)
+    def projection(self) -> Projection:
+        return Projection(self._frozen, [_adapter(layer) for layer in self._layers])
 
-    def project(self, x: Tensor, up: Tensor | None = None, is_gelu: bool = False) -> Tensor:
-        layer, a, b, scale, dropout = self._layer, None, None, 0.0, 0.0
-        name = next(iter(layer.active_adapters), None)
-        if not layer.disable_adapters and name in layer.lora_A:
-            a, b, scale = layer.lora_A[name].weight, layer.lora_B[name].weight, layer.scaling[name]
-            dropout = getattr(layer.lora_dropout[name], "p", 0.0) if layer.lora_dropout[name].training else 0.0
-        rows = (None if t is None else t.reshape(-1, t.shape[-1]).to(self._dtype).contiguous() for t in (x, up))
-        with torch.autocast(x.device.type, enabled=False):
-            return _Project.apply(*rows, a, b, self, scale, dropout, is_gelu).view(*x.shape[:-1], -1)
+    def call(self, usual: Callable[..., Tensor], layer: nn.Module, x: Tensor, *more: Any, **named: Any) -> Tensor:
+        if more or named or not self.applies:
+            return usual(x, *more, **named)
+        if layer not in self._waiting or self._waiting[layer][0] is not x:
+            projection = self.projection()
+            with torch.autocast(x.device.type, enabled=False):
+                ys = _Project.apply(_rows(x, self.dtype), projection, *projection.weights)
+            self._waiting = {one: (x, y) for one, y in zip(self._layers, ys, strict=True)}
+        return self._waiting.pop(layer)[1].unflatten(0, x.shape[:-1])
+
+    def forget(self, *_: Any) -> None:
+        self._waiting.clear()
 
 
-def _mlp(usual: Callable[[Tensor], Tensor], mlp: nn.Module, down: FusedLora, is_gelu: bool, x: Tensor) -> Tensor:
-    return down.project(mlp.gate_proj(x), mlp.up_proj(x), is_gelu) if down.applies else usual(x)
+def _adapter(layer: nn.Module) -> Adapter | None:
+    if not isinstance(layer, LoraLayer) or layer.disable_adapters:
+        return None
+    if (name := next(iter(layer.active_adapters), None)) not in layer.lora_A:
+        return None
+    dropout = getattr(layer.lora_dropout[name], "p", 0.0) if layer.lora_dropout[name].training else 0.0
+    return Adapter(layer.lora_A[name].weight, layer.lora_B[name].weight, layer.scaling[name], dropout)
+
+
+def _mlp(usual: Callable[[Tensor], Tensor], gate_up: _Group, down: _Group, is_gelu: bool, x: Tensor) -> Tensor:
+    if not (gate_up.applies and down.applies):
+        return usual(x)
+    first, last, has_kernels = gate_up.projection(), down.projection(), Part.KERNELS in down.on
+    with torch.autocast(x.device.type, enabled=False):
+        y = _Mlp.apply(_rows(x, down.dtype), first, last, is_gelu, has_kernels, *first.weights, *last.weights)
+    return y.unflatten(0, x.shape[:-1])
+
+
+def _rows(x: Tensor, dtype: torch.dtype) -> Tensor:
+    return x.reshape(-1, x.shape[-1]).to(dtype).contiguous()
 
 
 class _Project(torch.autograd.Function):
     @staticmethod
+    def forward(ctx: Any, x: Tensor, projection: Projection, *_weights: Tensor) -> tuple[Tensor, ...]:
+        ys, kept = projection.forward(Operand([x]))
+        ctx.save_for_backward(x, *kept)
+        ctx.projection = projection
+        return tuple(ys)
+
+    @staticmethod
+    def backward(ctx: Any, *dys: Tensor) -> tuple[Tensor | None, ...]:
+        (x, *kept), dy = ctx.saved_tensors, Operand([dy.contiguous() for dy in dys])
+        dx, of_weights = ctx.projection.backward(dy, kept, needs_dx=ctx.needs_input_grad[0])
+        return dx, None, *of_weights(x)
+
+
+class _Mlp(torch.autograd.Function):
+    @staticmethod
     def forward(
-        ctx: Any,
-        x: Tensor,
-        up: Tensor | None,
-        a: Tensor | None,
-        b: Tensor | None,
-        layer: FusedLora,
-        scale: float,
-        dropout: float,
-        is_gelu: bool,
+        ctx: Any, x: Tensor, first: Projection, last: Projection, is_gelu: bool, has_kernels: bool, *_weights: Tensor
     ) -> Tensor:
-        inputs = x if up is None else _gated(x, up, is_gelu, layer.on)
-        y, narrow, kept = layer.frozen.forward(inputs), None, None
-        if a is not None and b is not None:
-            a, b = a.to(x.dtype), b.to(x.dtype)
-            if dropout:
-                inputs, kept = torch.native_dropout(inputs, dropout, True)
-            narrow = inputs @ a.T
-            y.addmm_(narrow, b.T, alpha=scale)
-        ctx.save_for_backward(x, up, a, b, narrow, kept)
-        ctx.settings = layer, scale, dropout, is_gelu
+        (gate, up), kept_by_first = first.forward(Operand([x]))
+        if has_kernels:
+            kernels().gate(gate, up, is_gelu, *(gated := last.empty_input(x)).pieces)
+        else:
+            gated = Operand([activate(gate, is_gelu).mul_(up)])
+        (y,), kept_by_last = last.forward(gated)
+        ctx.save_for_backward(x, gate, up, *kept_by_first, *kept_by_last)
+        ctx.settings = first, last, is_gelu, has_kernels, len(kept_by_first)
         return y
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-        (x, up, a, b, narrow, kept), (layer, scale, dropout, is_gelu) = ctx.saved_tensors, ctx.settings
-        dy, inputs = dy.contiguous(), x
-        dx = layer.frozen.backward(dy) if ctx.needs_input_grad[0] or up is not None else None
-        d_up = da = db = None
-        if a is not None:
-            d_narrow, db = (dy @ b).mul_(scale / (1 - dropout)), dy.T @ (narrow * scale)
-            if dx is not None:
-                dx = dx.addmm_(d_narrow, a) if kept is None else dx.addcmul_(d_narrow @ a, kept)
-        if up is not None:
-            inputs, dx, d_up = _gated_back(x, up, dx, is_gelu, layer.on)
-        if a is not None:
-            da = d_narrow.T @ (inputs if kept is None else inputs * kept)
-        return dx, d_up, da, db, None, None, None, None
+        (x, gate, up, *kept), (first, last, is_gelu, has_kernels, count) = ctx.saved_tensors, ctx.settings
+        gated, of_last = last.backward(Operand([dy.contiguous()]), kept[count:])  # as yet, it holds its gradient
+        if has_kernels:
+            kernels().gate(gate, up, is_gelu, gated, (d_both := first.empty_gradients(x)).pieces)
+        else:
+            d_both = Operand(_gate_back(gate, up, is_gelu, gated))
+        d_last = of_last(gated)
+        del gated  # before the largest weight is unpacked
+        dx, of_first = first.backward(d_both, kept[:count], needs_dx=ctx.needs_input_grad[0])
+        return dx, None, None, None, None, *of_first(x), *d_last
 
 
-def _gated(gate: Tensor, up: Tensor, is_gelu: bool, on: Parts) -> Tensor:
-    return kernels().gate(gate, up, is_gelu)[0] if Part.KERNELS in on else activate(gate, is_gelu).mul_(up)
-
-
-def _gated_back(gate: Tensor, up: Tensor, d_gated: Tensor, is_gelu: bool, on: Parts) -> tuple[Tensor, Tensor, Tensor]:
-    """The gated values again, and the gradients of the gate and of `up`. It overwrites `d_gated`."""
-    if Part.KERNELS in on:
-        gated, d_up = kernels().gate(gate, up, is_gelu, d_gated)
-        return gated, d_gated, d_up
+def _gate_back(gate: Tensor, up: Tensor, is_gelu: bool, d_gated: Tensor) -> tuple[Tensor, Tensor]:
+    """As the kernel does, it returns the gradients of `gate` and `up`, and leaves the gated values in `d_gated`."""
+    back = (
+        functools.partial(torch.ops.aten.gelu_backward, approximate="tanh") if is_gelu else torch.ops.aten.silu_backward
+    )
     active = activate(gate, is_gelu)
-    d_up, d_active = d_gated * active, d_gated.mul_(up)
-    if is_gelu:
-        return active.mul_(up), torch.ops.aten.gelu_backward(d_active, gate, approximate="tanh"), d_up
-    return active.mul_(up), torch.ops.aten.silu_backward(d_active, gate), d_up
+    d_up = d_gated * active
+    d_gate = back(d_gated.mul_(up), gate)
+    torch.mul(active, up, out=d_gated)
+    return d_gate, d_up

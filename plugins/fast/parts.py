@@ -2,7 +2,11 @@
 
 from __future__ import annotations
 
+import functools
+import importlib
+from collections.abc import Callable
 from enum import StrEnum
+from typing import Any
 
 
 class Part(StrEnum):
@@ -23,3 +27,15 @@ NEEDS = {Part.ATTENTION: Part.FLAT, Part.FLASH: Part.ATTENTION, Part.SHARED: Par
 
 class DoesNotApply(Exception):
     """Why a part cannot serve this run."""
+
+
+def wrap_forward(module: Any, function: Callable[..., Any], *settings: Any) -> None:
+    """From now on the module calls `function(usual, *settings, *inputs)`, where `usual` is what it called before."""
+    name = "_old_forward" if hasattr(module, "_old_forward") else "forward"  # a split model first moves the inputs
+    setattr(module, name, functools.partial(function, getattr(module, name), *settings))
+
+
+@functools.cache
+def kernels() -> Any:
+    """Imported late, since Triton may be absent."""
+    return importlib.import_module("plugins.fast.kernels")

@@ -6,12 +6,11 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from transformers.modeling_layers import GradientCheckpointingLayer
 
 from plugins.fast.attention import check_flash, take_over_attention
 from plugins.fast.check import SelfCheck
 from plugins.fast.checkpointing import Checkpointing
-from plugins.fast.flat import FlatPasses, backbone_of, causal_model
+from plugins.fast.flat import FlatPasses, backbone_of, causal_model, decoder_layers
 from plugins.fast.fused import fuse_elementwise
 from plugins.fast.lora import fuse_lora
 from plugins.fast.parts import NEEDS, DoesNotApply, Part, Parts
@@ -95,8 +94,7 @@ class FastPath:
 
     def _fit_into_memory(self) -> None:
         trainer, backbone = self._trainer, backbone_of(self._trainer.model)
-        layers = [layer for layer in backbone.get_decoder().modules() if isinstance(layer, GradientCheckpointingLayer)]
-        if not layers:  # they cannot be chosen one by one
+        if not (layers := decoder_layers(trainer.model)):  # they cannot be chosen one by one
             if backbone.supports_gradient_checkpointing:
                 trainer.model.activation_checkpointing_enable()
             return

@@ -1,8 +1,9 @@
-"""Tells what a model's norms, rotary embedding and MLPs compute by trying them, so no list of families is kept."""
+"""Tells what a model's layers, norms, rotary embedding and MLPs compute by trying them, so no list of families is kept."""
 
 from __future__ import annotations
 
 import copy
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -43,6 +44,24 @@ def rotates_halves(apply_rotary: Callable[..., Any]) -> bool:
     computed = _tried(lambda: torch.stack(apply_rotary(x, 2 * x, cos, sin)))
     rotated = x * cos + torch.cat([-x[..., 4:], x[..., :4]], -1) * sin
     return _same(computed, torch.stack([rotated, 2 * rotated]))
+
+
+def is_pre_norm_layer(module: nn.Module) -> bool:
+    """Whether it is `x += attention(norm(x), **its_other_arguments); x += mlp(norm(x))`."""
+    if set(module._modules) != {"input_layernorm", "self_attn", "post_attention_layernorm", "mlp"}:
+        return False
+    parameters = list(inspect.signature(type(module).forward).parameters.values())[2:]
+    named = {one.name: object() for one in parameters if one.kind != one.VAR_KEYWORD} | {"another": object()}
+
+    def attention(hidden_states: Tensor, **passed_on: Any) -> tuple[Tensor, None] | None:
+        return (hidden_states.sin(), None) if passed_on == named else None
+
+    stand_in, x = copy.copy(module), _values(1, 4, 16)
+    stand_in._modules = dict(
+        input_layernorm=torch.neg, self_attn=attention, post_attention_layernorm=torch.cos, mlp=torch.exp
+    )
+    middle = x + (-x).sin()
+    return _same(_tried(lambda: type(module).forward(stand_in, x, **named)), middle + middle.cos().exp())
 
 
 def _values(*shape: int) -> Tensor:

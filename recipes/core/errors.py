@@ -77,6 +77,13 @@ def first_line(error: BaseException) -> str:
     return next((line.strip() for line in str(error).splitlines() if line.strip()), type(error).__name__)
 
 
+def is_lack_of_memory(error: BaseException) -> bool:
+    """Only torch's own CUDA allocator has a class for it."""
+    words = ("out of memory", "ALLOC_FAILED", "can't allocate memory")
+    is_said = isinstance(error, RuntimeError) and any(word in str(error) for word in words)
+    return is_said or type(error).__name__ == "OutOfMemoryError"
+
+
 def missing_path(key: str, path: str) -> str:
     """The message for a path that does not exist, with the closest name in its folder."""
     parent, name = Path(path).parent, Path(path).name

@@ -19,6 +19,7 @@ from recipes.core.errors import UserError
 from recipes.core.ranks.watchdog import pulse
 from recipes.core.run import PassLimit, Run
 from recipes.core.steps.order import StepOrder
+from recipes.core.steps.transfer import to_device
 from recipes.training.guard import Guard
 from recipes.training.logits import RowMetric, all_predictions, rows_with_logits, scored
 from recipes.training.rehearsal import rehearse
@@ -136,6 +137,11 @@ class StepTrainer(SavingTrainer):
             self._tr_loss.zero_()  # the trainer subtracts it from itself, which leaves a NaN in it for good
             logs.update(self._tallies["train"].settle(), num_tokens=self.throughput.total_tokens)
         super().log(logs, start_time)
+
+    def _prepare_input(self, data: Any) -> Any:
+        if isinstance(data, torch.Tensor) and not data.is_floating_point():  # which DeepSpeed has the trainer cast
+            return to_device(data, self.args.device)
+        return super()._prepare_input(data)
 
     def _get_grad_norm(self, model: torch.nn.Module, grad_norm: Any = None) -> Any:
         grad_norm = super()._get_grad_norm(model, grad_norm=grad_norm)
