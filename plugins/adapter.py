@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from typing import TYPE_CHECKING, Any
@@ -15,6 +16,7 @@ from recipes.core.run import Run
 
 if TYPE_CHECKING:
     from torch import Tensor, nn
+    from transformers import Trainer
 
 
 class AdapterPlugin(Plugin):
@@ -39,7 +41,8 @@ class AdapterPlugin(Plugin):
         if run.model.adapter:
             earlier = adapter_config(run.model.adapter)
             earlier.lora_dropout = adapter.dropout
-            return PeftModel.from_pretrained(model, str(run.model.adapter), config=earlier, is_trainable=True)
+            folder = str(run.model.adapter)
+            return PeftModel.from_pretrained(model, folder, config=earlier, is_trainable=True, torch_device="cpu")
 
         for key in ("target_modules", "modules_to_save"):
             _check_modules(model, key, getattr(adapter, key, None))
@@ -55,6 +58,11 @@ class AdapterPlugin(Plugin):
             )
             with nullcontext() if adapter.reads_base_weights else _unrounded_start():
                 return get_peft_model(model, lora, revision=run.model.revision)
+
+    def attach(self, trainer: Trainer, run: Run) -> None:
+        if run.config.adapter.enabled:
+            # Unless told otherwise, PEFT reads a file onto GPU 0 in every rank. The trainer loads checkpoints this way.
+            trainer.model.load_adapter = functools.partial(trainer.model.load_adapter, torch_device="cpu")
 
 
 def _added_tokens(model: nn.Module, run: Run) -> dict[str, Any]:

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from plugins.layers import repeated_layers
 from plugins.precision import compute_dtype
+from recipes.core.errors import RunError
 from recipes.core.plugin import Plugin
 from recipes.core.run import Run
 
@@ -32,6 +33,8 @@ class FsdpPlugin(Plugin):
         from torch.distributed.device_mesh import init_device_mesh
         from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, fully_shard
 
+        from plugins.fsdp_lockstep import FsdpLockstep
+
         model, device, dtype = trainer.model, trainer.args.device, compute_dtype(run)
         options = {"mesh": init_device_mesh(device.type, (trainer.args.world_size,)), "reshard_after_forward": True}
         if run.plan.offload:
@@ -41,12 +44,15 @@ class FsdpPlugin(Plugin):
 
         vars(model).pop("hf_device_map", None)
         stored = model.get_input_embeddings().weight.dtype
-        for module in [*repeated_layers(model).values(), model]:
+        modules, digests = [*repeated_layers(model).values(), model], {}
+        for module in modules:
             _bring_to_device(module, device, stored, dtype)
+            digests[module] = _packed_digests(module)
             fully_shard(module, **options)
+        _check_packed_weights(digests)
         # This adds autocast, and keeps the trainer from wrapping the model in DDP.
         trainer.accelerator.prepare_model(model, device_placement=False, evaluation_mode=True)
-        trainer.shards = FsdpShards()
+        trainer.shards, trainer.lockstep = FsdpShards(), FsdpLockstep(modules)
 
 
 class FsdpShards:
@@ -76,3 +82,27 @@ def _bring_to_device(module: nn.Module, device: Any, stored: Any, dtype: Any) ->
     for owner in module.modules():
         for name, buffer in owner.named_buffers(recurse=False):
             setattr(owner, name, buffer.to(device))
+
+
+def _packed_digests(module: nn.Module) -> dict[str, int]:
+    """A checksum of each 4-bit weight that is not sharded just now."""
+    import torch
+    from torch.distributed.tensor import DTensor
+
+    layers = ((name, layer) for name, layer in module.named_modules() if hasattr(layer, "quant_state"))
+    whole = ((name, layer.weight.data) for name, layer in layers if not isinstance(layer.weight, DTensor))
+    return {name: weight.view(torch.int32).sum(dtype=torch.int64).item() for name, weight in whole}
+
+
+def _check_packed_weights(digests: dict[nn.Module, dict[str, int]]) -> None:
+    """They travel as floats, and nothing else would notice if one arrived changed."""
+    for module, before in digests.items():
+        if before:
+            module.unshard()
+            after = _packed_digests(module)
+            module.reshard()
+            if changed := [name for name in before if after[name] != before[name]]:
+                raise RunError(
+                    f"parallel=fsdp changed the bytes of the 4-bit weight {changed[0]} as it gathered them, so the "
+                    "model would be wrong. Use parallel=ddp or quantization=none, and please report this."
+                )

@@ -37,10 +37,14 @@ class PrecisionPlugin(Plugin):
         return model
 
     def attach(self, trainer: Trainer, run: Run) -> None:
+        import torch
         from accelerate.utils import AutocastKwargs
 
         # Its cache would keep a 16-bit copy of every trained weight, also of the layers that are to be recomputed.
         trainer.accelerator.autocast_handler = AutocastKwargs(cache_enabled=False)
+        if run.plan.precision.value == "fp16" and run.plan.placement.kind == "cpu" and not run.plan.uses_deepspeed:
+            # torch has autocast and a loss scaler for the CPU, but accelerate would train in plain fp16 there.
+            trainer.accelerator.native_amp, trainer.accelerator.scaler = True, torch.amp.GradScaler("cpu")
 
 
 def compute_dtype(run: Run) -> torch.dtype:

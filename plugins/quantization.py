@@ -38,12 +38,18 @@ class QuantizationPlugin(Plugin):
 
 def _quantize_on_first_move(model: nn.Module, run: Run) -> None:
     """Swap in the 4-bit layers that `from_pretrained` would, but leave their weights in the mapped files for now."""
+    import torch
     from bitsandbytes.nn import Linear4bit, Params4bit
     from transformers.pytorch_utils import Conv1D
 
     dtype = compute_dtype(run)
-    # FSDP shards only floating-point tensors, so the packed bits are stored as such.
-    nf4 = {"quant_type": "nf4", "quant_storage": dtype, "compress_statistics": run.config.quantization.double_quant}
+    # FSDP shards only floating-point tensors, so the packed bits are stored as such. Some then spell a NaN, which
+    # CUDA's `_foreach_copy_` rewrites if it is of 16 bits, since it copies those through fp32.
+    nf4 = {
+        "quant_type": "nf4",
+        "quant_storage": torch.float32,
+        "compress_statistics": run.config.quantization.double_quant,
+    }
     for name, layer in quantizable_layers(model):
         weight = layer.weight.data.T if isinstance(layer, Conv1D) else layer.weight.data
         packed = Linear4bit(weight.shape[1], weight.shape[0], False, dtype, device="meta", **nf4)

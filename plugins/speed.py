@@ -43,16 +43,30 @@ class SpeedPlugin(Plugin):
         if trainer.args.pad_to_multiple_of is None:
             # cuDNN's attention plans anew for every length that it meets, which is why TRL rounds lengths up.
             torch.backends.cuda.enable_cudnn_sdp(False)
-        if parts := self._parts(run):
-            trainer.fast_path = path = FastPath(trainer, run, parts)
+        parts = self._parts(run)
+        unwanted = {part: reason for part, reason in _unwanted(run).items() if part not in parts}
+        trainer.fast_path = path = FastPath(trainer, run, parts, unwanted)
+        if parts:
             trainer.when_ready.append(lambda: path.start(chooses_checkpoints=_chooses_checkpoints(run)))
 
     def _parts(self, run: Run) -> list[Part]:
         if run.config.speed == "off":  # packed rows are flat already, and must still be checked for leaks
             return [Part.FLAT] if "seq_lengths" in run.data.train.column_names else []
-        has_gpu = run.plan.placement.kind == "cuda"
-        wanted = {Part.FLASH: has_gpu, Part.KERNELS: has_gpu, Part.LORA: run.config.adapter.enabled}
-        return [part for part in Part if (wanted | {Part.FP8: run.plan.precision.value == "fp8"}).get(part, True)]
+        return [part for part in Part if part not in _unwanted(run)]
+
+
+def _unwanted(run: Run) -> dict[Part, str]:
+    """The parts that the run's settings or devices leave out, which is no news to the user."""
+    if run.config.speed == "off":
+        return dict.fromkeys(Part, "speed=off")
+    reasons = (
+        {} if run.plan.placement.kind == "cuda" else dict.fromkeys((Part.FLASH, Part.KERNELS), "it needs a CUDA GPU")
+    )
+    if not run.config.adapter.enabled:
+        reasons[Part.LORA] = "the run has no adapter"
+    if run.plan.precision.value != "fp8":
+        reasons[Part.FP8] = "it needs precision=fp8"
+    return reasons
 
 
 def _chooses_checkpoints(run: Run) -> bool:

@@ -25,7 +25,7 @@ class SelfCheck:
         # Outliers in int8, and experts that share a matmul, let rows touch each other's last digits in any case.
         is_rough = run.plan.quantization.value == "int8" or run.model.has_router
         dtype = torch.bfloat16 if is_rough else compute_dtype(run)
-        self._rounding = 0.0 if dtype == torch.float32 else torch.finfo(dtype).eps
+        self._rounding = 0.0 if dtype == torch.float32 else torch.finfo(dtype).eps / 2
         self._plain: dict[float, Readings] = {}  # by the size of the nudge
 
     def turn_on(self, wanted: Sequence[Part]) -> dict[Part, str]:

@@ -1,7 +1,7 @@
 """Hooks that make a batch flat on its way into the model, and give the results the batch's shape on their way out.
 
-TRL's collators and losses see only the batches that they know. Its fused head gets only the states that predict a token.
-All that decides the layout is read on the host, so nothing here waits for a GPU.
+TRL's collators and losses see only the batches that they know. Its fused head gets only the states that predict a
+token. All that decides the layout is read on the host, so nothing here waits for a GPU.
 """
 
 from __future__ import annotations

@@ -114,8 +114,8 @@ class Frozen:
         return Part.KERNELS in self._on and state is not None and self.inputs % state.blocksize == 0
 
     def _split(self, y: Tensor) -> Sequence[Tensor]:
-        """Not as views, which autograd would forbid a model to change in place."""
-        return y.unsafe_split_with_sizes(self.widths, 1)
+        """Detached, since autograd forbids a model to change a function's views in place."""
+        return [piece.detach() for piece in y.split(self.widths, 1)]
 
     def _bias(self) -> Tensor | None:
         biases = [layer.bias for layer in self._layers]

@@ -70,18 +70,23 @@ def _norm_back(
     tl.store(dx + at, gradient, inside)
 
 
-@triton.jit
-def _rotate(x, cos, sin, y, pitch, heads, half, BACK: tl.constexpr, HEADS: tl.constexpr, HALF: tl.constexpr):
-    token, head, column = tl.program_id(0).to(tl.int64), tl.arange(0, HEADS), tl.arange(0, HALF)
-    angle, has_angle = token * 2 * half + column[None, :], (column < half)[None, :]
-    at, inside = head[:, None] * 2 * half + column[None, :], (head < heads)[:, None] & has_angle
-    cos_first = tl.load(cos + angle, has_angle).to(tl.float32)
-    cos_second = tl.load(cos + angle + half, has_angle).to(tl.float32)
-    sin_first = tl.load(sin + angle, has_angle).to(tl.float32)
-    sin_second = tl.load(sin + angle + half, has_angle).to(tl.float32)
+@triton.jit(do_not_specialize=["rows"])
+def _rotate(x, cos, sin, y, pitch, heads, rows, half, BACK: tl.constexpr, ROWS: tl.constexpr, HALF: tl.constexpr):
+    """A row is one head of one token."""
+    row, column, inside = _tile(rows, half, ROWS, HALF)
+    token, head = row // heads, row % heads
+    angle = token * 2 * half + column
+    cos_first, cos_second = (
+        tl.load(cos + angle, inside).to(tl.float32),
+        tl.load(cos + angle + half, inside).to(tl.float32),
+    )
+    sin_first, sin_second = (
+        tl.load(sin + angle, inside).to(tl.float32),
+        tl.load(sin + angle + half, inside).to(tl.float32),
+    )
     if BACK:
         sin_first, sin_second = -sin_second, -sin_first
-    source, target = x + token * pitch + at, y + token * heads * 2 * half + at
+    source, target = x + token * pitch + head * 2 * half + column, y + row * 2 * half + column
     first, second = tl.load(source, inside).to(tl.float32), tl.load(source + half, inside).to(tl.float32)
     tl.store(target, first * cos_first - second * sin_first, inside)
     tl.store(target + half, second * cos_second + first * sin_second, inside)
@@ -196,14 +201,30 @@ def rotate(x: Tensor, cos: Tensor, sin: Tensor, *, back: bool) -> Tensor:
     y, (*_, heads, size) = x.new_empty(x.shape), x.shape
     x = x.reshape(-1, heads * size)
     x = x if x.stride(1) == 1 else x.contiguous()
-    blocks = triton.next_power_of_2(heads), triton.next_power_of_2(size // 2)
-    _launch(_rotate, (len(x),), x, cos, sin, y, x.stride(0), heads, size // 2, back, *blocks)
+    rows, half = len(x) * heads, triton.next_power_of_2(size // 2)
+    tile = max(1, _BLOCK // 2 // half), half
+    _launch(
+        _rotate,
+        (triton.cdiv(rows, tile[0]),),
+        x,
+        cos,
+        sin,
+        y,
+        x.stride(0),
+        heads,
+        rows,
+        size // 2,
+        back,
+        *tile,
+        num_warps=8,
+    )
     return y
 
 
 def gate(x: Tensor, up: Tensor, is_gelu: bool, gated: Tensor, gradients: Sequence[Tensor] | None = None) -> None:
     """Fills `gated`. Backward, that holds its own gradient at first, from which those of `x` and `up` are filled in."""
-    tile = _BLOCK // _GATE_COLUMNS, _GATE_COLUMNS
+    columns = min(_GATE_COLUMNS, triton.next_power_of_2(x.shape[1]))
+    tile = _BLOCK // columns, columns
     pitches = x.stride(0), gated.stride(0), gradients[0].stride(0) if gradients else 0
     outputs = gated, *(gradients or (None, None))
     _launch(_gate, _grid(x, *tile), x, up, *outputs, *pitches, *x.shape, is_gelu, *tile, num_warps=8)

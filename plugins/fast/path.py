@@ -18,14 +18,14 @@ from plugins.fast.room import keep_freed_memory, room_for_activations
 from plugins.precision import compute_dtype
 from recipes.core.commands.terminal import say
 from recipes.core.errors import RunError, UserError
-from recipes.core.run import Run
+from recipes.core.run import FastPathReport, Run
 
 _SMALL_PASS = 2048  # the most that is worth joining under one mask, which grows with its square
 
 
 class FastPath:
-    def __init__(self, trainer: Any, run: Run, wanted: list[Part]) -> None:
-        self._trainer, self._run = trainer, run
+    def __init__(self, trainer: Any, run: Run, wanted: list[Part], unwanted: dict[Part, str]) -> None:
+        self._trainer, self._run, self._unwanted = trainer, run, unwanted
         self._config = causal_model(trainer.model).config.get_text_config()
         self.on: Parts = set()
         self.off: dict[Part, str] = {}
@@ -51,6 +51,7 @@ class FastPath:
             )
         if run.config.speed == "off":
             self.on.clear()
+            self.off = dict.fromkeys(self._placed, "speed=off")
             return
         self._shape_passes()
         if run.plan.placement.kind == "cpu":
@@ -62,6 +63,11 @@ class FastPath:
         for part, reason in self.off.items():
             if NEEDS.get(part) not in self.off:
                 say(f"  without {part}: {reason}. The result is the same.", "dim")
+
+    def report(self) -> FastPathReport:
+        reasons = self._unwanted | self.off
+        on, off = (part for part in Part if part in self.on), (part for part in Part if part in reasons)
+        return {"on": [part.value for part in on], "off": {part.value: reasons[part] for part in off}}
 
     def _put_in_place(self, part: Part) -> None:
         trainer, run, model = self._trainer, self._run, self._trainer.model

@@ -1,4 +1,4 @@
-"""Tells what a model's layers, norms, rotary embedding and MLPs compute by trying them, so no list of families is kept."""
+"""Tells what layers, norms, rotary embeddings and MLPs compute by trying them, so no list of families is kept."""
 
 from __future__ import annotations
 
@@ -57,9 +57,8 @@ def is_pre_norm_layer(module: nn.Module) -> bool:
         return (hidden_states.sin(), None) if passed_on == named else None
 
     stand_in, x = copy.copy(module), _values(1, 4, 16)
-    stand_in._modules = dict(
-        input_layernorm=torch.neg, self_attn=attention, post_attention_layernorm=torch.cos, mlp=torch.exp
-    )
+    norms = {"input_layernorm": torch.neg, "post_attention_layernorm": torch.cos}
+    stand_in._modules = norms | {"self_attn": attention, "mlp": torch.exp}
     middle = x + (-x).sin()
     return _same(_tried(lambda: type(module).forward(stand_in, x, **named)), middle + middle.cos().exp())
 

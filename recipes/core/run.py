@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Generic, Literal, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, Literal, Protocol, TypedDict, TypeVar
 
 from recipes.core.config import Config, Layout, Precision, Quantization
 from recipes.core.plugin import Plugin
@@ -198,6 +198,17 @@ class RankReport:
     memory_gib: dict[str, dict[str, float]]  # for each of its devices, at each stage
 
 
+class FastPathReport(TypedDict):
+    on: list[str]
+    off: dict[str, str]  # each other part, and why
+
+
+class FastPathInUse(Protocol):
+    """What the speed plugin sets `trainer.fast_path` to."""
+
+    def report(self) -> FastPathReport: ...
+
+
 @dataclass(frozen=True)
 class Outcome:
     """What training gave. A run that stopped early has only its steps."""
@@ -207,4 +218,5 @@ class Outcome:
     eval_before: Scores | None = None
     eval_after: Scores | None = None
     tokens_per_second: float | None = None
+    fast_path: FastPathReport | None = None
     ranks: tuple[RankReport, ...] = ()

@@ -8,12 +8,13 @@ import runpy
 import subprocess
 import sys
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import pynvml
 
 from recipes.core.composing.library_fields import package_folder
+from recipes.core.cpu import Cpu, this_cpu
 
 
 @dataclass(frozen=True)
@@ -38,9 +39,14 @@ class Machine:
     why_no_gpu: str = "no NVIDIA GPU was found"
     driver: str = ""
     newest_cuda: int | None = None  # the major version that the driver can run
+    cpu: Cpu = field(default_factory=Cpu)
 
 
 def inspect_machine() -> Machine:
+    return replace(_inspect_gpus(), cpu=this_cpu())
+
+
+def _inspect_gpus() -> Machine:
     if sys.platform == "darwin":
         return Machine(has_apple_gpu=platform.machine() == "arm64" and os.environ.get("CUDA_VISIBLE_DEVICES") != "")
     try:

@@ -17,6 +17,10 @@ _ADA = (8, 9)
 # Larger passes are hardly faster. `fitting` makes them smaller where memory is short.
 _TOKENS_PER_PASS = {"cpu": 512, "mps": 1024, "cuda": 8192}
 _ROWS_PER_PLAIN_PASS = 8  # as in TRL
+_WHY_FP32 = {
+    False: "16 bits are slow without a CUDA GPU",
+    True: "the default on a CPU; this one has native bf16, so precision=bf16 is faster",
+}
 
 
 def make_plan(config: Config, machine: Machine, launcher: Launcher | None = None) -> Plan:
@@ -52,10 +56,12 @@ def _precision(config: Config, machine: Machine, placement: Placement, launcher:
     asked = _asked_precision(config, launcher)
     if asked is None:
         if placement.kind != "cuda":
-            return Choice("fp32", "16 bits are slow without a CUDA GPU")
+            return Choice("fp32", _WHY_FP32[placement.kind == "cpu" and machine.cpu.has_bf16])
         return Choice("fp16", f"{old[0]} has no bf16") if old else Choice("bf16", "the GPU has it")
     if asked.value == "bf16" and old:
         raise UserError(f"precision=bf16 needs an Ampere GPU or newer, and {old[0]} is older. Use precision=fp16.")
+    if asked.value in ("fp16", "fp8") and placement.kind == "cpu" and config.force:
+        return Choice(asked.value, "emulated: it rounds as a GPU does, and is no faster than fp32")
     if asked.value == "fp8" and min((gpu.capability for gpu in gpus), default=()) < _ADA:
         raise UserError("precision=fp8 needs an Ada or Hopper GPU or newer, such as an L4 or H100. Use precision=auto.")
     if asked.value == "fp16" and placement.kind == "cpu":

@@ -46,6 +46,11 @@ class Rank(Stored):
     memory_gib: dict[str, dict[str, float]] = {}
 
 
+class FastPath(Stored):
+    on: list[str]
+    off: dict[str, str]
+
+
 class Results(Stored):
     """summary.json"""
 
@@ -56,6 +61,7 @@ class Results(Stored):
     eval_after: dict[str, float | None] | None = None
     tokens_per_second: float | None = None
     predicted_peak_memory_gib: float | None = None
+    fast_path: FastPath | None = None
     ranks: list[Rank] = []
     data: Counts | None = None
 

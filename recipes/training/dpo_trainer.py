@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import json
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -18,6 +20,8 @@ from recipes.core.folders.durable import write_whole
 from recipes.core.folders.folder import CHECKPOINTS
 from recipes.core.ranks.group import from_all_ranks
 from recipes.core.run import Run
+from recipes.core.steps.transfer import to_device
+from recipes.training.reference import ReferenceSwitch
 from recipes.training.step_trainer import StepTrainer
 from recipes.training.steps import Pass, Step
 
@@ -39,6 +43,7 @@ class StepDPOTrainer(StepTrainer, DPOTrainer):
     def __init__(self, run: Run, model: torch.nn.Module, **arguments: Any) -> None:
         self._pairs_numbered = 0
         self._reference_logprobs: dict[int, tuple[float, float]] = {}
+        self._unshared: dict[int, tuple[float, float]] = {}  # which other ranks do not have yet
         super().__init__(run, model, **arguments)
         self._scores_as_it_goes = (
             run.config.speed == "auto" and run.config.adapter.enabled and not self.args.precompute_ref_log_probs
@@ -51,29 +56,26 @@ class StepDPOTrainer(StepTrainer, DPOTrainer):
             self.data_collator: Any = _KeepingNumbers(self.data_collator)
 
     def training_step(self, model: torch.nn.Module, inputs: Step, num_items_in_batch: None = None) -> torch.Tensor:
-        self._score_new_pairs(inputs)
-        return super().training_step(model, inputs)
+        loss = super().training_step(model, inputs)
+        self._share_new_scores()
+        return loss
 
     def prediction_step(self, model: torch.nn.Module, inputs: Step, *_: Any, **__: Any) -> tuple[None, None, None]:
-        self._score_new_pairs(inputs)
-        return super().prediction_step(model, inputs)
+        nothing = super().prediction_step(model, inputs)
+        self._share_new_scores()
+        return nothing
 
     def try_pass(self, batch: dict[str, Any]) -> None:
         if batch.pop(_PAIR, None):  # they have no scores yet, and with made-up ones some losses overflow
-            reference, self.ref_model = self.ref_model, self.model
-            try:
+            with self._as_own_reference():
                 scores = self.compute_ref_log_probs(self.model, self._prepare_inputs(batch))
-            finally:
-                self.ref_model = reference
             batch["ref_chosen_logps"], batch["ref_rejected_logps"] = scores
         super().try_pass(batch)
 
     def compute_loss(self, model: torch.nn.Module, inputs: dict[str, Any], **options: Any) -> torch.Tensor:
         if _PAIR in inputs:
-            scores = torch.tensor(
-                [self._reference_logprobs[pair] for pair in inputs.pop(_PAIR)], device=self.args.device
-            )
-            inputs["ref_chosen_logps"], inputs["ref_rejected_logps"] = scores.unbind(1)
+            scores = torch.tensor([self._reference_logprobs[pair] for pair in inputs.pop(_PAIR)])
+            inputs["ref_chosen_logps"], inputs["ref_rejected_logps"] = to_device(scores, self.args.device).unbind(1)
         return super().compute_loss(model, inputs, **options)
 
     def _prepare_dataset(self, dataset: Dataset, *_: Any) -> Dataset:
@@ -100,13 +102,23 @@ class StepDPOTrainer(StepTrainer, DPOTrainer):
         if self.args.precompute_ref_log_probs:
             self._score_reference()
 
-    def _score_new_pairs(self, step: Step) -> None:
+    def _prepare_passes(self, passes: list[Pass]) -> None:
         if not self._scores_as_it_goes:
             return
-        new = [one for one in step["passes"] if one.rows and not self._reference_logprobs.keys() >= {*one.batch[_PAIR]}]
-        if new:
-            self.model.eval()
-        self._share_scores(self._score(new))
+        if new := [one for one in passes if not self._reference_logprobs.keys() >= {*one.batch[_PAIR]}]:
+            with self._reference_switch.turned():
+                scores = self._score(new)
+            self._reference_logprobs |= scores
+            self._unshared |= {pair: scores[pair] for one in new if one.rows for pair in one.batch[_PAIR]}
+
+    @functools.cached_property
+    def _reference_switch(self) -> ReferenceSwitch:
+        return ReferenceSwitch(self.model)
+
+    def _share_new_scores(self) -> None:
+        if self._scores_as_it_goes:
+            self._share_scores(self._unshared)
+            self._unshared = {}
 
     def _share_scores(self, mine: dict[int, tuple[float, float]]) -> None:
         for scores in from_all_ranks(mine):
@@ -124,25 +136,36 @@ class StepDPOTrainer(StepTrainer, DPOTrainer):
         if self.state.global_step > 0:
             raise RunError(f"{file} is missing, so the run cannot continue. Add fresh=true to start anew.")
         self.model.eval()
-        self.ref_model = self.model  # or TRL would turn the adapter off, although it may be an earlier run's
         steps = self.args.max_steps if self.args.max_steps > 0 else None  # a short run does not meet every pair
         held_out = () if self.eval_dataset is None else self.get_eval_dataloader()
         every_step = itertools.chain(itertools.islice(self.get_train_dataloader(), steps), held_out)
-        self._share_scores(self._score(one for step in every_step for one in step["passes"]))
-        self.ref_model = None
+        mine: dict[int, tuple[float, float]] = {}
+        for passes in (step["passes"] for step in every_step):
+            scores = self._score(passes)
+            mine |= {pair: scores[pair] for one in passes if one.rows for pair in one.batch[_PAIR]}
+        self._share_scores(mine)
         if self.args.should_save:
             file.parent.mkdir(exist_ok=True)
             write_whole(file, json.dumps(list(self._reference_logprobs.items())))
 
-    def _score(self, passes: Iterable[Pass]) -> dict[int, tuple[float, float]]:
-        scores: dict[int, tuple[float, float]] = {}
-        for one in passes:
-            batch = self._prepare_inputs({name: value for name, value in one.batch.items() if name != _PAIR})
-            chosen, rejected = self.compute_ref_log_probs(self.model, batch)
-            if one.rows:
-                sides = zip(chosen.tolist(), rejected.tolist(), strict=True)
-                scores |= dict(zip(one.batch[_PAIR], sides, strict=True))
-        return scores
+    def _score(self, passes: list[Pass]) -> dict[int, tuple[float, float]]:
+        """By the model as it is now. The scores are read from the device once, after the last pass."""
+        scores, passes = [], sorted(passes, key=lambda one: bool(one.rows))  # a real pass's score replaces a filler's
+        with self._as_own_reference():
+            for one in passes:
+                batch = self._prepare_inputs({name: value for name, value in one.batch.items() if name != _PAIR})
+                scores.append(torch.stack(self.compute_ref_log_probs(self.model, batch), 1))
+        pairs = (pair for one in passes for pair in one.batch[_PAIR])
+        return dict(zip(pairs, map(tuple, torch.cat(scores).tolist()), strict=True))
+
+    @contextmanager
+    def _as_own_reference(self) -> Iterator[None]:
+        """Or TRL would turn the adapter off, although it may be an earlier run's."""
+        reference, self.ref_model = self.ref_model, self.model
+        try:
+            yield
+        finally:
+            self.ref_model = reference
 
 
 @dataclass(frozen=True)

@@ -19,9 +19,9 @@ from recipes.core.run import Outcome, Run, Scores
 from recipes.training.checkpoints import last_checkpoint
 from recipes.training.memory import MemoryTable, note_stage, rank_report
 from recipes.training.metrics import LogLastStep, MetricsFile
+from recipes.training.out_of_memory import explaining_lack_of_memory
 from recipes.training.pacing import Pacing
 from recipes.training.progress import ProgressBar
-from recipes.training.rehearsal import explaining_lack_of_memory
 
 _SCORES = {"eval_loss": "loss", "eval_rewards/accuracies": "reward_accuracy", "eval_rewards/margins": "reward_margin"}
 _SCORES |= {"eval_mean_token_accuracy": "token_accuracy"}
@@ -71,6 +71,7 @@ def fit(run: Run) -> Outcome:
         eval_before=_scores(history, 0),
         eval_after=_scores(history, steps),
         tokens_per_second=trainer.throughput.tokens_per_second,
+        fast_path=trainer.fast_path.report() if trainer.fast_path else {"on": [], "off": {}},
         ranks=tuple(from_all_ranks(rank_report(trainer))),
     )
 

@@ -23,8 +23,14 @@ class Guard:
     def __init__(self, run: Run) -> None:
         self._run = run
         self.bad_steps = 0  # since the last good one
+        self._bad_losses = 0  # in a row
         self._last_trouble = ""
         self._passes: Sequence[tuple[list[int], torch.Tensor]] = ()
+
+    @property
+    def doubts_weights(self) -> bool:
+        """In fp16 an overflow is routine, and the loss scaler skips its step. Losses that stay infinite are not."""
+        return self._bad_losses > 1 if self._run.plan.precision.value == "fp16" else self.bad_steps > 0
 
     def note(self, passes: Sequence[tuple[list[int], torch.Tensor]]) -> None:
         """The positions of each pass's rows in the step, and its loss."""
@@ -33,9 +39,13 @@ class Guard:
     def check(self, model: torch.nn.Module, step: int, grad_norm: Any) -> None:
         """Just before the optimizer's step, on every rank. Steps count from 1."""
         norm = None if grad_norm is None else float(grad_norm.item() if torch.is_tensor(grad_norm) else grad_norm)
-        mine = [position for rows, loss in self._passes if not loss.isfinite() for position in rows]
+        are_finite = torch.stack([loss for _, loss in self._passes]).isfinite().tolist()
+        mine = [
+            row for (rows, _), is_finite in zip(self._passes, are_finite, strict=True) if not is_finite for row in rows
+        ]
         ranks = from_all_ranks((mine, norm is None or math.isfinite(norm)))
         culprits = sorted(position for rows, _ in ranks for position in rows)
+        self._bad_losses = self._bad_losses + 1 if culprits else 0
         if not culprits and all(is_finite for _, is_finite in ranks):
             if step == 1 and norm == 0:
                 raise UserError(

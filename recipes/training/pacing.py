@@ -40,7 +40,7 @@ class Pacing(TrainerCallback, ExitStack):
         is_late = self._run.config.checkpoint_minutes > 0 and time.monotonic() - self._saved_at > interval
         votes = from_all_ranks((self._request.is_made, is_late and args.save_strategy != "no"))
         self._is_stopping, self._is_due = any(stops for stops, _ in votes), any(map(any, votes))
-        if self._trainer.guard.bad_steps:  # the weights may be past saving, and must not displace good ones
+        if self._trainer.guard.doubts_weights:  # the weights may be past saving, and must not displace good ones
             control.should_save = control.should_evaluate = self._is_due = False
             self._stop_if_asked()
         if self._is_stopping:
@@ -50,7 +50,7 @@ class Pacing(TrainerCallback, ExitStack):
             self._save_if_due(state, control)
 
     def on_epoch_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        if self._trainer.guard.bad_steps:
+        if self._trainer.guard.doubts_weights:
             control.should_save = control.should_evaluate = False
         self._save_if_due(state, control)
 

@@ -15,7 +15,7 @@ from recipes.core.folders.durable import PARTIAL
 from recipes.core.models.hub import cache_only
 from recipes.core.ranks.group import from_all_ranks
 from recipes.core.run import Run
-from recipes.core.steps.shards import Shards
+from recipes.core.steps.shards import Lockstep, Shards
 from recipes.training import sharded
 from recipes.training.checkpoints import checkpoint_at, damage_of, remove_old, seal
 
@@ -27,8 +27,13 @@ class SavingTrainer(Trainer):
 
     _run: Run
     shards: Shards | None = None
+    lockstep: Lockstep | None = None
     is_continued = False
     seconds_to_save = 0.0  # of the last checkpoint
+
+    @property
+    def run(self) -> Run:
+        return self._run
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
         folder = Path(output_dir or self.args.output_dir)
@@ -74,6 +79,12 @@ class SavingTrainer(Trainer):
         if args.push_to_hub:
             self._push_from_checkpoint(str(checkpoint_at(self._run, step)))
         self.seconds_to_save = time.monotonic() - began
+
+    def save_between_steps(self) -> None:
+        """A checkpoint of the last whole step, for a run that cannot take the next one. All ranks call it together."""
+        if not all(from_all_ranks(checkpoint_at(self._run, self.state.global_step).is_dir())):
+            self.control.should_log, self.control.should_evaluate, self.control.should_save = True, False, True
+            self._maybe_log_save_evaluate(self._tr_loss, None, self.model_wrapped, None, self.state.epoch, None, None)
 
     def find_best_checkpoint(self) -> None:
         """By its step, since the path in the trainer's state is of where it was written."""

@@ -7,21 +7,25 @@ is one optimizer step. TRL computes each pass's mean loss, which is then scaled 
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
 from datasets import Dataset
+from torch.nn.parallel import DistributedDataParallel
 from transformers import TrainerCallback
 
 from recipes.core.errors import UserError
 from recipes.core.ranks.watchdog import pulse
-from recipes.core.run import PassLimit, Run
+from recipes.core.run import FastPathInUse, PassLimit, Run
 from recipes.core.steps.order import StepOrder
 from recipes.core.steps.transfer import to_device
+from recipes.training.ddp import average_gradients
 from recipes.training.guard import Guard
 from recipes.training.logits import RowMetric, all_predictions, rows_with_logits, scored
+from recipes.training.out_of_memory import until_it_fits
 from recipes.training.rehearsal import rehearse
 from recipes.training.saving import SavingTrainer
 from recipes.training.steps import Pass, Step, StepCollator, StepLoader
@@ -49,6 +53,7 @@ class StepTrainer(SavingTrainer):
         self.when_ready: list[Callable[[], object]] = []
         # Each gives up some speed for memory, and says whether it could.
         self.when_short_of_memory: list[Callable[[], bool]] = []
+        self.fast_path: FastPathInUse | None = None
         self.pass_limit = dataclasses.replace(run.plan.pass_limit)  # which a plugin may change until the first step
         # TRL casts a quantized model's adapter to bf16, in which small updates are lost.
         trainable = [(parameter, parameter.data) for parameter in model.parameters() if parameter.requires_grad]
@@ -57,7 +62,7 @@ class StepTrainer(SavingTrainer):
             train_dataset=run.data.train,
             eval_dataset=run.data.held_out,
             processing_class=run.data.tokenizer,
-            callbacks=[self.throughput, _WhenReady(self.when_ready), _WhenReady([self._begin])],
+            callbacks=[self.throughput, _WhenReady(self.when_ready, self._begin)],
             **arguments,
         )
         for parameter, data in trainable:
@@ -81,37 +86,59 @@ class StepTrainer(SavingTrainer):
 
     def training_step(self, model: torch.nn.Module, inputs: Step, num_items_in_batch: None = None) -> torch.Tensor:
         self.throughput.step_tokens = inputs["tokens"]
-        losses = []
-        for one in inputs["passes"]:
-            is_last = one is inputs["passes"][-1]
-            # Ranks average their gradients, so each counts for as many times its share as there are ranks.
-            self._share = self.args.world_size * one.weights["loss"] / max(inputs["weight"], 1)
-            self.accelerator.sync_gradients = is_last
-            with nullcontext() if is_last else self.accelerator.no_sync(model):
-                losses.append(super().training_step(model, one.batch))
-            self._take_metrics("train", one)
-        self._share = 1.0
-        self.guard.note([(one.rows, loss) for one, loss in zip(inputs["passes"], losses, strict=True)])
-        return torch.stack(losses).sum()
+        done = until_it_fits(self, inputs, functools.partial(self._train_passes, model), trains=True)
+        if isinstance(model, DistributedDataParallel):
+            average_gradients(model)
+        for one, _, metrics in done:
+            self._tallies["train"].add(metrics, one.weights)
+        self.guard.note([(one.rows, loss) for one, loss, _ in done])
+        return torch.stack([loss for _, loss, _ in done]).sum()
+
+    def _train_passes(self, model: torch.nn.Module, step: Step) -> list[tuple[Pass, torch.Tensor, dict[str, float]]]:
+        """DDP's ranks do not talk during these, so one can run out of memory without leaving the others waiting."""
+        done = []
+        self._prepare_passes(step["passes"])
+        try:
+            for one in step["passes"]:
+                # Ranks average their gradients, so each counts for as many times its share as there are ranks.
+                self._share = self.args.world_size * one.weights["loss"] / max(step["weight"], 1)
+                self.accelerator.sync_gradients = is_last = one is step["passes"][-1]
+                syncs = is_last and not isinstance(model, DistributedDataParallel)
+                with nullcontext() if syncs else self.accelerator.no_sync(model):
+                    done.append((one, super().training_step(model, one.batch), self._take_metrics("train")))
+        finally:
+            self._share = 1.0
+        return done
+
+    def _prepare_passes(self, passes: list[Pass]) -> None:
+        """For a recipe that has something to compute first, on this rank alone."""
 
     def try_pass(self, batch: dict[str, Any]) -> None:
         """Forward and back, with a loss that counts for nothing. Only the shards of a model make ranks talk."""
         self._share, self.accelerator.sync_gradients = 0.0, False
         try:
-            super().training_step(self.model_wrapped if self.is_deepspeed_enabled else self.model, batch)
+            with self.lockstep.passes(1, trains=True) if self.lockstep else nullcontext():
+                super().training_step(self.model_wrapped if self.is_deepspeed_enabled else self.model, batch)
         finally:
             self._share = 1.0
             self._metrics["train"].clear()
 
     def prediction_step(self, model: torch.nn.Module, inputs: Step, *_: Any, **__: Any) -> tuple[None, None, None]:
         """Adds to the tally instead of returning losses, whose mean would count short steps for too much."""
-        for one in inputs["passes"]:
-            loss = super().prediction_step(model, one.batch, prediction_loss_only=True)[0]
-            self._take_metrics("eval", one, loss=loss.item())
-            if self.row_metrics or self.compute_metrics:
-                self._take_logits(model, one)
+        tally = until_it_fits(self, inputs, functools.partial(self._score_passes, model), trains=False)
+        self._tallies["eval"].include(tally)
         self._steps_scored += 1
         return None, None, None
+
+    def _score_passes(self, model: torch.nn.Module, step: Step) -> Tally:
+        tally = Tally()
+        self._prepare_passes(step["passes"])
+        for one in step["passes"]:
+            loss = super().prediction_step(model, one.batch, prediction_loss_only=True)[0]
+            tally.add(self._take_metrics("eval") | {"loss": loss.item()}, one.weights)
+            if self.row_metrics or self.compute_metrics:
+                self._take_logits(model, one, tally)
+        return tally
 
     def compute_loss(self, model: torch.nn.Module, inputs: dict[str, Any], **options: Any) -> torch.Tensor:
         with self._gathering_nothing():
@@ -165,20 +192,19 @@ class StepTrainer(SavingTrainer):
             pin_memory=self.args.dataloader_pin_memory and self.args.device.type == "cuda",
         )
 
-    def _take_metrics(self, mode: str, one: Pass, **more: float) -> None:
-        """Move what TRL noted of a pass to the tally, before TRL can average it as if all passes were equal."""
-        noted = self._metrics[mode]
-        noted.pop("num_tokens", None)
-        self._tallies[mode].add({name: values[-1] for name, values in noted.items()} | more, one.weights)
-        noted.clear()
+    def _take_metrics(self, mode: str) -> dict[str, float]:
+        """What TRL noted of a pass, taken away before TRL can average it as if all passes were equal."""
+        metrics = {name: values[-1] for name, values in self._metrics[mode].items() if name != "num_tokens"}
+        self._metrics[mode].clear()
         pulse()
+        return metrics
 
-    def _take_logits(self, model: torch.nn.Module, one: Pass) -> None:
+    def _take_logits(self, model: torch.nn.Module, one: Pass, tally: Tally) -> None:
         rows = rows_with_logits(model, self._prepare_inputs(one.batch), one)
         for (logits, labels), position in zip(rows, one.rows, strict=True):
             for name, metric in self.row_metrics.items():
                 values = scored(metric, logits, labels)
-                self._tallies["eval"].add({name: values.mean().item()}, {"loss": len(values)})
+                tally.add({name: values.mean().item()}, {"loss": len(values)})
             if self.compute_metrics:
                 if self.preprocess_logits_for_metrics:
                     logits = self.preprocess_logits_for_metrics(logits[None], labels[None])[0]
@@ -199,12 +225,13 @@ class StepTrainer(SavingTrainer):
 
 
 class _WhenReady(TrainerCallback):
-    def __init__(self, calls: list[Callable[[], object]]) -> None:
-        self._calls = calls
+    def __init__(self, calls: list[Callable[[], object]], last: Callable[[], object]) -> None:
+        self._calls, self._last = calls, last
 
     def on_train_begin(self, *_: Any, **__: Any) -> None:
         for call in self._calls:
             call()
+        self._last()
 
 
 class _ThisRankOnly:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, TypedDict
 
 import torch
@@ -30,6 +30,18 @@ class Step(TypedDict):
     passes: list[Pass]  # this rank's
     weight: int  # of the loss, over all ranks
     tokens: int  # over all ranks, without padding
+    source: StepSource
+
+
+@dataclass(frozen=True)
+class StepSource:
+    """What a step was made from, so that it can be made again in smaller passes."""
+
+    rows: list[TokenRow]
+    collator: StepCollator
+
+    def within(self, limit: PassLimit) -> Step:
+        return replace(self.collator, limit=limit)(self.rows)
 
 
 @dataclass(frozen=True)
@@ -75,7 +87,8 @@ class StepCollator:
             batch = self.collate([rows[position] for position in positions or [shortest]])
             passes.append(Pass(batch, positions, dict(weights)))
         weight = sum(size.weights["loss"] for size in sizes)
-        return Step(passes=passes, weight=weight, tokens=sum(size.tokens for size in sizes))
+        source = StepSource(rows, replace(self, limit=replace(self.limit)))  # the limit as it is now
+        return Step(passes=passes, weight=weight, tokens=sum(size.tokens for size in sizes), source=source)
 
 
 class StepLoader(DataLoader):

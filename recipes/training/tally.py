@@ -20,6 +20,11 @@ class Tally:
                 self._sums[name] += mean * weight
                 self._weights[name] += weight
 
+    def include(self, other: Tally) -> None:
+        for name, weight in other._weights.items():
+            self._sums[name] += other._sums[name]
+            self._weights[name] += weight
+
     def settle(self) -> dict[str, float]:
         """The means over all ranks since the last call. All ranks must call this together."""
         ranks = from_all_ranks((self._sums, self._weights))

@@ -29,6 +29,7 @@ from recipes.core.ranks.signals import STOP_SIGNALS, StopRequest
 from recipes.core.run import Placement
 
 _POLL_SECONDS = 0.05
+_ALLOCATOR_VARIABLES = ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF")
 
 
 def rank_log(logs: Path, rank: int) -> Path:
@@ -36,8 +37,12 @@ def rank_log(logs: Path, rank: int) -> Path:
 
 
 def device_environment(placement: Placement) -> dict[str, str]:
-    """Hides the GPUs that the run does not use. It must be in place before CUDA starts."""
-    return {"CUDA_VISIBLE_DEVICES": ",".join(placement.gpus)}
+    """Hides the GPUs that the run does not use, and sets up the allocator. It must be in place before CUDA starts."""
+    environment = {"CUDA_VISIBLE_DEVICES": ",".join(placement.gpus)}
+    if placement.gpus and not any(map(os.environ.get, _ALLOCATOR_VARIABLES)):
+        # No two passes are of one size, so blocks of fixed sizes would soon be fragments.
+        environment["PYTORCH_ALLOC_CONF"] = "expandable_segments:True"
+    return environment
 
 
 def spawn_ranks(work: Callable[[], object], rules: GroupRules, logs: Path, *, as_group: bool) -> None:

@@ -1,7 +1,8 @@
-"""What a sharded layout must do for the trainer to save and load as it does in any other."""
+"""What a sharded layout must do for the trainer to save, load and recover as it does in any other."""
 
 from __future__ import annotations
 
+from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Protocol
 
 if TYPE_CHECKING:
@@ -16,3 +17,19 @@ class Shards(Protocol):
 
     def assign(self, parameter: nn.Parameter, whole: Tensor) -> None:
         """Set this rank's part of a parameter."""
+
+
+class Lockstep(Protocol):
+    """For a layout whose ranks talk during a pass. Without one as `trainer.lockstep`, lack of memory ends its run."""
+
+    def passes(self, count: int, *, trains: bool) -> AbstractContextManager[None]:
+        """Around a step's passes."""
+
+    def knows_pass(self, *, trains: bool) -> bool:
+        """Whether it has seen a whole pass of this kind, and so could catch up in another."""
+
+    def catch_up(self) -> None:
+        """On a rank whose passes failed: let the others finish theirs."""
+
+    def start_over(self) -> bool:
+        """On every rank: put the weights back in their shards. Returns whether a further pass can run."""

@@ -59,7 +59,7 @@ class Models:
         if "earlier" not in model.peft_config:
             with cache_only():
                 model.add_adapter("earlier", adapter_config(earlier))
-                model.load_adapter(str(earlier), "earlier")
+                model.load_adapter(str(earlier), "earlier", torch_device="cpu")
         model.set_adapter("earlier")
         try:
             yield model.eval()
@@ -103,7 +103,8 @@ class Models:
         )
         if source.adapter:
             with reading_result(source.adapter), cache_only():
-                model = PeftModel.from_pretrained(model, str(source.adapter), config=adapter_config(source.adapter))
+                config = adapter_config(source.adapter)
+                model = PeftModel.from_pretrained(model, str(source.adapter), config=config, torch_device="cpu")
         if placement.gpus[1:]:  # a head with added tokens passes by the hook through which accelerate would do this
             model.get_output_embeddings().register_forward_pre_hook(_to_own_device)
         return model.eval()

@@ -1,0 +1,38 @@
+"""Has DDP average the gradients after a step's passes, rather than during the last."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+
+def average_gradients(model: DistributedDataParallel) -> None:
+    """Through a pass that reaches the weights and adds nothing, so DDP's buckets, options and hooks all apply."""
+    real, model.module = model.module, _Reach([weight for weight in model.parameters() if weight.grad is not None])
+    try:
+        reached = model()
+    finally:
+        model.module = real
+    reached.backward()
+
+
+class _Reach(nn.Module):
+    def __init__(self, weights: list[nn.Parameter]) -> None:
+        super().__init__()
+        self._weights = weights
+
+    def forward(self) -> Tensor:
+        return _NoGradient.apply(*self._weights)
+
+
+class _NoGradient(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, *weights: Tensor) -> Tensor:
+        return weights[0].new_zeros(())
+
+    @staticmethod
+    def backward(ctx: Any, _: Tensor) -> tuple[None, ...]:
+        return (None,) * len(ctx.needs_input_grad)

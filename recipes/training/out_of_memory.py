@@ -1,0 +1,164 @@
+"""When memory runs out: do the step again with less, or else save the run and say what to set."""
+
+from __future__ import annotations
+
+import gc
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from typing import Any, NoReturn, TypeVar
+
+import torch
+
+from recipes.core.commands.terminal import command_line, warn
+from recipes.core.errors import RunError, is_lack_of_memory
+from recipes.core.folders.folder import checkpoint_steps
+from recipes.core.ranks.group import from_all_ranks
+from recipes.core.run import GIB, PassLimit
+from recipes.core.steps.passes import fullest_pass, width
+from recipes.training.steps import Step, measure
+
+T = TypeVar("T")
+_ASK_THE_PLAN = f"`{command_line('plan')}` with the same overrides says what would fit."
+_SMALLEST = "train.micro_batch_size=1 train.activation_checkpointing=true"
+
+
+def until_it_fits(trainer: Any, step: Step, work: Callable[[Step], T], *, trains: bool) -> T:
+    """Do a step's passes. If any rank runs out of memory, all take back what they did, and begin the step again.
+
+    The first new try keeps the passes as they are, and so their dropout, and only recomputes more.
+    """
+    lockstep, random_state, failures = trainer.lockstep, RandomState(trainer), 0
+    can_leave_a_pass = lockstep.knows_pass(trains=trains) if lockstep else not trainer.shards
+    while True:
+        if _is_tighter(trainer.pass_limit, step["source"].collator.limit):  # a loader's workers do not hear of that
+            step = step["source"].within(trainer.pass_limit)
+        holdings = None
+        try:
+            with lockstep.passes(len(step["passes"]), trains=trains) if lockstep else nullcontext():
+                result = work(step)
+        except RuntimeError as error:
+            if not (can_leave_a_pass and is_lack_of_memory(error)):
+                raise
+            holdings = _holdings(trainer)
+        if holdings and lockstep:
+            free_memory()
+            lockstep.catch_up()
+        short = [(rank, held) for rank, held in enumerate(from_all_ranks(holdings)) if held]
+        if not short:
+            return result
+        can_go_on = not lockstep or lockstep.start_over()
+        trainer.model.zero_grad()
+        random_state.restore()
+        free_memory()
+
+        limit, failures, (rank, held) = step["source"].collator.limit, failures + 1, short[0]
+        widths = [width(measure(row).parts, limit.form) for row in step["source"].rows]
+        fullest = [widths[row] for row in fullest_pass(widths, trainer.args.world_size, limit)]
+        trouble = f"rank {rank} ran out of memory {_when(trainer)}"
+        if not can_go_on:
+            _save_and_stop(trainer, f"{trouble}. {held}\n{_what_to_add()}")
+        change = step_down(trainer, fullest if failures > 1 else [])
+        if not change and failures > 1:
+            _save_and_stop(trainer, f"{trouble}: {too_long(trainer, max(widths), held)}")
+        warn(f"{trouble}. The passes are done again{f'; {change}' if change else ''}. The result is the same.")
+
+
+def step_down(trainer: Any, fullest: Sequence[int]) -> str | None:
+    """Give up speed for memory on every rank, given the widths of the rows in the fullest pass. Says what changed."""
+    changes, limit = [], trainer.pass_limit
+    if len(fullest) > 1 and limit.tokens:
+        limit.tokens = sum(fullest) // 2
+        changes.append(f"passes now take up to {limit.tokens:,} tokens")
+    elif len(fullest) > 1:
+        limit.rows = len(fullest) // 2
+        changes.append(f"passes now take up to {limit.rows:,} rows")
+    if any(from_all_ranks([save() for save in trainer.when_short_of_memory].count(True))):
+        changes.append("more layers are recomputed")
+    return " and ".join(changes) or None
+
+
+def too_long(trainer: Any, tokens: int, holdings: str | None = None) -> str:
+    recomputes = trainer.when_short_of_memory or trainer.args.activation_checkpointing
+    fix = "Lower dataset.max_length, or free the memory that others hold" if recomputes else f"Add {_SMALLEST}"
+    held = holdings or _holdings(trainer)
+    return f"the longest row, of {tokens:,} tokens, does not fit even alone. {held}\n{fix}. {_ASK_THE_PLAN}"
+
+
+@contextmanager
+def explaining_lack_of_memory(trainer: Any = None) -> Iterator[None]:
+    """For wherever it cannot be made good. Without a trainer, around the making of one."""
+    try:
+        yield
+    except RuntimeError as error:
+        if not is_lack_of_memory(error):
+            raise
+        if trainer is None:
+            raise RunError(f"memory ran out as the model was loaded. {_ASK_THE_PLAN}") from error
+        trouble = f"rank {trainer.args.process_index} ran out of memory {_when(trainer)}"
+        raise RunError(f"{trouble}. {_holdings(trainer)}\n{_what_to_add()}{_where_it_continues(trainer)}") from error
+
+
+class RandomState:
+    """What dropout draws from, as it is now."""
+
+    def __init__(self, trainer: Any) -> None:
+        self._host = torch.get_rng_state()
+        self._gpus = {gpu: torch.get_device_module(gpu).get_rng_state(gpu) for gpu in gpus_of(trainer)}
+
+    def restore(self) -> None:
+        torch.set_rng_state(self._host)
+        for gpu, state in self._gpus.items():
+            torch.get_device_module(gpu).set_rng_state(state, gpu)
+
+
+def gpus_of(trainer: Any) -> list[torch.device]:
+    device, stages = trainer.args.device, trainer.run.plan.placement.stages
+    return [torch.device("cuda", stage) for stage in range(stages)] if stages > 1 else [device] * (device.type != "cpu")
+
+
+def free_memory() -> None:
+    """Once the error has been let go of, since its traceback holds the pass's tensors."""
+    gc.collect()
+    torch.cuda.empty_cache()
+
+
+def _is_tighter(limit: PassLimit, other: PassLimit) -> bool:
+    return any(
+        ours and theirs and ours < theirs for ours, theirs in ((limit.tokens, other.tokens), (limit.rows, other.rows))
+    )
+
+
+def _save_and_stop(trainer: Any, message: str) -> NoReturn:
+    if trainer.state.global_step and trainer.args.save_strategy != "no" and not trainer.guard.doubts_weights:
+        trainer.save_between_steps()
+    raise RunError(f"{message}{_where_it_continues(trainer)}")
+
+
+def _when(trainer: Any) -> str:
+    return f"after step {step:,}" if (step := trainer.state.global_step) else "at the start"
+
+
+def _what_to_add() -> str:
+    return f"Add {_SMALLEST} to the same command. If it has those: {_ASK_THE_PLAN}"
+
+
+def _where_it_continues(trainer: Any) -> str:
+    steps = checkpoint_steps(trainer.run.folder)
+    return f"\nThe run is saved as of step {max(steps):,}." if steps else "\nThe run has no checkpoint yet."
+
+
+def _holdings(trainer: Any) -> str:
+    parameters, device = list(trainer.model.parameters()), trainer.args.device
+    state = [value for values in getattr(trainer.optimizer, "state", {}).values() for value in values.values()]
+    held = {"weights": _size(parameters), "gradients": _size(p.grad for p in parameters), "optimizer": _size(state)}
+    if device.type == "cuda":
+        free, total = torch.cuda.mem_get_info(device)
+        reserved = torch.cuda.memory_reserved(device)
+        held["activations and buffers"] = max(0, torch.cuda.max_memory_allocated(device) - sum(held.values()))
+        held["CUDA itself and other programs"] = total - free - reserved
+    return "In GiB, it held: " + ", ".join(f"{name} {size / GIB:.2f}" for name, size in held.items()) + "."
+
+
+def _size(tensors: Iterable[Any]) -> int:
+    parts = (getattr(one, "_local_tensor", getattr(one, "ds_tensor", one)) for one in tensors)
+    return sum(part.nbytes for part in parts if isinstance(part, torch.Tensor))

@@ -1,0 +1,43 @@
+"""What the GPU was asked for: launches, the bytes that they read and write, and the times that the host waited."""
+
+import sys
+from collections import Counter, defaultdict
+from pathlib import Path
+
+import torch
+
+_HERE = Path(__file__).parent
+_NOT_THE_CAUSE = (str(Path(torch.__file__).parent), str(_HERE))
+_PASSES = {"training_step", "compute_ref_log_probs"}  # TRL's
+
+
+class Ledger:
+    def __init__(self):
+        self.launches, self.bytes, self.waits = Counter(), Counter(), Counter()
+        self.arrivals = defaultdict(int)  # the bytes that each device was sent
+
+    def launch(self, name, read, written=()):
+        self.launches[name] += 1
+        for tensors in (read, written):  # an expanded tensor is only as large as its storage
+            self.bytes[name] += sum(min(one.nbytes, one.untyped_storage().nbytes()) for one in set(tensors))
+
+    def wait(self, why):
+        frames, frame = [], sys._getframe()
+        while frame := frame.f_back:
+            frames.append(frame)
+        cause = next(one for one in frames if not one.f_code.co_filename.startswith(_NOT_THE_CAUSE))
+        is_in_pass = any(one.f_code.co_name in _PASSES and "/trl/" in one.f_code.co_filename for one in frames)
+        file = cause.f_code.co_filename.removeprefix(f"{_HERE.parents[2]}/").rpartition("site-packages/")[2]
+        node = torch._C._current_autograd_node()
+        self.waits[f"{file}:{cause.f_lineno}", node.name() if node else why, is_in_pass] += 1
+
+    def as_json(self):
+        waits = [
+            {"place": at, "why": why, "in_pass": inside, "times": n} for (at, why, inside), n in self.waits.items()
+        ]
+        return {
+            "launches": dict(self.launches),
+            "bytes": dict(self.bytes),
+            "waits": waits,
+            "arrivals": dict(self.arrivals),
+        }
