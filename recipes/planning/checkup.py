@@ -17,12 +17,12 @@ from packaging.requirements import Requirement
 
 from recipes.core.commands.terminal import command_line
 from recipes.core.config import Config
-from recipes.core.errors import RunError, TunewrightError, first_line
+from recipes.core.errors import Interrupted, RunError, TunewrightError, first_line
 from recipes.core.models.hub import hub_is_reachable
 from recipes.core.ranks.group import GroupRules
 from recipes.core.ranks.spawn import spawn_ranks
 from recipes.core.run import GIB, Placement
-from recipes.planning.machine import Machine, inspect_machine, torch_problem
+from recipes.planning.machine import Machine, torch_problem
 from recipes.planning.placement import place
 
 _ENOUGH_DISKGIB = 20
@@ -37,13 +37,16 @@ class Finding:
     fix: str | None = None
 
 
-def check_machine(config: Config) -> Iterator[Finding]:
-    machine = inspect_machine()
+def usable_devices(config: Config, machine: Machine) -> Placement:
     placement = place(config, None, machine, None)
+    if placement.gpus and torch_problem(machine):  # which is a finding of its own; the CPU can still be tried
+        return Placement("cpu", 1, "CPU", "torch cannot use the GPUs")
+    return placement
+
+
+def check_machine(config: Config, machine: Machine, placement: Placement) -> Iterator[Finding]:
     yield _versions()
     yield from _gpus(machine)
-    if placement.gpus and torch_problem(machine):  # told of above; the CPU can still be tried
-        placement = Placement("cpu", 1, "CPU", "torch cannot use the GPUs")
     rules = GroupRules.of(config, placement)
     one = replace(placement, world_size=1, gpus=placement.gpus[:1])
     fix = "Install a bitsandbytes that suits torch's CUDA version; `python -m bitsandbytes` tells more."
@@ -97,6 +100,8 @@ def _in_ranks(name: str, work: Callable[[], None], rules: GroupRules, fix: str, 
     logs = Path(tempfile.mkdtemp(prefix="tunewright-doctor-"))
     try:
         spawn_ranks(work, rules, logs, as_group=as_group)
+    except Interrupted:
+        raise
     except TunewrightError as error:
         return Finding(name, "failed", str(error), fix)
     shutil.rmtree(logs)

@@ -12,8 +12,8 @@ from recipes.planning.layout import asked_layout, choose_layout, layout_problems
 from recipes.planning.machine import Machine
 from recipes.planning.placement import place
 
-_AMPERE = (8, 0)
-_ADA = (8, 9)
+AMPERE = (8, 0)
+ADA = (8, 9)
 # Larger passes are hardly faster. `fitting` makes them smaller where memory is short.
 _TOKENS_PER_PASS = {"cpu": 512, "mps": 1024, "cuda": 8192}
 _ROWS_PER_PLAIN_PASS = 8  # as in TRL
@@ -52,7 +52,7 @@ def suited_to(model_type: str, config: Config, plan: Plan) -> Plan:
 
 def _precision(config: Config, machine: Machine, placement: Placement, launcher: Launcher | None) -> Choice[Precision]:
     gpus = [gpu for gpu in machine.gpus if gpu.uuid in placement.gpus]
-    old = [gpu.name for gpu in gpus if gpu.capability < _AMPERE]
+    old = [gpu.name for gpu in gpus if gpu.capability < AMPERE]
     asked = _asked_precision(config, launcher)
     if asked is None:
         if placement.kind != "cuda":
@@ -62,7 +62,7 @@ def _precision(config: Config, machine: Machine, placement: Placement, launcher:
         raise UserError(f"precision=bf16 needs an Ampere GPU or newer, and {old[0]} is older. Use precision=fp16.")
     if asked.value in ("fp16", "fp8") and placement.kind == "cpu" and config.force:
         return Choice(asked.value, "emulated: it rounds as a GPU does, and is no faster than fp32")
-    if asked.value == "fp8" and min((gpu.capability for gpu in gpus), default=()) < _ADA:
+    if asked.value == "fp8" and min((gpu.capability for gpu in gpus), default=()) < ADA:
         raise UserError("precision=fp8 needs an Ada or Hopper GPU or newer, such as an L4 or H100. Use precision=auto.")
     if asked.value == "fp16" and placement.kind == "cpu":
         raise UserError("precision=fp16 needs a GPU. On a CPU, use precision=fp32.")

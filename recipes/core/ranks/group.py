@@ -26,6 +26,7 @@ from recipes.core.run import Placement
 
 T = TypeVar("T")
 _RUN_NUMBERS = itertools.count()
+_file_stores: list[Any] = []  # of ranks that we started, where they also meet for any run that they start in turn
 # Hangs are the watchdog's business. torch's own limit would end ranks that wait for another's download or save.
 _COLLECTIVE_TIMEOUT_SECONDS = 7 * 24 * 3600
 _LETTING_GO_SECONDS = 0.5  # for the group's threads to free the tensors of the last collective
@@ -131,7 +132,9 @@ def _open_store(launcher: Launcher, seconds: float, meeting_file: str | None) ->
     import torch.distributed as dist
 
     if meeting_file:
-        return dist.FileStore(meeting_file)
+        _file_stores.append(dist.FileStore(meeting_file))
+    if _file_stores:
+        return _file_stores[0]
     try:
         host, port = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
     except (KeyError, ValueError):

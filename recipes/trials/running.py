@@ -1,0 +1,103 @@
+"""Trains the trials, as many as can in one set of processes, since starting one costs more than a trial."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import os
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from recipes import dpo, sft
+from recipes.core.commands.terminal import STDERR, STDOUT, diverted
+from recipes.core.composing.compose import compose
+from recipes.core.config import Config
+from recipes.core.errors import Interrupted, TunewrightError
+from recipes.core.folders.folder import finished_summary
+from recipes.core.plugin import Plugin
+from recipes.core.ranks.group import GroupRules
+from recipes.core.ranks.spawn import rank_log, spawn_ranks
+from recipes.core.run import Run
+from recipes.pipeline import execute
+from recipes.trials.catalogue import Trial
+
+_MODEL = "model"
+# Adam would hide a wrongly scaled gradient, and so would clipping. `force` lets a CPU emulate fp16 and FP8.
+_SETTINGS = ["train.optim=sgd", "train.learning_rate=0.02", "train.lr_scheduler_type=constant", "train.warmup_steps=0"]
+_SETTINGS += ["train.max_grad_norm=0", "train.max_steps=2", "train.save_strategy=no", "dataset.eval_fraction=0"]
+_SETTINGS += ["train.batch_size=5", "dataset.max_rows=10", "model.chat_template=plain", "force=true"]
+_USERS_OWN = re.compile(r"[+~]*(plugins\.|parallel\.\w+_timeout|train\.ddp_)")
+
+
+def folder_of(trial: Trial, scratch: Path) -> Path:
+    return scratch / re.sub(r"\W+", "-", trial.name)
+
+
+def run_trials(trials: Sequence[Trial], config: Config, scratch: Path) -> Iterator[tuple[Trial, str | None]]:
+    """Each trial, with the error that ended it if one did. New processes then go on with the next."""
+    settings = [*_SETTINGS, *filter(_USERS_OWN.match, config.overrides)]
+    for (placement, as_group), alike in itertools.groupby(trials, lambda trial: (trial.placement, trial.as_group)):
+        rules, waiting = GroupRules.of(config, placement), list(alike)
+        while waiting:
+            error = "it left no summary"
+            try:
+                spawn_ranks(
+                    functools.partial(_train_all, waiting, settings, scratch), rules, scratch, as_group=as_group
+                )
+            except Interrupted:
+                raise
+            except TunewrightError as failure:
+                error = str(failure)
+            while waiting and finished_summary(folder_of(waiting[0], scratch)):
+                yield waiting.pop(0), None
+            if waiting:
+                yield waiting.pop(0), error
+
+
+def _train_all(trials: Sequence[Trial], settings: list[str], scratch: Path) -> None:
+    """In each rank."""
+    os.environ.update(HF_HUB_OFFLINE="1", HF_DATASETS_CACHE=str(scratch / "cache"))
+    environment = dict(os.environ)
+    import torch
+
+    torch.set_num_threads(1)  # more would only wait for each other
+    with diverted(rank_log(scratch, int(os.environ.get("RANK", 0))), STDOUT, STDERR, speaks=False):
+        if not (scratch / _MODEL).exists():  # the first trial has one rank
+            _write_model(scratch / _MODEL)
+        for trial in trials:
+            where = [f"model.name={scratch / _MODEL}", f"output_dir={folder_of(trial, scratch)}"]
+            config = compose(trial.recipe, [*where, *settings, *trial.overrides])
+            recipe, plugins = {"sft": sft, "dpo": dpo}[trial.recipe].RECIPE, [NoRoom()] * trial.is_short_of_memory
+            execute(recipe, config, plugins=plugins, keep_process_clean=trial.as_group)
+            os.environ.clear()  # of the trainer's settings
+            os.environ.update(environment)
+
+
+class NoRoom(Plugin):
+    """Has every layer recomputed, with its input in host memory on a GPU."""
+
+    def attach(self, trainer: Any, run: Run) -> None:
+        def give_up_all() -> None:
+            while any(save() for save in trainer.when_short_of_memory):
+                pass
+
+        trainer.when_ready.append(give_up_all)
+
+
+def _write_model(folder: Path) -> None:
+    """With grouped heads and a sliding window, and a token for each byte."""
+    import torch
+    from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+    from transformers import MistralConfig, MistralForCausalLM, PreTrainedTokenizerFast
+
+    tokens = ["<s>", "</s>", *sorted(pre_tokenizers.ByteLevel.alphabet())]
+    tokenizer = Tokenizer(models.BPE({token: number for number, token in enumerate(tokens)}, []))
+    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    shape = {"hidden_size": 128, "intermediate_size": 192, "num_attention_heads": 4, "num_key_value_heads": 2}
+    shape |= {"num_hidden_layers": 3, "sliding_window": 48, "max_position_embeddings": 1024, "vocab_size": 272}
+    torch.manual_seed(0)
+    model = MistralForCausalLM(MistralConfig(initializer_range=0.05, bos_token_id=0, eos_token_id=1, **shape))
+    model.bfloat16().float().save_pretrained(folder)  # so that NF4 rounds the same weights in every precision
+    PreTrainedTokenizerFast(tokenizer_object=tokenizer, bos_token="<s>", eos_token="</s>").save_pretrained(folder)
