@@ -32,4 +32,5 @@ quick: .venv/.installed-dev
 	$(BIN)/pytest --numprocesses 2 --dist worksteal -m 'not processes' $(addprefix tests/recipes/,$(QUICK))
 
 gpu-test: .venv/.installed-dev
+	$(BIN)/tunewright doctor train=true
 	$(BIN)/pytest -m gpu

@@ -7,17 +7,15 @@ import sys
 import tempfile
 
 import recipes
-from recipes.planning.machine import inspect_machine
 
 RUN = ["train.batch_size=8", "train.max_steps=20", "devices=1"]
 
 
 def main(file: str, *overrides: str) -> None:
-    fp8 = "precision=fp8" if inspect_machine().gpus else "plugins.speed._target_=probes.EmulatedFp8"
     with tempfile.TemporaryDirectory() as folder:
         runs = [
             recipes.train("sft", [f"dataset.path={file}", f"output_dir={folder}/{len(more)}", *RUN, *more, *overrides])
-            for more in ([], [fp8])
+            for more in ([], ["precision=fp8", "force=true"])
         ]
     for when in ("eval_before", "eval_after"):
         usual, rounded = (run[when]["loss"] for run in runs)

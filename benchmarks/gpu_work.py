@@ -45,11 +45,15 @@ def main() -> int:
         for name in options.only or RUNS:
             recipe, *settings = RUNS[name]
             where = [f"model.name={model}", f"dataset.path={getattr(options, recipe)}", f"output_dir={name}"]
-            step = on_standin(recipe, *where, *COMMON, *settings, *options.overrides, has_values=False)["step"]
+            report = on_standin(recipe, *where, *COMMON, *settings, *options.overrides, has_values=False)
+            step, off = report["step"], report["summary"]["fast_path"]["off"]
             launches, gb = sum(step["launches"].values()), sum(step["bytes"].values()) / 1e9
             waits, ours = sum(wait["times"] for wait in step["waits"]), len(own_waits_in_passes(step))
             print(f"{name:28}{launches:>9,}{gb:>10.1f}{waits:>7}{ours:>17}{step['tokens']:>8,}{step['passes']:>8}")
             met.append(not ours and (name != "sft" or (launches <= MOST_LAUNCHES and gb <= MOST_GB)))
+            for part in off.keys() - {"FP8 matmuls"}:
+                print(f"  without {part}: {off[part]}")
+                met.append(False)
             if options.details:
                 for op, size in sorted(step["bytes"].items(), key=lambda item: -item[1]):
                     print(f"  {op:26}{step['launches'][op]:>9,}{size / 1e9:>10.1f}")

@@ -2,8 +2,6 @@
 
 from clock import Clock, cap_memory
 
-from plugins.fast.parts import Part
-from plugins.speed import SpeedPlugin
 from recipes import Plugin
 
 
@@ -16,10 +14,3 @@ class Capped(Plugin):
 class Clocked(Capped):
     def attach(self, trainer, run):
         trainer.add_callback(Clock())
-
-
-class EmulatedFp8(SpeedPlugin):
-    """Rounds as `precision=fp8` does, on a CPU."""
-
-    def _parts(self, run):
-        return [*super()._parts(run), Part.FP8]

@@ -4,11 +4,11 @@
     python benchmarks/speed.py dpo dpo_en_demo.json --unsloth 'other/bin/python'
 
 Each line is a new process that runs the real command, with cold caches for data and kernels. docs/benchmarks.md has the
-method. Exits with 1 if a target is missed.
+method. Exits with 1 if a target is missed or could not be judged, or if a part of the fast path is off; and with 2 if
+the peer that was asked for cannot run.
 """
 
 import argparse
-import importlib.util
 import json
 import os
 import shlex
@@ -16,7 +16,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 HERE = Path(__file__).resolve().parent
@@ -57,6 +57,9 @@ class Bench:
             ratio = getattr(ours, figure) / getattr(other, figure)
             print(f"  {figure}: {ratio:.2f}x; target {f'at least {low}' if low else f'at most {high}'}x")
             self.met.append(low <= ratio <= high)
+        elif ours:
+            print(f"  {figure}: nothing to compare with, so its target is not met")
+            self.met.append(False)
 
     def _timed(self, name: str, command: list[str], cap: int) -> Figures | None:
         scratch = Path(tempfile.mkdtemp(dir=self.folder))
@@ -85,10 +88,10 @@ class Bench:
         print(
             f"{name:32}{speeds[0]:>10,.0f}{speeds[-1]:>10,.0f}{figures.peak_gib:>8.1f}{figures.first_step:>12.1f}{total:>9.1f}"
         )
-        print(
-            "".join(f"  {line}\n" for line in done.stdout.splitlines() if line.startswith(("Fast path", "  without"))),
-            end="",
-        )
+        for line in done.stdout.splitlines():
+            if line.startswith(("Fast path", "  without")):
+                print(f"  {line}")
+                self.met.append(line.startswith("Fast path"))
         return figures
 
 
@@ -124,8 +127,8 @@ def on_gpu(bench: Bench) -> None:
     else:
         peers = filter(None, [bench.unsloth(model, rows, 2, "none"), bench.unsloth(model, rows, 4, "checkpointing")])
         best = max(peers, key=lambda peer: peer.last_epoch, default=None)
-        if ours and best:  # our first epoch pays for the reference, and theirs for compiling, so it meets their last
-            bench.compare("first_epoch", ours, Figures(best.last_epoch, *list(vars(best).values())[1:]), low=2.0)
+        # Our first epoch pays for the reference, and theirs for compiling, so it meets their last.
+        bench.compare("first_epoch", ours, best and replace(best, first_epoch=best.last_epoch), low=2.0)
 
 
 def write_model(folder: str, tokenizer: str) -> None:
@@ -157,6 +160,14 @@ def write_rows(source: Path, target: Path, model: Path, *, is_sft: bool) -> Path
     return target
 
 
+def has_unsloth(python: str) -> bool:
+    question = "import importlib.util, sys; sys.exit(importlib.util.find_spec('unsloth') is None)"
+    try:
+        return subprocess.run([*shlex.split(python), "-c", question], capture_output=True).returncode == 0
+    except OSError:
+        return False
+
+
 def main() -> int:
     from recipes.planning.machine import inspect_machine
 
@@ -164,17 +175,23 @@ def main() -> int:
     parser.add_argument("recipe", choices=["sft", "dpo"])
     parser.add_argument("file", type=Path)
     parser.add_argument("overrides", nargs="*")
-    here = shlex.quote(sys.executable) if importlib.util.find_spec("unsloth") else None
-    parser.add_argument("--unsloth", default=here, help="the command of a Python that has it")
+    parser.add_argument("--unsloth", help="the command of a Python that has it; by default this one, if it does")
     parser.add_argument("--only", action="append", choices=["auto", "off", "fp8", "capped"], help="of our own runs")
     parser.add_argument("--model", type=Path, help="where the 8B-shaped model is, or is to be kept")
     parser.add_argument("--tokenizer", default=f"{SMALL}-Instruct", help="a hub id or an absolute path")
+    options, has_gpu = parser.parse_intermixed_args(), bool(inspect_machine().gpus)
+    if options.unsloth is None:
+        options.unsloth = here if has_gpu and has_unsloth(here := shlex.quote(sys.executable)) else None
+    elif not has_unsloth(options.unsloth):
+        parser.error(f"--unsloth {options.unsloth!r} is not a Python that has Unsloth")
+    elif not has_gpu:
+        parser.error("--unsloth needs a GPU, and none was found")
     print(f"{'':32}{'tokens/s by epoch':>20}{'peak':>8}{'first step':>12}{'total':>9}")
     print(f"{'':32}{'first':>10}{'last':>10}{'GiB':>8}{'s':>12}{'s':>9}")
     with tempfile.TemporaryDirectory() as folder:
-        bench = Bench(parser.parse_intermixed_args(), Path(folder))
-        (on_gpu if inspect_machine().gpus else on_cpu)(bench)
-    return 0 if all(bench.met) else 1
+        bench = Bench(options, Path(folder))
+        (on_gpu if has_gpu else on_cpu)(bench)
+    return 0 if bench.met and all(bench.met) else 1
 
 
 if __name__ == "__main__":

@@ -43,17 +43,21 @@ class FsdpLockstep:
         self._of_a_pass[trains] = self._made[: len(self._made) // count]
 
     def catch_up(self) -> None:
+        self._let_go()
         while self._owed:
             self._owed.pop(0)()
 
     def start_over(self) -> bool:
+        self._let_go()
         root = self._modules[-1]
-        root.zero_grad()  # of the weights that are whole just now
-        for module in self._modules:
-            module.reshard()
         if can_reset := hasattr(root, "reset_iter_state"):  # torch 2.11 cannot
             root.reset_iter_state()
         return can_reset
+
+    def _let_go(self) -> None:
+        self._modules[-1].zero_grad()  # also of the weights that are whole just now
+        for module in self._modules:
+            module.reshard()
 
 
 class _Noted:

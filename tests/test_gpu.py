@@ -10,14 +10,24 @@ import pytest
 
 from tests.support.runs import PLAIN_SGD, Result, assert_same_training, free_port, python
 
-pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("gpus"), pytest.mark.parametrize("recipe", ["sft", "dpo"])]
+pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("gpus")]
+both_recipes = pytest.mark.parametrize("recipe", ["sft", "dpo"])
+NO_FAULT = {
+    "flash attention": ("it needs an Ampere GPU or newer", "it needs 16 bits"),
+    "FP8 matmuls": ("it needs precision=fp8",),
+}
 
 
 def on_gpu(recipe, *overrides, folder):
     python("-m", f"recipes.{recipe}", *overrides, "devices=[0]", f"output_dir={folder}")
-    return Result(Path(folder))
+    result = Result(Path(folder))
+    # A broken part is switched off, and the run then learns as well as ever.
+    for part, reason in result.summary["fast_path"]["off"].items():
+        assert reason in NO_FAULT.get(part, ()), f"{part} is off: {reason}"
+    return result
 
 
+@both_recipes
 def test_qlora_learns_in_the_gpus_own_precision(recipe, small_run):
     settings = ["quantization=nf4", "train.learning_rate=3e-3", "train.batch_size=11", "train.max_steps=4"]
     result = on_gpu(recipe, *small_run[recipe], *settings, folder="run")
@@ -25,6 +35,7 @@ def test_qlora_learns_in_the_gpus_own_precision(recipe, small_run):
     assert result.losses[-1] < result.losses[0] - 0.05
 
 
+@both_recipes
 def test_evaluate_chat_and_export_take_a_qlora_run(recipe, small_run, gpus):
     result = on_gpu(
         recipe, *small_run[recipe], *PLAIN_SGD, "quantization=nf4", "model.chat_template=llama3", folder="run"
@@ -39,6 +50,7 @@ def test_evaluate_chat_and_export_take_a_qlora_run(recipe, small_run, gpus):
     assert "Checked" in python("-m", "recipes.export", "run=run").stdout
 
 
+@both_recipes
 def test_two_ranks_that_share_a_gpu_match_one(recipe, small_run):
     overrides = [*small_run[recipe], *PLAIN_SGD, "quantization=nf4", "precision=fp32"]
     command = [sys.executable, "-m", f"recipes.{recipe}", *overrides, "train.ddp_backend=gloo", "output_dir=two"]
@@ -53,6 +65,7 @@ def test_two_ranks_that_share_a_gpu_match_one(recipe, small_run):
 
 
 @pytest.mark.parametrize("layout", ["ddp", "fsdp", "zero2", "zero3", "split"])
+@both_recipes
 def test_a_layout_on_every_gpu_matches_one(recipe, layout, small_run, gpus):
     """On one GPU the sharded layouts still go through NCCL and their own loading and saving."""
     if len(gpus) < 2 and layout in ("ddp", "split"):
@@ -65,6 +78,7 @@ def test_a_layout_on_every_gpu_matches_one(recipe, layout, small_run, gpus):
 
 
 @pytest.mark.parametrize("setting", ["quantization=nf4", "parallel.offload=true", "precision=fp16"])
+@both_recipes
 def test_fsdp_learns_in_16_bits(recipe, setting, small_run):
     settings = ["parallel=fsdp", setting, "train.learning_rate=3e-3", "train.batch_size=11", "train.max_steps=8"]
     result = on_gpu(recipe, *small_run[recipe], *settings, folder="run")

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from plugins.fast.parts import NEEDS, DoesNotApply, Part, Parts
 from plugins.fast.probe import Probe, Readings
@@ -31,8 +32,8 @@ class SelfCheck:
     def turn_on(self, wanted: Sequence[Part]) -> dict[Part, str]:
         """As many of these parts as agree with the plain path on every rank. Returns what is wrong with the others."""
         with self._probe.prepared():
-            for nudge in sorted({0.0, self._nudge(set()), self._nudge(set(wanted))}):
-                self._plain[nudge] = self._probe.read(set(), nudge)
+            if trouble := _trouble_on_any_rank(lambda: self._read_plain(set(wanted))):
+                return dict.fromkeys(wanted, f"this model cannot be checked ({trouble})")
             passed, faults = set(wanted) - {Part.FP8}, {}  # whose wide tolerance would hide the others' faults
             if self._fault(passed):
                 passed = set()
@@ -50,42 +51,49 @@ class SelfCheck:
     def _nudge(self, parts: Parts) -> float:
         return torch.finfo(torch.float8_e4m3fn).eps / 2 if Part.FP8 in parts else self._rounding
 
-    def _fault(self, parts: Parts) -> str | None:
-        try:
-            fault = self._difference(parts)
-            if Part.FLAT in parts and Part.ATTENTION not in parts and self._leaks(parts):
-                fault = "the model lets joined rows see each other"
-        except DoesNotApply as reason:
-            fault = str(reason)
-        except Exception as error:  # whatever a model or a kernel raises, the plain path remains
-            if is_lack_of_memory(error):  # which is no part's fault
-                raise
-            fault = f"{type(error).__name__}: {first_line(error)}"
-        return next(filter(None, from_all_ranks(fault)), None)
+    def _read_plain(self, parts: Parts) -> None:
+        for nudge in sorted({0.0, self._nudge(set()), self._nudge(parts)}):
+            self._plain[nudge] = self._probe.read(set(), nudge)
 
-    def _difference(self, parts: Parts) -> str | None:
-        plain = self._plain[0.0]
-        noise = _errors(self._plain[self._nudge(parts)], plain)
-        for name, error in _errors(self._probe.read(parts), plain).items():
-            if not error <= (bound := max(_EXACT, _MARGIN * noise[name])):
-                return f"against the plain path, {name} differ by {error:.1%}, where rounding explains {bound:.1%}"
-        return None
+    def _fault(self, parts: Parts) -> str | None:
+        return _trouble_on_any_rank(lambda: self._compare(parts))
+
+    def _compare(self, parts: Parts) -> None:
+        readings = self._probe.read(parts)
+        if Part.FLAT in parts and Part.ATTENTION not in parts and self._leaks(parts):
+            raise DoesNotApply("the model lets joined rows see each other")
+        for name, plain in self._plain[0.0].items():
+            each = zip(plain, self._plain[self._nudge(parts)][name], readings[name], strict=True)
+            # Where the plain path overflows, as it may in fp16, there is nothing to compare with.
+            if known := [three for three in each if all(tensor.isfinite().all() for tensor in three[:2])]:
+                expected, nudged, ours = zip(*known, strict=True)
+                error, bound = _error(ours, expected), max(_EXACT, _MARGIN * _error(nudged, expected))
+                if not error <= bound:
+                    raise DoesNotApply(
+                        f"against the plain path, {name} differ by {error:.1%}, where rounding explains {bound:.1%}"
+                    )
 
     def _leaks(self, parts: Parts) -> bool:
         """A recurrent layer may pass on too little to stand out from the differences between two paths."""
         return self._probe.leak(parts) > (_LEAK if self._rounding else _EXACT / 3)
 
 
-def _errors(readings: Readings, plain: Readings) -> dict[str, float]:
-    """For each kind of reading, the root mean square of its tensors' relative errors."""
-    errors = {}
-    for name, expected in plain.items():
-        # Where the plain path overflows, as fp16's gradients may, there is nothing to compare with.
-        pairs = [
-            (ours, theirs) for ours, theirs in zip(readings[name], expected, strict=True) if theirs.isfinite().all()
-        ]
-        if pairs:
-            misses, sizes = torch.tensor([[(ours - theirs).norm(), theirs.norm()] for ours, theirs in pairs]).T
-            # Some gradients are zero but for rounding, such as that of a key's bias.
-            errors[name] = (misses / sizes.clamp(min=1e-3 * sizes.max() + 1e-30)).square().mean().sqrt().item()
-    return errors
+def _trouble_on_any_rank(attempt: Callable[[], None]) -> str | None:
+    trouble = None
+    try:
+        attempt()
+    except DoesNotApply as reason:
+        trouble = str(reason)
+    except Exception as error:  # whatever a model or a kernel raises, the plain path remains
+        if is_lack_of_memory(error):  # which is no part's fault
+            raise
+        trouble = f"{type(error).__name__}: {first_line(error)}"
+    return next(filter(None, from_all_ranks(trouble)), None)
+
+
+def _error(tensors: Sequence[Tensor], expected: Sequence[Tensor]) -> float:
+    """The root mean square of their relative errors."""
+    pairs = zip(tensors, expected, strict=True)
+    misses, sizes = torch.tensor([[(ours - theirs).norm(), theirs.norm()] for ours, theirs in pairs]).T
+    # Some gradients are zero but for rounding, such as that of a key's bias.
+    return (misses / sizes.clamp(min=1e-3 * sizes.max() + 1e-30)).square().mean().sqrt().item()

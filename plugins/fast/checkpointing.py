@@ -39,9 +39,11 @@ class Checkpointing:
         layers[-1].register_forward_hook(self._end_measuring, always_call=True)
 
     def take_less_room(self) -> bool:
-        """Half of what the last pass took."""
+        """Half of what the largest pass took."""
         had_some = any(room > 0 for room in self._rooms.values())
-        unlimited = int((self._layer_bytes() or 0) * len(self._layers) / len(self._rooms))
+        unlimited = (
+            max((kept for _, kept in self._measured.values()), default=0) * len(self._layers) // len(self._rooms)
+        )
         taken = {device: min(room, unlimited or room) for device, room in self._rooms.items()}
         self._rooms = {device: room // 2 if room > _LEAST_ROOM else 0 for device, room in taken.items()}
         return had_some
@@ -49,6 +51,7 @@ class Checkpointing:
     def _choose(self, first: nn.Module, arguments: tuple[Any, ...], named: dict[str, Any]) -> None:
         if not (first.training and torch.is_grad_enabled()):
             return
+        self._end_offloading()  # of a pass that ran out of memory
         states = arguments[0] if arguments else named["hidden_states"]
         self._size = Size(states.shape[:-1].numel(), self._span(states, named))
         layer_bytes, stages, depth = self._layer_bytes(), len(self._rooms), len(self._layers)
@@ -66,6 +69,10 @@ class Checkpointing:
             self._offloads[device] = Offload(device)
         return self._offloads[device]
 
+    def _end_offloading(self) -> None:
+        for offload in self._offloads.values():
+            offload.end_forward()
+
     def _layer_bytes(self) -> float | None:
         """A bound that holds for any sum of a fixed part, one per token and one per attention score."""
         now = self._size
@@ -78,8 +85,7 @@ class Checkpointing:
     def _begin_measuring(self, last: nn.Module, arguments: Any) -> None:
         for layer in self._layers:  # TRL would take a flag that stays on for all layers' and restore it so
             layer.gradient_checkpointing = False
-        for offload in self._offloads.values():
-            offload.end_forward()
+        self._end_offloading()
         self._kept.clear()
         if last.training and torch.is_grad_enabled():
             self._measuring.enter_context(saved_tensors_hooks(self._count, lambda tensor: tensor))

@@ -42,9 +42,16 @@ def _norm(usual: Callable[..., Tensor], on: Parts, module: nn.Module, settings: 
 def _layer(
     usual: Callable[..., Tensor], on: Parts, layer: nn.Module, settings: list[_Settings], *inputs: Any, **named: Any
 ) -> Tensor:
-    if Part.KERNELS not in on or len(inputs) != 1:
+    if Part.KERNELS not in on or len(inputs) != 1 or named.get("use_cache"):
         return usual(*inputs, **named)
-    x, normed = _Norm.apply(inputs[0], None, layer.input_layernorm.weight, *settings[0])
+    compute = functools.partial(_with_residuals, layer, settings, **named)
+    if getattr(layer, "gradient_checkpointing", False) and layer.training and torch.is_grad_enabled():
+        return layer._gradient_checkpointing_func(compute, *inputs)  # as `usual` would
+    return compute(inputs[0])
+
+
+def _with_residuals(layer: nn.Module, settings: list[_Settings], x: Tensor, **named: Any) -> Tensor:
+    x, normed = _Norm.apply(x, None, layer.input_layernorm.weight, *settings[0])
     attended = layer.self_attn(hidden_states=normed, **named)[0]
     x, normed = _Norm.apply(x, attended, layer.post_attention_layernorm.weight, *settings[1])
     del attended

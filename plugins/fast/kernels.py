@@ -134,7 +134,7 @@ def _scaled(values, row, column, rows, width, row_scales, column_scales):
     return values
 
 
-@triton.jit(do_not_specialize=["rows"])
+@triton.jit
 def _cast(x, x_strides, y, y_strides, row_scales, column_scales, rows, width, TILE: tl.constexpr):
     row, column, inside = _tile(rows, width, TILE, TILE)
     values = tl.load(x + row * x_strides[0] + column * x_strides[1], inside).to(tl.float32)

@@ -58,6 +58,7 @@ class Probe:
                 total = log_probs.mean() + sum((one * _normal(one.shape)).sum() / len(one) for one in updates)
                 trained = [weight for weight in self._model.parameters() if weight.requires_grad]
                 weights = [weight for weight in trained if weight.numel() < _LARGEST_WEIGHT][:_MOST_WEIGHTS]
+                gains = [gain for gain in gains if gain.requires_grad]  # a model may run layers without gradients
                 found = torch.autograd.grad(total, [*gains, *weights], allow_unused=True, materialize_grads=True)
                 readings["the inputs' gradients"] = list(found[: len(gains)])
                 readings["the weights' gradients"] = list(found[len(gains) :])

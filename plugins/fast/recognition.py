@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import inspect
 from collections.abc import Callable
 from typing import Any
@@ -20,7 +19,7 @@ def gates_by_gelu(module: nn.Module) -> bool | None:
     """For `down(act(gate(x)) * up(x))`, whether `act` is GELU rather than SiLU. None for any other module."""
     if set(module._modules) != {"gate_proj", "up_proj", "down_proj", "act_fn"}:
         return None
-    stand_in, x = copy.copy(module), _values(1, 4, 16)
+    stand_in, x = _shallow_copy(module), _values(1, 4, 16)
     stand_in._modules = dict(module._modules, gate_proj=torch.neg, up_proj=torch.cos, down_proj=torch.asinh)
     computed = _tried(type(module).forward, stand_in, x)
     return next((gelu for gelu in (False, True) if _same(computed, (activate(-x, gelu) * x.cos()).asinh())), None)
@@ -31,7 +30,7 @@ def norm_settings(module: nn.Module) -> tuple[float, int] | None:
     eps = getattr(module, "variance_epsilon", getattr(module, "eps", None))
     if not type(module).__name__.endswith("RMSNorm") or eps is None or list(module._parameters) != ["weight"]:
         return None
-    stand_in, x, weight = copy.copy(module), _values(1, 4, 16), _values(16)
+    stand_in, x, weight = _shallow_copy(module), _values(1, 4, 16), _values(16)
     stand_in._parameters = {"weight": weight}
     computed = _tried(type(module).forward, stand_in, x)
     return next(
@@ -56,11 +55,18 @@ def is_pre_norm_layer(module: nn.Module) -> bool:
     def attention(hidden_states: Tensor, **passed_on: Any) -> tuple[Tensor, None] | None:
         return (hidden_states.sin(), None) if passed_on == named else None
 
-    stand_in, x = copy.copy(module), _values(1, 4, 16)
+    stand_in, x = _shallow_copy(module), _values(1, 4, 16)
     norms = {"input_layernorm": torch.neg, "post_attention_layernorm": torch.cos}
     stand_in._modules = norms | {"self_attn": attention, "mlp": torch.exp}
     middle = x + (-x).sin()
     return _same(_tried(lambda: type(module).forward(stand_in, x, **named)), middle + middle.cos().exp())
+
+
+def _shallow_copy(module: nn.Module) -> Any:
+    """`copy.copy` would call the constructor of a module that FSDP has sharded."""
+    copy = object.__new__(type(module))
+    vars(copy).update(vars(module))
+    return copy
 
 
 def _values(*shape: int) -> Tensor:

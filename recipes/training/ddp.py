@@ -13,10 +13,12 @@ def average_gradients(model: DistributedDataParallel) -> None:
     """Through a pass that reaches the weights and adds nothing, so DDP's buckets, options and hooks all apply."""
     real, model.module = model.module, _Reach([weight for weight in model.parameters() if weight.grad is not None])
     try:
-        reached = model()
+        reached = model(None)  # on a GPU, DDP takes no call without an argument
     finally:
         model.module = real
     reached.backward()
+    # It does this once, and talks as it does. Left to itself, it would do so in the next step's first pass.
+    model.reducer._rebuild_buckets()
 
 
 class _Reach(nn.Module):
@@ -24,7 +26,7 @@ class _Reach(nn.Module):
         super().__init__()
         self._weights = weights
 
-    def forward(self) -> Tensor:
+    def forward(self, _: None) -> Tensor:
         return _NoGradient.apply(*self._weights)
 
 

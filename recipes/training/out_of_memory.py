@@ -29,9 +29,11 @@ def until_it_fits(trainer: Any, step: Step, work: Callable[[Step], T], *, trains
     """
     lockstep, random_state, failures = trainer.lockstep, RandomState(trainer), 0
     can_leave_a_pass = lockstep.knows_pass(trains=trains) if lockstep else not trainer.shards
+    allowed = trainer.pass_limit if trains else trainer.scoring_limit
     while True:
-        if _is_tighter(trainer.pass_limit, step["source"].collator.limit):  # a loader's workers do not hear of that
-            step = step["source"].within(trainer.pass_limit)
+        made_with = step["source"].collator.limit
+        if (limit := _least(made_with, allowed)) != made_with:  # a loader's workers do not hear of a new limit
+            step = step["source"].within(limit)
         holdings = None
         try:
             with lockstep.passes(len(step["passes"]), trains=trains) if lockstep else nullcontext():
@@ -51,28 +53,28 @@ def until_it_fits(trainer: Any, step: Step, work: Callable[[Step], T], *, trains
         random_state.restore()
         free_memory()
 
-        limit, failures, (rank, held) = step["source"].collator.limit, failures + 1, short[0]
+        failures, (rank, held) = failures + 1, short[0]
         widths = [width(measure(row).parts, limit.form) for row in step["source"].rows]
         fullest = [widths[row] for row in fullest_pass(widths, trainer.args.world_size, limit)]
         trouble = f"rank {rank} ran out of memory {_when(trainer)}"
         if not can_go_on:
             _save_and_stop(trainer, f"{trouble}. {held}\n{_what_to_add()}")
-        change = step_down(trainer, fullest if failures > 1 else [])
+        change = step_down(trainer, [] if trains and failures == 1 else fullest, trains=trains)
         if not change and failures > 1:
             _save_and_stop(trainer, f"{trouble}: {too_long(trainer, max(widths), held)}")
         warn(f"{trouble}. The passes are done again{f'; {change}' if change else ''}. The result is the same.")
 
 
-def step_down(trainer: Any, fullest: Sequence[int]) -> str | None:
+def step_down(trainer: Any, fullest: Sequence[int], *, trains: bool = True) -> str | None:
     """Give up speed for memory on every rank, given the widths of the rows in the fullest pass. Says what changed."""
-    changes, limit = [], trainer.pass_limit
-    if len(fullest) > 1 and limit.tokens:
+    changes, limit = [], trainer.pass_limit if trains else trainer.scoring_limit
+    if len(fullest) > 1 and trainer.pass_limit.tokens:
         limit.tokens = sum(fullest) // 2
         changes.append(f"passes now take up to {limit.tokens:,} tokens")
     elif len(fullest) > 1:
         limit.rows = len(fullest) // 2
         changes.append(f"passes now take up to {limit.rows:,} rows")
-    if any(from_all_ranks([save() for save in trainer.when_short_of_memory].count(True))):
+    if trains and any(from_all_ranks([save() for save in trainer.when_short_of_memory].count(True))):
         changes.append("more layers are recomputed")
     return " and ".join(changes) or None
 
@@ -122,10 +124,11 @@ def free_memory() -> None:
     torch.cuda.empty_cache()
 
 
-def _is_tighter(limit: PassLimit, other: PassLimit) -> bool:
-    return any(
-        ours and theirs and ours < theirs for ours, theirs in ((limit.tokens, other.tokens), (limit.rows, other.rows))
+def _least(limit: PassLimit, other: PassLimit) -> PassLimit:
+    tokens, rows = (
+        min(filter(None, both), default=None) for both in ((limit.tokens, other.tokens), (limit.rows, other.rows))
     )
+    return PassLimit(tokens, rows, limit.form)
 
 
 def _save_and_stop(trainer: Any, message: str) -> NoReturn:

@@ -55,6 +55,7 @@ class StepTrainer(SavingTrainer):
         self.when_short_of_memory: list[Callable[[], bool]] = []
         self.fast_path: FastPathInUse | None = None
         self.pass_limit = dataclasses.replace(run.plan.pass_limit)  # which a plugin may change until the first step
+        self.scoring_limit = PassLimit()  # a further one for held-out rows, once they have run out of memory
         # TRL casts a quantized model's adapter to bf16, in which small updates are lost.
         trainable = [(parameter, parameter.data) for parameter in model.parameters() if parameter.requires_grad]
         super().__init__(

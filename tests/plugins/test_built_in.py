@@ -1,5 +1,7 @@
 """What the built-in plugins do to a real trainer."""
 
+import shutil
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -8,6 +10,7 @@ from bitsandbytes.nn import Linear4bit, Linear8bitLt
 
 from plugins.device import device_map
 from recipes import Plugin, UserError
+from tests.support.commands import command
 from tests.support.runs import train_here
 from tests.support.tiny import make_model
 
@@ -75,3 +78,17 @@ def test_a_mixture_of_experts_trains_with_a_warning_about_its_router(small_run, 
     result = train_here("sft", *small_run["sft"], f"model.name={model}")
     assert result.metrics[-1]["aux_loss"] > 0
     assert "the router's loss is computed over each pass" in capsys.readouterr().out
+
+
+def test_no_adapter_is_read_onto_the_gpu_that_peft_would_pick(small_run, monkeypatch):
+    """That is GPU 0 in every rank. Here there is none, so reading onto it fails."""
+    train_here("sft", *small_run["sft"], "output_dir=first")
+    monkeypatch.setattr("peft.peft_model.infer_device", lambda: "cuda")
+    best = ["train.eval_strategy=steps", "train.eval_steps=1", "train.load_best_model_at_end=true"]
+    run = [*small_run["sft"], "model.name=first", *best, "train.save_total_limit=3", "output_dir=second"]
+    whole = train_here("sft", *run).weights
+    for path in ("second/model", "second/checkpoints/checkpoint-3"):
+        shutil.rmtree(path)
+    Path("second/summary.json").unlink()
+    torch.testing.assert_close(train_here("sft", *run).weights, whole)
+    assert "base:" in command("chat", "run=second", "prompt=red", "compare=true", "max_new_tokens=1")[0]

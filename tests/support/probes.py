@@ -1,5 +1,6 @@
 """Plugins that look into a rank, or make trouble in it."""
 
+import itertools
 import json
 import os
 import signal
@@ -7,10 +8,12 @@ import subprocess
 import sys
 import time
 from pathlib import Path
+from unittest import mock
 
 from plugins.fast.parts import Part
 from plugins.speed import SpeedPlugin
 from recipes import Plugin
+from recipes.trials.running import NoRoom  # noqa: F401
 
 
 def on(trainer, **hooks):
@@ -120,6 +123,83 @@ class OutOfMemory(Plugin):
                 raise torch.OutOfMemoryError("out of memory")
 
         trainer.model.get_input_embeddings().register_forward_pre_hook(fail)
+
+
+class RunsOut(Plugin):
+    """In one step on one rank, memory runs out between the two layers, unless a file named `calm` exists."""
+
+    def __init__(self, where, step=3, rank=0, spared=0, times=1):
+        """The first `spared` passes get through, and the next `times` fail."""
+        self._where, self._step, self._rank, self._failing = where, step, rank, range(spared, spared + times)
+
+    def attach(self, trainer, run):
+        import torch
+
+        from plugins.fast.flat import decoder_layers
+
+        passes = itertools.count()
+
+        def fail(*_):
+            if next(passes) in self._failing and not Path("calm").exists():
+                raise torch.OutOfMemoryError("CUDA out of memory")
+
+        def before(layer, arguments):
+            is_due = (trainer.state.global_step + 1, trainer.args.process_index) == (self._step, self._rank)
+            if is_due and layer.training != (self._where == "scoring"):
+                arguments[0].register_hook(fail) if self._where == "backward" else fail()
+
+        decoder_layers(trainer.model)[-1].register_forward_pre_hook(before)
+
+
+class LossScale(Plugin):
+    def __init__(self, power):
+        self._power = power
+
+    def attach(self, trainer, run):
+        trainer.accelerator.scaler._init_scale = 2.0**self._power
+
+
+class RewritesNans(Plugin):
+    """CUDA's `_foreach_copy_` takes 16-bit floats through fp32, and every NaN comes back as the same one."""
+
+    def __init__(self, bits):
+        self._bits = bits
+
+    def adapt_model(self, model, run):
+        import torch
+
+        usual = torch._foreach_copy_
+
+        def copy(targets, sources):
+            usual(targets, sources)
+            for target in targets:
+                if target.is_floating_point() and 8 * target.itemsize == self._bits:
+                    target.masked_fill_(target.isnan(), torch.nan)
+
+        torch._foreach_copy_ = copy
+        return model
+
+
+class LeftOnTheHost(Plugin):
+    def attach(self, trainer, run):
+        import torch
+
+        trainer.model.get_input_embeddings().register_forward_hook(lambda _, __, states: states + torch.zeros(64))
+
+
+class Broken(Plugin):
+    """Breaks fused LoRA in fp16, has DDP's ranks keep their gradients to themselves, and crashes ZeRO-3."""
+
+    def attach(self, trainer, run):
+        from recipes.training import step_trainer
+        from tests.support.faults import FAULTS
+
+        if run.plan.precision.value == "fp16":
+            FAULTS["a wrong LoRA scale"][1]().start()
+            on(trainer, on_train_end=lambda _: mock.patch.stopall())
+        step_trainer.average_gradients = lambda model: None
+        if run.plan.parallel.value == "zero3":
+            raise ZeroDivisionError("on purpose")
 
 
 class CountState(Plugin):

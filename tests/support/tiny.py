@@ -58,7 +58,7 @@ def make_model(folder, family="llama", template=CHATML, **settings):
         shape |= {"intermediate_size": 128, "num_key_value_heads": 2, "max_position_embeddings": 256}
     torch.manual_seed(0)
     tokens = {"bos_token_id": 0, "eos_token_id": [1, 3] if template else 1}
-    config = AutoConfig.for_model(family, initializer_range=0.1, **shape | tokens | settings)
+    config = AutoConfig.for_model(family, **{"initializer_range": 0.1} | shape | tokens | settings)
     AutoModelForCausalLM.from_config(config, dtype=config.dtype).save_pretrained(folder)
     make_tokenizer(template).save_pretrained(folder)
     return folder

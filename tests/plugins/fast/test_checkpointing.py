@@ -2,7 +2,7 @@ import pytest
 from transformers.models.llama.modeling_llama import LlamaAttention
 
 from recipes.core.steps.recomputing import layers_to_recompute
-from tests.support.fast import as_plain, family_model, watched
+from tests.support.fast import also, as_plain, family_model, watched
 
 
 @pytest.mark.parametrize(
@@ -38,6 +38,7 @@ def test_less_room_means_more_layers_and_the_same_result(recipe, small_run, tmp_
 
 
 @pytest.mark.parametrize(("setting", "calls"), [("true", [0, 1, 1, 0]), ("false", [0, 1])])
-def test_the_users_own_choice_stands(setting, calls, small_run, recomputed):
-    watched("sft", *small_run["sft"], f"train.activation_checkpointing={setting}")
+@pytest.mark.parametrize("parts", [[], ["KERNELS"]])
+def test_the_users_own_choice_stands(setting, calls, parts, small_run, recomputed):
+    watched("sft", *small_run["sft"], f"train.activation_checkpointing={setting}", *also(*parts))
     assert recomputed == calls * 4  # the rehearsal, and three steps

@@ -8,6 +8,7 @@ import torch
 from plugins.fast.parts import Part
 from tests.support.fast import also, as_plain, family_model, watched
 from tests.support.runs import python
+from tests.support.standin.cuda_only import attention_by_rows
 
 pytest.importorskip("triton")
 
@@ -28,22 +29,50 @@ def test_the_kernels_train_as_the_plain_path_does(family, adapter, small_run, tm
     assert launched == {"_norm", "_norm_back", "_rotate", "_gate"}
 
 
-@pytest.mark.parametrize("transposed", [False, True])
-def test_the_cast_scales_rows_and_lays_them_out_anew(transposed):
+@pytest.mark.parametrize(
+    ("family", "settings"),
+    [
+        ("qwen2", ["adapter.target_modules=[q_proj,v_proj,up_proj]", "quantization.double_quant=false"]),
+        ("llama", ["adapter.rank_pattern={k_proj:8,down_proj:4}"]),
+    ],
+)
+def test_the_adapter_rides_in_the_unpacked_weight(family, settings, small_run, tmp_path):
+    overrides = [*small_run["sft"], family_model(tmp_path, family), "quantization=nf4", *settings, "train.max_steps=2"]
+    assert {Part.KERNELS, Part.LORA} <= as_plain("sft", *overrides, fast=also("KERNELS")).trainer.fast_path.on
+
+
+@pytest.mark.parametrize("nested", [False, True])
+@pytest.mark.parametrize("storage", [torch.uint8, torch.float32])
+def test_unpacking_gives_what_bitsandbytes_does(nested, storage):
+    from bitsandbytes.functional import dequantize_4bit, quantize_4bit
+
     from plugins.fast import kernels
 
-    x = torch.randn(130, 70).T if transposed else torch.randn(70, 130)
-    scales = torch.rand(70, 1) + 0.5
-    cast = kernels.cast(x, scales, torch.float16)  # the interpreter rounds to FP8 in a way of its own
-    assert cast.is_contiguous()
-    torch.testing.assert_close(cast, (x / scales).half())
+    weight, b, out = torch.randn(150, 192), torch.randn(150, 16), torch.full((150, 320), torch.nan)[:, :272]
+    packed, state = quantize_4bit(weight, quant_type="nf4", compress_statistics=nested, quant_storage=storage)
+    kernels.unpack(packed, state, out, b=b, b_start=56)
+    expected = torch.cat([dequantize_4bit(packed, state), torch.zeros(150, 56), b, torch.zeros(150, 8)], 1)
+    torch.testing.assert_close(out, expected)
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+def test_the_cast_scales_rows_or_columns_and_lays_them_out_anew(transposed):
+    from plugins.fast import kernels
+
+    x, scales = torch.randn(70, 130), torch.rand((1, 130) if transposed else (70, 1)) + 0.5
+    # The interpreter rounds to FP8 in a way of its own.
+    out = torch.empty(130, 70, dtype=torch.half).T if transposed else torch.empty(70, 130, dtype=torch.half)
+    kernels.cast(x, scales, out)
+    torch.testing.assert_close(out, (x / scales).half())
 
 
 @pytest.mark.processes
-def test_the_kernels_compile_for_gpus(monkeypatch, tmp_path):
+def test_the_kernels_compile_for_gpus_and_store_whole_vectors(monkeypatch, tmp_path):
     monkeypatch.delenv("TRITON_INTERPRET")
-    compiled = python("-m", "tests.support.compile_kernels", env={"TRITON_CACHE_DIR": str(tmp_path)}).stdout.split()
-    assert {"_norm@75", "_norm_back@80", "_rotate@80", "_gate@90", "_cast@90"} <= set(compiled)
+    printed = python("-m", "tests.support.compile_kernels", env={"TRITON_CACHE_DIR": str(tmp_path)}).stdout.split()
+    names, bits = zip(*(line.split(":") for line in printed), strict=True)
+    assert {"_norm@75", "_norm_back@90", "_rotate@75", "_gate@90", "_unpack@75", "_cast@90"} <= set(names)
+    assert min(map(int, bits)) >= 64
 
 
 def flash_of_torch_2_11(query, key, value, query_edges, key_edges, longest_query, longest_key, *, scale, window_size):
@@ -56,24 +85,13 @@ def flash_of_torch_2_11(query, key, value, query_edges, key_edges, longest_query
 def flash(
     query, key, value, query_edges, key_edges, longest_query, longest_key, *, scale, window_size, enable_gqa=False
 ):
-    """FlashAttention's documented rule: query i sees the keys from i + keys - queries - left to that + left + right."""
     assert (query_edges.dtype, query_edges.diff().max(), key_edges.diff().max()) == (
         torch.int32,
         longest_query,
         longest_key,
     )
-    rows, (left, right) = [], window_size
-    for q, k, v in zip(
-        *(x.split(e.diff().tolist()) for x, e in ((query, query_edges), (key, key_edges), (value, key_edges))),
-        strict=True,
-    ):
-        ahead = torch.arange(len(k)) - (torch.arange(len(q))[:, None] + len(k) - len(q))
-        mask = (ahead <= right) & ((ahead >= -left) | (left < 0))
-        heads_first = (x.transpose(0, 1) for x in (q, k, v))
-        rows.append(
-            torch.nn.functional.scaled_dot_product_attention(*heads_first, mask, scale=scale, enable_gqa=enable_gqa)
-        )
-    return torch.cat(rows, 1).transpose(0, 1)
+    assert enable_gqa or query.shape[1] == key.shape[1]
+    return attention_by_rows(query, key, value, query_edges, key_edges, scale, window_size)
 
 
 @pytest.mark.parametrize("kernel", [flash, flash_of_torch_2_11])

@@ -5,6 +5,7 @@ from trl import DPOTrainer
 from plugins.fast import attention, lora
 from plugins.fast.parts import Part
 from tests.support.fast import FAMILIES, as_plain, family_model, watched
+from tests.support.runs import assert_same_training
 from tests.support.tiny import make_model
 
 ALL = {Part.FLAT, Part.ATTENTION, Part.SHARED, Part.LORA}
@@ -27,6 +28,8 @@ def test_every_family_trains_as_on_the_plain_path(family, recipe, small_run, tmp
         ("adapter=dora", False),
         ("adapter=none", False),
         ("adapter.target_modules=[down_proj]", True),
+        ("adapter.target_modules=[q_proj,v_proj,up_proj]", True),
+        ("adapter.rank_pattern={k_proj:4,up_proj:8}", True),
     ],
 )
 def test_every_kind_of_weight_trains_as_on_the_plain_path(setting, fuses, recipe, small_run):
@@ -109,10 +112,10 @@ def test_the_model_still_generates(small_run, tmp_path):
             "_visible",
             lambda q, k, *_: torch.ones(q, k, dtype=torch.bool).tril(),
             Part.SHARED,
-            "log-probabilities differ",
+            "outputs differ",
         ),
-        (lora, "_gated_back", lambda gate, up, d, *_: (gate * up, d, d), Part.LORA, "gradients differ"),
-        (lora, "_gated", lambda *_: 1 / 0, Part.LORA, "ZeroDivisionError"),
+        (lora, "_gate_back", lambda gate, up, _, d: (d, d), Part.LORA, "gradients differ"),
+        (lora, "activate", lambda *_: 1 / 0, Part.LORA, "ZeroDivisionError"),
     ],
 )
 def test_a_part_that_fails_its_check_is_left_out_and_named(
@@ -147,3 +150,14 @@ def test_a_window_that_only_the_mask_holds_is_not_lost(small_run, tmp_path):
 
 def test_neftune_keeps_its_noise(small_run):
     assert watched("sft", *small_run["sft"], "train.neftune_noise_alpha=5").trainer.fast_path.on == {Part.LORA}
+
+
+def test_a_model_may_change_merged_projections_in_place(small_run, tmp_path):
+    model = make_model(tmp_path / "model", "olmo", intermediate_size=96, clip_qkv=0.5)
+    assert as_plain("sft", *small_run["sft"], f"model.name={model}").trainer.fast_path.on == ALL
+
+
+def test_dpos_reference_passes_do_not_go_through_peft(small_run, monkeypatch):
+    plain = watched("dpo", *small_run["dpo"], "speed=off").result
+    monkeypatch.delattr("peft.PeftModel.disable_adapter")
+    assert_same_training(watched("dpo", *small_run["dpo"]).result, plain)

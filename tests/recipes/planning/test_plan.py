@@ -6,6 +6,7 @@ import pytest
 
 from recipes import UserError
 from recipes.core.composing.compose import compose
+from recipes.core.cpu import Cpu, described_cpu
 from recipes.core.ranks.launcher import Launcher, find_launcher
 from recipes.planning.machine import Gpu, Machine, visible_gpus
 from recipes.planning.plan import make_plan
@@ -141,3 +142,18 @@ def test_fp8_needs_a_gpu_that_has_it():
     for without in (machine(), machine(0)):
         with pytest.raises(UserError, match="needs an Ada or Hopper GPU"):
             plan("precision=fp8", without)
+
+
+@pytest.mark.parametrize(
+    ("cpuinfo", "has_bf16", "prefers_onednn"),
+    [
+        ("vendor_id : AuthenticAMD\nflags : avx2 avx512f avx512_bf16", True, True),
+        ("vendor_id : GenuineIntel\nflags : avx2 avx512f amx_bf16", True, False),
+        ("vendor_id : AuthenticAMD\nflags : avx2", False, False),
+    ],
+)
+def test_a_cpu_stays_in_fp32_and_is_told_of_its_bf16(cpuinfo, has_bf16, prefers_onednn):
+    cpu = described_cpu(cpuinfo)
+    assert cpu == Cpu(has_bf16, prefers_onednn)
+    precision = plan("", Machine(cpu=cpu)).precision
+    assert (precision.value, "precision=bf16" in precision.reason) == ("fp32", has_bf16)

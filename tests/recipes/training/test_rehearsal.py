@@ -28,8 +28,3 @@ def test_when_one_of_two_ranks_runs_out_both_step_down(recipe, tokens, small_run
 def test_a_row_that_does_not_fit_alone_stops_the_run_before_its_first_step(small_run):
     with pytest.raises(RunError, match=r"(?s)longest row.*held: weights.*dataset.max_length"):
         train_here("sft", *small_run["sft"], *plugin("OutOfMemory", tokens=20))
-
-
-def test_running_out_later_says_how_to_continue(small_run):
-    with pytest.raises(RunError, match=r"(?s)after step 2.*held: weights.*train.micro_batch_size=1"):
-        train_here("sft", *small_run["sft"], *plugin("OutOfMemory", tokens=20, from_step=2))

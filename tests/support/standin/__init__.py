@@ -8,12 +8,14 @@ import json
 from pathlib import Path
 
 from tests.support.forked import python
+from tests.support.runs import torchrun
 
 
-def on_standin(recipe, *overrides, has_values=True, code=0):
+def on_standin(recipe, *overrides, has_values=True, ranks=1, code=0):
     """The report of a run, which `hardware=` and `devices=` describe a machine for."""
     flags = [] if has_values else ["--without-values"]
-    done = python("-m", f"{__name__}.run", *flags, recipe, *overrides, code=code)
+    launcher, settings = (torchrun(ranks), [f"devices={ranks}", "train.ddp_backend=gloo"]) if ranks > 1 else ([], [])
+    done = python(*launcher, "-m", f"{__name__}.run", *flags, recipe, *overrides, *settings, code=code)
     return done if code else json.loads(Path("standin.json").read_text())
 
 

@@ -1,6 +1,7 @@
 """A dispatch mode that does on the host what is asked of a GPU, after the checks that CUDA would make."""
 
 import torch
+from torch.distributed.tensor import DTensor
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map_only
 
@@ -26,12 +27,18 @@ class Gpu(TorchDispatchMode):
         self._capability, self._has_values, self.ledger = capability, has_values, Ledger()
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        if DTensor in types:  # a sharded tensor, which comes back with its local part
+            return NotImplemented
+        if torch._guards.active_fake_mode():  # in which sharded tensors work out their shapes
+            return op(*args, **kwargs or {})
         kwargs, name = dict(kwargs or {}), op.overloadpacket.__name__
         tensors = _tensors(args, kwargs)
         on_gpu, asked = [tensor for tensor in tensors if tensor.is_cuda], kwargs.get("device")
         if not on_gpu and getattr(asked, "type", None) != "cuda":
             return op(*args, **kwargs)
         device = asked or (args[0] if name == "copy_" else on_gpu[0]).device
+        if device == torch.device("cuda"):
+            device = torch.device("cuda", torch.cuda.current_device())
         given = dict(zip((argument.name for argument in op._schema.arguments), args, strict=False)) | kwargs
         self._check_devices(name, given, tensors, device)
         if asked and asked.type == "cuda":
@@ -40,6 +47,8 @@ class Gpu(TorchDispatchMode):
             if refused := next(refusals(name, given, self._capability), None):
                 raise RuntimeError(f"{name}: {refused}")
             result = self._compute(op, name, args, kwargs, given, device)
+            if op.namespace == "c10d":  # gloo works in a thread of its own
+                torch.distributed.Work.unbox(result[-1] if isinstance(result, tuple) else result).wait()
         if device.type == "cuda":
             relabel([one for one in _tensors(result) if not any(one is other for other in tensors)], device)
         if not (op.is_view or torch.Tag.inplace_view in op.tags or name in _NO_KERNEL | _READ_BACK):

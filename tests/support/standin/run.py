@@ -59,7 +59,8 @@ def main():
         Counting.report = {}
         summary = execute(recipe, config.model_copy(update={"hardware": "auto"}), plugins=[Counting()])
     environment = {name: value for name, value in os.environ.items() if name.startswith("PYTORCH")}
-    Path("standin.json").write_text(json.dumps(Counting.report | {"summary": summary, "environment": environment}))
+    if os.environ.get("RANK", "0") == "0":
+        Path("standin.json").write_text(json.dumps(Counting.report | {"summary": summary, "environment": environment}))
 
 
 if __name__ == "__main__":

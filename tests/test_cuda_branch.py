@@ -1,0 +1,102 @@
+"""Real runs take their CUDA branches on the stand-in, and are held to plain runs on the CPU.
+
+This proves no CUDA kernel's values, no stream's order and no speed. tests/test_gpu.py is for those.
+"""
+
+import importlib.util
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+
+from plugins.fast.parts import Part
+from tests.support.runs import PLAIN_SGD, Result, plugin, train_here
+from tests.support.standin import on_standin, own_waits_in_passes
+from tests.support.standin.hollow import write_hollow_model
+from tests.support.tiny import make_model, make_tokenizer
+
+pytestmark = [
+    pytest.mark.processes,
+    pytest.mark.skipif(
+        bool(torch.version.cuda or not shutil.which("g++") or not importlib.util.find_spec("triton")),
+        reason="the stand-in needs a CPU build of torch, g++ and Triton",
+    ),
+]
+FLASH, FP8 = Part.FLASH, Part.FP8
+
+
+@pytest.fixture(scope="module")
+def short_run(small_run, tmp_path_factory):
+    """The weights are stored in bf16, so that NF4 rounds the same ones in every precision."""
+    model = make_model(tmp_path_factory.mktemp("stored"), dtype="bfloat16")
+    settings = [f"model.name={model}", *PLAIN_SGD, "train.max_steps=2", "dataset.eval_fraction=0"]
+    return {recipe: [run[1], run[3], *settings, "train.learning_rate=2e-3"] for recipe, run in small_run.items()}
+
+
+def distance(one, other):
+    """B starts at zero, so after plain SGD it is a sum of gradients."""
+    ours, theirs = (
+        torch.cat([w.flatten() for k, w in sorted(r.weights.items()) if "lora_B" in k]) for r in (one, other)
+    )
+    return (ours - theirs).norm() / theirs.norm()
+
+
+@pytest.mark.parametrize(
+    ("recipe", "machine", "quantization", "off", "tolerance"),
+    [
+        ("sft", "hardware=h100", "nf4", {FP8}, 0.05),
+        ("dpo", "hardware=h100", "none", {FP8}, 0.05),
+        ("sft", "hardware=h100 precision=fp8", "nf4", set(), 0.35),
+        ("dpo", "hardware=h100 precision=fp8", "none", set(), 0.35),
+        ("sft", "hardware=t4", "none", {FLASH, FP8}, 0.01),
+        ("dpo", "hardware=t4", "nf4", {FLASH, FP8}, 0.01),
+        ("sft", "hardware=h100 devices=2 parallel=split", "none", {FP8}, 0.05),
+        ("dpo", "hardware=h100 devices=2 parallel=split precision=fp32", "nf4", {FLASH, FP8}, 1e-4),
+    ],
+)
+def test_it_learns_what_the_cpu_does_on_every_part_and_never_waits(
+    recipe, machine, quantization, off, tolerance, short_run
+):
+    run = [*short_run[recipe], f"quantization={quantization}"]
+    report = on_standin(recipe, *run, *machine.split(), "output_dir=gpu")
+    assert set(report["summary"]["fast_path"]["off"]) == off
+    assert set(report["summary"]["ranks"][0]["device_map"].values()) == ({0, 1} if "split" in machine else {0})
+    assert distance(Result(Path("gpu")), train_here(recipe, *run, "speed=off")) < tolerance
+    assert own_waits_in_passes(report["step"]) == []
+    assert ("triton _unpack" in report["step"]["launches"]) == (quantization == "nf4")
+    assert ("_scaled_mm" in report["step"]["launches"]) == (FP8 not in off)
+    assert report["environment"]["PYTORCH_ALLOC_CONF"] == "expandable_segments:True"
+
+
+@pytest.mark.parametrize(("recipe", "layout"), [("dpo", "ddp"), ("sft", "fsdp")])
+def test_two_ranks_each_keep_to_their_gpu_and_survive_running_out(recipe, layout, short_run):
+    run, failing = [*short_run[recipe], "quantization=nf4"], plugin("RunsOut", where="backward", rank=1, step=2)
+    report = on_standin(recipe, *run, *failing, "hardware=h100", f"parallel={layout}", "output_dir=gpu", ranks=2)
+    assert [rank["device_map"] for rank in report["summary"]["ranks"]] == [{"": 0}, {"": 1}]
+    assert set(report["summary"]["fast_path"]["off"]) == {FP8}
+    assert distance(Result(Path("gpu")), train_here(recipe, *run, "speed=off")) < 0.05
+
+
+def test_offloaded_inputs_come_back_without_a_wait(short_run, tmp_path):
+    run = [*short_run["sft"], f"model.name={make_model(tmp_path / 'deep', num_hidden_layers=4)}", "precision=fp32"]
+    step = on_standin("sft", *run, "hardware=h100", *plugin("NoRoom"), "output_dir=gpu")["step"]
+    assert distance(Result(Path("gpu")), train_here("sft", *run, "speed=off")) < 1e-4
+    assert step["arrivals"]["cpu"] >= 3 * 64 * 4 * step["tokens"] / 2  # of three layers, less what rows share
+    assert own_waits_in_passes(step) == []
+
+
+def test_a_step_of_32_layers_takes_at_most_3000_launches(short_run):
+    from transformers import LlamaConfig
+
+    shape = {"hidden_size": 128, "intermediate_size": 256, "num_attention_heads": 4, "num_key_value_heads": 2}
+    model = write_hollow_model(Path("model"), LlamaConfig(vocab_size=384, **shape), make_tokenizer())
+    settings = [f"model.name={model}", "hardware=h100", "quantization=nf4", "train.optim=adamw_torch_fused"]
+    step = on_standin("sft", *short_run["sft"], *settings, "train.save_strategy=no", has_values=False)["step"]
+    assert 32 * 50 < sum(step["launches"].values()) <= 3000
+    assert sum(wait["times"] for wait in step["waits"] if wait["why"].endswith("Backward0")) == 2  # TRL's head's
+
+
+def test_the_stand_in_refuses_a_tensor_that_was_left_on_the_host(short_run):
+    said = on_standin("sft", *short_run["sft"], "hardware=h100", *plugin("LeftOnTheHost"), code=1).stderr
+    assert "expected all tensors to be on the same device" in said
