@@ -1,6 +1,8 @@
 """Plugins that the benchmarks add to a run."""
 
+import torch
 from clock import Clock, cap_memory
+from transformers import TrainerCallback
 
 from recipes import Plugin
 
@@ -14,3 +16,22 @@ class Capped(Plugin):
 class Clocked(Capped):
     def attach(self, trainer, run):
         trainer.add_callback(Clock())
+
+
+class Profiled(Plugin):
+    """Prints where the time of the second step goes, on a CPU."""
+
+    def attach(self, trainer, run):
+        trainer.add_callback(_Profile())
+
+
+class _Profile(TrainerCallback):
+    def on_step_begin(self, args, state, control, **_):
+        if state.global_step == 1:
+            self._profile = torch.profiler.profile()
+            self._profile.start()
+
+    def on_step_end(self, args, state, control, **_):
+        if state.global_step == 2:
+            self._profile.stop()
+            print(self._profile.key_averages().table("self_cpu_time_total", row_limit=20))

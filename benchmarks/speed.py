@@ -96,13 +96,18 @@ class Bench:
 
 
 def on_cpu(bench: Bench) -> None:
+    from recipes.core.cpu import this_cpu
+
     run = [
         f"model.name={SMALL}",
         f"dataset.path={bench.options.file.resolve()}",
         "train.batch_size=8",
         "train.max_steps=5",
     ]
-    bench.compare("first_epoch", bench.ours("auto", *run), bench.ours("off", *run, "speed=off"), low=2.5)
+    ours = bench.ours("auto", *run)
+    bench.compare("first_epoch", ours, bench.ours("off", *run, "speed=off"), low=2.5)
+    if this_cpu().has_bf16:
+        bench.compare("first_epoch", bench.ours("bf16", *run, "precision=bf16"), ours, low=1.3)
 
 
 def on_gpu(bench: Bench) -> None:
@@ -176,7 +181,9 @@ def main() -> int:
     parser.add_argument("file", type=Path)
     parser.add_argument("overrides", nargs="*")
     parser.add_argument("--unsloth", help="the command of a Python that has it; by default this one, if it does")
-    parser.add_argument("--only", action="append", choices=["auto", "off", "fp8", "capped"], help="of our own runs")
+    parser.add_argument(
+        "--only", action="append", choices=["auto", "off", "bf16", "fp8", "capped"], help="of our own runs"
+    )
     parser.add_argument("--model", type=Path, help="where the 8B-shaped model is, or is to be kept")
     parser.add_argument("--tokenizer", default=f"{SMALL}-Instruct", help="a hub id or an absolute path")
     options, has_gpu = parser.parse_intermixed_args(), bool(inspect_machine().gpus)

@@ -7,6 +7,7 @@ token. All that decides the layout is read on the host, so nothing here waits fo
 from __future__ import annotations
 
 import math
+from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,6 +15,7 @@ import torch
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from plugins.fast.attention import needs_no_mask
+from plugins.fast.head import cpu_head
 from plugins.fast.layout import Layout
 from plugins.fast.parts import Part, Parts
 from recipes.core.run import NO_LOSS
@@ -37,6 +39,7 @@ class FlatPasses:
     def __init__(self, model: Any, on: Parts, max_positions: int | None) -> None:
         self._on, self._max_positions = on, max_positions
         self._pass: _Pass | None = None
+        self._for_the_pass = ExitStack()
         model.register_forward_pre_hook(self._flatten, with_kwargs=True)
         model.register_forward_hook(self._restore, always_call=True)
         backbone_of(model).register_forward_hook(self._select)
@@ -63,6 +66,8 @@ class FlatPasses:
             slots = to_device(is_scored.flatten().nonzero()[:, 0], device)
             flat["shift_labels"] = labels.flatten().index_select(0, slots)[None]
             self._pass = _Pass(to_device(layout.places[:, :-1][is_scored], device), slots, labels.shape)
+            if labels.is_cpu:
+                self._for_the_pass.enter_context(cpu_head())
         else:
             self._pass = _Pass(to_device(layout.places, device))
         needs_no_mask.set(Part.ATTENTION in self._on)
@@ -76,6 +81,7 @@ class FlatPasses:
     def _restore(self, model: Any, arguments: Any, output: Any) -> None:
         done, self._pass = self._pass, None
         needs_no_mask.set(False)
+        self._for_the_pass.close()
         if done is None or output is None:
             return
         if done.slots is None:

@@ -2,8 +2,9 @@ import pytest
 import torch
 from trl import DPOTrainer
 
-from plugins.fast import attention, lora
+from plugins.fast import attention, head, lora
 from plugins.fast.parts import Part
+from recipes.core.cpu import Cpu
 from tests.support.fast import FAMILIES, as_plain, family_model, watched
 from tests.support.runs import assert_same_training
 from tests.support.tiny import make_model
@@ -161,3 +162,23 @@ def test_dpos_reference_passes_do_not_go_through_peft(small_run, monkeypatch):
     plain = watched("dpo", *small_run["dpo"], "speed=off").result
     monkeypatch.delattr("peft.PeftModel.disable_adapter")
     assert_same_training(watched("dpo", *small_run["dpo"]).result, plain)
+
+
+@pytest.mark.parametrize("cpu", [Cpu(), Cpu(has_bf16=True, prefers_onednn=True)], ids=["plain", "wide"])
+def test_each_kind_of_cpu_takes_its_own_matmuls_to_the_same_result(cpu, small_run, tmp_path, monkeypatch):
+    monkeypatch.setattr("plugins.fast.matmul.this_cpu", lambda: cpu)
+    with torch.profiler.profile() as profile:
+        run = as_plain("sft", *small_run["sft"], family_model(tmp_path, "gpt2", hidden_size=128), "train.max_steps=1")
+    assert run.trainer.fast_path.on == ALL
+    assert any("_linear_pointwise" in event.name for event in profile.events()) == cpu.prefers_onednn
+
+
+def test_the_cpus_head_gives_all_that_trls_does(monkeypatch):
+    monkeypatch.setattr(head, "_LOGITS_AT_ONCE", 200)
+    states, weight, targets = torch.randn(9, 8, requires_grad=True), torch.randn(50, 8), torch.arange(9)
+    wanted, results = ("entropy", "log_sum_sq_probs", "mean_logits", "is_top1"), []
+    for function in (head._apply, head._TRLS.apply):
+        log_probs, entropy, *rest = function(states, weight, None, targets, 1.0, 32, None, 1.0, wanted, None, None)
+        results.append([log_probs, entropy, *rest, *torch.autograd.grad((log_probs * entropy).sum(), states)])
+    assert results[0][0].grad_fn.name() == "_HeadBackward"
+    torch.testing.assert_close(*results, atol=1e-4, rtol=1e-4)

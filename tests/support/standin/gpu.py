@@ -1,6 +1,7 @@
 """A dispatch mode that does on the host what is asked of a GPU, after the checks that CUDA would make."""
 
 import torch
+from torch.distributed._functional_collectives import AsyncCollectiveTensor
 from torch.distributed.tensor import DTensor
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map_only
@@ -27,10 +28,10 @@ class Gpu(TorchDispatchMode):
         self._capability, self._has_values, self.ledger = capability, has_values, Ledger()
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-        if DTensor in types:  # a sharded tensor, which comes back with its local part
-            return NotImplemented
         if torch._guards.active_fake_mode():  # in which sharded tensors work out their shapes
             return op(*args, **kwargs or {})
+        if {DTensor, AsyncCollectiveTensor} & {*types}:  # they come back with the plain tensors that they hold
+            return NotImplemented
         kwargs, name = dict(kwargs or {}), op.overloadpacket.__name__
         tensors = _tensors(args, kwargs)
         on_gpu, asked = [tensor for tensor in tensors if tensor.is_cuda], kwargs.get("device")
@@ -49,6 +50,8 @@ class Gpu(TorchDispatchMode):
             result = self._compute(op, name, args, kwargs, given, device)
             if op.namespace == "c10d":  # gloo works in a thread of its own
                 torch.distributed.Work.unbox(result[-1] if isinstance(result, tuple) else result).wait()
+            elif op.namespace == "_c10d_functional":
+                torch.ops._c10d_functional.wait_tensor(result)
         if device.type == "cuda":
             relabel([one for one in _tensors(result) if not any(one is other for other in tensors)], device)
         if not (op.is_view or torch.Tag.inplace_view in op.tags or name in _NO_KERNEL | _READ_BACK):
