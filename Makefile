@@ -32,5 +32,6 @@ quick: .venv/.installed-dev
 	$(BIN)/pytest --numprocesses 2 --dist worksteal -m 'not processes' $(addprefix tests/recipes/,$(QUICK))
 
 gpu-test: .venv/.installed-dev
+	$(BIN)/python -c 'import torch; assert torch.cuda.is_available(), "torch finds no GPU"'
 	$(BIN)/tunewright doctor train=true
 	$(BIN)/pytest -m gpu

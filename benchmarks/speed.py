@@ -19,6 +19,10 @@ import time
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from recipes.core.cpu import this_cpu
+from recipes.planning.machine import inspect_machine
+from recipes.planning.plan import ADA
+
 HERE = Path(__file__).resolve().parent
 SMALL = "HuggingFaceTB/SmolLM2-135M"
 LLAMA_8B = {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32, "vocab_size": 128256}
@@ -96,18 +100,17 @@ class Bench:
 
 
 def on_cpu(bench: Bench) -> None:
-    from recipes.core.cpu import this_cpu
-
     run = [
         f"model.name={SMALL}",
         f"dataset.path={bench.options.file.resolve()}",
         "train.batch_size=8",
         "train.max_steps=5",
     ]
-    ours = bench.ours("auto", *run)
-    bench.compare("first_epoch", ours, bench.ours("off", *run, "speed=off"), low=2.5)
-    if this_cpu().has_bf16:
-        bench.compare("first_epoch", bench.ours("bf16", *run, "precision=bf16"), ours, low=1.3)
+    ours, plain = bench.ours("auto", *run), bench.ours("off", *run, "speed=off")
+    if plain:  # --only may leave either out
+        bench.compare("first_epoch", ours, plain, low=2.5)
+    if this_cpu().has_bf16 and (half := bench.ours("bf16", *run, "precision=bf16")) and ours:
+        bench.compare("first_epoch", half, ours, low=1.3)
 
 
 def on_gpu(bench: Bench) -> None:
@@ -126,7 +129,8 @@ def on_gpu(bench: Bench) -> None:
         bench.compare("last_epoch", ours, peer, low=1.1)
         bench.compare("peak_gib", ours, peer, high=1.2)
         bench.compare("first_step", ours, peer, high=1.0)
-        bench.compare("last_epoch", bench.ours("fp8", *run, "precision=fp8"), peer, low=1.35)
+        if inspect_machine().gpus[0].capability >= ADA:
+            bench.compare("last_epoch", bench.ours("fp8", *run, "precision=fp8"), peer, low=1.35)
         capped = bench.ours("capped", *run, cap=10)
         bench.compare("last_epoch", capped, bench.unsloth(model, rows, 4, "checkpointing", cap=10), low=1.0)
     else:
@@ -174,8 +178,6 @@ def has_unsloth(python: str) -> bool:
 
 
 def main() -> int:
-    from recipes.planning.machine import inspect_machine
-
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("recipe", choices=["sft", "dpo"])
     parser.add_argument("file", type=Path)

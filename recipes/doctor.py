@@ -5,7 +5,8 @@ Usage: python -m recipes.doctor [train=true] [devices=...] [output_dir=DIR] [jso
 train=true also trains a tiny model on this machine's devices, with no network: in each precision, in NF4, with each
 part of the fast path and in each layout. Each result is held against that of one plain fp32 rank.
 
-Exits with 1 if a check or a trial fails. A warning is something that limits runs without stopping them.
+output_dir= names the disk whose room is checked. Exits with 1 if a check or a trial fails. A warning is
+something that limits runs without stopping them.
 """
 
 from __future__ import annotations

@@ -18,7 +18,7 @@ from trl.trainer import utils
 from plugins.fast.matmul import matmul
 
 _LOGITS_AT_ONCE = 1 << 24
-_TRLS = utils._ChunkedLogProbFunction
+_TRLS: Any = getattr(utils, "_ChunkedLogProbFunction", None)  # if TRL renames it, its own head stays in use
 
 
 @contextmanager

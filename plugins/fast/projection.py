@@ -92,9 +92,13 @@ class Projection:
     def _cast_weights(self, like: Tensor) -> tuple[Tensor, list[Tensor]]:
         """In one launch. A copy that outlived the pass could go stale, and FSDP has the weights only during it."""
         a = like.new_empty(sum(self._ranks), self._frozen.inputs)
-        bs = [like.new_empty(shape) for shape in zip(self._frozen.widths, self._ranks, strict=True)]
-        if self.weights:
-            torch._foreach_copy_([one for one in (*a.split(self._ranks), *bs) if one.numel()], self.weights)
+        bs = [like.new_empty(width, 0) for width in self._frozen.widths]
+        copies = list(zip(a.split([*filter(None, self._ranks)]), self.weights, strict=False)) if len(a) else []
+        for index, b in zip(self._adapted, self.weights[len(self._adapted) :], strict=True):
+            bs[index] = b if b.dtype == like.dtype else like.new_empty(b.shape)
+            copies += [(bs[index], b)] * (bs[index] is not b)
+        if copies:
+            torch._foreach_copy_(*map(list, zip(*copies, strict=True)))
         return a, bs
 
 

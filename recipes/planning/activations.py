@@ -169,7 +169,8 @@ def _attention(method: Method, module: nn.Module, query: Tensor, key: Tensor, va
 
 
 def _fused_lora(method: Method, layer: Any, x: Tensor, *more: Tensor) -> Tensor:
-    a, b = (weights["default"].weight.to(method.dtype) for weights in (layer.lora_A, layer.lora_B))
+    a = layer.lora_A["default"].weight.to(method.dtype, copy=True)  # into a stack with those that read the same input
+    b = layer.lora_B["default"].weight.to(method.dtype)
     drops = isinstance(layer.lora_dropout["default"], nn.Dropout)
     kept = [x.to(method.dtype), *more, a, b, torch.empty(*x.shape[:-1], len(a), dtype=method.dtype)]
     return _Keep.apply((*x.shape[:-1], len(b)), method.dtype, *kept, *[torch.empty_like(x, dtype=torch.bool)] * drops)

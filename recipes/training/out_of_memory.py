@@ -14,12 +14,15 @@ from recipes.core.errors import RunError, is_lack_of_memory
 from recipes.core.folders.folder import checkpoint_steps
 from recipes.core.ranks.group import from_all_ranks
 from recipes.core.run import GIB, PassLimit
-from recipes.core.steps.passes import fullest_pass, width
+from recipes.core.steps.passes import largest_divisible_pass, width
+from recipes.training.pacing import command_to_continue
 from recipes.training.steps import Step, measure
 
 T = TypeVar("T")
 _ASK_THE_PLAN = f"`{command_line('plan')}` with the same overrides says what would fit."
 _SMALLEST = "train.micro_batch_size=1 train.activation_checkpointing=true"
+_MORE_ROOM = "Free what other programs hold, or shard the model over more GPUs with parallel=fsdp."
+_WHAT_TO_ADD = f"Add {_SMALLEST}. If that is not enough: {_MORE_ROOM}"
 
 
 def until_it_fits(trainer: Any, step: Step, work: Callable[[Step], T], *, trains: bool) -> T:
@@ -55,14 +58,14 @@ def until_it_fits(trainer: Any, step: Step, work: Callable[[Step], T], *, trains
 
         failures, (rank, held) = failures + 1, short[0]
         widths = [width(measure(row).parts, limit.form) for row in step["source"].rows]
-        fullest = [widths[row] for row in fullest_pass(widths, trainer.args.world_size, limit)]
+        fullest = largest_divisible_pass(widths, trainer.args.world_size, limit)
         trouble = f"rank {rank} ran out of memory {_when(trainer)}"
         if not can_go_on:
-            _save_and_stop(trainer, f"{trouble}. {held}\n{_what_to_add()}")
+            _save_and_stop(trainer, f"{trouble}. {held}\n{_WHAT_TO_ADD}")
         change = step_down(trainer, [] if trains and failures == 1 else fullest, trains=trains)
         if not change and failures > 1:
             _save_and_stop(trainer, f"{trouble}: {too_long(trainer, max(widths), held)}")
-        warn(f"{trouble}. The passes are done again{f'; {change}' if change else ''}. The result is the same.")
+        warn(f"{trouble}. The passes are done again{f'; {change}' if change else ''}.")
 
 
 def step_down(trainer: Any, fullest: Sequence[int], *, trains: bool = True) -> str | None:
@@ -81,9 +84,8 @@ def step_down(trainer: Any, fullest: Sequence[int], *, trains: bool = True) -> s
 
 def too_long(trainer: Any, tokens: int, holdings: str | None = None) -> str:
     recomputes = trainer.when_short_of_memory or trainer.args.activation_checkpointing
-    fix = "Lower dataset.max_length, or free the memory that others hold" if recomputes else f"Add {_SMALLEST}"
-    held = holdings or _holdings(trainer)
-    return f"the longest row, of {tokens:,} tokens, does not fit even alone. {held}\n{fix}. {_ASK_THE_PLAN}"
+    fix = f"{_MORE_ROOM} A lower dataset.max_length fits too, but makes it a new run." if recomputes else _WHAT_TO_ADD
+    return f"the longest row, of {tokens:,} tokens, does not fit even alone. {holdings or _holdings(trainer)}\n{fix}"
 
 
 @contextmanager
@@ -97,7 +99,7 @@ def explaining_lack_of_memory(trainer: Any = None) -> Iterator[None]:
         if trainer is None:
             raise RunError(f"memory ran out as the model was loaded. {_ASK_THE_PLAN}") from error
         trouble = f"rank {trainer.args.process_index} ran out of memory {_when(trainer)}"
-        raise RunError(f"{trouble}. {_holdings(trainer)}\n{_what_to_add()}{_where_it_continues(trainer)}") from error
+        raise RunError(f"{trouble}. {_holdings(trainer)}\n{_WHAT_TO_ADD}{_where_it_continues(trainer)}") from error
 
 
 class RandomState:
@@ -141,13 +143,10 @@ def _when(trainer: Any) -> str:
     return f"after step {step:,}" if (step := trainer.state.global_step) else "at the start"
 
 
-def _what_to_add() -> str:
-    return f"Add {_SMALLEST} to the same command. If it has those: {_ASK_THE_PLAN}"
-
-
 def _where_it_continues(trainer: Any) -> str:
-    steps = checkpoint_steps(trainer.run.folder)
-    return f"\nThe run is saved as of step {max(steps):,}." if steps else "\nThe run has no checkpoint yet."
+    if steps := checkpoint_steps(trainer.run.folder):
+        return f"\nThe run is saved as of step {max(steps):,}. To go on: {command_to_continue(trainer.run)}"
+    return "\nThe run has no checkpoint yet."
 
 
 def _holdings(trainer: Any) -> str:

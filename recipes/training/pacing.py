@@ -64,10 +64,11 @@ class Pacing(TrainerCallback, ExitStack):
 
     def _stop_if_asked(self) -> None:
         if self._is_stopping:
-            run = self._run
-            command = command_line(run.recipe.name, f"resume={run.folder}")
-            has_code = run.plan.uses_deepspeed or not all(
-                is_built_in(run.config.plugins.get(name)) for name in run.plugins
-            )
-            command += " allow_code=true" * (has_code or any(risky_settings(run.config.model_dump())))
-            raise Interrupted(f"interrupted after step {self._trainer.state.global_step:,}. To go on: {command}")
+            step, command = self._trainer.state.global_step, command_to_continue(self._run)
+            raise Interrupted(f"interrupted after step {step:,}. To go on: {command}")
+
+
+def command_to_continue(run: Run) -> str:
+    has_code = run.plan.uses_deepspeed or not all(is_built_in(run.config.plugins.get(name)) for name in run.plugins)
+    needs_consent = has_code or any(risky_settings(run.config.model_dump()))
+    return command_line(run.recipe.name, f"resume={run.folder}", *["allow_code=true"] * needs_consent)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib.util
+import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
@@ -59,14 +60,15 @@ class _Catalogue:
         yield replace(self._fast(f"dpo, {sixteen}", sixteen), against="plain dpo", recipe="dpo")
 
         needs_two = "it needs two GPUs" if len(self._all.gpus) < 2 else None
-        split = replace(self._fast("split", "fp32", "parallel=split", "devices=2"), why_skipped=needs_two)
-        yield replace(split, placement=replace(one, gpus=self._all.gpus[:2]))
-        yield replace(self._on_all("ddp", "ddp"), why_skipped=needs_two if self._all.gpus else None)
-        yield self._on_all("fsdp", "fsdp")
+        # fp32 shows a small error, and 16 bits are what a GPU's users get.
+        precisions = {"fp32": ""} | ({sixteen: f", {sixteen}"} if self._all.gpus else {})
+        for precision, suffix in precisions.items():
+            split = self._fast(f"split{suffix}", precision, "parallel=split", "devices=2")
+            yield replace(split, placement=replace(one, gpus=self._all.gpus[:2]), why_skipped=needs_two)
         yield replace(self._on_all(f"fsdp, nf4, {sixteen}", "fsdp", sixteen, nf4), against="plain nf4")
-        for layout in ("zero2", "zero3"):
-            missing = None if importlib.util.find_spec("deepspeed") else "DeepSpeed is not installed"
-            yield replace(self._on_all(layout, layout), why_skipped=missing)
+        for layout, (precision, suffix) in itertools.product(("ddp", "fsdp", "zero2", "zero3"), precisions.items()):
+            reason = needs_two if layout == "ddp" and self._all.gpus else _deepspeed_lacks(layout, precision)
+            yield replace(self._on_all(layout + suffix, layout, precision), why_skipped=reason)
 
     def _fast(self, name: str, precision: str, *overrides: str) -> Trial:
         has_flash = self._capability is not None and self._capability >= AMPERE and precision != "fp32"
@@ -88,3 +90,11 @@ class _Catalogue:
         if precision == "fp8" and self._one.kind != "cpu" and (self._capability or (0, 0)) < ADA:
             return "it needs an Ada or Hopper GPU or newer"
         return None
+
+
+def _deepspeed_lacks(layout: str, precision: str) -> str | None:
+    if not layout.startswith("zero"):
+        return None
+    if importlib.util.find_spec("deepspeed") is None:
+        return "DeepSpeed is not installed"
+    return "DeepSpeed may skip both steps as it finds its loss scale" if precision == "fp16" else None

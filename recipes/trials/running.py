@@ -14,8 +14,8 @@ from recipes import dpo, sft
 from recipes.core.commands.terminal import STDERR, STDOUT, diverted
 from recipes.core.composing.compose import compose
 from recipes.core.config import Config
-from recipes.core.errors import Interrupted, TunewrightError
-from recipes.core.folders.folder import finished_summary
+from recipes.core.errors import Interrupted, RunError, TunewrightError
+from recipes.core.folders.folder import read_summary
 from recipes.core.plugin import Plugin
 from recipes.core.ranks.group import GroupRules
 from recipes.core.ranks.spawn import rank_log, spawn_ranks
@@ -27,7 +27,7 @@ _MODEL = "model"
 # Adam would hide a wrongly scaled gradient, and so would clipping. `force` lets a CPU emulate fp16 and FP8.
 _SETTINGS = ["train.optim=sgd", "train.learning_rate=0.02", "train.lr_scheduler_type=constant", "train.warmup_steps=0"]
 _SETTINGS += ["train.max_grad_norm=0", "train.max_steps=2", "train.save_strategy=no", "dataset.eval_fraction=0"]
-_SETTINGS += ["train.batch_size=5", "dataset.max_rows=10", "model.chat_template=plain", "force=true"]
+_SETTINGS += ["model.chat_template=plain", "force=true"]
 _USERS_OWN = re.compile(r"[+~]*(plugins\.|parallel\.\w+_timeout|train\.ddp_)")
 
 
@@ -37,23 +37,29 @@ def folder_of(trial: Trial, scratch: Path) -> Path:
 
 def run_trials(trials: Sequence[Trial], config: Config, scratch: Path) -> Iterator[tuple[Trial, str | None]]:
     """Each trial, with the error that ended it if one did. New processes then go on with the next."""
-    settings = [*_SETTINGS, *filter(_USERS_OWN.match, config.overrides)]
+    rows = max(5, *(trial.placement.world_size + 1 for trial in trials))  # some for each rank, and not equally many
+    settings = [*_SETTINGS, f"train.batch_size={rows}", f"dataset.max_rows={2 * rows}"]
+    settings += filter(_USERS_OWN.match, config.overrides)
     for (placement, as_group), alike in itertools.groupby(trials, lambda trial: (trial.placement, trial.as_group)):
         rules, waiting = GroupRules.of(config, placement), list(alike)
         while waiting:
-            error = "it left no summary"
+            error = None
             try:
-                spawn_ranks(
-                    functools.partial(_train_all, waiting, settings, scratch), rules, scratch, as_group=as_group
-                )
+                work = functools.partial(_train_all, waiting, settings, scratch)
+                spawn_ranks(work, rules, scratch, as_group=as_group)
             except Interrupted:
-                raise
+                raise Interrupted(f"interrupted. The trials' runs and logs are in {scratch}") from None
             except TunewrightError as failure:
                 error = str(failure)
-            while waiting and finished_summary(folder_of(waiting[0], scratch)):
-                yield waiting.pop(0), None
-            if waiting:
-                yield waiting.pop(0), error
+            # An error is that of the last trial to have begun, even if rank 0 had finished it.
+            begun = sum(_mark_of(trial, scratch).exists() for trial in waiting) or 1
+            (*earlier, last), waiting = waiting[:begun], waiting[begun:]
+            yield from ((trial, None) for trial in earlier)
+            yield last, error and ((read_summary(folder_of(last, scratch)) or {}).get("error") or error)
+
+
+def _mark_of(trial: Trial, scratch: Path) -> Path:
+    return folder_of(trial, scratch).with_suffix(".begun")
 
 
 def _train_all(trials: Sequence[Trial], settings: list[str], scratch: Path) -> None:
@@ -67,23 +73,49 @@ def _train_all(trials: Sequence[Trial], settings: list[str], scratch: Path) -> N
         if not (scratch / _MODEL).exists():  # the first trial has one rank
             _write_model(scratch / _MODEL)
         for trial in trials:
+            _mark_of(trial, scratch).touch()
             where = [f"model.name={scratch / _MODEL}", f"output_dir={folder_of(trial, scratch)}"]
             config = compose(trial.recipe, [*where, *settings, *trial.overrides])
-            recipe, plugins = {"sft": sft, "dpo": dpo}[trial.recipe].RECIPE, [NoRoom()] * trial.is_short_of_memory
+            recipe, plugins = (
+                {"sft": sft, "dpo": dpo}[trial.recipe].RECIPE,
+                [_LowLossScale(), *[NoRoom()] * trial.is_short_of_memory],
+            )
             execute(recipe, config, plugins=plugins, keep_process_clean=trial.as_group)
             os.environ.clear()  # of the trainer's settings
             os.environ.update(environment)
 
 
-class NoRoom(Plugin):
-    """Has every layer recomputed, with its input in host memory on a GPU."""
+class _LowLossScale(Plugin):
+    """fp16 usually finds its scale by skipping steps, and a trial has only two."""
 
     def attach(self, trainer: Any, run: Run) -> None:
-        def give_up_all() -> None:
-            while any(save() for save in trainer.when_short_of_memory):
-                pass
+        import torch
 
-        trainer.when_ready.append(give_up_all)
+        if trainer.accelerator.scaler:
+            trainer.accelerator.scaler = torch.amp.GradScaler(trainer.args.device.type, init_scale=1024)
+
+
+class NoRoom(Plugin):
+    """Has all layers but the last recomputed, with their inputs in host memory on a GPU."""
+
+    def attach(self, trainer: Any, run: Run) -> None:
+        from transformers import TrainerCallback
+
+        calls: list[bool] = []  # of the first layer's attention and the last one's: whether it was the first's
+        first, *_, last = (module for name, module in trainer.model.named_modules() if name.endswith(".self_attn"))
+
+        class Watching(TrainerCallback):
+            def on_train_begin(self, *_: Any, **__: Any) -> None:
+                while any(save() for save in trainer.when_short_of_memory):
+                    pass
+                for attention in (first, last):
+                    attention.register_forward_pre_hook(lambda module, _: calls.append(module is first))
+
+            def on_train_end(self, *_: Any, **__: Any) -> None:
+                if calls.count(True) != 2 * calls.count(False):
+                    raise RunError("layers were not recomputed when memory was short")
+
+        trainer.add_callback(Watching())
 
 
 def _write_model(folder: Path) -> None:

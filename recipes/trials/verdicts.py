@@ -29,20 +29,18 @@ def try_training(config: Config, machine: Machine, placement: Placement) -> Iter
     trials, scratch = trials_for(machine, placement), Path(tempfile.mkdtemp(prefix="tunewright-doctor-"))
     judge, has_failed = _Judge(scratch), False
     ended = run_trials([trial for trial in trials if not trial.why_skipped], config, scratch)
-    try:
-        for trial in trials:
-            if trial is not trials[0] and not judge.has_reference:
-                verdict = Verdict(trial.name, "skipped", f"{trials[0].name} failed")
-            elif trial.why_skipped:
-                verdict = Verdict(trial.name, "skipped", trial.why_skipped)
-            else:
-                verdict = judge.of_trial(*next(ended))
-            has_failed |= verdict.status == "failed"
-            yield verdict
-        yield from map(judge.of_part, PARTS)
-    finally:
-        if not has_failed:
-            shutil.rmtree(scratch, ignore_errors=True)
+    for trial in trials:
+        if trial is not trials[0] and not judge.has_reference:
+            verdict = Verdict(trial.name, "skipped", f"{trials[0].name} failed")
+        elif trial.why_skipped:
+            verdict = Verdict(trial.name, "skipped", trial.why_skipped)
+        else:
+            verdict = judge.of_trial(*next(ended))
+        has_failed |= verdict.status == "failed"
+        yield verdict
+    yield from map(judge.of_part, PARTS)
+    if not has_failed:
+        shutil.rmtree(scratch)
 
 
 class _Judge:
@@ -63,11 +61,11 @@ class _Judge:
         assert summary is not None
         loss, learnt, ranks = summary["train_loss"], _learnt(folder), summary["world_size"]
         self._fast_paths[trial] = summary["fast_path"]
-        where = f" on {ranks} ranks" * (ranks > 1)
+        where = f" on {ranks} {trial.placement.kind.upper()} rank{'s' * (ranks > 1)}" * trial.as_group
         if not 0 < _size(learnt) < float("inf"):
             return Verdict(trial.name, "failed", f"it learnt nothing{where}. Its run is in {folder}")
-        self._results[trial.name] = loss, learnt
         if trial.against is None:
+            self._results[trial.name] = loss, learnt
             return Verdict(trial.name, "passed", f"loss {loss:.4f}; a reference for the others")
         if trial.against not in self._results:
             return Verdict(trial.name, "skipped", f"{trial.against} failed")
@@ -78,6 +76,7 @@ class _Judge:
         if missing or not miss <= trial.tolerance:
             detail += f"; ran without {', '.join(missing)}" * bool(missing)
             return Verdict(trial.name, "failed", f"{detail}. Its run is in {folder}")
+        self._results[trial.name] = loss, learnt
         return Verdict(trial.name, "passed", detail)
 
     def of_part(self, part: str) -> Verdict:

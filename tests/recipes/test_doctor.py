@@ -55,7 +55,7 @@ def test_a_part_that_is_off_a_wrong_result_and_a_crash_each_fail(monkeypatch, tm
     failed = trials(*plugin("Broken"), code=1)["failed"]
     assert set(failed) == {"fp16", "fused LoRA", "ddp", "zero3"}
     assert "off in fp16: against the plain path" in failed["fused LoRA"]
-    assert "from plain fp32 on 2 ranks" in failed["ddp"]
+    assert "from plain fp32 on 2 CPU ranks" in failed["ddp"]
     assert "ZeroDivisionError: on purpose" in failed["zero3"]
 
 
@@ -63,8 +63,12 @@ def test_a_part_that_is_off_a_wrong_result_and_a_crash_each_fail(monkeypatch, tm
     ("hardware", "skipped", "lacks"),
     [
         ("h100 devices=2", set(), set()),
-        ("a10g", {"fp8", "split", "ddp"}, {"FP8 matmuls"}),
-        ("t4", {"bf16", "fp8", "split", "ddp"}, {"FP8 matmuls", "flash attention"}),
+        ("a10g", {"fp8", "split", "ddp", "split, bf16", "ddp, bf16"}, {"FP8 matmuls"}),
+        (
+            "t4",
+            {"bf16", "fp8", "split", "ddp", "split, fp16", "ddp, fp16", "zero2, fp16", "zero3, fp16"},
+            {"FP8 matmuls", "flash attention"},
+        ),
     ],
 )
 def test_a_gpu_is_held_to_all_that_it_can_do(hardware, skipped, lacks):

@@ -20,6 +20,12 @@ def fullest_pass(widths: Sequence[int], world_size: int, limit: PassLimit) -> li
     return _fill_passes(_deal(_longest_first(widths), widths, world_size)[0], widths, limit)[0]
 
 
+def largest_divisible_pass(widths: Sequence[int], world_size: int, limit: PassLimit) -> list[int]:
+    """The widths of the rows in the largest pass that has several, on any rank. It need not have the longest row."""
+    passes = ([widths[row] for row in rows] for rank in split_step(widths, world_size, limit) for rows in rank)
+    return max((rows for rows in passes if rows[1:]), key=sum, default=[])
+
+
 def split_step(widths: Sequence[int], world_size: int, limit: PassLimit) -> list[list[list[int]]]:
     """For each rank, its passes; for each pass, the positions of its rows, whose widths in tokens are given.
 

@@ -2,7 +2,9 @@
 
 import pytest
 
+from plugins.fast.frozen import Frozen
 from plugins.fast.parts import Part
+from recipes import RunError
 from tests.support.fast import also, family_model, watched
 from tests.support.faults import FAULTS
 from tests.support.runs import train_here
@@ -55,3 +57,9 @@ def test_the_summary_and_the_report_say_what_was_on_and_why_not(small_run, tmp_p
     assert "off: a gpt_neo model has attention of its own" in (result.folder / "report.html").read_text()
     plain = train_here("sft", *small_run["sft"], "speed=off", "train.packing=true", "train.max_steps=1")
     assert plain.summary["fast_path"] == {"on": [], "off": dict.fromkeys(Part, "speed=off")}
+
+
+def test_fp8_with_wrong_scales_stops_the_run(small_run, monkeypatch):
+    monkeypatch.setattr(Frozen, "_cast", lambda _, x, scales, out: out.copy_(x / scales / 1.25))
+    with pytest.raises(RunError, match=r"precision=fp8 cannot run here: .* where rounding explains"):
+        train_here("sft", *small_run["sft"], "precision=fp8", "force=true")

@@ -42,7 +42,8 @@ def test_every_kind_of_weight_trains_as_on_the_plain_path(setting, fuses, recipe
     [
         *([f"train.loss_type={loss}", "train.label_smoothing=0.1", "train.max_steps=2"] for loss in LOSSES.split()),
         # At the usual beta this loss is 50 and its gradients are in the thousands, where fp32 has no fourth decimal.
-        ["train.loss_type=sppo_hard", "train.beta=1", "train.learning_rate=1e-3"],
+        # Even at 1 their norm is 30, so the loss is weighted down and the rate up, for the same updates.
+        ["train.loss_type=sppo_hard", "train.beta=1", "train.loss_weights=[0.1]", "train.learning_rate=1e-2"],
         ["train.ld_alpha=0.5", "train.use_weighting=true", "train.f_divergence_type=js_divergence"],
         ["adapter=none", "train.sync_ref_model=true", "train.ref_model_sync_steps=1"],
     ],

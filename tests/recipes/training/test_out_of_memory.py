@@ -44,7 +44,9 @@ def test_held_out_rows_are_scored_again_and_counted_once(small_run, capsys):
 def test_a_run_that_cannot_shrink_is_saved_and_goes_on_from_there(small_run):
     run = [*small_run["sft"], *RUN, "train.logging_steps=4"]
     failing = [*plugin("RunsOut", where="backward", times=99), "output_dir=broken"]
-    with pytest.raises(RunError, match=r"(?s)after step 2.*held: weights.*dataset.max_length.*saved as of step 2"):
+    with pytest.raises(
+        RunError, match=r"(?s)after step 2.*held: weights.*dataset.max_length.*saved as of step 2.*resume=broken"
+    ):
         train_here("sft", *run, *failing)
     Path("calm").touch()
     broken, whole = train_here("sft", *run, *failing), train_here("sft", *run)

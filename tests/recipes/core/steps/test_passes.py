@@ -3,7 +3,7 @@ from hypothesis import strategies as st
 
 from recipes.core.run import PassLimit
 from recipes.core.steps.order import StepOrder
-from recipes.core.steps.passes import split_step
+from recipes.core.steps.passes import largest_divisible_pass, split_step
 
 LIMITS = st.builds(PassLimit, tokens=st.none() | st.integers(1, 200), rows=st.none() | st.integers(1, 5))
 
@@ -34,3 +34,9 @@ def test_an_epoch_has_every_row_once_in_an_order_of_its_own():
     assert sorted(row for rows in first for row in rows) == list(range(11))
     assert first != second
     assert list(StepOrder(11, 4, seed=0, epoch=1, skipped_steps=1)) == second[1:]
+
+
+def test_the_pass_to_divide_need_not_be_the_longest_rows():
+    assert largest_divisible_pass([5000, 4000, 4000], 1, PassLimit(8192, form="flat")) == [4000, 4000]
+    assert largest_divisible_pass([2000, 900, 800, 700], 2, PassLimit(8192, form="flat")) == [900, 800, 700]
+    assert largest_divisible_pass([5000, 4000], 1, PassLimit(8192, form="flat")) == []
