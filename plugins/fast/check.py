@@ -49,7 +49,7 @@ class SelfCheck:
         return faults
 
     def _nudge(self, parts: Parts) -> float:
-        return torch.finfo(torch.float8_e4m3fn).eps / 2 if Part.FP8 in parts else self._rounding
+        return torch.finfo(torch.float8_e4m3fn).eps / 4 if Part.FP8 in parts else self._rounding
 
     def _read_plain(self, parts: Parts) -> None:
         for nudge in sorted({0.0, self._nudge(set()), self._nudge(parts)}):

@@ -50,7 +50,7 @@ def _layer(
     return compute(inputs[0])
 
 
-def _with_residuals(layer: nn.Module, settings: list[_Settings], x: Tensor, **named: Any) -> Tensor:
+def _with_residuals(layer: nn.Module, settings: list[_Settings], x: Tensor, /, **named: Any) -> Tensor:
     x, normed = _Norm.apply(x, None, layer.input_layernorm.weight, *settings[0])
     attended = layer.self_attn(hidden_states=normed, **named)[0]
     x, normed = _Norm.apply(x, attended, layer.post_attention_layernorm.weight, *settings[1])

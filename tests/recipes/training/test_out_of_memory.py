@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 
 import pytest
+from torch.distributed.fsdp import FSDPModule
 
 from recipes import RunError
 from recipes.core.ranks.spawn import device_environment
@@ -58,6 +59,8 @@ def test_a_run_that_cannot_shrink_is_saved_and_goes_on_from_there(small_run):
 @pytest.mark.processes
 @pytest.mark.parametrize("layout", ["ddp", "fsdp"])
 def test_when_one_of_two_ranks_runs_out_both_do_the_step_again(layout, small_run):
+    if layout == "fsdp" and not hasattr(FSDPModule, "reset_iter_state"):
+        pytest.skip("this torch cannot reset FSDP, so the run saves and stops")
     adapters = {("dpo", "backward"): "none"}
     runs = {case: [*small_run[case[0]], *RUN, f"adapter={adapters.get(case, 'lora')}"] for case in CASES}
     jobs = []
