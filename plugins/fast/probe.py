@@ -137,10 +137,13 @@ def _rows(tokenizer: Any) -> Tensor:
 @contextmanager
 def _strong_adapter(model: nn.Module) -> Iterator[None]:
     """A new adapter is zero and a trained one small, which would hide a fault in its arithmetic."""
-    weights = [
-        (b.weight.data, layer.scaling[name]) for layer in fusable_layers(model) for name, b in layer.lora_B.items()
+    weights = [(b.weight, layer.scaling[name]) for layer in fusable_layers(model) for name, b in layer.lora_B.items()]
+    # What ZeRO-3 has gathered is a copy, which it drops after a pass. Its adapter is never fused.
+    own = [
+        (getattr(weight.data, "_local_tensor", weight.data), scale)
+        for weight, scale in weights
+        if weight.numel() and not hasattr(weight, "ds_tensor")
     ]
-    own = [(getattr(weight, "_local_tensor", weight), scale) for weight, scale in weights if weight.numel()]
     originals = [weight.clone() for weight, _ in own]
     try:
         for number, (weight, scale) in enumerate(own):

@@ -29,6 +29,7 @@ class Runs:
         assert f"Continuing from broken/checkpoints/checkpoint-{from_step}." in self.run()
         self.run(folder="whole")
         assert_same_training(Result(Path("broken")), Result(Path("whole")), tolerance=1e-6)
+        assert Result(Path("broken")).summary["fast_path"] == Result(Path("whole")).summary["fast_path"]
         assert not list(Path("broken").rglob("*.partial"))
 
 
