@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 QUICK := core data planning/test_plan.py test_bad_input.py test_plain_pytorch.py test_pipeline.py test_chat.py
 
-.PHONY: install demo test lint quick gpu-test
+.PHONY: install demo test lint quick combinations gpu-test
 
 install: .venv/.installed
 
@@ -20,7 +20,7 @@ demo: install
 	$(BIN)/tunewright sft
 
 test: lint .venv/llama.cpp
-	$(BIN)/pytest --numprocesses 2 --dist worksteal
+	$(BIN)/pytest --numprocesses 2 --dist worksteal -m 'not exhaustive'
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .
@@ -30,6 +30,9 @@ lint: .venv/.installed-dev
 
 quick: .venv/.installed-dev
 	$(BIN)/pytest --numprocesses 2 --dist worksteal -m 'not processes' $(addprefix tests/recipes/,$(QUICK))
+
+combinations: .venv/.installed-dev
+	$(BIN)/pytest --numprocesses 2 --dist worksteal tests/recipes/test_combinations.py
 
 gpu-test: .venv/.installed-dev
 	$(BIN)/python -c 'import torch; assert torch.cuda.is_available(), "torch finds no GPU"'

@@ -3,20 +3,27 @@
 from __future__ import annotations
 
 import functools
+import json
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from recipes.core.commands.terminal import say
 from recipes.core.composing.trl_settings import explaining_refusals
 from recipes.core.config import Config
 from recipes.core.errors import UserError, did_you_mean
-from recipes.core.folders.finished_run import adapter_config
+from recipes.core.folders.finished_run import adapter_config, reading_result
+from recipes.core.folders.folder import CHECKPOINTS
+from recipes.core.models.adapters import ADAPTER_CONFIG, is_among, is_tied, loadable, tied_twin, vocabulary_layers
 from recipes.core.plugin import Plugin
 from recipes.core.run import Run
 
 if TYPE_CHECKING:
     from torch import Tensor, nn
     from transformers import Trainer
+
+_WHOLE, _ROWS = "modules_to_save", "trainable_token_indices"
 
 
 class AdapterPlugin(Plugin):
@@ -33,18 +40,15 @@ class AdapterPlugin(Plugin):
         adapter = run.config.adapter
         if not adapter.enabled:
             return model
-        from peft import LoraConfig, PeftModel, get_peft_model
+        from peft import LoraConfig, get_peft_model
         from peft.utils import TrainableTokensWrapper
 
         if run.data.added_token_ids:  # TRL reads the head's weight and bias, and PEFT's wrapper hands on only the first
             TrainableTokensWrapper.bias = property(lambda head: head.original_module.bias)
         if run.model.adapter:
-            earlier = adapter_config(run.model.adapter)
-            earlier.lora_dropout = adapter.dropout
-            folder = str(run.model.adapter)
-            return PeftModel.from_pretrained(model, folder, config=earlier, is_trainable=True, torch_device="cpu")
+            return _continued(model, run.model.adapter, run)
 
-        for key in ("target_modules", "modules_to_save"):
+        for key in ("target_modules", _WHOLE):
             _check_modules(model, key, getattr(adapter, key, None))
         with explaining_refusals():
             lora = LoraConfig(
@@ -54,7 +58,7 @@ class AdapterPlugin(Plugin):
                 lora_dropout=adapter.dropout,
                 target_modules=adapter.target_modules,
                 use_dora=adapter.name == "dora",
-                **_added_tokens(model, run) | adapter.passed_on,
+                **adapter.passed_on | _added_tokens(model, run),
             )
             with nullcontext() if adapter.reads_base_weights else _unrounded_start():
                 return get_peft_model(model, lora, revision=run.model.revision)
@@ -65,15 +69,43 @@ class AdapterPlugin(Plugin):
             trainer.model.load_adapter = functools.partial(trainer.model.load_adapter, torch_device="cpu")
 
 
+def _continued(model: nn.Module, folder: Path, run: Run) -> nn.Module:
+    from peft import PeftModel
+
+    mended = loadable(folder, lambda: model.get_input_embeddings().weight)
+    with reading_result(folder), nullcontext(folder) if _as_begun(run).get(_ROWS) else mended as files:
+        earlier = adapter_config(files)
+        earlier.lora_dropout = run.config.adapter.dropout
+        return PeftModel.from_pretrained(model, str(files), config=earlier, is_trainable=True, torch_device="cpu")
+
+
 def _added_tokens(model: nn.Module, run: Run) -> dict[str, Any]:
-    """Only their rows of the embeddings are trained and saved, unless the whole layer is."""
+    """Only their rows of the embeddings and the head are trained and saved, unless the whole layer is."""
+    adapter = run.config.adapter
     if not run.data.added_token_ids:
         return {}
-    embeddings, head = model.get_input_embeddings(), model.get_output_embeddings()
-    layers = [embeddings] if head.weight is embeddings.weight else [embeddings, head]
-    whole = tuple(run.config.adapter.passed_on.get("modules_to_save") or ())
-    names = [name for name, module in model.named_modules() if module in layers and not name.endswith(whole)]
-    return {"trainable_token_indices": {name: list(run.data.added_token_ids) for name in names} or None}
+    if adapter.passed_on.get(_ROWS):
+        raise UserError(f"the run adds tokens, so it sets adapter.{_ROWS} itself. Name yours in model.add_tokens.")
+    layers, whole = vocabulary_layers(model), list(adapter.passed_on.get(_WHOLE) or ())
+    if isinstance(adapter.target_modules, list) and is_among(layers[0], adapter.target_modules):
+        name = layers[0].rpartition(".")[2]
+        raise UserError(
+            f"PEFT cannot train added tokens under an adapter on {name}. "
+            f"Take that out of adapter.target_modules. To train all of it, add 'adapter.{_WHOLE}=[{name}]'."
+        )
+    if (twin := tied_twin(model, whole)) and _as_begun(run).get(_WHOLE) != whole:
+        say(f"note: {' and '.join(layers)} are tied and have added tokens, so both are trained whole")
+        whole += twin
+    by_row = [layer for layer in layers[: 1 if is_tied(model) else 2] if not is_among(layer, whole)]  # PEFT ties them
+    return {_WHOLE: whole or None, _ROWS: {layer: list(run.data.added_token_ids) for layer in by_row} or None}
+
+
+def _as_begun(run: Run) -> dict[str, Any]:
+    """The adapter's config in the run's checkpoints. It keeps that form, though the first release chose another."""
+    for file in (run.folder / CHECKPOINTS).glob(f"checkpoint-*/{ADAPTER_CONFIG}"):
+        with suppress(OSError, ValueError):  # a damaged one is passed over
+            return json.loads(file.read_bytes())
+    return {}
 
 
 @contextmanager

@@ -43,10 +43,10 @@ def build_trainer(run: Run) -> Trainer:
     is_new = run.model.adapter is None and run.config.adapter.start in _NEUTRAL_INITS
     if run.config.adapter.enabled and (is_new or args.precompute_ref_log_probs):
         model.delete_adapter("ref")
-    elif run.config.adapter.enabled:  # TRL's copy misses the embeddings of added tokens
-        for name, module in model.named_modules():
-            if name.endswith(".trainable_tokens_delta"):
-                module["ref"].data.copy_(module["default"].data)
+    elif run.config.adapter.enabled:  # TRL's copy misses what belongs to the embeddings: LoRA's, and added tokens
+        for name, weight in model.named_parameters():
+            if name.endswith(".default"):
+                model.get_parameter(f"{name.removesuffix('default')}ref").data.copy_(weight.data)
     return trainer
 
 

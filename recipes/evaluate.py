@@ -65,6 +65,7 @@ def evaluate(options: dict[str, str], overrides: list[str]) -> dict[str, Any]:
         "base": run.model.name,
         "data": data.described,
         "rows": len(data.rows),
+        "rows_seen": data.seen,
         **measured,
         "notes": [*measured["notes"], *data.notes, *notes],
     }

@@ -31,6 +31,8 @@ from recipes.core.config import Config
 from recipes.core.errors import Interrupted, RunError, TunewrightError, first_line
 from recipes.core.folders import folder
 from recipes.core.folders.durable import explaining_disk_trouble
+from recipes.core.folders.prompts import write_prompts
+from recipes.core.folders.resume import finished_already
 from recipes.core.models.hub import fetch_weights, limit_hub_traffic, naming_download
 from recipes.core.plugin import Plugin
 from recipes.core.ranks.group import GroupRules, blaming_first_error, from_all_ranks, joined
@@ -42,6 +44,7 @@ from recipes.core.run import Recipe, Run, Summary
 from recipes.core.secrets import hide_in_text
 from recipes.results.audit import write_audit
 from recipes.results.closing import show_closing
+from recipes.results.export.card import write_card
 from recipes.results.opening import show_opening
 from recipes.results.report import only_warning, write_report
 from recipes.results.summary import summarise, summarise_stop
@@ -71,6 +74,11 @@ def execute(
     """
     limit_hub_traffic()
     launcher = find_launcher()
+    if summary := finished_already(config):  # which needs neither its data nor its base model
+        if launcher is None or launcher.rank == 0:
+            _show_finished(Path(str(config.output_dir)))
+            show_closing(summary, Path(str(config.output_dir)), suggests=job is None)
+        return summary
     start, all_plugins, plan = preflight.check(recipe, config, plugins, launcher, has_table=table is not None)
     if launcher:
         take_over(launcher, len(plan.placement.gpus))
@@ -100,6 +108,8 @@ def execute(
             if claim.writes:
                 (run.folder / folder.LOGS / "prepare.log").write_text(noise, encoding="utf-8")
                 stack.enter_context(ending.recording(run))
+                with explaining_disk_trouble(run.folder):
+                    write_prompts(run.folder, run.data.prompts)
                 with only_warning(run.folder / folder.AUDIT):
                     write_audit(run)
             if roster:
@@ -116,9 +126,11 @@ def execute(
                 )
             summary = from_all_ranks(folder.read_summary(run.folder) if speaks else None)[0]
             if claim.writes:
+                with only_warning(run.folder / folder.MODEL / folder.CARD):
+                    write_card(run.folder)
                 _report(run)
         elif speaks:
-            say(f"This run has finished already, in {run.folder}. Add fresh=true to train it again.")
+            _show_finished(run.folder)
     assert summary is not None
     if speaks:
         show_closing(summary, run.folder, suggests=job is None)
@@ -171,6 +183,10 @@ class _Ending:
             with suppress(OSError):  # the error may be the disk's
                 folder.write_summary(run.folder, summary)
         _report(run)
+
+
+def _show_finished(run_folder: Path) -> None:
+    say(f"This run has finished already, in {run_folder}. Add fresh=true to train it again.")
 
 
 def _report(run: Run) -> None:

@@ -27,7 +27,7 @@ from recipes.core.models.hub import limit_hub_traffic
 from recipes.core.plugin import Plugin
 from recipes.core.plugin_set import problems_found_by
 from recipes.core.run import GIB, BaseModel
-from recipes.data.prepare import max_length_of, prepare_data
+from recipes.data.prepare import max_length_of
 from recipes.data.sources.selection import select_sources
 from recipes.planning.hardware import described_machine
 from recipes.planning.machine import inspect_machine
@@ -99,7 +99,7 @@ def _workload(start: Start, model: BaseModel | None, shape: Any, plugins: Mappin
         why = "no data is named"
     elif model:
         try:
-            workload = real_workload(config, prepare_data(config, model, plugins, pairs=pairs).train)
+            workload = real_workload(config, model, preflight.prepare_rows(start, model, plugins, pairs=pairs))
             return (
                 workload,
                 f"the heaviest step of {selection.described}; its longest row has {workload.longest:,} tokens",

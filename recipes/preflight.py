@@ -18,7 +18,8 @@ from recipes.core.models.hub import naming_download
 from recipes.core.plugin import Plugin
 from recipes.core.plugin_set import load_plugins, missing_plugins, problems_found_by
 from recipes.core.ranks.launcher import Launcher
-from recipes.core.run import Plan, Recipe, Run
+from recipes.core.run import BaseModel, Plan, PreparedData, Recipe, Run
+from recipes.data.history import seen_before
 from recipes.data.prepare import check_data, prepare_data
 from recipes.planning.machine import inspect_machine, torch_problem
 from recipes.planning.plan import make_plan, suited_to
@@ -70,11 +71,12 @@ def prepare(
         check_trl_settings(recipe.config_class, config, plan.placement.kind)
     with problems.collecting(), naming_download(config):
         model = resolve_model(start.base, start.adapter)
-        data = prepare_data(config, model, plugins, pairs=recipe.takes_pairs, table=table)
+        data = prepare_rows(start, model, plugins, pairs=recipe.takes_pairs, table=table)
         if data.added_token_ids and plan.parallel.value == "zero3":
             raise UserError("parallel=zero3 cannot train added tokens. Use parallel=fsdp, which shards as much.")
         if data.held_out is None and config.trainer_settings.get("eval_strategy", "no") != "no":
-            raise UserError("train.eval_strategy needs held-out rows. Set dataset.eval_fraction or dataset.eval_path.")
+            fix = "Set dataset.eval_fraction or dataset.eval_path."
+            raise UserError("\n".join([f"train.eval_strategy needs held-out rows. {fix}", *data.warnings]))
     problems.raise_if_any()
 
     plan = suited_to(model.model_type, config, plan)
@@ -91,6 +93,12 @@ def prepare(
     )
     record["parallel"]["name"] = plan.parallel.value
     return Run(recipe, config, plan, model, data, plugins, wanted), record
+
+
+def prepare_rows(
+    start: Start, model: BaseModel, plugins: Mapping[str, Plugin], *, pairs: bool, table: Any = None
+) -> PreparedData:
+    return prepare_data(start.config, model, plugins, pairs=pairs, table=table, seen=seen_before(start))
 
 
 def _check_command(

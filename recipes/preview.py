@@ -21,7 +21,6 @@ from recipes.core.composing.compose import compose
 from recipes.core.errors import UserError
 from recipes.core.models.base_model import resolve_model
 from recipes.core.models.hub import limit_hub_traffic, naming_download
-from recipes.data.prepare import prepare_data
 from recipes.results.preview import described_row, show_preview
 
 _RECIPES = {recipe.name: recipe for recipe in (sft.RECIPE, dpo.RECIPE)}
@@ -35,7 +34,7 @@ def preview(options: dict[str, str], overrides: list[str]) -> dict[str, Any]:
         raise UserError(*missing)
     with busy("preparing the data"), diverted(Path(os.devnull), STDERR), naming_download(start.config):
         model = resolve_model(start.base, start.adapter)
-        data = prepare_data(start.config, model, plugins, pairs=recipe.takes_pairs)
+        data = preflight.prepare_rows(start, model, plugins, pairs=recipe.takes_pairs)
     rows = [data.in_file_order[index] for index in range(min(int(options["show"]), len(data.in_file_order)))]
     if options["json"] == "false":
         show_preview(start.config, data, rows, pairs=recipe.takes_pairs)

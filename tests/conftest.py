@@ -5,7 +5,9 @@ import tempfile
 
 import pytest
 
-from tests.support.tiny import ROWS, make_model, write_rows
+pytest.register_assert_rewrite("tests.support")
+
+from tests.support.tiny import ROWS, make_model, write_rows  # noqa: E402
 
 # Libraries read these when they are imported.
 os.environ.update(HF_HUB_OFFLINE="1", OMP_NUM_THREADS="1", TOKENIZERS_PARALLELISM="false")

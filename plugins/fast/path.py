@@ -95,7 +95,8 @@ class FastPath:
             trainer.data_collator.padding_free = False
         if Part.FLAT in self.on and Part.ATTENTION not in self.on:
             limit.tokens = min(filter(None, (limit.tokens, self._run.model.max_positions, _SMALL_PASS)))
-        if limit.tokens and (trainer.label_smoother or trainer.compute_loss_func):  # which take whole logits
+        takes_logits = trainer.label_smoother or trainer.compute_loss_func or trainer.loss_terms
+        if limit.tokens and takes_logits:
             limit.tokens = min(limit.tokens, _SMALL_PASS)
 
     def _fit_into_memory(self) -> None:

@@ -89,6 +89,7 @@ def missing_path(key: str, path: str) -> str:
     parent, name = Path(path).parent, Path(path).name
     close = difflib.get_close_matches(name, [entry.name for entry in parent.iterdir()] if parent.is_dir() else [], n=1)
     where = "" if Path(path).is_absolute() else f" in {Path.cwd()}"
-    return f"{key}={path} does not exist{where}. " + (
-        f"Did you mean {parent / close[0]}?" if close else "Check the path."
-    )
+    fix = f"Did you mean {parent / close[0]}?" if close else "Check the path."
+    if "${" in path:
+        fix = f"A path is taken as typed. For Hydra to fill it in, quote it twice: '{key}=\"{path}\"'"
+    return f"{key}={path} does not exist{where}. {fix}"

@@ -14,6 +14,8 @@ if TYPE_CHECKING:
     from datasets import Dataset
     from transformers import PreTrainedTokenizerBase, Trainer
 
+    from recipes.core.folders.prompts import Prompts
+
 T = TypeVar("T")
 DeviceKind = Literal["cpu", "cuda", "mps"]
 SHARDED = ("fsdp", "zero2", "zero3")
@@ -120,6 +122,7 @@ class BaseModel:
     stop_token_ids: tuple[int, ...] = ()
     # An earlier run's adapter, which this run continues. Its folder has the tokenizer too.
     adapter: Path | None = None
+    adapter_token_ids: tuple[int, ...] = ()  # those that its run, or one before that, added
 
 
 @dataclass(frozen=True)
@@ -150,6 +153,7 @@ class PreparedData:
     digest: str
     in_file_order: Dataset  # every sequence or pair before any is held out, repeated or packed
     lengths: dict[int, int]  # the number of rows of each length, before any is cut
+    prompts: Prompts
     revision: str | None = None  # the commit, of a hub dataset
     added_token_ids: tuple[int, ...] = ()  # their embeddings are trained, even under an adapter
     template_options: Mapping[str, Any] = field(default_factory=dict)  # what the template needs at inference too

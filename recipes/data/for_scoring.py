@@ -5,14 +5,20 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from recipes.core.config import Config, DatasetConfig
 from recipes.core.errors import UserError
 from recipes.core.folders.finished_run import FinishedRun, reading_result
 from recipes.core.folders.held_out import HELD_OUT, read_held_out
+from recipes.core.folders.prompts import Prompts
 from recipes.core.run import PreparedData
 from recipes.data.examples import TokenRow
+from recipes.data.history import prepared_again, prompts_of
 from recipes.data.prepare import prepare_data
+
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
 
 _OWN = "the run's held-out rows"
 _OTHERS = "Name rows to score with dataset.path=FILE."
@@ -25,6 +31,7 @@ class ScoredRows:
     name: str
     described: str
     rows: list[TokenRow]
+    seen: int | None  # how many have a prompt that the run or an earlier stage was trained on, if that is known
     notes: tuple[str, ...] = ()
 
 
@@ -42,8 +49,10 @@ def check_rows(run: FinishedRun, config: Config) -> None:
 
 
 def rows_to_score(run: FinishedRun, config: Config) -> ScoredRows:
+    of_run = prompts_of(run)
     if not names_rows(config):
-        return ScoredRows("held-out", _OWN, _held_out(run, config))
+        count, notes = _seen(of_run, of_run.held_out if of_run else None)
+        return ScoredRows("held-out", _OWN, _held_out(run), count, tuple(notes))
     first_error = None
     for dataset, pairs in _readings(run, config):
         try:
@@ -51,20 +60,38 @@ def rows_to_score(run: FinishedRun, config: Config) -> ScoredRows:
         except UserError as error:
             first_error = first_error or error
             continue
-        return ScoredRows(data.name, data.described, data.train.to_list(), tuple(_notes(run, dataset, data)))
+        count, notes = _seen(of_run, data.prompts.train)
+        if count is None and _is_the_runs_data(run, dataset):
+            notes.append("the run was trained on this data, so these figures flatter it")
+        return ScoredRows(data.name, data.described, data.train.to_list(), count, (*notes, *_notes(data)))
     assert first_error
     raise first_error
 
 
-def _held_out(run: FinishedRun, config: Config) -> list[TokenRow]:
+def _held_out(run: FinishedRun) -> list[TokenRow]:
     with reading_result(run.folder / HELD_OUT):
         if rows := read_held_out(run.folder):
             return rows
-    config = config.model_copy(update={"model": run.model, "dataset": run.dataset})
-    data = prepare_data(config, run.starting_model(), {}, pairs=run.recipe == "dpo")
-    if data.held_out is None or data.digest != run.record["run"]["data_fingerprint"]:
+    data = prepared_again(run)
+    if data is None or data.held_out is None:
         raise UserError(f"{run.folder} lacks {HELD_OUT}, and its data no longer gives the same rows. {_OTHERS}")
     return data.held_out.to_list()
+
+
+def _seen(of_run: Prompts | None, prompts: NDArray[Any] | None) -> tuple[int | None, list[str]]:
+    from recipes.data.holdout import among
+
+    if of_run is None or prompts is None:
+        return None, ["the run does not list the rows that it was trained on, so some of these may be among them"]
+    count, notes = int(among(prompts, of_run.seen.digests).sum()), []
+    if count:
+        stages = "the run or an earlier stage" if len(of_run.earlier.digests) else "the run"
+        notes.append(
+            f"{stages} was trained on the prompts of {count:,} of these {len(prompts):,} rows, so the scores flatter it"
+        )
+    if not of_run.earlier.is_complete:
+        notes.append("the rows of an earlier stage are not known, so it may have been trained on some of these")
+    return count, notes
 
 
 def _readings(run: FinishedRun, config: Config) -> Iterator[tuple[DatasetConfig, bool]]:
@@ -78,15 +105,17 @@ def _readings(run: FinishedRun, config: Config) -> Iterator[tuple[DatasetConfig,
             yield config.dataset.model_copy(update=inherited | {"eval_fraction": 0}), pairs
 
 
-def _notes(run: FinishedRun, dataset: DatasetConfig, data: PreparedData) -> Iterator[str]:
+def _notes(data: PreparedData) -> Iterator[str]:
     lost = [f"dropped, as {reason}: {count:,}" for reason, count in data.audit.dropped.items()]
     lost += [f"cut to {data.max_length:,} tokens: {data.audit.truncated:,}"] * bool(data.audit.truncated)
     if lost:
         yield f"of {data.audit.rows_read:,} rows read; {'; '.join(lost)}"
-    is_same_part = dataset.model_dump(include=_PART) == run.dataset.model_dump(include=_PART)
-    if is_same_part and _is_same(dataset.path, run.dataset.path):
-        yield "the run was trained on this data, so these figures flatter it"
     yield from data.warnings
+
+
+def _is_the_runs_data(run: FinishedRun, dataset: DatasetConfig) -> bool:
+    is_same_part = dataset.model_dump(include=_PART) == run.dataset.model_dump(include=_PART)
+    return is_same_part and _is_same(dataset.path, run.dataset.path)
 
 
 def _is_same(path: str | None, other: str | None) -> bool:

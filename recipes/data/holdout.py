@@ -19,16 +19,29 @@ def held_out(prompts: NDArray[Any], share: float | Literal["auto"], seed: int) -
     if share == 0 or len(groups) < 2:
         return numpy.zeros(len(prompts), bool)
     wanted = min(_AUTO_MOST, round(_AUTO_SHARE * len(prompts))) if share == "auto" else round(share * len(prompts))
-    room, held = min(wanted, len(prompts) - 1), []
+    held = _first_that_fit(groups, sizes, min(wanted, len(prompts) - 1))
+    if not len(held) and (share != "auto" or sizes.min() <= _AUTO_LARGEST_SHARE * len(prompts)):
+        held = groups[[sizes.argmin()]]
+    return among(ranks, held)
+
+
+def held_out_instead(prompts: NDArray[Any], is_held: NDArray[Any], is_seen: NDArray[Any], seed: int) -> NDArray[Any]:
+    """Unseen rows take the place of the seen ones, but only up to half of them, since they are what is new to learn."""
+    ranks, kept = shuffled(prompts, seed), is_held & ~is_seen
+    room = min(is_held.sum(), (~is_seen).sum() // 2) - kept.sum()
+    groups, sizes = numpy.unique(ranks[~is_seen & ~kept], return_counts=True)
+    return kept | among(ranks, _first_that_fit(groups, sizes, room))
+
+
+def _first_that_fit(groups: NDArray[Any], sizes: NDArray[Any], room: int) -> NDArray[Any]:
+    chosen = []
     for group, size in zip(groups, sizes, strict=True):
-        if room == 0:
+        if room <= 0:
             break
         if size <= room:
-            held.append(group)
+            chosen.append(group)
             room -= size
-    if not held and (share != "auto" or sizes.min() <= _AUTO_LARGEST_SHARE * len(prompts)):
-        held = [groups[sizes.argmin()]]
-    return among(ranks, numpy.array(held, numpy.uint64))
+    return numpy.array(chosen, numpy.uint64)
 
 
 def among(values: NDArray[Any], others: NDArray[Any]) -> NDArray[Any]:

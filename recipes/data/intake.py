@@ -82,7 +82,10 @@ class Intake:
 
 
 def _prompt(example: Example, sequence: TokenRow) -> bytes:
-    """A chat's is its first question, since whatever follows that has it in its prompt too."""
+    """A chat's is its first question, since whatever follows that has it in its prompt too.
+
+    Run folders keep digests of these, so they must stay as they are.
+    """
     if isinstance(example, Chat | Pair):
         messages = example.messages if isinstance(example, Chat) else example.prompt
         return (

@@ -13,6 +13,7 @@ from typing import Any
 from recipes.core.config import Config
 from recipes.core.errors import Problems, UserError
 from recipes.core.folders.identity import digest_of
+from recipes.core.folders.prompts import Seen
 from recipes.core.plugin import Plugin
 from recipes.core.run import BaseModel, PreparedData
 from recipes.data import findings
@@ -47,8 +48,15 @@ def check_data(config: Config, *, has_table: bool) -> None:
 
 
 def prepare_data(
-    config: Config, model: BaseModel, plugins: Mapping[str, Plugin], *, pairs: bool, table: Any = None
+    config: Config,
+    model: BaseModel,
+    plugins: Mapping[str, Plugin],
+    *,
+    pairs: bool,
+    table: Any = None,
+    seen: Seen | None = None,
 ) -> PreparedData:
+    """No row is held out whose prompt earlier stages have `seen`."""
     from recipes.data.arrangement import arrange, packed  # imports `datasets`, which a check should not wait for
 
     max_length, vocabulary = max_length_of(config, model.max_positions), load_vocabulary(config.model, model)
@@ -67,7 +75,8 @@ def prepare_data(
         vocabulary.template.keep_bridge()
 
     evaluation = stored.pop() if selection.held_out else None
-    sets, stop = arrange(selection.training, stored, evaluation, config.dataset), tokenizing.labeller.stop_token_id
+    sets = arrange(selection.training, stored, evaluation, config.dataset, seen or Seen.nothing())
+    stop = tokenizing.labeller.stop_token_id
     train, remarks = sets.train, [*remarks, *findings.about_rows(tally), *sets.remarks]
     if set(tally.formats) - {"text", "tokenized", "tokenized_pairs", "segments"}:
         remarks += _about_stopping(config, model, vocabulary, stop)
@@ -86,6 +95,7 @@ def prepare_data(
         digest=digest_of([sets.digest, vocabulary.tokenizer.chat_template, vocabulary.added, len(train)]),
         in_file_order=sets.in_file_order,
         lengths=dict(sorted(tally.lengths.items())),
+        prompts=sets.prompts,
         revision=cached_revision(config.dataset.path, config.dataset)
         if config.dataset.path and selection.training[0].is_on_hub
         else None,

@@ -48,7 +48,8 @@ def forecast(
 ) -> Forecast:
     """`shape` is the model's config, and `options` are the `Fitter`'s."""
     try:
-        fitter = Fitter(MemoryModel(shape, trust_remote_code=config.model.trust_remote_code), **options)
+        model = MemoryModel(shape, trust_remote_code=config.model.trust_remote_code, adds_tokens=workload.adds_tokens)
+        fitter = Fitter(model, **options)
         fit = fitter.fit(config, plan, workload, capacity)
     except UserError:
         raise
@@ -79,7 +80,7 @@ def fit_run(
     config: Config, plan: Plan, model: BaseModel, data: PreparedData, folder: Path, *, may_shard: bool, refuses: bool
 ) -> Plan:
     """The plan of a run that is about to start. Ranks from a launcher all come to the same one."""
-    workload, capacity = real_workload(config, data.train), min(from_all_ranks(device_capacity(plan)))
+    workload, capacity = real_workload(config, model, data), min(from_all_ranks(device_capacity(plan)))
     try:
         shape = model_config(model, config.model.trust_remote_code)
         seen = forecast(

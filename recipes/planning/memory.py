@@ -35,8 +35,9 @@ class Pass(NamedTuple):
 class MemoryModel:
     """Of one model's shape. It remembers what it has counted, so trying many settings is quick."""
 
-    def __init__(self, model_config: Any, *, trust_remote_code: bool = False) -> None:
+    def __init__(self, model_config: Any, *, trust_remote_code: bool = False, adds_tokens: bool = False) -> None:
         self._whole = whole_model(model_config, trust_remote_code=trust_remote_code)
+        self._adds_tokens = adds_tokens
         self._skeletons: dict[str, Skeleton] = {}
         self._kept: dict[tuple[Skeleton, Method], tuple[Kept, int]] = {}
         self.parameters = sum(weight.numel() for weight in self._whole.parameters())
@@ -113,7 +114,7 @@ class MemoryModel:
 
     def _skeleton(self, config: Config) -> Skeleton:
         if (key := config.adapter.model_dump_json()) not in self._skeletons:
-            self._skeletons[key] = Skeleton(self._whole, config.adapter)
+            self._skeletons[key] = Skeleton(self._whole, config.adapter, adds_tokens=self._adds_tokens)
         return self._skeletons[key]
 
     def _method(self, config: Config, plan: Plan) -> Method:

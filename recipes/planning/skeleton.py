@@ -18,6 +18,7 @@ from torch import nn
 
 from recipes.core.config import AdapterConfig
 from recipes.core.errors import UserError
+from recipes.core.models.adapters import tied_twin
 from recipes.core.models.hub import cache_only
 
 # With these, an adapter may differ between layers that are alike.
@@ -39,7 +40,7 @@ class Weight:
 
 
 class Skeleton:
-    def __init__(self, whole: nn.Module, adapter: AdapterConfig) -> None:
+    def __init__(self, whole: nn.Module, adapter: AdapterConfig, *, adds_tokens: bool = False) -> None:
         kinds = whole._no_split_modules or ()
         lists = [module for module in whole.modules() if isinstance(module, nn.ModuleList) and len(module)]
         stack = max((one for one in lists if type(one[0]).__name__ in kinds or not kinds), key=len)
@@ -60,7 +61,7 @@ class Skeleton:
         self._quantizable = {id(module.weight) for module in _linear_layers(self.model)}
         if adapter.enabled:
             with cache_only():  # PEFT imports bitsandbytes, which would ask the hub for a kernel
-                _add_adapter(self.model, adapter)
+                _add_adapter(self.model, adapter, adds_tokens)
 
     @functools.cached_property
     def weights(self) -> list[Weight]:
@@ -98,11 +99,13 @@ def _linear_layers(model: nn.Module) -> Iterator[nn.Module]:
     )
 
 
-def _add_adapter(model: nn.Module, adapter: AdapterConfig) -> None:
+def _add_adapter(model: nn.Module, adapter: AdapterConfig, adds_tokens: bool) -> None:
     from peft import LoraConfig, inject_adapter_in_model
 
     shape = {"r": adapter.r, "lora_dropout": adapter.dropout, "target_modules": adapter.target_modules}
     lora = LoraConfig(**adapter.passed_on | shape | {"use_dora": adapter.name == "dora", "init_lora_weights": True})
+    if adds_tokens and isinstance(lora.modules_to_save, list):
+        lora.modules_to_save = lora.modules_to_save + tied_twin(model, lora.modules_to_save)
     with torch.device("meta"), warnings.catch_warnings(action="ignore"):
         try:
             inject_adapter_in_model(lora, model)

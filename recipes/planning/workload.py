@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from recipes.core.config import Config
-from recipes.core.run import PAIR_COLUMNS
+from recipes.core.run import PAIR_COLUMNS, BaseModel, PreparedData
 from recipes.core.steps.order import StepOrder
 
 if TYPE_CHECKING:
@@ -22,6 +22,7 @@ class Workload:
     parts: tuple[tuple[int, ...], ...]  # of each row: its length, or those of its prompt and two sides
     rows: tuple[int, ...] = ()  # their numbers, where they are real
     steps: int | None = None
+    adds_tokens: bool = False
 
     @property
     def longest(self) -> int:
@@ -44,10 +45,11 @@ def assumed_workload(config: Config, length: int) -> Workload:
     return Workload((parts,) * config.train.batch_size)
 
 
-def real_workload(config: Config, dataset: Dataset) -> Workload:
+def real_workload(config: Config, model: BaseModel, data: PreparedData) -> Workload:
     """The step with the most tokens. The run's longest row takes the place of that step's."""
     import numpy
 
+    dataset = data.train
     train, order = config.train, StepOrder.of_training(config, len(dataset))
     parts = numpy.stack(
         [_lengths(dataset, name) for name in (PAIR_COLUMNS if config.recipe == "dpo" else ["input_ids"])], 1
@@ -62,7 +64,8 @@ def real_workload(config: Config, dataset: Dataset) -> Workload:
         longest.append(rows[tokens[rows].argmax()].item())
     step = sorted(max(heaviest, key=lambda rows: tokens[rows].sum()), key=tokens.__getitem__)
     step[-1] = max(itertools.chain(longest, step[-1:]), key=tokens.__getitem__)
-    return Workload(tuple(map(tuple, parts[step].tolist())), tuple(step), steps)
+    adds_tokens = bool(data.added_token_ids or model.adapter_token_ids)
+    return Workload(tuple(map(tuple, parts[step].tolist())), tuple(step), steps, adds_tokens)
 
 
 def _lengths(dataset: Dataset, column: str) -> Any:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 from collections import defaultdict
-from collections.abc import Collection
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
@@ -176,15 +176,15 @@ def read_stored(kind: type[S], path: Path, damage: list[str]) -> S | None:
         return None
 
 
-def read_metrics(folder: Path, names: Collection[str], damage: list[str]) -> dict[str, Series]:
-    """Those of the named figures that were logged."""
+def read_metrics(folder: Path, is_wanted: Callable[[str], bool], damage: list[str]) -> dict[str, Series]:
+    """The figures that were logged, by name."""
     found: dict[str, Series] = defaultdict(Series)
     broken = 0
     try:
         with (folder / METRICS).open("rb") as file:
             for line in filter(bytes.strip, file):
                 try:
-                    _add(from_json(line), names, found)  # several times as fast as json.loads
+                    _add(from_json(line), is_wanted, found)  # several times as fast as json.loads
                 except _DAMAGE:
                     broken += line.endswith(b"\n")  # one without its end is still being written
     except FileNotFoundError:
@@ -196,10 +196,10 @@ def read_metrics(folder: Path, names: Collection[str], damage: list[str]) -> dic
     return dict(found)
 
 
-def _add(entry: dict[str, Any], names: Collection[str], found: dict[str, Series]) -> None:
+def _add(entry: dict[str, Any], is_wanted: Callable[[str], bool], found: dict[str, Series]) -> None:
     if type(step := entry["step"]) is not int:
         raise TypeError(step)
-    for name in entry.keys() & names:
+    for name in filter(is_wanted, entry):
         series, value = found[name], entry[name]
         if isinstance(value, int | float) and abs(value) < _LARGEST:
             series.steps.append(step)

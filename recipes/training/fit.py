@@ -14,6 +14,7 @@ from recipes.core.errors import RunError
 from recipes.core.folders.durable import PARTIAL, publish
 from recipes.core.folders.folder import METRICS, MODEL
 from recipes.core.folders.held_out import write_held_out
+from recipes.core.metric_names import SCORES, is_plugins_score
 from recipes.core.ranks.group import from_all_ranks
 from recipes.core.run import Outcome, Run, Scores
 from recipes.training.checkpoints import last_checkpoint
@@ -22,9 +23,6 @@ from recipes.training.metrics import LogLastStep, MetricsFile
 from recipes.training.out_of_memory import explaining_lack_of_memory
 from recipes.training.pacing import Pacing
 from recipes.training.progress import ProgressBar
-
-_SCORES = {"eval_loss": "loss", "eval_rewards/accuracies": "reward_accuracy", "eval_rewards/margins": "reward_margin"}
-_SCORES |= {"eval_mean_token_accuracy": "token_accuracy"}
 
 
 def fit(run: Run) -> Outcome:
@@ -92,8 +90,12 @@ def _mean_loss(history: list[dict[str, Any]]) -> float:
 
 
 def _scores(history: list[dict[str, Any]], step: int) -> Scores | None:
-    entry = next((entry for entry in reversed(history) if entry["step"] == step and "eval_loss" in entry), None)
-    return None if entry is None else {ours: entry[theirs] for theirs, ours in _SCORES.items() if theirs in entry}
+    logged = {name: value for entry in history if entry["step"] == step for name, value in entry.items()}
+    if "eval_loss" not in logged:
+        return None
+    scores = {ours: logged[theirs] for theirs, ours in SCORES.items() if theirs in logged}
+    of_plugins = {name.removeprefix("eval_"): value for name, value in logged.items() if is_plugins_score(name)}
+    return scores | {name: value for name, value in of_plugins.items() if name not in scores}
 
 
 def _save(trainer: Trainer, folder: Path) -> None:

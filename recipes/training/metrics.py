@@ -2,12 +2,26 @@
 
 from __future__ import annotations
 
+import math
+from numbers import Real
 from pathlib import Path
 from typing import Any
 
 from transformers import TrainerCallback
 
 from recipes.core.folders.folder import to_json
+from recipes.core.ranks.group import from_all_ranks
+
+
+def added_by_callbacks(metrics: dict[str, Any], logged: list[dict[str, Any]], prefix: str) -> dict[str, float]:
+    """The numbers among the metrics that were not logged. The first rank that has one gives it to all."""
+    known = {name for entry in logged for name in entry}
+    mine = {
+        prefix + name.removeprefix(prefix): float(value)
+        for name, value in metrics.items()
+        if name not in known and (isinstance(value, Real) or math.prod(getattr(value, "shape", [0])) == 1)
+    }
+    return {name: value for rank in reversed(from_all_ranks(mine)) for name, value in rank.items() if name not in known}
 
 
 class LogLastStep(TrainerCallback):

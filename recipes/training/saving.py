@@ -8,10 +8,12 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from peft import PeftModel
 from transformers import Trainer
 
 from recipes.core.errors import RunError
 from recipes.core.folders.durable import PARTIAL
+from recipes.core.folders.folder import CARD
 from recipes.core.models.hub import cache_only
 from recipes.core.ranks.group import from_all_ranks
 from recipes.core.run import Run
@@ -39,16 +41,18 @@ class SavingTrainer(Trainer):
         folder = Path(output_dir or self.args.output_dir)
         weights = self.shards and sharded.whole_weights(self.model, self.shards, keep=self.args.should_save)
         if self.args.should_save:
-            # Once the embeddings have grown, PEFT would save them whole beside the added tokens' rows.
-            rows_only = {"save_embedding_layers": False} if _trains_tokens(self.model) else {}
+            # Once the embeddings have grown, PEFT would save the frozen ones too.
+            has_tokens = self._run.data.added_token_ids and isinstance(self.model, PeftModel)
+            trained_only = {"save_embedding_layers": False} if has_tokens else {}
             with cache_only():  # PEFT would ask the hub about the base model at every save
                 # Some families' weights are renamed for the hub. A checkpoint must have the names that resuming looks
                 # for, or those weights would silently stay as they were in the base model.
                 self.model.save_pretrained(
-                    folder, state_dict=weights, save_original_format=not _internal_call, **rows_only
+                    folder, state_dict=weights, save_original_format=not _internal_call, **trained_only
                 )
                 self.processing_class.save_pretrained(folder)
             shutil.rmtree(folder / "ref", ignore_errors=True)  # DPO's frozen copy of the adapter that it began with
+            (folder / CARD).unlink(missing_ok=True)  # PEFT's, which is a blank form
         if self.args.push_to_hub and not _internal_call:
             self.push_to_hub(revision=self.args.hub_revision)
 
@@ -133,7 +137,3 @@ class SavingTrainer(Trainer):
     def _own_shards(self) -> Shards | None:
         """The shards, unless DeepSpeed sees to their checkpoints."""
         return None if self.is_deepspeed_enabled else self.shards
-
-
-def _trains_tokens(model: torch.nn.Module) -> bool:
-    return any("trainable_tokens_delta" in name for name, _ in model.named_parameters())

@@ -18,13 +18,15 @@ from torch.nn.parallel import DistributedDataParallel
 from transformers import TrainerCallback
 
 from recipes.core.errors import UserError
+from recipes.core.metric_names import LOSS_TERM
 from recipes.core.ranks.watchdog import pulse
 from recipes.core.run import FastPathInUse, PassLimit, Run
 from recipes.core.steps.order import StepOrder
 from recipes.core.steps.transfer import to_device
 from recipes.training.ddp import average_gradients
 from recipes.training.guard import Guard
-from recipes.training.logits import RowMetric, all_predictions, rows_with_logits, scored
+from recipes.training.logits import RowMetric, all_predictions, loss_terms_of, rows_with_logits, scored
+from recipes.training.metrics import added_by_callbacks
 from recipes.training.out_of_memory import until_it_fits
 from recipes.training.rehearsal import rehearse
 from recipes.training.saving import SavingTrainer
@@ -33,6 +35,7 @@ from recipes.training.tally import Tally
 from recipes.training.throughput import Throughput
 
 _TOKENS_WITH_LOGITS = 2048  # in a pass, where a metric needs a whole vocabulary's for each
+_FOR_TERMS = "for_loss_terms"  # marks a batch
 
 
 class StepTrainer(SavingTrainer):
@@ -48,8 +51,9 @@ class StepTrainer(SavingTrainer):
         self._predictions: dict[tuple[int, int], tuple[torch.Tensor, torch.Tensor]] = {}
         self._steps_scored = 0
         self.throughput, self.guard = Throughput(), Guard(run)
-        # For plugins: held-out metrics by name, and what to call on every rank once the model is placed and can run.
+        # For plugins: held-out metrics and terms of the loss by name, and what to call once the model can run.
         self.row_metrics: dict[str, RowMetric] = {}
+        self.loss_terms: dict[str, RowMetric] = {}
         self.when_ready: list[Callable[[], object]] = []
         # Each gives up some speed for memory, and says whether it could.
         self.when_short_of_memory: list[Callable[[], bool]] = []
@@ -106,10 +110,19 @@ class StepTrainer(SavingTrainer):
                 self.accelerator.sync_gradients = is_last = one is step["passes"][-1]
                 syncs = is_last and not isinstance(model, DistributedDataParallel)
                 with nullcontext() if syncs else self.accelerator.no_sync(model):
-                    done.append((one, super().training_step(model, one.batch), self._take_metrics("train")))
+                    done.append((one, self._forward_and_back(model, one.batch), self._take_metrics("train")))
         finally:
             self._share = 1.0
         return done
+
+    def _forward_and_back(self, model: torch.nn.Module, batch: dict[str, Any]) -> torch.Tensor:
+        """Plugins' terms need logits, which TRL's fused head never builds, so they go through the model first."""
+        if not self.loss_terms:
+            return super().training_step(model, batch)
+        is_last, self.accelerator.sync_gradients = self.accelerator.sync_gradients, False  # or DeepSpeed would step
+        terms = super().training_step(model, {**batch, _FOR_TERMS: True})
+        self.accelerator.sync_gradients = is_last
+        return terms + super().training_step(model, batch)
 
     def _prepare_passes(self, passes: list[Pass]) -> None:
         """For a recipe that has something to compute first, on this rank alone."""
@@ -119,7 +132,7 @@ class StepTrainer(SavingTrainer):
         self._share, self.accelerator.sync_gradients = 0.0, False
         try:
             with self.lockstep.passes(1, trains=True) if self.lockstep else nullcontext():
-                super().training_step(self.model_wrapped if self.is_deepspeed_enabled else self.model, batch)
+                self._forward_and_back(self.model_wrapped if self.is_deepspeed_enabled else self.model, batch)
         finally:
             self._share = 1.0
             self._metrics["train"].clear()
@@ -142,8 +155,26 @@ class StepTrainer(SavingTrainer):
         return tally
 
     def compute_loss(self, model: torch.nn.Module, inputs: dict[str, Any], **options: Any) -> torch.Tensor:
+        if inputs.pop(_FOR_TERMS, False):
+            terms = loss_terms_of(model, inputs, self.loss_terms)
+            for name, value in terms.items():
+                self._metrics["train"][LOSS_TERM + name].append(value.item())
+            return sum(terms.values()) * self._share
         with self._gathering_nothing():
             return super().compute_loss(model, inputs, **options) * self._share
+
+    def evaluate(self, eval_dataset: Any = None, ignore_keys: Any = None, metric_key_prefix: str = "eval") -> Any:
+        """The trainer logs before it calls `on_evaluate`, so what callbacks add there is logged after them."""
+        first, prefix = len(self.state.log_history), f"{metric_key_prefix}_"
+        metrics = super().evaluate(eval_dataset, ignore_keys, metric_key_prefix)
+        if added := added_by_callbacks(metrics, self.state.log_history[first:], prefix):
+            metrics |= added
+            self.log(added)
+        best = self.args.metric_for_best_model
+        if best and metric_key_prefix == "eval" and prefix + best.removeprefix(prefix) not in metrics:
+            names = ", ".join(name.removeprefix(prefix) for name in metrics if name.startswith(prefix))
+            raise UserError(f"train.metric_for_best_model={best} is not a metric. Use one of {names}.")
+        return metrics
 
     def evaluation_loop(self, *arguments: Any, metric_key_prefix: str = "eval", **options: Any) -> Any:
         output = super().evaluation_loop(*arguments, metric_key_prefix=metric_key_prefix, **options)
@@ -155,9 +186,6 @@ class StepTrainer(SavingTrainer):
             self._predictions.clear()
         prefix = f"{metric_key_prefix}_"
         output.metrics.update({prefix + name.removeprefix(prefix): value for name, value in metrics.items()})
-        best = self.args.metric_for_best_model
-        if best and metric_key_prefix == "eval" and prefix + best.removeprefix(prefix) not in output.metrics:
-            raise UserError(f"train.metric_for_best_model={best} is not a metric. Use one of {', '.join(metrics)}.")
         return output
 
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:

@@ -25,7 +25,7 @@ def refusal(recipe, *overrides):
     [
         ("sft", "model.name=nobody/nothing", "is not in the cache"),
         ("sft", "model.name=./nothing", "does not exist"),
-        ("sft", "dataset.path=nobody/nothing", "the dataset nobody/nothing is not in the cache"),
+        ("sft", "dataset.path=nobody/nothing", "the dataset nobody/nothing is no local path, it is not in"),
         ("sft", "model.chat_template=lama3", "Did you mean llama3?"),
         ("sft", "dataset.max_length=9999", "the model's 256 positions"),
         ("sft", "dataset.max_length=4", "the prompt fills max_length (11). dataset.max_length=24 would keep"),

@@ -85,7 +85,7 @@ def test_replies_that_were_learnt_by_heart_match_and_end(tiny_model):
     assert batched["metrics"]["final_number_match"]["verdict"] == "within noise"
     assert [sample["tuned"] for sample in batched["samples"]] == [row["answer"] for row in SUMS]
     assert batched["samples"] == alone["samples"]
-    assert "the run was trained on this data, so these figures flatter it" in batched["notes"]
+    assert "the run was trained on the prompts of 3 of these 3 rows, so the scores flatter it" in batched["notes"]
 
 
 def test_a_runs_short_max_length_cuts_no_answer_off_other_rows(small_run):

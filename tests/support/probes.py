@@ -60,6 +60,21 @@ class OwnMetrics(Plugin):
         )
 
 
+class FirstRankScores(Plugin):
+    """Its callback adds a tensor, and something that is no number, on the first rank alone."""
+
+    def attach(self, trainer, run):
+        import torch
+        from transformers import TrainerCallback
+
+        class Scoring(TrainerCallback):
+            def on_evaluate(self, args, state, control, metrics, **_):
+                if state.is_world_process_zero:
+                    metrics |= {"eval_steps": torch.tensor(state.global_step), "remark": "fine"}
+
+        trainer.add_callback(Scoring())
+
+
 class Trouble(Plugin):
     """Does a deed on one rank (or on all, for -1) before one step, unless a file named `calm` exists."""
 

@@ -93,6 +93,6 @@ def assert_same_training(one, other, tolerance=1e-4):
         return {name: value for name, value in step.items() if not name.endswith(("runtime", "per_second"))}
 
     for ours, theirs in zip(one.metrics, other.metrics, strict=True):
-        assert figures(ours) == pytest.approx(figures(theirs), abs=tolerance)
+        assert figures(ours) == pytest.approx(figures(theirs), abs=tolerance, rel=1e-6)  # fp32 has seven digits
     assert one.summary["train_loss"] == pytest.approx(other.summary["train_loss"], abs=tolerance)
     torch.testing.assert_close(one.weights, other.weights, atol=tolerance, rtol=0)

@@ -15,7 +15,7 @@ from pathlib import Path
 from hydra.core.hydra_config import HydraConfig
 
 from recipes.core.commands.terminal import console, plain, show_error
-from recipes.core.composing.overrides import is_sweep, key_of, quote, value_of
+from recipes.core.composing.overrides import is_filled_in, is_sweep, key_of, literal, value_of
 from recipes.core.errors import Interrupted, RunError, TunewrightError, UserError
 from recipes.core.folders.durable import write_whole
 from recipes.core.folders.folder import FORMAT_VERSION, is_run_folder, to_json
@@ -71,12 +71,12 @@ class Sweep:
         fixed = sorted(key_of(override) if is_sweep(override) else override for override in overrides)
         default = RUNS / folder_name(recipe, "sweep", digest=digest_of(fixed))
         folder = value_of(named[-1]) if named else "None"
-        if "${" in folder:
+        if named and is_filled_in(named[-1]):
             raise UserError("a sweep's output_dir is needed before Hydra resolves anything. Let the shell fill it in.")
         self._wanted = default if folder == "None" else Path(folder).expanduser()
         if self._wanted.is_file() or is_run_folder(self._wanted):
             raise UserError(f"{self._wanted} is not a sweep's folder. Name another output_dir=.")
-        self.overrides = [*overrides, f"hydra.sweep.dir={quote(str(self._wanted))}"]
+        self.overrides = [*overrides, f"hydra.sweep.dir={literal(str(self._wanted))}"]
         self._swept = [key_of(override) for override in overrides if is_sweep(override)]
         self._made = [path for path in (self._wanted, *self._wanted.parents) if not path.exists()]
         # A cluster runs the jobs in other processes, so each leaves its outcome in a file.

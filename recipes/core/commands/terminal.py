@@ -20,7 +20,8 @@ from recipes.core.secrets import hide_in_text
 
 STDOUT, STDERR = 1, 2
 SCRIPT_VARIABLE = "TUNEWRIGHT_SCRIPT"  # its path, if it started this command; ranks inherit that
-_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+# With those that turn the direction of the text after them, break its line, or stand for a byte that is no letter.
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
 # Markup is off, so that brackets in a path or a row are shown as they are.
 console = Console(markup=False, emoji=False, highlight=False)
@@ -29,7 +30,11 @@ _errors = Console(markup=False, emoji=False, highlight=False, stderr=True)
 
 def plain(text: object, style: str = "") -> Text:
     """Text that may come from the user, with control characters spelt out rather than obeyed."""
-    return Text(_CONTROL.sub(lambda match: repr(match[0])[1:-1], hide_in_text(str(text))), style=style)
+    return Text(spelt_out(hide_in_text(str(text))), style=style)
+
+
+def spelt_out(text: str) -> str:
+    return _CONTROL.sub(lambda match: repr(match[0])[1:-1], text)
 
 
 def say(text: object, style: str = "") -> None:

@@ -29,12 +29,22 @@ def key_of(override: str) -> str:
 
 
 def value_of(override: str) -> str:
-    parsed = _parse(override)
-    return str(parsed.value()) if parsed and not parsed.is_sweep_override() else override.partition("=")[2]
+    """As it was typed."""
+    return re.sub(r"(\\*)\1\\\$\{", r"\1${", _value_for_hydra(override))
 
 
 def quote(text: str) -> str:
     return QuotedString(text, Quote.single).with_quotes()
+
+
+def literal(text: str) -> str:
+    """Quoted so that Hydra fills nothing in."""
+    return quote(re.sub(r"(\\*)\$\{", lambda match: match[1] * 2 + r"\${", text))
+
+
+def is_filled_in(override: str) -> bool:
+    """Whether its value has an interpolation that is not escaped."""
+    return bool(re.search(r"(?<!\\)(\\\\)*\$\{", _value_for_hydra(override)))
 
 
 def is_sweep(override: str) -> bool:
@@ -59,7 +69,7 @@ def with_own_presets(overrides: Sequence[str]) -> list[str]:
     """As Hydra is to get them. This is no part of what names a run or a sweep, since the folder may move."""
     if (own := own_presets()) is None or "hydra.searchpath" in map(key_of, overrides):
         return list(overrides)
-    return [*overrides, f"hydra.searchpath=[{quote(_escape_interpolations(f'file://{own}'))}]"]
+    return [*overrides, f"hydra.searchpath=[{literal(f'file://{own}')}]"]
 
 
 def _normalise(recipe: str, override: str, sweep: bool) -> str:
@@ -102,22 +112,23 @@ def _value(key: str, value: str, sweep: bool) -> str:
     if parsed and (value == "null" or value[:1] in ("'", '"')):
         return value
     if key in _PROSE:
-        return quote(_escape_interpolations(value))
-    if key in _NAMES and _exists(value):
-        return quote(_escape_interpolations(value))
+        return literal(value)
+    if key in _NAMES and (not sweep or _exists(value)):
+        return literal(value)
     if key in _NAMES or not parsed:
-        if not sweep or "${" in value:
+        if not sweep or ("${" in value and key not in _NAMES):
             return quote(value)
         if parsed and parsed.is_sweep_override() and value.endswith(")"):
             return value  # one of Hydra's functions, such as choice(a,b)
-        return ",".join(quote(part) for part in value.split(","))
+        return ",".join(map(literal, value.split(",")))
     if parsed.is_sweep_override() and not sweep:
         raise UserError(f"{key}={value} has several values. Add -m to sweep over them, or write a list as [{value}].")
     return value
 
 
-def _escape_interpolations(text: str) -> str:
-    return re.sub(r"(\\*)\$\{", lambda match: match[1] * 2 + r"\${", text)
+def _value_for_hydra(override: str) -> str:
+    parsed = _parse(override)
+    return str(parsed.value()) if parsed and not parsed.is_sweep_override() else override.partition("=")[2]
 
 
 def _exists(path: str) -> bool:

@@ -20,7 +20,7 @@ from recipes.core.composing.presets import is_built_in
 from recipes.core.config import RECIPES, AdapterConfig, DatasetConfig, ModelConfig, expand_home
 from recipes.core.errors import UserError, first_line, missing_path
 from recipes.core.folders.folder import CONFIG, MODEL, finished_summary, is_run_folder, read_record, reading_record
-from recipes.core.folders.resume import find_paths
+from recipes.core.folders.paths import find_paths, where_now
 from recipes.core.models.base_model import folder_digest, resolve_model
 from recipes.core.models.hub import fetch, fetch_weights, reading_model
 from recipes.core.models.storage import Storage
@@ -93,17 +93,27 @@ class FinishedRun:
             (self.result / "adapter_model.safetensors").stat()  # or PEFT would look for it on the hub
         return self._resolved(self._base_weights(), self.result)
 
-    def starting_model(self) -> BaseModel:
+    @property
+    def earlier_stage(self) -> Path | None:
+        """The folder of the run that this one continued, if there is one. It may be gone."""
+        run = self.record["run"]
+        if "+" in run["result"]["model"]:
+            named = where_now(self.folder, Path(run["started_in"], self.model.name))
+            return named.parent if named.name == MODEL else named
+        base = where_now(self.folder, Path(run["base_model"]))
+        return base.parent if not run["base_revision"] and (base.name == MODEL or is_run_folder(base.parent)) else None
+
+    def starting_model(self, *, with_weights: bool = True) -> BaseModel:
         """The model before the first step, which for DPO after SFT has the earlier run's adapter."""
         digest = self.record["run"]["result"]["model"].partition("+")[2]
         if not digest:
-            return self._resolved(self._base_weights())
+            return self._resolved(self._base_weights(fetches=with_weights))
         named = Path(self.record["run"]["started_in"], self.model.name)
         named = named.parent if named.name == MODEL else named
         for folder in filter(None, (self.moved_base, named, self.folder.parent / named.name)):
             for adapter in (folder, folder / MODEL):
                 if adapter.is_dir() and folder_digest(adapter) == digest:
-                    return self._resolved(self._base_weights(), adapter)
+                    return self._resolved(self._base_weights(fetches=with_weights), adapter)
         raise UserError(
             f"{self.folder} began from the run in {named}, which has {'changed' if named.exists() else 'gone'}. "
             "If it is elsewhere now, add base=DIR."
@@ -119,16 +129,17 @@ class FinishedRun:
             raise UserError(f"the config of {model.name} names a kernel, which is code. {_IF_TRUSTED}")
         return resolved
 
-    def _base_weights(self) -> ModelConfig:
+    def _base_weights(self, *, fetches: bool = True) -> ModelConfig:
         name, revision, digest = (self.record["run"][f"base_{key}"] for key in ("model", "revision", "digest"))
         moved = self.moved_base and (self.moved_base / MODEL if is_run_folder(self.moved_base) else self.moved_base)
         moved = moved if moved and not (moved / "adapter_config.json").exists() else None
         if revision and moved:
             raise UserError(f"{self.folder} began from {name} on the hub, at commit {revision}. Leave base= out.")
-        if revision:
+        if revision and fetches:
             fetch_weights(name, revision)
+        if revision:
             return self._named(name, revision)
-        folder = moved or Path(name)
+        folder = moved or where_now(self.folder, Path(name))
         if not folder.is_dir():
             raise UserError(f"{self.folder} needs its base model, which was in {name}. If it has moved, add base=DIR.")
         if folder_digest(folder) != digest:

@@ -6,6 +6,7 @@ import fcntl
 import itertools
 import json
 import math
+import shlex
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -31,6 +32,7 @@ LOGS = "logs"
 EVALUATIONS = "evaluations"
 AUDIT = "audit.json"
 REPORT = "report.html"
+CARD = "README.md"  # in the model's folder
 _LOCK = ".lock"
 _LENGTH = {"train.max_steps", "train.num_train_epochs"}  # an unfinished run may change its end
 _IN_WORDS = {
@@ -134,7 +136,7 @@ def claim(wanted: Path, record: dict[str, Any], *, fresh: bool) -> Iterator[Clai
         try:
             yield Claim(folder)
         except UserError:
-            if was_empty and not _has_steps(folder):
+            if was_empty and not has_steps(folder):
                 _clear(folder, made)
             raise
 
@@ -147,7 +149,7 @@ def finished_summary(folder: Path) -> Summary | None:
     return None
 
 
-def _has_steps(folder: Path) -> bool:
+def has_steps(folder: Path) -> bool:
     logged = (folder / METRICS).read_text(encoding="utf-8") if (folder / METRICS).is_file() else ""
     return '"loss"' in logged or (folder / MODEL).exists() or any((folder / CHECKPOINTS).glob("checkpoint-*"))
 
@@ -156,7 +158,7 @@ def _failed_at_once(folder: Path) -> bool:
     """Such a folder holds nothing to lose, so the corrected command may have it."""
     try:
         return (
-            is_run_folder(folder) and (read_summary(folder) or {}).get("status") == "failed" and not _has_steps(folder)
+            is_run_folder(folder) and (read_summary(folder) or {}).get("status") == "failed" and not has_steps(folder)
         )
     except (OSError, ValueError, AttributeError):
         return False
@@ -193,11 +195,20 @@ def _check_same_run(folder: Path, record: dict[str, Any]) -> None:
     shown = "".join(
         f"\n  {_IN_WORDS.get(key) or f'{key} was {before.get(key)}, and is {now.get(key)}'}" for key in changed
     )
-    if changed and set(changed) <= _LENGTH and finished_summary(folder):
-        way_out += f" To train on from its result, with a new schedule, name it: model.name={folder}"
     finished = "finished " * bool(finished_summary(folder))
+    if reached or finished:
+        way_out = _ways_on(folder, is_finished=bool(finished))
     raise UserError(
         f"{folder} holds a {finished}run with other data or settings:{shown or ' a secret differs.'}\n{way_out}"
+    )
+
+
+def _ways_on(folder: Path, *, is_finished: bool) -> str:
+    resumed, as_model = (shlex.quote(f"{key}={folder}") for key in ("resume", "model.name"))
+    first = "" if is_finished else f"finish it on its own data and settings with {resumed}, then "
+    return (
+        f"To keep what it has learnt, {first}train on from its result: give {as_model}, and leave out resume= and "
+        "output_dir=.\nTo start over without what it has learnt, add fresh=true."
     )
 
 

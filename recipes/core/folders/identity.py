@@ -78,7 +78,7 @@ def describe(
         "base_model": model.name,
         "base_revision": model.revision,
         "base_digest": model.digest.partition("+")[0],
-        "added_token_ids": list(data.added_token_ids),
+        "added_token_ids": list(dict.fromkeys([*data.added_token_ids, *model.adapter_token_ids])),
         "template_options": dict(data.template_options),
         "versions": {"python": platform.python_version(), **{name: _version(name) for name in _LIBRARIES}},
     }

@@ -6,11 +6,22 @@ from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
 
+from recipes.core.config import Config
 from recipes.core.errors import UserError, missing_path
-from recipes.core.folders.folder import CHECKPOINTS, CONFIG, is_run_folder, read_record, reading_record
+from recipes.core.folders.folder import (
+    CHECKPOINTS,
+    CONFIG,
+    finished_summary,
+    is_run_folder,
+    read_record,
+    reading_record,
+)
+from recipes.core.folders.paths import find_paths
+from recipes.core.run import Summary
 from recipes.core.secrets import HIDDEN
 
-_PATHS = {"model": ("name", "chat_template"), "dataset": ("path", "eval_path")}
+_LEAVE_THE_RESULT = {"resume", "output_dir", "allow_code", "force", "fresh", "checkpoint_minutes"}
+_LEAVE_THE_RESULT |= {"devices", "parallel", "speed", "train.micro_batch_size"}
 # With any value but these, a setting runs code or sends something away.
 _HARMLESS: dict[tuple[str, str], tuple[Any, ...]] = {
     ("model", "trust_remote_code"): (False,),
@@ -52,6 +63,12 @@ def resumed(tree: dict[str, Any], recipe: str, given: Collection[str]) -> dict[s
     return tree | merged | {"output_dir": tree["output_dir"] or str(folder)}
 
 
+def finished_already(config: Config) -> Summary | None:
+    """The summary of a finished run, if the command asks only to continue it."""
+    is_same_run = all(key.partition(".")[0] in _LEAVE_THE_RESULT or key in _LEAVE_THE_RESULT for key in config.given)
+    return finished_summary(Path(config.resume)) if config.resume and is_same_run and not config.fresh else None
+
+
 def risky_settings(tree: dict[str, Any]) -> Iterator[str]:
     for (section, key), harmless in _HARMLESS.items():
         if (value := tree.get(section, {}).get(key)) not in (None, *harmless):
@@ -75,19 +92,6 @@ def _merged(composed: Any, stored: Any) -> Any:
     if not (isinstance(composed, dict) and isinstance(stored, dict)):
         return stored
     return composed | {name: _merged(composed.get(name), value) for name, value in stored.items()}
-
-
-def find_paths(record: dict[str, Any], started_in: Path) -> None:
-    """A relative path is looked for here, and then where the run was started."""
-
-    def found(path: Any) -> Any:
-        is_there = isinstance(path, str) and not Path(path).is_absolute() and any(started_in.glob(path))
-        return str(started_in / path) if is_there and not any(Path().glob(path)) else path
-
-    for section, keys in _PATHS.items():
-        record[section] |= {key: found(record[section][key]) for key in keys}
-    mix = record["dataset"]["mix"]
-    mix[:] = [entry | {"path": found(entry["path"])} if isinstance(entry, dict) else found(entry) for entry in mix]
 
 
 def _risks(stored: dict[str, Any], tree: dict[str, Any], folder: Path) -> Iterator[str]:

@@ -9,6 +9,7 @@ from typing import Any
 
 from recipes.core.config import ModelConfig
 from recipes.core.errors import UserError, first_line, missing_path
+from recipes.core.folders.folder import is_run_folder, read_record, reading_record
 from recipes.core.models.hub import fetch, looks_like_hub_id, reading_model
 from recipes.core.run import BaseModel
 
@@ -58,6 +59,7 @@ def resolve_model(model: ModelConfig, adapter: Path | None = None) -> BaseModel:
         vocabulary_size=getattr(text_config, "vocab_size", None),
         stop_token_ids=_stop_token_ids(name, revision, getattr(text_config, "eos_token_id", None)),
         adapter=adapter,
+        adapter_token_ids=_added_token_ids(adapter.parent) if adapter else (),
     )
 
 
@@ -79,6 +81,12 @@ def folder_digest(folder: Path) -> str:
                 file.seek(max(0, size - _SAMPLED_BYTES))
                 digest.update(file.read())
     return digest.hexdigest()[:16]
+
+
+def _added_token_ids(run: Path) -> tuple[int, ...]:
+    """An adapter that trains whole layers does not list them itself."""
+    with reading_record(run):
+        return tuple(map(int, read_record(run)["run"].get("added_token_ids", ()))) if is_run_folder(run) else ()
 
 
 def _stop_token_ids(name: str, revision: str | None, of_config: int | list[int] | None) -> tuple[int, ...]:

@@ -16,7 +16,7 @@ from recipes.core.config import Config
 from recipes.core.errors import UserError, did_you_mean
 
 _PROBE_SECONDS = 10
-_LOCAL_FOLDERS = ("runs", "data", "datasets", "models", "output", "outputs", "checkpoints")
+_LOCAL_FOLDERS = ("data", "datasets", "models", "output", "outputs", "checkpoints")
 WEIGHT_FILES = (
     "model.safetensors",
     "model.safetensors.index.json",
@@ -32,11 +32,13 @@ class NotCached(UserError):
 def looks_like_hub_id(name: str) -> bool:
     """Whether a name that is not a local path could be `name` or `owner/name` on the hub."""
     parent = Path(name).parent
-    if "/" in name and parent.is_dir():  # `runs/sft-typo` has the form of one, but is a slip
+    if parent == Path("runs") or not re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", name, re.ASCII):
+        return False
+    if "/" in name and parent.is_dir():  # `models/typo` has the form of one, but is a slip
         beside = [entry.name for entry in parent.iterdir()]
         if parent.name in _LOCAL_FOLDERS or (did_you_mean(Path(name).name, beside) and not is_cached(name, None)):
             return False
-    return bool(re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", name, re.ASCII))
+    return True
 
 
 def limit_hub_traffic() -> None:
@@ -198,5 +200,5 @@ def _explain(error: BaseException, kind: str, repo: str) -> UserError | None:
     )
     if unreachable:
         why = "HF_HUB_OFFLINE is set" if os.environ.get("HF_HUB_OFFLINE", "0") != "0" else "the hub cannot be reached"
-        return NotCached(f"the {kind} {repo} is not in the cache, and {why}.")
+        return NotCached(f"the {kind} {repo} is no local path, it is not in the cache, and {why}.")
     return None

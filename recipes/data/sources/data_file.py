@@ -17,13 +17,15 @@ from typing import IO, Any
 from recipes.core.config import DatasetConfig
 from recipes.core.errors import UserError
 from recipes.data.examples import Remark, Remarks
+from recipes.data.limits import MAX_CHARACTERS
 from recipes.data.shapes.detection import is_known_shape
 
 # A row's place in its file, such as "line 3", with the row, or with the BrokenRow that says what is wrong there.
 Records = Iterator[tuple[str, Any]]
 
 COMPRESSED = (".gz", ".bz2", ".xz", ".zst")
-_HEAD_BYTES = 1 << 20
+_HEAD_BYTES = _BLOCK = 1 << 20
+_BLANK = ' \t\n\v\f\xa0\ufeff\x00\x1a,;|"'  # with all that a table's empty rows are made of
 _BOMS = {codecs.BOM_UTF32_LE: "utf-32", codecs.BOM_UTF32_BE: "utf-32", codecs.BOM_UTF8: "utf-8-sig"}
 _BOMS |= {codecs.BOM_UTF16_LE: "utf-16", codecs.BOM_UTF16_BE: "utf-16"}
 _WESTERN = "cp1252"
@@ -81,8 +83,40 @@ class DataFile:
         with self.binary() as stream:
             yield stream if stream is self._raw else io.BytesIO(stream.read())
 
+    def blocks(self) -> Iterator[str]:
+        """Its text. Blank blocks wait until more follows, so that no reader works through what is then refused."""
+        waiting: list[str] = []
+        line = next_line = 1  # the one after the last with content, and the one that the next block begins in
+        with self._text() as text:
+            while block := text.read(_BLOCK):
+                waiting.append(block)
+                if content := block.rstrip(_BLANK):
+                    line = next_line + content.count("\n") + ("\n" in block[len(content) :])
+                    yield from waiting
+                    waiting = []
+                elif sum(map(len, waiting)) > MAX_CHARACTERS:
+                    raise UserError(
+                        f"{self}, line {line}: from there on, more than {MAX_CHARACTERS:,} characters are blank. "
+                        "Take them out, or check that this is the right file."
+                    )
+                next_line += block.count("\n")
+        yield from waiting
+
+    def lines(self, longest: int) -> Iterator[str]:
+        """A longer one comes in pieces."""
+        rest = ""
+        for block in self.blocks():
+            text, rest = io.StringIO(rest + block, newline="\n"), ""
+            while line := text.readline(longest):
+                if line.endswith("\n") or len(line) == longest:
+                    yield line
+                else:
+                    rest = line
+        if rest:
+            yield rest
+
     @contextmanager
-    def text(self) -> Iterator[IO[str]]:
+    def _text(self) -> Iterator[IO[str]]:
         """Line ends become \\n. A byte that the encoding lacks becomes a lone surrogate, which breaks only its row."""
         encoding = self._encoding
         with self.binary() as stream, io.TextIOWrapper(stream, encoding, errors="surrogateescape") as text:
@@ -95,7 +129,7 @@ class DataFile:
 
     @functools.cached_property
     def text_head(self) -> str:
-        with self.text() as text:
+        with self._text() as text:
             return text.read(_HEAD_BYTES)
 
     @functools.cached_property

@@ -8,7 +8,7 @@ import itertools
 import re
 from collections import Counter
 from collections.abc import Iterator
-from typing import IO, Any
+from typing import Any
 
 from recipes.data.examples import BrokenRow
 from recipes.data.limits import MAX_CHARACTERS, TooLong
@@ -19,6 +19,7 @@ _SEPARATORS = ",\t;|"
 _DECLARED = re.compile(r'"?sep=(.)"?\n')  # Excel's way to name the separator
 _SHORT_TITLE_LINES = 5
 _LINES_TRIED = 20_000
+_PIECE = MAX_CHARACTERS + 2  # over the limit, even if the last is the line's end
 
 
 def has_header(file: DataFile) -> bool:
@@ -40,8 +41,8 @@ def read_delimited(file: DataFile) -> Records:
     unquoted = dialect | {"quoting": csv.QUOTE_NONE}
     if separator == "\t" and _uneven_lines(file, dialect) > 0 == _uneven_lines(file, unquoted):
         dialect = unquoted
-    with file.text() as text:
-        yield from table_rows(_lines(text, dialect), file, "line")
+    lines = _lines(file.lines(_PIECE), dialect, goes_on=file.config.skip_broken)
+    yield from table_rows(lines, file, "line")
 
 
 def _separator(file: DataFile) -> str:
@@ -71,32 +72,57 @@ def _separator_of_known_header(file: DataFile, within: int) -> str | None:
 
 
 def _first_lines(file: DataFile, separator: str) -> list[Line]:
-    lines = _lines(io.StringIO(file.text_head), {"delimiter": separator, "skipinitialspace": True})
+    lines = _lines(io.StringIO(file.text_head.rstrip("\n")), {"delimiter": separator, "skipinitialspace": True})
     return list(itertools.islice(filled(lines), TITLE_LINES))
 
 
 def _uneven_lines(file: DataFile, dialect: dict[str, Any]) -> int:
     """How many of the first lines are broken, or differ in width from the first that has several cells."""
-    with file.text() as text:
-        lines = itertools.islice(filled(_lines(text, dialect)), _LINES_TRIED)
-        widths = [len(cells) if isinstance(cells, list) else 0 for _, cells in lines]
+    lines = itertools.islice(filled(_lines(file.lines(_PIECE), dialect)), _LINES_TRIED)
+    widths = [len(cells) if isinstance(cells, list) else 0 for _, cells in lines]
     widths = list(itertools.dropwhile(lambda width: width == 1, widths))
     return sum(width != widths[0] or width == 0 for width in widths)
 
 
-def _lines(text: IO[str], dialect: dict[str, Any]) -> Iterator[Line]:
-    csv.field_size_limit(max(csv.field_size_limit(), MAX_CHARACTERS))
-    reader = csv.reader(iter(lambda: text.readline(MAX_CHARACTERS + 1), ""), strict=True, **dialect)
+def _lines(text: Iterator[str], dialect: dict[str, Any], *, goes_on: bool = False) -> Iterator[Line]:
+    """Unless it `goes_on`, a row that is too long is the last: its end may be gigabytes away."""
+    csv.field_size_limit(max(csv.field_size_limit(), _PIECE))
+    fed = _Feed(text)
+    reader = csv.reader(fed, strict=True, **dialect)
     while True:
-        number = reader.line_num + 1
+        number, fed.size = fed.lines + 1, 0
         try:
             cells = next(reader)
         except StopIteration:
             return
+        except TooLong as error:
+            yield number, error
+            if not goes_on:
+                return
+            fed.finish_line()
         except csv.Error as error:
-            reach = f" Lines {number} to {reader.line_num} were taken for one row." * (reader.line_num > number)
-            invalid = BrokenRow(f'it is not valid CSV: {error}.{reach} Quote such a cell, and write its " as "".')
-            yield number, TooLong() if "field limit" in str(error) else invalid
+            reach = f" Lines {number} to {fed.lines} were taken for one row." * (fed.lines > number)
+            yield number, BrokenRow(f'it is not valid CSV: {error}.{reach} Quote such a cell, and write its " as "".')
         else:
             is_declaration = number == 1 and cells[:1] in (["sep="], [f"sep={dialect['delimiter']}"])
             yield number, [] if is_declaration else cells
+
+
+class _Feed(Iterator[str]):
+    """Hands `csv` its lines, and stops it in a row that is too long. Its own limit is on a cell."""
+
+    def __init__(self, text: Iterator[str]) -> None:
+        self._text, self._last = text, ""
+        self.lines = self.size = 0  # so far, and of the current row
+
+    def __next__(self) -> str:
+        self._last = line = next(self._text)
+        self.lines += 1
+        self.size += len(line)
+        if self.size - line.endswith("\n") > MAX_CHARACTERS:
+            raise TooLong
+        return line
+
+    def finish_line(self) -> None:
+        while not self._last.endswith("\n"):
+            self._last = next(self._text, "\n")

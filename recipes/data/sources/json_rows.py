@@ -24,13 +24,12 @@ def begins_as_json(file: DataFile) -> bool:
 
 
 def read_json(file: DataFile) -> Records:
-    with file.text() as text:
-        scanner = JsonScanner(text)
-        if scanner.next_character() == "{":
-            yield from _first_object(scanner, file)
-        while character := scanner.next_character():
-            is_array = character == "[" and not is_message(_first_inside(scanner))
-            yield from _array(scanner, file) if is_array else [_row(scanner, file, in_array=False)]
+    scanner = JsonScanner(file.blocks())
+    if scanner.next_character() == "{":
+        yield from _first_object(scanner, file)
+    while character := scanner.next_character():
+        is_array = character == "[" and not is_message(_first_inside(scanner))
+        yield from _array(scanner, file) if is_array else [_row(scanner, file, in_array=False)]
 
 
 def _first_object(scanner: JsonScanner, file: DataFile) -> Records:
@@ -135,7 +134,8 @@ def _row(scanner: JsonScanner, file: DataFile, *, in_array: bool) -> tuple[str, 
     try:
         value = scanner.take()
     except BrokenRow as error:
-        if not scanner.skip_row(in_array=in_array):
+        is_the_last = isinstance(error, TooLong) and not file.config.skip_broken  # its end may be gigabytes away
+        if is_the_last or not scanner.skip_row(in_array=in_array):
             raise UserError(f"{file}, {place}: {error}") from None
         return place, error
     return place, {"messages": value} if isinstance(value, list) and value and is_message(value[0]) else value

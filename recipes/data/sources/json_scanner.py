@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import itertools
 import json
 import re
-from typing import IO, Any
+from collections.abc import Iterator
+from typing import Any
 
 from recipes.data.examples import BrokenRow
 from recipes.data.limits import MAX_CHARACTERS, TooDeep, TooLong
@@ -17,8 +19,8 @@ _LONGEST_LITERAL = 16
 
 
 class JsonScanner:
-    def __init__(self, stream: IO[str]) -> None:
-        self._stream = stream
+    def __init__(self, blocks: Iterator[str]) -> None:
+        self._blocks = blocks
         self._decoder = json.JSONDecoder(object_pairs_hook=_without_repeats, strict=False)
         self._buffer, self._at = "", 0
         self._line, self._counted = 1, 0
@@ -58,7 +60,7 @@ class JsonScanner:
         if in_array and indent.strip():
             return False
         is_object = self._buffer.startswith("{", self._at)
-        inner = rf"{re.escape(indent)}\{{|\]" if in_array else r" ?\{|\[" if is_object else r"\s*[{\[]"
+        inner = rf"{re.escape(indent)}\{{|\]" if in_array else r" ?\{|\[" if is_object else r"[^\S\n]*[{\[]"
         pattern = re.compile(rf"\n(?={inner})")
         while not (found := pattern.search(self._buffer, self._at)):
             self._at = max(self._at, len(self._buffer) - len(indent) - 2)
@@ -96,7 +98,7 @@ class JsonScanner:
 
     def _read_more(self) -> bool:
         """At least doubles what is left, so that a long value is not decoded over and over."""
-        more = self._stream.read(max(_CHUNK, len(self._buffer) - self._at))
+        more = "".join(itertools.islice(self._blocks, 1 + (len(self._buffer) - self._at) // _CHUNK))
         if more:
             # The start of the current line stays if it is near, since columns and indents are counted from it.
             keep = max(self._buffer.rfind("\n", 0, self._at) + 1, self._at - _CHUNK, 0)

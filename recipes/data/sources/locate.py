@@ -2,12 +2,18 @@
 
 from __future__ import annotations
 
+import functools
 import glob
+import itertools
 import json
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
+from recipes.core.commands.sweep import is_sweep_folder
 from recipes.core.errors import UserError, missing_path
-from recipes.core.models.hub import looks_like_hub_id
+from recipes.core.folders.folder import is_run_folder
+from recipes.core.models.adapters import ADAPTER_WEIGHTS
+from recipes.core.models.hub import WEIGHT_FILES, looks_like_hub_id
 from recipes.data.examples import Remark, Remarks
 from recipes.data.sources.containers import READERS, suffix_of
 from recipes.data.sources.data_file import COMPRESSED
@@ -22,12 +28,13 @@ def find_files(key: str, path: str, split: str, remarks: Remarks | None = None) 
     if named.is_file():
         return [named]
     if named.is_dir():
-        root, found = named, [file for file in named.rglob("*") if _is_data(file, named)]
+        root, found = named, [file for file in _not_results(named.rglob("*"), named) if _is_data(file, named)]
     elif named.exists():
         raise UserError(f"{key}={path} is a pipe or a device, which cannot be read twice. Save the rows to a file.")
     elif glob.has_magic(path):
         matches = map(Path, glob.glob(path, recursive=True))  # noqa: PTH207 (Path.glob takes no root)
-        root, found = None, [file for file in matches if _is_data(file, file.parent)]
+        fixed = Path(*itertools.takewhile(lambda part: not glob.has_magic(part), named.parts))
+        root, found = None, [file for file in _not_results(matches, fixed) if _is_data(file, file.parent)]
     elif looks_like_hub_id(path) and "/" in path and named.suffix.lower() not in (*READERS, *COMPRESSED, ".zip"):
         return []
     else:
@@ -49,6 +56,18 @@ def find_files(key: str, path: str, split: str, remarks: Remarks | None = None) 
         if others := sorted(set(found) - set(files)):
             remarks.append(Remark(f"files that are not read: {_listed(others, root)}"))
     return files
+
+
+def _not_results(files: Iterable[Path], root: Path) -> Iterator[Path]:
+    """Runs, sweeps, models and trackers' logs below the root have JSON files too, and may appear during a run."""
+
+    @functools.cache
+    def is_result(folder: Path) -> bool:
+        is_model = any((folder / name).is_file() for name in (*WEIGHT_FILES, ADAPTER_WEIGHTS))
+        is_tracker = folder.name == "wandb" and any(folder.glob("*run-*"))
+        return is_model or is_tracker or is_run_folder(folder) or is_sweep_folder(folder)
+
+    return (file for file in files if not any(map(is_result, file.parents[: len(file.parts) - len(root.parts) - 1])))
 
 
 def _is_data(file: Path, root: Path) -> bool:

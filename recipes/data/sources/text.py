@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+
 from recipes.data.sources.data_file import DataFile, Records
 
 # A longer document becomes several, so that a corpus in one file is never in memory at once.
@@ -21,17 +23,13 @@ def read_text(file: DataFile) -> Records:
 
     parts: list[str] = []
     size, first, number = 0, 1, 1
-    with file.text() as text:
-        while True:
-            line = text.readline(_PIECE)
-            if line.strip() or unit == "file":
-                first = first if parts else number
-                parts.append(line)
-                size += len(line)
-            if not line or size >= _PIECE or unit == "line" or (unit == "paragraph" and not line.strip()):
-                if (document := "".join(parts)).strip():
-                    yield f"line {first}", {"text": document if unit == "file" else document.removesuffix("\n")}
-                parts, size = [], 0
-            if not line:
-                return
-            number += line.endswith("\n")
+    for line in itertools.chain(file.lines(_PIECE), [""]):
+        if line.strip() or unit == "file":
+            first = first if parts else number
+            parts.append(line)
+            size += len(line)
+        if not line or size >= _PIECE or unit == "line" or (unit == "paragraph" and not line.strip()):
+            if (document := "".join(parts)).strip():
+                yield f"line {first}", {"text": document if unit == "file" else document.removesuffix("\n")}
+            parts, size = [], 0
+        number += line.endswith("\n")

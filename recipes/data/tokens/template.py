@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 
 from recipes.core.composing.library_fields import package_folder
 from recipes.core.errors import UserError, did_you_mean, first_line, missing_path
+from recipes.core.models.chat_template import time_limit
 from recipes.data.examples import BrokenRow, Message, Tools
 
 if TYPE_CHECKING:
@@ -80,14 +81,15 @@ class ChatTemplate:
         self._bridge = _BRIDGE.read_text(encoding="utf-8").replace("LACKS", repr(sorted(self.lacks)))
 
     def render(self, messages: Sequence[Message], tools: Tools = None, **options: Any) -> str:
-        try:
-            source = self._tokenizer.get_chat_template(tools=tools)
-            source = self._bridge + source if self.bridged(messages, tools) else source
-            return self._tokenizer.apply_chat_template(
-                list(messages), tools=tools, chat_template=source, tokenize=False, **options
-            )
-        except Exception as error:  # a template is a program, and may raise anything
-            raise BrokenRow(f"the chat template refuses it: {first_line(error).rstrip('.')}. {_OTHER}") from error
+        bridge = self._bridge if self.bridged(messages, tools) else ""
+        with time_limit(bridge.count("\n")):
+            try:
+                source = bridge + self._tokenizer.get_chat_template(tools=tools)
+                return self._tokenizer.apply_chat_template(
+                    list(messages), tools=tools, chat_template=source, tokenize=False, **options
+                )
+            except Exception as error:  # a template is a program, and may raise anything
+                raise BrokenRow(f"the chat template refuses it: {first_line(error).rstrip('.')}. {_OTHER}") from error
 
     def bridged(self, messages: Sequence[Message], tools: Tools) -> frozenset[str]:
         """What this chat has that the template has no place for. If nothing, the bridge would change nothing."""

@@ -74,11 +74,15 @@ def _load(config: ModelConfig, model: BaseModel) -> PreTrainedTokenizerBase:
 
 
 def _of_earlier_adapter(tokenizer: PreTrainedTokenizerBase, model: BaseModel, asked: dict[str, int]) -> dict[str, int]:
-    """It goes on training the tokens that it began with, and has no place for more."""
+    """It goes on training the tokens that it began with, and has no place for more.
+
+    Where it trains whole layers, only the tokens that the base model has no rows for need anything done.
+    """
     assert model.adapter
     named = json.loads((model.adapter / "adapter_config.json").read_bytes()).get("trainable_token_indices") or []
-    ids = sorted(set().union(*named.values()) if isinstance(named, dict) else named)
-    if new := [token for token, id_ in asked.items() if id_ not in ids]:
+    beyond = {id_ for id_ in model.adapter_token_ids if id_ >= (model.vocabulary_size or 0)}
+    ids = sorted(beyond.union(*named.values() if isinstance(named, dict) else [named]))
+    if new := [token for token, id_ in asked.items() if id_ not in (*ids, *model.adapter_token_ids)]:
         raise UserError(
             f"the adapter that this run continues does not train {' '.join(new)}. Leave out model.add_tokens and "
             "model.chat_template, or merge that run with recipes.export and name the result."

@@ -9,14 +9,25 @@ from pathlib import Path
 import jinja2
 import yaml
 
-from recipes.core.folders.finished_run import FinishedRun, last_name
+from recipes.core.commands.terminal import spelt_out
+from recipes.core.folders.durable import write_whole
+from recipes.core.folders.finished_run import FinishedRun, last_name, open_run
+from recipes.core.folders.folder import CARD
+from recipes.core.metric_names import SCORES
+
+
+def write_card(folder: Path) -> None:
+    """Of the model in a run's own folder."""
+    run = open_run({"run": str(folder), "base": "", "allow_code": "true"})  # nothing of it is loaded
+    write_whole(run.result / CARD, model_card(run, {"format": "adapter" if run.adapter.enabled else "whole"}))
 
 
 def model_card(run: FinishedRun, facts: Mapping[str, object]) -> str:
+    """`facts` has the `format`, and of an export what its check found."""
     record = run.record["run"]
     on_hub = {"base_model": record["base_model"]} if record["base_revision"] else {}
     data = {"datasets": [run.dataset.path]} if run.dataset.revision else {}
-    library = "gguf" if facts["format"] == "gguf" else "transformers"
+    library = {"gguf": "gguf", "adapter": "peft"}.get(str(facts["format"]), "transformers")
     header = {**on_hub, **data, "library_name": library, "pipeline_tag": "text-generation"}
     environment = jinja2.Environment(trim_blocks=True, keep_trailing_newline=True, undefined=jinja2.StrictUndefined)
     environment.filters["code"] = _code
@@ -29,12 +40,13 @@ def model_card(run: FinishedRun, facts: Mapping[str, object]) -> str:
         earlier=last_name(run.model.name) if "+" in record["result"]["model"] else None,
         data=run.dataset.path if data else last_name(run.dataset.path or ""),
         chat=repr([*system, {"role": "user", "content": "Hello!"}]),
+        scores=SCORES.values(),
         **facts,
     )
 
 
 def _code(text: object) -> str:
     """Markdown's inline code, which no backtick or line break of the text can end."""
-    line = " ".join(str(text).split())
+    line = spelt_out(re.sub(r"[ \t\r\n]+", " ", str(text)).strip(" "))
     fence = "`" * (1 + max(map(len, re.findall("`+", line)), default=0))
     return f"{fence} {line} {fence}" if "`" in line else f"`{line}`"

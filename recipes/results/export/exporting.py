@@ -15,12 +15,14 @@ from recipes.core.commands.startup import collect_as_usual
 from recipes.core.config import Precision
 from recipes.core.errors import UserError
 from recipes.core.folders.finished_run import FinishedRun, files_of
+from recipes.core.folders.folder import CARD
 from recipes.core.models.base_model import resolve_model
 from recipes.core.models.hub import fetch
 from recipes.core.models.storage import dtype_of
 from recipes.results.export.card import model_card
 from recipes.results.export.check import TOLERANCE, checked_difference, probe
 from recipes.results.export.destination import staged
+from recipes.results.export.gguf.modelfile import write_modelfile
 from recipes.results.export.gguf.writing import GGUF_FILE, GgufWriter
 from recipes.results.export.lazy import LazyModel
 from recipes.results.export.merge import write_merged
@@ -76,10 +78,13 @@ def export_run(run: FinishedRun, order: Order) -> dict[str, Any]:
         }
         if gguf:
             gguf.write(merged, staging, dtype)
+            if not order.is_one_file:
+                stops = tokens.tokenizer.convert_ids_to_tokens(run.stop_token_ids)
+                write_modelfile(staging, stops, run.dataset.system_prompt)
             shutil.rmtree(folder)
-        (staging / "README.md").write_text(model_card(run, facts), encoding="utf-8")
+        (staging / CARD).write_text(model_card(run, facts), encoding="utf-8")
         for file in staging.iterdir():  # safetensors would keep a server's user from reading them
-            shutil.copymode(staging / "README.md", file)
+            shutil.copymode(staging / CARD, file)
     return facts
 
 

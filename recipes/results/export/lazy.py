@@ -14,6 +14,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from operator import attrgetter
+from pathlib import Path
 
 import torch
 from accelerate import init_empty_weights
@@ -26,6 +27,7 @@ from transformers.pytorch_utils import Conv1D
 from recipes.core.commands.progress import report_progress
 from recipes.core.errors import UserError
 from recipes.core.folders.finished_run import adapter_config, files_of, reading_result
+from recipes.core.models.adapters import loadable, vocabulary_layers
 from recipes.core.models.base_model import model_config
 from recipes.core.models.hub import cache_only
 from recipes.core.models.storage import Storage, quantizable_layers
@@ -62,7 +64,10 @@ class LazyModel:
         quantized = quantizable_layers(self.model) if storage and storage.quantization != "none" else ()
         self._is_transposed = {f"{name}.weight": isinstance(layer, Conv1D) for name, layer in quantized}
         self._of_adapter: dict[torch.Tensor, torch.Tensor] = {}
-        self._start = self._add_adapter() if source.adapter else None
+        self._start: str | None = None
+        if source.adapter:
+            with reading_result(source.adapter), loadable(source.adapter, self._embeddings) as files:
+                self._start = self._add_adapter(files)
         self.model.eval().requires_grad_(False)
 
     @contextmanager
@@ -126,10 +131,13 @@ class LazyModel:
             return turn(self._storage.round_trip(turn(value))).float().contiguous()
         return value
 
-    def _add_adapter(self) -> str | None:
+    def _embeddings(self) -> torch.Tensor:
+        with self.loaded(vocabulary_layers(self.model)[0]):
+            return self.model.get_input_embeddings().weight.data
+
+    def _add_adapter(self, files: Path) -> str | None:
         """Returns its start, if that took a part out of the base weights."""
-        assert self._source.adapter
-        config = adapter_config(self._source.adapter)
+        config = adapter_config(files)
         start = str(config.init_lora_weights).lower()
         if (
             start in ("loftq", "corda", "astra", "lora_ga")
@@ -140,8 +148,8 @@ class LazyModel:
         takes_a_part = start in ("pissa", "olora")
         config.init_lora_weights = True if takes_a_part else config.init_lora_weights
         hook = self.model.register_load_state_dict_pre_hook(self._set_aside)
-        with hook, reading_result(self._source.adapter), cache_only():
-            PeftModel.from_pretrained(self.model, str(self._source.adapter), config=config, torch_device="cpu")
+        with hook, cache_only():
+            PeftModel.from_pretrained(self.model, str(files), config=config, torch_device="cpu")
         return start if takes_a_part else None
 
     def _set_aside(self, model: nn.Module, state: dict[str, torch.Tensor], prefix: str, *_: object) -> None:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from recipes.core.errors import UserError, first_line
+from recipes.core.models.chat_template import time_limit
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -36,10 +37,11 @@ class Conversation:
         for asked, answered in turns:
             messages += [{"role": "user", "content": asked}, {"role": "assistant", "content": answered}]
         messages.append({"role": "user", "content": question})
-        try:
-            text = self.tokenizer.apply_chat_template(
-                messages, add_generation_prompt=True, tokenize=False, **self.template_options
-            )
-        except Exception as error:  # a template is a program, and may raise anything
-            raise UserError(f"the chat template refuses that: {first_line(error)}") from error
+        with time_limit():
+            try:
+                text = self.tokenizer.apply_chat_template(
+                    messages, add_generation_prompt=True, tokenize=False, **self.template_options
+                )
+            except Exception as error:  # a template is a program, and may raise anything
+                raise UserError(f"the chat template refuses that: {first_line(error)}") from error
         return self.tokenizer.encode(text, add_special_tokens=False, verbose=False)

@@ -18,6 +18,7 @@ from transformers import AutoModelForCausalLM, GenerationConfig
 from recipes.core.commands.startup import collect_as_usual
 from recipes.core.errors import RunError, UserError
 from recipes.core.folders.finished_run import FinishedRun, adapter_config, reading_result
+from recipes.core.models.adapters import loadable
 from recipes.core.models.hub import cache_only, reading_model
 from recipes.core.models.storage import dtype_of, mend_quantized_layers
 from recipes.core.run import BaseModel, Plan
@@ -57,9 +58,10 @@ class Models:
                 yield model
             return
         if "earlier" not in model.peft_config:
-            with cache_only():
-                model.add_adapter("earlier", adapter_config(earlier))
-                model.load_adapter(str(earlier), "earlier", torch_device="cpu")
+            frozen = loadable(earlier, lambda: model.get_input_embeddings().original_module.weight)
+            with reading_result(earlier), cache_only(), frozen as files:
+                model.add_adapter("earlier", adapter_config(files))
+                model.load_adapter(str(files), "earlier", torch_device="cpu")
         model.set_adapter("earlier")
         try:
             yield model.eval()
@@ -102,9 +104,9 @@ class Models:
             eos_token_id=self._run.stop_token_ids, pad_token_id=self.tokens.tokenizer.pad_token_id, use_cache=True
         )
         if source.adapter:
-            with reading_result(source.adapter), cache_only():
-                config = adapter_config(source.adapter)
-                model = PeftModel.from_pretrained(model, str(source.adapter), config=config, torch_device="cpu")
+            adapter = loadable(source.adapter, lambda: model.get_input_embeddings().weight)
+            with reading_result(source.adapter), cache_only(), adapter as files:
+                model = PeftModel.from_pretrained(model, str(files), config=adapter_config(files), torch_device="cpu")
         if placement.gpus[1:]:  # a head with added tokens passes by the hook through which accelerate would do this
             model.get_output_embeddings().register_forward_pre_hook(_to_own_device)
         return model.eval()

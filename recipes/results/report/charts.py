@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 import statistics
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
+from recipes.core.metric_names import LOSS_TERM, is_plugins_score
 from recipes.results.records import Series
 from recipes.results.report.thinning import Points, extremes, trend
 
@@ -33,7 +35,7 @@ _RATE = Figure("learning_rate", "Learning rate", "schedule")
 _NORM = Figure("grad_norm", "Gradient norm", "magnitude")
 _SIDES = ("chosen", "rejected")
 _KEYS = [figure.key for figure in (_LOSS, _ACCURACY, _REWARD_ACCURACY, _MARGIN, _RATE, _NORM)]
-LOGGED = {*_KEYS, *(f"eval_{key}" for key in _KEYS), *(f"rewards/{side}" for side in _SIDES), "num_tokens"}
+_USUAL = {*_KEYS, *(f"eval_{key}" for key in _KEYS), *(f"rewards/{side}" for side in _SIDES), "num_tokens"}
 
 
 @dataclass(frozen=True)
@@ -54,6 +56,11 @@ class Chart:
     is_log: bool
 
 
+@functools.lru_cache(maxsize=1024)
+def is_charted(name: str) -> bool:
+    return name in _USUAL or _is_a_plugins(name)
+
+
 def run_charts(metrics: Metrics) -> list[Chart]:
     def curves(figure: Figure) -> Iterator[Curve]:
         named = [(figure.key, "training", "series-1"), (f"eval_{figure.key}", "held-out", "series-2")]
@@ -62,7 +69,9 @@ def run_charts(metrics: Metrics) -> list[Chart]:
         return (_curve(metrics, key, label, colour, figure, _POINTS) for key, label, colour in named if key in metrics)
 
     middle = (_REWARDS, _REWARD_ACCURACY, _MARGIN) if _REWARD_ACCURACY.key in metrics else (_ACCURACY,)
-    charts = (_chart(figure.title, figure, list(curves(figure))) for figure in (_LOSS, *middle, _RATE, _NORM))
+    keys = dict.fromkeys(name.removeprefix("eval_") for name in metrics if _is_a_plugins(name) and name not in _USUAL)
+    figures = (_LOSS, *middle, _RATE, _NORM, *(Figure(key, key, "signed") for key in keys))
+    charts = (_chart(figure.title, figure, list(curves(figure))) for figure in figures)
     return [chart for chart in charts if chart]
 
 
@@ -89,6 +98,10 @@ def sweep_charts(jobs: Sequence[Mapping[str, Curve]]) -> list[Chart]:
         for title, figure, prefix in wanted
     )
     return [chart for chart in charts if chart]
+
+
+def _is_a_plugins(name: str) -> bool:
+    return name.startswith(LOSS_TERM) or is_plugins_score(name)
 
 
 def _curve(metrics: Metrics, key: str, label: str, colour: str, figure: Figure, most: int) -> Curve:

@@ -19,7 +19,7 @@ from recipes.core.folders.folder import REPORT
 from recipes.core.secrets import hide_in_tree
 from recipes.results.ranking import Job, Ranking
 from recipes.results.records import RunRecord, read_evaluations, read_metrics
-from recipes.results.report.charts import LOGGED, Chart, job_curves, run_charts, sweep_charts
+from recipes.results.report.charts import Chart, is_charted, job_curves, run_charts, sweep_charts
 from recipes.results.report.headline import tiles
 
 if TYPE_CHECKING:
@@ -37,7 +37,7 @@ class Page:
 
 def run_page(run: RunRecord) -> Page:
     warnings = list(run.damage)
-    metrics, evaluations = read_metrics(run.folder, LOGGED, warnings), read_evaluations(run.folder, warnings)
+    metrics, evaluations = read_metrics(run.folder, is_charted, warnings), read_evaluations(run.folder, warnings)
     if "loss" in metrics and (gaps := metrics["loss"].gaps):
         warnings.append(f"the loss was not finite at {len(gaps):,} of the logged steps, first at step {gaps[0]:,}.")
     return _page(
@@ -58,7 +58,7 @@ def sweep_page(folder: Path, ranking: Ranking) -> Page:
     for number, job in enumerate(ranking.jobs, 1):
         colour = f"series-{number}" if number <= _COLOURS else "series-rest"
         damage: list[str] = []
-        metrics = read_metrics(job.run.folder, LOGGED, damage) if job.run else {}
+        metrics = read_metrics(job.run.folder, is_charted, damage) if job.run else {}
         warnings += [f"{ranking.label(job)}: {note}" for note in damage]
         curves.append(job_curves(metrics, _as_text(ranking.label(job)), colour, len(ranking.jobs)))
         rows.append({"job": job, "colour": colour if metrics else None, "link": _link(job)})

@@ -56,3 +56,26 @@ def test_two_ranks_train_added_tokens_as_one_does(small_run, tmp_path, layout):
     overrides = [*small_run["sft"], f"model.name={base}", *NEW_TEMPLATE, *PLAIN_SGD]
     python("-m", "recipes.sft", *overrides, "devices=2", f"parallel={layout}", "output_dir=two")
     assert_same_training(train_here("sft", *overrides), Result(tmp_path / "two"))
+
+
+@pytest.mark.parametrize("whole", ["lm_head", "embed_tokens", "embed_tokens,lm_head"])
+def test_tied_layers_with_new_tokens_load_and_continue_when_one_is_trained_whole(small_run, tmp_path, whole):
+    base = make_model(tmp_path / "base", template=None, vocab_size=len(make_tokenizer()), tie_word_embeddings=True)
+    settings = [*NEW_TEMPLATE, f"adapter.modules_to_save=[{whole}]"]
+    sft = train_here("sft", *small_run["sft"], f"model.name={base}", *settings)
+
+    model = AutoPeftModelForCausalLM.from_pretrained(sft.folder / "model")
+    headers = AutoTokenizer.from_pretrained(sft.folder / "model").encode("<|start_header_id|><|end_header_id|>")
+    start = AutoModelForCausalLM.from_pretrained(base).get_input_embeddings().weight.mean(0)
+    for layer in (model.get_input_embeddings(), model.get_output_embeddings()):
+        assert (layer.weight[headers] - start).abs().amax(1).min() > 0.01
+    assert sum(len(tensor) == len(layer.weight) for tensor in sft.weights.values()) == 2
+    for again in ([], settings):
+        dpo = train_here("dpo", *small_run["dpo"], f"model.name={sft.folder}", *again)
+        assert dpo.losses[0] == pytest.approx(math.log(2), abs=1e-5)
+
+
+def test_dpos_reference_has_an_earlier_adapter_on_the_embeddings(small_run):
+    sft = train_here("sft", *small_run["sft"], "adapter.target_modules=[embed_tokens]", "train.learning_rate=0.02")
+    dpo = train_here("dpo", *small_run["dpo"], f"model.name={sft.folder}")
+    assert dpo.losses[0] == pytest.approx(math.log(2), abs=1e-5)

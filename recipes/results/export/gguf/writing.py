@@ -1,4 +1,4 @@
-"""Writes the file tensor by tensor, reads it back, and adds Ollama's Modelfile."""
+"""Writes the file tensor by tensor, and reads it back."""
 
 from __future__ import annotations
 
@@ -14,6 +14,7 @@ import xxhash
 from gguf import GGMLQuantizationType, LlamaFileType
 
 from recipes.core.commands.progress import report_progress
+from recipes.core.commands.terminal import spelt_out
 from recipes.core.errors import RunError
 from recipes.core.folders.finished_run import FinishedRun
 from recipes.core.models.vocabulary import AddedTokens
@@ -42,7 +43,7 @@ class GgufWriter:
         digests = {}
         with closing(gguf.GGUFWriter(folder / GGUF_FILE, self._family.name)) as writer:
             # llama.cpp knows some families' ways with white space by the name.
-            writer.add_name(f"{self._run.base_name} tuned".encode(errors="replace").decode())
+            writer.add_name(f"{spelt_out(self._run.base_name)} tuned")
             writer.add_file_type(_TYPES[dtype][1])
             writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
             self._family.describe(writer)
@@ -60,7 +61,6 @@ class GgufWriter:
         report_progress("reading the GGUF file back")
         if dict(_read_back(folder / GGUF_FILE)) != digests:
             raise RunError("the GGUF file does not hold the weights that were written, so it was not kept. Try again.")
-        (folder / "Modelfile").write_text("\n".join(self._modelfile()) + "\n", encoding="utf-8")
 
     def _tensors(self, merged: LazyModel, dtype: torch.dtype, *, shapes_only: bool) -> Named:
         yield from self._family.rope_tensors(merged.model)
@@ -74,14 +74,6 @@ class GgufWriter:
                     for renamed, tensor in self._family.tensors(name, values):
                         stays_fp32 = tensor.dim() == 1 or renamed.endswith(_ALWAYS_FP32)
                         yield renamed, tensor.to(torch.float32 if stays_fp32 else dtype)
-
-    def _modelfile(self) -> Iterator[str]:
-        """Its syntax has no escapes, so text that could end its own quotes is left to the model card."""
-        yield f"FROM ./{GGUF_FILE}"
-        stops = [("PARAMETER stop", token) for token in self._tokenizer.convert_ids_to_tokens(self._run.stop_token_ids)]
-        for instruction, text in (*stops, ("SYSTEM", self._run.dataset.system_prompt)):
-            if text and '"""' not in f'"{text}"' and not text.endswith('"'):
-                yield f'{instruction} """{text}"""'
 
 
 def _read_back(file: Path) -> Iterator[tuple[str, str]]:

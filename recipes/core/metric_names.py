@@ -1,0 +1,18 @@
+"""The names under which figures are logged, and which of them are a plugin's."""
+
+from __future__ import annotations
+
+import re
+
+LOSS_TERM = "loss/"
+# Their names in the summary.
+SCORES = {"eval_loss": "loss", "eval_rewards/accuracies": "reward_accuracy", "eval_rewards/margins": "reward_margin"}
+SCORES |= {"eval_mean_token_accuracy": "token_accuracy"}
+_OF_THE_LIBRARIES = re.compile(
+    r"eval_(loss|aux_loss|entropy|num_tokens|mean_token_accuracy|(logits|logps|rewards)/(chosen|rejected)"
+    r"|rewards/(accuracies|margins)|runtime|\w+_per_second|model_preparation_time|mem_[cg]pu_\w+_delta)"
+)
+
+
+def is_plugins_score(name: str) -> bool:
+    return name.startswith("eval_") and not _OF_THE_LIBRARIES.fullmatch(name)

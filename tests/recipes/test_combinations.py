@@ -1,0 +1,212 @@
+"""A run that finishes can be used, whatever its settings: every pair of their values is tried.
+
+A new feature joins by a line in `AXES`. `make test` tries the first few combinations, and `make combinations` all.
+"""
+
+import functools
+import itertools
+import math
+import os
+import shutil
+import statistics
+from pathlib import Path
+
+import pytest
+import torch
+from peft import AutoPeftModelForCausalLM
+from transformers import AutoModelForCausalLM
+
+from recipes.core.folders.held_out import read_held_out
+from tests.support import forked
+from tests.support.commands import answer
+from tests.support.covering import covering, has_any, pairs_of
+from tests.support.runs import PLAIN_SGD, Result, assert_same_training, train_here
+from tests.support.tiny import CHATML, ROWS, make_model, make_tokenizer, write_rows
+
+SEED, QUICK = int(os.environ.get("SEED", "0")), 6
+# For each value, its overrides. Those without any are seen to in `Combination`.
+AXES = {
+    "recipe": {"sft": [], "dpo": []},
+    "embeddings": {"tied": [], "untied": []},
+    "adapter": {
+        "lora": ["adapter=lora"],
+        "dora": ["adapter=dora"],
+        "lora_on_embeddings": ["adapter=lora", "adapter.target_modules=[embed_tokens,q_proj,down_proj]"],
+        "full": ["adapter=none"],
+    },
+    "quantization": {"plain": [], "nf4": ["quantization=nf4"], "int8": ["quantization=int8"]},
+    "tokens": {
+        "no_tokens": [],
+        "new_token": ["model.add_tokens=['<tool>']"],
+        "spare_token": ["model.add_tokens=['<tool>']"],  # the embeddings have a row for it
+        "known_token": ["model.add_tokens=['</s>']"],
+    },
+    "saved": {
+        "no_modules": [],
+        "head": ["adapter.modules_to_save=[lm_head]"],
+        "embed": ["adapter.modules_to_save=[embed_tokens]"],
+        "both": ["adapter.modules_to_save=[embed_tokens,lm_head]"],
+        "norm": ["adapter.modules_to_save=[post_attention_layernorm]"],
+    },
+    "template": {
+        "own_template": [],
+        "no_template": [],
+        "chatml": ["model.chat_template=chatml"],  # whose tokens the tokenizer has
+        "llama3": ["model.chat_template=llama3"],  # and one whose tokens it lacks
+    },
+    "packing": {"unpacked": [], "packed": ["train.packing=true"]},
+    "layout": {"single": [], **{name: [f"parallel={name}"] for name in ("ddp", "fsdp", "zero2", "zero3")}},
+    # An earlier stage with these settings, which the run inherits or gives again; or one that tuned all weights.
+    "earlier": {"first": [], "inherits": [], "repeats": [], "after_full": []},
+}
+OF_THE_MODEL = ("adapter", "quantization", "tokens", "saved", "template")
+ADDS_TOKENS = ("new_token", "spare_token", "known_token", "chatml", "llama3")
+# Values that cannot go together, one from each list, and what the refusal says.
+REFUSALS = [
+    (["dpo"], ["packed"], "packing"),
+    (["full"], ["nf4", "int8"], "adapter=lora"),
+    (["full"], ["head", "embed", "both", "norm"], "modules_to_save"),
+    (["fsdp"], ["int8"], "cannot be sharded"),
+    (["fsdp"], ["nf4"], ["dora"], "plain LoRA only"),
+    (["zero3"], ["nf4", "int8"], "zero3"),
+    (["zero3", "lora_on_embeddings"], ADDS_TOKENS, "cannot train added tokens"),
+]
+AXIS_OF = {value: axis for axis, values in AXES.items() for value in values}
+REFUSED = {
+    frozenset((AXIS_OF[value], value) for value in values): words
+    for *lists, words in REFUSALS
+    for values in itertools.product(*lists)
+}
+WANTED = pairs_of(AXES, triples=[("embeddings", "tokens", "saved")])
+COMBINATIONS = covering(AXES, WANTED, REFUSED, SEED)
+STEPS = [*PLAIN_SGD, "train.batch_size=4", "train.max_steps=2", "train.save_steps=1", "dataset.max_length=96"]
+
+
+class Combination:
+    def __init__(self, values):
+        """An axis that is left out has its first value."""
+        self.of = {axis: next(iter(AXES[axis])) for axis in AXES} | dict(values)
+        self.recipe, self.ranks = self.of["recipe"], 1 if self.of["layout"] == "single" else 2
+
+    def command(self):
+        """Makes the base model, and trains the earlier stage."""
+        make_model(
+            Path("base"),
+            template=CHATML if self.of["template"] == "own_template" else None,
+            vocab_size=384 if self.of["tokens"] == "spare_token" else len(make_tokenizer()),
+            tie_word_embeddings=self.of["embeddings"] == "tied",
+        )
+        earlier, of_model = self.of["earlier"], self._overrides(OF_THE_MODEL)
+        if earlier != "first":
+            settings = ["adapter=none"] if earlier == "after_full" else of_model
+            train_here("sft", *rows_for("sft"), *STEPS, "model.name=base", *settings, "output_dir=earlier")
+        start = [f"model.name={'base' if earlier == 'first' else 'earlier'}", *of_model * (earlier != "inherits")]
+        return [*rows_for(self.recipe), *STEPS, *start, *self._overrides(AXES.keys() - OF_THE_MODEL)]
+
+    def train(self, *overrides, code=0):
+        codes, printed = forked.run(self.recipe, overrides, self.ranks)
+        assert codes[0] == code, printed
+        return printed
+
+    def _overrides(self, axes):
+        return [override for axis in AXES if axis in axes for override in AXES[axis][self.of[axis]]]
+
+
+def rows_for(recipe):
+    reply = "completion" if recipe == "sft" else "chosen"
+    rows = [row | {reply: f"<tool> {row[reply]}"} for row in ROWS[recipe]]
+    train, held_out = (
+        write_rows(Path(f"{recipe}.jsonl"), rows[:11]),
+        write_rows(Path(f"{recipe}-held.jsonl"), rows[11:]),
+    )
+    return [f"dataset.path={train}", f"dataset.eval_path={held_out}"]
+
+
+def cases(combinations, quick):
+    return [
+        pytest.param(
+            Combination(values),
+            id="-".join(dict(values)[axis] for axis in AXES if axis in dict(values)),
+            marks=[pytest.mark.exhaustive] * (number >= quick),
+        )
+        for number, values in enumerate(combinations)
+    ]
+
+
+def reply_loss(model, folder):
+    """On the run's held-out replies, by plain transformers."""
+    total = count = 0
+    for row in read_held_out(folder):
+        ids = row.get("input_ids") or row["prompt_ids"] + row["chosen_ids"]
+        labels = row.get("labels") or [-100] * len(row["prompt_ids"]) + row["chosen_ids"]
+        learnt = sum(label != -100 for label in labels[1:])
+        with torch.no_grad():
+            total += learnt * model(torch.tensor([ids]), labels=torch.tensor([labels])).loss.item()
+        count += learnt
+    return total / count
+
+
+def reply_length(folder):
+    return statistics.mean(len(row["chosen_ids"]) for row in read_held_out(folder))
+
+
+def evaluated_loss(run):
+    return answer("evaluate", f"run={run.folder}", "generate=0")["metrics"]["loss"]["tuned"]["value"]
+
+
+def test_every_pair_is_tried_or_refused():
+    assert [pair for pair in WANTED if not has_any(pair, REFUSED) and not any(map(pair.issubset, COMBINATIONS))] == []
+    assert not any(has_any(values, REFUSED) for values in COMBINATIONS)
+
+
+@pytest.mark.processes
+@pytest.mark.parametrize("combination", cases(REFUSED, quick=0))
+def test_what_cannot_work_is_refused_before_training(combination):
+    printed = combination.train(*combination.command(), "output_dir=run", code=2)
+    (words,) = (words for pair, words in REFUSED.items() if pair <= combination.of.items())
+    assert words in printed
+    assert not list(Path("run").glob("checkpoints/checkpoint-*"))
+
+
+@pytest.mark.processes
+@pytest.mark.parametrize("combination", cases(COMBINATIONS, QUICK))
+def test_a_finished_run_can_be_used(combination, subtests):
+    combination.train(*combination.command(), "output_dir=run")
+    run, of = Result(Path("run")), combination.of
+    assert (run.summary["parallel"], run.summary["world_size"]) == (of["layout"], combination.ranks)
+    assert run.summary["eval_after"]["loss"] != pytest.approx(run.summary["eval_before"]["loss"], abs=2e-4)
+
+    with subtests.test("it resumes"):
+        shutil.copytree("run", "resumed", ignore=shutil.ignore_patterns("model", "summary.json", "checkpoint-2"))
+        assert "Continuing from" in combination.train("resume=resumed", "allow_code=true")
+        assert_same_training(Result(Path("resumed")), run, tolerance=1e-5)
+
+    # int8 also rounds a layer's inputs, in a way that depends on the rows beside them.
+    same = functools.partial(pytest.approx, abs=0.02 if of["quantization"] == "int8" else 1e-4)
+    with subtests.test("it evaluates to its own score"):
+        assert evaluated_loss(run) == same(run.summary["eval_after"]["loss"])
+
+    answer("export", "run=run", "to=merged")
+    loss = reply_loss(AutoModelForCausalLM.from_pretrained("merged"), run.folder)
+    with subtests.test("its export is the model that it trained"):
+        last = run.metrics[-1]
+        own = (
+            last["eval_loss"] if combination.recipe == "sft" else -last["eval_logps/chosen"] / reply_length(run.folder)
+        )
+        assert loss == same(own)
+
+    with subtests.test("plain PEFT or transformers loads it"):
+        kind, unrounded = AutoModelForCausalLM if of["adapter"] == "full" else AutoPeftModelForCausalLM, loss
+        if of["quantization"] != "plain":
+            answer("export", "run=run", "to=unrounded", "merge_into=original")
+            unrounded = reply_loss(AutoModelForCausalLM.from_pretrained("unrounded"), run.folder)
+        assert reply_loss(kind.from_pretrained("run/model"), run.folder) == pytest.approx(unrounded, abs=1e-4)
+
+    with subtests.test("SFT continues it"):
+        later = train_here("sft", *rows_for("sft"), *STEPS, "model.name=run")
+        assert later.summary["eval_before"]["loss"] == same(loss)
+
+    with subtests.test("DPO continues it"):
+        later = train_here("dpo", *rows_for("dpo"), *STEPS, "model.name=run")
+        assert later.losses[0] == same(math.log(2))
+        assert evaluated_loss(later) == same(later.summary["eval_after"]["loss"])
