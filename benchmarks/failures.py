@@ -15,7 +15,7 @@ import time
 
 import psutil
 
-from recipes.core.ranks.roster import status_of
+from recipes.distributed.rendezvous import status_of
 
 STALL_TIMEOUT = 20
 RUN = ["-m", "recipes.sft", "train.max_steps=99999", f"parallel.stall_timeout={STALL_TIMEOUT}", *sys.argv[1:]]

@@ -19,11 +19,11 @@ EXPORT = """
 import re, sys
 from pathlib import Path
 
-from recipes.core.models.hub import cache_only
+from recipes.models.hub import cache_only
 
 with cache_only():
-    import bitsandbytes, recipes.results.export.exporting, transformers.models.llama.modeling_llama
-from recipes.export import export
+    import bitsandbytes, recipes.export.exporting, transformers.models.llama.modeling_llama
+from recipes.export.__main__ import export
 
 def read(name):
     return 1024 * int(re.search(name + r":\\s*(\\d+)", Path("/proc/self/status").read_text())[1])

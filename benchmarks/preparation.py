@@ -19,7 +19,7 @@ from pathlib import Path
 
 import psutil
 
-from recipes.data.sources.selection import SAMPLE
+from recipes.data.readers.selection import SAMPLE
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 FEW, MANY = 100_000, 1_000_000
@@ -44,14 +44,15 @@ def write_rows(path: Path, count: int, *, as_chats: bool) -> Path:
 def ours(path: str) -> float:
     import trl.trainer.sft_trainer  # noqa: F401 (both sides begin with the same libraries loaded)
 
-    from recipes.core.composing.compose import compose
-    from recipes.core.models.base_model import resolve_model
+    from recipes.config.compose import compose
     from recipes.data.prepare import prepare_data
+    from recipes.data.row_kinds import COMPLETIONS
+    from recipes.models.base_model import resolve_model
 
     config = compose("sft", [f"model.name={MODEL}", f"dataset.path={path}"])
     model = resolve_model(config.model)
     began = time.perf_counter()
-    prepare_data(config, model, {}, pairs=False)
+    prepare_data(config, model, {}, COMPLETIONS)
     return time.perf_counter() - began
 
 

@@ -12,7 +12,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from recipes.results.report import write_report
+from recipes.report.writing import write_report
 from tests.support.folders import logged, write_run
 
 

@@ -22,7 +22,7 @@ from tests.support.fast import also
 from tests.support.faults import FAULTS
 from tests.support.runs import train_here
 
-APPLY = ["flat passes", "attention by row", "shared prompts", "fused LoRA"]
+APPLY = ["padding-free", "attention by row", "shared prompts", "fused LoRA"]
 RUNS = {"SFT": ("sft",), "SFT, packed": ("sft", "train.packing=true"), "DPO": ("dpo",)}
 
 

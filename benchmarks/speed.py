@@ -19,9 +19,10 @@ import time
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from recipes.core.cpu import this_cpu
-from recipes.planning.machine import inspect_machine
 from recipes.planning.plan import ADA
+
+from recipes.planning.machine import inspect_machine
+from recipes.system.cpu import this_cpu
 
 HERE = Path(__file__).resolve().parent
 SMALL = "HuggingFaceTB/SmolLM2-135M"

@@ -12,7 +12,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from recipes.data.sources.selection import SAMPLE
+from recipes.data.readers.selection import SAMPLE
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ROWS = SAMPLE / "examples.jsonl"

@@ -1,4 +1,4 @@
-# What SFT and DPO share. docs/config.md describes every key.
+# What all recipes share. docs/config.md describes every key.
 
 model:
   name: ???
@@ -49,6 +49,8 @@ allow_code: false
 checkpoint_minutes: 5
 needs: {}  # an experiment names here the keys that its user must give
 
+default_learning_rate: {adapter: 2.0e-4, full: 1.0e-5}
+
 train:
   batch_size: 16
   micro_batch_size: auto
@@ -75,9 +77,9 @@ plugins:
   quantization: {_target_: plugins.quantization.QuantizationPlugin}
   adapter: {_target_: plugins.adapter.AdapterPlugin}
   precision: {_target_: plugins.precision.PrecisionPlugin}
-  fsdp: {_target_: plugins.fsdp.FsdpPlugin}
-  zero: {_target_: plugins.zero.ZeroPlugin}
-  split: {_target_: plugins.split.SplitPlugin}
+  fsdp: {_target_: plugins.parallel.fsdp.FsdpPlugin}
+  zero: {_target_: plugins.parallel.zero.ZeroPlugin}
+  split: {_target_: plugins.parallel.split.SplitPlugin}
   parallel: {_target_: plugins.parallel.ParallelPlugin}
   speed: {_target_: plugins.speed.SpeedPlugin}
 
@@ -91,7 +93,7 @@ hydra:
     template: |-
       ${hydra.help.header}
 
-      Usage: tunewright ${hydra.help.app_name} [GROUP=OPTION ...] [KEY=VALUE ...], or python -m recipes.${hydra.help.app_name} ...
+      Usage: tunewright ${hydra.help.app_name} [GROUP=OPTION ...] [KEY=VALUE ...]
 
       Groups and their options:
       $APP_CONFIG_GROUPS

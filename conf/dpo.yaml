@@ -1,13 +1,4 @@
-defaults:
-  - common
-  - _self_
-  - model: smollm2_135m
-  - dataset: null  # `sample` is added when the command names no data, so that its settings reach no other data
-  - quantization: auto
-  - adapter: lora
-  - parallel: auto
-  - override hydra/job_logging: none
-  - override hydra/hydra_logging: none
+defaults: [common, _self_, groups]
 
 default_learning_rate: {adapter: 5.0e-6, full: 5.0e-7}
 

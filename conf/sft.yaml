@@ -1,15 +1,4 @@
-defaults:
-  - common
-  - _self_
-  - model: smollm2_135m
-  - dataset: null  # `sample` is added when the command names no data, so that its settings reach no other data
-  - quantization: auto
-  - adapter: lora
-  - parallel: auto
-  - override hydra/job_logging: none
-  - override hydra/hydra_logging: none
-
-default_learning_rate: {adapter: 2.0e-4, full: 1.0e-5}
+defaults: [common, _self_, groups]
 
 train:
   packing: false

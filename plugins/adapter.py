@@ -9,15 +9,23 @@ from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from recipes.core.commands.terminal import say
-from recipes.core.composing.trl_settings import explaining_refusals
+from recipes.config.trl_settings import explaining_refusals
 from recipes.core.config import Config
 from recipes.core.errors import UserError, did_you_mean
-from recipes.core.folders.finished_run import adapter_config, reading_result
-from recipes.core.folders.folder import CHECKPOINTS
-from recipes.core.models.adapters import ADAPTER_CONFIG, is_among, is_tied, loadable, tied_twin, vocabulary_layers
 from recipes.core.plugin import Plugin
 from recipes.core.run import Run
+from recipes.models.adapters import (
+    ADAPTER_CONFIG,
+    is_among,
+    is_tied,
+    loadable,
+    lora_arguments,
+    tied_twin,
+    vocabulary_layers,
+)
+from recipes.run_folder.finished_run import adapter_config, reading_result
+from recipes.run_folder.folder import CHECKPOINTS
+from recipes.terminal.console import say
 
 if TYPE_CHECKING:
     from torch import Tensor, nn
@@ -37,36 +45,29 @@ class AdapterPlugin(Plugin):
             yield "TRL cannot train an adapter on lm_head. Move it to adapter.modules_to_save=[lm_head]."
 
     def adapt_model(self, model: nn.Module, run: Run) -> nn.Module:
-        adapter = run.config.adapter
-        if not adapter.enabled:
+        if not run.config.adapter.enabled:
             return model
-        from peft import LoraConfig, get_peft_model
-        from peft.utils import TrainableTokensWrapper
+        from recipes.compat.adapters import expose_head_bias
 
-        if run.data.added_token_ids:  # TRL reads the head's weight and bias, and PEFT's wrapper hands on only the first
-            TrainableTokensWrapper.bias = property(lambda head: head.original_module.bias)
-        if run.model.adapter:
-            return _continued(model, run.model.adapter, run)
-
-        for key in ("target_modules", _WHOLE):
-            _check_modules(model, key, getattr(adapter, key, None))
-        with explaining_refusals():
-            lora = LoraConfig(
-                task_type="CAUSAL_LM",
-                r=adapter.r,
-                lora_alpha=adapter.alpha,
-                lora_dropout=adapter.dropout,
-                target_modules=adapter.target_modules,
-                use_dora=adapter.name == "dora",
-                **adapter.passed_on | _added_tokens(model, run),
-            )
-            with nullcontext() if adapter.reads_base_weights else _unrounded_start():
-                return get_peft_model(model, lora, revision=run.model.revision)
+        expose_head_bias(model := _continued(model, run.model.adapter, run) if run.model.adapter else _new(model, run))
+        return model
 
     def attach(self, trainer: Trainer, run: Run) -> None:
         if run.config.adapter.enabled:
             # Unless told otherwise, PEFT reads a file onto GPU 0 in every rank. The trainer loads checkpoints this way.
             trainer.model.load_adapter = functools.partial(trainer.model.load_adapter, torch_device="cpu")
+
+
+def _new(model: nn.Module, run: Run) -> nn.Module:
+    from peft import LoraConfig, get_peft_model
+
+    adapter = run.config.adapter
+    for key in ("target_modules", _WHOLE):
+        _check_modules(model, key, getattr(adapter, key, None))
+    with explaining_refusals():
+        lora = LoraConfig(task_type="CAUSAL_LM", **lora_arguments(adapter) | _added_tokens(model, run))
+        with nullcontext() if adapter.reads_base_weights else _unrounded_start():
+            return get_peft_model(model, lora, revision=run.model.revision)
 
 
 def _continued(model: nn.Module, folder: Path, run: Run) -> nn.Module:

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from typing import Any
 
-from recipes.core.commands.terminal import command_line
 from recipes.core.errors import UserError
 from recipes.core.plugin import Plugin
 from recipes.core.run import DeviceKind, Run
+from recipes.terminal.console import command_line
 
 
 class DevicePlugin(Plugin):
@@ -22,10 +22,9 @@ class DevicePlugin(Plugin):
     def model_arguments(self, run: Run) -> dict[str, Any]:
         from accelerate import PartialState
 
-        layout = run.plan.parallel.value
-        if layout in ("zero3", "split"):  # ZeRO-3 shards as it loads and takes no map; split has one of layers
+        if run.plan.layout.loads_on == "own":  # ZeRO-3 shards as it loads and takes no map; split has one of layers
             return {}
-        if layout == "fsdp":  # its plugin brings one layer at a time to the device
+        if run.plan.layout.loads_on == "host":
             return {"device_map": {"": "cpu"}}
         return {"device_map": device_map(run.plan.placement.kind, PartialState())}
 

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
-from recipes.core.models.storage import dtype_of
 from recipes.core.plugin import Plugin
 from recipes.core.run import Run
+from recipes.models.storage import dtype_of
 
 if TYPE_CHECKING:
     import torch
@@ -20,14 +20,14 @@ class PrecisionPlugin(Plugin):
     def model_arguments(self, run: Run) -> dict[str, Any]:
         import torch
 
-        # FSDP casts layer by layer, since a cast at loading would give each rank a whole copy in host memory.
-        if run.plan.parallel.value == "fsdp" and not run.config.adapter.reads_base_weights:
+        # Such a layout casts layer by layer, since a cast at loading would give each rank a whole copy in host memory.
+        if run.plan.layout.loads_on == "host" and not run.config.adapter.reads_base_weights:
             return {"dtype": "auto"}
         is_frozen = run.config.adapter.enabled or run.plan.uses_deepspeed
         return {"dtype": compute_dtype(run) if is_frozen else torch.float32}
 
     def adapt_model(self, model: torch.nn.Module, run: Run) -> torch.nn.Module:
-        if run.plan.parallel.value == "fsdp":
+        if run.plan.layout.loads_on == "host":
             return model
         for parameter in model.parameters():
             if parameter.requires_grad:  # DeepSpeed keeps the fp32 weights in its optimizer

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 from plugins.fast.parts import Part
+from recipes.compat.library_fields import library_fields
 from recipes.core.config import Config
 from recipes.core.plugin import Plugin
 from recipes.core.run import Run
@@ -21,8 +22,6 @@ class SpeedPlugin(Plugin):
         clashes = {
             "speed=off": config.speed == "off",
             f"adapter={config.adapter.name}": config.adapter.name != "lora",
-            "quantization=int8": config.quantization.name == "int8",
-            "parallel=zero3": config.parallel.name == "zero3",
         }
         for setting in (setting for setting, is_set in clashes.items() if is_set):
             yield f"precision=fp8 is for the frozen matmuls of the fused LoRA layer, so not for {setting}. Use bf16."
@@ -30,9 +29,11 @@ class SpeedPlugin(Plugin):
     def trainer_arguments(self, run: Run) -> dict[str, Any]:
         if run.config.speed == "off":
             return {}
-        arguments: dict[str, Any] = {} if run.recipe.takes_pairs else {"padding_free": True}
+        arguments: dict[str, Any] = {"padding_free": True} if run.recipe.rows.can_pack else {}
         if "pad_to_multiple_of" not in run.config.trainer_settings:
-            arguments["pad_to_multiple_of"] = None  # TRL would round every pass up to 128 tokens
+            arguments["pad_to_multiple_of"] = None  # TRL would round every micro-batch up to 128 tokens
+        known = library_fields(run.recipe.config_class)
+        arguments = {name: value for name, value in arguments.items() if name in known}
         return arguments | ({"activation_checkpointing": False} if _chooses_checkpoints(run) else {})
 
     def attach(self, trainer: Trainer, run: Run) -> None:
@@ -40,7 +41,7 @@ class SpeedPlugin(Plugin):
 
         from plugins.fast.path import FastPath
 
-        if trainer.args.pad_to_multiple_of is None:
+        if getattr(trainer.args, "pad_to_multiple_of", None) is None:
             # cuDNN's attention plans anew for every length that it meets, which is why TRL rounds lengths up.
             torch.backends.cuda.enable_cudnn_sdp(False)
         parts = self._parts(run)
@@ -50,8 +51,8 @@ class SpeedPlugin(Plugin):
             trainer.when_ready.append(lambda: path.start(chooses_checkpoints=_chooses_checkpoints(run)))
 
     def _parts(self, run: Run) -> list[Part]:
-        if run.config.speed == "off":  # packed rows are flat already, and must still be checked for leaks
-            return [Part.FLAT] if "seq_lengths" in run.data.train.column_names else []
+        if run.config.speed == "off":  # packed rows are padding-free already, and must still be checked for leaks
+            return [Part.PADDING_FREE] if "seq_lengths" in run.data.train.column_names else []
         return [part for part in Part if part not in _unwanted(run)]
 
 
@@ -70,5 +71,5 @@ def _unwanted(run: Run) -> dict[Part, str]:
 
 
 def _chooses_checkpoints(run: Run) -> bool:
-    """Under ZeRO-3 recomputing gathers weights, so all ranks would have to agree."""
-    return run.config.chooses_checkpoints and run.plan.parallel.value != "zero3"
+    """Under ZeRO-3 a checkpointed layer gathers weights, so all ranks would have to agree."""
+    return run.config.chooses_checkpoints and not run.plan.layout.gathers_on_call

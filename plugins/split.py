@@ -1,49 +1,5 @@
-"""`parallel=split`: one process, with the layers spread over several GPUs that work in turn."""
+"""The path by which released configs name this plugin."""
 
-from __future__ import annotations
+from plugins.parallel.split import SplitPlugin
 
-import itertools
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
-
-from plugins.layers import repeated_layers
-from recipes.core.errors import UserError
-from recipes.core.models.hub import reading_model
-from recipes.core.plugin import Plugin
-from recipes.core.run import Run
-
-if TYPE_CHECKING:
-    from torch import nn
-
-
-class SplitPlugin(Plugin):
-    def model_arguments(self, run: Run) -> dict[str, Any]:
-        if run.plan.parallel.value != "split":
-            return {}
-        import torch
-        from transformers import AutoConfig, AutoModelForCausalLM
-
-        name, revision, trusted = run.model.name, run.model.revision, run.config.model.trust_remote_code
-        with reading_model(name, revision, has_own_code=trusted):
-            config = AutoConfig.from_pretrained(name, revision=revision, trust_remote_code=trusted)
-            with torch.device("meta"):
-                skeleton = AutoModelForCausalLM.from_config(config, trust_remote_code=trusted)
-        return {"device_map": map_of_layers(skeleton, range(run.plan.placement.stages))}
-
-
-def map_of_layers(model: nn.Module, devices: Sequence[int | str]) -> dict[str, int | str]:
-    """Equal runs of layers, and all else on the first device.
-
-    The head is there too, because that is where the trainer works and where TRL launches its fused head's kernel.
-    transformers' own "auto" leaves a GPU idle or moves layers to the CPU, depending on what is free.
-    """
-    layers = list(repeated_layers(model))
-    if len(layers) < len(devices):
-        raise UserError(f"the model's {len(layers)} layers cannot be split over {len(devices)} devices. Use fewer.")
-    device_map = {}
-    for name, _ in itertools.chain(model.named_parameters(remove_duplicate=False), model.named_buffers()):
-        if not any(name.startswith(f"{layer}.") for layer in layers):
-            owner = name.rpartition(".")[0]
-            holds_layers = not owner or any(layer.startswith(f"{owner}.") for layer in layers)
-            device_map[name if holds_layers else owner] = devices[0]
-    return device_map | {name: devices[index * len(devices) // len(layers)] for index, name in enumerate(layers)}
+__all__ = ["SplitPlugin"]

@@ -2,36 +2,36 @@
 
 from __future__ import annotations
 
-import importlib
 import os
 from collections.abc import Sequence
 from typing import Any
 
-from recipes.core.errors import Interrupted, RunError, TunewrightError, UserError, did_you_mean
+from recipes.core.errors import Interrupted, RunError, TunewrightError, UserError
 from recipes.core.plugin import Plugin
+from recipes.core.run import Recipe
 
-__all__ = ["Plugin", "RunError", "TunewrightError", "UserError", "train"]
+__all__ = ["Plugin", "Recipe", "RunError", "TunewrightError", "UserError", "train"]
 
 
 def train(
-    recipe: str, overrides: Sequence[str] = (), *, dataset: Any = None, plugins: Sequence[Plugin] = ()
+    recipe: str | Recipe, overrides: Sequence[str] = (), *, dataset: Any = None, plugins: Sequence[Plugin] = ()
 ) -> dict[str, Any]:
     """Do what `python -m recipes.<recipe> <overrides>` does, and return the run's summary.
 
+    `recipe` may also be a `Recipe` of your own, or the .py file that has it.
     `dataset` is a `Dataset`, a data frame or a list of dicts. `plugins` run after those of the config. The ranks
     are processes of their own, so this one never holds a GPU, unless a launcher made it a rank.
     Raises `UserError` or `RunError`.
     """
-    from recipes.core.composing.compose import compose
-    from recipes.core.config import RECIPES
+    from recipes.config.compose import compose
+    from recipes.config.recipes import find_recipe
     from recipes.pipeline import execute
+    from recipes.run_folder.resume import resumed
 
-    if recipe not in RECIPES:
-        raise UserError(f"{recipe} is not a recipe.{did_you_mean(recipe, RECIPES)} Use {' or '.join(RECIPES)}.")
+    chosen = find_recipe(recipe)
     if isinstance(overrides, str):
         raise UserError(f"overrides is a list, with one KEY=VALUE in each item: {overrides.split()}")
-    config = compose(recipe, overrides, names_data=dataset is not None)
-    chosen = importlib.import_module(f"recipes.{recipe}").RECIPE
+    config = compose(chosen, overrides, names_data=dataset is not None, resumed=resumed)
     environment = dict(os.environ)
     try:
         return execute(chosen, config, table=dataset, plugins=plugins, keep_process_clean=True)

@@ -5,8 +5,8 @@ import runpy
 import sys
 from importlib import metadata
 
-from recipes.core.commands.terminal import SCRIPT_VARIABLE, say, show_error
 from recipes.core.errors import did_you_mean
+from recipes.terminal.console import SCRIPT_VARIABLE, say, show_error
 
 COMMANDS = {
     "sft": "Fine-tune a language model on examples.",
@@ -29,12 +29,18 @@ def main() -> int:
     if name in COMMANDS:
         del sys.argv[1]
         runpy.run_module(f"recipes.{name}", run_name="__main__", alter_sys=True)
+    elif name.endswith(".py"):
+        from recipes.pipeline import run_as_command
+
+        del sys.argv[1]
+        run_as_command(name)
     elif name == "--version":
         say(f"tunewright {metadata.version('tunewright')}")
     elif name in ("-h", "--help"):
         say("Tunewright's commands. Each takes KEY=VALUE overrides, and --help.\n")
         for command, job in COMMANDS.items():
             say(f"  {'python -m recipes.' if __name__ == '__main__' else 'tunewright '}{command:10}{job}")
+        say("\nA recipe of your own is a command too: name its .py file.")
     else:
         show_error(f"{name} is not a command.{did_you_mean(name, COMMANDS)} They are {', '.join(COMMANDS)}.")
         return 2

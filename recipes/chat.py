@@ -25,19 +25,19 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
-from recipes.core.commands.progress import busy
-from recipes.core.commands.terminal import aside, say, show_error
-from recipes.core.commands.tool import Option, run_tool
-from recipes.core.composing.compose import compose
+from recipes.cli.tool import RUN_OPTIONS, Option, run_tool
+from recipes.config.compose import compose
+from recipes.config.recipes import DEFAULT_RECIPE
 from recipes.core.errors import UserError
-from recipes.core.folders.finished_run import RUN_OPTIONS, open_run
-from recipes.core.models.hub import limit_hub_traffic
-from recipes.loading import load_models
-from recipes.results.inference.conversation import Conversation
-from recipes.results.inference.display import showing_replies
+from recipes.inference.conversation import Conversation
+from recipes.inference.display import showing_replies
+from recipes.inference.loading import load_models
+from recipes.run_folder.finished_run import open_run
+from recipes.terminal.console import aside, say, show_error
+from recipes.terminal.progress import busy
 
 if TYPE_CHECKING:
-    from recipes.results.inference.models import Models, Side
+    from recipes.inference.models import Models, Side
 
 _KEYS = "/new starts again, Ctrl-C stops a reply, and /exit or Ctrl-D ends it."
 _NOT_GIVEN = "\0"  # which no command line can hold
@@ -46,9 +46,8 @@ _OPTIONS |= {"compare": ("false", "true"), "max_new_tokens": 512, "mode": ("auto
 
 
 def chat(options: dict[str, str], overrides: list[str]) -> dict[str, Any]:
-    limit_hub_traffic()
     run, question, compares = open_run(options), _only_question(options), options["compare"] == "true"
-    config, longest = compose(run.recipe, overrides, names_data=True), int(options["max_new_tokens"])
+    config, longest = compose(DEFAULT_RECIPE, overrides, names_data=True), int(options["max_new_tokens"])
     if not longest:
         raise UserError("max_new_tokens=0: expected a whole number, 1 or more.")
     sides: tuple[Side, ...] = ("tuned", "base") if compares else ("tuned",)
@@ -66,7 +65,7 @@ def chat(options: dict[str, str], overrides: list[str]) -> dict[str, Any]:
         run.dataset.system_prompt if options["system_prompt"] == _NOT_GIVEN else _as_text(options["system_prompt"]),
         run.template_options,
         is_chat=not is_text,
-        room=models.max_positions and models.max_positions - min(longest, models.max_positions // 4),
+        max_prompt=models.max_positions and models.max_positions - min(longest, models.max_positions // 4),
     )
     answer = functools.partial(_answer, models, sides, conversation, longest, float(options["temperature"]))
     if question:
@@ -125,7 +124,7 @@ def _answer(
     models: Models, sides: tuple[Side, ...], conversation: Conversation, longest: int, temperature: float, question: str
 ) -> dict[str, Any]:
     """Both models see the tuned one's earlier replies, so that they answer the same prompt."""
-    from recipes.results.inference.generation import generate
+    from recipes.inference.generation import generate
 
     prompt, left_out = conversation.prompt(question)
     if left_out:

@@ -6,18 +6,22 @@ The reference is always the model as it was before the first step, be that a bas
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from typing import TYPE_CHECKING
+from collections.abc import Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
 
-from recipes.core.composing.trl_settings import explaining_refusals
 from recipes.core.config import Config
-from recipes.core.run import Recipe, Run
+from recipes.core.rows import Scored
+from recipes.core.run import MemoryNeeds, Plan, Recipe, Run
+from recipes.data.row_kinds import PAIRS
 from recipes.pipeline import run_as_command
 
 if TYPE_CHECKING:
     from transformers import Trainer
 
-# These losses compare the pairs of a pass with each other, or average over all its tokens.
+_LOSSES: tuple[str, ...] = ("sigmoid", "hinge", "ipo", "exo_pair", "nca_pair", "robust", "bco_pair", "sppo_hard")
+_LOSSES += ("aot", "aot_unpaired", "apo_zero", "apo_down", "discopop", "sft", "sigmoid_norm", "udpo")
+_DIVERGENCES = ("reverse_kl", "forward_kl", "js_divergence", "alpha_divergence")
+# These losses compare the pairs of a micro-batch with each other, or average over all its tokens.
 _GROUPED_LOSSES = ("aot", "aot_unpaired", "sft")
 # With these, a new adapter changes nothing until it is trained.
 _NEUTRAL_INITS = (True, "gaussian")
@@ -25,19 +29,13 @@ _NEUTRAL_INITS = (True, "gaussian")
 
 def build_trainer(run: Run) -> Trainer:
     # Imported here, so that --help and mistakes are answered without loading torch.
-    from trl import DPOConfig
-
-    from recipes.training.assembly import adapted_model, load_model, trainer_arguments
+    from recipes.training.build import adapted_model, load_model, trainer_arguments
     from recipes.training.dpo_trainer import StepDPOTrainer
 
-    scores_ahead = run.config.scores_pairs_ahead(run.plan.parallel.value)
-    args = trainer_arguments(run, DPOConfig, **({"precompute_ref_log_probs": True} if scores_ahead else {}))
+    args = trainer_arguments(run, **({"precompute_ref_log_probs": True} if _scores_ahead(run.config, run.plan) else {}))
     model = adapted_model(run)
-    # Under an adapter the base weights serve both models, and scores computed beforehand need no second model.
-    needs_copy = not run.config.adapter.enabled and not args.precompute_ref_log_probs
-    reference = load_model(run) if needs_copy else None
-    with explaining_refusals():
-        trainer = StepDPOTrainer(run, model, ref_model=reference, args=args)
+    reference = load_model(run) if memory(run.config, run.plan).reference and not run.config.adapter.enabled else None
+    trainer = StepDPOTrainer(run, model, ref_model=reference, args=args)
 
     # TRL freezes a copy of the adapter as the reference. For a new adapter, turning it off is the same and faster.
     is_new = run.model.adapter is None and run.config.adapter.start in _NEUTRAL_INITS
@@ -52,8 +50,6 @@ def build_trainer(run: Run) -> Trainer:
 
 def check(config: Config) -> Iterator[str]:
     settings = config.trainer_settings
-    if config.dataset.train_on != "replies":
-        yield f"dataset.train_on={config.dataset.train_on} is for SFT. DPO compares the replies, so leave it out."
     if not settings["beta"] > 0:
         yield f"train.beta={settings['beta']}: expected a number above 0, such as 0.1."
     if not settings["loss_type"]:
@@ -74,14 +70,42 @@ def warn(config: Config) -> Iterator[str]:
     for loss in settings["loss_type"]:
         if loss in _GROUPED_LOSSES:
             yield (
-                f"the {loss} loss is computed over each pass, "
+                f"the {loss} loss is computed over each micro-batch, "
                 "so the result depends on the number of ranks and on train.micro_batch_size."
             )
     if config.adapter.enabled and config.adapter.dropout and settings.get("disable_dropout", True):
         yield "DPO turns dropout off, the adapter's too. To keep it, add train.disable_dropout=false."
 
 
-RECIPE = Recipe("dpo", takes_pairs=True, config_class="DPOConfig", build_trainer=build_trainer, check=check, warn=warn)
+def memory(config: Config, plan: Plan) -> MemoryNeeds:
+    """Scores that are computed beforehand need no second model. Under an adapter, the base weights serve both."""
+    return MemoryNeeds(reference=not _scores_ahead(config, plan))
+
+
+def score(settings: Mapping[str, Any], pair: Sequence[Scored], of_reference: Sequence[Scored]) -> dict[str, float]:
+    from recipes.compat.dpo import pair_loss
+
+    return pair_loss(settings, pair, of_reference)
+
+
+def _scores_ahead(config: Config, plan: Plan) -> bool:
+    return plan.layout.spreads_model or config.precomputes_reference
+
+
+RECIPE = Recipe(
+    "dpo",
+    rows=PAIRS,
+    config_class="DPOConfig",
+    build_trainer=build_trainer,
+    defaults="dpo",
+    choices={"loss_type": _LOSSES, "f_divergence_type": _DIVERGENCES},
+    check=check,
+    warn=warn,
+    averages_over="rows",
+    memory=memory,
+    score=score,
+    ranked_by="reward_accuracy",  # the loss depends on beta
+)
 
 if __name__ == "__main__":
     run_as_command(RECIPE)

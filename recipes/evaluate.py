@@ -9,7 +9,8 @@ Usage: python -m recipes.evaluate run=DIR [dataset.path=FILE] [KEY=VALUE ...]
   show=3                sample replies to print
   devices=, precision=  as in training
   base=DIR              where the base model or the earlier run is, if it has moved
-  allow_code=true       for a model that brings code of its own
+  recipe=FILE           the recipe of your own that trained it
+  allow_code=true       for a model that brings code of its own, or to import the recipe that the run names
   json=true             print one JSON object
 
 The result is also kept in the run's evaluations/, and shown in its report.
@@ -21,29 +22,28 @@ import math
 import sys
 from typing import Any
 
-from recipes.core.commands.progress import busy
-from recipes.core.commands.terminal import say, warn
-from recipes.core.commands.tool import Option, run_tool
-from recipes.core.composing.compose import compose
+from recipes.cli.tool import RUN_OPTIONS, Option, run_tool
+from recipes.config.compose import compose
 from recipes.core.errors import UserError
-from recipes.core.folders.durable import write_whole
-from recipes.core.folders.finished_run import RUN_OPTIONS, FinishedRun, open_run
-from recipes.core.folders.folder import EVALUATIONS, FORMAT_VERSION, REPORT, to_json
-from recipes.core.folders.identity import digest_of, folder_name
-from recipes.core.models.hub import limit_hub_traffic
 from recipes.data.for_scoring import check_rows, names_rows, rows_to_score
 from recipes.data.prepare import check_data
-from recipes.loading import load_models
-from recipes.results.evaluation.display import show_evaluation
-from recipes.results.report import write_report
+from recipes.evaluation.display import show_evaluation
+from recipes.inference.loading import load_models
+from recipes.report.writing import write_report
+from recipes.run_folder.durable import write_whole
+from recipes.run_folder.finished_run import FinishedRun, open_run
+from recipes.run_folder.folder import EVALUATIONS, FORMAT_VERSION, REPORT, to_json
+from recipes.run_folder.identity import digest_of, folder_name
+from recipes.terminal.console import say, warn
+from recipes.terminal.progress import busy
 
 _OPTIONS: dict[str, Option] = {**RUN_OPTIONS, "generate": "100", "max_new_tokens": 0, "batch_size": 16, "show": 3}
+_OPTIONS |= {"recipe": ""}
 
 
 def evaluate(options: dict[str, str], overrides: list[str]) -> dict[str, Any]:
-    limit_hub_traffic()
     run, prompts = open_run(options), _prompts(options["generate"])
-    config = compose(run.recipe, overrides, names_data=True)
+    config = compose(recipe := run.trained_by(options["recipe"]), overrides, names_data=True)
     check_rows(run, config)
     if names_rows(config):
         check_data(config, has_table=False)
@@ -51,11 +51,11 @@ def evaluate(options: dict[str, str], overrides: list[str]) -> dict[str, Any]:
     with busy("getting ready"):
         models, notes = load_models(run, config, with_base=True)
 
-        from recipes.results.evaluation.comparison import Asking, compare
+        from recipes.evaluation.comparison import Asking, compare
 
-        data = rows_to_score(run, config)
+        data = rows_to_score(run, config, recipe.rows)
         asking = Asking(prompts, int(options["max_new_tokens"]), max(1, int(options["batch_size"])))
-        measured = compare(run, models, data.rows, asking)
+        measured = compare(run, recipe, models, data, asking)
     if not names_rows(config):
         notes += _unlike_the_runs_own(run, measured["metrics"]["loss"]["tuned"]["value"])
     evaluation = {

@@ -23,39 +23,45 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from recipes import preflight
-from recipes.core.commands.cli import run_command
-from recipes.core.commands.progress import busy
-from recipes.core.commands.sweep import SweepJob
-from recipes.core.commands.terminal import STDERR, STDOUT, diverted, exit_now, say, show_error
+from recipes.cli.closing import show_closing
+from recipes.cli.opening import show_opening
+from recipes.cli.recipe_command import run_command
+from recipes.cli.sweep import SweepJob
+from recipes.config.recipes import find_recipe
 from recipes.core.config import Config
 from recipes.core.errors import Interrupted, RunError, TunewrightError, first_line
-from recipes.core.folders import folder
-from recipes.core.folders.durable import explaining_disk_trouble
-from recipes.core.folders.prompts import write_prompts
-from recipes.core.folders.resume import finished_already
-from recipes.core.models.hub import fetch_weights, limit_hub_traffic, naming_download
 from recipes.core.plugin import Plugin
-from recipes.core.ranks.group import GroupRules, blaming_first_error, from_all_ranks, joined
-from recipes.core.ranks.launcher import find_launcher, take_over
-from recipes.core.ranks.nodes import check_ranks_agree, claimed_together
-from recipes.core.ranks.roster import Roster
-from recipes.core.ranks.spawn import device_environment, rank_log, spawn_ranks
 from recipes.core.run import Recipe, Run, Summary
-from recipes.core.secrets import hide_in_text
-from recipes.results.audit import write_audit
-from recipes.results.closing import show_closing
-from recipes.results.export.card import write_card
-from recipes.results.opening import show_opening
-from recipes.results.report import only_warning, write_report
-from recipes.results.summary import summarise, summarise_stop
-from recipes.results.sweep import close_sweep
+from recipes.distributed.group import GroupRules, blaming_first_error, from_all_ranks, joined
+from recipes.distributed.launcher import find_launcher, take_over
+from recipes.distributed.rendezvous import Rendezvous
+from recipes.distributed.spawn import device_environment, rank_log, spawn_ranks
+from recipes.export.card import write_card
+from recipes.models.hub import fetch_weights, limit_hub_traffic
+from recipes.report.audit import write_audit
+from recipes.report.sweep import close_sweep
+from recipes.report.writing import only_warning, write_report
+from recipes.run_folder import folder
+from recipes.run_folder.durable import explaining_disk_trouble
+from recipes.run_folder.nodes import check_ranks_agree, claimed_together
+from recipes.run_folder.prompts import write_prompts
+from recipes.run_folder.resume import finished_already
+from recipes.run_folder.summary import summarise, summarise_stop
+from recipes.system.secrets import hide_in_text
+from recipes.terminal.console import STDERR, STDOUT, diverted, exit_now, say, show_error
+from recipes.terminal.progress import busy
 
 # Long enough for every rank's watchdog to read the error, and for rank 0 to write it down.
 _LINGER_SECONDS = 2
 
 
-def run_as_command(recipe: Recipe) -> NoReturn:
-    sys.exit(run_command(recipe.name, functools.partial(execute, recipe), close_sweep, sys.argv[1:]))
+def run_as_command(named: str | Recipe) -> NoReturn:
+    try:
+        recipe = find_recipe(named, Path(sys.argv[0]))
+    except TunewrightError as error:
+        show_error(error)
+        sys.exit(error.exit_code)
+    sys.exit(run_command(recipe, functools.partial(execute, recipe), close_sweep, sys.argv[1:]))
 
 
 def execute(
@@ -77,9 +83,10 @@ def execute(
     if summary := finished_already(config):  # which needs neither its data nor its base model
         if launcher is None or launcher.rank == 0:
             _show_finished(Path(str(config.output_dir)))
-            show_closing(summary, Path(str(config.output_dir)), suggests=job is None)
+            show_closing(recipe, summary, Path(str(config.output_dir)), suggests=job is None)
         return summary
-    start, all_plugins, plan = preflight.check(recipe, config, plugins, launcher, has_table=table is not None)
+    start, planner = preflight.check(recipe, config, plugins, launcher, has_table=table is not None)
+    plan = planner.outline()
     if launcher:
         take_over(launcher, len(plan.placement.gpus))
         launcher = find_launcher()
@@ -88,14 +95,14 @@ def execute(
     rules, ending = GroupRules.of(start.config, plan.placement), _Ending()
 
     with ExitStack() as stack:
-        roster = None
+        rendezvous = None
         if trains_here:
             os.environ.update(device_environment(plan.placement))
-            roster = stack.enter_context(joined(rules, ending.abort))
-            stack.enter_context(ending.ending_the_rank(roster, raises=keep_process_clean))
+            rendezvous = stack.enter_context(joined(rules, ending.abort))
+            stack.enter_context(ending.ending_the_rank(rendezvous, raises=keep_process_clean))
         with tempfile.NamedTemporaryFile(prefix="tunewright-") as early_log:
             with busy("preparing the data", shown=speaks), diverted(Path(early_log.name), STDERR):
-                run, record = preflight.prepare(recipe, start, all_plugins, plan, table, job)
+                run, record = preflight.prepare(start, planner, table, job)
             noise = hide_in_text(early_log.read().decode(errors="replace"))
 
         if job:
@@ -112,11 +119,11 @@ def execute(
                     write_prompts(run.folder, run.data.prompts)
                 with only_warning(run.folder / folder.AUDIT):
                     write_audit(run)
-            if roster:
-                stack.enter_context(blaming_first_error(roster))
+            if rendezvous:
+                stack.enter_context(blaming_first_error(rendezvous))
             if speaks:
                 show_opening(run)
-            with naming_download(config):
+            with preflight.naming_download(recipe, config):
                 fetch_weights(run.model.name, run.model.revision)
             if trains_here:
                 _train_rank(run)
@@ -133,7 +140,7 @@ def execute(
             _show_finished(run.folder)
     assert summary is not None
     if speaks:
-        show_closing(summary, run.folder, suggests=job is None)
+        show_closing(recipe, summary, run.folder, suggests=job is None)
     return summary
 
 
@@ -155,22 +162,22 @@ class _Ending:
             self._run = None
 
     @contextmanager
-    def ending_the_rank(self, roster: Roster, *, raises: bool) -> Iterator[None]:
+    def ending_the_rank(self, rendezvous: Rendezvous, *, raises: bool) -> Iterator[None]:
         try:
-            with blaming_first_error(roster):
+            with blaming_first_error(rendezvous):
                 yield
         except TunewrightError as error:
-            if roster.world_size > 1 and not raises:
-                self.abort(roster, error)
+            if rendezvous.world_size > 1 and not raises:
+                self.abort(rendezvous, error)
             raise
 
-    def abort(self, roster: Roster, error: TunewrightError) -> NoReturn:
+    def abort(self, rendezvous: Rendezvous, error: TunewrightError) -> NoReturn:
         try:
             self._record(error)
-            node = os.environ.get("SLURM_NODEID") or roster.rank - int(os.environ.get("LOCAL_RANK", 0))
-            if roster.is_first_to(f"speak/{node}"):
+            node = os.environ.get("SLURM_NODEID") or rendezvous.rank - int(os.environ.get("LOCAL_RANK", 0))
+            if rendezvous.is_first_to(f"speak/{node}"):
                 show_error(error)
-            time.sleep(_LINGER_SECONDS if roster.world_size > 1 else 0)
+            time.sleep(_LINGER_SECONDS if rendezvous.world_size > 1 else 0)
         finally:
             exit_now(error.exit_code)
 

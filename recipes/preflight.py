@@ -2,32 +2,38 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from recipes.core.commands.sweep import SweepJob
-from recipes.core.composing.trl_settings import check_trl_settings
+from recipes.cli.sweep import SweepJob
+from recipes.compat.checks import are_tested, check_libraries
+from recipes.config.overrides import key_of, value_of
+from recipes.config.plugins import load_plugins, missing_plugins, problems_found_by
+from recipes.config.trl_settings import check_trl_settings, wrong_choices
 from recipes.core.config import Config
 from recipes.core.errors import Problems, UserError
-from recipes.core.folders import folder
-from recipes.core.folders.earlier_run import Start, find_start
-from recipes.core.folders.identity import RUNS, describe, folder_name
-from recipes.core.models.base_model import check_model_name, resolve_model
-from recipes.core.models.hub import naming_download
 from recipes.core.plugin import Plugin
-from recipes.core.plugin_set import load_plugins, missing_plugins, problems_found_by
-from recipes.core.ranks.launcher import Launcher
-from recipes.core.run import BaseModel, Plan, PreparedData, Recipe, Run
+from recipes.core.run import BaseModel, PreparedData, Recipe, Run
 from recipes.data.history import seen_before
 from recipes.data.prepare import check_data, prepare_data
+from recipes.distributed.launcher import Launcher
+from recipes.models.base_model import check_model_name
+from recipes.models.hub import NotCached
+from recipes.models.loading import model_config
 from recipes.planning.machine import inspect_machine, torch_problem
-from recipes.planning.plan import make_plan, suited_to
+from recipes.planning.planner import Planner
+from recipes.planning.workload import real_workload
+from recipes.run_folder import folder
+from recipes.run_folder.earlier_run import Start, find_start
+from recipes.run_folder.identity import RUNS, describe, folder_name
+from recipes.terminal.console import command_line
 
 
 def check(
     recipe: Recipe, config: Config, instances: Sequence[Plugin], launcher: Launcher | None, *, has_table: bool
-) -> tuple[Start, dict[str, Plugin], Plan]:
+) -> tuple[Start, Planner]:
     """Everything that can be known at once, without torch or the network. All problems are raised together."""
     problems = Problems()
     problems.add(unmet_needs(config, has_table=has_table))
@@ -37,16 +43,16 @@ def check(
             raise UserError(
                 f"hardware={config.hardware} is for recipes.plan. A run takes this machine's, so leave it out."
             )
-        machine = inspect_machine()
-        plan = make_plan(start.config, machine, launcher)
+        planner = Planner(recipe, start.config, inspect_machine(), launcher, plugins)
+        plan = planner.outline()
         problems.add(missing_plugins(start.config, plan, plugins) if plugins else ())
-        if plan.placement.gpus and (problem := torch_problem(machine)):
+        if plan.placement.gpus and (problem := torch_problem(planner.machine)):
             problems.add([problem])
     for plugin in plugins.values():
         with problems.collecting():
             problems.add(problems_found_by(plugin, start.config))
     problems.raise_if_any()
-    return start, plugins, plan
+    return start, planner
 
 
 def unmet_needs(config: Config, *, has_table: bool = False) -> list[str]:
@@ -62,43 +68,56 @@ def check_without_devices(recipe: Recipe, config: Config) -> tuple[Start, dict[s
     return checked
 
 
-def prepare(
-    recipe: Recipe, start: Start, plugins: Mapping[str, Plugin], plan: Plan, table: Any, job: SweepJob | None
-) -> tuple[Run, dict[str, Any]]:
+def prepare(start: Start, planner: Planner, table: Any, job: SweepJob | None) -> tuple[Run, dict[str, Any]]:
     """The run, and its record for config.yaml. No weights are downloaded yet."""
-    config, problems = start.config, Problems()
+    recipe, config, plugins, outline = planner.recipe, start.config, planner.plugins, planner.outline()
+    if not are_tested():  # every trainer checks too, but only once the weights have been downloaded
+        check_libraries()
+    problems = Problems()
     with problems.collecting():
-        check_trl_settings(recipe.config_class, config, plan.placement.kind)
-    with problems.collecting(), naming_download(config):
-        model = resolve_model(start.base, start.adapter)
-        data = prepare_rows(start, model, plugins, pairs=recipe.takes_pairs, table=table)
-        if data.added_token_ids and plan.parallel.value == "zero3":
-            raise UserError("parallel=zero3 cannot train added tokens. Use parallel=fsdp, which shards as much.")
+        check_trl_settings(recipe, config, outline.placement.kind)
+    with problems.collecting(), naming_download(recipe, config):
+        model = start.resolve()
+        data = prepare_rows(recipe, start, model, plugins, table)
+        if data.added_token_ids and outline.layout.gathers_on_call:
+            fix = "Use parallel=fsdp, which shards as much."
+            raise UserError(f"parallel={outline.layout.name} cannot train added tokens. {fix}")
         if data.held_out is None and config.trainer_settings.get("eval_strategy", "no") != "no":
             fix = "Set dataset.eval_fraction or dataset.eval_path."
             raise UserError("\n".join([f"train.eval_strategy needs held-out rows. {fix}", *data.warnings]))
     problems.raise_if_any()
 
-    plan = suited_to(model.model_type, config, plan)
-    record = describe(config, plan, model, data, plugins)
+    forecast = planner.plan(
+        model_config(model, start.base.trust_remote_code), real_workload(config, recipe.rows, model, data)
+    )
+    record = describe(recipe, config, forecast.plan, model, data, plugins)
     fingerprint = record["run"]["fingerprint"]
     default = RUNS / folder_name(recipe.name, _short_name(model.name), data.name, digest=fingerprint)
     wanted = job.folder(fingerprint) if job else Path(config.output_dir or default)
-
-    from recipes.planning.forecast import fit_run  # imports torch
-
-    is_done = not config.fresh and folder.finished_summary(wanted)
-    plan = fit_run(
-        config, plan, model, data, wanted, may_shard="fsdp" in plugins, refuses=not (config.force or is_done)
-    )
-    record["parallel"]["name"] = plan.parallel.value
-    return Run(recipe, config, plan, model, data, plugins, wanted), record
+    if not config.force and (config.fresh or not folder.finished_summary(wanted)):
+        forecast.refuse_if_short(wanted)
+    return Run(recipe, config, forecast.plan, model, data, plugins, wanted), record
 
 
 def prepare_rows(
-    start: Start, model: BaseModel, plugins: Mapping[str, Plugin], *, pairs: bool, table: Any = None
+    recipe: Recipe, start: Start, model: BaseModel, plugins: Mapping[str, Plugin], table: Any = None
 ) -> PreparedData:
-    return prepare_data(start.config, model, plugins, pairs=pairs, table=table, seen=seen_before(start))
+    return prepare_data(start.config, model, plugins, recipe.rows, table=table, seen=seen_before(start))
+
+
+@contextmanager
+def naming_download(recipe: Recipe, config: Config) -> Iterator[None]:
+    """Answer a cache miss with the command that fetches all that this run needs."""
+    try:
+        yield
+    except NotCached as miss:
+        sources = ("model", "dataset", "experiment")
+        asked = [
+            item for item in config.overrides if key_of(item).partition(".")[0] in sources and item != "dataset=sample"
+        ]
+        words = [f"{key_of(item)}={value_of(item)}" for item in asked if not key_of(item).startswith("dataset.columns")]
+        command = command_line("download", f"recipe={recipe.command}", *words)
+        raise UserError(f"{miss}\nWhere there is a network and the same cache, run:\n{command}") from miss
 
 
 def _check_command(
@@ -112,7 +131,7 @@ def _check_command(
         check_data(start.config, has_table=has_table)
     with problems.collecting():
         plugins = load_plugins(start.config, instances)
-    problems.add(recipe.check(start.config))
+    problems.add([*wrong_choices(recipe, config), *recipe.rows.check(config.dataset), *recipe.check(start.config)])
     return start, plugins
 
 

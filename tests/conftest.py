@@ -1,4 +1,5 @@
 import atexit
+import gc
 import os
 import shutil
 import tempfile
@@ -29,6 +30,8 @@ def _on_the_cpu_in_an_empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     environment = dict(os.environ)
+    gc.collect()
+    gc.freeze()  # so that the collections in a run do not go through all that earlier tests have left
     yield
     os.environ.clear()  # a trainer leaves its settings there
     os.environ.update(environment)

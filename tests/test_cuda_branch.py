@@ -80,7 +80,7 @@ def test_two_ranks_each_keep_to_their_gpu_and_survive_running_out(recipe, layout
 
 def test_offloaded_inputs_come_back_without_a_wait(short_run, tmp_path):
     run = [*short_run["sft"], f"model.name={make_model(tmp_path / 'deep', num_hidden_layers=4)}", "precision=fp32"]
-    step = on_standin("sft", *run, "hardware=h100", *plugin("NoRoom"), "output_dir=gpu")["step"]
+    step = on_standin("sft", *run, "hardware=h100", *plugin("ShortOfMemory"), "output_dir=gpu")["step"]
     assert distance(Result(Path("gpu")), train_here("sft", *run, "speed=off")) < 1e-4
     assert step["arrivals"]["cpu"] >= 3 * 64 * 4 * step["tokens"] / 2  # of three layers, less what rows share
     assert own_waits_in_passes(step) == []

@@ -74,7 +74,7 @@ def test_a_layout_on_every_gpu_matches_one(recipe, layout, small_run, gpus):
     python(
         "-m", f"recipes.{recipe}", *overrides, f"parallel={layout}", f"devices={min(2, len(gpus))}", "output_dir=run"
     )
-    assert {"flat passes", "attention by row", "shared prompts"} <= {*Result(Path("run")).summary["fast_path"]["on"]}
+    assert {"padding-free", "attention by row", "shared prompts"} <= {*Result(Path("run")).summary["fast_path"]["on"]}
     assert_same_training(Result(Path("run")), on_gpu(recipe, *overrides, folder="one"))
 
 

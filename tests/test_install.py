@@ -12,8 +12,8 @@ from pathlib import Path
 import pytest
 
 from recipes import UserError
-from recipes.core.composing.compose import compose
-from recipes.core.composing.presets import ROOT
+from recipes.config.compose import compose
+from recipes.config.presets import ROOT
 from tests.support.runs import python, train_here
 
 PACKAGES = ("recipes", "plugins", "conf")
@@ -90,9 +90,10 @@ def test_a_plugin_of_ones_own_is_found_in_plugins_and_makes_another_run(small_ru
 
 def test_the_script_mirrors_the_modules_and_suggests_itself(monkeypatch):
     from recipes.__main__ import COMMANDS
-    from recipes.core.commands.terminal import SCRIPT_VARIABLE, command_line
+    from recipes.terminal.console import SCRIPT_VARIABLE, command_line
 
-    assert set(COMMANDS) == {file.stem for file in ROOT.glob("recipes/[!_]*.py") if '"__main__"' in file.read_text()}
+    modules = {file.stem for file in ROOT.glob("recipes/[!_]*.py") if '"__main__"' in file.read_text()}
+    assert set(COMMANDS) == modules | {file.parent.name for file in ROOT.glob("recipes/*/__main__.py")}
     monkeypatch.setenv("PATH", "")
     assert command_line("chat", "run=a b") == f"{sys.executable} -m recipes.chat 'run=a b'"
     monkeypatch.setenv(SCRIPT_VARIABLE, "env/bin/tunewright")

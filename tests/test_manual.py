@@ -13,9 +13,10 @@ import pytest
 import yaml
 
 from recipes.__main__ import COMMANDS
-from recipes.core.composing.compose import compose
-from recipes.core.composing.keys import key_problem, our_keys
-from recipes.core.composing.presets import CONF, ROOT
+from recipes.config.compose import compose
+from recipes.config.keys import key_problem, our_keys
+from recipes.config.presets import CONF, ROOT
+from recipes.config.recipes import find_recipe
 from tests.support import forked
 from tests.support.commands import command
 from tests.support.tiny import EXAMPLES, PAIRS, words, write_rows
@@ -50,7 +51,7 @@ def a_users_folder(tiny_model):
     write_rows(Path("my_pairs.jsonl"), PAIRS)
     pandas.DataFrame(EXAMPLES).to_csv("my_rows.csv", index=False)
     Path("book.txt").write_text(words(0, 2000))
-    shutil.copy(ROOT / "examples" / "skip_and_stop.py", ".")
+    shutil.copytree(ROOT / "examples", ".", dirs_exist_ok=True)
     yield
     shutil.rmtree(cached)
 
@@ -67,7 +68,7 @@ def test_every_command_that_is_not_marked_runs_in_the_order_of_the_manual():
                 )
         elif program == "torchrun":
             forked.python("-m", "torch.distributed.run", *arguments)
-        elif program == "tunewright" and arguments[0] in ("sft", "dpo", "doctor"):
+        elif program == "tunewright" and arguments[0] in ("sft", "dpo", "simpo.py", "doctor"):
             forked.python("-m", "recipes", *arguments)
         elif program == "tunewright":
             command(*arguments, stdin=io.TextIOWrapper(io.BytesIO(b"Hello")))
@@ -107,7 +108,7 @@ def test_the_reference_has_every_key_and_no_other():
     named = set(re.findall(r"`([\w.]+)=?`", page))
     assert {key for key in our_keys() if not key.endswith(".name")} <= named
     first_cells = " ".join(re.findall(r"^\| (`.*?) \|", page.partition("## Keys")[2].partition("\n## ")[0], re.M))
-    assert [key for key in re.findall(r"`([\w.]+)`", first_cells) if key_problem("sft", key)] == []
+    assert [key for key in re.findall(r"`([\w.]+)`", first_cells) if key_problem(find_recipe("sft"), key)] == []
 
 
 def test_the_references_defaults_are_the_configs():

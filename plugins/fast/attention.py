@@ -1,4 +1,4 @@
-"""Attention over a flat pass, row by row, so that no token attends to another row's and no mask spans the pass."""
+"""Attention over a padding-free micro-batch, row by row, so that no token sees another row's and no mask is needed."""
 
 from __future__ import annotations
 
@@ -14,10 +14,11 @@ from torch.nn import functional
 from torch.nn.attention import varlen
 from transformers import AttentionInterface, AttentionMaskInterface
 
-from plugins.fast.layout import Layout
 from plugins.fast.parts import DoesNotApply
+from plugins.fast.varlen import Varlen
+from recipes.compat.models import has_plain_attention
 
-# Set while a flat pass goes forward. Attention itself gets the layout as an argument, which checkpointing keeps.
+# Set during a padding-free forward pass. Attention itself gets the `Varlen` as an argument, which checkpointing keeps.
 needs_no_mask = ContextVar("needs_no_mask", default=False)
 _PLAIN_LAYERS = {"full_attention", "sliding_attention"}
 _FLASH_HEAD_SIZES = range(8, 257, 8)
@@ -27,10 +28,9 @@ def take_over_attention(model: Any) -> None:
     """Calls that bring no layout, such as those of `generate`, go on to the attention that the model had."""
     config = model.config.get_text_config()
     usual = config._attn_implementation
-    # A model that cannot use flash attention may have rules that only its mask holds.
-    if not (model._supports_attention_backend and model._supports_flash_attn):
+    if not has_plain_attention(model):
         raise DoesNotApply(f"a {config.model_type} model has attention of its own")
-    if getattr(model, "_is_stateful", False) or not {*(getattr(config, "layer_types", None) or ())} <= _PLAIN_LAYERS:
+    if not {*(getattr(config, "layer_types", None) or ())} <= _PLAIN_LAYERS:
         raise DoesNotApply(f"a {config.model_type} model mixes tokens by more than attention")
     if usual not in ("sdpa", "eager"):
         raise DoesNotApply(f"the model was loaded with {usual}")
@@ -65,11 +65,11 @@ def _attention(
     value: torch.Tensor,
     attention_mask: torch.Tensor | None,
     *,
-    flat_layout: Layout | None = None,
+    varlen: Varlen | None = None,
     may_use_flash: bool = False,
     **options: Any,
 ) -> tuple[torch.Tensor, None]:
-    if flat_layout is None:
+    if varlen is None:
         eager = getattr(sys.modules[type(module).__module__], "eager_attention_forward", None)
         attend = eager if usual == "eager" else AttentionInterface()[usual]
         return attend(module, query, key, value, attention_mask, **options)  # type: ignore[misc]
@@ -81,17 +81,15 @@ def _attention(
         raise DoesNotApply(f"the model's attention takes {name}")
     # From here on: tokens, heads, head size.
     query, key, value = (states.squeeze(0).transpose(0, 1).to(value.dtype) for states in (query, key, value))
-    if flat_layout.is_shared:
-        key, value = (_ForEachRow.apply(states, flat_layout) for states in (key, value))
+    if varlen.is_shared:
+        key, value = (_ForEachRow.apply(states, varlen) for states in (key, value))
     # As slices of a merged projection, they would keep all of it.
     query, key, value = query.contiguous(), key.contiguous(), value.contiguous()
     scale, window = options.get("scaling") or query.shape[-1] ** -0.5, options.get("sliding_window")
     dropout, cap = options.get("dropout", 0.0), options.get("softcap")
     if may_use_flash and not (dropout or cap) and value.shape[-1] == query.shape[-1] in _FLASH_HEAD_SIZES:
-        return _flash(query, key, value, flat_layout, scale, window)[None], None
-    rows = zip(
-        query.split(flat_layout.query_lengths), *(x.split(flat_layout.key_lengths) for x in (key, value)), strict=True
-    )
+        return _flash(query, key, value, varlen, scale, window)[None], None
+    rows = zip(query.split(varlen.query_lengths), *(x.split(varlen.key_lengths) for x in (key, value)), strict=True)
     return torch.cat([_one_row(q, k, v, scale, window, dropout, cap) for q, k, v in rows])[None], None
 
 
@@ -99,7 +97,7 @@ class _ForEachRow(torch.autograd.Function):
     """Copies shared tokens' keys or values into each row that has them."""
 
     @staticmethod
-    def forward(ctx: Any, states: torch.Tensor, layout: Layout) -> torch.Tensor:
+    def forward(ctx: Any, states: torch.Tensor, layout: Varlen) -> torch.Tensor:
         ctx.layout = layout
         return states.index_select(0, layout.on(states.device, "keys"))
 
@@ -112,7 +110,7 @@ class _ForEachRow(torch.autograd.Function):
 
 
 def _flash(
-    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, layout: Layout, scale: float, window: int | None
+    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, layout: Varlen, scale: float, window: int | None
 ) -> torch.Tensor:
     """Where a row has fewer queries than keys, this kernel takes them to be the last ones, as they are."""
     options = {"enable_gqa": True} if _groups_heads(varlen.varlen_attn) else {}

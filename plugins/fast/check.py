@@ -12,8 +12,8 @@ from plugins.fast.parts import NEEDS, DoesNotApply, Part, Parts
 from plugins.fast.probe import Probe, Readings
 from plugins.precision import compute_dtype
 from recipes.core.errors import first_line, is_lack_of_memory
-from recipes.core.ranks.group import from_all_ranks
 from recipes.core.run import Run
+from recipes.distributed.group import from_all_ranks
 
 _EXACT = 2e-3  # the relative error that any reading may have
 _MARGIN = 3  # times what the plain path's own reading moves when its inputs are rounded otherwise
@@ -24,7 +24,7 @@ class SelfCheck:
     def __init__(self, trainer: Any, run: Run, on: Parts) -> None:
         self._on, self._probe = on, Probe(trainer, run, on)
         # Outliers in int8, and experts that share a matmul, let rows touch each other's last digits in any case.
-        is_rough = run.plan.quantization.value == "int8" or run.model.has_router
+        is_rough = run.plan.quantizer.batch_dependence or run.model.has_router
         dtype = torch.bfloat16 if is_rough else compute_dtype(run)
         self._rounding = 0.0 if dtype == torch.float32 else torch.finfo(dtype).eps / 2
         self._plain: dict[float, Readings] = {}  # by the size of the nudge
@@ -60,7 +60,7 @@ class SelfCheck:
 
     def _compare(self, parts: Parts) -> None:
         readings = self._probe.read(parts)
-        if Part.FLAT in parts and Part.ATTENTION not in parts and self._leaks(parts):
+        if Part.PADDING_FREE in parts and Part.ATTENTION not in parts and self._leaks(parts):
             raise DoesNotApply("the model lets joined rows see each other")
         for name, plain in self._plain[0.0].items():
             each = zip(plain, self._plain[self._nudge(parts)][name], readings[name], strict=True)

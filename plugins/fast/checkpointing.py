@@ -1,7 +1,7 @@
-"""Recomputes, in each pass, only as many layers as that pass's activations need in order to fit.
+"""Activation checkpointing of only as many layers as each micro-batch needs in order to fit.
 
 The last layer is never recomputed, since its backward pass comes first. What it keeps is measured, and tells what any
-layer will keep in later passes. So the first pass recomputes all the others, and no model needs a formula.
+layer will keep in later micro-batches. So the first one checkpoints all the others, and no model needs a formula.
 """
 
 from __future__ import annotations
@@ -17,9 +17,9 @@ from torch.autograd.graph import saved_tensors_hooks
 from torch.utils.checkpoint import checkpoint
 
 from plugins.fast.offload import Offload
-from recipes.core.steps.recomputing import layers_to_recompute
+from recipes.planning.activation_checkpointing import layers_to_checkpoint
 
-_LEAST_ROOM = 1 << 30
+_LEAST_BUDGET = 1 << 30
 
 
 class Size(NamedTuple):
@@ -28,37 +28,37 @@ class Size(NamedTuple):
 
 
 class Checkpointing:
-    def __init__(self, layers: list[nn.Module], rooms: dict[torch.device, int], span: Callable[..., int]) -> None:
+    def __init__(self, layers: list[nn.Module], budgets: dict[torch.device, int], span: Callable[..., int]) -> None:
         """`span` takes a layer's hidden states and named arguments."""
-        self._layers, self._rooms, self._span = layers, rooms, span
-        self._measured: dict[int, tuple[Size, int]] = {}  # the latest pass of each order of magnitude
+        self._layers, self._budgets, self._span = layers, budgets, span
+        self._measured: dict[int, tuple[Size, int]] = {}  # the latest micro-batch of each order of magnitude
         self._size, self._kept, self._measuring = Size(1, 1), dict[int, int](), ExitStack()
         self._offloads: dict[torch.device, Offload] = {}
         layers[0].register_forward_pre_hook(self._choose, with_kwargs=True)
         layers[-1].register_forward_pre_hook(self._begin_measuring)
         layers[-1].register_forward_hook(self._end_measuring, always_call=True)
 
-    def take_less_room(self) -> bool:
-        """Half of what the largest pass took."""
-        had_some = any(room > 0 for room in self._rooms.values())
+    def halve_budget(self) -> bool:
+        """Half of what the largest micro-batch took."""
+        had_some = any(budget > 0 for budget in self._budgets.values())
         unlimited = (
-            max((kept for _, kept in self._measured.values()), default=0) * len(self._layers) // len(self._rooms)
+            max((kept for _, kept in self._measured.values()), default=0) * len(self._layers) // len(self._budgets)
         )
-        taken = {device: min(room, unlimited or room) for device, room in self._rooms.items()}
-        self._rooms = {device: room // 2 if room > _LEAST_ROOM else 0 for device, room in taken.items()}
+        used = {device: min(budget, unlimited or budget) for device, budget in self._budgets.items()}
+        self._budgets = {device: budget // 2 if budget > _LEAST_BUDGET else 0 for device, budget in used.items()}
         return had_some
 
     def _choose(self, first: nn.Module, arguments: tuple[Any, ...], named: dict[str, Any]) -> None:
         if not (first.training and torch.is_grad_enabled()):
             return
-        self._end_offloading()  # of a pass that ran out of memory
+        self._end_offloading()  # of a micro-batch that ran out of memory
         states = arguments[0] if arguments else named["hidden_states"]
         self._size = Size(states.shape[:-1].numel(), self._span(states, named))
-        layer_bytes, stages, depth = self._layer_bytes(), len(self._rooms), len(self._layers)
-        for stage, (device, room) in enumerate(self._rooms.items()):
+        layer_bytes, stages, depth = self._layer_bytes(), len(self._budgets), len(self._layers)
+        for stage, (device, budget) in enumerate(self._budgets.items()):
             own = [layer for index, layer in enumerate(self._layers) if index * stages // depth == stage]
             # Before anything is measured, a layer is taken to keep what a usual one does.
-            count, offloads = layers_to_recompute(len(own), layer_bytes or 20 * states.nbytes, states.nbytes, room)
+            count, offloads = layers_to_checkpoint(len(own), layer_bytes or 20 * states.nbytes, states.nbytes, budget)
             recompute = self._offload(device).checkpoint if offloads and device.type == "cuda" else checkpoint
             for layer in own[: count if layer_bytes else None]:
                 layer.gradient_checkpointing = layer is not self._layers[-1]

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import importlib.util
-import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -13,8 +12,8 @@ from torch import Tensor, nn
 
 from plugins.fast.parts import DoesNotApply, Part, Parts, kernels, wrap_forward
 from plugins.fast.recognition import gates_by_gelu, is_pre_norm_layer, norm_settings, rotates_halves
+from recipes.compat.patching import replacing_rotary, rotary_of
 
-_ROTARY = "apply_rotary_pos_emb"
 _Settings = tuple[float, int]
 
 
@@ -29,10 +28,8 @@ def fuse_elementwise(model: nn.Module, on: Parts) -> None:
         elif is_pre_norm_layer(module) and gates_by_gelu(module.mlp) is not None:
             if all(both := [norm_settings(norm) for norm in (module.input_layernorm, module.post_attention_layernorm)]):
                 wrap_forward(module, _layer, on, module, both)
-        elif type(module).__name__.endswith("Attention"):
-            code = vars(sys.modules[type(module).__module__])
-            if _ROTARY in code and rotates_halves(code[_ROTARY]):
-                wrap_forward(module, _attend, on, code)
+        elif type(module).__name__.endswith("Attention") and (rotary := rotary_of(module)) and rotates_halves(rotary):
+            wrap_forward(module, _attend, on, module, rotary)
 
 
 def _norm(usual: Callable[..., Tensor], on: Parts, module: nn.Module, settings: _Settings, x: Tensor) -> Tensor:
@@ -65,14 +62,9 @@ def _mlp(usual: Callable[..., Tensor], on: Parts, module: nn.Module, is_gelu: bo
     return module.down_proj(gated.unflatten(0, x.shape[:-1]))
 
 
-def _attend(usual: Callable[..., Any], on: Parts, code: dict[str, Any], *arguments: Any, **named: Any) -> Any:
-    """The rotary embedding is a function of the family's module, so it is replaced only for the length of this call."""
-    rotary = code[_ROTARY]
-    code[_ROTARY] = functools.partial(_rotary, rotary) if Part.KERNELS in on else rotary
-    try:
-        return usual(*arguments, **named)
-    finally:
-        code[_ROTARY] = rotary
+def _attend(usual: Callable[..., Any], on: Parts, module: nn.Module, rotary: Any, *inputs: Any, **named: Any) -> Any:
+    with replacing_rotary(module, functools.partial(_rotary, rotary) if Part.KERNELS in on else rotary):
+        return usual(*inputs, **named)
 
 
 def _rotary(usual: Any, query: Tensor, key: Tensor, cos: Tensor, sin: Tensor, *more: Any, **named: Any) -> Any:

@@ -6,37 +6,23 @@ probabilities are at hand, and the backward pass has only to scale it.
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-from types import SimpleNamespace
 from typing import Any
 
 import torch
 from torch import Tensor
-from trl.trainer import utils
 
 from plugins.fast.matmul import matmul
+from recipes.compat.patching import TRLS_HEAD
 
 _LOGITS_AT_ONCE = 1 << 24
-_TRLS: Any = getattr(utils, "_ChunkedLogProbFunction", None)  # if TRL renames it, its own head stays in use
 
 
-@contextmanager
-def cpu_head() -> Iterator[None]:
-    """TRL has no setting for the function that its fused head calls, so that is replaced for the length of a pass."""
-    utils._ChunkedLogProbFunction = SimpleNamespace(apply=_apply)
-    try:
-        yield
-    finally:
-        utils._ChunkedLogProbFunction = _TRLS
-
-
-def _apply(*arguments: Any) -> Any:
+def cpu_head(*arguments: Any) -> Any:
     match arguments:
         case states, weight, None, _, 1.0, _, None, 1.0, _, None, None if states.is_cpu and not weight.requires_grad:
             return *_Head.apply(torch.is_grad_enabled() and states.requires_grad, *arguments), None
         case _:  # a bias, or logits that are scaled or capped
-            return _TRLS.apply(*arguments)
+            return TRLS_HEAD.apply(*arguments)
 
 
 class _Head(torch.autograd.Function):
@@ -61,7 +47,7 @@ class _Head(torch.autograd.Function):
         gradient = 0 if d_log_probs is None else directions * d_log_probs[:, None]
         if d_entropy is not None:  # only a user's own loss has it
             with torch.enable_grad():
-                entropy = _TRLS.apply(states := states.detach().requires_grad_(), weight, *ctx.rest)[1]
+                entropy = TRLS_HEAD.apply(states := states.detach().requires_grad_(), weight, *ctx.rest)[1]
             gradient += torch.autograd.grad(entropy, states, d_entropy)[0]
         return None, gradient, None, *[None] * len(ctx.rest)
 

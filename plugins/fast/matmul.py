@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from recipes.core.cpu import this_cpu
+from recipes.system.cpu import this_cpu
 
 _THIN = 128  # with a side shorter than this, a call of oneDNN costs more than it saves
 

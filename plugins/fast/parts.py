@@ -12,7 +12,7 @@ from typing import Any
 class Part(StrEnum):
     """In the order in which they are tried."""
 
-    FLAT = "flat passes"
+    PADDING_FREE = "padding-free"
     ATTENTION = "attention by row"
     FLASH = "flash attention"
     SHARED = "shared prompts"
@@ -22,7 +22,12 @@ class Part(StrEnum):
 
 
 Parts = set[Part]
-NEEDS = {Part.ATTENTION: Part.FLAT, Part.FLASH: Part.ATTENTION, Part.SHARED: Part.ATTENTION, Part.FP8: Part.LORA}
+NEEDS = {
+    Part.ATTENTION: Part.PADDING_FREE,
+    Part.FLASH: Part.ATTENTION,
+    Part.SHARED: Part.ATTENTION,
+    Part.FP8: Part.LORA,
+}
 
 
 class DoesNotApply(Exception):

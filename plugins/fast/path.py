@@ -1,4 +1,4 @@
-"""Puts the parts in place for one run, checks them, and sizes the passes for those that are on."""
+"""Puts the parts in place for one run, checks them, and sizes the micro-batches for those that are on."""
 
 from __future__ import annotations
 
@@ -10,17 +10,18 @@ import torch
 from plugins.fast.attention import check_flash, take_over_attention
 from plugins.fast.check import SelfCheck
 from plugins.fast.checkpointing import Checkpointing
-from plugins.fast.flat import FlatPasses, backbone_of, causal_model, decoder_layers
 from plugins.fast.fused import fuse_elementwise
 from plugins.fast.lora import fuse_lora
+from plugins.fast.memory_budget import activation_budget, keep_freed_memory
+from plugins.fast.padding_free import PaddingFree, backbone_of, decoder_layers
 from plugins.fast.parts import NEEDS, DoesNotApply, Part, Parts
-from plugins.fast.room import keep_freed_memory, room_for_activations
 from plugins.precision import compute_dtype
-from recipes.core.commands.terminal import say
+from recipes.compat.models import causal_model
 from recipes.core.errors import RunError, UserError
 from recipes.core.run import FastPathReport, Run
+from recipes.terminal.console import say
 
-_SMALL_PASS = 2048  # the most that is worth joining under one mask, which grows with its square
+_SMALL_MICRO_BATCH = 2048  # the most that is worth joining under one mask, which grows with its square
 
 
 class FastPath:
@@ -45,7 +46,7 @@ class FastPath:
         self.off |= faults
         if Part.FP8 in self.off:
             raise RunError(f"precision=fp8 cannot run here: {self.off[Part.FP8]}. Use precision=bf16.")
-        if Part.FLAT not in self.on and "seq_lengths" in run.data.train.column_names:
+        if Part.PADDING_FREE not in self.on and "seq_lengths" in run.data.train.column_names:
             raise UserError(
                 f"a {self._config.model_type} model lets packed rows see each other. Set train.packing=false."
             )
@@ -53,7 +54,7 @@ class FastPath:
             self.on.clear()
             self.off = dict.fromkeys(self._placed, "speed=off")
             return
-        self._shape_passes()
+        self._size_micro_batches()
         if run.plan.placement.kind == "cpu":
             keep_freed_memory()
         if chooses_checkpoints:
@@ -72,15 +73,15 @@ class FastPath:
     def _put_in_place(self, part: Part) -> None:
         trainer, run, model = self._trainer, self._run, self._trainer.model
         models = [trainer.accelerator.unwrap_model(one) for one in (model, getattr(trainer, "ref_model", None)) if one]
-        if part in (Part.LORA, Part.KERNELS) and run.plan.parallel.value == "zero3":
-            raise DoesNotApply("ZeRO-3 gathers a weight only when its own module is called")
+        if part in (Part.LORA, Part.KERNELS) and run.plan.layout.gathers_on_call:
+            raise DoesNotApply(f"parallel={run.plan.layout.name} gathers a weight only when its own module is called")
         is_packed = "seq_lengths" in run.data.train.column_names
-        if part == Part.FLAT and trainer.args.neftune_noise_alpha and not is_packed:
-            raise DoesNotApply("NEFTune scales its noise by the length of the pass")
+        if part == Part.PADDING_FREE and trainer.args.neftune_noise_alpha and not is_packed:
+            raise DoesNotApply("NEFTune scales its noise by the length of the micro-batch")
         if part == Part.SHARED and run.model.has_router:
             raise DoesNotApply("the router's loss counts every token of every row")
         place: dict[Part, Callable[[], object]] = {
-            Part.FLAT: lambda: [FlatPasses(one, self.on, run.model.max_positions) for one in models],
+            Part.PADDING_FREE: lambda: [PaddingFree(one, self.on, run.model.max_positions) for one in models],
             Part.ATTENTION: lambda: list(map(take_over_attention, map(causal_model, models))),
             Part.FLASH: lambda: check_flash(self._config, trainer.args.device, compute_dtype(run)),
             Part.LORA: lambda: fuse_lora(model, self.on, compute_dtype(run)),
@@ -88,16 +89,16 @@ class FastPath:
         }
         place.get(part, lambda: None)()
 
-    def _shape_passes(self) -> None:
+    def _size_micro_batches(self) -> None:
         trainer, limit = self._trainer, self._trainer.pass_limit
-        limit.form = "shared" if Part.SHARED in self.on else "flat" if Part.FLAT in self.on else "padded"
-        if Part.FLAT not in self.on and not self._run.recipe.takes_pairs:
+        limit.form = "shared" if Part.SHARED in self.on else "flat" if Part.PADDING_FREE in self.on else "padded"
+        if Part.PADDING_FREE not in self.on and getattr(trainer.data_collator, "padding_free", False):
             trainer.data_collator.padding_free = False
-        if Part.FLAT in self.on and Part.ATTENTION not in self.on:
-            limit.tokens = min(filter(None, (limit.tokens, self._run.model.max_positions, _SMALL_PASS)))
+        if Part.PADDING_FREE in self.on and Part.ATTENTION not in self.on:
+            limit.tokens = min(filter(None, (limit.tokens, self._run.model.max_positions, _SMALL_MICRO_BATCH)))
         takes_logits = trainer.label_smoother or trainer.compute_loss_func or trainer.loss_terms
-        if limit.tokens and takes_logits:
-            limit.tokens = min(limit.tokens, _SMALL_PASS)
+        if limit.tokens and (takes_logits or self._run.recipe.memory(self._run.config, self._run.plan).logits):
+            limit.tokens = min(limit.tokens, _SMALL_MICRO_BATCH)
 
     def _fit_into_memory(self) -> None:
         trainer, backbone = self._trainer, backbone_of(self._trainer.model)
@@ -107,11 +108,11 @@ class FastPath:
             return
         stages = self._run.plan.placement.stages
         devices = [torch.device("cuda", stage) for stage in range(stages)] if stages > 1 else [trainer.args.device]
-        rooms = {device: room_for_activations(trainer, self._run.plan, device) for device in devices}
-        trainer.when_short_of_memory.append(Checkpointing(layers, rooms, self._attention_span).take_less_room)
+        budgets = {device: activation_budget(trainer, self._run.plan, device) for device in devices}
+        trainer.when_short_of_memory.append(Checkpointing(layers, budgets, self._attention_span).halve_budget)
 
     def _attention_span(self, states: torch.Tensor, named: dict[str, Any]) -> int:
-        if (layout := named.get("flat_layout")) is None:
+        if (layout := named.get("varlen")) is None:
             return states.shape[1]
         keeps_scores = getattr(self._config, "attn_logit_softcapping", None)
         return max(layout.key_lengths) if keeps_scores else 1

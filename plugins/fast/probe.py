@@ -16,11 +16,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
-from plugins.fast.flat import causal_model, decoder_layers
-from plugins.fast.layout import Layout
 from plugins.fast.lora import fusable_layers
+from plugins.fast.padding_free import decoder_layers
 from plugins.fast.parts import Part, Parts
-from recipes.core.run import NO_LOSS, SHARDED, Run
+from plugins.fast.varlen import Varlen
+from recipes.compat.models import causal_model, local_part
+from recipes.core.run import NO_LOSS, Run
 
 Readings = dict[str, list[Tensor]]
 
@@ -39,7 +40,7 @@ class Probe:
         self._layers = decoder_layers(self._model)
         self._rows = _rows(run.data.tokenizer)
         # A backward pass outside a step would upset a sharded layout's bookkeeping.
-        self._goes_back = run.plan.parallel.value not in SHARDED
+        self._goes_back = not run.plan.layout.shards_optimizer
 
     @contextmanager
     def prepared(self) -> Iterator[None]:
@@ -87,9 +88,9 @@ class Probe:
             batch = {name: tensor.to(self._trainer.args.device) for name, tensor in batch.items()}
             output = self._model(**batch, use_cache=False, fused_lm_head=True)
         places = torch.arange(rows.numel()).view(rows.shape)
-        if taps.is_flat:
+        if taps.is_padding_free:
             starts = (torch.arange(rows.shape[1]) == 0).expand(rows.shape)
-            places = Layout(rows, starts, is_real, shares=Part.SHARED in parts).places
+            places = Varlen(rows, starts, is_real, shares=Part.SHARED in parts).places
         updates = [one.flatten(0, -2).cpu()[places] for one in taps.updates]
         if not updates:  # a model that does not say what its layers are is read as a whole
             updates = [nn.functional.pad(output.log_probs, (1, 0))[..., None].cpu()]
@@ -102,12 +103,12 @@ class _Taps:
     def __init__(self, nudge: float) -> None:
         self._nudge = nudge
         self.updates: list[Tensor] = []
-        # An input's gradient has the layout of the pass. That of a gain for each of its channels has none.
+        # An input's gradient has the layout of the micro-batch. That of a gain for each of its channels has none.
         self.gains: list[Tensor] = []
-        self.is_flat = False
+        self.is_padding_free = False
 
     def after_embedding(self, module: nn.Module, arguments: Any, states: Tensor) -> Tensor:
-        self.is_flat = len(states) == 1
+        self.is_padding_free = len(states) == 1
         return self._gained(states)
 
     def before_layer(self, layer: nn.Module, arguments: tuple[Any, ...], named: dict[str, Any]) -> Any:
@@ -138,9 +139,9 @@ def _rows(tokenizer: Any) -> Tensor:
 def _strong_adapter(model: nn.Module) -> Iterator[None]:
     """A new adapter is zero and a trained one small, which would hide a fault in its arithmetic."""
     weights = [(b.weight, layer.scaling[name]) for layer in fusable_layers(model) for name, b in layer.lora_B.items()]
-    # What ZeRO-3 has gathered is a copy, which it drops after a pass. Its adapter is never fused.
+    # What ZeRO-3 has gathered is a copy, which it drops after a micro-batch. Its adapter is never fused.
     own = [
-        (getattr(weight.data, "_local_tensor", weight.data), scale)
+        (local_part(weight.data), scale)
         for weight, scale in weights
         if weight.numel() and not hasattr(weight, "ds_tensor")
     ]

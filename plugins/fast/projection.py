@@ -90,7 +90,7 @@ class Projection:
         return dx, of_weights
 
     def _cast_weights(self, like: Tensor) -> tuple[Tensor, list[Tensor]]:
-        """In one launch. A copy that outlived the pass could go stale, and FSDP has the weights only during it."""
+        """In one launch. A copy that outlived the call could go stale, and FSDP has the weights only during it."""
         a = like.new_empty(sum(self._ranks), self._frozen.inputs)
         bs = [like.new_empty(width, 0) for width in self._frozen.widths]
         copies = list(zip(a.split([*filter(None, self._ranks)]), self.weights, strict=False)) if len(a) else []

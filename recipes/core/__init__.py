@@ -1,1 +1,1 @@
-"""What everything else builds on: the typed config, plugins, errors, launching and the run folder."""
+"""What a plugin or a recipe is written against. It imports nothing else of Tunewright's."""

@@ -10,8 +10,9 @@ from typing import Annotated, Any, Literal
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt, model_validator
 
 Auto = Literal["auto"]
-Quantization = Literal["none", "nf4", "int8"]
 Precision = Literal["bf16", "fp16", "fp32", "fp8"]
+# The names that come with Tunewright. Plugins and users' files add others.
+Quantization = Literal["none", "nf4", "int8"]
 Layout = Literal["single", "ddp", "fsdp", "zero2", "zero3", "split"]
 RECIPES = ("sft", "dpo")
 
@@ -58,7 +59,7 @@ class ModelConfig(Section):
     add_tokens: list[Annotated[str, Field(pattern=r"\S")]] = Field(
         description="""a list of quoted tokens, as in "model.add_tokens=['<a>','<b>']\""""
     )
-    quantization: Quantization = Field(description="none, nf4 or int8")
+    quantization: str = Field(description="none, nf4 or int8")
     shape: dict[str, Any] | None = Field(
         default=None, exclude=True, description="the fields of a config.json, and the model's `name`"
     )
@@ -94,7 +95,7 @@ class DatasetConfig(Section):
 
 
 class QuantizationConfig(Section):
-    name: Quantization | Auto = Field(description="auto, none, nf4 or int8")
+    name: str = Field(description="auto, none, nf4 or int8")
     double_quant: bool = Field(default=True, description="true or false")
 
 
@@ -128,7 +129,7 @@ class AdapterConfig(OpenSection):
 
 
 class ParallelConfig(Section):
-    name: Layout | Auto = Field(description="auto, single, ddp, fsdp, zero2, zero3 or split")
+    name: str = Field(description="auto, single, ddp, fsdp, zero2, zero3 or split")
     offload: bool = Field(description="true or false")
     join_timeout: Annotated[float, Field(gt=0, le=1e6)] = Field(description="a number of seconds")
     stall_timeout: Annotated[float, Field(ge=0)] = Field(description="a number of seconds, or 0 for no limit")
@@ -207,14 +208,17 @@ class Config(Section):
 
     @property
     def chooses_checkpoints(self) -> bool:
-        """Whether it is left to the fast path which layers are recomputed."""
+        """Whether it is left to the fast path which layers' activations are checkpointed."""
         return self.speed == "auto" and not any(key.startswith("activation_") for key in self.trainer_settings)
 
     def scores_pairs_ahead(self, layout: Layout) -> bool:
-        """Whether DPO's model scores the pairs before it changes, rather than be there twice."""
+        """For plugins, by the name of a layout that comes with Tunewright."""
+        return layout not in ("single", "ddp") or self.precomputes_reference
+
+    @property
+    def precomputes_reference(self) -> bool:
+        """Whether a model that is its own reference scores the rows before it changes, rather than be there twice."""
         settings = self.trainer_settings
-        if layout not in ("single", "ddp"):  # one that is spread over devices is too large for that
-            return True
         by_default = self.speed == "auto" and not self.adapter.enabled and not settings.get("sync_ref_model")
         return settings.get("precompute_ref_log_probs", by_default)
 

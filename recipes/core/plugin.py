@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, ClassVar
 
 if TYPE_CHECKING:
     from torch import nn
     from transformers import Trainer
 
     from recipes.core.config import Config
+    from recipes.core.layout import ParallelLayout
+    from recipes.core.quantizer import Quantizer
     from recipes.core.run import Run
 
 
@@ -21,6 +23,8 @@ class Plugin:
     misspelt hook.
     """
 
+    provides: ClassVar[Sequence[ParallelLayout | Quantizer]] = ()  # which the config can then name
+
     def check(self, config: Config) -> Iterable[str]:
         """What is wrong with the config, each problem with its fix. Runs before anything is downloaded."""
         return ()
@@ -30,7 +34,7 @@ class Plugin:
         return row
 
     def trainer_arguments(self, run: Run) -> Mapping[str, Any]:
-        """Arguments for `SFTConfig` or `DPOConfig`."""
+        """Arguments for the recipe's config class, such as `SFTConfig`."""
         return {}
 
     def model_arguments(self, run: Run) -> Mapping[str, Any]:
@@ -45,4 +49,4 @@ class Plugin:
         """Add callbacks to the trainer, or otherwise set it up, just before training."""
 
 
-HOOKS = tuple(name for name in vars(Plugin) if not name.startswith("_"))
+HOOKS = tuple(name for name, member in vars(Plugin).items() if callable(member) and not name.startswith("_"))

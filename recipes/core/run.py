@@ -2,25 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Generic, Literal, Protocol, TypedDict, TypeVar
 
-from recipes.core.config import Config, Layout, Precision, Quantization
-from recipes.core.plugin import Plugin
+from recipes.core.config import Config, Precision
+from recipes.core.layout import ParallelLayout
+from recipes.core.quantizer import Quantizer
+from recipes.core.rows import RowKind, Scored
 
 if TYPE_CHECKING:
     from datasets import Dataset
     from transformers import PreTrainedTokenizerBase, Trainer
 
-    from recipes.core.folders.prompts import Prompts
-
 T = TypeVar("T")
 DeviceKind = Literal["cpu", "cuda", "mps"]
-SHARDED = ("fsdp", "zero2", "zero3")
+SHARDED = ("fsdp", "zero2", "zero3")  # of those that come with Tunewright; `Plan.layout` answers for any
 GIB = 2**30
 PAIR_COLUMNS = ("prompt_ids", "chosen_ids", "rejected_ids")
+_NEEDED: Any = None  # for a field that must be given, but follows those that have a default
 NO_LOSS = -100  # the label of a token that is not trained on
 
 
@@ -47,13 +48,16 @@ class Placement:
 
 
 @dataclass
-class PassLimit:
-    """How much one rank takes in one forward and backward pass. A row that is longer gets a pass of its own."""
+class MicroBatchLimit:
+    """How much one rank takes in one micro-batch. A row that is longer gets one of its own."""
 
     tokens: int | None = None
     rows: int | None = None
-    # Which tokens count: padding too, or the rows' own, or those with a pair's prompt once.
+    # Which tokens count: padding too; or, padding-free, the rows' own; or those with a pair's prompt once.
     form: Literal["padded", "flat", "shared"] = "padded"
+
+
+PassLimit = MicroBatchLimit  # its released name
 
 
 @dataclass(frozen=True)
@@ -69,7 +73,7 @@ class Memory:
     recomputed_layers: int = 0
     on_host: int = 0  # what is offloaded
     checkpoint: int = 0  # on disk
-    beside_layers: int = 0  # the activations and buffers that no recomputing would spare
+    beside_layers: int = 0  # the activations and buffers that no activation checkpointing would spare
 
     @property
     def tensors(self) -> int:
@@ -85,10 +89,10 @@ class Plan:
     """How the run is computed."""
 
     placement: Placement
-    parallel: Choice[Layout]
+    parallel: Choice[str]
     precision: Choice[Precision]
-    quantization: Choice[Quantization]
-    pass_limit: PassLimit
+    quantization: Choice[str]
+    pass_limit: MicroBatchLimit
     offload: bool = False
     layout_is_asked: bool = True
     local_ranks: int = 1  # on this node
@@ -96,14 +100,21 @@ class Plan:
     # Known once the model's shape and the rows are.
     memory: Choice[Memory | None] = Choice(None, "not estimated yet")
     heaviest_rows: tuple[int, ...] = ()  # the run's heaviest step, with its longest row among them
+    # What `parallel` and `quantization` name. A plan made by hand, as in a plugin's test, may have only the names.
+    layout: ParallelLayout = _NEEDED
+    quantizer: Quantizer = field(default_factory=Quantizer)
+
+    @property
+    def micro_batch_limit(self) -> MicroBatchLimit:
+        return self.pass_limit
 
     @property
     def uses_deepspeed(self) -> bool:
-        return self.parallel.value in ("zero2", "zero3")
+        return self.layout.uses_deepspeed if self.layout else self.parallel.value in ("zero2", "zero3")
 
     @property
     def needs_group(self) -> bool:
-        return self.parallel.value not in ("single", "split")
+        return self.layout.needs_group if self.layout else self.parallel.value not in ("single", "split")
 
 
 @dataclass(frozen=True)
@@ -116,7 +127,7 @@ class BaseModel:
     # Settings from config.json that planning and data preparation need.
     model_type: str = ""
     max_positions: int | None = None
-    rope_changes_after: int | None = None  # tokens, in the longest row of a pass
+    rope_changes_after: int | None = None  # tokens, in the longest row of a micro-batch
     has_router: bool = False
     vocabulary_size: int | None = None
     stop_token_ids: tuple[int, ...] = ()
@@ -140,7 +151,7 @@ class DataAudit:
 
 @dataclass(frozen=True)
 class PreparedData:
-    """Tokenized rows: `input_ids` and `labels` for SFT; `prompt_ids`, `chosen_ids` and `rejected_ids` for DPO."""
+    """Tokenized rows: completions have `input_ids` and `labels`, and pairs the `PAIR_COLUMNS`."""
 
     name: str  # for the run's folder
     described: str
@@ -153,24 +164,56 @@ class PreparedData:
     digest: str
     in_file_order: Dataset  # every sequence or pair before any is held out, repeated or packed
     lengths: dict[int, int]  # the number of rows of each length, before any is cut
-    prompts: Prompts
     revision: str | None = None  # the commit, of a hub dataset
     added_token_ids: tuple[int, ...] = ()  # their embeddings are trained, even under an adapter
     template_options: Mapping[str, Any] = field(default_factory=dict)  # what the template needs at inference too
     notes: tuple[str, ...] = ()
     warnings: tuple[str, ...] = ()
+    prompts: Any = None  # the digests that the run's folder keeps of them
+
+
+@dataclass(frozen=True)
+class MemoryNeeds:
+    """What a recipe holds beside the model and its activations."""
+
+    reference: bool = False  # a frozen copy of the weights that it trains, as they began
+    logits: bool = False  # a whole vocabulary's for each token, which TRL's fused head would spare
+
+
+# Takes `train.*`, and a row's sequences as a model and as the starting model scored them.
+ScoreRow = Callable[[Mapping[str, Any], Sequence[Scored], Sequence[Scored]], Mapping[str, float]]
 
 
 @dataclass(frozen=True)
 class Recipe:
-    """A way of training: its config file, the rows it takes, and the function that each rank runs."""
+    """A way of training. All that differs between two is here, so nothing else asks which is running."""
 
     name: str
-    takes_pairs: bool
-    config_class: str  # the name of TRL's config class
-    build_trainer: Callable[[Run], Trainer]
+    takes_pairs: bool = False  # follows from `rows`
+    config_class: str | type = "SFTConfig"  # the name of one of TRL's, or a subclass of one
+    build_trainer: Callable[[Run], Trainer] = _NEEDED  # in each rank
     check: Callable[[Config], Iterable[str]] = lambda config: ()
     warn: Callable[[Config], Iterable[str]] = lambda config: ()
+    _: KW_ONLY
+    rows: RowKind = _NEEDED
+    defaults: str | Mapping[str, Any] = field(default_factory=dict)  # config keys, or the name of a file in conf/
+    choices: Mapping[str, Sequence[str]] = field(default_factory=dict)  # the values that a `train.*` key may have
+    averages_over: Literal["tokens", "rows"] = "tokens"  # as the trainer's loss does
+    memory: Callable[[Config, Plan], MemoryNeeds] = lambda config, plan: MemoryNeeds()
+    # A row's `loss`, and perhaps its `reward_margin`, for `evaluate`. Without it, the loss is that of the tokens.
+    score: ScoreRow | None = None
+    ranked_by: Literal["loss", "reward_accuracy"] = "loss"  # the held-out score that compares a sweep's jobs
+    next_step: tuple[str, str] | None = None  # a recipe that usually follows, and the words that offer it
+    file: Path | None = None  # filled in for a recipe that does not come with Tunewright
+
+    def __post_init__(self) -> None:
+        if self.rows:
+            object.__setattr__(self, "takes_pairs", self.rows.columns == PAIR_COLUMNS)
+
+    @property
+    def command(self) -> str:
+        """What names it on a command line."""
+        return str(self.file or self.name)
 
 
 @dataclass(frozen=True)
@@ -180,7 +223,7 @@ class Run:
     plan: Plan
     model: BaseModel
     data: PreparedData
-    plugins: Mapping[str, Plugin] = field(repr=False)
+    plugins: Mapping[str, Any] = field(repr=False)  # each a `Plugin`, whose hooks take this
     folder: Path
     folder_is_shared: bool = True  # if not, each node has a run folder of its own
 
@@ -222,5 +265,5 @@ class Outcome:
     eval_before: Scores | None = None
     eval_after: Scores | None = None
     tokens_per_second: float | None = None
-    fast_path: FastPathReport | None = None
     ranks: tuple[RankReport, ...] = ()
+    fast_path: FastPathReport | None = None

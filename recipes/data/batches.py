@@ -10,7 +10,7 @@ from recipes.core.errors import UserError, first_line
 from recipes.core.plugin import Plugin
 from recipes.data.examples import BrokenRow, UselessRow
 from recipes.data.limits import check_limits
-from recipes.data.sources.source import Source
+from recipes.data.readers.source import Source
 
 _ROWS, _CHARACTERS = 500, 1_000_000  # a batch ends at either
 # A row's origin, and its values or why it has none.

@@ -14,9 +14,9 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from recipes.core.commands.progress import report_progress
 from recipes.core.errors import RunError
-from recipes.core.ranks.watchdog import pulse
+from recipes.distributed.watchdog import pulse
+from recipes.terminal.progress import report_progress
 
 _KEPT_SECONDS = 30 * 24 * 3600  # since an entry was last used
 _SIZES = "sizes.txt"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,13 +10,14 @@ from typing import TYPE_CHECKING, Any
 
 from recipes.core.config import Config, DatasetConfig
 from recipes.core.errors import UserError
-from recipes.core.folders.finished_run import FinishedRun, reading_result
-from recipes.core.folders.held_out import HELD_OUT, read_held_out
-from recipes.core.folders.prompts import Prompts
+from recipes.core.rows import RowKind
 from recipes.core.run import PreparedData
 from recipes.data.examples import TokenRow
 from recipes.data.history import prepared_again, prompts_of
 from recipes.data.prepare import prepare_data
+from recipes.run_folder.finished_run import FinishedRun, reading_result
+from recipes.run_folder.held_out import HELD_OUT, read_held_out
+from recipes.run_folder.prompts import Prompts
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -30,6 +32,7 @@ _OF_THE_FILE = ("format", "columns", "train_on")
 class ScoredRows:
     name: str
     described: str
+    kind: RowKind
     rows: list[TokenRow]
     seen: int | None  # how many have a prompt that the run or an earlier stage was trained on, if that is known
     notes: tuple[str, ...] = ()
@@ -48,22 +51,22 @@ def check_rows(run: FinishedRun, config: Config) -> None:
         raise UserError(f"the run in {run.folder} held no rows out. {_OTHERS}")
 
 
-def rows_to_score(run: FinishedRun, config: Config) -> ScoredRows:
+def rows_to_score(run: FinishedRun, config: Config, own: RowKind) -> ScoredRows:
     of_run = prompts_of(run)
     if not names_rows(config):
         count, notes = _seen(of_run, of_run.held_out if of_run else None)
-        return ScoredRows("held-out", _OWN, _held_out(run), count, tuple(notes))
+        return ScoredRows("held-out", _OWN, own, _held_out(run), count, tuple(notes))
     first_error = None
-    for dataset, pairs in _readings(run, config):
+    for kind, dataset in itertools.product((own, *own.also_scored_on), _readings(run, config)):
         try:
-            data = _prepared(run, config, dataset, pairs=pairs)
+            data = _prepared(run, config, dataset, kind)
         except UserError as error:
             first_error = first_error or error
             continue
         count, notes = _seen(of_run, data.prompts.train)
         if count is None and _is_the_runs_data(run, dataset):
             notes.append("the run was trained on this data, so these figures flatter it")
-        return ScoredRows(data.name, data.described, data.train.to_list(), count, (*notes, *_notes(data)))
+        return ScoredRows(data.name, data.described, kind, data.train.to_list(), count, (*notes, *_notes(data)))
     assert first_error
     raise first_error
 
@@ -94,15 +97,14 @@ def _seen(of_run: Prompts | None, prompts: NDArray[Any] | None) -> tuple[int | N
     return count, notes
 
 
-def _readings(run: FinishedRun, config: Config) -> Iterator[tuple[DatasetConfig, bool]]:
-    """Rows are most likely shaped as the run's were. A DPO run can also be scored on plain examples."""
+def _readings(run: FinishedRun, config: Config) -> Iterator[DatasetConfig]:
+    """Rows are most likely shaped as the run's were."""
     given = {key.split(".")[1] for key in config.given if key.startswith("dataset.")}
     # Only the run's own held-out file is cut as it was. A short max_length would take the end off other answers.
     always = ("system_prompt", *["max_length"] * _is_same(config.dataset.path, run.dataset.eval_path))
-    for pairs in (True, False) if run.recipe == "dpo" else (False,):
-        for keys in (always + _OF_THE_FILE, always):
-            inherited = {key: getattr(run.dataset, key) for key in keys if key not in given}
-            yield config.dataset.model_copy(update=inherited | {"eval_fraction": 0}), pairs
+    for keys in (always + _OF_THE_FILE, always):
+        inherited = {key: getattr(run.dataset, key) for key in keys if key not in given}
+        yield config.dataset.model_copy(update=inherited | {"eval_fraction": 0})
 
 
 def _notes(data: PreparedData) -> Iterator[str]:
@@ -122,8 +124,6 @@ def _is_same(path: str | None, other: str | None) -> bool:
     return bool(path and other and Path(path).resolve() == Path(other).resolve())
 
 
-def _prepared(run: FinishedRun, config: Config, dataset: DatasetConfig, *, pairs: bool) -> PreparedData:
+def _prepared(run: FinishedRun, config: Config, dataset: DatasetConfig, kind: RowKind) -> PreparedData:
     model = run.model.model_copy(update={"chat_template": None, "add_tokens": []})  # the saved tokenizer has both
-    return prepare_data(
-        config.model_copy(update={"model": model, "dataset": dataset}), run.tuned_model, {}, pairs=pairs
-    )
+    return prepare_data(config.model_copy(update={"model": model, "dataset": dataset}), run.tuned_model, {}, kind)

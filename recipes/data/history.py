@@ -6,14 +6,14 @@ import dataclasses
 from contextlib import suppress
 from pathlib import Path
 
-from recipes.core.composing.compose import compose
+from recipes.config.compose import compose
 from recipes.core.errors import UserError
-from recipes.core.folders.earlier_run import Start
-from recipes.core.folders.finished_run import FinishedRun, open_run
-from recipes.core.folders.folder import has_steps, is_run_folder
-from recipes.core.folders.prompts import Prompts, Seen, read_prompts
 from recipes.core.run import PreparedData
 from recipes.data.prepare import prepare_data
+from recipes.run_folder.earlier_run import Start
+from recipes.run_folder.finished_run import FinishedRun, open_run
+from recipes.run_folder.folder import has_steps, is_run_folder
+from recipes.run_folder.prompts import Prompts, Seen, read_prompts
 
 _PACKING = ("packing", "packing_strategy")
 
@@ -44,14 +44,14 @@ def prompts_of(run: FinishedRun, later: frozenset[Path] = frozenset()) -> Prompt
 
 def prepared_again(run: FinishedRun) -> PreparedData | None:
     """The run's own rows, unless its data has changed by more than rows that were added at the end."""
-    dataset, config = run.dataset, compose(run.recipe, names_data=True)
+    dataset, config = run.dataset, compose(recipe := run.trained_by(), names_data=True)
     if not (dataset.mix or dataset.eval_path or dataset.revision):
         dataset = dataset.model_copy(update={"max_rows": run.summary["data"]["rows_read"]})
     train = config.train.model_copy(
         update={key: value for key, value in run.record["train"].items() if key in _PACKING}
     )
     config = config.model_copy(update={"model": run.model, "dataset": dataset, "train": train})
-    data = prepare_data(config, run.starting_model(with_weights=False), {}, pairs=run.recipe == "dpo")
+    data = prepare_data(config, run.starting_model(with_weights=False), {}, recipe.rows)
     return data if data.digest == run.record["run"]["data_fingerprint"] else None
 
 

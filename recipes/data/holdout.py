@@ -28,19 +28,19 @@ def held_out(prompts: NDArray[Any], share: float | Literal["auto"], seed: int) -
 def held_out_instead(prompts: NDArray[Any], is_held: NDArray[Any], is_seen: NDArray[Any], seed: int) -> NDArray[Any]:
     """Unseen rows take the place of the seen ones, but only up to half of them, since they are what is new to learn."""
     ranks, kept = shuffled(prompts, seed), is_held & ~is_seen
-    room = min(is_held.sum(), (~is_seen).sum() // 2) - kept.sum()
+    wanted = min(is_held.sum(), (~is_seen).sum() // 2) - kept.sum()
     groups, sizes = numpy.unique(ranks[~is_seen & ~kept], return_counts=True)
-    return kept | among(ranks, _first_that_fit(groups, sizes, room))
+    return kept | among(ranks, _first_that_fit(groups, sizes, wanted))
 
 
-def _first_that_fit(groups: NDArray[Any], sizes: NDArray[Any], room: int) -> NDArray[Any]:
+def _first_that_fit(groups: NDArray[Any], sizes: NDArray[Any], wanted: int) -> NDArray[Any]:
     chosen = []
     for group, size in zip(groups, sizes, strict=True):
-        if room <= 0:
+        if wanted <= 0:
             break
-        if size <= room:
+        if size <= wanted:
             chosen.append(group)
-            room -= size
+            wanted -= size
     return numpy.array(chosen, numpy.uint64)
 
 

@@ -1,8 +1,8 @@
 """The data of a run, from its config to tokenized training and held-out sets.
 
-sources/   files, tables and hub datasets to rows
-shapes/    rows to examples: chats, pairs and documents
-tokens/    examples to token ids and labels
+readers/     files, tables and hub datasets to rows
+formats/     rows to examples: chats, pairs and documents
+row_kinds/   examples to what a recipe trains on, through tokenize/
 """
 
 from __future__ import annotations
@@ -12,21 +12,22 @@ from typing import Any
 
 from recipes.core.config import Config
 from recipes.core.errors import Problems, UserError
-from recipes.core.folders.identity import digest_of
-from recipes.core.folders.prompts import Seen
 from recipes.core.plugin import Plugin
+from recipes.core.rows import RowKind
 from recipes.core.run import BaseModel, PreparedData
-from recipes.data import findings
+from recipes.data import audit
 from recipes.data.examples import Remark
-from recipes.data.shapes.detection import check_format
-from recipes.data.sources.hub import cached_revision
-from recipes.data.sources.selection import select_sources
-from recipes.data.tally import Tally
-from recipes.data.tokenizing import Tokenizing
-from recipes.data.tokens.labels import BRIDGED
-from recipes.data.tokens.rendering import NOT_THINKING
-from recipes.data.tokens.template import find_template
-from recipes.data.tokens.tokenizer import Vocabulary, load_vocabulary
+from recipes.data.formats.detection import check_format
+from recipes.data.readers.hub import cached_revision
+from recipes.data.readers.selection import select_sources
+from recipes.data.row_counts import RowCounts
+from recipes.data.source_tokenizer import SourceTokenizer
+from recipes.data.tokenize.labels import BRIDGED
+from recipes.data.tokenize.rendering import NOT_THINKING
+from recipes.data.tokenize.template import find_template
+from recipes.data.tokenize.tokenizer import Vocabulary, load_vocabulary
+from recipes.run_folder.identity import digest_of
+from recipes.run_folder.prompts import Seen
 
 _DEFAULT_MAX_LENGTH = 2048
 
@@ -35,7 +36,7 @@ def check_data(config: Config, *, has_table: bool) -> None:
     """What can be said of the data without reading it."""
     problems = Problems()
     with problems.collecting():
-        for source in select_sources(config.dataset, pairs=False, table=[] if has_table else None).all:
+        for source in select_sources(config.dataset, table=[] if has_table else None).all:
             problems.add(check_format(source.config))
             with problems.collecting():
                 source.find()
@@ -51,34 +52,34 @@ def prepare_data(
     config: Config,
     model: BaseModel,
     plugins: Mapping[str, Plugin],
+    rows: RowKind,
     *,
-    pairs: bool,
     table: Any = None,
     seen: Seen | None = None,
 ) -> PreparedData:
     """No row is held out whose prompt earlier stages have `seen`."""
-    from recipes.data.arrangement import arrange, packed  # imports `datasets`, which a check should not wait for
+    from recipes.data.split import arrange, packed  # imports `datasets`, which a check should not wait for
 
     max_length, vocabulary = max_length_of(config, model.max_positions), load_vocabulary(config.model, model)
-    selection = select_sources(config.dataset, pairs=pairs, table=table)
-    tokenizing = Tokenizing(vocabulary, model, max_length, plugins, pairs=pairs)
-    tally, stored, remarks = Tally(), [], [Remark(note) for note in vocabulary.notes]
+    selection = select_sources(config.dataset, sample=rows.sample, table=table)
+    sources = SourceTokenizer(vocabulary, model, max_length, plugins, rows)
+    counts, stored, remarks = RowCounts(), [], [Remark(note) for note in vocabulary.notes]
     if config.dataset.max_length not in ("auto", max_length):
         remarks.append(Remark(f"max_length is {max_length:,}, the model's limit, not {config.dataset.max_length:,}"))
     for source in selection.all:
-        stored.append(one := tokenizing.stored(source))
-        if not one.tally.kept:
-            raise UserError(findings.no_rows(str(source), one.tally, max_length, model.max_positions))
-        tally.add(one.tally)
-        remarks += [*source.found, *findings.about_source(str(source), one.tally, max_length, model.max_positions)]
-    if any(remark.text in tally.notes for remark in BRIDGED.values()):
+        stored.append(one := sources.stored(source))
+        if not one.counts.kept:
+            raise UserError(audit.no_rows(str(source), one.counts, max_length, model.max_positions))
+        counts.add(one.counts)
+        remarks += [*source.found, *audit.about_source(str(source), one.counts, max_length, model.max_positions)]
+    if any(remark.text in counts.notes for remark in BRIDGED.values()):
         vocabulary.template.keep_bridge()
 
     evaluation = stored.pop() if selection.held_out else None
     sets = arrange(selection.training, stored, evaluation, config.dataset, seen or Seen.nothing())
-    stop = tokenizing.labeller.stop_token_id
-    train, remarks = sets.train, [*remarks, *findings.about_rows(tally), *sets.remarks]
-    if set(tally.formats) - {"text", "tokenized", "tokenized_pairs", "segments"}:
+    stop = sources.labeller.stop_token_id
+    train, remarks = sets.train, [*remarks, *audit.about_rows(counts), *sets.remarks]
+    if set(counts.formats) - {"text", "tokenized", "tokenized_pairs", "segments"}:
         remarks += _about_stopping(config, model, vocabulary, stop)
     if config.trainer_settings.get("packing"):
         train = packed(train, sets.digest, max_length, config.trainer_settings.get("packing_strategy", "bfd"))
@@ -91,16 +92,16 @@ def prepare_data(
         tokenizer=vocabulary.tokenizer,
         stop_token_id=stop,
         max_length=max_length,
-        audit=findings.audit(tally),
+        audit=audit.summarise(counts),
         digest=digest_of([sets.digest, vocabulary.tokenizer.chat_template, vocabulary.added, len(train)]),
         in_file_order=sets.in_file_order,
-        lengths=dict(sorted(tally.lengths.items())),
+        lengths=dict(sorted(counts.lengths.items())),
         prompts=sets.prompts,
         revision=cached_revision(config.dataset.path, config.dataset)
         if config.dataset.path and selection.training[0].is_on_hub
         else None,
         added_token_ids=tuple(vocabulary.added.values()),
-        template_options={"enable_thinking": False} if NOT_THINKING.text in tally.notes else {},
+        template_options={"enable_thinking": False} if NOT_THINKING.text in counts.notes else {},
         notes=tuple(dict.fromkeys(remark.text for remark in remarks if not remark.is_warning)),
         warnings=tuple(dict.fromkeys(remark.text for remark in remarks if remark.is_warning)),
     )

@@ -1,4 +1,4 @@
-"""The tokens of one source on disk: an Arrow file that every rank maps, and the tally of its rows."""
+"""The tokens of one source on disk: an Arrow file that every rank maps, and the counts of its rows."""
 
 from __future__ import annotations
 
@@ -12,9 +12,9 @@ from typing import TYPE_CHECKING, Any
 
 import xxhash
 
-from recipes.core.folders.identity import digest_of
-from recipes.data.intake import Taken
-from recipes.data.tally import Tally
+from recipes.data.batch_tokenizer import TokenizedBatch
+from recipes.data.row_counts import RowCounts
+from recipes.run_folder.identity import digest_of
 
 if TYPE_CHECKING:
     from datasets import Dataset
@@ -26,13 +26,13 @@ _TOKENS, _PROMPTS, _RECORD = "tokens.arrow", "prompts.u64", "record.json"
 @dataclass(frozen=True)
 class Stored:
     folder: Path
-    tally: Tally
+    counts: RowCounts
     digest: str  # of the tokens alone, wherever they came from
 
     @classmethod
     def open(cls, folder: Path) -> Stored:
         record = json.loads((folder / _RECORD).read_bytes())
-        return cls(folder, Tally.from_json(record["tally"]), record["digest"])
+        return cls(folder, RowCounts.from_json(record["counts"]), record["digest"])
 
     def sequences(self) -> Dataset:
         from datasets import Dataset
@@ -45,26 +45,28 @@ class Stored:
         return numpy.fromfile(self.folder / _PROMPTS, numpy.uint64)
 
 
-def write_tokens(folder: Path, batches: Iterable[Taken]) -> str:
+def write_tokens(folder: Path, batches: Iterable[TokenizedBatch]) -> str:
     """Returns their digest, which does not depend on where the batches end."""
     import pyarrow
 
     digests: dict[str, xxhash.xxh3_128] = defaultdict(xxhash.xxh3_128)
     with ExitStack() as stack:
         prompts, writer = stack.enter_context((folder / _PROMPTS).open("wb")), None
-        for taken in (taken for taken in batches if taken.prompts):
-            batch = pyarrow.record_batch({name: _lists(ids, taken.sizes[name]) for name, ids in taken.ids.items()})
+        for tokenized in (tokenized for tokenized in batches if tokenized.prompts):
+            batch = pyarrow.record_batch(
+                {name: _lists(ids, tokenized.sizes[name]) for name, ids in tokenized.ids.items()}
+            )
             writer = writer or stack.enter_context(pyarrow.ipc.new_stream(str(folder / _TOKENS), batch.schema))
             writer.write_batch(batch)
-            prompts.write(taken.prompts)
-            for name, ids in taken.ids.items():
+            prompts.write(tokenized.prompts)
+            for name, ids in tokenized.ids.items():
                 digests[name].update(ids)
-                digests[f"sizes of {name}"].update(taken.sizes[name])
+                digests[f"sizes of {name}"].update(tokenized.sizes[name])
     return digest_of({name: digest.hexdigest() for name, digest in digests.items()})
 
 
-def write_record(folder: Path, tally: Tally, digest: str) -> None:
-    (folder / _RECORD).write_text(json.dumps({"tally": tally.to_json(), "digest": digest}), encoding="utf-8")
+def write_record(folder: Path, counts: RowCounts, digest: str) -> None:
+    (folder / _RECORD).write_text(json.dumps({"counts": counts.to_json(), "digest": digest}), encoding="utf-8")
 
 
 def _lists(ids: Any, sizes: Any) -> Any:

@@ -32,6 +32,7 @@ def in_parallel(work: Callable[[Item], Result], items: Iterable[Item]) -> Genera
     yield from map(work, itertools.islice(items, _ITEMS_ALONE if workers > 1 else None))
     pool = ProcessPoolExecutor(workers, multiprocessing.get_context("fork"), _start_worker, (work, os.getpid()))
     pending: deque[Future[Result]] = deque()
+    stays_frozen = gc.get_freeze_count() > 0  # by the program that this runs in
     gc.freeze()  # a collection writes to every object, so each process would come to have a copy of all
     try:
         for item in items:
@@ -45,7 +46,8 @@ def in_parallel(work: Callable[[Item], Result], items: Iterable[Item]) -> Genera
         raise RunError("a process that tokenizes the data was killed, perhaps for want of memory.") from None
     finally:
         pool.shutdown(cancel_futures=True)
-        gc.unfreeze()
+        if not stays_frozen:
+            gc.unfreeze()
 
 
 def _worker_count() -> int:

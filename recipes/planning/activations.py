@@ -145,7 +145,7 @@ class _Keep(torch.autograd.Function):
         return torch.empty(shape, dtype=dtype)
 
 
-class _Pass(torch.autograd.Function):
+class _PassedOn(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, *kept: Tensor) -> Tensor:
         ctx.save_for_backward(*kept)
@@ -165,7 +165,7 @@ def _attention(method: Method, module: nn.Module, query: Tensor, key: Tensor, va
     attended = _Keep.apply((rows, length, heads, value.shape[3]), method.dtype, *links, *states, *mask)
     # Flash attention's result is the next layer's input. Row by row, the results are joined into a copy.
     own = torch.empty_like(attended) if method.attends_by_row and not method.has_flash else attended
-    return _Pass.apply(attended, own, torch.empty(rows, heads, length)), None
+    return _PassedOn.apply(attended, own, torch.empty(rows, heads, length)), None
 
 
 def _fused_lora(method: Method, layer: Any, x: Tensor, *more: Tensor) -> Tensor:

@@ -1,19 +1,23 @@
-"""Fits a plan into its devices' memory, by the choices that leave the result alone: the layout and the passes."""
+"""The largest micro-batch that fits a device's memory. The result is the same with any."""
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
 
 from recipes.core.config import Config
-from recipes.core.run import GIB, Choice, Memory, PassLimit, Plan
-from recipes.planning.layout import layout_problems
-from recipes.planning.memory import MemoryModel
+from recipes.core.run import Memory, MicroBatchLimit, Placement, Plan
 from recipes.planning.workload import Workload
+from recipes.system.memory import free_host_bytes
 
-# Below this a GPU waits for its host, so recomputing layers is the faster way to save memory.
-_SMALL_PASS = 2048
+if TYPE_CHECKING:
+    from recipes.planning.memory import MemoryModel
+
+_MOST_TOKENS = {"cpu": 512, "mps": 1024, "cuda": 8192}  # more are hardly faster
+_PLAIN_ROWS = 8  # as in TRL
+# Below this a GPU waits for its host, so activation checkpointing is the faster way to save memory.
+_FEW_TOKENS = 2048
 _TOKEN_STEP = 512
 
 
@@ -21,57 +25,46 @@ _TOKEN_STEP = 512
 class Fit:
     plan: Plan
     memory: Memory
-    capacity: float
-
-    @property
-    def fits(self) -> bool:
-        return self.memory.total <= self.capacity
+    fits: bool
 
 
-@dataclass(frozen=True)
-class Fitter:
-    model: MemoryModel
-    continues: bool = False
-    may_shard: bool = True
-
-    def fit(self, config: Config, plan: Plan, workload: Workload, capacity: float) -> Fit:
-        """Under `parallel=auto`, DDP if a whole copy fits, and else FSDP."""
-        whole = self._with_best_pass(config, plan, workload, capacity)
-        if plan.layout_is_asked or plan.parallel.value != "ddp":
-            return whole
-        if whole.fits:
-            return _because(whole, "a whole copy of the model fits on each rank")
-        if not self.may_shard or any(layout_problems(config, "fsdp", plan.quantization.value)):
-            return whole
-        sharded = self._with_best_pass(
-            config, dataclasses.replace(plan, parallel=Choice("fsdp", "")), workload, capacity
-        )
-        return _because(
-            sharded, f"a whole copy on each rank, as under ddp, would take {whole.memory.total / GIB:.1f} GiB"
-        )
-
-    def _with_best_pass(self, config: Config, plan: Plan, workload: Workload, capacity: float) -> Fit:
-        for limit in _limits(config, plan.pass_limit):
-            tried = dataclasses.replace(plan, pass_limit=limit)
-            fit = Fit(tried, self.model.estimate(config, tried, workload, capacity, continues=self.continues), capacity)
-            could_spare = config.chooses_checkpoints and plan.parallel.value != "zero3" and fit.memory.recomputed_layers
-            if fit.fits and not (could_spare and (limit.tokens or 0) > _SMALL_PASS):
-                break
-        return fit
+def device_capacity(plan: Plan) -> float:
+    """What the smallest device has free. A GPU that shares the host's memory reports none of its own."""
+    gpus = [gpu for gpu in plan.machine.gpus if gpu.uuid in plan.placement.gpus and gpu.total_bytes]
+    return min((gpu.total_bytes - gpu.used_bytes for gpu in gpus), default=free_host_bytes() / plan.local_ranks)
 
 
-def _limits(config: Config, largest: PassLimit) -> Iterator[PassLimit]:
+def largest_limit(config: Config, placement: Placement) -> MicroBatchLimit:
+    if config.train.micro_batch_size != "auto":
+        return MicroBatchLimit(rows=config.train.micro_batch_size)
+    return (
+        MicroBatchLimit(rows=_PLAIN_ROWS)
+        if config.speed == "off"
+        else MicroBatchLimit(tokens=_MOST_TOKENS[placement.kind])
+    )
+
+
+def cautious_limit(plan: Plan) -> MicroBatchLimit:
+    """Where memory cannot be estimated."""
+    return replace(limit := plan.micro_batch_limit, tokens=limit.tokens and min(limit.tokens, _FEW_TOKENS))
+
+
+def largest_that_fits(model: MemoryModel, config: Config, plan: Plan, workload: Workload, capacity: float) -> Fit:
+    """Or else the smallest."""
+    for limit in _limits(config, plan.micro_batch_limit):
+        memory = model.estimate(config, tried := replace(plan, pass_limit=limit), workload, capacity)
+        could_spare = config.chooses_checkpoints and not plan.layout.gathers_on_call and memory.recomputed_layers
+        if (fits := memory.total <= capacity) and not (could_spare and (limit.tokens or 0) > _FEW_TOKENS):
+            break
+    return Fit(tried, memory, fits)
+
+
+def _limits(config: Config, largest: MicroBatchLimit) -> Iterator[MicroBatchLimit]:
     """From the fastest down."""
     yield largest
     if config.train.micro_batch_size != "auto":
         return
     if largest.tokens:
-        yield from (PassLimit(tokens) for tokens in range(largest.tokens - _TOKEN_STEP, 0, -_TOKEN_STEP))
+        yield from (MicroBatchLimit(tokens) for tokens in range(largest.tokens - _TOKEN_STEP, 0, -_TOKEN_STEP))
     elif largest.rows:
-        yield from (PassLimit(rows=largest.rows >> shift) for shift in range(1, largest.rows.bit_length()))
-
-
-def _because(fit: Fit, reason: str) -> Fit:
-    return dataclasses.replace(
-        fit, plan=dataclasses.replace(fit.plan, parallel=Choice(fit.plan.parallel.value, reason))
-    )
+        yield from (MicroBatchLimit(rows=largest.rows >> shift) for shift in range(1, largest.rows.bit_length()))

@@ -13,8 +13,8 @@ from typing import Any
 
 import pynvml
 
-from recipes.core.composing.library_fields import package_folder
-from recipes.core.cpu import Cpu, this_cpu
+from recipes.compat.library_fields import package_folder
+from recipes.system.cpu import Cpu, this_cpu
 
 
 @dataclass(frozen=True)

@@ -8,14 +8,16 @@ from typing import Any, NamedTuple
 
 import torch
 
+from recipes.compat.models import has_plain_attention
 from recipes.core.config import Config
-from recipes.core.models.storage import dtype_of
-from recipes.core.run import GIB, Memory, PassLimit, Plan
-from recipes.core.steps.passes import fullest_pass, width
-from recipes.core.steps.recomputing import USABLE_SHARE, WORKING_SHARE, layers_to_recompute
+from recipes.core.run import GIB, Memory, MicroBatchLimit, Plan, Recipe
+from recipes.models.loading import empty_model
+from recipes.models.storage import dtype_of
+from recipes.planning.activation_checkpointing import USABLE_SHARE, WORKING_SHARE, layers_to_checkpoint
 from recipes.planning.activations import Kept, Method, kept_by_a_layer
-from recipes.planning.skeleton import Skeleton, Weight, whole_model
-from recipes.planning.state import optimizer_bytes, stored_bytes
+from recipes.planning.micro_batches import fullest_micro_batch, width
+from recipes.planning.optimizer_state import optimizer_bytes
+from recipes.planning.skeleton import Skeleton, Weight
 from recipes.planning.workload import Workload
 
 _PROCESS = {"cuda": 0.6 * GIB, "cpu": 0.7 * GIB, "mps": 0.7 * GIB}  # the CUDA context, or Python with its imports
@@ -26,7 +28,7 @@ _WITH_TEMPORARIES = ("adamw_torch", "rmsprop", "adagrad")  # as large as the gra
 _ONE_MASK = 2048  # the most tokens that the fast path joins where attention is the model's own
 
 
-class Pass(NamedTuple):
+class MicroBatchShape(NamedTuple):
     rows: int
     tokens: int
     span: int  # the side of its attention's mask or matrix
@@ -35,20 +37,21 @@ class Pass(NamedTuple):
 class MemoryModel:
     """Of one model's shape. It remembers what it has counted, so trying many settings is quick."""
 
-    def __init__(self, model_config: Any, *, trust_remote_code: bool = False, adds_tokens: bool = False) -> None:
-        self._whole = whole_model(model_config, trust_remote_code=trust_remote_code)
-        self._adds_tokens = adds_tokens
+    def __init__(self, recipe: Recipe, model_config: Any, *, trusted: bool = False) -> None:
+        self._recipe, self._whole = recipe, empty_model(model_config, trusted)
+        self.model_type: str = model_config.get_text_config().model_type
         self._skeletons: dict[str, Skeleton] = {}
         self._kept: dict[tuple[Skeleton, Method], tuple[Kept, int]] = {}
         self.parameters = sum(weight.numel() for weight in self._whole.parameters())
 
-    def estimate(
-        self, config: Config, plan: Plan, workload: Workload, capacity: float, *, continues: bool = False
-    ) -> Memory:
-        """`continues` an earlier run's adapter, of which DPO then keeps a copy."""
-        skeleton, method, kind = self._skeleton(config), self._method(config, plan), plan.placement.kind
-        state = _State(skeleton, config, plan, method, continues)
-        one = self.worst_pass(config, plan, workload)
+    def estimate(self, config: Config, plan: Plan, workload: Workload, capacity: float) -> Memory:
+        skeleton, method, kind = self._skeleton(config, workload), self._method(config, plan), plan.placement.kind
+        needs = self._recipe.memory(config, plan)
+        # A new adapter is its own reference once it is turned off.
+        state = _State(
+            skeleton, config, plan, method, needs.reference and (workload.continues or not config.adapter.enabled)
+        )
+        one = self.worst_micro_batch(config, plan, workload)
         if (skeleton, method) not in self._kept:
             self._kept[skeleton, method] = kept_by_a_layer(skeleton, method)
         kept, per_token = self._kept[skeleton, method]
@@ -57,23 +60,23 @@ class MemoryModel:
         process = _PROCESS[kind] + _NCCL * (kind == "cuda" and plan.placement.world_size > 1)
         ends = one.tokens * skeleton.config.hidden_size * (4 + method.dtype.itemsize)  # the last norm's, and the head's
         head, settled = _head_bytes(skeleton, method, one.tokens), state.gradients + state.optimizer + state.buffers
-        if config.recipe == "sft" and config.trainer_settings.get("label_smoothing_factor"):
+        if needs.logits:
             head += 3 * 4 * one.tokens * skeleton.config.vocab_size  # the logits, their softmax and its gradient
-        room = USABLE_SHARE[kind] * (capacity - process - state.weights) - settled - ends - head
+        budget = USABLE_SHARE[kind] * (capacity - process - state.weights) - settled - ends - head
         settings = config.trainer_settings
         options = settings.get("activation_checkpointing_kwargs") or {}
-        if not config.chooses_checkpoints or plan.parallel.value == "zero3":
-            recomputed = math.ceil(depth / options.get("every_n_layers", 1)) * settings.get(
+        if not config.chooses_checkpoints or plan.layout.gathers_on_call:
+            checkpointed = math.ceil(depth / options.get("every_n_layers", 1)) * settings.get(
                 "activation_checkpointing", True
             )
             offloads = options.get("offload") or settings.get("activation_offloading")
         else:
-            recomputed, offloads = layers_to_recompute(depth, layer, inputs, room)
-        waiting = recomputed * inputs
+            checkpointed, offloads = layers_to_checkpoint(depth, layer, inputs, budget)
+        waiting = checkpointed * inputs
         offloads = kind == "cuda" and bool(offloads)
-        activations = (depth - recomputed) * layer + (0 if offloads else waiting) + ends
+        activations = (depth - checkpointed) * layer + (0 if offloads else waiting) + ends
         # The head's tiles are gone by the time that a layer is recomputed or goes backward.
-        current = layer * (recomputed == depth)
+        current = layer * (checkpointed == depth)
         activations, working = activations + current, max(head - current, WORKING_SHARE * layer)
         if kind == "cuda" and settings["optim"] in _WITH_TEMPORARIES:  # by then the activations are gone
             working = max(working, state.gradients - activations)
@@ -86,48 +89,44 @@ class MemoryModel:
             state.buffers + working,
             process + fragments,
         )
-        return Memory(
-            *map(
-                int,
-                (*sizes, recomputed, state.on_host + offloads * waiting, state.checkpoint, state.buffers + ends + head),
-            )
-        )
+        on_host, beside_layers = state.on_host + offloads * waiting, state.buffers + ends + head
+        return Memory(*map(int, (*sizes, checkpointed, on_host, state.checkpoint, beside_layers)))
 
-    def worst_pass(self, config: Config, plan: Plan, workload: Workload) -> Pass:
-        limit, text = plan.pass_limit, self._whole.config.get_text_config()
-        by_row, is_flat = self._method(config, plan).attends_by_row, config.speed == "auto"
-        is_flat |= bool(config.trainer_settings.get("packing"))
-        tokens = limit.tokens if by_row or not is_flat else min(limit.tokens or _ONE_MASK, _ONE_MASK)
+    def worst_micro_batch(self, config: Config, plan: Plan, workload: Workload) -> MicroBatchShape:
+        limit, text = plan.micro_batch_limit, self._whole.config.get_text_config()
+        by_row, is_padding_free = self._method(config, plan).attends_by_row, config.speed == "auto"
+        is_padding_free |= bool(config.trainer_settings.get("packing"))
+        tokens = limit.tokens if by_row or not is_padding_free else min(limit.tokens or _ONE_MASK, _ONE_MASK)
         shares = by_row and not hasattr(text, "output_router_logits")
-        limit = PassLimit(
+        limit = MicroBatchLimit(
             tokens if config.speed == "auto" else None,
             limit.rows,
-            "shared" if shares else "flat" if is_flat else "padded",
+            "shared" if shares else "flat" if is_padding_free else "padded",
         )
         widths = [width(parts, limit.form) for parts in workload.parts]
-        chosen = [widths[row] for row in fullest_pass(widths, plan.placement.world_size, limit)]
-        if is_flat:
-            return Pass(len(chosen), sum(chosen), workload.longest if by_row else sum(chosen))
+        chosen = [widths[row] for row in fullest_micro_batch(widths, plan.placement.world_size, limit)]
+        if is_padding_free:
+            return MicroBatchShape(len(chosen), sum(chosen), workload.longest if by_row else sum(chosen))
         multiple = config.trainer_settings.get("pad_to_multiple_of", 128 * (plan.placement.kind == "cuda")) or 1
         length = math.ceil(workload.longest / multiple) * multiple
-        return Pass(len(chosen), len(chosen) * (2 if config.recipe == "dpo" else 1) * length, length)
+        return MicroBatchShape(len(chosen), len(chosen) * max(1, len(workload.parts[0]) - 1) * length, length)
 
-    def _skeleton(self, config: Config) -> Skeleton:
+    def _skeleton(self, config: Config, workload: Workload) -> Skeleton:
         if (key := config.adapter.model_dump_json()) not in self._skeletons:
-            self._skeletons[key] = Skeleton(self._whole, config.adapter, adds_tokens=self._adds_tokens)
+            self._skeletons[key] = Skeleton(self._whole, config.adapter, adds_tokens=workload.adds_tokens)
         return self._skeletons[key]
 
     def _method(self, config: Config, plan: Plan) -> Method:
         dtype = dtype_of(plan.precision.value)
         is_fast, on_gpu = config.speed == "auto", plan.placement.kind == "cuda"
-        fuses = is_fast and plan.parallel.value != "zero3"
+        fuses = is_fast and not plan.layout.gathers_on_call
         return Method(
             dtype=dtype,
             weights_dtype=dtype if plan.uses_deepspeed else torch.float32,
             on_gpu=on_gpu,
-            is_quantized=plan.quantization.value != "none",
-            attends_by_row=is_fast and self._whole._supports_attention_backend and self._whole._supports_flash_attn,
-            fuses_lora=fuses and plan.quantization.value != "int8",
+            is_quantized=plan.quantizer.quantizes,
+            attends_by_row=is_fast and has_plain_attention(self._whole),
+            fuses_lora=fuses and plan.quantizer.is_fusable,
             has_kernels=fuses and on_gpu,
         )
 
@@ -135,15 +134,18 @@ class MemoryModel:
 class _State:
     """What a device holds between steps, and what its layout adds during one."""
 
-    def __init__(self, skeleton: Skeleton, config: Config, plan: Plan, method: Method, continues: bool) -> None:
-        layout, ranks, settings = plan.parallel.value, plan.placement.world_size, config.trainer_settings
+    def __init__(self, skeleton: Skeleton, config: Config, plan: Plan, method: Method, has_copy: bool) -> None:
+        layout, ranks, settings = plan.layout, plan.placement.world_size, config.trainer_settings
         self.depth = math.ceil(skeleton.depth / plan.placement.stages)
         share, itemsize = self.depth / skeleton.depth, method.dtype.itemsize
 
         def sizes(weight: Weight) -> tuple[int, int]:
             if weight.is_trained:
                 return weight.size * method.weights_dtype.itemsize, 0
-            return stored_bytes(weight, plan.quantization.value, config.quantization.double_quant, itemsize)
+            if not weight.is_quantizable:
+                return weight.size * itemsize, 0
+            outputs, inputs = weight.shape
+            return plan.quantizer.stored_bytes(outputs, inputs, itemsize, config.quantization.double_quant)
 
         def total(amounts: Iterable[tuple[Weight, float]]) -> float:
             return sum(amount * weight.times * (share if weight.is_in_layer else 1) for weight, amount in amounts)
@@ -156,15 +158,14 @@ class _State:
             trained, settings["optim"]
         )
         optimizer += gradients * (plan.uses_deepspeed and itemsize < 4)  # its fp32 copy of the weights
-        if config.recipe == "dpo" and not config.scores_pairs_ahead(layout):
-            values += gradients * continues if config.adapter.enabled else values
+        if has_copy:
+            values += gradients if config.adapter.enabled else values
 
         # A frozen weight is unpacked or cast for its product.
         largest = max((weight.size for weight in weights if weight.is_quantizable), default=0)
         self.buffers = float(largest * itemsize * (method.is_quantized + (plan.precision.value == "fp8") / 2))
-        if layout == "ddp":
-            self.buffers += gradients  # its buckets
-        if layout in ("fsdp", "zero3"):
+        self.buffers += gradients * layout.has_buckets
+        if layout.shards_weights:
             # Whole: a layer, the next, and the buffer that it arrives in; and all that is outside the layers.
             def whole(weight: Weight) -> float:
                 return weight.size * (2 * itemsize + 4) if weight.is_trained else sizes(weight)[0]
@@ -174,11 +175,11 @@ class _State:
             )
             self.buffers += 3 * inside / skeleton.depth + outside
             values /= ranks
-        if layout in ("fsdp", "zero2", "zero3"):
+        if layout.shards_optimizer:
             gradients, optimizer = gradients / ranks, optimizer / ranks
-        self.on_host = (gradients + optimizer + values * (layout != "zero2")) * plan.offload
+        self.on_host = (gradients + optimizer + values * layout.shards_weights) * plan.offload
         if plan.offload and plan.placement.kind == "cuda":
-            values, gradients, optimizer = values * (layout == "zero2"), 0, 0
+            values, gradients, optimizer = values * (not layout.shards_weights), 0, 0
         self.weights, self.gradients, self.optimizer = values + scales, gradients, optimizer
 
 

@@ -5,38 +5,42 @@ from __future__ import annotations
 import dataclasses
 from collections import Counter
 
-from recipes.core.config import Config, Layout
+from recipes.core.config import Config
 from recipes.core.errors import UserError
-from recipes.core.ranks.launcher import Launcher
-from recipes.core.run import SHARDED, DeviceKind, Placement
+from recipes.core.layout import ParallelLayout
+from recipes.core.run import DeviceKind, Placement
+from recipes.distributed.launcher import Launcher
 from recipes.planning.machine import Gpu, Machine
 
 
-def place(config: Config, layout: Layout | None, machine: Machine, launcher: Launcher | None) -> Placement:
-    if layout != "split":
+def place(config: Config, layout: ParallelLayout | None, machine: Machine, launcher: Launcher | None) -> Placement:
+    if not (layout and layout.spans_devices):
         return _one_rank_per_device(config, layout, machine, launcher)
     if launcher and launcher.has_group:
-        raise UserError(f"parallel=split is one process, so it cannot run under {launcher.name}. Start it without.")
+        raise UserError(
+            f"parallel={layout.name} is one process, so it cannot run under {launcher.name}. Start it without."
+        )
     placement = _one_rank_per_device(config, layout, machine, None)
     if len(placement.gpus) < 2:
         raise UserError(
-            f"parallel=split needs several GPUs, and has {placement.label} ({placement.reason}). Leave it out."
+            f"parallel={layout.name} needs several GPUs, and has {placement.label} ({placement.reason}). Leave it out."
         )
     return dataclasses.replace(placement, world_size=1, stages=placement.world_size)
 
 
 def _one_rank_per_device(
-    config: Config, layout: Layout | None, machine: Machine, launcher: Launcher | None
+    config: Config, layout: ParallelLayout | None, machine: Machine, launcher: Launcher | None
 ) -> Placement:
     asked = len(config.devices) if isinstance(config.devices, list) else config.devices
-    if layout == "single" and asked not in ("auto", 1):
-        raise UserError(f"parallel=single uses one device, but devices= asks for {asked}. Use parallel=ddp.")
+    alone = layout if layout and not (layout.needs_group or layout.spans_devices) else None
+    if alone and asked not in ("auto", 1):
+        raise UserError(f"parallel={alone.name} uses one device, but devices= asks for {asked}. Use parallel=ddp.")
     if launcher:
-        _check_launcher(layout, launcher, None if asked == "auto" else asked)
+        _check_launcher(alone, launcher, None if asked == "auto" else asked)
     if not machine.gpus or (launcher and launcher.cpu):
         return _without_cuda(config, layout, machine, launcher)
 
-    count = launcher.local_world_size if launcher else 1 if layout == "single" else asked
+    count = launcher.local_world_size if launcher else 1 if alone else asked
     if launcher and launcher.name == "srun" and len(machine.gpus) == 1:
         count = 1  # SLURM gave each task a GPU of its own; the roll call finds out if it did not
     if isinstance(config.devices, list):
@@ -61,9 +65,11 @@ def _one_rank_per_device(
     )
 
 
-def _check_launcher(layout: Layout | None, launcher: Launcher, asked: int | None) -> None:
-    if layout == "single" and launcher.world_size > 1:
-        raise UserError(f"{launcher.name} started {launcher.world_size} ranks, but parallel=single. Leave it out.")
+def _check_launcher(alone: ParallelLayout | None, launcher: Launcher, asked: int | None) -> None:
+    if alone and launcher.world_size > 1:
+        raise UserError(
+            f"{launcher.name} started {launcher.world_size} ranks, but parallel={alone.name}. Leave it out."
+        )
     if asked not in (None, launcher.local_world_size):
         raise UserError(
             f"{launcher.name} started {launcher.local_world_size} here, but devices= asks for {asked} ranks. "
@@ -71,15 +77,19 @@ def _check_launcher(layout: Layout | None, launcher: Launcher, asked: int | None
         )
 
 
-def _without_cuda(config: Config, layout: Layout | None, machine: Machine, launcher: Launcher | None) -> Placement:
+def _without_cuda(
+    config: Config, layout: ParallelLayout | None, machine: Machine, launcher: Launcher | None
+) -> Placement:
     if isinstance(config.devices, list):
         raise UserError(f"devices={config.devices} names GPUs, but {machine.why_no_gpu}. For CPU ranks, give a count.")
     ranks = launcher.world_size if launcher else 1 if config.devices == "auto" else config.devices
     forced = launcher is not None and launcher.cpu
     kind: DeviceKind = "mps" if machine.has_apple_gpu and ranks == 1 and not forced else "cpu"
     if kind == "mps":
-        if layout in SHARDED:
-            raise UserError(f"parallel={layout} does not run on Apple's GPU, whose memory is one pool. Leave it out.")
+        if layout and layout.shards_optimizer:
+            raise UserError(
+                f"parallel={layout.name} does not run on Apple's GPU, whose memory is one pool. Leave it out."
+            )
         return Placement(kind, 1, "Apple GPU", "this machine has one")
     reason = "the accelerate config asks for it" if forced else machine.why_no_gpu
     return Placement(kind, ranks, "CPU", reason + (f"; ranks from {launcher.name}" if launcher else ""))

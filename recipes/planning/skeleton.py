@@ -9,17 +9,17 @@ import copy
 import functools
 import warnings
 from collections import Counter
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import nn
 
+from recipes.compat.models import layer_classes, quantizable_layers
 from recipes.core.config import AdapterConfig
 from recipes.core.errors import UserError
-from recipes.core.models.adapters import tied_twin
-from recipes.core.models.hub import cache_only
+from recipes.models.adapters import lora_arguments, tied_twin
+from recipes.models.hub import cache_only
 
 # With these, an adapter may differ between layers that are alike.
 _BY_LAYER = {"layers_to_transform", "rank_pattern", "alpha_pattern", "exclude_modules", "layer_replication"}
@@ -41,7 +41,7 @@ class Weight:
 
 class Skeleton:
     def __init__(self, whole: nn.Module, adapter: AdapterConfig, *, adds_tokens: bool = False) -> None:
-        kinds = whole._no_split_modules or ()
+        kinds = layer_classes(whole)
         lists = [module for module in whole.modules() if isinstance(module, nn.ModuleList) and len(module)]
         stack = max((one for one in lists if type(one[0]).__name__ in kinds or not kinds), key=len)
         names = adapter.target_modules if isinstance(adapter.target_modules, list) else [adapter.target_modules]
@@ -58,7 +58,7 @@ class Skeleton:
             memo[id(stack)]._modules[number]: count for number, count in counts.items()
         }
         self.depth, self.config = len(stack), self.model.config.get_text_config()
-        self._quantizable = {id(module.weight) for module in _linear_layers(self.model)}
+        self._quantizable = {id(layer.weight) for _, layer in quantizable_layers(self.model)}
         if adapter.enabled:
             with cache_only():  # PEFT imports bitsandbytes, which would ask the hub for a kernel
                 _add_adapter(self.model, adapter, adds_tokens)
@@ -80,30 +80,14 @@ class Skeleton:
         ]
 
 
-def whole_model(config: Any, *, trust_remote_code: bool = False) -> nn.Module:
-    from transformers import AutoModelForCausalLM
-
-    with torch.device("meta"):
-        return AutoModelForCausalLM.from_config(config, dtype=torch.float32, trust_remote_code=trust_remote_code)
-
-
 def _kind(layer: nn.Module) -> object:
     return tuple((name, weight.shape) for name, weight in layer.named_parameters())
-
-
-def _linear_layers(model: nn.Module) -> Iterator[nn.Module]:
-    """Those that bitsandbytes replaces."""
-    head = model.get_output_embeddings()
-    return (
-        module for module in model.modules() if type(module).__name__ in ("Linear", "Conv1D") and module is not head
-    )
 
 
 def _add_adapter(model: nn.Module, adapter: AdapterConfig, adds_tokens: bool) -> None:
     from peft import LoraConfig, inject_adapter_in_model
 
-    shape = {"r": adapter.r, "lora_dropout": adapter.dropout, "target_modules": adapter.target_modules}
-    lora = LoraConfig(**adapter.passed_on | shape | {"use_dora": adapter.name == "dora", "init_lora_weights": True})
+    lora = LoraConfig(**lora_arguments(adapter) | {"init_lora_weights": True})
     if adds_tokens and isinstance(lora.modules_to_save, list):
         lora.modules_to_save = lora.modules_to_save + tied_twin(model, lora.modules_to_save)
     with torch.device("meta"), warnings.catch_warnings(action="ignore"):

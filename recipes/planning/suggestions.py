@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 from recipes.core.config import AdapterConfig, Config
 from recipes.core.errors import UserError
-from recipes.planning.fitting import Fit
+from recipes.core.layout import ParallelLayout
+from recipes.core.quantizer import Quantizer
+from recipes.core.run import Plan
 from recipes.planning.workload import Workload
 
 _MOST_CHANGES, _MOST_SHOWN = 3, 5
@@ -39,65 +42,73 @@ class Suggestion:
 
 
 def suggest(
-    config: Config, failed: Fit, workload: Workload, fit: Callable[[Config, Workload], Fit]
+    config: Config,
+    plan: Plan,
+    workload: Workload,
+    layouts: Collection[ParallelLayout],
+    quantizers: Collection[Quantizer],
+    fits: Callable[[Config, Workload], bool],
 ) -> list[Suggestion]:
     """Of each family of changes, the mildest that is enough. Families are combined only if none is enough alone."""
-    families, found = list(filter(None, map(list, _families(config, failed, workload)))), list[Suggestion]()
+    every = (*_of_batches(config), *_of_devices(plan, layouts), *_of_the_result(config, plan, workload, quantizers))
+    families, found = list(filter(None, every)), list[Suggestion]()
     for count in range(1, _MOST_CHANGES + 1):
         for chosen in itertools.combinations(families, count):
             for changes in itertools.product(*chosen):
                 settings = {key: value for change in changes for key, value in change.settings.items()}
-                try:
-                    tried = fit(
-                        _changed(config, settings), workload.cut(settings.get("dataset.max_length", workload.longest))
-                    )
-                except UserError:  # these do not go together, or not on this machine
-                    continue
-                if tried.fits:
-                    found.append(Suggestion(changes))
-                    break
+                rows = workload.cut(settings.get("dataset.max_length", workload.longest))
+                with suppress(UserError):  # these do not go together, or not on this machine
+                    if fits(_changed(config, settings), rows):
+                        found.append(Suggestion(changes))
+                        break
         if found:
             break
     return sorted(found, key=lambda one: any(change.changes_result for change in one.changes))[:_MOST_SHOWN]
 
 
-def _families(config: Config, failed: Fit, workload: Workload) -> Iterator[list[Change]]:
-    plan, settings = failed.plan, config.trainer_settings
-    devices, on_gpu = plan.placement.world_size * plan.placement.stages, plan.placement.kind == "cuda"
+def _change(key: str, value: Any, cost: str = "", *, result: bool = False) -> Change:
+    return Change(f"{key.removesuffix('.name')}={str(value).lower()}", {key: value}, cost, result)
 
-    def change(key: str, value: Any, cost: str = "", *, result: bool = False) -> Change:
-        return Change(f"{key.removesuffix('.name')}={str(value).lower()}", {key: value}, cost, result)
 
-    yield [change("speed", "auto")] * (config.speed == "off")
-    yield [change("train.micro_batch_size", "auto")] * (config.train.micro_batch_size != "auto")
-    yield [change("train.activation_checkpointing", True)] * (settings.get("activation_checkpointing") is False)
-    if on_gpu:
-        sharded = {"parallel.name": "fsdp"}
-        more = [
-            Change(f"devices={n} parallel=fsdp", sharded | {"devices": n}, "more GPUs")
-            for n in (2 * devices, 4 * devices, 8 * devices)
-        ]
-        yield [change("parallel.name", "fsdp")] * (devices > 1 and plan.parallel.value != "fsdp") + more
-        yield [Change("parallel=fsdp parallel.offload=true", sharded | {"parallel.offload": True}, "slow")] * (
-            not plan.offload
-        )
-        yield [change("parallel.name", "split", "no faster than one GPU")] * (
-            devices > 1 and plan.parallel.value != "split"
-        )
-        yield [change("precision", "auto", result=True)] * (plan.precision.value == "fp32")
-    else:
-        yield [change("devices", 1)] * (devices > 1)
-    nf4 = change("quantization.name", "nf4", result=True)
+def _both(one: Change, other: Change) -> Change:
+    overrides, settings = f"{one.overrides} {other.overrides}", one.settings | other.settings
+    return Change(overrides, settings, one.cost or other.cost, one.changes_result)
+
+
+def _of_batches(config: Config) -> Iterator[list[Change]]:
+    yield [_change("speed", "auto")] * (config.speed == "off")
+    yield [_change("train.micro_batch_size", "auto")] * (config.train.micro_batch_size != "auto")
+    is_off = config.trainer_settings.get("activation_checkpointing") is False
+    yield [_change("train.activation_checkpointing", True)] * is_off
+
+
+def _of_devices(plan: Plan, layouts: Collection[ParallelLayout]) -> Iterator[list[Change]]:
+    devices = plan.placement.world_size * plan.placement.stages
+    if plan.placement.kind != "cuda":
+        yield [_change("devices", 1)] * (devices > 1)
+        return
+    for layout in (layout for layout in layouts if layout.suggested is not None):
+        chosen = _change("parallel.name", layout.name, layout.suggested or "")
+        more = [_both(_change("devices", times * devices, "more GPUs"), chosen) for times in (2, 4, 8)]
+        yield [chosen] * (devices > 1 and layout != plan.layout) + more * layout.shards_weights
+        yield [_both(chosen, _change("parallel.offload", True, "slow"))] * (layout.shards_weights and not plan.offload)
+    yield [_change("precision", "auto", result=True)] * (plan.precision.value == "fp32")
+
+
+def _of_the_result(
+    config: Config, plan: Plan, workload: Workload, quantizers: Collection[Quantizer]
+) -> Iterator[list[Change]]:
+    names = [one.name for one in quantizers if one.is_suggested and one != plan.quantizer]
+    quantized = [_change("quantization.name", name, result=True) for name in names]
     if config.adapter.enabled:
-        yield [nf4] * (plan.quantization.value != "nf4")
+        yield quantized
     else:
         lora = Change("adapter=lora", {"adapter": AdapterConfig(name="lora")}, changes_result=True)
-        yield [lora, Change(f"{lora.overrides} {nf4.overrides}", lora.settings | nf4.settings, changes_result=True)]
-        yield [change("train.optim", "adamw_bnb_8bit", result=True)] * (
-            on_gpu and settings["optim"].startswith("adamw_torch")
-        )
+        yield [lora, *(_both(lora, one) for one in quantized)]
+        has_8_bits = plan.placement.kind == "cuda" and config.trainer_settings["optim"].startswith("adamw_torch")
+        yield [_change("train.optim", "adamw_bnb_8bit", result=True)] * has_8_bits
     lengths = range((workload.longest - 1).bit_length() - 1, _SHORTEST.bit_length() - 2, -1)
-    yield [change("dataset.max_length", 2**power, "cuts long rows", result=True) for power in lengths]
+    yield [_change("dataset.max_length", 2**power, "cuts long rows", result=True) for power in lengths]
 
 
 def _changed(config: Config, settings: dict[str, Any]) -> Config:

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import itertools
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 from recipes.core.config import Config
-from recipes.core.run import PAIR_COLUMNS, BaseModel, PreparedData
-from recipes.core.steps.order import StepOrder
+from recipes.core.rows import RowKind
+from recipes.core.run import BaseModel, PreparedData
+from recipes.planning.step_order import StepOrder
 
 if TYPE_CHECKING:
     from datasets import Dataset
@@ -19,10 +20,11 @@ _MOST_EPOCHS = 8  # more would only bring steps like these
 
 @dataclass(frozen=True)
 class Workload:
-    parts: tuple[tuple[int, ...], ...]  # of each row: its length, or those of its prompt and two sides
+    parts: tuple[tuple[int, ...], ...]  # of each row, as `RowKind.parts` has them
     rows: tuple[int, ...] = ()  # their numbers, where they are real
     steps: int | None = None
     adds_tokens: bool = False
+    continues: bool = False  # an earlier run's adapter
 
     @property
     def longest(self) -> int:
@@ -30,32 +32,28 @@ class Workload:
 
     def cut(self, length: int) -> Workload:
         """As under a lower `max_length`. A pair whose prompt fills it is dropped, and others take its place."""
-        return Workload(
-            tuple(
-                (first := min(row[0], length - bool(row[1:])), *(min(side, length - first) for side in row[1:]))
-                for row in self.parts
-            ),
-            steps=self.steps,
+        cut = (
+            (first := min(row[0], length - bool(row[1:])), *(min(side, length - first) for side in row[1:]))
+            for row in self.parts
         )
+        return replace(self, parts=tuple(cut))
 
 
-def assumed_workload(config: Config, length: int) -> Workload:
-    """Every row at full length. A pair is half prompt."""
-    parts = (length // 2,) * 3 if config.recipe == "dpo" else (length,)
-    return Workload((parts,) * config.train.batch_size)
+def assumed_workload(config: Config, kind: RowKind, length: int, *, continues: bool) -> Workload:
+    """Every row at full length. One with several sequences is half prompt."""
+    parts = (length // 2,) * len(kind.columns) if kind.columns[1:] else (length,)
+    return Workload((parts,) * config.train.batch_size, continues=continues)
 
 
-def real_workload(config: Config, model: BaseModel, data: PreparedData) -> Workload:
+def real_workload(config: Config, kind: RowKind, model: BaseModel, data: PreparedData) -> Workload:
     """The step with the most tokens. The run's longest row takes the place of that step's."""
     import numpy
 
     dataset = data.train
     train, order = config.train, StepOrder.of_training(config, len(dataset))
-    parts = numpy.stack(
-        [_lengths(dataset, name) for name in (PAIR_COLUMNS if config.recipe == "dpo" else ["input_ids"])], 1
-    )
+    parts = numpy.stack([_lengths(dataset, name) for name in kind.columns], 1)
     steps = config.steps(len(dataset))
-    is_padded = config.speed == "off" and config.recipe == "dpo"  # a pair then takes twice its longer side
+    is_padded = config.speed == "off" and len(kind.columns) > 1  # a pair then takes twice its longer side
     tokens, heaviest, longest = parts[:, 0] + parts[:, 1:].max(1) if is_padded else parts.sum(1), [], []
     for order.epoch in range(min(_MOST_EPOCHS, math.ceil(steps / len(order)))):  # noqa: B020
         rows = order.of_epoch().numpy()[: (steps - order.epoch * len(order)) * train.batch_size]
@@ -65,12 +63,14 @@ def real_workload(config: Config, model: BaseModel, data: PreparedData) -> Workl
     step = sorted(max(heaviest, key=lambda rows: tokens[rows].sum()), key=tokens.__getitem__)
     step[-1] = max(itertools.chain(longest, step[-1:]), key=tokens.__getitem__)
     adds_tokens = bool(data.added_token_ids or model.adapter_token_ids)
-    return Workload(tuple(map(tuple, parts[step].tolist())), tuple(step), steps, adds_tokens)
+    return Workload(tuple(map(tuple, parts[step].tolist())), tuple(step), steps, adds_tokens, bool(model.adapter))
 
 
 def _lengths(dataset: Dataset, column: str) -> Any:
     """From Arrow's offsets, so no token is read."""
     import pyarrow.compute
 
+    from recipes.compat.datasets import row_numbers
+
     lengths = pyarrow.compute.list_value_length(dataset.data.column(column)).to_numpy()
-    return lengths if dataset._indices is None else lengths[dataset._indices.column(0).to_numpy()]
+    return lengths if (numbers := row_numbers(dataset)) is None else lengths[numbers]

@@ -1,1 +1,1 @@
-"""What both trainers share: steps and passes, loading, progress, checkpoints and saving."""
+"""What trainers share: steps and micro-batches, loading, progress, checkpoints and saving."""

@@ -7,13 +7,13 @@ from pathlib import Path
 
 import xxhash
 
-from recipes.core.commands.terminal import warn
 from recipes.core.errors import UserError
-from recipes.core.folders.durable import blocks_of, discard, publish
-from recipes.core.folders.folder import CHECKPOINTS, checkpoint_steps
-from recipes.core.ranks.group import from_all_ranks
-from recipes.core.ranks.launcher import find_launcher
 from recipes.core.run import Run
+from recipes.distributed.group import from_all_ranks
+from recipes.distributed.launcher import find_launcher
+from recipes.run_folder.durable import blocks_of, discard, publish
+from recipes.run_folder.folder import CHECKPOINTS, checkpoint_steps
+from recipes.terminal.console import warn
 
 _SEAL = "whole.json"
 

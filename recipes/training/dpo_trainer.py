@@ -13,29 +13,29 @@ from typing import Any
 
 import torch
 from datasets import Dataset
-from trl import DPOTrainer
 
+from recipes.compat.adapters import ReferenceSwitch
+from recipes.compat.dpo import LateScoringDPOTrainer
 from recipes.core.errors import RunError, UserError
-from recipes.core.folders.durable import write_whole
-from recipes.core.folders.folder import CHECKPOINTS
-from recipes.core.ranks.group import from_all_ranks
+from recipes.core.rows import Row
 from recipes.core.run import Run
-from recipes.core.steps.transfer import to_device
-from recipes.training.reference import ReferenceSwitch
+from recipes.distributed.group import from_all_ranks
+from recipes.run_folder.durable import write_whole
+from recipes.run_folder.folder import CHECKPOINTS
 from recipes.training.step_trainer import StepTrainer
-from recipes.training.steps import Pass, Step
+from recipes.training.steps import MicroBatch, Step, StepLoader
+from recipes.training.transfer import to_device
 
 _PAIR = "pair"  # a pair's number among the training and held-out pairs
 _SCORES = "reference_logprobs.json"
 
 
-class StepDPOTrainer(StepTrainer, DPOTrainer):
+class StepDPOTrainer(StepTrainer, LateScoringDPOTrainer):
     """The reference scores each pair once, unless `speed=off` leaves that to TRL.
 
-    With `precompute_ref_log_probs`, the model scores the pairs itself before its first step, and is the only one. TRL
-    would do that in its constructor, where a sharded model cannot run yet, through a cache file that crashes on two
-    ranks, and into columns that DeepSpeed would round to 16 bits. Otherwise an adapter's reference is always at hand,
-    and scores a pair when it first comes up, so training begins at once.
+    With `precompute_ref_log_probs`, the model scores the pairs itself before its first step, and is the only one.
+    Otherwise an adapter's reference is always at hand, and scores a pair when it first comes up, so training begins at
+    once.
     """
 
     ref_model: Any
@@ -50,10 +50,14 @@ class StepDPOTrainer(StepTrainer, DPOTrainer):
         )
         if self._scores_as_it_goes:
             self.precompute_ref_logps: bool = True  # so TRL takes the scores from the batch
-            self.train_dataset: Any = self._precompute_ref_logps(self.train_dataset)
-            self.eval_dataset: Any = self.eval_dataset and self._precompute_ref_logps(self.eval_dataset)
         if self.precompute_ref_logps:
+            self.train_dataset = self._numbered(self.train_dataset)
+            self.eval_dataset = self.eval_dataset and self._numbered(self.eval_dataset)
             self.data_collator: Any = _KeepingNumbers(self.data_collator)
+
+    def get_eval_dataloader(self, eval_dataset: Dataset | None = None) -> StepLoader:
+        is_new = self.precompute_ref_logps and isinstance(eval_dataset, Dataset)
+        return super().get_eval_dataloader(self._numbered(eval_dataset) if is_new else eval_dataset)
 
     def training_step(self, model: torch.nn.Module, inputs: Step, num_items_in_batch: None = None) -> torch.Tensor:
         loss = super().training_step(model, inputs)
@@ -65,12 +69,12 @@ class StepDPOTrainer(StepTrainer, DPOTrainer):
         self._share_new_scores()
         return nothing
 
-    def try_pass(self, batch: dict[str, Any]) -> None:
+    def try_micro_batch(self, batch: dict[str, Any], rows: list[Row]) -> None:
         if batch.pop(_PAIR, None):  # they have no scores yet, and with made-up ones some losses overflow
             with self._as_own_reference():
-                scores = self.compute_ref_log_probs(self.model, self._prepare_inputs(batch))
+                scores = self.compute_ref_log_probs(self.model, self._on_device(batch))
             batch["ref_chosen_logps"], batch["ref_rejected_logps"] = scores
-        super().try_pass(batch)
+        super().try_micro_batch(batch, rows)
 
     def compute_loss(self, model: torch.nn.Module, inputs: dict[str, Any], **options: Any) -> torch.Tensor:
         if _PAIR in inputs:
@@ -78,20 +82,16 @@ class StepDPOTrainer(StepTrainer, DPOTrainer):
             inputs["ref_chosen_logps"], inputs["ref_rejected_logps"] = to_device(scores, self.args.device).unbind(1)
         return super().compute_loss(model, inputs, **options)
 
-    def _prepare_dataset(self, dataset: Dataset, *_: Any) -> Dataset:
-        """DPO has no setting, as SFT has, to say that the rows are ready."""
-        return dataset
-
-    def _precompute_ref_logps(self, dataset: Dataset, *_: Any) -> _Numbered:
+    def _numbered(self, dataset: Dataset) -> _Numbered:
         first, self._pairs_numbered = self._pairs_numbered, self._pairs_numbered + len(dataset)
         return _Numbered(dataset, first)
 
-    def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
+    def load_weights(self, checkpoint: str) -> None:
         if self.args.precompute_ref_log_probs:  # the run may have begun in a layout that kept a reference model instead
             self._score_reference()
-        elif (file := Path(resume_from_checkpoint, _SCORES)).exists():
+        elif (file := Path(checkpoint, _SCORES)).exists():
             self._reference_logprobs = dict(json.loads(file.read_bytes()))
-        super()._load_from_checkpoint(resume_from_checkpoint, model)
+        super().load_weights(checkpoint)
 
     def _save_own_state(self, checkpoint: Path) -> None:
         if self._scores_as_it_goes:  # scored again beside other pairs, they would differ in their last digits
@@ -102,14 +102,14 @@ class StepDPOTrainer(StepTrainer, DPOTrainer):
         if self.args.precompute_ref_log_probs:
             self._score_reference()
 
-    def _prepare_passes(self, passes: list[Pass]) -> None:
+    def _prepare_step(self, micro_batches: list[MicroBatch]) -> None:
         if not self._scores_as_it_goes:
             return
-        if new := [one for one in passes if not self._reference_logprobs.keys() >= {*one.batch[_PAIR]}]:
+        if new := [one for one in micro_batches if not self._reference_logprobs.keys() >= {*one.batch[_PAIR]}]:
             with self._reference_switch.turned():
                 scores = self._score(new)
             self._reference_logprobs |= scores
-            self._unshared |= {pair: scores[pair] for one in new if one.rows for pair in one.batch[_PAIR]}
+            self._unshared |= {pair: scores[pair] for one in new if one.positions for pair in one.batch[_PAIR]}
 
     @functools.cached_property
     def _reference_switch(self) -> ReferenceSwitch:
@@ -140,22 +140,25 @@ class StepDPOTrainer(StepTrainer, DPOTrainer):
         held_out = () if self.eval_dataset is None else self.get_eval_dataloader()
         every_step = itertools.chain(itertools.islice(self.get_train_dataloader(), steps), held_out)
         mine: dict[int, tuple[float, float]] = {}
-        for passes in (step["passes"] for step in every_step):
-            scores = self._score(passes)
-            mine |= {pair: scores[pair] for one in passes if one.rows for pair in one.batch[_PAIR]}
+        for micro_batches in (step["micro_batches"] for step in every_step):
+            scores = self._score(micro_batches)
+            mine |= {pair: scores[pair] for one in micro_batches if one.positions for pair in one.batch[_PAIR]}
         self._share_scores(mine)
         if self.args.should_save:
             file.parent.mkdir(exist_ok=True)
             write_whole(file, json.dumps(list(self._reference_logprobs.items())))
 
-    def _score(self, passes: list[Pass]) -> dict[int, tuple[float, float]]:
-        """By the model as it is now. The scores are read from the device once, after the last pass."""
-        scores, passes = [], sorted(passes, key=lambda one: bool(one.rows))  # a real pass's score replaces a filler's
+    def _score(self, micro_batches: list[MicroBatch]) -> dict[int, tuple[float, float]]:
+        """By the model as it is now. The scores are read from the device once, at the end."""
+        scores = []
+        micro_batches = sorted(
+            micro_batches, key=lambda one: bool(one.positions)
+        )  # so that a real score replaces a filler's
         with self._as_own_reference():
-            for one in passes:
-                batch = self._prepare_inputs({name: value for name, value in one.batch.items() if name != _PAIR})
+            for one in micro_batches:
+                batch = self._on_device({name: value for name, value in one.batch.items() if name != _PAIR})
                 scores.append(torch.stack(self.compute_ref_log_probs(self.model, batch), 1))
-        pairs = (pair for one in passes for pair in one.batch[_PAIR])
+        pairs = (pair for one in micro_batches for pair in one.batch[_PAIR])
         return dict(zip(pairs, map(tuple, torch.cat(scores).tolist()), strict=True))
 
     @contextmanager

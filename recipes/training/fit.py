@@ -9,19 +9,19 @@ from typing import Any
 
 from transformers import PrinterCallback, ProgressCallback, Trainer
 
-from recipes.core.commands.terminal import say
 from recipes.core.errors import RunError
-from recipes.core.folders.durable import PARTIAL, publish
-from recipes.core.folders.folder import METRICS, MODEL
-from recipes.core.folders.held_out import write_held_out
-from recipes.core.metric_names import SCORES, is_plugins_score
-from recipes.core.ranks.group import from_all_ranks
 from recipes.core.run import Outcome, Run, Scores
+from recipes.distributed.group import from_all_ranks
+from recipes.run_folder.durable import PARTIAL, publish
+from recipes.run_folder.folder import METRICS, MODEL
+from recipes.run_folder.held_out import write_held_out
+from recipes.run_folder.metric_names import SCORES, is_plugins_score
+from recipes.terminal.console import say
+from recipes.training.checkpoint_timer import CheckpointTimer
 from recipes.training.checkpoints import last_checkpoint
 from recipes.training.memory import MemoryTable, note_stage, rank_report
 from recipes.training.metrics import LogLastStep, MetricsFile
 from recipes.training.out_of_memory import explaining_lack_of_memory
-from recipes.training.pacing import Pacing
 from recipes.training.progress import ProgressBar
 
 
@@ -36,8 +36,8 @@ def fit(run: Run) -> Outcome:
         for plugin in run.plugins.values():
             plugin.attach(trainer, run)
         trainer.when_ready.insert(0, lambda: note_stage("adapted"))
-        pacing = Pacing(trainer, run)
-        for callback in (LogLastStep(), MemoryTable(trainer), progress, pacing):
+        timer = CheckpointTimer(trainer, run)
+        for callback in (LogLastStep(), MemoryTable(trainer), progress, timer):
             trainer.add_callback(callback)
         if trainer.args.should_save:
             trainer.add_callback(MetricsFile(run.folder / METRICS))
@@ -47,7 +47,7 @@ def fit(run: Run) -> Outcome:
         trainer.is_continued = checkpoint is not None
         trainer.args.eval_on_start = run.data.held_out is not None and checkpoint is None
         stack.enter_context(explaining_lack_of_memory(trainer))
-        with pacing:
+        with timer:
             trainer.train(resume_from_checkpoint=str(checkpoint) if checkpoint else None)
 
         history, steps = trainer.state.log_history, trainer.state.global_step
@@ -58,11 +58,11 @@ def fit(run: Run) -> Outcome:
             trainer.remove_callback(MetricsFile)  # the best model's score is not the last step's
         if run.data.held_out is not None and (trainer.args.load_best_model_at_end or not _scores(history, steps)):
             trainer.evaluate()
-        trainer.guard.check_end((_scores(history, steps) or {}).get("loss"))
+        trainer.nan_guard.check_end((_scores(history, steps) or {}).get("loss"))
         progress.show("saving")
         if trainer.args.should_save and run.data.held_out is not None:
             write_held_out(run.folder, run.data.held_out)
-        _save(trainer, run.folder / MODEL)
+        _publish_model(trainer, run.folder / MODEL)
     return Outcome(
         steps=steps,
         train_loss=train_loss,
@@ -98,7 +98,7 @@ def _scores(history: list[dict[str, Any]], step: int) -> Scores | None:
     return scores | {name: value for name, value in of_plugins.items() if name not in scores}
 
 
-def _save(trainer: Trainer, folder: Path) -> None:
+def _publish_model(trainer: Trainer, folder: Path) -> None:
     """The folder appears whole or not at all."""
     partial = folder.with_name(f".{folder.name}{PARTIAL}")
     trainer.save_model(str(partial))

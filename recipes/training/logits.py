@@ -1,4 +1,4 @@
-"""Logits for a plugin's metrics and loss terms, row by row. TRL's fused head builds none, so they need a pass."""
+"""Logits for a plugin's metrics and loss terms, row by row. TRL's fused head builds none, so the model runs again."""
 
 from __future__ import annotations
 
@@ -7,34 +7,46 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from transformers import EvalPrediction
 
 from recipes.core.errors import UserError
-from recipes.core.ranks.group import from_all_ranks
+from recipes.core.rows import Row, RowKind
 from recipes.core.run import NO_LOSS
-from recipes.training.steps import Pass
+from recipes.distributed.group import from_all_ranks
 
 # Takes one row's logits and labels, aligned so that logits[i] predicts labels[i], for the tokens that carry loss.
-RowMetric = Callable[[torch.Tensor, torch.Tensor], Any]
+RowMetric = Callable[[Tensor, Tensor], Any]
 _Span = tuple[int, slice]
 _MODEL_INPUTS = ("input_ids", "attention_mask", "position_ids", "seq_idx", "cu_seq_lens", "max_length")
 
 
-def rows_with_logits(
-    model: torch.nn.Module, batch: dict[str, Any], one: Pass
-) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
-    """Each row's logits and labels, without padding. For a pair, those of the chosen side."""
+def labelled_batch(batch: dict[str, Any], rows: list[Row], kind: RowKind) -> dict[str, Any]:
+    """The collator's batch if it has labels, and else one of each row's first sequence."""
+    if "labels" in batch:
+        return batch
+    sequences = [kind.sequences(row)[0] for row in rows]
+    ids, labels = ([torch.tensor(one[name]) for one in sequences] for name in ("input_ids", "labels"))
+    return {
+        "input_ids": pad_sequence(ids, batch_first=True),
+        "attention_mask": pad_sequence(list(map(torch.ones_like, ids)), batch_first=True),
+        "labels": pad_sequence(labels, batch_first=True, padding_value=NO_LOSS),
+    }
+
+
+def rows_with_logits(model: torch.nn.Module, batch: dict[str, Any], count: int) -> Iterator[tuple[Tensor, Tensor]]:
+    """The first rows' logits and labels, without padding."""
     with torch.no_grad():
         logits, labels, spans = _forward(model, batch)  # also for no rows, to keep in time with other ranks
-    for span in spans[: len(one.rows)]:
+    for span in spans[:count]:
         yield logits[span].float(), labels[span]
 
 
 def loss_terms_of(
-    model: torch.nn.Module, batch: dict[str, Any], terms: Mapping[str, RowMetric]
-) -> dict[str, torch.Tensor]:
-    """Each term's mean over a pass, taken as the loss's own is: over tokens, or over pairs."""
+    model: torch.nn.Module, batch: dict[str, Any], terms: Mapping[str, RowMetric], *, by_row: bool
+) -> dict[str, Tensor]:
+    """Each term's mean over a micro-batch, taken as the loss's own is: over tokens, or over rows."""
     logits, labels, spans = _forward(model, batch)
     has_loss = torch.zeros_like(labels, dtype=torch.bool)
     for row, span in spans:
@@ -43,7 +55,7 @@ def loss_terms_of(
     # Picked out at once, since each slice of the logits would have a gradient as large as all of them.
     picked = logits[has_loss.roll(-1, 1).to(logits.device)].float()
     rows = list(zip(picked.split(counts), labels[has_loss].to(logits.device).split(counts), strict=True))
-    weights = counts if "labels" in batch else [1] * len(counts)
+    weights = [1] * len(counts) if by_row else counts
     means = {}
     for name, term in terms.items():
         values = [term(*row) for row in rows]
@@ -55,11 +67,8 @@ def loss_terms_of(
     return means
 
 
-def _forward(model: torch.nn.Module, batch: dict[str, Any]) -> tuple[torch.Tensor, torch.Tensor, list[_Span]]:
+def _forward(model: torch.nn.Module, batch: dict[str, Any]) -> tuple[Tensor, Tensor, list[_Span]]:
     """The logits, the labels, and where each row lies in both."""
-    if "labels" not in batch:  # pairs, whose chosen sides come first
-        batch = {name: batch[name].chunk(2)[0] for name in ("input_ids", "attention_mask", "completion_mask")}
-        batch["labels"] = batch["input_ids"].where(batch["completion_mask"] == 1, NO_LOSS)
     inputs = {name: value for name, value in batch.items() if name.startswith(_MODEL_INPUTS)}
     if "attention_mask" in batch:
         spans = [(row, slice(length)) for row, length in enumerate(batch["attention_mask"].sum(1).tolist())]
@@ -68,13 +77,13 @@ def _forward(model: torch.nn.Module, batch: dict[str, Any]) -> tuple[torch.Tenso
     return model(**inputs, use_cache=False).logits, batch["labels"], spans
 
 
-def scored(metric: RowMetric, logits: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
+def scored(metric: RowMetric, logits: Tensor, labels: Tensor) -> Tensor:
     """The values that a metric gives a row: one, or one for each token."""
     has_loss = labels[1:] != NO_LOSS
     return torch.as_tensor(metric(logits[:-1][has_loss], labels[1:][has_loss])).flatten().float()
 
 
-def all_predictions(mine: dict[tuple[int, int], tuple[torch.Tensor, torch.Tensor]]) -> EvalPrediction:
+def all_predictions(mine: dict[tuple[int, int], tuple[Tensor, Tensor]]) -> EvalPrediction:
     """What `compute_metrics` takes: every rank's rows, in the order of the held-out set, padded with -100."""
     rows = {place: row for rank in from_all_ranks(mine) for place, row in rank.items()}
     predictions, labels = (

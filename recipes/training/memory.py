@@ -11,9 +11,9 @@ import torch
 from rich.table import Table
 from transformers import Trainer, TrainerCallback
 
-from recipes.core.commands.terminal import console
-from recipes.core.ranks.group import from_all_ranks
 from recipes.core.run import GIB, RankReport
+from recipes.distributed.group import from_all_ranks
+from recipes.terminal.console import console
 
 # This process is one rank of one run, and its stages are passed in different modules.
 _stages: dict[str, dict[str, float]] = {}

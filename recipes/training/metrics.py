@@ -9,8 +9,8 @@ from typing import Any
 
 from transformers import TrainerCallback
 
-from recipes.core.folders.folder import to_json
-from recipes.core.ranks.group import from_all_ranks
+from recipes.distributed.group import from_all_ranks
+from recipes.run_folder.folder import to_json
 
 
 def added_by_callbacks(metrics: dict[str, Any], logged: list[dict[str, Any]], prefix: str) -> dict[str, float]:

@@ -9,40 +9,40 @@ from typing import Any, NoReturn, TypeVar
 
 import torch
 
-from recipes.core.commands.terminal import command_line, warn
+from recipes.compat.models import local_part
 from recipes.core.errors import RunError, is_lack_of_memory
-from recipes.core.folders.folder import checkpoint_steps
-from recipes.core.ranks.group import from_all_ranks
-from recipes.core.run import GIB, PassLimit
-from recipes.core.steps.passes import largest_divisible_pass, width
-from recipes.training.pacing import command_to_continue
-from recipes.training.steps import Step, measure
+from recipes.core.run import GIB, MicroBatchLimit
+from recipes.distributed.group import from_all_ranks
+from recipes.planning.micro_batches import largest_divisible_micro_batch
+from recipes.run_folder.folder import checkpoint_steps
+from recipes.terminal.console import command_line, warn
+from recipes.training.checkpoint_timer import command_to_continue
+from recipes.training.steps import Step
 
 T = TypeVar("T")
 _ASK_THE_PLAN = f"`{command_line('plan')}` with the same overrides says what would fit."
 _SMALLEST = "train.micro_batch_size=1 train.activation_checkpointing=true"
-_MORE_ROOM = "Free what other programs hold, or shard the model over more GPUs with parallel=fsdp."
-_WHAT_TO_ADD = f"Add {_SMALLEST}. If that is not enough: {_MORE_ROOM}"
+_MORE_MEMORY = "Free what other programs hold, or shard the model over more GPUs with parallel=fsdp."
+_WHAT_TO_ADD = f"Add {_SMALLEST}. If that is not enough: {_MORE_MEMORY}"
 
 
 def until_it_fits(trainer: Any, step: Step, work: Callable[[Step], T], *, trains: bool) -> T:
-    """Do a step's passes. If any rank runs out of memory, all take back what they did, and begin the step again.
+    """Do a step's micro-batches. If any rank runs out of memory, all take back what they did, and begin the step again.
 
-    The first new try keeps the passes as they are, and so their dropout, and only recomputes more.
+    The first new try keeps the micro-batches as they are, and so their dropout, and only checkpoints more layers.
     """
     lockstep, random_state, failures = trainer.lockstep, RandomState(trainer), 0
-    can_leave_a_pass = lockstep.knows_pass(trains=trains) if lockstep else not trainer.shards
-    allowed = trainer.pass_limit if trains else trainer.scoring_limit
+    can_break_off = lockstep.knows_micro_batch(trains=trains) if lockstep else not trainer.shards
+    allowed = trainer.micro_batch_limit if trains else trainer.scoring_limit
     while True:
-        made_with = step["source"].collator.limit
-        if (limit := _least(made_with, allowed)) != made_with:  # a loader's workers do not hear of a new limit
-            step = step["source"].within(limit)
+        if (limit := _least(step["limit"], allowed)) != step["limit"]:  # a loader's workers do not hear of a new limit
+            step = trainer.step_collator(limit)(step["rows"])
         holdings = None
         try:
-            with lockstep.passes(len(step["passes"]), trains=trains) if lockstep else nullcontext():
+            with lockstep.micro_batches(len(step["micro_batches"]), trains=trains) if lockstep else nullcontext():
                 result = work(step)
         except RuntimeError as error:
-            if not (can_leave_a_pass and is_lack_of_memory(error)):
+            if not (can_break_off and is_lack_of_memory(error)):
                 raise
             holdings = _holdings(trainer)
         if holdings and lockstep:
@@ -57,34 +57,38 @@ def until_it_fits(trainer: Any, step: Step, work: Callable[[Step], T], *, trains
         free_memory()
 
         failures, (rank, held) = failures + 1, short[0]
-        widths = [width(measure(row).parts, limit.form) for row in step["source"].rows]
-        fullest = largest_divisible_pass(widths, trainer.args.world_size, limit)
+        widths = trainer.step_collator(limit).widths(step["rows"])
+        fullest = largest_divisible_micro_batch(widths, trainer.args.world_size, limit)
         trouble = f"rank {rank} ran out of memory {_when(trainer)}"
         if not can_go_on:
             _save_and_stop(trainer, f"{trouble}. {held}\n{_WHAT_TO_ADD}")
         change = step_down(trainer, [] if trains and failures == 1 else fullest, trains=trains)
         if not change and failures > 1:
             _save_and_stop(trainer, f"{trouble}: {too_long(trainer, max(widths), held)}")
-        warn(f"{trouble}. The passes are done again{f'; {change}' if change else ''}.")
+        warn(f"{trouble}. The step is done again{f'; {change}' if change else ''}.")
 
 
 def step_down(trainer: Any, fullest: Sequence[int], *, trains: bool = True) -> str | None:
-    """Give up speed for memory on every rank, given the widths of the rows in the fullest pass. Says what changed."""
-    changes, limit = [], trainer.pass_limit if trains else trainer.scoring_limit
-    if len(fullest) > 1 and trainer.pass_limit.tokens:
+    """Give up speed for memory on every rank, given the widths in the fullest micro-batch. Says what changed."""
+    changes, limit = [], trainer.micro_batch_limit if trains else trainer.scoring_limit
+    if len(fullest) > 1 and trainer.micro_batch_limit.tokens:
         limit.tokens = sum(fullest) // 2
-        changes.append(f"passes now take up to {limit.tokens:,} tokens")
+        changes.append(f"micro-batches now take up to {limit.tokens:,} tokens")
     elif len(fullest) > 1:
         limit.rows = len(fullest) // 2
-        changes.append(f"passes now take up to {limit.rows:,} rows")
+        changes.append(f"micro-batches now take up to {limit.rows:,} rows")
     if trains and any(from_all_ranks([save() for save in trainer.when_short_of_memory].count(True))):
-        changes.append("more layers are recomputed")
+        changes.append("activation checkpointing covers more layers")
     return " and ".join(changes) or None
 
 
 def too_long(trainer: Any, tokens: int, holdings: str | None = None) -> str:
-    recomputes = trainer.when_short_of_memory or trainer.args.activation_checkpointing
-    fix = f"{_MORE_ROOM} A lower dataset.max_length fits too, but makes it a new run." if recomputes else _WHAT_TO_ADD
+    is_checkpointed = trainer.when_short_of_memory or trainer.args.activation_checkpointing
+    fix = (
+        f"{_MORE_MEMORY} A lower dataset.max_length fits too, but makes it a new run."
+        if is_checkpointed
+        else _WHAT_TO_ADD
+    )
     return f"the longest row, of {tokens:,} tokens, does not fit even alone. {holdings or _holdings(trainer)}\n{fix}"
 
 
@@ -121,20 +125,20 @@ def gpus_of(trainer: Any) -> list[torch.device]:
 
 
 def free_memory() -> None:
-    """Once the error has been let go of, since its traceback holds the pass's tensors."""
+    """Once the error has been let go of, since its traceback holds the micro-batch's tensors."""
     gc.collect()
     torch.cuda.empty_cache()
 
 
-def _least(limit: PassLimit, other: PassLimit) -> PassLimit:
+def _least(limit: MicroBatchLimit, other: MicroBatchLimit) -> MicroBatchLimit:
     tokens, rows = (
         min(filter(None, both), default=None) for both in ((limit.tokens, other.tokens), (limit.rows, other.rows))
     )
-    return PassLimit(tokens, rows, limit.form)
+    return MicroBatchLimit(tokens, rows, limit.form)
 
 
 def _save_and_stop(trainer: Any, message: str) -> NoReturn:
-    if trainer.state.global_step and trainer.args.save_strategy != "no" and not trainer.guard.doubts_weights:
+    if trainer.state.global_step and trainer.args.save_strategy != "no" and not trainer.nan_guard.doubts_weights:
         trainer.save_between_steps()
     raise RunError(f"{message}{_where_it_continues(trainer)}")
 
@@ -162,5 +166,4 @@ def _holdings(trainer: Any) -> str:
 
 
 def _size(tensors: Iterable[Any]) -> int:
-    parts = (getattr(one, "_local_tensor", getattr(one, "ds_tensor", one)) for one in tensors)
-    return sum(part.nbytes for part in parts if isinstance(part, torch.Tensor))
+    return sum(local_part(one).nbytes for one in tensors if isinstance(one, torch.Tensor))

@@ -9,7 +9,7 @@ from typing import Any
 from rich.progress import BarColumn, Progress, TextColumn
 from transformers import TrainerCallback
 
-from recipes.core.commands.terminal import console, say
+from recipes.terminal.console import console, say
 from recipes.training.throughput import Throughput
 
 _SECONDS_BETWEEN_LINES = 15

@@ -9,22 +9,22 @@ from typing import Any
 
 import torch
 from peft import PeftModel
-from transformers import Trainer
 
+from recipes.compat.trainer import HookedTrainer
 from recipes.core.errors import RunError
-from recipes.core.folders.durable import PARTIAL
-from recipes.core.folders.folder import CARD
-from recipes.core.models.hub import cache_only
-from recipes.core.ranks.group import from_all_ranks
+from recipes.core.layout import Lockstep, Shards
 from recipes.core.run import Run
-from recipes.core.steps.shards import Lockstep, Shards
+from recipes.distributed.group import from_all_ranks
+from recipes.models.hub import cache_only
+from recipes.run_folder.durable import PARTIAL
+from recipes.run_folder.folder import CARD
 from recipes.training import sharded
 from recipes.training.checkpoints import checkpoint_at, damage_of, remove_old, seal
 
 _OPTIMIZER, _SCHEDULER = "optimizer.pt", "scheduler.pt"
 
 
-class SavingTrainer(Trainer):
+class SavingTrainer(HookedTrainer):
     """Under FSDP, checkpoints have the files that they have on one device. DeepSpeed adds and reads its own."""
 
     _run: Run
@@ -56,7 +56,12 @@ class SavingTrainer(Trainer):
         if self.args.push_to_hub and not _internal_call:
             self.push_to_hub(revision=self.args.hub_revision)
 
-    def _save_checkpoint(self, model: Any, trial: Any) -> None:
+    def create_model_card(self, *arguments: Any, **options: Any) -> None:
+        """TRL writes one at every checkpoint, where only the hub would see it. A run's own comes at its end."""
+        if self.args.push_to_hub:
+            super().create_model_card(*arguments, **options)
+
+    def save_checkpoint(self) -> None:
         """The trainer writes under another name, and would remove old checkpoints before the new one is safe."""
         began, args, step = time.monotonic(), self.args, self.state.global_step
         real, staging = (args.output_dir, args.save_total_limit, args.push_to_hub), Path(args.output_dir, PARTIAL)
@@ -67,7 +72,7 @@ class SavingTrainer(Trainer):
         from_all_ranks(None)
         args.output_dir, args.save_total_limit, args.push_to_hub = str(staging), None, False
         try:
-            super()._save_checkpoint(model, trial)
+            super().save_checkpoint()
             from_all_ranks(None)
             if args.should_save:
                 self._save_own_state(partial)
@@ -81,14 +86,13 @@ class SavingTrainer(Trainer):
         if args.should_save:
             remove_old(self._run, step, args.save_total_limit, self.state.best_global_step)
         if args.push_to_hub:
-            self._push_from_checkpoint(str(checkpoint_at(self._run, step)))
+            self.push_checkpoint(str(checkpoint_at(self._run, step)))
         self.seconds_to_save = time.monotonic() - began
 
     def save_between_steps(self) -> None:
         """A checkpoint of the last whole step, for a run that cannot take the next one. All ranks call it together."""
         if not all(from_all_ranks(checkpoint_at(self._run, self.state.global_step).is_dir())):
-            self.control.should_log, self.control.should_evaluate, self.control.should_save = True, False, True
-            self._maybe_log_save_evaluate(self._tr_loss, None, self.model_wrapped, None, self.state.epoch, None, None)
+            self.log_and_save()
 
     def find_best_checkpoint(self) -> None:
         """By its step, since the path in the trainer's state is of where it was written."""
@@ -99,36 +103,31 @@ class SavingTrainer(Trainer):
     def _save_own_state(self, checkpoint: Path) -> None:
         """For a recipe that has more to keep."""
 
-    def _run_epoch(self, **arguments: Any) -> None:
-        """From the last step's checkpoint, the trainer would take one more."""
-        if self.state.global_step < self.state.max_steps:
-            super()._run_epoch(**arguments)
-
-    def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
+    def load_weights(self, checkpoint: str) -> None:
         if not (shards := self._own_shards):
-            return super()._load_from_checkpoint(resume_from_checkpoint, model)
-        return sharded.load_weights(self.model, shards, Path(resume_from_checkpoint))
+            return super().load_weights(checkpoint)
+        return sharded.load_weights(self.model, shards, Path(checkpoint))
 
-    def _load_best_model(self) -> None:
+    def load_best_weights(self) -> None:
         best = Path(self.state.best_model_checkpoint)
         if damage := next(filter(None, from_all_ranks(self.args.should_save and damage_of(best))), None):
             raise RunError(f"the best model, in {best}, is lost, since {damage}. Restore it, or add fresh=true.")
         if not (shards := self._own_shards):
-            return super()._load_best_model()
-        return sharded.load_weights(self.model, shards, Path(self.state.best_model_checkpoint))
+            return super().load_best_weights()
+        return sharded.load_weights(self.model, shards, best)
 
-    def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
+    def save_optimizer(self, checkpoint: str) -> None:
         if not (shards := self._own_shards):
-            super()._save_optimizer_and_scheduler(output_dir)
+            super().save_optimizer(checkpoint)
             return
         state = sharded.whole_optimizer_state(self.optimizer, shards, keep=self.args.should_save)
         if self.args.should_save:
-            torch.save(state, Path(output_dir, _OPTIMIZER))
-            torch.save(self.lr_scheduler.state_dict(), Path(output_dir, _SCHEDULER))
+            torch.save(state, Path(checkpoint, _OPTIMIZER))
+            torch.save(self.lr_scheduler.state_dict(), Path(checkpoint, _SCHEDULER))
 
-    def _load_optimizer_and_scheduler(self, checkpoint: str) -> None:
+    def load_optimizer(self, checkpoint: str) -> None:
         if not (shards := self._own_shards):
-            super()._load_optimizer_and_scheduler(checkpoint)
+            super().load_optimizer(checkpoint)
             return
         sharded.load_optimizer_state(self.optimizer, shards, Path(checkpoint, _OPTIMIZER))
         self.lr_scheduler.load_state_dict(torch.load(Path(checkpoint, _SCHEDULER), weights_only=True))

@@ -11,7 +11,7 @@ from safetensors import safe_open
 from torch.distributed.tensor import DTensor
 
 from recipes.core.errors import RunError
-from recipes.core.steps.shards import Shards
+from recipes.core.layout import Shards
 
 
 def whole_weights(model: torch.nn.Module, shards: Shards, *, keep: bool) -> dict[str, torch.Tensor]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, TypedDict
 
@@ -11,84 +11,65 @@ import torch
 from datasets import Dataset
 from torch.utils.data import DataLoader
 
-from recipes.core.run import NO_LOSS, PassLimit
-from recipes.core.steps.order import StepOrder
-from recipes.core.steps.passes import split_step, width
+from recipes.core.rows import Row, RowKind
+from recipes.core.run import NO_LOSS, MicroBatchLimit
+from recipes.planning.micro_batches import split_step, width
+from recipes.planning.step_order import StepOrder
 
-TokenRow = Mapping[str, Any]
 
-
-class Pass(NamedTuple):
+class MicroBatch(NamedTuple):
     batch: dict[str, Any]
-    # The positions of its rows in the step. None at all, if the pass only keeps this rank in time with the others.
-    rows: list[int]
-    # What the pass's mean loss counts for under "loss", and its other means under their names where they differ.
+    rows: list[Row]
+    # Of those in the step. None at all, if it has a row only to keep this rank in time with the others.
+    positions: list[int]
+    # What its mean loss counts for under "loss", and its other means under their names where they differ.
     weights: dict[str, int]
 
 
 class Step(TypedDict):
-    passes: list[Pass]  # this rank's
+    micro_batches: list[MicroBatch]  # this rank's
     weight: int  # of the loss, over all ranks
     tokens: int  # over all ranks, without padding
-    source: StepSource
-
-
-@dataclass(frozen=True)
-class StepSource:
-    """What a step was made from, so that it can be made again in smaller passes."""
-
-    rows: list[TokenRow]
-    collator: StepCollator
-
-    def within(self, limit: PassLimit) -> Step:
-        return replace(self.collator, limit=limit)(self.rows)
-
-
-@dataclass(frozen=True)
-class Size:
-    tokens: int
-    parts: tuple[int, ...]
-    weights: dict[str, int]
-
-
-def measure(row: TokenRow) -> Size:
-    """SFT's loss is a mean over tokens, DPO's over pairs."""
-    if "input_ids" in row:
-        length = len(row["input_ids"])
-        return Size(
-            length,
-            (length,),
-            {"loss": sum(label != NO_LOSS for label in row["labels"][1:])},
-        )
-    prompt, chosen, rejected = (len(row[f"{part}_ids"]) for part in ("prompt", "chosen", "rejected"))
-    by_token = {"entropy": chosen + rejected, "mean_token_accuracy": chosen}
-    by_token |= {"logits/chosen": chosen, "logits/rejected": rejected}
-    return Size(2 * prompt + chosen + rejected, (prompt, chosen, rejected), {"loss": 1, **by_token})
+    # What it was made from, so that it can be made again in smaller micro-batches.
+    rows: list[Row]
+    limit: MicroBatchLimit
 
 
 @dataclass(frozen=True)
 class StepCollator:
-    """Takes all the rows of a step, and makes this rank's passes of them."""
+    """Takes all the rows of a step, and makes this rank's micro-batches of them."""
 
-    collate: Callable[[list[TokenRow]], dict[str, Any]]
+    collate: Callable[[list[Row]], dict[str, Any]]
+    kind: RowKind
+    averages_over: str
     rank: int
     world_size: int
-    limit: PassLimit
+    limit: MicroBatchLimit
 
-    def __call__(self, rows: list[TokenRow]) -> Step:
-        sizes = [measure(row) for row in rows]
-        widths = [width(size.parts, self.limit.form) for size in sizes]
-        shortest = widths.index(min(widths))
-        passes = []
+    def __call__(self, rows: list[Row]) -> Step:
+        widths, weights = self.widths(rows), list(map(self._weights, rows))
+        micro_batches = []
         for positions in split_step(widths, self.world_size, self.limit)[self.rank]:
-            weights = Counter({"loss": 0})
+            total = Counter({"loss": 0})
             for position in positions:
-                weights.update(sizes[position].weights)
-            batch = self.collate([rows[position] for position in positions or [shortest]])
-            passes.append(Pass(batch, positions, dict(weights)))
-        weight = sum(size.weights["loss"] for size in sizes)
-        source = StepSource(rows, replace(self, limit=replace(self.limit)))  # the limit as it is now
-        return Step(passes=passes, weight=weight, tokens=sum(size.tokens for size in sizes), source=source)
+                total.update(weights[position])
+            own = [rows[position] for position in positions or [widths.index(min(widths))]]
+            micro_batches.append(MicroBatch(self.collate(own), own, positions, dict(total)))
+        return Step(
+            micro_batches=micro_batches,
+            weight=sum(one["loss"] for one in weights),
+            tokens=sum(width(self.kind.parts(row), "flat") for row in rows),
+            rows=rows,
+            limit=replace(self.limit),  # as it is now
+        )
+
+    def widths(self, rows: list[Row]) -> list[int]:
+        return [width(self.kind.parts(row), self.limit.form) for row in rows]
+
+    def _weights(self, row: Row) -> dict[str, int]:
+        labels = (label for sequence in self.kind.sequences(row) for label in sequence["labels"][1:])
+        loss = 1 if self.averages_over == "rows" else sum(label != NO_LOSS for label in labels)
+        return {"loss": loss, **self.kind.metric_weights(row)}
 
 
 class StepLoader(DataLoader):

@@ -59,7 +59,9 @@ def test_trainable_weights_stay_in_fp32_under_bf16(recipe, setting, small_run):
 @pytest.mark.parametrize(("speed", "is_padded"), [("auto", False), ("off", True)])
 def test_sft_passes_carry_no_padding(speed, is_padded, small_run):
     result, trainer = trained("sft", *small_run["sft"], f"speed={speed}")
-    computed = sum(one.batch["input_ids"].numel() for step in trainer.get_train_dataloader() for one in step["passes"])
+    computed = sum(
+        one.batch["input_ids"].numel() for step in trainer.get_train_dataloader() for one in step["micro_batches"]
+    )
     real = sum(map(len, trainer.train_dataset["input_ids"]))
     assert (computed > real) == is_padded
     assert result.metrics[-1]["num_tokens"] == real
@@ -68,7 +70,7 @@ def test_sft_passes_carry_no_padding(speed, is_padded, small_run):
 def test_a_model_that_cannot_keep_joined_rows_apart_is_padded_and_not_packed(small_run, tmp_path, capsys):
     overrides = [*small_run["sft"], f"model.name={make_model(tmp_path / 'bloom', 'bloom')}"]
     assert not trained("sft", *overrides)[1].data_collator.padding_free
-    assert "without flat passes" in capsys.readouterr().out
+    assert "without padding-free" in capsys.readouterr().out
     with pytest.raises(UserError, match="packing=false"):
         train_here("sft", *overrides, "train.packing=true")
 
@@ -77,7 +79,7 @@ def test_a_mixture_of_experts_trains_with_a_warning_about_its_router(small_run, 
     model = make_model(tmp_path / "experts", "mixtral", num_local_experts=4)
     result = train_here("sft", *small_run["sft"], f"model.name={model}")
     assert result.metrics[-1]["aux_loss"] > 0
-    assert "the router's loss is computed over each pass" in capsys.readouterr().out
+    assert "the router's loss is a mean over a micro-batch" in capsys.readouterr().out
 
 
 def test_no_adapter_is_read_onto_the_gpu_that_peft_would_pick(small_run, monkeypatch):

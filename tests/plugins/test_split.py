@@ -7,12 +7,11 @@ from accelerate.utils import check_device_map
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from plugins.parallel import misplaced
-from plugins.split import map_of_layers
+from plugins.parallel.split import map_of_layers
 from recipes import Plugin, RunError, UserError
-from recipes.core.composing.compose import compose
+from recipes.config.compose import compose
 from recipes.planning.machine import Machine
-from recipes.planning.plan import make_plan
-from tests.support.runs import PLAIN_SGD, assert_same_training, train_here
+from tests.support.runs import PLAIN_SGD, assert_same_training, make_plan, train_here
 
 
 def skeleton(family, **settings):

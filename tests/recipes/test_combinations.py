@@ -16,7 +16,7 @@ import torch
 from peft import AutoPeftModelForCausalLM
 from transformers import AutoModelForCausalLM
 
-from recipes.core.folders.held_out import read_held_out
+from recipes.run_folder.held_out import read_held_out
 from tests.support import forked
 from tests.support.commands import answer
 from tests.support.covering import covering, has_any, pairs_of

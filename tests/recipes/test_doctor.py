@@ -5,10 +5,10 @@ from pathlib import Path
 import pytest
 
 from plugins.fast.parts import Part
-from recipes.core.composing.compose import compose
+from recipes.config.compose import compose
+from recipes.doctor.trials import trials_for
 from recipes.planning.hardware import described_machine
 from recipes.planning.placement import place
-from recipes.trials.catalogue import trials_for
 from tests.support import forked
 from tests.support.runs import plugin, python
 

@@ -7,13 +7,12 @@ import pandas
 import pytest
 
 from recipes import UserError
-from recipes.core.composing.compose import compose
-from recipes.core.composing.presets import CONF
+from recipes.config.compose import compose
+from recipes.config.presets import CONF
 from recipes.planning.machine import Gpu, Machine
-from recipes.planning.plan import make_plan
 from tests.support import forked
 from tests.support.commands import answer, refusal
-from tests.support.runs import Result, plugin, train_here
+from tests.support.runs import Result, make_plan, plugin, train_here
 from tests.support.tiny import EXAMPLES, PAIRS, make_model, words, write_rows
 
 PLANS = {

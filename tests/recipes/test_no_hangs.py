@@ -9,7 +9,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from recipes.core.ranks.roster import status_of
+from recipes.distributed.rendezvous import status_of
 from tests.support.forked import Python, finish, python
 from tests.support.runs import Result, free_port, plugin, torchrun
 

@@ -81,7 +81,7 @@ def test_an_unknown_gpu_lists_the_known_ones():
 
 
 def test_a_run_that_cannot_fit_is_refused_before_it_has_a_folder(small_run, monkeypatch):
-    monkeypatch.setattr("recipes.planning.forecast.free_host_bytes", lambda: 2**20)
+    monkeypatch.setattr("recipes.planning.fitting.free_host_bytes", lambda: 2**20)
     with pytest.raises(UserError, match=r"(?s)does not fit.*force=true"):
         train_here("sft", *small_run["sft"])
     assert not Path("runs").exists()

@@ -12,10 +12,10 @@ import yaml
 from peft import PeftModel
 from transformers import AutoConfig, AutoModelForCausalLM, BitsAndBytesConfig
 
-from recipes.core.composing.compose import compose
-from recipes.core.composing.presets import CONF
-from recipes.data.sources.selection import SAMPLE
-from recipes.data.tokens.template import find_template
+from recipes.config.compose import compose
+from recipes.config.presets import CONF
+from recipes.data.readers.selection import SAMPLE
+from recipes.data.tokenize.template import find_template
 from recipes.plan import plan
 from recipes.preview import preview
 from tests.support.runs import PLAIN_SGD, train_here

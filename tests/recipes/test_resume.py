@@ -161,7 +161,7 @@ def test_checkpoints_come_by_the_clock_and_only_the_last_two_stay(command, monke
         return sorted(one.name for one in folder.glob("checkpoints/checkpoint-*"))
 
     assert kept() == ["checkpoint-4"]
-    monkeypatch.setattr("recipes.training.pacing._WORK_PER_SAVE", 0)
+    monkeypatch.setattr("recipes.training.checkpoint_timer._WORK_PER_SAVE", 0)
     assert kept("checkpoint_minutes=1e-9") == ["checkpoint-3", "checkpoint-4"]
 
 

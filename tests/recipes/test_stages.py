@@ -9,8 +9,8 @@ import pytest
 from transformers import AutoTokenizer
 
 from recipes import UserError
-from recipes.core.folders.held_out import read_held_out
-from recipes.core.folders.prompts import read_prompts
+from recipes.run_folder.held_out import read_held_out
+from recipes.run_folder.prompts import read_prompts
 from tests.support.commands import answer, refusal
 from tests.support.runs import assert_same_training, train_here
 from tests.support.tiny import EXAMPLES, PAIRS, words, write_rows

@@ -84,7 +84,9 @@ def run(recipe, overrides, ranks=1):
 
 
 def _forking_init(self, args, *rest, **options):
-    if args[0] == sys.executable and "-m" in args[1:3]:  # `preexec_fn` runs in the child, once it has its streams
+    # submitit makes a job's folder only after it has started the job, and counts on Python being slow.
+    if args[0] == sys.executable and "-m" in args[1:3] and "submitit.local._local" not in args:
+        # This runs in the child, once it has its streams.
         options["preexec_fn"] = functools.partial(_take_over, args[args.index("-m") :], options.get("env"))
     _REAL_INIT(self, args, *rest, **options)
 

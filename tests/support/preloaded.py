@@ -4,17 +4,27 @@ import atexit
 import gc
 import importlib
 
-from recipes.core.models.hub import limit_hub_traffic
+from recipes.config.compose import compose
+from recipes.models.hub import limit_hub_traffic
+from recipes.run_folder.finished_run import _defaults
 
 MODULES = ["trl.trainer.sft_trainer", "trl.trainer.dpo_trainer", "bitsandbytes", "peft.tuners.lora.bnb"]
 MODULES += ["transformers.models.llama.modeling_llama", "transformers.quantizers.base", "torch.distributed.run"]
-MODULES += ["recipes.pipeline", "recipes.planning.forecast", "recipes.data.arrangement", "recipes.training.assembly"]
-MODULES += ["recipes.training.fit", "recipes.training.sft_trainer", "recipes.training.dpo_trainer", "plugins.fast.path"]
+MODULES += ["recipes.pipeline", "recipes.planning.memory", "recipes.data.split", "recipes.training.build"]
+MODULES += ["recipes.training.fit", "recipes.training.dpo_trainer", "plugins.fast.path"]
+MODULES += ["peft.utils.transformers_weight_conversion", "rich._emoji_codes"]
+MODULES += ["deepspeed"]  # accelerate imports it in every run, if it is installed
 
 limit_hub_traffic()
 gc.disable()
 for name in MODULES:
     importlib.import_module(name)
+# What every run would work out again.
+importlib.import_module("transformers.conversion_mapping").get_checkpoint_conversion_mapping("llama")
+importlib.import_module("deepspeed.ops").__compatible_ops__  # noqa: B018
+for name in ("sft", "dpo"):
+    compose(name)
+_defaults()
 gc.freeze()  # accelerate collects garbage in every run, and going through these objects is a third of a tiny one
 gc.enable()
 atexit.register(gc.unfreeze)  # or Triton reports them as leaks

@@ -13,7 +13,10 @@ from unittest import mock
 from plugins.fast.parts import Part
 from plugins.speed import SpeedPlugin
 from recipes import Plugin
-from recipes.trials.running import NoRoom  # noqa: F401
+from recipes.compat.models import quantizable_layers
+from recipes.core.layout import ParallelLayout
+from recipes.core.quantizer import Quantizer
+from recipes.doctor.running import ShortOfMemory  # noqa: F401
 
 
 def on(trainer, **hooks):
@@ -150,7 +153,7 @@ class RunsOut(Plugin):
     def attach(self, trainer, run):
         import torch
 
-        from plugins.fast.flat import decoder_layers
+        from plugins.fast.padding_free import decoder_layers
 
         passes = itertools.count()
 
@@ -278,3 +281,22 @@ class NoteLayers(Plugin):
             file.write_text(json.dumps({"4-bit": four_bits, "sharded": sharded}))
 
         trainer.when_ready.append(note)
+
+
+class _Rounded(Quantizer):
+    def round_trip(self, weight, double_quant):
+        return (weight * 8).round() / 8
+
+    def mend(self, model, *, under_dora):
+        for _, layer in quantizable_layers(model):
+            layer.weight.data = self.round_trip(layer.weight.data, False)
+
+    def stored_bytes(self, outputs, inputs, itemsize, double_quant):
+        return outputs * inputs, 0
+
+
+class Provider(Plugin):
+    provides = (
+        _Rounded("rounded", can_shard=False),
+        ParallelLayout("halves", "each rank has a half", shards_weights=True, shards_optimizer=True, loads_on="host"),
+    )

@@ -1,7 +1,7 @@
 """Ways to start a run, and to read what it left."""
 
-import importlib
 import json
+import math
 import os
 import socket
 import subprocess
@@ -11,8 +11,11 @@ from pathlib import Path
 
 import pytest
 
-from recipes.core.composing.compose import compose
+from recipes.config.compose import compose
+from recipes.config.recipes import find_recipe
 from recipes.pipeline import execute
+from recipes.planning.planner import Planner
+from recipes.run_folder.resume import resumed
 
 # Adam would hide a wrongly scaled gradient, and so would clipping.
 PLAIN_SGD = [
@@ -50,8 +53,12 @@ class Result:
 
 def train_here(recipe, *overrides, plugins=()):
     """A run of one rank in this process, as the command does it. It takes a second, since nothing is imported."""
-    chosen = importlib.import_module(f"recipes.{recipe}").RECIPE
-    return Result(Path(execute(chosen, compose(recipe, overrides), plugins=plugins)["output_dir"]))
+    config = compose(chosen := find_recipe(recipe), overrides, resumed=resumed)
+    return Result(Path(execute(chosen, config, plugins=plugins)["output_dir"]))
+
+
+def make_plan(config, machine, launcher=None, model_type=""):
+    return Planner(find_recipe(config.recipe), config, machine, launcher).outline(model_type)
 
 
 def with_tests(env=None):
@@ -90,9 +97,10 @@ def assert_same_training(one, other, tolerance=1e-4):
     import torch
 
     def figures(step):
-        return {name: value for name, value in step.items() if not name.endswith(("runtime", "per_second"))}
+        kept = {name: value for name, value in step.items() if not name.endswith(("runtime", "per_second"))}
+        return {name: math.nan if value is None else value for name, value in kept.items()}
 
     for ours, theirs in zip(one.metrics, other.metrics, strict=True):
-        assert figures(ours) == pytest.approx(figures(theirs), abs=tolerance, rel=1e-6)  # fp32 has seven digits
+        assert figures(ours) == pytest.approx(figures(theirs), abs=tolerance, rel=1e-6, nan_ok=True)  # fp32's digits
     assert one.summary["train_loss"] == pytest.approx(other.summary["train_loss"], abs=tolerance)
     torch.testing.assert_close(one.weights, other.weights, atol=tolerance, rtol=0)

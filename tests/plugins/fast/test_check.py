@@ -9,7 +9,7 @@ from tests.support.fast import also, family_model, watched
 from tests.support.faults import FAULTS
 from tests.support.runs import train_here
 
-ALL = {Part.FLAT, Part.ATTENTION, Part.SHARED, Part.LORA}
+ALL = {Part.PADDING_FREE, Part.ATTENTION, Part.SHARED, Part.LORA}
 BF16 = ["precision=bf16", "train.max_steps=1"]
 
 
@@ -45,7 +45,7 @@ def test_it_leaves_the_window_and_a_trained_adapter_as_they_were(small_run, tmp_
 def test_the_summary_and_the_report_say_what_was_on_and_why_not(small_run, tmp_path):
     result = train_here("sft", *small_run["sft"], family_model(tmp_path, "gpt_neo"), "train.max_steps=1")
     assert result.summary["fast_path"] == {
-        "on": ["flat passes", "fused LoRA"],
+        "on": ["padding-free", "fused LoRA"],
         "off": {
             "attention by row": "a gpt_neo model has attention of its own",
             "flash attention": "it needs a CUDA GPU",

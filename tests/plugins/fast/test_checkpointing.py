@@ -1,16 +1,16 @@
 import pytest
 from transformers.models.llama.modeling_llama import LlamaAttention
 
-from recipes.core.steps.recomputing import layers_to_recompute
+from recipes.planning.activation_checkpointing import layers_to_checkpoint
 from tests.support.fast import also, as_plain, family_model, watched
 
 
 @pytest.mark.parametrize(
-    ("room", "expected"),
+    ("budget", "expected"),
     [(1050, (0, False)), (1049, (1, False)), (600, (5, False)), (240, (9, False)), (239, (10, True))],
 )
-def test_only_as_many_layers_as_do_not_fit(room, expected):
-    assert layers_to_recompute(10, layer_bytes=100, input_bytes=10, room=room) == expected
+def test_only_as_many_layers_as_do_not_fit(budget, expected):
+    assert layers_to_checkpoint(10, layer_bytes=100, input_bytes=10, budget=budget) == expected
 
 
 @pytest.fixture
@@ -29,8 +29,8 @@ def recomputed(monkeypatch):
 @pytest.mark.parametrize("recipe", ["sft", "dpo"])
 def test_less_room_means_more_layers_and_the_same_result(recipe, small_run, tmp_path, monkeypatch, recomputed):
     overrides, last_passes = [*small_run[recipe], family_model(tmp_path, "llama", num_hidden_layers=6)], []
-    for room in (10**9, {"sft": 1_100_000, "dpo": 1_400_000}[recipe], 0):
-        monkeypatch.setattr("plugins.fast.path.room_for_activations", lambda *_, room=room: room)
+    for budget in (10**9, {"sft": 1_100_000, "dpo": 1_400_000}[recipe], 0):
+        monkeypatch.setattr("plugins.fast.path.activation_budget", lambda *_, budget=budget: budget)
         as_plain(recipe, *overrides)
         last_passes.append(recomputed[len(recomputed) - recomputed[::-1].index(5) :])
     assert (last_passes[0], last_passes[2]) == ([], [4, 3, 2, 1, 0])

@@ -104,10 +104,10 @@ def test_flash_attention_is_told_of_rows_windows_and_shared_prompts(kernel, smal
 
 def test_torchs_flash_kernel_takes_our_arguments():
     from plugins.fast.attention import _flash
-    from plugins.fast.layout import Layout
+    from plugins.fast.varlen import Varlen
 
     rows = torch.tensor([[1] * 9 + [2], [1] * 9 + [3]])
-    layout = Layout(rows, (torch.arange(10) == 0).expand(2, 10), rows > 0, shares=True)
+    layout = Varlen(rows, (torch.arange(10) == 0).expand(2, 10), rows > 0, shares=True)
     query, key = (torch.empty(tokens, heads, 16, device="meta") for tokens, heads in ((11, 4), (20, 2)))
     assert _flash(query, key, key, layout, 0.25, window=4).shape == query.shape
 

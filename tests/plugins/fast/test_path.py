@@ -4,12 +4,12 @@ from trl import DPOTrainer
 
 from plugins.fast import attention, head, lora
 from plugins.fast.parts import Part
-from recipes.core.cpu import Cpu
+from recipes.system.cpu import Cpu
 from tests.support.fast import FAMILIES, as_plain, family_model, watched
 from tests.support.runs import assert_same_training
 from tests.support.tiny import make_model
 
-ALL = {Part.FLAT, Part.ATTENTION, Part.SHARED, Part.LORA}
+ALL = {Part.PADDING_FREE, Part.ATTENTION, Part.SHARED, Part.LORA}
 LOSSES = "sigmoid hinge ipo exo_pair nca_pair robust bco_pair"
 LOSSES += " aot aot_unpaired apo_zero apo_down discopop sft sigmoid_norm"
 
@@ -18,7 +18,9 @@ LOSSES += " aot aot_unpaired apo_zero apo_down discopop sft sigmoid_norm"
 @pytest.mark.parametrize("family", FAMILIES)
 def test_every_family_trains_as_on_the_plain_path(family, recipe, small_run, tmp_path):
     run = as_plain(recipe, *small_run[recipe], family_model(tmp_path, family), "dataset.system_prompt=red cat sun")
-    assert run.trainer.fast_path.on == {"gpt_neo": {Part.FLAT, Part.LORA}, "bloom": {Part.LORA}}.get(family, ALL)
+    assert run.trainer.fast_path.on == {"gpt_neo": {Part.PADDING_FREE, Part.LORA}, "bloom": {Part.LORA}}.get(
+        family, ALL
+    )
 
 
 @pytest.mark.parametrize("recipe", ["sft", "dpo"])
@@ -92,7 +94,7 @@ def test_the_reference_scores_each_pair_once(adapter, small_run, monkeypatch):
         return score(trainer, model, inputs)
 
     monkeypatch.setattr(DPOTrainer, "compute_ref_log_probs", counting)
-    monkeypatch.setattr("recipes.training.step_trainer.rehearse", lambda *_: None)
+    monkeypatch.setattr("recipes.training.step_trainer.check_memory", lambda *_: None)
     run = watched("dpo", *small_run["dpo"], f"adapter={adapter}", "train.num_train_epochs=3")
     assert (sum(scored), run.trainer.ref_model) == (16, None)
 
@@ -178,7 +180,7 @@ def test_the_cpus_head_gives_all_that_trls_does(monkeypatch):
     monkeypatch.setattr(head, "_LOGITS_AT_ONCE", 200)
     states, weight, targets = torch.randn(9, 8, requires_grad=True), torch.randn(50, 8), torch.arange(9)
     wanted, results = ("entropy", "log_sum_sq_probs", "mean_logits", "is_top1"), []
-    for function in (head._apply, head._TRLS.apply):
+    for function in (head.cpu_head, head.TRLS_HEAD.apply):
         log_probs, entropy, *rest = function(states, weight, None, targets, 1.0, 32, None, 1.0, wanted, None, None)
         results.append([log_probs, entropy, *rest, *torch.autograd.grad((log_probs * entropy).sum(), states)])
     assert results[0][0].grad_fn.name() == "_HeadBackward"

@@ -3,9 +3,10 @@ import math
 
 import pytest
 
-from recipes.core.composing.compose import compose
+from recipes.config.compose import compose
 from recipes.data.examples import BrokenRow, Chat, Document, Marked, Pair, TextPair, Tokens, UselessRow
-from recipes.data.shapes.interpreter import Interpreter
+from recipes.data.formats.interpreter import Interpreter
+from recipes.data.row_kinds import COMPLETIONS, PAIRS
 
 
 def turns(*said):
@@ -13,7 +14,7 @@ def turns(*said):
 
 
 def reading(row, *overrides, pairs=False, remarks=None):
-    interpreter = Interpreter(compose("sft", overrides).dataset, pairs=pairs)
+    interpreter = Interpreter(compose("sft", overrides).dataset, PAIRS if pairs else COMPLETIONS)
     found = interpreter.reading(row)
     return found.name, interpreter.example(row, found, [] if remarks is None else remarks, set())
 

@@ -6,12 +6,13 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from recipes.core.composing.compose import compose
+from recipes.config.compose import compose
 from recipes.core.run import NO_LOSS, BaseModel
 from recipes.data.examples import BrokenRow, Chat, Document, Marked, Pair, TextPair, Tokens, UselessRow
-from recipes.data.tokens.labels import Labeller
-from recipes.data.tokens.template import find_template
-from recipes.data.tokens.tokenizer import load_vocabulary
+from recipes.data.row_kinds import COMPLETIONS, PAIRS
+from recipes.data.tokenize.labels import Labeller
+from recipes.data.tokenize.template import find_template
+from recipes.data.tokenize.tokenizer import load_vocabulary
 from tests.support.tiny import CHATML, make_tokenizer, words
 
 CONTROLS = [
@@ -62,7 +63,8 @@ class Bench:
         self.tokenizer, self.labeller = self.vocabulary.tokenizer, Labeller(self.vocabulary, model, max_length)
 
     def sequences(self, example):
-        return self.labeller.tokenize(example, self.config.dataset, self.remarks).sequences
+        kind = PAIRS if isinstance(example, Pair | TextPair) else COMPLETIONS
+        return self.labeller.tokenize(kind, example, self.config.dataset, self.remarks).sequences
 
     def trained(self, example):
         """For each sequence, the text of each run of tokens with loss."""

@@ -13,10 +13,10 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from recipes import UserError
-from recipes.core.composing.compose import compose
+from recipes.config.compose import compose
 from recipes.data.limits import MAX_CHARACTERS
-from recipes.data.sources.hub import cached_files
-from recipes.data.sources.source import Source
+from recipes.data.readers.hub import cached_files
+from recipes.data.readers.source import Source
 from tests.support.tiny import write_rows
 
 ROWS = [{"question": "007", "answer": "NA"}, {"question": 'Say "é",\nplease', "answer": "a\u2028b; null"}]
@@ -224,3 +224,18 @@ CHAT = [{"role": "user", "content": "Q"}, {"role": "assistant", "content": "A"}]
 )
 def test_one_object_may_be_a_table_or_a_row(stored, rows):
     assert rows_of(write_rows(Path("a.json"), [stored])) == rows
+
+
+@pytest.mark.parametrize("separator", ",;\t")
+def test_a_table_inside_a_cell_does_not_choose_the_separator(separator):
+    rows = [["Compare them", "Here:\n| a | b |\n| - | - |\n| 1 | 2 |\n| 3 | 4 |"]] * 2
+    with Path("a.csv").open("w", newline="") as file:
+        csv.writer(file, delimiter=separator).writerows(rows)
+    assert [list(row.values()) for row in rows_of("a.csv", "dataset.header=[question,answer]")] == rows
+
+
+def test_utf8_stays_utf8_whatever_it_begins_with_and_with_a_damaged_byte():
+    Path("a.csv").write_bytes("BMW,ça coûte très cher\n".encode() * 3)
+    assert rows_of("a.csv", "dataset.header=[question,answer]")[0]["answer"] == "ça coûte très cher"
+    Path("a.csv").write_bytes("question,answer\nOù,ça coûte très cher\n".encode() + b"caf\xe9,x\n")
+    assert next(Source("dataset.path", config_of("dataset.path=a.csv")).rows())[1]["question"] == "Où"

@@ -11,16 +11,15 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from transformers import AutoConfig
 
-from recipes.core.composing.compose import compose
-from recipes.core.steps.passes import fullest_pass, width
+from recipes.config.compose import compose
+from recipes.config.recipes import find_recipe
 from recipes.planning.hardware import described_machine
 from recipes.planning.memory import MemoryModel
-from recipes.planning.plan import make_plan
+from recipes.planning.micro_batches import fullest_micro_batch
 from recipes.planning.workload import Workload
-from recipes.training.steps import measure
 from tests.support.fast import FAMILIES, watched
 from tests.support.forked import python
-from tests.support.runs import plugin
+from tests.support.runs import make_plan, plugin
 from tests.support.tiny import make_model, words, write_rows
 
 ADAM = "train.optim=adamw_torch_fused"
@@ -132,7 +131,7 @@ def test_activations_are_the_tensors_that_a_pass_keeps(recipe, family, settings,
     trainer = watched(recipe, model, data, "dataset.eval_fraction=0", *settings.split()).trainer
     plan = trainer._run.plan
     rows = [trainer.train_dataset[index] for index in plan.heaviest_rows]
-    chosen = fullest_pass([width(measure(row).parts, trainer.pass_limit.form) for row in rows], 1, trainer.pass_limit)
+    chosen = fullest_micro_batch(trainer.step_collator().widths(rows), 1, trainer.micro_batch_limit)
     if settings == "speed=off":  # the peak comes while one layer is recomputed, so one is kept here instead
         trainer.model.get_base_model().model.layers[-1].gradient_checkpointing = False
 
@@ -157,5 +156,7 @@ def test_activations_are_the_tensors_that_a_pass_keeps(recipe, family, settings,
 def test_peaks_that_were_measured_on_a_gpu(recipe, settings, rows, gib):
     config = compose(recipe, ["model=llama3_1_8b", "hardware=h100", "quantization=nf4", "speed=off", *settings.split()])
     shape = AutoConfig.for_model(**{key: value for key, value in config.model.shape.items() if key != "name"})
-    memory = MemoryModel(shape).estimate(config, make_plan(config, described_machine(config)), Workload(tuple(rows)), 0)
+    memory = MemoryModel(find_recipe(recipe), shape, trusted=False).estimate(
+        config, make_plan(config, described_machine(config)), Workload(tuple(rows)), 0
+    )
     assert memory.tensors / 2**30 == pytest.approx(gib, rel=0.1)

@@ -5,11 +5,11 @@ import sys
 import pytest
 
 from recipes import UserError
-from recipes.core.composing.compose import compose
-from recipes.core.cpu import Cpu, described_cpu
-from recipes.core.ranks.launcher import Launcher, find_launcher
+from recipes.config.compose import compose
+from recipes.distributed.launcher import Launcher, find_launcher
 from recipes.planning.machine import Gpu, Machine, visible_gpus
-from recipes.planning.plan import make_plan
+from recipes.system.cpu import Cpu, described_cpu
+from tests.support.runs import make_plan
 
 
 def machine(*used_shares, name="A100", capability=(8, 0)):

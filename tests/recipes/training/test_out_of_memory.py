@@ -7,8 +7,8 @@ import pytest
 from torch.distributed.fsdp import FSDPModule
 
 from recipes import RunError
-from recipes.core.ranks.spawn import device_environment
 from recipes.core.run import Placement
+from recipes.distributed.spawn import device_environment
 from tests.support import forked
 from tests.support.runs import PLAIN_SGD, Result, assert_same_training, plugin, torchrun, train_here
 
@@ -21,7 +21,7 @@ CASES = [(recipe, where) for recipe in ("sft", "dpo") for where in ("forward", "
 def test_the_step_is_done_again_with_the_same_dropout(recipe, where, small_run, capsys):
     run = [*small_run[recipe], *RUN, "adapter.dropout=0.2", *["train.disable_dropout=false"] * (recipe == "dpo")]
     broken = train_here(recipe, *run, *plugin("RunsOut", where=where, spared=1))
-    assert "rank 0 ran out of memory after step 2. The passes are done again" in capsys.readouterr().out
+    assert "rank 0 ran out of memory after step 2. The step is done again" in capsys.readouterr().out
     assert_same_training(broken, train_here(recipe, *run), tolerance=1e-6)
 
 
@@ -30,7 +30,7 @@ def test_passes_shrink_until_they_fit_and_stay_so(workers, small_run, capsys):
     run = [*small_run["sft"], *PLAIN_SGD, "train.batch_size=11", "train.max_steps=4"]
     failing = plugin("OutOfMemory", tokens=45, from_step=2)
     broken, said = train_here("sft", *run, *failing, f"train.dataloader_num_workers={workers}"), capsys.readouterr().out
-    assert "passes now take up to" in said
+    assert "micro-batches now take up to" in said
     assert "out of memory after step 3" not in said
     assert_same_training(broken, train_here("sft", *run))
 

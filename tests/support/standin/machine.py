@@ -12,7 +12,7 @@ from triton.runtime.interpreter import InterpretedFunction
 from trl.kernels import chunked_logprob
 
 from recipes import preflight
-from recipes.core.ranks import group
+from recipes.distributed import group
 from tests.support.standin import shim
 from tests.support.standin.gpu import Gpu
 

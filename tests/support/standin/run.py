@@ -8,7 +8,7 @@ from pathlib import Path
 
 os.environ["TRITON_INTERPRET"] = "1"
 
-from recipes.core.models.hub import cache_only, limit_hub_traffic
+from recipes.models.hub import cache_only, limit_hub_traffic
 
 limit_hub_traffic()
 with cache_only():
@@ -17,7 +17,7 @@ with cache_only():
 from transformers import TrainerCallback  # noqa: E402
 
 from recipes import Plugin  # noqa: E402
-from recipes.core.composing.compose import compose  # noqa: E402
+from recipes.config.compose import compose  # noqa: E402
 from recipes.pipeline import execute  # noqa: E402
 from recipes.planning.hardware import described_machine  # noqa: E402
 from tests.support.standin.ledger import Ledger  # noqa: E402
@@ -36,7 +36,7 @@ class _Steps(TrainerCallback):
 
     def on_log(self, args, state, control, logs, **_):
         if "loss" in logs:
-            sizes = {"tokens": self._trainer.throughput.step_tokens, "passes": len(self._trainer.guard._passes)}
+            sizes = {"tokens": self._trainer.throughput.step_tokens, "passes": len(self._trainer.nan_guard._losses)}
             self._report["step"] = self._gpu.ledger.as_json() | sizes
 
 

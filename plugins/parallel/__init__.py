@@ -1,0 +1,66 @@
+"""The layouts. Each file describes its own, and has the plugin that sets it up.
+
+This one has the two that the trainer knows by itself, and checks in every layout that the weights are where it says.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+from recipes.compat.models import local_part
+from recipes.core.errors import RunError
+from recipes.core.layout import ParallelLayout
+from recipes.core.plugin import Plugin
+from recipes.core.run import Plan, Run
+
+if TYPE_CHECKING:
+    import torch
+    from transformers import Trainer
+
+SINGLE = ParallelLayout("single", "one device", needs_group=False)
+DDP = ParallelLayout(
+    "ddp", "a whole copy of the model on each rank", on_one_device="single", if_too_large="fsdp", has_buckets=True
+)
+
+
+class ParallelPlugin(Plugin):
+    provides = (SINGLE, DDP)
+
+    def trainer_arguments(self, run: Run) -> dict[str, Any]:
+        if run.plan.layout != DDP:
+            return {}
+        defaults = {
+            # Under PEFT the trainer would search the graph each time. Only a router leaves parameters unused.
+            "ddp_find_unused_parameters": run.model.has_router,
+            # Every rank loaded the same buffers, and a language model's do not change.
+            "ddp_broadcast_buffers": False,
+        }
+        return {name: value for name, value in defaults.items() if name not in run.config.trainer_settings}
+
+    def attach(self, trainer: Trainer, run: Run) -> None:
+        def check() -> None:
+            if wrong := list(misplaced(trainer.model, run.plan, trainer.args.device)):
+                raise RunError(
+                    f"under parallel={run.plan.parallel.value}, {wrong[0]}"
+                    + (f", and so are {len(wrong) - 1} more" if wrong[1:] else "")
+                    + ". A plugin may have moved or added it, or the layout's own plugin was removed."
+                )
+
+        trainer.when_ready.append(check)
+
+
+def misplaced(model: torch.nn.Module, plan: Plan, device: torch.device) -> Iterator[str]:
+    allowed = {"cpu" if plan.offload and plan.layout.shards_weights else _name(device)}
+    if plan.layout.spans_devices:
+        allowed = {f"cuda:{stage}" for stage in range(plan.placement.stages)}
+    for name, parameter in model.named_parameters():
+        part = local_part(parameter)
+        if plan.layout.shards_weights and part is parameter:
+            yield f"{name} is not sharded"
+        elif _name(part.device) not in allowed:
+            yield f"{name} is on {part.device}, not on {' or '.join(sorted(allowed))}"
+
+
+def _name(device: torch.device) -> str:
+    return f"cuda:{device.index or 0}" if device.type == "cuda" else device.type

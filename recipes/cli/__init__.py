@@ -1,0 +1,1 @@
+"""What the commands share: arguments, sweeps, exit codes, and the panels that they print."""

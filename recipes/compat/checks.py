@@ -1,0 +1,55 @@
+"""Checks at start-up that the libraries still have what Tunewright overrides or reaches for.
+
+An override of a method that was renamed would never be called, and nothing would say so.
+"""
+
+from __future__ import annotations
+
+import pkgutil
+from importlib import metadata
+
+from recipes.core.errors import UserError
+
+# pyproject.toml allows no later minor version.
+TESTED = {"trl": "1.20", "transformers": "5.27", "peft": "0.22", "accelerate": "1.16"}
+RELIED_ON = {
+    "transformers:Trainer": (
+        "_get_grad_norm _run_epoch _save_checkpoint _load_from_checkpoint _load_best_model _push_from_checkpoint "
+        "_save_optimizer_and_scheduler _load_optimizer_and_scheduler _maybe_log_save_evaluate get_resumed_dataloader"
+    ),
+    "transformers:PreTrainedModel": (
+        "_no_split_modules _keep_in_fp32_modules _supports_attention_backend _supports_flash_attn"
+    ),
+    "transformers:PreTrainedConfig": "_attn_implementation",
+    "transformers.modeling_layers:GradientCheckpointingLayer": "gradient_checkpointing",
+    "transformers.core_model_loading": "WeightConverter WeightRenaming rename_source_key revert_weight_conversion",
+    "trl:DPOTrainer": "_compute_loss _precompute_ref_logps",
+    "trl.trainer.utils": "_ChunkedLogProbFunction add_fused_lm_head",
+    "peft.tuners.tuners_utils:BaseTunerLayer": "_active_adapter _disable_adapters",
+}
+
+
+def check_libraries() -> None:
+    if lost := [f"{name} in {owner.replace(':', '.')}" for owner in RELIED_ON for name in _lacking(owner)]:
+        raise untested(", ".join(lost))
+
+
+def are_tested() -> bool:
+    return all(metadata.version(name).startswith(f"{version}.") for name, version in TESTED.items())
+
+
+def untested(what: str) -> UserError:
+    installed = ", ".join(f"{name} {metadata.version(name)}" for name in TESTED)
+    tested = " ".join(f"'{name}=={version}.*'" for name, version in TESTED.items())
+    return UserError(
+        f"Tunewright relies on {what}, which the installed libraries lack: {installed}.\n"
+        f"Install the tested versions: pip install {tested}"
+    )
+
+
+def _lacking(owner: str) -> list[str]:
+    try:
+        found = pkgutil.resolve_name(owner)
+    except (ImportError, AttributeError):
+        found = None
+    return [name for name in RELIED_ON[owner].split() if not hasattr(found, name)]

@@ -1,0 +1,38 @@
+"""Two functions that the fast path replaces are module globals, for which the libraries have no setting."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from types import SimpleNamespace
+from typing import Any
+
+from trl.trainer import utils
+
+_HEAD, _ROTARY = "_ChunkedLogProbFunction", "apply_rotary_pos_emb"
+TRLS_HEAD: Any = getattr(utils, _HEAD, None)  # the autograd function of its fused head
+
+
+def replacing_head(apply: Callable[..., Any]) -> AbstractContextManager[None]:
+    return _replaced(utils, _HEAD, SimpleNamespace(apply=apply))
+
+
+def rotary_of(attention: object) -> Callable[..., Any] | None:
+    """Each family's module has one of its own."""
+    return getattr(sys.modules[type(attention).__module__], _ROTARY, None)
+
+
+def replacing_rotary(attention: object, rotary: Callable[..., Any]) -> AbstractContextManager[None]:
+    return _replaced(sys.modules[type(attention).__module__], _ROTARY, rotary)
+
+
+@contextmanager
+def _replaced(module: object, name: str, value: object) -> Iterator[None]:
+    """Only for the length of a call, so that no other model in the process meets it."""
+    usual = getattr(module, name)
+    setattr(module, name, value)
+    try:
+        yield
+    finally:
+        setattr(module, name, usual)

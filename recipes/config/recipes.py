@@ -1,0 +1,66 @@
+"""Finds the recipe that a name means: one that comes with Tunewright, or the `RECIPE` in a user's own file."""
+
+from __future__ import annotations
+
+import dataclasses
+import hashlib
+import importlib.util
+import re
+import sys
+from pathlib import Path
+
+import cloudpickle
+
+from recipes.config.plugins import code_bytes
+from recipes.config.presets import ROOT
+from recipes.core.config import RECIPES, expand_home
+from recipes.core.errors import UserError, did_you_mean, first_line, missing_path
+from recipes.core.run import Recipe
+
+DEFAULT_RECIPE = RECIPES[0]
+
+
+def find_recipe(named: str | Recipe, file: Path | None = None) -> Recipe:
+    """`file` is where a recipe was defined, if the caller knows."""
+    if isinstance(named, Recipe):
+        return _placed(named, file)
+    if named.lower() in RECIPES:
+        return importlib.import_module(f"recipes.{named.lower()}").RECIPE
+    if not named.endswith(".py"):
+        fix = f"Use {' or '.join(RECIPES)}, or name the .py file of your own."
+        raise UserError(f"{named} is not a recipe.{did_you_mean(named, RECIPES)} {fix}")
+    if not (file := Path(expand_home(named))).is_file():
+        raise UserError(missing_path("recipe", str(file)))
+    return _placed(_load(file.resolve()), file)
+
+
+def recipe_digest(recipe: Recipe) -> str:
+    """Changes with the code of a user's recipe, since its result may then change too. A notebook's has no file."""
+    file = recipe.file or Path()
+    code = file.read_bytes() if file.is_file() else code_bytes(recipe.build_trainer.__code__)
+    return hashlib.sha256(code).hexdigest()[:16]
+
+
+def _placed(recipe: Recipe, file: Path | None) -> Recipe:
+    if not (recipe.rows and callable(recipe.build_trainer) and re.fullmatch(r"\w[\w-]*", recipe.name)):
+        raise UserError("a Recipe needs a name of one word, rows= and build_trainer=. docs/recipes.md has an example.")
+    code = getattr(recipe.build_trainer, "__code__", None)
+    source = Path(code.co_filename if code else "").resolve()
+    is_ours = recipe.name in RECIPES and source == ROOT / "recipes" / f"{recipe.name}.py"
+    return recipe if is_ours or recipe.file else dataclasses.replace(recipe, file=(file or source).resolve())
+
+
+def _load(file: Path) -> Recipe:
+    spec = importlib.util.spec_from_file_location("tunewright_recipe", file)
+    assert spec
+    assert spec.loader
+    sys.modules[spec.name] = module = importlib.util.module_from_spec(spec)
+    sys.path += [str(file.parent)] * (str(file.parent) not in sys.path)  # for the files beside it
+    try:
+        spec.loader.exec_module(module)
+    except Exception as error:
+        raise UserError(f"importing {file} failed with {type(error).__name__}: {first_line(error)}") from error
+    cloudpickle.register_pickle_by_value(module)  # the ranks could not import it by that name
+    if not isinstance(getattr(module, "RECIPE", None), Recipe):
+        raise UserError(f"{file} has no recipe. Give it a line such as RECIPE = Recipe(...).")
+    return module.RECIPE

@@ -1,1 +1,0 @@
-"""What every command shares: its arguments, its exit code and its terminal."""

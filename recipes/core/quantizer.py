@@ -1,0 +1,45 @@
+"""A quantization describes itself: how it stores a frozen linear layer, and what that costs."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    import torch
+
+
+@dataclass(frozen=True)
+class Quantizer:
+    """What `quantization.name` chooses. A plugin lists it in `provides`. This base class leaves weights as they are.
+
+    Training, evaluation and export all ask it, so they see one model.
+    """
+
+    name: str = "none"
+    can_shard: bool = True
+    is_fusable: bool = True  # the fast path's LoRA layer can unpack it
+    is_suggested: bool = False  # to a run that does not fit
+    batch_dependence: str | None = None  # why a row's result depends on the rows beside it, if it does
+
+    @property
+    def quantizes(self) -> bool:
+        return type(self) is not Quantizer
+
+    def loading_arguments(self, dtype: torch.dtype, double_quant: bool) -> dict[str, Any]:
+        """What has `from_pretrained` quantize."""
+        return {}
+
+    def defer(self, model: torch.nn.Module, dtype: torch.dtype, double_quant: bool) -> None:
+        """Instead of that, for a layout that loads on the host: have each layer quantized as it goes to its device."""
+
+    def mend(self, model: torch.nn.Module, *, under_dora: bool) -> None:
+        """Whatever its layers need once they are loaded."""
+
+    def round_trip(self, weight: torch.Tensor, double_quant: bool) -> torch.Tensor:
+        """A linear layer's weight as the quantized layer computes with it."""
+        return weight
+
+    def stored_bytes(self, outputs: int, inputs: int, itemsize: int, double_quant: bool) -> tuple[int, int]:
+        """Of such a weight: its values, and its scales, which no layout shards."""
+        return outputs * inputs * itemsize, 0

@@ -1,0 +1,91 @@
+"""A kind of row describes itself: what it is read from, how it is tokenized, and how it is counted and shown."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Iterable, Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from recipes.core.config import DatasetConfig
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+Row = Mapping[str, list[int]]  # tokenized, under the trainer's names for its columns
+Decode = Callable[[list[int]], str]
+
+
+class Section(NamedTuple):
+    """A part of a row, as a preview shows it."""
+
+    heading: str
+    pieces: list[tuple[str, str]]  # a role (context, trained, chosen or rejected) and its text
+
+
+@dataclass(frozen=True)
+class Scored:
+    """A model's view of one sequence, for each token that carries loss."""
+
+    log_probs: Tensor
+    is_top1: Tensor
+    log_sum_sq_probs: Tensor
+
+
+class RowKind(ABC):
+    """The kinds are in `recipes.data.row_kinds`, with the types of the arguments that are `Any` here."""
+
+    name: str
+    # Their lengths are a row's size. The first column opens each of its sequences, and any other ends one.
+    columns: tuple[str, ...]
+    sample: str  # the bundled file
+    formats: tuple[str, ...]  # the usual ones, for a message about a row that has none
+    fields: tuple[str, ...]  # that such a row would have to name
+    can_pack: bool = False
+    first_sequence: str = ""  # its name, where a row has several
+    also_scored_on: tuple[RowKind, ...] = ()
+
+    def check(self, config: DatasetConfig) -> Iterable[str]:
+        """The settings that have no meaning for this kind, each with its fix."""
+        return ()
+
+    @abstractmethod
+    def prefers(self, row_format: Any, fields: Collection[str]) -> bool:
+        """Whether the format comes first for a row that has these fields, and so fits several."""
+
+    def refusal(self, row_format: Any) -> str | None:
+        """Why rows of that format cannot be taken, with the fix."""
+        return None
+
+    def normalise(self, example: Any, remarks: list[Any]) -> Any:
+        """What this kind learns of an example that was read as another."""
+        return example
+
+    @abstractmethod
+    def tokenize(self, example: Any, labeller: Any, config: DatasetConfig, remarks: list[Any]) -> Any: ...
+
+    def parts(self, row: Row) -> tuple[int, ...]:
+        return tuple(len(row[name]) for name in self.columns)
+
+    @abstractmethod
+    def prompt(self, row: Row) -> list[int]:
+        """Rows that share it are not independent of each other."""
+
+    @abstractmethod
+    def sequences(self, row: Row) -> list[Row]:
+        """As `input_ids` and `labels`. A plugin's metrics and loss terms get the first."""
+
+    @abstractmethod
+    def metric_weights(self, row: Row) -> dict[str, int]:
+        """For each metric of TRL's that is a mean over tokens, how many the row has."""
+
+    def loss_on(self, config: DatasetConfig, row_format: str) -> str | None:
+        """Which tokens carry loss, in words, if the settings choose that."""
+        return None
+
+    @abstractmethod
+    def sections(self, row: Row, decode: Decode) -> list[Section]: ...
+
+    @abstractmethod
+    def texts(self, row: Row, decode: Decode) -> dict[str, str]:
+        """For a preview's JSON."""

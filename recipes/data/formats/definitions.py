@@ -1,0 +1,207 @@
+"""The shapes that rows come in, and how each becomes an example."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from recipes.core.run import PAIR_COLUMNS
+from recipes.data.examples import Chat, Document, Example, Marked, Message, Pair, TextPair, Tools, UselessRow
+from recipes.data.formats.cells import Cell
+from recipes.data.formats.columns import Cells
+from recipes.data.formats.messages import (
+    as_messages,
+    from_transcript,
+    holds_messages,
+    is_transcript,
+    said_by,
+    system_text,
+)
+from recipes.data.formats.token_rows import token_pair, token_sequence
+from recipes.data.formats.tools import as_tools
+
+# What `apply_chat_template` and the tokenizer give a template. A row must not replace them.
+_RESERVED = re.compile(
+    r"self|messages|conversations?|tools|chat_template|add_generation_prompt|continue_final_message"
+    r"|tokenize|tokenizer_kwargs|padding|truncation|max_length|return_\w+|\w+_tokens?|_\w*"
+)
+
+
+@dataclass(frozen=True)
+class Format:
+    name: str
+    needs: tuple[str, ...]
+    build: Callable[[Cells], Example]
+    is_pair: bool = False
+    # The names under which people know this format, by the columns that give them away.
+    known_as: Mapping[str, str] = field(default_factory=dict)
+
+
+def _conversation(cells: Cells) -> Chat:
+    messages, completion = as_messages(cells["messages"]), None
+    if "completion" in cells and not _ends_with_reply(messages):
+        reply = _reply(cells)
+        messages, completion = messages + reply, len(reply)
+    return Chat(_with_system(cells, messages), _tools(cells, cells["messages"]), _options(cells), completion)
+
+
+def _exchange(cells: Cells) -> Chat:
+    prompt, reply = _prompt(cells), _reply(cells)
+    messages = _with_system(cells, as_messages(cells["history"]) + prompt + _answering(cells["prompt"], reply))
+    return Chat(messages, _tools(cells, cells["prompt"]), _options(cells), len(reply) if prompt[1:] else None)
+
+
+def _pair(cells: Cells) -> Pair | TextPair:
+    sides = cells["chosen"], cells["rejected"]
+    if any(side.is_blank for side in sides):
+        raise UselessRow("empty reply")
+    if all(isinstance(side.value, str) and is_transcript(side.value) for side in sides):
+        chosen, rejected = map(from_transcript, sides)
+    elif "messages" in cells or "prompt" in cells or any(holds_messages(side.value) for side in sides):
+        chosen, rejected = (_answering(cells.peek("prompt"), said_by("assistant", side)) for side in sides)
+    else:
+        return _continuations(*sides)
+
+    if chosen[0]["role"] != "assistant" or any(message["role"] == "user" for message in chosen):
+        prompt, chosen, rejected = _shared_opening(chosen, rejected)
+    else:
+        prompt = as_messages(cells["messages"])
+        if "prompt" in cells and (not prompt or _ends_with_reply(prompt)):  # `messages` may repeat the chosen side
+            prompt = _prompt(cells)
+        elif _ends_with_reply(prompt) and prompt[-len(chosen) :] in (chosen, rejected):
+            prompt = prompt[: -len(chosen)]
+        prompt = as_messages(cells["history"]) + prompt
+    if any(message["role"] == "tool" or "weight" in message for message in chosen + rejected):
+        sides[0].note("has tool results or loss flags, but DPO scores the whole of each side", is_warning=True)
+    if any(message["role"] in ("system", "user") for message in chosen + rejected):
+        raise UselessRow("the two sides differ before their last reply")
+    return Pair(_with_system(cells, prompt), chosen, rejected, _tools(cells, cells.peek("prompt")), _options(cells))
+
+
+def _shared_opening(chosen: list[Message], rejected: list[Message]) -> tuple[list[Message], ...]:
+    """Each side is a whole conversation, and the prompt is what they share."""
+    shared = 0
+    while shared < min(len(chosen), len(rejected)) - 1 and chosen[shared] == rejected[shared]:
+        shared += 1
+    return chosen[:shared], chosen[shared:], rejected[shared:]
+
+
+def _continuations(chosen: Cell, rejected: Cell) -> TextPair:
+    texts = [chosen.text(), rejected.text()]
+    if texts[0] == texts[1]:
+        raise UselessRow("chosen equals rejected")
+    shared = os.path.commonprefix(texts)  # noqa: RUF071
+    # Tokens begin with their space, so the prompt ends before one. Some scripts have no spaces.
+    prompt = shared if not shared[-1:].isascii() and " " not in shared else re.sub(r"\S+\Z", "", shared).rstrip(" ")
+    if not prompt.strip():
+        raise chosen.broken("has no prompt", "Add a prompt column, or name yours: dataset.columns.prompt=NAME")
+    chosen.note("has no prompt column, so the prompt is the text that both sides begin with, without a chat template")
+    return TextPair(prompt, *(text[len(prompt) :] for text in texts))
+
+
+def _document(cells: Cells) -> Document:
+    return Document(cells["text"].text())
+
+
+def _segments(cells: Cells) -> Marked:
+    text, spans = "", []
+    for segment in cells["segments"].items():
+        piece, label = segment.at("text").text(), segment.at("label").number()
+        if label is None:
+            raise segment.broken('is not a segment such as {"label": true, "text": "Hello"}')
+        if label and piece:
+            spans.append((len(text), len(text) + len(piece)))
+        text += piece
+    return Marked(text, tuple(spans))
+
+
+def _prompt(cells: Cells) -> list[Message]:
+    prompt = cells["prompt"]
+    asked = from_transcript(prompt)[:-1] if _awaits_reply(prompt) else said_by("user", prompt)
+    if (context := cells["context"].text()).strip():
+        asked[-1]["content"] = "\n\n".join(filter(None, [asked[-1]["content"], context]))
+    return asked
+
+
+def _awaits_reply(prompt: Cell) -> bool:
+    return (
+        isinstance(prompt.value, str) and is_transcript(prompt.value) and prompt.value.rstrip().endswith("Assistant:")
+    )
+
+
+def _answering(prompt: Cell, reply: list[Message]) -> list[Message]:
+    """After a transcript's `Assistant:`, the space belongs to the transcript."""
+    return (
+        [reply[0] | {"content": reply[0]["content"].removeprefix(" ")}, *reply[1:]] if _awaits_reply(prompt) else reply
+    )
+
+
+def _reply(cells: Cells) -> list[Message]:
+    completion = cells["completion"]
+    # A model may well be taught to write messages in JSON. Text is a stored chat only if its prompt is one too.
+    is_text = isinstance(completion.value, str) and not ("messages" in cells or holds_messages(cells["prompt"].value))
+    if is_text and holds_messages(completion.value):
+        completion.note(
+            "spells messages in JSON, and is learnt as that text, since the prompt is text", is_warning=True
+        )
+    reply = [{"role": "assistant", "content": completion.text()}] if is_text else said_by("assistant", completion)
+    if (reasoning := cells["reasoning"].text()).strip():
+        reply[0].setdefault("reasoning_content", reasoning)
+    return reply
+
+
+def _ends_with_reply(messages: list[Message]) -> bool:
+    return bool(messages) and messages[-1]["role"] == "assistant"
+
+
+def _with_system(cells: Cells, messages: list[Message]) -> list[Message]:
+    if "system" not in cells or not (system := system_text(cells["system"])).strip():
+        return messages
+    if not messages or messages[0]["role"] != "system":
+        return [{"role": "system", "content": system}, *messages]
+    if messages[0]["content"].strip() != system.strip():
+        cells["system"].note("is not used where the messages have a system prompt of their own", is_warning=True)
+    return messages
+
+
+def _tools(cells: Cells, prompt: Cell) -> Tools:
+    """OpenAI's pairs keep them beside the prompt's messages."""
+    return as_tools(cells["tools"] if "tools" in cells else prompt.at("tools"))
+
+
+def _options(cells: Cells) -> dict[str, Any]:
+    if "template_arguments" not in cells or (cell := cells["template_arguments"].decoded()).is_blank:
+        return {}
+    if not isinstance(cell.value, Mapping):
+        raise cell.broken('is not an object such as {"enable_thinking": false}')
+    for name in cell.value:
+        if not isinstance(name, str) or _RESERVED.fullmatch(name):
+            raise cell.broken(f"sets {name}, which is not a row's to set", "Take it out.")
+    return dict(cell.value)
+
+
+TEXT = Format("text", ("text",), _document)
+# Where a row fits several, the first that suits the recipe is taken.
+FORMATS = (
+    Format("tokenized", ("input_ids",), token_sequence),
+    Format("tokenized_pairs", PAIR_COLUMNS, token_pair, is_pair=True),
+    Format("messages", ("messages",), _conversation, known_as={"conversations": "sharegpt", "contents": "gemini"}),
+    Format(
+        "prompt_completion",
+        ("prompt", "completion"),
+        _exchange,
+        known_as={"question": "question_answer", "instruction+response": "dolly", "instruction": "alpaca"},
+    ),
+    Format(
+        "pairs",
+        ("chosen", "rejected"),
+        _pair,
+        is_pair=True,
+        known_as={"response_j": "stack_exchange_pairs", "preferred_output": "openai_pairs"},
+    ),
+    Format("segments", ("segments",), _segments),
+    TEXT,
+)

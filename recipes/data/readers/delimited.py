@@ -1,0 +1,129 @@
+"""CSV and its kin. Every cell stays text."""
+
+from __future__ import annotations
+
+import csv
+import io
+import itertools
+import re
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any
+
+from recipes.data.examples import BrokenRow
+from recipes.data.limits import MAX_CHARACTERS, TooLong
+from recipes.data.readers.data_file import DataFile, Records
+from recipes.data.readers.tables import TITLE_LINES, Line, filled, known_header, table_rows
+
+_SEPARATORS = ",\t;|"
+_DECLARED = re.compile(r'"?sep=(.)"?\n')  # Excel's way to name the separator
+_SHORT_TITLE_LINES = 5
+_LINES_TRIED = 20_000
+_PIECE = MAX_CHARACTERS + 2  # over the limit, even if the last is the line's end
+
+
+def has_header(file: DataFile) -> bool:
+    """Whether a file of any name begins as a table of several columns that we know."""
+    if isinstance(file.config.header, list):
+        return True
+    if (separator := _separator_of_known_header(file, within=_SHORT_TITLE_LINES)) is None:
+        return False
+    lines = _first_lines(file, separator)
+    width, *widths = (len(cells) if isinstance(cells, list) else 0 for _, cells in lines[known_header(lines, file) :])
+    return 2 * widths.count(width) >= len(widths)  # prose may have such a line too
+
+
+def read_delimited(file: DataFile) -> Records:
+    separator = _separator(file)
+    header = next((line for line in file.text_head.split("\n") if separator in line and not _DECLARED.match(line)), "")
+    dialect = {"delimiter": separator, "skipinitialspace": header.count(separator) == header.count(f"{separator} ") > 0}
+    # Programs often write TSV without quoting, and a cell may then begin with a quote of its own.
+    unquoted = dialect | {"quoting": csv.QUOTE_NONE}
+    if separator == "\t" and _uneven_lines(file, dialect) > 0 == _uneven_lines(file, unquoted):
+        dialect = unquoted
+    lines = _lines(file.lines(_PIECE), dialect, goes_on=file.config.skip_broken)
+    yield from table_rows(lines, file, "line")
+
+
+def _separator(file: DataFile) -> str:
+    if file.config.separator != "auto":
+        return "\t" if file.config.separator in ("tab", r"\t") else file.config.separator
+    if declared := _DECLARED.match(file.text_head):
+        return declared[1]
+    if known := _separator_of_known_header(file, within=TITLE_LINES):
+        return known
+
+    def evenness(separator: str) -> float:
+        """`csv.Sniffer` counts characters by line, and so is misled by cells that have lines of their own."""
+        widths = [len(cells) if isinstance(cells, list) else 0 for _, cells in _first_lines(file, separator)]
+        return max((count / len(widths) for width, count in Counter(widths).items() if width > 1), default=0)
+
+    if known_header(_first_lines(file, ","), file) == 0:  # one column
+        return "\t" if file.path.suffix.lower() == ".tsv" else ","
+    return max("\t;,|", key=evenness)
+
+
+def _separator_of_known_header(file: DataFile, within: int) -> str | None:
+    for separator in _SEPARATORS:
+        lines = _first_lines(file, separator)[:within]
+        index = known_header(lines, file)
+        if index is not None and isinstance(header := lines[index][1], list) and len(header) > 1:
+            return separator
+    return None
+
+
+def _first_lines(file: DataFile, separator: str) -> list[Line]:
+    lines = _lines(io.StringIO(file.text_head.rstrip("\n")), {"delimiter": separator, "skipinitialspace": True})
+    return list(itertools.islice(filled(lines), TITLE_LINES))
+
+
+def _uneven_lines(file: DataFile, dialect: dict[str, Any]) -> int:
+    """How many of the first lines are broken, or differ in width from the first that has several cells."""
+    lines = itertools.islice(filled(_lines(file.lines(_PIECE), dialect)), _LINES_TRIED)
+    widths = [len(cells) if isinstance(cells, list) else 0 for _, cells in lines]
+    widths = list(itertools.dropwhile(lambda width: width == 1, widths))
+    return sum(width != widths[0] or width == 0 for width in widths)
+
+
+def _lines(text: Iterator[str], dialect: dict[str, Any], *, goes_on: bool = False) -> Iterator[Line]:
+    """Unless it `goes_on`, a row that is too long is the last: its end may be gigabytes away."""
+    csv.field_size_limit(max(csv.field_size_limit(), _PIECE))
+    fed = _Feed(text)
+    reader = csv.reader(fed, strict=True, **dialect)
+    while True:
+        number, fed.size = fed.lines + 1, 0
+        try:
+            cells = next(reader)
+        except StopIteration:
+            return
+        except TooLong as error:
+            yield number, error
+            if not goes_on:
+                return
+            fed.finish_line()
+        except csv.Error as error:
+            reach = f" Lines {number} to {fed.lines} were taken for one row." * (fed.lines > number)
+            yield number, BrokenRow(f'it is not valid CSV: {error}.{reach} Quote such a cell, and write its " as "".')
+        else:
+            is_declaration = number == 1 and cells[:1] in (["sep="], [f"sep={dialect['delimiter']}"])
+            yield number, [] if is_declaration else cells
+
+
+class _Feed(Iterator[str]):
+    """Hands `csv` its lines, and stops it in a row that is too long. Its own limit is on a cell."""
+
+    def __init__(self, text: Iterator[str]) -> None:
+        self._text, self._last = text, ""
+        self.lines = self.size = 0  # so far, and of the current row
+
+    def __next__(self) -> str:
+        self._last = line = next(self._text)
+        self.lines += 1
+        self.size += len(line)
+        if self.size - line.endswith("\n") > MAX_CHARACTERS:
+            raise TooLong
+        return line
+
+    def finish_line(self) -> None:
+        while not self._last.endswith("\n"):
+            self._last = next(self._text, "\n")

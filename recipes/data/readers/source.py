@@ -1,0 +1,91 @@
+"""One source of rows, with the settings that it is read by."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from recipes.core.config import DatasetConfig
+from recipes.data.examples import BrokenRow, Remarks
+from recipes.data.readers.containers import read_file
+from recipes.data.readers.data_file import DataFile
+from recipes.data.readers.hub import cached_files
+from recipes.data.readers.locate import find_files
+from recipes.data.readers.memory import read_table
+
+EVAL_PATH = "dataset.eval_path"
+_NOT_A_ROW = 'it is not a row. A row is an object, such as {"prompt": ..., "completion": ...}.'
+
+
+class Row(NamedTuple):
+    origin: str  # such as "rows.jsonl, line 3"
+    values: dict[str, Any] | Exception  # or why there are none: a BrokenRow or a UselessRow
+
+
+@dataclass
+class Source:
+    key: str  # the config key that named it
+    config: DatasetConfig
+    weight: float | None = None
+    table: Any = None
+    # What there is to say of how its files were found, and of how they were read.
+    found: Remarks = field(default_factory=list)
+    remarks: Remarks = field(default_factory=list)
+    _current: DataFile | None = None
+    _bytes_done: int = 0
+
+    def __str__(self) -> str:
+        return self.config.path or "the table"
+
+    @functools.cached_property
+    def local_files(self) -> list[Path]:
+        return self.find()
+
+    def find(self) -> list[Path]:
+        if not self.config.path:
+            return []
+        # A copy of a hub dataset has its parts in folders, and only the one that is asked for may be read.
+        parts = (Path(self.config.path, name) for name in (self.config.data_dir, self.config.subset) if name)
+        path = next((str(part) for part in parts if part.is_dir()), self.config.path)
+        return find_files(self.key, path, self.config.split, self.found)
+
+    @property
+    def is_on_hub(self) -> bool:
+        return self.config.path is not None and not self.local_files
+
+    @functools.cached_property
+    def files(self) -> list[Path]:
+        return self.fetch() if self.is_on_hub else self.local_files
+
+    def fetch(self, *, refresh: bool = False) -> list[Path]:
+        return list(map(Path, cached_files(str(self), self.config, held_out=self.key == EVAL_PATH, refresh=refresh)))
+
+    def rows(self) -> Iterator[Row]:
+        for origin, values in itertools.islice(self._records(), self.config.max_rows):
+            if isinstance(values, dict | BrokenRow):
+                yield Row(origin, values)
+            else:
+                yield Row(origin, dict(values) if isinstance(values, Mapping) else BrokenRow(_NOT_A_ROW))
+
+    @property
+    def share_read(self) -> float | None:
+        return (
+            (self._bytes_done + (self._current.position if self._current else 0)) / self._size if self._size else None
+        )
+
+    @functools.cached_property
+    def _size(self) -> int:
+        return sum(file.stat().st_size for file in self.files)
+
+    def _records(self) -> Iterator[tuple[str, Any]]:
+        if self.table is not None:
+            yield from read_table(self.table)
+        for path in self.files:
+            self._current = DataFile(path, self.config, self.remarks, held_out=self.key == EVAL_PATH)
+            name = f"{self} ({path.name})" if self.is_on_hub else str(path)
+            yield from ((f"{name}, {place}", values) for place, values in read_file(self._current))
+            self._current, self._bytes_done = None, self._bytes_done + path.stat().st_size

@@ -1,0 +1,102 @@
+"""Turns the lines of a CSV file or a sheet into rows: finds the header, and passes over what is not data."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from recipes.core.errors import UserError
+from recipes.data.examples import BrokenRow
+from recipes.data.formats.columns import plain_name
+from recipes.data.formats.detection import HeadedRow
+from recipes.data.readers.data_file import DataFile, Records
+
+# A line's number, with its cells or with what is wrong with it.
+Line = tuple[int, list[str] | BrokenRow]
+TITLE_LINES = 20
+
+
+def filled(lines: Iterable[Line]) -> Iterator[Line]:
+    return (line for line in lines if isinstance(line[1], BrokenRow) or any(map(str.strip, line[1])))
+
+
+def known_header(first_lines: list[Line], file: DataFile) -> int | None:
+    """Which of these lines names columns that we know."""
+    known = [
+        (index, _width(cells))
+        for index, (_, cells) in enumerate(first_lines)
+        if isinstance(cells, list) and file.is_row(cells)
+    ]
+    # A lone word such as "Conversations" may be a title or a cell, so it counts only at the top and as a last resort.
+    return next((index for index, width in known if width > 1), 0 if (0, 1) in known else None)
+
+
+def table_rows(lines: Iterable[Line], file: DataFile, unit: str, *, is_ragged: bool = False) -> Records:
+    """`unit` is the word for a line in messages. In a ragged table, a line ends with its last filled cell."""
+    lines = filled(lines)
+    if isinstance(file.config.header, list):
+        header = file.config.header
+    elif found := _take_header(lines, file, unit):
+        header, lines = found
+    else:
+        return
+    names = _column_names(header, file)
+    for number, cells in lines:
+        if isinstance(cells, BrokenRow):
+            yield f"{unit} {number}", cells
+        elif cells[: len(header)] != header:  # files that were joined repeat it
+            yield f"{unit} {number}", _row(names, cells, is_ragged)
+
+
+def _take_header(lines: Iterator[Line], file: DataFile, unit: str) -> tuple[list[str], Iterator[Line]] | None:
+    if isinstance(wanted := file.config.header, int):
+        lines = itertools.dropwhile(lambda line: line[0] < wanted, lines)
+    first = list(itertools.islice(lines, TITLE_LINES))
+    if not first:
+        return None
+    index = 0 if isinstance(wanted, int) else known_header(first, file)
+    if index is None:  # a title fills one cell, where the table fills several
+        index = next((at for at, (_, cells) in enumerate(first) if isinstance(cells, list) and _width(cells) > 1), 0)
+        index = index if 2 * index < len(first) else 0
+    number, header = first[index]
+    if isinstance(header, BrokenRow):
+        raise UserError(f"{file}, {unit} {number}: {header}")
+    if index:
+        looks_like_data = any(isinstance(cells, list) and _width(cells) >= _width(header) for _, cells in first[:index])
+        file.note(
+            f"the header is {unit} {number}, and what is above it is not read. dataset.header names another",
+            is_warning=looks_like_data,
+        )
+    return header[: _length(header)], itertools.chain(first[index + 1 :], lines)
+
+
+def _column_names(header: list[str], file: DataFile) -> list[str]:
+    names = [name.strip().lstrip("\ufeff") or f"column {number}" for number, name in enumerate(header, 1)]
+    seen = set()
+    for name in names:
+        if plain_name(name) in seen:
+            raise UserError(f"{file} has two columns named {name[:60]}. Rename one.")
+        seen.add(plain_name(name))
+    return names
+
+
+def _row(names: list[str], cells: list[str], is_ragged: bool) -> Any:
+    if is_ragged:  # a sheet's cells cannot slip, so one beyond the header is just a column without a name
+        names = names + [f"column {number + 1}" for number in range(len(names), _length(cells))]
+        cells = cells + [""] * (len(names) - len(cells))
+    if len(cells) < len(names) or _length(cells) > len(names):
+        return BrokenRow(
+            f"it has {len(cells)} cell{'s' * (len(cells) > 1)}, but the header has {len(names)}. "
+            "Put cells that hold the separator or a line break in double quotes."
+        )
+    return HeadedRow(zip(names, cells, strict=False))
+
+
+def _width(cells: list[str]) -> int:
+    return sum(bool(cell.strip()) for cell in cells)
+
+
+def _length(cells: list[str]) -> int:
+    """The number of cells up to the last filled one."""
+    return next((index for index in range(len(cells), 0, -1) if cells[index - 1].strip()), 0)

@@ -1,0 +1,163 @@
+"""Completions: a row is one sequence, with loss on some of its tokens."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+from collections.abc import Collection, Sequence
+
+from recipes.core.config import DatasetConfig
+from recipes.core.rows import Decode, Row, RowKind, Section
+from recipes.core.run import NO_LOSS
+from recipes.data import examples
+from recipes.data.examples import Chat, Document, Example, Marked, Remark, Remarks, Span, TokenRow, Tokens, UselessRow
+from recipes.data.formats.definitions import Format
+from recipes.data.tokenize.labels import TOO_LONG, DoesNotFit, Labeller, Tokenized, has_prompt, is_empty, texts_of
+
+_LOSS_ON = {"replies": "the replies", "last_reply": "the last reply", "all": "all tokens"}
+_OWN_LABELS = ("text", "tokenized", "segments")
+_FLAGS_IGNORED = Remark("dataset.train_on=all puts loss on messages whose flag turns it off", is_warning=True)
+_PART_EMPTY = Remark("an empty reply inside a chat carries no loss")
+_SPLIT_UP = Remark("the chat template rewrites earlier turns, so a chat gives a sequence for each reply")
+_CHARACTERS_PER_TOKEN = 32  # far more than any text has on average
+
+
+class Completions(RowKind):
+    name, columns, sample, can_pack = "completions", ("input_ids",), "examples.jsonl", True
+    formats, fields = ("messages", "prompt_completion", "pairs", "text"), ("prompt", "completion")
+
+    def prefers(self, row_format: Format, fields: Collection[str]) -> bool:
+        """ShareGPT pairs keep only the prompt in `conversations`, so that must not be taken for the whole chat."""
+        return row_format.is_pair == {"completion", "input_ids"}.isdisjoint(fields)
+
+    def normalise(self, example: Example, remarks: Remarks) -> Example:
+        match example:
+            case examples.Pair(prompt, chosen, _, tools, options):
+                example = Chat(prompt + chosen, tools, options, completion=len(chosen))
+            case examples.TextPair(opening, ending):
+                example = Marked(opening + ending, ((len(opening), len(opening + ending)),))
+            case Tokens({"prompt_ids": context, "chosen_ids": reply}):
+                example = Tokens({"input_ids": context + reply, "labels": [NO_LOSS] * len(context) + reply})
+            case _:
+                return example
+        remarks.append(Remark("the rows are pairs, so SFT learns the chosen replies"))
+        return example
+
+    def tokenize(self, example: Example, labeller: Labeller, config: DatasetConfig, remarks: Remarks) -> Tokenized:
+        match example:
+            case Chat():
+                return _chat(labeller, example, config, remarks)
+            case Document():
+                return _document(labeller, example)
+            case Marked(spans=()):
+                raise UselessRow("no token has loss")
+            case Marked():
+                return _cut(labeller, [_labelled(*labeller.framed(example))], set())
+        assert isinstance(example, Tokens)
+        return _cut(labeller, [example.columns | {"labels": [NO_LOSS, *example.columns["labels"][1:]]}], set())
+
+    def prompt(self, row: Row) -> list[int]:
+        first_learnt = next(index for index, label in enumerate(row["labels"]) if label != NO_LOSS)
+        return row["input_ids"][: first_learnt if first_learnt > 1 else None]
+
+    def sequences(self, row: Row) -> list[Row]:
+        return [row]
+
+    def metric_weights(self, row: Row) -> dict[str, int]:
+        return dict.fromkeys(("entropy", "mean_token_accuracy"), len(_learnt(row)))
+
+    def loss_on(self, config: DatasetConfig, row_format: str) -> str | None:
+        return None if row_format in _OWN_LABELS else _LOSS_ON[config.train_on]
+
+    def sections(self, row: Row, decode: Decode) -> list[Section]:
+        """Each piece is cut from the whole text, since SentencePiece drops the space that opens what it decodes."""
+        ids, pieces = row["input_ids"], []
+        whole, tokens, start = decode(ids), 0, 0
+        for has_loss, run in itertools.groupby(row["labels"], NO_LOSS.__ne__):
+            tokens += len(list(run))
+            end = len(decode(ids[:tokens]))
+            pieces.append(("trained" if has_loss else "context", whole[start:end]))
+            start = end
+        return [Section(f"{len(ids):,} tokens, {len(_learnt(row)):,} trained", pieces)]
+
+    def texts(self, row: Row, decode: Decode) -> dict[str, str]:
+        return {"text": decode(row["input_ids"]), "trained": decode(_learnt(row))}
+
+
+COMPLETIONS = Completions()
+
+
+def _chat(labeller: Labeller, chat: Chat, config: DatasetConfig, remarks: Remarks) -> Tokenized:
+    chat = dataclasses.replace(chat, messages=labeller.opened(chat.messages, chat.tools, config, remarks))
+    replies = _replies_to_learn(chat, config.train_on)
+    remarks += [_PART_EMPTY] * any(said["role"] == "assistant" and is_empty(said) for said in chat.messages)
+    if config.train_on == "all":
+        remarks += [_FLAGS_IGNORED] * any("weight" in message for message in chat.messages)
+    texts = labeller.renderer.chat(chat, replies, remarks, characters=_CHARACTERS_PER_TOKEN * labeller.max_length)
+    remarks += [_SPLIT_UP] * (len(texts) > 1)
+    encoded = (labeller.encoder.with_spans(text.text, text.spans) for text in texts)
+    labelled = [_labelled(ids, [(0, len(ids))] if config.train_on == "all" else spans) for ids, spans in encoded]
+    return _cut(labeller, labelled, labeller.encoder.controls_in(texts_of(chat.messages)))
+
+
+def _document(labeller: Labeller, document: Document) -> Tokenized:
+    """Blocks in which every token is predicted once. Each opens with BOS, or else with the token before it."""
+    inner = document.text.removeprefix(labeller.edges[0]).removesuffix(labeller.edges[1])
+    if not inner.strip():
+        raise UselessRow("empty text")
+    ids = labeller.encoder.ids(document.text)
+    ids = labeller.bos * (ids[:1] != labeller.bos) + ids + [labeller.eos] * (ids[-1:] != [labeller.eos])
+    stride = labeller.max_length - 1
+    blocks = [(labeller.bos or [ids[at - 1]]) + ids[at : at + stride] for at in range(1, len(ids), stride)]
+    sequences = [_labelled(block, [(0, len(block))]) for block in blocks]
+    return Tokenized(sequences, min(len(ids), labeller.max_length), labeller.encoder.controls_in([inner]))
+
+
+def _cut(labeller: Labeller, sequences: list[TokenRow], controls: set[str]) -> Tokenized:
+    """What follows a sequence's last token with loss teaches nothing, so it goes too."""
+    length = max(_taught_length(sequence["labels"]) for sequence in sequences)
+    if not length:
+        raise UselessRow("no token has loss")
+    ends = (_taught_length(sequence["labels"][: labeller.max_length]) for sequence in sequences)
+    kept = [{name: ids[:end] for name, ids in row.items()} for row, end in zip(sequences, ends, strict=True) if end]
+    if not kept:
+        raise DoesNotFit(TOO_LONG, length)
+    return Tokenized(kept, length, controls)
+
+
+def _replies_to_learn(chat: Chat, train_on: str) -> list[int]:
+    messages = chat.messages
+    replies = [index for index, message in enumerate(messages) if message["role"] == "assistant"]
+    if not replies:
+        raise UselessRow("no reply")
+    # A greeting that opens a chat answers nothing, so it is context only.
+    first = next((at for at, index in enumerate(replies) if has_prompt(messages[:index])), None)
+    if first is None:
+        raise UselessRow("empty prompt")
+    replies = [index for index in replies[first:] if index >= len(messages) - (chat.completion or len(messages))]
+    replies = [
+        index for index in (replies[-1:] if train_on == "last_reply" else replies) if not is_empty(messages[index])
+    ]
+    if not replies:
+        raise UselessRow("empty reply")
+    if train_on == "all":
+        return replies[-1:]
+    if replies := [index for index in replies if messages[index].get("weight") != 0]:
+        return replies
+    raise UselessRow("every reply has its loss turned off")
+
+
+def _labelled(ids: list[int], spans: Sequence[Span]) -> TokenRow:
+    labels = [NO_LOSS] * len(ids)
+    for start, end in spans:
+        labels[start:end] = ids[start:end]
+    labels[0] = NO_LOSS  # nothing predicts the first token
+    return {"input_ids": ids, "labels": labels}
+
+
+def _taught_length(labels: list[int]) -> int:
+    return next((end for end in range(len(labels), 0, -1) if labels[end - 1] != NO_LOSS), 0)
+
+
+def _learnt(row: Row) -> list[int]:
+    return [label for label in row["labels"][1:] if label != NO_LOSS]

@@ -1,0 +1,120 @@
+"""What each kind of row needs to turn an example into token ids: the template, the encoder and the length limit."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+from recipes.core.config import DatasetConfig
+from recipes.core.rows import RowKind
+from recipes.core.run import BaseModel
+from recipes.data.examples import (
+    BrokenRow,
+    Chat,
+    Example,
+    Marked,
+    Message,
+    Pair,
+    Remark,
+    Remarks,
+    Span,
+    TokenRow,
+    Tokens,
+    Tools,
+    UselessRow,
+)
+from recipes.data.tokenize.encoder import Encoder
+from recipes.data.tokenize.rendering import Renderer
+from recipes.data.tokenize.tokenizer import Vocabulary
+
+TOO_LONG = "the prompt fills max_length"
+BRIDGED = {
+    feature: Remark(f"the chat template has no place for {what}. The saved template does the same")
+    for feature, what in {
+        "system": "a system prompt, so it opens the user's message",
+        "tools": "tools, so they, their calls and their results are written into the messages",
+        "reasoning": "reasoning, so it opens the reply, between <think> and </think>",
+    }.items()
+}
+_NO_SYSTEM = Remark("dataset.system_prompt is not used on rows that are not chats", is_warning=True)
+
+
+@dataclass(frozen=True)
+class Tokenized:
+    """What one row became. A long document, or a chat whose template rewrites turns, gives several sequences."""
+
+    sequences: list[TokenRow]
+    length: int  # the max_length that keeps it whole
+    controls: set[str] = field(default_factory=set)  # the control tokens that its own text spells
+
+
+class DoesNotFit(UselessRow):
+    def __init__(self, reason: str, length: int) -> None:
+        super().__init__(reason)
+        self.length = length
+
+
+class Labeller:
+    def __init__(self, vocabulary: Vocabulary, model: BaseModel, max_length: int) -> None:
+        tokenizer = vocabulary.tokenizer
+        self.max_length = max_length
+        self.template, self.encoder = vocabulary.template, Encoder(tokenizer)
+        self.renderer = Renderer(vocabulary, model.stop_token_ids)
+        self.stop_token_id: int = tokenizer.convert_tokens_to_ids(self.renderer.stop_token)
+        self._size = max([model.vocabulary_size or len(tokenizer), *(id_ + 1 for id_ in vocabulary.added.values())])
+        self.eos, self.edges = tokenizer.eos_token_id, (tokenizer.bos_token or "", tokenizer.eos_token)
+        self.bos = [id_ for id_ in tokenizer.encode("a")[:1] if id_ == tokenizer.bos_token_id]
+
+    def tokenize(self, rows: RowKind, example: Example, config: DatasetConfig, remarks: Remarks) -> Tokenized:
+        if config.system_prompt and not isinstance(example, Chat | Pair):
+            remarks.append(_NO_SYSTEM)
+        if isinstance(example, Tokens):
+            self._check_known(example.columns)
+            if any(min(ids, default=0) < 0 for name, ids in example.columns.items() if name != "labels"):
+                raise BrokenRow("it has a negative token id.")
+        tokenized: Tokenized = rows.tokenize(example, self, config, remarks)
+        for sequence in tokenized.sequences:
+            self._check_known(sequence)
+        return tokenized
+
+    def opened(self, messages: list[Message], tools: Tools, config: DatasetConfig, remarks: Remarks) -> list[Message]:
+        if config.system_prompt and all(message["role"] != "system" for message in messages[:1]):
+            messages = [{"role": "system", "content": config.system_prompt}, *messages]
+        remarks += [BRIDGED[feature] for feature in sorted(self.template.bridged(messages, tools))]
+        return messages
+
+    def framed(self, marked: Marked) -> tuple[list[int], list[Span]]:
+        """Text that no template touches gets BOS if one is due, and EOS if it is learnt to the end and has none."""
+        ids, spans = self.encoder.with_spans(marked.text, marked.spans)
+        if marked.spans[-1][1] == len(marked.text) and self.encoder.control_ids.isdisjoint(ids[-1:]):
+            ids, spans = [*ids, self.eos], [*spans, (len(ids), len(ids) + 1)]
+        bos = self.bos * (ids[:1] != self.bos)
+        return bos + ids, [(start + len(bos), end + len(bos)) for start, end in spans]
+
+    def _check_known(self, row: TokenRow) -> None:
+        if (
+            highest := max((max(ids) for name, ids in row.items() if name != "labels" and ids), default=0)
+        ) >= self._size:
+            raise BrokenRow(
+                f"it has the token id {highest}, but the model has {self._size:,} tokens. "
+                "Tokenize with this model's tokenizer, or name the token in model.add_tokens."
+            )
+
+
+def texts_of(messages: list[Message]) -> Iterable[str]:
+    return (
+        str(message[key])
+        for message in messages
+        for key in ("content", "reasoning_content", "tool_calls")
+        if key in message
+    )
+
+
+def is_empty(message: Message) -> bool:
+    return not message["content"].strip() and "tool_calls" not in message
+
+
+def has_prompt(messages: list[Message]) -> bool:
+    """A system message is the prompt only where the user has no turn at all."""
+    asked = [message for message in messages if message["role"] in ("user", "tool")]
+    return not all(map(is_empty, asked or [message for message in messages if message["role"] == "system"]))

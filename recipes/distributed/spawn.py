@@ -1,0 +1,163 @@
+"""Starts ranks as new processes on this machine, and ends them all when one fails.
+
+torch's elastic launcher would do this too, but it listens on every network interface, leaves its signal handlers
+in the caller, and waits 30 s for survivors. These ranks meet through a file and talk over loopback.
+"""
+
+from __future__ import annotations
+
+import os
+import pickle
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import NoReturn
+
+import cloudpickle
+
+from recipes.core.errors import Interrupted, RunError, TunewrightError, UserError, first_line
+from recipes.core.run import Placement
+from recipes.distributed.group import GroupRules, blaming_first_error, exit_as_rank, joined
+from recipes.distributed.signals import STOP_SIGNALS, StopRequest
+from recipes.system.garbage import collect_seldom
+from recipes.terminal.console import console, exit_now, spell_out_unprintable
+
+_POLL_SECONDS = 0.05
+_ALLOCATOR_VARIABLES = ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF")
+
+
+def rank_log(logs: Path, rank: int) -> Path:
+    return logs / f"rank{rank}.log"
+
+
+def device_environment(placement: Placement) -> dict[str, str]:
+    """Hides the GPUs that the run does not use, and sets up the allocator. It must be in place before CUDA starts."""
+    environment = {"CUDA_VISIBLE_DEVICES": ",".join(placement.gpus)}
+    if placement.gpus and not any(map(os.environ.get, _ALLOCATOR_VARIABLES)):
+        # No two micro-batches are of one size, so blocks of fixed sizes would soon be fragments.
+        environment["PYTORCH_ALLOC_CONF"] = "expandable_segments:True"
+    return environment
+
+
+def spawn_ranks(work: Callable[[], object], rules: GroupRules, logs: Path, *, as_group: bool) -> None:
+    """Call `work` in each rank, and raise the first error that any of them meets."""
+    with tempfile.TemporaryDirectory(prefix="tunewright-") as scratch:
+        try:
+            Path(scratch, "work").write_bytes(cloudpickle.dumps((work, rules)))
+        except (pickle.PicklingError, TypeError) as error:
+            raise UserError(
+                f"a plugin cannot be sent to the ranks: {first_line(error)}. "
+                "Open files, locks and connections inside a hook, not in the constructor."
+            ) from error
+        ranks: list[subprocess.Popen[bytes]] = []
+        try:
+            for rank in range(rules.placement.world_size):
+                environment = _environment(rank, rules.placement, as_group)
+                ranks.append(_start(rank, environment, rank_log(logs, rank), scratch))
+            with StopRequest() as request:
+                failed = _wait(ranks, request)
+            if failed is not None:
+                raise _first_error(failed, ranks[failed].returncode, logs, Path(scratch))
+        finally:
+            _end(ranks)
+
+
+def _environment(rank: int, placement: Placement, as_group: bool) -> dict[str, str]:
+    environment = {
+        **os.environ,
+        **device_environment(placement),
+        "PYTHONPATH": os.pathsep.join(path or str(Path.cwd()) for path in sys.path),
+    }
+    if as_group:
+        world_size, loopback = placement.world_size, "lo0" if sys.platform == "darwin" else "lo"
+        environment |= {"RANK": str(rank), "LOCAL_RANK": str(rank)}
+        environment |= {"WORLD_SIZE": str(world_size), "LOCAL_WORLD_SIZE": str(world_size)}
+        environment |= {"GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": loopback}
+        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+        environment.setdefault("OMP_NUM_THREADS", str(max(1, cores // world_size)))
+    return environment
+
+
+def _start(rank: int, environment: dict[str, str], log: Path, scratch: str) -> subprocess.Popen[bytes]:
+    with log.open("ab") as file:
+        return subprocess.Popen(
+            [sys.executable, "-P", "-m", __name__, scratch, str(rank)],
+            env=environment,
+            stdin=subprocess.PIPE,
+            stdout=None if rank == 0 else file,
+            stderr=file,
+            start_new_session=True,  # Ctrl-C reaches only the parent, which ends the ranks in order
+        )
+
+
+def _wait(ranks: Sequence[subprocess.Popen[bytes]], request: StopRequest) -> int | None:
+    """Wait until all ranks have finished, or return the one that failed."""
+    is_passed_on = False
+    while True:
+        if request.is_made and not is_passed_on:
+            is_passed_on = True
+            for process in ranks:
+                process.terminate()
+        codes = [process.poll() for process in ranks]
+        if any(codes):
+            return min((code, rank) for rank, code in enumerate(codes) if code)[1]  # a signal before an exit code
+        if None not in codes:
+            return None
+        time.sleep(_POLL_SECONDS)
+
+
+def _first_error(rank: int, code: int, logs: Path, scratch: Path) -> TunewrightError:
+    if -code in STOP_SIGNALS:
+        return Interrupted()
+    if code < 0:
+        name = signal.Signals(-code).name
+        hint = " The system does that when memory runs out." if name == "SIGKILL" else ""
+        return RunError(f"rank {rank} was ended by {name}.{hint} Its log: {rank_log(logs, rank)}")
+    if (report := scratch / f"{rank}.error").exists():
+        return pickle.loads(report.read_bytes())
+    return RunError(f"rank {rank} exited with code {code}. Its log: {rank_log(logs, rank)}")
+
+
+def _end(ranks: Sequence[subprocess.Popen[bytes]]) -> None:
+    for process in ranks:
+        if process.poll() != 0:
+            with suppress(ProcessLookupError, PermissionError):
+                os.killpg(process.pid, signal.SIGKILL)  # with its loader's workers and its compilers
+        process.wait()
+        if process.stdin:
+            process.stdin.close()
+    if any(process.returncode for process in ranks):
+        console.show_cursor()  # rank 0 may have had no chance to take down its progress bar
+
+
+def _exit_with_parent() -> None:
+    """The parent holds our standard input open and never writes to it, so it ends only when the parent does."""
+    os.read(0, 1)
+    os.killpg(0, signal.SIGKILL)
+
+
+def _serve(scratch: Path, rank: int) -> None:
+    def fail(_: object, error: TunewrightError) -> NoReturn:
+        (scratch / f"{rank}.error").write_bytes(pickle.dumps(error))
+        exit_now(error.exit_code)
+
+    threading.Thread(target=_exit_with_parent, daemon=True).start()
+    spell_out_unprintable()
+    collect_seldom()
+    work, rules = pickle.loads((scratch / "work").read_bytes())
+    try:
+        with joined(rules, fail, str(scratch / "rendezvous")) as rendezvous, blaming_first_error(rendezvous):
+            work()
+    except TunewrightError as error:
+        fail(None, error)
+    exit_as_rank()
+
+
+if __name__ == "__main__":
+    _serve(Path(sys.argv[1]), int(sys.argv[2]))

@@ -1,0 +1,57 @@
+"""From the two models' scores to the figures that compare them."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+
+from recipes.core.rows import Row, RowKind, Scored
+from recipes.evaluation.intervals import Comparison, Sample
+
+FROM_CHANCE = "reward accuracy vs 50%"
+_LARGEST_EXPONENT = 700
+_ScoreRow = Callable[[Sequence[Scored], Sequence[Scored]], Mapping[str, float]]
+
+
+def compare_scores(
+    kind: RowKind, rows: Sequence[Row], base: Sequence[Scored], tuned: Sequence[Scored], of_recipe: _ScoreRow | None
+) -> Iterator[tuple[str, Comparison]]:
+    """There is a score for each of a row's sequences. Perplexity and token accuracy are those of its first."""
+    prompts, each = [tuple(kind.prompt(row)) for row in rows], len(base) // len(rows)
+    if of_recipe:
+        spans = [slice(at, at + each) for at in range(0, len(base), each)]
+        figures = ([of_recipe(side[span], base[span]) for span in spans] for side in (base, tuned))
+        yield from _of_the_recipe(Sample(prompts), *figures)
+    base, tuned = base[::each], tuned[::each]
+    tokens = Sample(prompts, [len(one.log_probs) for one in base])
+    losses = ([-float(one.log_probs.sum()) for one in side] for side in (base, tuned))
+    loss = tokens.numbers("loss", *losses, better=-1)
+    base_loss, tuned_loss = (side.through(lambda value: max(value, 0.0)) for side in (loss.base, loss.tuned))
+    loss = dataclasses.replace(loss, base=base_loss, tuned=tuned_loss)
+    if not of_recipe:
+        yield "loss", loss
+    of_first = f", {kind.first_sequence}" * (each > 1)
+    yield "perplexity", _perplexity(f"perplexity{of_first}", loss)
+    right = ([int(one.is_top1.sum()) for one in side] for side in (base, tuned))
+    yield "token_accuracy", tokens.shares(f"token accuracy{of_first}", *right)
+
+
+def _of_the_recipe(rows: Sample, *sides: Sequence[Mapping[str, float]]) -> Iterator[tuple[str, Comparison]]:
+    """The base model's figures for each row, and then the tuned one's."""
+    for name in sides[0][0]:
+        base, tuned = ([row[name] for row in side] for side in sides)
+        if name == "reward_margin":
+            ranked = ([margin > 0 for margin in side] for side in (base, tuned))
+            label, chance = ("reward accuracy", None) if any(base) else (FROM_CHANCE, 0.5)
+            yield "reward_accuracy", rows.hits(label, *ranked, chance=chance)
+        yield name, rows.numbers(name.replace("_", " "), base, tuned, better=-1 if name.endswith("loss") else 1)
+
+
+def _perplexity(label: str, loss: Comparison) -> Comparison:
+    def exp(value: float) -> float:
+        return math.exp(min(value, _LARGEST_EXPONENT))
+
+    base = loss.base.through(exp)
+    change = loss.change.through(lambda step: base.value * (exp(step) - 1))
+    return dataclasses.replace(loss, label=label, base=base, tuned=loss.tuned.through(exp), change=change)

@@ -1,0 +1,52 @@
+"""The model card. It may be published, so it names no folder of this machine."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+from pathlib import Path
+
+import jinja2
+import yaml
+
+from recipes.run_folder.durable import write_whole
+from recipes.run_folder.finished_run import FinishedRun, last_name, open_run
+from recipes.run_folder.folder import CARD
+from recipes.run_folder.metric_names import SCORES
+from recipes.terminal.console import spelt_out
+
+
+def write_card(folder: Path) -> None:
+    """Of the model in a run's own folder."""
+    run = open_run({"run": str(folder), "base": "", "allow_code": "true"})  # nothing of it is loaded
+    write_whole(run.result / CARD, model_card(run, {"format": "adapter" if run.adapter.enabled else "whole"}))
+
+
+def model_card(run: FinishedRun, facts: Mapping[str, object]) -> str:
+    """`facts` has the `format`, and of an export what its check found."""
+    record = run.record["run"]
+    on_hub = {"base_model": record["base_model"]} if record["base_revision"] else {}
+    data = {"datasets": [run.dataset.path]} if run.dataset.revision else {}
+    library = {"gguf": "gguf", "adapter": "peft"}.get(str(facts["format"]), "transformers")
+    header = {**on_hub, **data, "library_name": library, "pipeline_tag": "text-generation"}
+    environment = jinja2.Environment(trim_blocks=True, keep_trailing_newline=True, undefined=jinja2.StrictUndefined)
+    environment.filters["code"] = _code
+    template = environment.from_string(Path(__file__).with_name("card.jinja").read_text(encoding="utf-8"))
+    system = [{"role": "system", "content": run.dataset.system_prompt}] if run.dataset.system_prompt else []
+    return template.render(
+        header=yaml.safe_dump(header | {"tags": ["tunewright", run.recipe]}, sort_keys=False),
+        run=run,
+        base=run.base_name,
+        earlier=last_name(run.model.name) if "+" in record["result"]["model"] else None,
+        data=run.dataset.path if data else last_name(run.dataset.path or ""),
+        chat=repr([*system, {"role": "user", "content": "Hello!"}]),
+        scores=SCORES.values(),
+        **facts,
+    )
+
+
+def _code(text: object) -> str:
+    """Markdown's inline code, which no backtick or line break of the text can end."""
+    line = spelt_out(re.sub(r"[ \t\r\n]+", " ", str(text)).strip(" "))
+    fence = "`" * (1 + max(map(len, re.findall("`+", line)), default=0))
+    return f"{fence} {line} {fence}" if "`" in line else f"`{line}`"

@@ -1,0 +1,36 @@
+"""Whether an export is the run's model: both read the same text, and their logits are compared."""
+
+from __future__ import annotations
+
+import torch
+
+from recipes.core.config import Precision
+from recipes.core.errors import RunError
+from recipes.inference.conversation import Conversation
+from recipes.models.vocabulary import AddedTokens
+from recipes.run_folder.finished_run import FinishedRun
+
+_QUESTION = "Who are you, and what is 12 times 34? Danke, 谢谢!"
+_MOST_TOKENS = 64
+# Of the logits' own spread.
+TOLERANCE = {"fp32": 1e-4, "fp16": 2e-2, "bf16": 1e-1}
+
+
+def probe(run: FinishedRun, tokens: AddedTokens) -> list[int]:
+    """A prompt as the run would be given it, with the tokens that the run added."""
+    prompt, _ = Conversation(tokens.tokenizer, None, run.template_options, True, None).prompt(_QUESTION)
+    return [*prompt[-_MOST_TOKENS:], *tokens.ids[:_MOST_TOKENS], tokens.stop_token_id]
+
+
+def checked_difference(of_run: torch.Tensor, of_export: torch.Tensor, precision: Precision) -> dict[str, float]:
+    """The largest between two logits, and the error as a share of their spread."""
+    ours, theirs = (logits - logits.mean(-1, keepdim=True) for logits in (of_run, of_export))
+    errors = (ours - theirs).norm(dim=-1) / ours.norm(dim=-1)
+    # In 16 bits, a token that was close to another expert may go there.
+    error = float(errors.max() if precision == "fp32" else errors.median())
+    if not (of_export.isfinite().all() and error <= TOLERANCE[precision]):
+        raise RunError(
+            f"the merged model's logits are {error:.2%} off the run's, so it was not kept. "
+            + ("Load the run's model/ with PEFT instead." if precision == "fp32" else "Add precision=fp32.")
+        )
+    return {"logit_difference": float((of_run - of_export).abs().max()), "logit_error": error}

@@ -1,0 +1,110 @@
+"""An export from start to end: merge, check, perhaps convert, and only then give it its name."""
+
+from __future__ import annotations
+
+import dataclasses
+import gc
+import json
+import shutil
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from recipes.compat.checks import check_libraries
+from recipes.core.config import Precision
+from recipes.core.errors import UserError
+from recipes.export.card import model_card
+from recipes.export.check import TOLERANCE, checked_difference, probe
+from recipes.export.destination import staged
+from recipes.export.gguf.modelfile import write_modelfile
+from recipes.export.gguf.writing import GGUF_FILE, GgufWriter
+from recipes.export.lazy import LazyModel
+from recipes.export.merge import write_merged
+from recipes.inference.models import quiet_libraries
+from recipes.models.base_model import resolve_model
+from recipes.models.hub import fetch
+from recipes.models.storage import dtype_of
+from recipes.run_folder.finished_run import FinishedRun, files_of
+from recipes.run_folder.folder import CARD
+from recipes.system.garbage import collect_as_usual
+
+_LICENCES = ("LICENSE", "LICENSE.txt", "LICENSE.md", "NOTICE")
+_PROCESSORS = ("preprocessor_config.json", "processor_config.json")  # of a model that takes images too
+
+
+@dataclass(frozen=True)
+class Order:
+    to: Path
+    format: str
+    precision: Precision
+    dequantizes: bool
+
+    @property
+    def is_one_file(self) -> bool:
+        return self.to.suffix.lower() == ".gguf" and not self.to.is_dir()
+
+
+@quiet_libraries()
+def export_run(run: FinishedRun, order: Order) -> dict[str, Any]:
+    check_libraries()
+    collect_as_usual()
+    source, tokens, trusted = run.tuned_model, run.tokens(), run.model.trust_remote_code
+    lazy = LazyModel(source, tokens, trusted=trusted, storage=run.storage if order.dequantizes else None)
+    gguf = GgufWriter(run, lazy.model.config, tokens) if order.format == "gguf" else None
+    dtype, ids = dtype_of(order.precision), probe(run, tokens)
+    size = sum(weight.numel() for weight in set(lazy.weights.values())) * dtype.itemsize * (2 if gguf else 1)
+
+    with staged(order.to, size, only=GGUF_FILE if order.is_one_file else None) as staging:
+        folder = staging / "merged" if gguf else staging
+        folder.mkdir(exist_ok=True)
+        of_run = lazy.logits(ids, "asking the run")
+        share_kept = write_merged(lazy, folder, dtype)
+        del lazy
+        gc.collect()
+        _write_the_rest(run, files_of(source), folder, staging)
+        tokens.tokenizer.save_pretrained(folder)
+
+        exported = resolve_model(run.model.model_copy(update={"name": str(folder), "revision": None}))
+        reread = dataclasses.replace(run, result=folder).tokens()
+        merged = LazyModel(exported, reread, trusted=trusted)
+        of_export = merged.logits(probe(run, reread), "checking the export")
+        is_quantized = run.storage.quantizer.quantizes
+        facts = {
+            "format": order.format,
+            "precision": order.precision,
+            "merged_into": ("dequantized" if order.dequantizes else "original") if is_quantized else None,
+            **checked_difference(of_run, of_export, order.precision),
+            "logit_tolerance": TOLERANCE[order.precision],
+            "share_kept": share_kept,
+        }
+        if gguf:
+            gguf.write(merged, staging, dtype)
+            if not order.is_one_file:
+                stops = tokens.tokenizer.convert_ids_to_tokens(run.stop_token_ids)
+                write_modelfile(staging, stops, run.dataset.system_prompt)
+            shutil.rmtree(folder)
+        (staging / CARD).write_text(model_card(run, facts), encoding="utf-8")
+        for file in staging.iterdir():  # safetensors would keep a server's user from reading them
+            shutil.copymode(staging / CARD, file)
+    return facts
+
+
+def _write_the_rest(run: FinishedRun, source: Path, folder: Path, beside_card: Path) -> None:
+    generation = json.loads((run.result / "generation_config.json").read_bytes())
+    generation = {key: value for key, value in generation.items() if key != "_from_model_config"} | {"use_cache": True}
+    (folder / "generation_config.json").write_text(json.dumps(generation, indent=2) + "\n", encoding="utf-8")
+    for file in source.glob("*.py") if run.model.trust_remote_code else ():
+        shutil.copyfile(file, folder / file.name)
+    for names, to in ((_LICENCES, beside_card), (_PROCESSORS, folder)):
+        for file in filter(None, (_of_the_publisher(run, name) for name in names)):
+            shutil.copyfile(file, to / file.name)
+
+
+def _of_the_publisher(run: FinishedRun, name: str) -> Path | None:
+    base, revision = run.record["run"]["base_model"], run.record["run"]["base_revision"]
+    if revision:
+        with suppress(UserError):
+            return fetch(base, name, revision, optional=True)
+    file = Path(run.moved_base or base, name)
+    return file if not revision and file.is_file() and not file.is_symlink() else None

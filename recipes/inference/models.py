@@ -1,0 +1,133 @@
+"""A run's model before and after training, loaded by plain transformers and PEFT."""
+
+from __future__ import annotations
+
+import gc
+import logging
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Literal
+
+import torch
+import transformers
+from peft import PeftModel
+from transformers import GenerationConfig
+
+from recipes.core.errors import RunError, UserError
+from recipes.core.run import BaseModel, Placement
+from recipes.models.adapters import loadable
+from recipes.models.hub import cache_only
+from recipes.models.loading import load_model
+from recipes.models.storage import Storage, dtype_of
+from recipes.run_folder.finished_run import FinishedRun, adapter_config, reading_result
+
+Side = Literal["base", "tuned"]
+SIDES: tuple[Side, ...] = ("base", "tuned")
+_MORE_MEMORY = "Give it more GPUs with devices=, or take the CPU with an empty CUDA_VISIBLE_DEVICES."
+
+
+class Models:
+    """An adapter's two sides share their base weights. Otherwise one is loaded at a time, unless both are kept."""
+
+    def __init__(
+        self, run: FinishedRun, placement: Placement, storage: Storage, *, with_base: bool, keeps_both: bool = False
+    ) -> None:
+        self._run, self._placement, self._storage, self._keeps_both = run, placement, storage, keeps_both
+        self._sources = {"tuned": run.tuned_model} | ({"base": run.starting_model()} if with_base else {})
+        self._loaded: dict[str, torch.nn.Module] = {}
+        self.tokens = run.tokens()
+        self.max_positions = self._sources["tuned"].max_positions
+
+    @contextmanager
+    def using(self, side: Side) -> Iterator[torch.nn.Module]:
+        try:
+            with quiet_libraries():
+                if side == "tuned" or not self._run.adapter.shares_base_weights:
+                    yield self._model(side)
+                else:
+                    with self._as_it_began(self._model("tuned")) as model:
+                        yield model
+        except torch.OutOfMemoryError as error:
+            raise RunError(f"the GPU ran out of memory. {_MORE_MEMORY}") from error
+
+    @contextmanager
+    def _as_it_began(self, model: PeftModel) -> Iterator[torch.nn.Module]:
+        if (earlier := self._sources["base"].adapter) is None:
+            with model.disable_adapter():
+                yield model
+            return
+        if "earlier" not in model.peft_config:
+            frozen = loadable(earlier, lambda: model.get_input_embeddings().original_module.weight)
+            with reading_result(earlier), cache_only(), frozen as files:
+                model.add_adapter("earlier", adapter_config(files))
+                model.load_adapter(str(files), "earlier", torch_device="cpu")
+        model.set_adapter("earlier")
+        try:
+            yield model.eval()
+        finally:
+            model.set_adapter("default")
+
+    def _model(self, side: Side) -> torch.nn.Module:
+        if side not in self._loaded:
+            if not self._keeps_both:
+                self._loaded.clear()
+                gc.collect()
+            self._loaded[side] = self._load(self._sources[side])
+        return self._loaded[side]
+
+    def _load(self, source: BaseModel) -> torch.nn.Module:
+        placement, quantizer, dtype = self._placement, self._storage.quantizer, dtype_of(self._storage.precision)
+        with reading_result(source.name), _refusing_to_offload():
+            model = load_model(
+                source,
+                revision=source.revision,
+                trust_remote_code=self._run.model.trust_remote_code,
+                dtype=dtype,
+                device_map="auto" if placement.gpus[1:] else {"": 0 if placement.gpus else placement.kind},
+                **quantizer.loading_arguments(dtype, self._storage.double_quant),
+            )
+        if placement.gpus and {"cpu", "disk"} & set(getattr(model, "hf_device_map", {}).values()):
+            raise UserError(f"the model does not fit the GPUs. {_MORE_MEMORY}")
+        self.tokens.grow_embeddings(model)
+        quantizer.mend(model, under_dora=self._run.adapter.name == "dora")
+        # Without the publisher's sampling and penalties, which would fill in for whatever a call leaves unset.
+        model.generation_config = GenerationConfig(
+            eos_token_id=self._run.stop_token_ids, pad_token_id=self.tokens.tokenizer.pad_token_id, use_cache=True
+        )
+        if source.adapter:
+            adapter = loadable(source.adapter, lambda: model.get_input_embeddings().weight)
+            with reading_result(source.adapter), cache_only(), adapter as files:
+                model = PeftModel.from_pretrained(model, str(files), config=adapter_config(files), torch_device="cpu")
+        if placement.gpus[1:]:  # a head with added tokens passes by the hook through which accelerate would do this
+            model.get_output_embeddings().register_forward_pre_hook(_to_own_device)
+        return model.eval()
+
+
+def _to_own_device(head: torch.nn.Module, inputs: tuple[torch.Tensor]) -> torch.Tensor:
+    return inputs[0].to(next(head.parameters()).device)
+
+
+@contextmanager
+def _refusing_to_offload() -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        if "dispatched on the CPU" in str(error):
+            raise UserError(f"the model does not fit the GPUs. {_MORE_MEMORY}") from error
+        raise
+
+
+@contextmanager
+def quiet_libraries() -> Iterator[None]:
+    """Their bars and advice are for a programmer, and would land in the middle of a reply."""
+    disabled, has_bars = logging.root.manager.disable, transformers.logging.is_progress_bar_enabled()
+    logging.disable(logging.WARNING)
+    transformers.logging.disable_progress_bar()
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    finally:
+        logging.disable(disabled)
+        if has_bars:
+            transformers.logging.enable_progress_bar()

@@ -1,0 +1,78 @@
+"""Which layers an adapter trains whole, and its files in a form that PEFT can load."""
+
+from __future__ import annotations
+
+import json
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from recipes.core.config import AdapterConfig
+
+if TYPE_CHECKING:
+    from torch import Tensor, nn
+
+ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+_INSIDE, _ROWS = ".token_adapter.base_layer", ".token_adapter.trainable_tokens_delta"
+
+
+def lora_arguments(adapter: AdapterConfig) -> dict[str, Any]:
+    """Under `LoraConfig`'s names."""
+    shape = {"r": adapter.r, "lora_alpha": adapter.alpha, "target_modules": adapter.target_modules}
+    return adapter.passed_on | shape | {"lora_dropout": adapter.dropout, "use_dora": adapter.name == "dora"}
+
+
+def vocabulary_layers(model: nn.Module) -> list[str]:
+    """The names of the embeddings and of the head."""
+    names = {module: name for name, module in model.named_modules()}
+    return [names[model.get_input_embeddings()], names[model.get_output_embeddings()]]
+
+
+def is_tied(model: nn.Module) -> bool:
+    return model.get_output_embeddings().weight is model.get_input_embeddings().weight
+
+
+def is_among(layer: str, modules: Sequence[str]) -> bool:
+    """As PEFT matches a list of names."""
+    return any(f".{layer}".endswith(f".{module}") for module in modules)
+
+
+def tied_twin(model: nn.Module, whole: Sequence[str]) -> list[str]:
+    """The layer that added tokens need trained whole as well, if it is tied to one that is.
+
+    PEFT cannot load an adapter that has the whole of a tied head and only some rows of the embeddings.
+    """
+    others = [layer for layer in vocabulary_layers(model) if not is_among(layer, whole)]
+    return others if is_tied(model) and len(others) == 1 else []
+
+
+@contextmanager
+def loadable(folder: Path, embeddings: Callable[[], Tensor]) -> Iterator[Path]:
+    """The folder itself, unless it has the adapter that PEFT cannot load, as the first release could write it.
+
+    Then a copy that computes the same with two whole layers. `embeddings` gives the base model's, grown to size.
+    """
+    from safetensors import safe_open
+    from safetensors.torch import load_file, save_file
+
+    config = json.loads((folder / ADAPTER_CONFIG).read_bytes())
+    with safe_open(folder / ADAPTER_WEIGHTS, "pt") as stored:
+        keys = stored.keys()
+    head = next((key.partition(_INSIDE)[0] for key in keys if _INSIDE in key), None)
+    if not (head and config["modules_to_save"]):
+        yield folder
+        return
+    weights = {key.replace(_INSIDE, ""): value for key, value in load_file(folder / ADAPTER_WEIGHTS).items()}
+    ((layer, ids),) = config["trainable_token_indices"].items()
+    (of_rows,) = (key for key in keys if key.endswith(_ROWS))
+    rows, of_embeddings = weights.pop(of_rows), of_rows.replace(_ROWS, ".weight")
+    weights[of_embeddings] = embeddings().detach().to("cpu", rows.dtype, copy=True)
+    for name in (of_embeddings, f"{head}.weight"):
+        weights[name][ids] = rows
+    config |= {"modules_to_save": [*config["modules_to_save"], layer], "trainable_token_indices": None}
+    with tempfile.TemporaryDirectory(prefix="tunewright-") as copy:
+        save_file(weights, Path(copy, ADAPTER_WEIGHTS), metadata={"format": "pt"})
+        Path(copy, ADAPTER_CONFIG).write_text(json.dumps(config), encoding="utf-8")
+        yield Path(copy)

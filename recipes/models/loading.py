@@ -1,0 +1,90 @@
+"""The one place that decides which of transformers' classes a model is, with its weights or without."""
+
+from __future__ import annotations
+
+from contextlib import AbstractContextManager
+from typing import TYPE_CHECKING, Any
+
+from recipes.core.errors import UserError, first_line
+from recipes.core.run import BaseModel
+from recipes.models.hub import reading_model
+from recipes.system.garbage import collect_as_usual
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
+
+
+def load_model(source: BaseModel, **arguments: Any) -> PreTrainedModel:
+    """`arguments` are those of `from_pretrained`."""
+    from safetensors import SafetensorError
+
+    collect_as_usual()
+    try:
+        with reading_model(source.name, source.revision, has_own_code=arguments["trust_remote_code"]):
+            model, loading = _model_class().from_pretrained(source.name, output_loading_info=True, **arguments)
+    except SafetensorError as error:
+        raise UserError(
+            f"the weights of {source.name} are damaged: {first_line(error)}. Copy or download it again."
+        ) from error
+    if missing := sorted(loading["missing_keys"]):  # transformers would fill them with random numbers
+        more = f" and {len(missing) - 1} more" * (len(missing) > 1)
+        raise UserError(
+            f"{source.name} has no weights for {missing[0]}{more}. "
+            "Restore it from a copy, or name a model that was saved whole, as a causal language model."
+        )
+    return model
+
+
+def empty_model(config: Any, trusted: bool, place: AbstractContextManager[Any] | None = None) -> PreTrainedModel:
+    """In fp32 on the meta device, unless it is made in another `place`."""
+    import torch
+
+    with place or torch.device("meta"):
+        return _model_class().from_config(config, dtype=torch.float32, trust_remote_code=trusted)
+
+
+def model_config(model: BaseModel, trusted: bool) -> Any:
+    from transformers import AutoConfig
+
+    with reading_model(model.name, model.revision, has_own_code=trusted):
+        return AutoConfig.from_pretrained(model.name, revision=model.revision, trust_remote_code=trusted)
+
+
+def _model_class() -> Any:
+    from transformers import AutoModelForCausalLM
+
+    return AutoModelForCausalLM
+
+
+def causal_config(name: str, revision: str | None, stored: dict[str, Any], trust_remote_code: bool) -> Any:
+    """Refuses a model that `load_model` could not load, or that could not be trained."""
+    from transformers import CONFIG_MAPPING
+    from transformers.models.auto.modeling_auto import (
+        MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
+        MODEL_FOR_MASKED_LM_MAPPING_NAMES,
+    )
+
+    model_type = stored.get("model_type")
+    brings_code = "AutoModelForCausalLM" in stored.get("auto_map", {})
+    if model_type not in CONFIG_MAPPING and not brings_code:
+        raise UserError(f"transformers does not know {name}'s model type, {model_type}. A newer version may.")
+    if model_type not in CONFIG_MAPPING and not trust_remote_code:
+        raise UserError(
+            f"{name} needs code of its own to run. Read it, then allow it with model.trust_remote_code=true."
+        )
+    try:
+        config = model_config(BaseModel(name, revision, digest=""), trust_remote_code)
+    except (OSError, ValueError, ImportError) as error:
+        raise UserError(f"the config of {name} cannot be loaded: {first_line(error)}") from error
+
+    # BERT and its kin are listed as causal too, for use as a decoder, but their weights look both ways.
+    is_encoder = model_type in MODEL_FOR_MASKED_LM_MAPPING_NAMES and not stored.get("is_decoder")
+    is_causal = model_type in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES or (brings_code and trust_remote_code)
+    if not is_causal or is_encoder or config.is_encoder_decoder:
+        raise UserError(
+            f"{name} is a {model_type} model, not a causal language model. "
+            "Name one that predicts the next token, such as a Llama, Qwen or GPT."
+        )
+    if "quantization_config" in stored:
+        raise UserError(f"{name} is stored quantized. Name the original model and add quantization=nf4.")
+    return config

@@ -1,0 +1,131 @@
+"""Makes a run's plan: every choice that `auto` leaves to us, each with its reason. Nothing amends it afterwards."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Any
+
+from recipes.config.plugins import provided
+from recipes.core.config import Config
+from recipes.core.errors import Problems, UserError, first_line
+from recipes.core.layout import ParallelLayout
+from recipes.core.plugin import Plugin
+from recipes.core.quantizer import Quantizer
+from recipes.core.run import GIB, Choice, Plan, Recipe
+from recipes.distributed.group import from_all_ranks
+from recipes.distributed.launcher import Launcher
+from recipes.planning.fitting import Fit, cautious_limit, device_capacity, largest_limit, largest_that_fits
+from recipes.planning.forecast import Forecast, host_bytes
+from recipes.planning.hardware import described_machine
+from recipes.planning.layout import asked_layout, choose_layout, choose_quantizer
+from recipes.planning.machine import Machine
+from recipes.planning.placement import place
+from recipes.planning.precision import choose_precision
+from recipes.planning.suggestions import suggest
+from recipes.planning.workload import Workload
+from recipes.system.memory import free_host_bytes
+
+if TYPE_CHECKING:
+    from recipes.planning.memory import MemoryModel
+
+
+@dataclass(frozen=True)
+class Planner:
+    recipe: Recipe
+    config: Config
+    machine: Machine
+    launcher: Launcher | None = None
+    plugins: Mapping[str, Plugin] = field(default_factory=dict)
+
+    def outline(self, model_type: str = "") -> Plan:
+        """The plan before anything is known of memory. It needs no torch, and already has the devices for good."""
+        config, launcher = self.config, self.launcher
+        asked, quantizer = asked_layout(config, launcher, self._layouts), choose_quantizer(config, self._quantizers)
+        placement = place(config, asked, self.machine, launcher)
+        layout = choose_layout(asked, placement, launcher, self._layouts)
+        offload = config.parallel.offload or bool(launcher and launcher.offload and layout.value.shards_optimizer)
+        problems, precision = Problems(), None
+        with problems.collecting():
+            precision = choose_precision(config, self.machine, placement, launcher, model_type)
+        problems.add(layout.value.problems(config, quantizer.value, precision.value if precision else None, offload))
+        problems.add(_clashes_with_fp8(layout.value, quantizer.value) if config.precision == "fp8" else ())
+        problems.raise_if_any()
+        assert precision
+        return Plan(
+            placement=placement,
+            parallel=Choice(layout.value.name, layout.reason),
+            precision=precision,
+            quantization=Choice(quantizer.value.name, quantizer.reason),
+            pass_limit=largest_limit(config, placement),
+            offload=offload,
+            layout_is_asked=asked is not None,
+            local_ranks=launcher.local_world_size if launcher else placement.world_size,
+            machine=self.machine,
+            layout=layout.value,
+            quantizer=quantizer.value,
+        )
+
+    def plan(self, shape: Any, workload: Workload) -> Forecast:
+        """The whole plan, for a model with this config. Ranks from a launcher all come to the same one."""
+        from recipes.planning.memory import MemoryModel  # imports torch
+
+        outline = replace(self.outline(shape.get_text_config().model_type), heaviest_rows=workload.rows)
+        capacity = min(from_all_ranks(device_capacity(outline)))
+        try:
+            model = MemoryModel(self.recipe, shape, trusted=self.config.model.trust_remote_code)
+            fit = self._fit(model, outline, workload, capacity)
+        except UserError:
+            raise
+        except Exception as error:  # a model's own code runs here, and may need values or kernels
+            why = f"its layers do not run without weights: {first_line(error)}"
+            return Forecast(self.config, replace(outline, pass_limit=cautious_limit(outline), memory=Choice(None, why)))
+        would_fit = functools.partial(self._would_fit, model)
+        known = self._layouts.values(), self._quantizers.values()
+        return Forecast(
+            self.config,
+            replace(fit.plan, memory=Choice(fit.memory, f"of {capacity / GIB:.1f} free")),
+            capacity=capacity,
+            steps=workload.steps,
+            parameters=model.parameters,
+            worst=model.worst_micro_batch(self.config, fit.plan, workload),
+            suggestions=() if fit.fits else tuple(suggest(self.config, fit.plan, workload, *known, would_fit)),
+        )
+
+    @functools.cached_property
+    def _layouts(self) -> dict[str, ParallelLayout]:
+        return provided(ParallelLayout, self.plugins.values())
+
+    @functools.cached_property
+    def _quantizers(self) -> dict[str, Quantizer]:
+        return provided(Quantizer, self.plugins.values())
+
+    def _fit(self, model: MemoryModel, plan: Plan, workload: Workload, capacity: float) -> Fit:
+        """Under `parallel=auto`, a whole copy on each rank if that fits, and else the layout that comes next."""
+        whole = largest_that_fits(model, self.config, plan, workload, capacity)
+        if plan.layout_is_asked or not (other := self._layouts.get(plan.layout.if_too_large or "")):
+            return whole
+        if whole.fits:
+            parallel = Choice(plan.layout.name, "a whole copy of the model fits on each rank")
+            return replace(whole, plan=replace(whole.plan, parallel=parallel))
+        if other.plugin not in self.plugins or any(other.problems(self.config, plan.quantizer, None, plan.offload)):
+            return whole
+        why = f"a whole copy on each rank, as under {plan.layout.name}, would take {whole.memory.total / GIB:.1f} GiB"
+        sharded = replace(plan, layout=other, parallel=Choice(other.name, why))
+        return largest_that_fits(model, self.config, sharded, workload, capacity)
+
+    def _would_fit(self, model: MemoryModel, config: Config, workload: Workload) -> bool:
+        is_here = config.hardware == "auto"
+        planner = replace(
+            self, config=config, machine=self.machine if is_here else described_machine(config), launcher=None
+        )
+        outline = planner.outline(model.model_type)
+        fit = planner._fit(model, outline, workload, device_capacity(outline))
+        return fit.fits and not (is_here and host_bytes(fit.plan, fit.memory) > free_host_bytes())
+
+
+def _clashes_with_fp8(layout: ParallelLayout, quantizer: Quantizer) -> Iterator[str]:
+    clashes = [f"quantization={quantizer.name}"] * (not quantizer.is_fusable)
+    for setting in clashes + [f"parallel={layout.name}"] * layout.gathers_on_call:
+        yield f"precision=fp8 is for the frozen matmuls of the fused LoRA layer, so not for {setting}. Use bf16."

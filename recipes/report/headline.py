@@ -1,0 +1,58 @@
+"""The few figures at the top of a run's page."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+from recipes.report.records import RunRecord, Series
+
+
+@dataclass(frozen=True)
+class Tile:
+    name: str
+    value: str
+    detail: str = ""
+    tone: str = ""  # of the detail: better or worse
+
+
+def tiles(run: RunRecord, metrics: Mapping[str, Series]) -> Iterator[Tile]:
+    results, loss = run.results, metrics.get("loss", Series())
+    accuracy, held_out = metrics.get("eval_rewards/accuracies"), metrics.get("eval_loss")
+    # The summary's scores are those of the model that was kept, which need not be the last step's.
+    final = (results.eval_after if results else None) or {}
+    if accuracy and accuracy.steps and accuracy.steps[-1] > 0:
+        share = final.get("reward_accuracy")
+        yield Tile("Reward accuracy", f"{accuracy.values[-1] if share is None else share:.1%}", "of held-out pairs")
+    if held_out and held_out.steps:
+        yield _held_out_loss(held_out, final.get("loss"))
+    if results and results.train_loss is not None:
+        last = f"; last {loss.values[-1]:.4f}" if loss.values else ""
+        yield Tile("Training loss", f"{results.train_loss:.4f}", f"mean{last}")
+    elif loss.values:
+        yield Tile("Training loss", f"{loss.values[-1]:.4f}", f"at step {loss.steps[-1]:,}")
+
+    steps, planned = results.steps if results else max([0, *loss.steps[-1:], *loss.gaps[-1:]]), run.identity.steps
+    tokens = metrics.get("num_tokens", Series()).values
+    yield Tile(
+        "Steps",
+        f"{steps:,}" + (f" of {planned:,}" if planned and planned != steps else ""),
+        f"{tokens[-1]:,.0f} tokens" if tokens else "",
+    )
+    if results and results.tokens_per_second:
+        ranks = f" over {len(results.ranks)} ranks" if len(results.ranks) > 1 else ""
+        yield Tile("Speed", f"{results.tokens_per_second:,.0f}", f"tokens a second{ranks}")
+    if results and results.ranks:
+        peak, predicted = max(rank.peak_memory_gib for rank in results.ranks), results.predicted_peak_memory_gib
+        yield Tile("Peak memory", f"{peak:.2f} GiB", f"{predicted:.2f} GiB planned" if predicted else "")
+
+
+def _held_out_loss(series: Series, final: float | None) -> Tile:
+    after = series.values[-1] if final is None else final
+    if series.steps[-1] == 0:
+        return Tile("Held-out loss", f"{after:.4f}", "before training")
+    if series.steps[0] != 0 or not (before := series.values[0]):
+        return Tile("Held-out loss", f"{after:.4f}")
+    tone = "" if after == before else "better" if after < before else "worse"
+    when = f", at step {series.steps[-1]:,}" if final is None else ""
+    return Tile("Held-out loss", f"{after:.4f}", f"{after / before - 1:+.1%} from {before:.4f}{when}", tone)

@@ -1,0 +1,140 @@
+"""A sweep's jobs, the best first, with the settings that tell them apart."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from recipes.cli.sweep import JobOutcome
+from recipes.config.recipes import find_recipe
+from recipes.core.config import RECIPES
+from recipes.report.records import RunRecord, Stored, read_run, read_stored
+from recipes.run_folder.folder import SWEEP_FAILURES, is_run_folder
+
+_LABELS = {"loss": "held-out loss", "reward_accuracy": "reward accuracy"}
+_WITHOUT_SCORE = ("finished", "running", "unfinished", "interrupted", "failed")
+
+
+class _Failure(Stored):
+    settings: dict[str, str]
+    error: str
+
+
+class _Failures(Stored):
+    failures: list[_Failure]
+
+
+@dataclass(frozen=True)
+class Job:
+    swept: dict[str, str]
+    status: str
+    error: str | None = None
+    run: RunRecord | None = None  # a job may fail before it has a folder
+
+    def score(self, metric: str) -> float | None:
+        results = self.run.results if self.run else None
+        score = (results.eval_after or {}).get(metric) if results else None
+        return score if score is not None and math.isfinite(score) else None
+
+    def setting(self, key: str) -> str | None:
+        settings = self.run.settings if self.run else {}
+        known = (str(settings[name]) for name in (key, f"{key}.name") if name in settings)
+        return self.swept.get(key, next(known, None))
+
+
+@dataclass(frozen=True)
+class Ranking:
+    metric: str
+    jobs: list[Job]
+    keys: list[str]  # of the settings that differ
+    warnings: list[str]
+
+    @property
+    def metric_label(self) -> str:
+        return _LABELS[self.metric]
+
+    def place(self, job: Job) -> int | None:
+        """Jobs with equal scores share one."""
+        scores = [other.score(self.metric) for other in self.jobs]
+        return None if (score := job.score(self.metric)) is None else scores.index(score) + 1
+
+    def shown_score(self, job: Job) -> str:
+        score = job.score(self.metric)
+        return "" if score is None else format(score, ".4f" if self.metric == "loss" else ".1%")
+
+    def label(self, job: Job) -> str:
+        told = (f"{key}={value}" for key in self.keys if (value := job.setting(key)) is not None)
+        return " ".join(told) or (job.run.folder.name if job.run else "the only job")
+
+
+def rank_outcomes(outcomes: Sequence[JobOutcome]) -> Ranking:
+    """The jobs of one command."""
+    jobs = [
+        Job(one.settings, one.status, one.error, read_run(Path(one.folder)) if one.folder else None) for one in outcomes
+    ]
+    return _ranked(jobs, [])
+
+
+def rank_folder(folder: Path) -> Ranking:
+    """All that a sweep's folder holds, from however many commands."""
+    runs = [read_run(child) for child in sorted(folder.iterdir()) if is_run_folder(child)]
+    jobs = [Job(run.identity.swept, run.status, run.results.error if run.results else None, run) for run in runs]
+    damage = [f"{run.folder.name}: {note}" for run in runs for note in run.damage]
+    listed = read_stored(_Failures, folder / SWEEP_FAILURES, damage)
+    for failure in listed.failures if listed else ():
+        if not any(_is_run_of(job, failure) for job in jobs):
+            jobs.append(Job(failure.settings, "failed", failure.error))
+    return _ranked(jobs, damage)
+
+
+def _is_run_of(job: Job, failure: _Failure) -> bool:
+    """`resume=` writes a run's config anew, without what was swept."""
+    return job.run is not None and all(job.setting(key) == value for key, value in failure.settings.items())
+
+
+def _ranked(jobs: list[Job], damage: list[str]) -> Ranking:
+    known = (job.run.identity for job in jobs if job.run and job.run.identity.recipe)
+    metrics = {
+        run.ranked_by or (find_recipe(run.recipe).ranked_by if run.recipe in RECIPES else "loss") for run in known
+    }
+    metric = metrics.pop() if len(metrics) == 1 else "loss"
+
+    def order(job: Job) -> tuple[bool, float]:
+        if (score := job.score(metric)) is None:
+            return True, _WITHOUT_SCORE.index(job.status) if job.status in _WITHOUT_SCORE else math.inf
+        return False, score if metric == "loss" else -score
+
+    jobs = sorted(jobs, key=order)
+    return Ranking(metric, jobs, _differing(jobs), [*_doubts(jobs, metric), *damage])
+
+
+def _differing(jobs: Sequence[Job]) -> list[str]:
+    """What was swept, then whatever else differs. A swept group, such as `model`, stands for all its keys."""
+    swept = dict.fromkeys(key for job in jobs for key in job.swept)
+    configured = [job for job in jobs if job.run and job.run.settings]
+    others = dict.fromkeys(key for job in configured if job.run for key in job.run.settings)
+    unexplained = (key for key in others if key not in swept and key.partition(".")[0] not in swept)
+    return [
+        *(key for key in swept if len({job.setting(key) for job in jobs}) > 1),
+        *(key for key in unexplained if len({job.setting(key) for job in configured}) > 1),
+    ]
+
+
+def _doubts(jobs: Sequence[Job], metric: str) -> Iterator[str]:
+    scored = [job.run for job in jobs if job.run and job.score(metric) is not None]
+    digests = {run.audit.held_out_digest if run.audit else None for run in scored}
+    hedge = "were"
+    if None in digests:  # a folder without an audit has only a digest of all its rows
+        digests, hedge = {run.identity.data_fingerprint for run in scored}, "may have been"
+    if len(digests) > 1:
+        yield (
+            f"the jobs {hedge} scored on different held-out rows or tokens, so their scores cannot be compared. "
+            "Give all one dataset.eval_path, and the same tokenizer, template and max_length."
+        )
+    if unscored := sum(job.status == "finished" and job.score(metric) is None for job in jobs):
+        yield (
+            f"{unscored} of the finished jobs {'has' if unscored == 1 else 'have'} no {_LABELS[metric]} to be ranked "
+            "by. Hold rows out with dataset.eval_fraction or dataset.eval_path."
+        )

@@ -1,1 +1,0 @@
-"""What a run tells its user: the opening panel, the summary, the closing lines and the report."""

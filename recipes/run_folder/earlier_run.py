@@ -1,0 +1,138 @@
+"""`model.name=<a run's folder>`: start from that run's result, and inherit what made it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from recipes.core.config import AdapterConfig, Config, ModelConfig, QuantizationConfig
+from recipes.core.errors import UserError
+from recipes.core.run import BaseModel
+from recipes.models.base_model import folder_digest, resolve_model
+from recipes.run_folder.folder import MODEL, is_run_folder, read_record, reading_record
+from recipes.run_folder.paths import where_now
+
+
+@dataclass(frozen=True)
+class Start:
+    """The config with what it inherits, the base weights, and the adapter to continue, if any."""
+
+    config: Config
+    base: ModelConfig
+    adapter: Path | None = None
+    earlier: Path | None = None  # the run whose result the model is
+
+    def resolve(self) -> BaseModel:
+        return resolve_with_adapter(self.base, self.adapter)
+
+
+def resolve_with_adapter(base: ModelConfig, adapter: Path | None) -> BaseModel:
+    """With the tokens that the adapter's run added. One that trains whole layers does not list them itself."""
+    model = resolve_model(base, adapter)
+    if not (adapter and is_run_folder(adapter.parent)):
+        return model
+    with reading_record(adapter.parent):
+        added = read_record(adapter.parent)["run"].get("added_token_ids", ())
+        return replace(model, adapter_token_ids=tuple(map(int, added)))
+
+
+def find_start(config: Config) -> Start:
+    if config.resume and "model.name" not in config.given:
+        config = _with_its_model(config, Path(config.resume))
+    named = Path(config.model.name).resolve()
+    folder = named.parent if named.name == MODEL and is_run_folder(named.parent) else named
+    if not is_run_folder(folder):
+        if (named / "adapter_config.json").is_file():
+            raise UserError(f"model.name={config.model.name} is an adapter alone. Name its run's folder, or merge it.")
+        return Start(config, config.model, earlier=named.parent if is_run_folder(named.parent) else None)  # an export
+    if not (folder / MODEL).is_dir():
+        raise UserError(f"the run in {config.model.name} has not finished, so it has no model yet. Finish it first.")
+    with reading_record(folder):
+        # The record is read as plain data: nothing in it is resolved, imported or trusted.
+        return _inherit(config, read_record(folder), folder / MODEL)
+
+
+def _with_its_model(config: Config, folder: Path) -> Config:
+    """A folder's name may have the form of a hub id, so only the record tells that one which is gone was a folder."""
+    with reading_record(folder):
+        run, named = read_record(folder)["run"], Path(config.model.name)
+        if named.exists() or (run["base_revision"] and "+" not in run["result"]["model"]):
+            return config
+    if not (moved := where_now(folder, named)).is_dir():
+        raise UserError(
+            f"{folder} began from the folder {Path(run['started_in'], named)}, which is gone. "
+            "If it has moved, add model.name=DIR."
+        )
+    return config.model_copy(update={"model": config.model.model_copy(update={"name": str(moved)})})
+
+
+def _inherit(config: Config, record: dict[str, Any], result: Path) -> Start:
+    earlier = AdapterConfig.model_validate(record["adapter"])
+    if "megatron_config" in earlier.passed_on:
+        raise ValueError("its adapter would have PEFT import a module")
+    asked = _asked_of_adapter(config)
+    inherited: dict[str, Any] = {}
+    if config.dataset.system_prompt is None and not (config.resume or "dataset.system_prompt" in config.given):
+        dataset = {**config.dataset.model_dump(), "system_prompt": record["dataset"]["system_prompt"]}
+        inherited["dataset"] = type(config.dataset).model_validate(dataset)
+    if config.quantization.name == "auto":
+        inherited["quantization"] = QuantizationConfig.model_validate(record["quantization"])
+
+    if not earlier.enabled:
+        inherited["adapter"] = config.adapter if asked else earlier
+        base = config.model.model_copy(update={"name": str(result), "revision": None})
+        return Start(config.model_copy(update=inherited), base, earlier=result.parent)
+
+    shape = earlier.model_dump()
+    changed = [
+        f"adapter{'' if key == 'name' else '.' + key}={value}"
+        for key, value in asked.items()
+        if key != "dropout" and not _same(value, shape[key] if key in shape else _peft_default(key))
+    ]
+    if changed:
+        raise UserError(
+            f"{' '.join(changed)} differs from the {earlier.name} adapter of {config.model.name}, which this run "
+            "continues. Leave it out, or merge that run with recipes.export and name the result."
+        )
+    inherited["adapter"] = earlier.model_copy(update={"dropout": asked.get("dropout", earlier.dropout)})
+    weights = {"name": str(record["run"]["base_model"]), "revision": record["run"]["base_revision"]}
+    if (trained_on := Path(weights["name"])).is_absolute():
+        found = where_now(result.parent, trained_on)
+        if not found.is_dir():
+            raise UserError(
+                f"the adapter of {config.model.name} belongs to {trained_on}, which is gone. Put it back there, or "
+                "merge that run with recipes.export, which takes base=DIR, and name the result."
+            )
+        if folder_digest(found) != record["run"]["base_digest"]:
+            raise UserError(
+                f"the weights in {found} have changed since {config.model.name} was trained. Put them back."
+            )
+        weights["name"] = str(found)
+    base = ModelConfig.model_validate({**config.model.model_dump(), **weights})
+    return Start(config.model_copy(update=inherited), base, adapter=result, earlier=result.parent)
+
+
+def _asked_of_adapter(config: Config) -> dict[str, Any]:
+    """The adapter settings that the user chose, on the command line or in a config file. A resumed run has its own."""
+    if config.resume:
+        return config.adapter.model_dump()
+    default = AdapterConfig(name="lora").model_dump()
+    given = {
+        "name" if key == "adapter" else key.removeprefix("adapter.")
+        for key in config.given
+        if key.startswith("adapter")
+    }
+    return {
+        key: value for key, value in config.adapter.model_dump().items() if key in given or value != default.get(key)
+    }
+
+
+def _peft_default(key: str) -> Any:
+    from peft import LoraConfig
+
+    return getattr(LoraConfig(), key, None)
+
+
+def _same(one: Any, other: Any) -> bool:
+    return sorted(one) == sorted(other) if isinstance(one, list) and isinstance(other, list) else one == other

@@ -1,0 +1,93 @@
+"""Has ranks that were started apart agree: on the run, and on who writes which folder."""
+
+from __future__ import annotations
+
+import dataclasses
+import secrets
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+from recipes.core.errors import UserError
+from recipes.distributed.group import from_all_ranks
+from recipes.distributed.launcher import Launcher
+from recipes.run_folder import folder
+from recipes.system.secrets import hide_in_tree
+
+# Paths and devices may differ between nodes. What the paths hold is in the fingerprints.
+_MAY_DIFFER = (
+    "model.name",
+    "model.chat_template",
+    "dataset.path",
+    "dataset.mix",
+    "dataset.eval_path",
+    "devices",
+    "run.base_model",
+    "run.started_in",
+    "run.recipe_file",
+    "run.result",
+)
+_IN_WORDS = {
+    "run.data_fingerprint": "their rows",
+    "run.base_digest": "their weights",
+    "run.fingerprint": "their plugins",
+}
+
+
+def check_ranks_agree(record: dict[str, Any]) -> None:
+    first, *others = from_all_ranks(folder.flat(hide_in_tree(record)))
+    for rank, other in enumerate(others, 1):
+        keys = [key for key in first | other if first.get(key) != other.get(key) and not key.startswith(_MAY_DIFFER)]
+        shown = [f"{key} is {first.get(key)} and {other.get(key)}" for key in keys if key not in _IN_WORDS]
+        shown = shown or [f"{words} differ" for key, words in _IN_WORDS.items() if key in keys][:1]
+        if shown:
+            raise UserError(
+                f"ranks 0 and {rank} were not given the same run: {'; '.join(shown)}. "
+                "Start every node with the same command, files and library versions."
+            )
+
+
+@contextmanager
+def claimed_together(
+    wanted: Path, record: dict[str, Any], launcher: Launcher | None, *, fresh: bool
+) -> Iterator[folder.Claim]:
+    """Rank 0 claims the folder. Where nodes do not share it, the first rank of each claims one of its own."""
+    if launcher is None or launcher.world_size == 1:
+        with folder.claim(wanted, record, fresh=fresh) as claim:
+            yield claim
+        return
+
+    with ExitStack() as stack:
+
+        def claim_if(is_mine: bool) -> list[folder.Claim | None]:
+            return from_all_ranks(stack.enter_context(folder.claim(wanted, record, fresh=fresh)) if is_mine else None)
+
+        first = claim_if(launcher.rank == 0)[0]
+        assert first is not None
+        # fresh=true may have led rank 0 to a numbered folder beside the wanted one.
+        mine = wanted.with_name(first.folder.name) if fresh else wanted
+        if first.finished or all(sees := _who_sees(first.folder, mine, launcher.rank)):
+            yield dataclasses.replace(first, folder=first.folder if first.finished else mine, writes=launcher.rank == 0)
+            return
+        leaders = from_all_ranks(launcher.rank - launcher.local_rank)
+        if any(seen and leader != 0 for seen, leader in zip(sees, leaders, strict=True)):
+            raise UserError(
+                f"only some ranks see {wanted}. Name an output_dir= that all nodes share, or that none do. "
+                "Under srun with --gpus-per-task, all must share it."
+            )
+        claims = [first, *claim_if(launcher.local_rank == 0 and launcher.rank != 0)[1:]]
+        of_node = claims[leaders[launcher.rank]]
+        assert of_node is not None
+        yield folder.Claim(of_node.folder, writes=launcher.local_rank == 0, is_shared=False)
+
+
+def _who_sees(of_rank_0: Path, mine: Path, rank: int) -> list[bool]:
+    name = from_all_ranks(f".probe-{secrets.token_hex(8)}")[0]
+    if rank == 0:
+        (of_rank_0 / name).touch()
+    from_all_ranks(None)
+    sees = from_all_ranks((mine / name).exists())
+    if rank == 0:
+        (of_rank_0 / name).unlink()
+    return sees

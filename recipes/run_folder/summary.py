@@ -1,0 +1,50 @@
+"""The contents of summary.json."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+from typing import Any, Literal
+
+from recipes.core.run import GIB, Outcome, PreparedData, Run, Summary
+from recipes.run_folder.folder import FORMAT_VERSION, METRICS
+
+
+def summarise(run: Run, outcome: Outcome, status: str = "finished") -> Summary:
+    results = dataclasses.asdict(outcome)
+    return {
+        "format_version": FORMAT_VERSION,
+        "recipe": run.recipe.name,
+        "output_dir": str(run.folder.resolve()),
+        "status": status,
+        "parallel": run.plan.parallel.value,
+        "world_size": run.plan.placement.world_size,
+        "predicted_peak_memory_gib": _predicted_peak(run),
+        **results,
+        "ranks": list(results["ranks"]),
+        "data": data_counts(run.data),
+    }
+
+
+def data_counts(data: PreparedData) -> dict[str, Any]:
+    return {
+        **dataclasses.asdict(data.audit),
+        "train_rows": len(data.train),
+        "held_out_rows": 0 if data.held_out is None else len(data.held_out),
+    }
+
+
+def summarise_stop(run: Run, status: Literal["failed", "interrupted"], error: str | None = None) -> Summary:
+    """The summary of a run that did not finish, with the last step that it logged."""
+    path, steps = run.folder / METRICS, 0
+    for line in path.read_text(encoding="utf-8").splitlines(keepends=True) if path.exists() else ():
+        if line.endswith("\n"):
+            steps = json.loads(line)["step"]
+    return summarise(run, Outcome(steps), status) | ({"error": error} if error else {})
+
+
+def _predicted_peak(run: Run) -> float | None:
+    """Of what `peak_memory_gib` measures: a GPU's tensors, or on a CPU the whole process."""
+    if (memory := run.plan.memory.value) is None:
+        return None
+    return round((memory.tensors if run.plan.placement.kind == "cuda" else memory.total) / GIB, 3)

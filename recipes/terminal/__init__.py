@@ -1,0 +1,1 @@
+"""What the user sees. Any layer may speak through it."""

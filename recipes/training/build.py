@@ -1,0 +1,82 @@
+"""The trainer's arguments and the model, as the config and the plugins have them. The arguments must come first."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from transformers import set_seed
+
+from recipes.compat.library_fields import imported, library_fields
+from recipes.config.plugins import merge_arguments
+from recipes.config.trl_settings import explaining_refusals
+from recipes.core.errors import UserError, did_you_mean
+from recipes.core.run import Run
+from recipes.models import loading
+from recipes.models.vocabulary import AddedTokens
+from recipes.run_folder.folder import CHECKPOINTS
+from recipes.terminal.console import say
+from recipes.training.memory import note_stage
+
+
+def trainer_arguments(run: Run, **of_recipe: Any) -> Any:
+    """A plugin's argument replaces a default of ours, but must agree with what the command itself says."""
+    settings = run.config.trainer_settings
+    of_plugins = {f"the plugin {name}": plugin.trainer_arguments(run) or {} for name, plugin in run.plugins.items()}
+    _check_names(of_plugins, run.recipe.config_class)
+    fixed = {
+        "output_dir": str(run.folder / CHECKPOINTS),
+        "gradient_accumulation_steps": 1,  # a step's micro-batches are made by the loader
+        "per_device_train_batch_size": run.config.train.batch_size,
+        "save_on_each_node": not run.folder_is_shared,
+        **of_recipe,
+    }
+    if "max_length" in library_fields(run.recipe.config_class):  # rows were cut, and counted, when they were prepared
+        fixed.setdefault("max_length", None)
+    given = {key: value for key, value in settings.items() if f"train.{key}" in run.config.given}
+    defaults = {"logging_nan_inf_filter": False, "disable_tqdm": True, "run_name": run.folder.name}
+    for source, arguments in of_plugins.items():  # the opening panel showed the config's values
+        if changed := [f"{key}={value}" for key, value in arguments.items() if settings.get(key, value) != value]:
+            say(f"note: {source} sets {', '.join(changed)}")
+    if run.steps == 1:  # a warm-up begins at a rate of 0, so a run of one step would learn nothing
+        settings["warmup_steps"] = 0
+    merged = merge_arguments({"the recipe": fixed, "the command": given, **of_plugins})
+    with explaining_refusals():
+        return imported(run.recipe.config_class)(**defaults | settings | merged)
+
+
+def load_model(run: Run) -> torch.nn.Module:
+    """The base model, on this rank's device."""
+    fixed = {"revision": run.model.revision, "trust_remote_code": run.config.model.trust_remote_code}
+    of_plugins = {f"the plugin {name}": plugin.model_arguments(run) or {} for name, plugin in run.plugins.items()}
+    with explaining_refusals():
+        model = loading.load_model(run.model, **merge_arguments({"the config": fixed, **of_plugins}))
+    AddedTokens(run.data.tokenizer, run.data.added_token_ids, run.data.stop_token_id).grow_embeddings(model)
+    return model
+
+
+def adapted_model(run: Run) -> torch.nn.Module:
+    """The model to train."""
+    model = load_model(run)
+    note_stage("loaded")
+    stops = model.generation_config.eos_token_id
+    stops = [] if stops is None else [stops] if isinstance(stops, int) else stops
+    model.generation_config.eos_token_id = list(dict.fromkeys([run.data.stop_token_id, *stops]))
+    set_seed(run.config.train.seed)  # so that an adapter starts the same on every rank and device
+    for plugin in run.plugins.values():
+        model = plugin.adapt_model(model, run)
+        if not isinstance(model, torch.nn.Module):
+            raise UserError(f"{type(plugin).__name__}.adapt_model returned {model!r}. End it with `return model`.")
+    if not any(parameter.requires_grad for parameter in model.parameters()):
+        raise UserError("no parameter is trainable, so nothing could be learnt. Check the adapter and the plugins.")
+    return model
+
+
+def _check_names(contributions: Mapping[str, Mapping[str, Any]], config_class: str | type) -> None:
+    known = library_fields(config_class)
+    for source, arguments in contributions.items():
+        if unknown := [name for name in arguments if name not in known]:
+            raise UserError(
+                f"{source} sets {unknown[0]}, which the trainer does not take.{did_you_mean(unknown[0], known)}"
+            )

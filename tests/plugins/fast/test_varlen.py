@@ -1,0 +1,34 @@
+import torch
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+from torch.nn.utils.rnn import pad_sequence
+
+from plugins.fast.varlen import Varlen
+
+CPU = torch.device("cpu")
+PIECES = st.sampled_from([[1], [2], [3] * 9, [4, 5] * 5])
+ROWS = st.lists(
+    st.lists(PIECES, min_size=1, max_size=4).map(lambda row: [t for piece in row for t in piece]),
+    min_size=1,
+    max_size=6,
+)
+
+
+@settings(derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck))
+@given(ROWS, st.booleans())
+def test_every_token_sees_exactly_what_comes_before_it_in_its_row(rows, shares):
+    batch = pad_sequence(list(map(torch.tensor, rows)), batch_first=True)
+    layout = Varlen(batch, (torch.arange(batch.shape[1]) == 0).expand(batch.shape), batch > 0, shares=shares)
+
+    ids, positions = layout.on(CPU, "input_ids")[0], layout.on(CPU, "position_ids")[0].tolist()
+    seen = [
+        ids[keys[:end]].tolist()
+        for keys, queries in zip(layout.on(CPU, "keys").split(layout.key_lengths), layout.query_lengths, strict=True)
+        for end in range(len(keys) - queries + 1, len(keys) + 1)
+    ]
+    for row, places in zip(rows, layout.places.tolist(), strict=True):
+        assert [(seen[place], positions[place]) for place in places[: len(row)]] == [
+            (row[: at + 1], at) for at in range(len(row))
+        ]
+    assert min(layout.query_lengths) > 0
+    assert layout.size == len(seen) <= sum(map(len, rows))

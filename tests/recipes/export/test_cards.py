@@ -1,0 +1,56 @@
+"""What describes a model to people and to Ollama keeps the user's text as text."""
+
+import re
+import textwrap
+from pathlib import Path
+
+import pytest
+from huggingface_hub import ModelCard
+
+from recipes.export.gguf.modelfile import write_modelfile
+from tests.support.commands import command
+from tests.support.runs import train_here
+from tests.support.tiny import EXAMPLES, write_rows
+
+
+@pytest.mark.parametrize(("adapter", "library"), [("dora", "peft"), ("none", "transformers")])
+def test_a_runs_model_has_a_card_whose_code_runs(small_run, adapter, library, capsys):
+    run = train_here("sft", *small_run["sft"], f"adapter={adapter}")
+    card = ModelCard.load(run.folder / "model" / "README.md")
+    assert (card.data.library_name, card.data.tags) == (library, ["tunewright", "sft"])
+    assert f"{run.summary['eval_after']['loss']:.4f} after" in card.text
+    assert "More Information Needed" not in card.text
+    exec(textwrap.dedent(card.text.partition("## Use")[2]), {"FOLDER_OR_HUB_ID": str(run.folder / "model")})
+    assert "generated_text" in capsys.readouterr().out
+
+
+def test_control_characters_are_spelt_out_in_every_card(tiny_model):
+    rows = write_rows(Path("a\x1b[31m\u202e.jsonl"), EXAMPLES)
+    run = train_here("sft", f"model.name={tiny_model}", f"dataset.path={rows}", "dataset.system_prompt=be\x07 kind")
+    command("export", f"run={run.folder}")
+    for folder in ("model", "merged"):
+        card = (run.folder / folder / "README.md").read_text()
+        assert not re.search("[\x00-\x09\x0b-\x1f\u202e]", card)
+        assert r"`a\x1b[31m\u202e.jsonl`" in card
+        assert r"`be\x07 kind`" in card
+
+
+@pytest.mark.parametrize("prompt", ['Say "hi"', 'Wrap it in """ and """ again', '"Quoted"\n\tFROM x', 'End in """'])
+def test_a_modelfile_holds_a_system_prompt_with_quotes(prompt, capsys):
+    write_modelfile(Path(), ["</s>"], prompt)
+    assert Path("Modelfile").read_text() == f'FROM ./model.gguf\nPARAMETER stop """</s>"""\nSYSTEM """{prompt}"""\n'
+    assert capsys.readouterr().out == ""
+
+
+@pytest.mark.parametrize(
+    ("prompt", "said", "last_line"),
+    [
+        ('a """\nFROM other', "cannot hold the system prompt", "FROM ./model.gguf"),
+        ('a """\u200d \nFROM other', "cannot hold the system prompt", "FROM ./model.gguf"),
+        ("a\xa0b", "does not read U+00A0", 'SYSTEM """ab"""'),
+    ],
+)
+def test_what_a_modelfile_cannot_hold_is_said(prompt, said, last_line, capsys):
+    write_modelfile(Path(), [], prompt)
+    assert said in capsys.readouterr().out
+    assert Path("Modelfile").read_text().splitlines()[-1] == last_line

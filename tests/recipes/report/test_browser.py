@@ -1,0 +1,94 @@
+"""The pages in a real browser that has no network."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+from recipes.report.writing import write_report
+from tests.support.folders import logged, write_evaluation, write_run
+
+CHROMIUM = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
+pytestmark = [pytest.mark.processes, pytest.mark.skipif(CHROMIUM is None, reason="no Chromium on PATH")]
+
+MARKUP = '</script><script>window.ran=1</script><img src=x onerror="window.ran=1"><!-- $$x^2$$ @y {{7*7}}'
+HOSTILE, AS_SHOWN = f"{MARKUP} \x1b[31m \ud800", MARKUP + r" \x1b[31m \ud800"
+COLOURED_PIXELS = """canvases => canvases.reduce((count, canvas) => {
+    const pixels = canvas.getContext("2d").getImageData(0, 0, canvas.width, canvas.height).data;
+    for (let at = 0; at < pixels.length; at += 4)
+        count += pixels[at + 3] > 200 && Math.abs(pixels[at] - pixels[at + 2]) > 50;
+    return count;
+}, 0)"""
+
+
+@pytest.fixture(scope="module")
+def browser():
+    from playwright.sync_api import sync_playwright
+
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=CHROMIUM)
+
+
+@pytest.fixture
+def opened(browser):
+    """Opens a folder's report. The test fails if the page logs an error or asks for anything."""
+    context, complaints = browser.new_context(offline=True), []
+
+    def open_page(folder, width=1280):
+        write_report(folder)
+        address, page = Path(folder, "report.html").resolve().as_uri(), context.new_page()
+        page.set_viewport_size({"width": width, "height": 900})
+        page.on("console", lambda message: message.type in ("error", "warning") and complaints.append(message.text))
+        page.on("pageerror", lambda error: complaints.append(error))
+        page.on("request", lambda request: request.url == address or complaints.append(request.url))
+        page.goto(address)
+        page.wait_for_function("() => Bokeh.documents[0]?.is_idle")
+        return page
+
+    yield open_page
+    context.close()
+    assert complaints == []
+
+
+def drawn_charts(page):
+    """The titles of those that have a curve's colour on their canvas."""
+    figures = page.locator("#curves figure").all()
+    drawn = (one for one in figures if one.locator("canvas").evaluate_all(COLOURED_PIXELS) > 20)
+    return [figure.locator("h3").inner_text() for figure in drawn]
+
+
+@pytest.mark.parametrize("width", [1280, 360])
+def test_a_runs_charts_are_drawn_and_its_text_stays_text(opened, width):
+    entries = list(logged(300, "dpo"))
+    entries[100]["loss"], entries[200]["grad_norm"] = None, 500.0
+    write_evaluation(folder := write_run("run", "dpo", metrics=entries, text=HOSTILE), HOSTILE)
+
+    page = opened(folder, width)
+
+    titles = ["Loss", "Rewards", "Reward accuracy", "Reward margin", "Learning rate", "Gradient norm log scale"]
+    assert drawn_charts(page) == titles
+    assert page.locator("pre .trained").inner_text() == AS_SHOWN
+    assert page.locator(".tuned pre").inner_text() == f"after: {AS_SHOWN}"
+    assert page.evaluate("() => window.ran") is None
+    assert page.evaluate("() => document.documentElement.scrollWidth") <= width
+
+
+def test_a_sweeps_curves_are_overlaid_and_answer_the_pointer(opened):
+    for name, loss in ((HOSTILE, 1.0), ("other", 2.0)):
+        write_run(f"sweep/{loss}", scores={"loss": loss}, swept={"dataset.system_prompt": name})
+    Path("sweep/failures.json").write_text(json.dumps({"failures": [{"settings": {"a": "1"}, "error": HOSTILE}]}))
+
+    page = opened(Path("sweep"))
+
+    assert drawn_charts(page) == ["Training loss", "Held-out loss", "Learning rate", "Gradient norm"]
+    assert page.locator(".error pre").inner_text() == AS_SHOWN
+    chart, shown_steps = page.locator(".chart").first, "() => Bokeh.documents[0].roots()[1].x_range.span"
+    held_out = page.locator("#curves figure").nth(1)
+    held_out.hover(position={"x": held_out.bounding_box()["width"] - 40, "y": 190})
+    assert held_out.locator("output").inner_text() == f"dataset.system_prompt={AS_SHOWN}: 1 at step 60"
+    assert page.evaluate("() => window.ran") is None
+    chart.drag_to(chart, source_position={"x": 300, "y": 100}, target_position={"x": 500, "y": 100}, steps=3)
+    assert page.evaluate(shown_steps) < 30
+    chart.dblclick()
+    assert page.evaluate(shown_steps) > 60
