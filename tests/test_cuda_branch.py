@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from plugins.fast.parts import Part
-from tests.support.runs import PLAIN_SGD, Result, plugin, train_here
+from tests.support.runs import PLAIN_SGD, Result, plugin, reference, train_here
 from tests.support.standin import on_standin, own_waits_in_passes
 from tests.support.standin.hollow import write_hollow_model
 from tests.support.tiny import make_model, make_tokenizer
@@ -62,7 +62,7 @@ def test_it_learns_what_the_cpu_does_on_every_part_and_never_waits(
     report = on_standin(recipe, *run, *machine.split(), "output_dir=gpu")
     assert set(report["summary"]["fast_path"]["off"]) == off
     assert set(report["summary"]["ranks"][0]["device_map"].values()) == ({0, 1} if "split" in machine else {0})
-    assert distance(Result(Path("gpu")), train_here(recipe, *run, "speed=off")) < tolerance
+    assert distance(Result(Path("gpu")), reference(recipe, *run, "speed=off")) < tolerance
     assert own_waits_in_passes(report["step"]) == []
     assert ("triton _unpack" in report["step"]["launches"]) == (quantization == "nf4")
     assert ("_scaled_mm" in report["step"]["launches"]) == (FP8 not in off)
@@ -75,7 +75,7 @@ def test_two_ranks_each_keep_to_their_gpu_and_survive_running_out(recipe, layout
     report = on_standin(recipe, *run, *failing, "hardware=h100", f"parallel={layout}", "output_dir=gpu", ranks=2)
     assert [rank["device_map"] for rank in report["summary"]["ranks"]] == [{"": 0}, {"": 1}]
     assert set(report["summary"]["fast_path"]["off"]) == {FP8}
-    assert distance(Result(Path("gpu")), train_here(recipe, *run, "speed=off")) < 0.05
+    assert distance(Result(Path("gpu")), reference(recipe, *run, "speed=off")) < 0.05
 
 
 def test_offloaded_inputs_come_back_without_a_wait(short_run, tmp_path):

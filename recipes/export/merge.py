@@ -25,7 +25,7 @@ def write_merged(lazy: LazyModel, folder: Path, dtype: torch.dtype) -> float | N
     ties, rounding = _Ties(lazy), _Rounding(dtype)
     for number, (part, names) in enumerate(lazy.parts.items()):
         report_progress("merging", number / len(lazy.parts))
-        shards.grow_embeddings(sum(lazy.weights[name].numel() for name in names) * dtype.itemsize)
+        shards.start_another_if_full(sum(lazy.weights[name].numel() for name in names) * dtype.itemsize)
         with lazy.loaded(part, torch.float32 if lazy.is_adapted(part) else dtype):
             before = {name: _sample(lazy.weights[name]) for name in names}
             _merge(lazy.model, part)
@@ -107,7 +107,7 @@ class _Shards:
         self._waiting: dict[str, torch.Tensor] = {}
         self._written: list[dict[str, int]] = []
 
-    def grow_embeddings(self, size: int) -> None:
+    def start_another_if_full(self, size: int) -> None:
         if self._waiting and size + sum(tensor.nbytes for tensor in self._waiting.values()) > self._limit:
             self._write()
 

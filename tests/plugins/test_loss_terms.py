@@ -9,7 +9,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from recipes import Plugin, UserError
 from tests.support import forked
-from tests.support.runs import PLAIN_SGD, Result, assert_same_training, plugin, train_here
+from tests.support.runs import PLAIN_SGD, Result, assert_same_training, plugin, reference, train_here
 from tests.support.tiny import ROWS
 
 Z_LOSS = ["+plugins.z._target_=examples.z_loss.ZLoss", "+plugins.z.weight=0.1"]
@@ -47,9 +47,9 @@ def test_a_term_moves_the_weights_by_its_gradient_in_plain_pytorch(small_run, ti
 )
 def test_a_term_gives_the_same_weights_on_two_ranks_and_at_either_speed(small_run, recipe, layout, speed):
     overrides = [*small_run[recipe], *STEPS, *Z_LOSS, *plugin("FirstRankScores")]
-    one = train_here(recipe, *overrides, "output_dir=one")
+    one = reference(recipe, *overrides)
     assert one.summary["fast_path"]["on"]
-    assert_same_training(train_here(recipe, *overrides, "speed=off", "output_dir=off"), one)
+    assert_same_training(reference(recipe, *overrides, "speed=off"), one)
 
     spread = [f"parallel={layout}", f"speed={speed}", "train.micro_batch_size=2", "output_dir=two"]
     codes, printed = forked.run(recipe, [*overrides, *spread], 2)

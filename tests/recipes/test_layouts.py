@@ -11,7 +11,7 @@ import pytest
 
 from recipes import UserError
 from tests.support.forked import python
-from tests.support.runs import PLAIN_SGD, Result, assert_same_training, plugin, torchrun, train_here
+from tests.support.runs import PLAIN_SGD, Result, assert_same_training, plugin, reference, torchrun, train_here
 from tests.support.tiny import make_model
 
 pytestmark = pytest.mark.processes
@@ -77,7 +77,7 @@ def rewind(folder, to):
 def test_a_layout_matches_one_rank(layout, small_run, tied_model, subtests):
     runs = cases(layout, tied_model)
     one = {
-        name: train_here(recipe, *small_run[recipe], *rest, f"output_dir=one/{name}")
+        name: Result(shutil.copytree(reference(recipe, *small_run[recipe], *rest).folder, Path("one", name)))
         for name, (recipe, *rest) in runs.items()
     }
     runs["after-sft"] = ["dpo", *SGD, "model.name=one/sft-lora"]

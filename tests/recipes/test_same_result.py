@@ -39,7 +39,7 @@ def two_ranks(launcher, recipe):
 )
 def test_two_ranks_match_one(launcher, recipe, setting, small_run):
     overrides = [*small_run[recipe], *SETTINGS, setting]
-    start = python if recipe == "sft" else forked.python  # each launcher starts new interpreters once
+    start = python if (launcher, recipe) == ("recipe", "sft") else forked.python  # new interpreters take 20 s
     done = start(*two_ranks(launcher, recipe), *overrides, "train.micro_batch_size=1")
 
     (folder,) = Path("runs").iterdir()

@@ -7,6 +7,7 @@ import importlib
 from recipes.config.compose import compose
 from recipes.models.hub import limit_hub_traffic
 from recipes.run_folder.finished_run import _defaults
+from tests.support import memos
 
 MODULES = ["trl.trainer.sft_trainer", "trl.trainer.dpo_trainer", "bitsandbytes", "peft.tuners.lora.bnb"]
 MODULES += ["transformers.models.llama.modeling_llama", "transformers.quantizers.base", "torch.distributed.run"]
@@ -16,6 +17,7 @@ MODULES += ["peft.utils.transformers_weight_conversion", "rich._emoji_codes"]
 MODULES += ["deepspeed"]  # accelerate imports it in every run, if it is installed
 
 limit_hub_traffic()
+memos.install()
 gc.disable()
 for name in MODULES:
     importlib.import_module(name)

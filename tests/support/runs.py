@@ -1,11 +1,13 @@
 """Ways to start a run, and to read what it left."""
 
+import functools
 import json
 import math
 import os
 import socket
 import subprocess
 import sys
+import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -55,6 +57,12 @@ def train_here(recipe, *overrides, plugins=()):
     """A run of one rank in this process, as the command does it. It takes a second, since nothing is imported."""
     config = compose(chosen := find_recipe(recipe), overrides, resumed=resumed)
     return Result(Path(execute(chosen, config, plugins=plugins)["output_dir"]))
+
+
+@functools.cache
+def reference(recipe, *overrides):
+    """A run that several tests compare theirs with. It is trained once, so it may name no file of a single test's."""
+    return train_here(recipe, *overrides, f"output_dir={tempfile.mkdtemp(dir=os.environ['HF_DATASETS_CACHE'])}/run")
 
 
 def make_plan(config, machine, launcher=None, model_type=""):

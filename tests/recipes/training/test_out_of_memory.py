@@ -10,7 +10,7 @@ from recipes import RunError
 from recipes.core.run import Placement
 from recipes.distributed.spawn import device_environment
 from tests.support import forked
-from tests.support.runs import PLAIN_SGD, Result, assert_same_training, plugin, torchrun, train_here
+from tests.support.runs import PLAIN_SGD, Result, assert_same_training, plugin, reference, torchrun, train_here
 
 # Two passes a step on one rank, so that the second fails with the first one's gradients in place.
 RUN = [*PLAIN_SGD, "train.max_steps=4", "train.micro_batch_size=2"]
@@ -72,7 +72,7 @@ def test_when_one_of_two_ranks_runs_out_both_do_the_step_again(layout, small_run
     said = forked.python(*torchrun(2), "-m", "tests.support.many_runs", json.dumps(jobs)).stdout
     assert said.count("rank 1 ran out of memory") == len(CASES)
     for (recipe, where), run in runs.items():
-        assert_same_training(Result(Path(f"{recipe}-{where}")), train_here(recipe, *run))
+        assert_same_training(Result(Path(f"{recipe}-{where}")), reference(recipe, *run))
 
 
 @pytest.mark.processes
