@@ -55,7 +55,6 @@ RECIPE = Recipe(
     config_class="CPOConfig",
     build_trainer=build_trainer,
     defaults={"train": {"beta": 2.0, "simpo_gamma": 0.5}, "default_learning_rate": {"adapter": 1e-5, "full": 1e-6}},
-    averages_over="rows",
     memory=lambda config, plan: MemoryNeeds(logits=True),
     score=score,
     ranked_by="reward_accuracy",

@@ -14,7 +14,8 @@ import re
 from pathlib import Path
 from typing import Any
 
-from recipes.compat.checks import untested
+from recipes.compat.checks import are_tested, untested
+from recipes.core.errors import UserError, did_you_mean
 
 _SOURCES = {
     "trl": ("trainer/*_config.py", "experimental/*/*_config.py"),
@@ -51,6 +52,18 @@ def library_fields(config_class: str | type) -> dict[str, str]:
     return fields | {ast.unparse(line.target): ast.unparse(line.annotation) for line in annotated}
 
 
+def own_fields(config_class: str | type) -> set[str]:
+    """Those that a user's subclass adds."""
+    classes = config_class.__mro__ if isinstance(config_class, type) else ()
+    own = (one for one in classes if one.__module__.partition(".")[0] not in _SOURCES)
+    return {name for one in own for name in vars(one).get("__annotations__", ())}
+
+
+def field_defaults(config_class: str | type) -> dict[str, Any]:
+    fields = dataclasses.fields(imported(config_class))
+    return {field.name: field.default for field in fields if field.default is not dataclasses.MISSING}
+
+
 def imported(config_class: str | type) -> Any:
     if isinstance(config_class, type):
         return config_class
@@ -60,13 +73,18 @@ def imported(config_class: str | type) -> Any:
 @functools.cache
 def _definition(name: str) -> tuple[str, ast.ClassDef]:
     """The module that has a class, and the class."""
+    known = list[str]()
     for package, patterns in _SOURCES.items():
         root = package_folder(package)
         for file in (file for pattern in patterns for file in sorted(root.glob(pattern))):
             source = file.read_text(encoding="utf-8")
+            known += re.findall(r"\nclass (\w+Config)\(", source)
             for node in ast.parse(source).body if f"\nclass {name}" in source else ():
                 if isinstance(node, ast.ClassDef) and node.name == name:
                     return ".".join(file.relative_to(root.parent).with_suffix("").parts), node
+    if are_tested():
+        hint = did_you_mean(name, [one for one in known if one.lower() == name.lower()] or known)
+        raise UserError(f"config_class={name} is not one of TRL's.{hint} Or give your own class.")
     raise untested(f"a config class named {name}")
 
 

@@ -13,7 +13,7 @@ GROUPS = ("model", "dataset", "quantization", "adapter", "parallel", "experiment
 # Below these, any key may stand.
 _FREE = ("plugins", "hydra", "dataset.columns", "needs")
 
-_BATCH = "train.batch_size, the rows per step over all ranks (train.micro_batch_size sets the rows per micro-batch)"
+_BATCH = "train.batch_size, the rows per step over all ranks (train.micro_batch_size limits the rows computed at once)"
 _TOKEN = "the HF_TOKEN environment variable or `hf auth login`, which keep the token out of files and logs"
 _LAYOUT = "parallel= and devices="
 

@@ -15,6 +15,7 @@ from recipes.config.plugins import code_bytes
 from recipes.config.presets import ROOT
 from recipes.core.config import RECIPES, expand_home
 from recipes.core.errors import UserError, did_you_mean, first_line, missing_path
+from recipes.core.rows import RowKind
 from recipes.core.run import Recipe
 
 DEFAULT_RECIPE = RECIPES[0]
@@ -42,8 +43,15 @@ def recipe_digest(recipe: Recipe) -> str:
 
 
 def _placed(recipe: Recipe, file: Path | None) -> Recipe:
-    if not (recipe.rows and callable(recipe.build_trainer) and re.fullmatch(r"\w[\w-]*", recipe.name)):
-        raise UserError("a Recipe needs a name of one word, rows= and build_trainer=. docs/recipes.md has an example.")
+    needs = {
+        "a name of one word": re.fullmatch(r"\w[\w-]*", recipe.name),
+        "rows=COMPLETIONS or PAIRS, from recipes.data.row_kinds": isinstance(recipe.rows, RowKind),
+        'config_class=, such as "SFTConfig"': recipe.config_class,
+        "build_trainer=, a function": callable(recipe.build_trainer),
+        'averages_over="tokens" or "rows"': recipe.averages_over in ("tokens", "rows", None),
+    }
+    if lacking := [what for what, is_met in needs.items() if not is_met]:
+        raise UserError(f"the recipe {recipe.name} needs {'; '.join(lacking)}.")
     code = getattr(recipe.build_trainer, "__code__", None)
     source = Path(code.co_filename if code else "").resolve()
     is_ours = recipe.name in RECIPES and source == ROOT / "recipes" / f"{recipe.name}.py"

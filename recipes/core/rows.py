@@ -41,6 +41,7 @@ class RowKind(ABC):
     sample: str  # the bundled file
     formats: tuple[str, ...]  # the usual ones, for a message about a row that has none
     fields: tuple[str, ...]  # that such a row would have to name
+    usually_averages_over: str = "rows"
     can_pack: bool = False
     first_sequence: str = ""  # its name, where a row has several
     also_scored_on: tuple[RowKind, ...] = ()

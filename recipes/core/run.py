@@ -53,7 +53,7 @@ class MicroBatchLimit:
 
     tokens: int | None = None
     rows: int | None = None
-    # Which tokens count: padding too; or, padding-free, the rows' own; or those with a pair's prompt once.
+    # Which tokens count. "padded": padding too. "flat": only the rows' own. "shared": and a pair's prompt only once.
     form: Literal["padded", "flat", "shared"] = "padded"
 
 
@@ -131,9 +131,11 @@ class BaseModel:
     has_router: bool = False
     vocabulary_size: int | None = None
     stop_token_ids: tuple[int, ...] = ()
-    # An earlier run's adapter, which this run continues. Its folder has the tokenizer too.
+    # An earlier run's adapter, which this run continues. Its folder may have the tokenizer too.
     adapter: Path | None = None
     adapter_token_ids: tuple[int, ...] = ()  # those that its run, or one before that, added
+    # A run that the first release began goes on as that loaded it: by AutoModelForCausalLM, with nothing left out.
+    keeps_towers: bool = False
 
 
 @dataclass(frozen=True)
@@ -190,7 +192,7 @@ class Recipe:
 
     name: str
     takes_pairs: bool = False  # follows from `rows`
-    config_class: str | type = "SFTConfig"  # the name of one of TRL's, or a subclass of one
+    config_class: str | type = _NEEDED  # the name of one of TRL's, or a subclass of one
     build_trainer: Callable[[Run], Trainer] = _NEEDED  # in each rank
     check: Callable[[Config], Iterable[str]] = lambda config: ()
     warn: Callable[[Config], Iterable[str]] = lambda config: ()
@@ -198,7 +200,7 @@ class Recipe:
     rows: RowKind = _NEEDED
     defaults: str | Mapping[str, Any] = field(default_factory=dict)  # config keys, or the name of a file in conf/
     choices: Mapping[str, Sequence[str]] = field(default_factory=dict)  # the values that a `train.*` key may have
-    averages_over: Literal["tokens", "rows"] = "tokens"  # as the trainer's loss does
+    averages_over: Literal["tokens", "rows"] = _NEEDED  # as the trainer's loss does; by default, as usual for its rows
     memory: Callable[[Config, Plan], MemoryNeeds] = lambda config, plan: MemoryNeeds()
     # A row's `loss`, and perhaps its `reward_margin`, for `evaluate`. Without it, the loss is that of the tokens.
     score: ScoreRow | None = None
@@ -207,7 +209,8 @@ class Recipe:
     file: Path | None = None  # filled in for a recipe that does not come with Tunewright
 
     def __post_init__(self) -> None:
-        if self.rows:
+        if isinstance(self.rows, RowKind):
+            object.__setattr__(self, "averages_over", self.averages_over or self.rows.usually_averages_over)
             object.__setattr__(self, "takes_pairs", self.rows.columns == PAIR_COLUMNS)
 
     @property

@@ -11,6 +11,7 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
+from recipes.compat.library_fields import own_fields
 from recipes.config.plugins import code_digest, state_digest
 from recipes.config.presets import is_built_in
 from recipes.config.recipes import recipe_digest
@@ -49,6 +50,7 @@ def describe(
     settings = {**config.trainer_settings, "batch_size": config.train.batch_size}
     # When the best model is kept, the steps at which models are scored and saved decide which one comes out.
     keeps_best = settings.get("load_best_model_at_end")
+    own = own_fields(recipe.config_class)
     result = {
         "recipe": recipe.name,
         **({"recipe_code": recipe_digest(recipe)} if recipe.file else {}),
@@ -58,7 +60,7 @@ def describe(
         "train": {
             key: value
             for key, value in settings.items()
-            if not _NEUTRAL.fullmatch(key) or (keeps_best and key.startswith(("save", "eval")))
+            if key in own or not _NEUTRAL.fullmatch(key) or (keeps_best and key.startswith(("save", "eval")))
         },
         "plugins": [
             [

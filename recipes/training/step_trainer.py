@@ -80,6 +80,10 @@ class StepTrainer(SavingTrainer):
         """The released name."""
         return self.micro_batch_limit
 
+    @pass_limit.setter
+    def pass_limit(self, limit: MicroBatchLimit) -> None:
+        self.micro_batch_limit = limit
+
     def get_train_dataloader(self) -> StepLoader:
         return self._loader(self.train_dataset, StepOrder.of_training(self._run.config, len(self.train_dataset)))
 

@@ -15,6 +15,7 @@ from tests.support import forked
 from tests.support.commands import answer, refusal
 from tests.support.runs import PLAIN_SGD, Result, assert_same_training, plugin, python, train_here
 
+CHANGED = "import dataclasses\nfrom recipes import dpo\nRECIPE = dataclasses.replace(dpo.RECIPE, name='mine', "
 WORKERS = "train.dataloader_num_workers=1"  # which could not send back anything that the file defines
 
 
@@ -111,7 +112,9 @@ def test_train_takes_it_and_a_sweep_ranks_it(simpo):
         (None, "does not exist"),
         ("x = 1", "has no recipe"),
         ("import absent", "No module named 'absent'"),
-        ("import recipes\nRECIPE = recipes.Recipe('mine')", "rows= and build_trainer="),
+        ("import recipes\nRECIPE = recipes.Recipe('mine', rows='pairs')", "from recipes.data.row_kinds; config_class="),
+        (f"{CHANGED}config_class='OrpoConfig')", "Did you mean ORPOConfig?"),
+        (f"{CHANGED}averages_over='pairs')", 'averages_over="tokens" or "rows"'),
     ],
 )
 def test_a_file_without_a_recipe_is_explained(content, said):
@@ -139,3 +142,16 @@ def test_a_plugins_quantization_is_trained_and_scored_alike(small_run):
     assert "allow_code=true" in refusal("evaluate", "run=run")
     metrics = answer("evaluate", "run=run", "allow_code=true", "max_new_tokens=1")["metrics"]
     assert metrics["loss"]["tuned"]["value"] == pytest.approx(rounded.summary["eval_after"]["loss"], abs=1e-4)
+
+
+def test_a_field_of_its_own_counts_whatever_its_name_and_its_score_gets_the_default(small_run):
+    Path("mine.py").write_text(
+        "import dataclasses, trl\nfrom recipes import sft\n"
+        "@dataclasses.dataclass\nclass Own(trl.SFTConfig):\n    log_scale: float = 3.0\n"
+        "def score(train, row, first):\n    return {'loss': train['log_scale']}\n"
+        "RECIPE = dataclasses.replace(sft.RECIPE, name='mine', config_class=Own, score=score)"
+    )
+    runs = [train_here("mine.py", *small_run["sft"], *more) for more in ([], ["train.log_scale=5"])]
+    assert runs[0].folder != runs[1].folder
+    scored = answer("evaluate", f"run={runs[0].folder}", "recipe=mine.py", "max_new_tokens=1")
+    assert scored["metrics"]["loss"]["tuned"]["value"] == 3

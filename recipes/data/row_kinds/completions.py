@@ -25,6 +25,7 @@ _CHARACTERS_PER_TOKEN = 32  # far more than any text has on average
 class Completions(RowKind):
     name, columns, sample, can_pack = "completions", ("input_ids",), "examples.jsonl", True
     formats, fields = ("messages", "prompt_completion", "pairs", "text"), ("prompt", "completion")
+    usually_averages_over = "tokens"
 
     def prefers(self, row_format: Format, fields: Collection[str]) -> bool:
         """ShareGPT pairs keep only the prompt in `conversations`, so that must not be taken for the whole chat."""
