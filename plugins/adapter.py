@@ -20,6 +20,7 @@ from recipes.models.adapters import (
     is_tied,
     loadable,
     lora_arguments,
+    lora_config,
     tied_twin,
     vocabulary_layers,
 )
@@ -65,7 +66,9 @@ def _new(model: nn.Module, run: Run) -> nn.Module:
     for key in ("target_modules", _WHOLE):
         _check_modules(model, key, getattr(adapter, key, None))
     with explaining_refusals():
-        lora = LoraConfig(task_type="CAUSAL_LM", **lora_arguments(adapter) | _added_tokens(model, run))
+        more = {"task_type": "CAUSAL_LM", **_added_tokens(model, run)}
+        as_released = run.model.keeps_towers
+        lora = LoraConfig(**lora_arguments(adapter) | more) if as_released else lora_config(model, adapter, **more)
         with nullcontext() if adapter.reads_base_weights else _unrounded_start():
             return get_peft_model(model, lora, revision=run.model.revision)
 

@@ -40,7 +40,7 @@ class PrecisionPlugin(Plugin):
         import torch
         from accelerate.utils import AutocastKwargs
 
-        # Its cache would keep a 16-bit copy of every trained weight, also of the layers that are to be recomputed.
+        # Its cache would keep a 16-bit copy of every trained weight, also of the checkpointed layers.
         trainer.accelerator.autocast_handler = AutocastKwargs(cache_enabled=False)
         if run.plan.precision.value == "fp16" and run.plan.placement.kind == "cpu" and not run.plan.uses_deepspeed:
             # torch has autocast and a loss scaler for the CPU, but accelerate would train in plain fp16 there.

@@ -156,7 +156,9 @@ class _Ending:
         try:
             yield
         except (Exception, KeyboardInterrupt) as error:
-            self._record(error)
+            # A launcher that has lost a rank ends the others, perhaps while they are telling of that rank's error.
+            is_echo = isinstance(error, KeyboardInterrupt) and isinstance(error.__context__, RunError)
+            self._record(error.__context__ if error.__context__ and is_echo else error)
             raise
         finally:
             self._run = None

@@ -87,7 +87,8 @@ def _trouble_on_any_rank(attempt: Callable[[], None]) -> str | None:
     except Exception as error:  # whatever a model or a kernel raises, the plain path remains
         if is_lack_of_memory(error):  # which is no part's fault
             raise
-        trouble = f"{type(error).__name__}: {first_line(error)}"
+        is_refusal = type(error) is ValueError  # as transformers says that a layer needs a kernel library for this
+        trouble = f"{type(error).__name__}: " * (not is_refusal) + first_line(error).rstrip(".")
     return next(filter(None, from_all_ranks(trouble)), None)
 
 

@@ -1,6 +1,6 @@
 """Activation checkpointing of only as many layers as each micro-batch needs in order to fit.
 
-The last layer is never recomputed, since its backward pass comes first. What it keeps is measured, and tells what any
+The last layer is never checkpointed, since its backward pass comes first. What it keeps is measured, and tells what any
 layer will keep in later micro-batches. So the first one checkpoints all the others, and no model needs a formula.
 """
 

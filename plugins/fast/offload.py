@@ -1,4 +1,4 @@
-"""Keeps the inputs of recomputed layers in host memory. Each travels on a second stream while a layer computes."""
+"""Keeps the inputs of checkpointed layers in host memory. Each travels on a second stream while a layer computes."""
 
 from __future__ import annotations
 

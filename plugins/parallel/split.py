@@ -12,6 +12,7 @@ from recipes.core.layout import ParallelLayout
 from recipes.core.plugin import Plugin
 from recipes.core.run import Run
 from recipes.models.loading import empty_model, model_config
+from recipes.models.towers import is_inside, towers_of
 
 if TYPE_CHECKING:
     from torch import nn
@@ -34,7 +35,7 @@ class SplitPlugin(Plugin):
         if run.plan.layout != SPLIT:
             return {}
         trusted = run.config.model.trust_remote_code
-        shape = empty_model(model_config(run.model, trusted), trusted)
+        shape = empty_model(model_config(run.model, trusted), trusted, source=run.model)
         return {"device_map": map_of_layers(shape, range(run.plan.placement.stages))}
 
 
@@ -44,7 +45,8 @@ def map_of_layers(model: nn.Module, devices: Sequence[int | str]) -> dict[str, i
     The head is there too, because that is where the trainer works and where TRL launches its fused head's kernel.
     transformers' own "auto" leaves a GPU idle or moves layers to the CPU, depending on what is free.
     """
-    layers = list(repeated_layers(model))
+    towers = towers_of(model)
+    layers = [layer for layer in repeated_layers(model) if not is_inside(layer, towers)]
     if len(layers) < len(devices):
         raise UserError(f"the model's {len(layers)} layers cannot be split over {len(devices)} devices. Use fewer.")
     device_map = {}

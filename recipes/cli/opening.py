@@ -65,7 +65,7 @@ def _lines(run: Run) -> Iterator[Line]:
     at_most = f"{limit.rows} rows" if limit.rows else f"{limit.tokens:,} tokens"
     why = "the fastest that fits" if config.train.micro_batch_size == "auto" else "as asked"
     steps = f"{run.steps:,}, with {config.train.batch_size} rows each; learning rate {config.learning_rate:g}"
-    yield "steps", steps, f"up to {at_most} a micro-batch, {why}"
+    yield "steps", steps, f"micro-batches of up to {at_most}, {why}"
     memory = plan.memory.value
     expected = f"about {memory.total / GIB:.1f} GiB a device" if memory else "cannot estimate"
     yield "memory", expected, plan.memory.reason

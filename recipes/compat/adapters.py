@@ -51,3 +51,12 @@ class ReferenceSwitch:
 def _set(changes: list[tuple[Any, str, Any]]) -> None:
     for module, name, value in changes:
         vars(module)[name] = value  # a module's own `__setattr__` takes ten times as long
+
+
+def leave_routers(lora: Any, model: Any) -> None:
+    """Where a router was once a linear layer, PEFT's `all-linear` takes its weight, whatever modules are excluded."""
+    from peft.utils.transformers_weight_conversion import convert_peft_config_for_transformers
+
+    convert_peft_config_for_transformers(lora, model, None)
+    if isinstance(lora.target_parameters, set):
+        lora.target_parameters.discard("gate.weight")

@@ -1,4 +1,4 @@
-"""Two functions that the fast path replaces are module globals, for which the libraries have no setting."""
+"""Functions that must be replaced for a while, and are module globals for which the libraries have no setting."""
 
 from __future__ import annotations
 
@@ -25,6 +25,13 @@ def rotary_of(attention: object) -> Callable[..., Any] | None:
 
 def replacing_rotary(attention: object, rotary: Callable[..., Any]) -> AbstractContextManager[None]:
     return _replaced(sys.modules[type(attention).__module__], _ROTARY, rotary)
+
+
+def keeping_targets() -> AbstractContextManager[None]:
+    """For a second adapter, PEFT would take a mixture's adapted dense layers for experts, and leave them out."""
+    from peft.utils import transformers_weight_conversion
+
+    return _replaced(transformers_weight_conversion, "convert_peft_config_for_transformers", lambda *_, **__: None)
 
 
 @contextmanager

@@ -36,6 +36,7 @@ class StoredWeights:
         converters = [one for one in transforms if isinstance(one, WeightConverter)]
         self._converters = {pattern: one for one in converters for pattern in one.source_patterns}
         self._sources: dict[str, list[tuple[str, Any, Read]]] = defaultdict(list)
+        self.unused: dict[str, Read] = {}  # which transformers does not load, such as multi-token prediction's
         reads = {key: functools.partial(_read, file, key) for file in self.files for key in _keys(file)}
         for key in sorted(reads, key=dot_natural_key):
             name, pattern = rename_source_key(key, renamings, converters, model.base_model_prefix, names)
@@ -43,6 +44,8 @@ class StoredWeights:
                 name, pattern = key, None
             if name in names:
                 self._sources[name].append((key, pattern, reads[key]))
+            else:
+                self.unused[key] = reads[key]
         model._weight_conversions = [one for one in transforms if one.was_used()]  # which saving undoes
 
     def as_stored(self, weights: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:

@@ -12,6 +12,7 @@ from trl.trainer.utils import add_fused_lm_head
 from recipes.compat.checks import check_libraries
 from recipes.compat.datasets import unchangeable
 from recipes.compat.models import causal_model
+from recipes.compat.patching import keeping_targets
 
 
 class HookedTrainer(Trainer):
@@ -23,12 +24,13 @@ class HookedTrainer(Trainer):
         # TRL casts a quantized model's adapter to bf16, in which small updates are lost.
         trainable = [(parameter, parameter.data) for parameter in model.parameters() if parameter.requires_grad]
         forward = causal_model(model).forward
-        super().__init__(
-            model=model,
-            train_dataset=unchangeable(train),
-            eval_dataset=held_out and unchangeable(held_out),
-            **arguments,
-        )
+        with keeping_targets():  # a trainer may copy the adapter, as its reference
+            super().__init__(
+                model=model,
+                train_dataset=unchangeable(train),
+                eval_dataset=held_out and unchangeable(held_out),
+                **arguments,
+            )
         self.train_dataset: Any = train
         self.eval_dataset: Any = held_out
         for parameter, data in trainable:

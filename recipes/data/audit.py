@@ -1,4 +1,4 @@
-"""Puts the counts of a source's rows into words."""
+"""Says what became of a source's rows."""
 
 from __future__ import annotations
 

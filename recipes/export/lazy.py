@@ -1,6 +1,6 @@
 """A real model, with PEFT's real adapter, whose weights are in memory only one part at a time.
 
-A part is a layer, or a module outside the layers. While it is away, each of its weights is a single zero that is
+A part is a layer, a tower or another module. While it is away, each of its weights is a single zero that is
 stretched to the right shape. Unlike the meta device, that leaves the adapter and the buffers where they can compute.
 """
 
@@ -31,6 +31,7 @@ from recipes.models.adapters import loadable, vocabulary_layers
 from recipes.models.hub import cache_only, weight_files
 from recipes.models.loading import empty_model, model_config
 from recipes.models.storage import Storage
+from recipes.models.towers import is_inside, towers_of
 from recipes.models.vocabulary import AddedTokens
 from recipes.run_folder.finished_run import adapter_config, files_of, reading_result
 from recipes.terminal.progress import report_progress
@@ -47,7 +48,7 @@ class LazyModel:
         self._source, self._tokens, self._storage = source, tokens, storage
         config = model_config(source, trusted)
         config.get_text_config().vocab_size = tokens.rows_needed(config.get_text_config().vocab_size)
-        self.model = empty_model(config, trusted, init_empty_weights(include_buffers=False))
+        self.model = empty_model(config, trusted, init_empty_weights(include_buffers=False), source)
         for module in self.model.modules():
             for name, parameter in list(module.named_parameters(recurse=False)):
                 setattr(module, name, nn.Parameter(_absent(parameter), requires_grad=False))
@@ -56,12 +57,18 @@ class LazyModel:
         # By the names that they have without an adapter. Tied ones are one object.
         self.weights: dict[str, torch.Tensor] = self.model.state_dict(keep_vars=True)
         self.parts: dict[str, list[str]] = defaultdict(list)
+        towers = towers_of(self.model)
         for name in self.weights:
-            self.parts[layer[0] if (layer := _LAYER.match(name)) else name.rpartition(".")[0]].append(name)
+            tower = next((tower for tower in towers if is_inside(name, [tower])), None)
+            self.parts[tower or (layer[0] if (layer := _LAYER.match(name)) else name.rpartition(".")[0])].append(name)
         with reading_result(source.name):
             self.stored = StoredWeights(weight_files(files_of(source)), self.model)
         quantized = quantizable_layers(self.model) if storage and storage.quantizer.quantizes else ()
-        self._is_transposed = {f"{name}.weight": isinstance(layer, Conv1D) for name, layer in quantized}
+        self._is_transposed = {
+            f"{name}.weight": isinstance(layer, Conv1D)
+            for name, layer in quantized
+            if not is_inside(f"{name}.", towers)
+        }
         self._of_adapter: dict[torch.Tensor, torch.Tensor] = {}
         self._start: str | None = None
         if source.adapter:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Container
 from pathlib import Path
 
 import torch
@@ -28,7 +29,7 @@ def write_merged(lazy: LazyModel, folder: Path, dtype: torch.dtype) -> float | N
         shards.start_another_if_full(sum(lazy.weights[name].numel() for name in names) * dtype.itemsize)
         with lazy.loaded(part, torch.float32 if lazy.is_adapted(part) else dtype):
             before = {name: _sample(lazy.weights[name]) for name in names}
-            _merge(lazy.model, part)
+            _merge(lazy.model, part, lazy.parts)
             merged = {name: lazy.current(name) for name in names}
         for name in names:
             rounding.note(before[name], _sample(merged[name]))
@@ -37,6 +38,9 @@ def write_merged(lazy: LazyModel, folder: Path, dtype: torch.dtype) -> float | N
                 del merged[name]
         shards.add(lazy.stored.as_stored(merged))
         del merged
+    for name, read in lazy.stored.unused.items():
+        shards.start_another_if_full((tensor := read(dtype)).nbytes)
+        shards.add({name: tensor})
     shards.close()
 
     config = lazy.model.config
@@ -49,8 +53,8 @@ def write_merged(lazy: LazyModel, folder: Path, dtype: torch.dtype) -> float | N
     return rounding.share_kept
 
 
-def _merge(model: nn.Module, name: str) -> None:
-    """What `merge_and_unload` does, for one module and those inside it."""
+def _merge(model: nn.Module, name: str, parts: Container[str]) -> None:
+    """What `merge_and_unload` does, for one module and those inside it that are no parts of their own."""
     module = model.get_submodule(name)
     if hasattr(module, "unload_and_optionally_merge_module"):
         model.set_submodule(name, module.unload_and_optionally_merge_module(True, False, None))
@@ -59,7 +63,8 @@ def _merge(model: nn.Module, name: str) -> None:
         model.set_submodule(name, module.get_base_layer())
     else:
         for child, _ in list(module.named_children()):
-            _merge(model, f"{name}.{child}".lstrip("."))
+            if (inner := f"{name}.{child}".lstrip(".")) not in parts:
+                _merge(model, inner, parts)
 
 
 def _sample(weight: torch.Tensor) -> torch.Tensor:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -10,6 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from recipes.core.config import AdapterConfig
+from recipes.models.towers import towers_of
 
 if TYPE_CHECKING:
     from torch import Tensor, nn
@@ -22,6 +24,45 @@ def lora_arguments(adapter: AdapterConfig) -> dict[str, Any]:
     """Under `LoraConfig`'s names."""
     shape = {"r": adapter.r, "lora_alpha": adapter.alpha, "target_modules": adapter.target_modules}
     return adapter.passed_on | shape | {"lora_dropout": adapter.dropout, "use_dora": adapter.name == "dora"}
+
+
+def routers_of(model: nn.Module) -> list[str]:
+    """The modules that choose among experts."""
+    return [
+        f"{prefix}.{name}"
+        for prefix, block in model.named_modules()
+        if any("expert" in f"{name}{type(child).__name__}".lower() for name, child in block.named_children())
+        for name, _ in block.named_children()
+        if name in ("router", "gate")
+    ]
+
+
+def lora_config(model: nn.Module, adapter: AdapterConfig, **more: Any) -> Any:
+    from peft import LoraConfig
+
+    from recipes.compat.adapters import leave_routers
+
+    lora = LoraConfig(**lora_arguments(adapter) | _spared(model, adapter) | more)
+    if adapter.target_modules == "all-linear" and "target_parameters" not in adapter.passed_on:
+        leave_routers(lora, model)
+    return lora
+
+
+def _spared(model: nn.Module, adapter: AdapterConfig) -> dict[str, Any]:
+    """What `LoraConfig` must exclude: a wrapper's towers; and, unless they are named, routers and Mamba's output.
+
+    Mamba's kernels read that layer's weight without calling it, so they would pass its adapter by.
+    """
+    of_mamba = [
+        f"{name}.out_proj" for name, one in model.named_modules() if hasattr(one, "A_log") and hasattr(one, "D")
+    ]
+    unnamed = routers_of(model) + of_mamba if adapter.target_modules == "all-linear" else []
+    patterns = sorted({re.sub(r"\d+(?=\\\.)", r"\\d+", re.escape(name)) for name in (*towers_of(model), *unnamed)})
+    if not patterns:
+        return {}
+    asked = adapter.passed_on.get("exclude_modules") or []
+    own = [asked] if isinstance(asked, str) else [rf"(.*\.)?{re.escape(name)}" for name in asked]
+    return {"exclude_modules": "|".join([*own, rf"({'|'.join(patterns)})(\..*)?"])}
 
 
 def vocabulary_layers(model: nn.Module) -> list[str]:

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from recipes.core.errors import UserError, first_line
 from recipes.core.run import BaseModel
+from recipes.models.adapters import ADAPTER_WEIGHTS
 from recipes.models.hub import reading_model
+from recipes.models.towers import decoder_of, detach_towers
 from recipes.system.garbage import collect_as_usual
 
 if TYPE_CHECKING:
@@ -15,13 +18,14 @@ if TYPE_CHECKING:
 
 
 def load_model(source: BaseModel, **arguments: Any) -> PreTrainedModel:
-    """`arguments` are those of `from_pretrained`."""
+    """Without a wrapper's other towers. `arguments` are those of `from_pretrained`."""
     from safetensors import SafetensorError
 
     collect_as_usual()
     try:
         with reading_model(source.name, source.revision, has_own_code=arguments["trust_remote_code"]):
-            model, loading = _model_class().from_pretrained(source.name, output_loading_info=True, **arguments)
+            made_by = _model_class(model_config(source, arguments["trust_remote_code"]), source)
+            model, loading = made_by.from_pretrained(source.name, output_loading_info=True, **arguments)
     except SafetensorError as error:
         raise UserError(
             f"the weights of {source.name} are damaged: {first_line(error)}. Copy or download it again."
@@ -32,15 +36,21 @@ def load_model(source: BaseModel, **arguments: Any) -> PreTrainedModel:
             f"{source.name} has no weights for {missing[0]}{more}. "
             "Restore it from a copy, or name a model that was saved whole, as a causal language model."
         )
+    if model.base_model is model and decoder_of(model) is not model:  # TRL's head takes the states from `base_model`
+        vars(model)[model.base_model_prefix] = decoder_of(model)
+    if not source.keeps_towers:
+        detach_towers(model)
     return model
 
 
-def empty_model(config: Any, trusted: bool, place: AbstractContextManager[Any] | None = None) -> PreTrainedModel:
+def empty_model(
+    config: Any, trusted: bool, place: AbstractContextManager[Any] | None = None, source: BaseModel | None = None
+) -> PreTrainedModel:
     """In fp32 on the meta device, unless it is made in another `place`."""
     import torch
 
     with place or torch.device("meta"):
-        return _model_class().from_config(config, dtype=torch.float32, trust_remote_code=trusted)
+        return _model_class(config, source).from_config(config, dtype=torch.float32, trust_remote_code=trusted)
 
 
 def model_config(model: BaseModel, trusted: bool) -> Any:
@@ -50,10 +60,31 @@ def model_config(model: BaseModel, trusted: bool) -> Any:
         return AutoConfig.from_pretrained(model.name, revision=model.revision, trust_remote_code=trusted)
 
 
-def _model_class() -> Any:
-    from transformers import AutoModelForCausalLM
+def _model_class(config: Any, source: BaseModel | None) -> Any:
+    """The class in which it is published, unless an adapter or a checkpoint has the names of its text alone."""
+    from transformers import (
+        MODEL_FOR_CAUSAL_LM_MAPPING,
+        MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
+        AutoModelForCausalLM,
+        AutoModelForImageTextToText,
+    )
 
-    return AutoModelForCausalLM
+    if type(config) not in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
+        return AutoModelForCausalLM
+    is_causal = source and (source.keeps_towers or (source.adapter and _names_no_wrapper(source.adapter)))
+    return (
+        AutoModelForCausalLM
+        if is_causal and type(config) in MODEL_FOR_CAUSAL_LM_MAPPING
+        else AutoModelForImageTextToText
+    )
+
+
+def _names_no_wrapper(adapter: Path) -> bool:
+    from safetensors import SafetensorError, safe_open
+
+    with suppress(OSError, SafetensorError), safe_open(adapter / ADAPTER_WEIGHTS, "pt") as stored:
+        return not any(".language_model." in name for name in stored.keys())  # noqa: SIM118
+    return False  # whatever loads it will say that it is damaged
 
 
 def causal_config(name: str, revision: str | None, stored: dict[str, Any], trust_remote_code: bool) -> Any:
@@ -61,6 +92,7 @@ def causal_config(name: str, revision: str | None, stored: dict[str, Any], trust
     from transformers import CONFIG_MAPPING
     from transformers.models.auto.modeling_auto import (
         MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
+        MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
         MODEL_FOR_MASKED_LM_MAPPING_NAMES,
     )
 
@@ -79,7 +111,9 @@ def causal_config(name: str, revision: str | None, stored: dict[str, Any], trust
 
     # BERT and its kin are listed as causal too, for use as a decoder, but their weights look both ways.
     is_encoder = model_type in MODEL_FOR_MASKED_LM_MAPPING_NAMES and not stored.get("is_decoder")
-    is_causal = model_type in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES or (brings_code and trust_remote_code)
+    is_causal = model_type in {*MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, *MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES} or (
+        brings_code and trust_remote_code
+    )
     if not is_causal or is_encoder or config.is_encoder_decoder:
         raise UserError(
             f"{name} is a {model_type} model, not a causal language model. "

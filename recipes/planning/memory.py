@@ -13,6 +13,7 @@ from recipes.core.config import Config
 from recipes.core.run import GIB, Memory, MicroBatchLimit, Plan, Recipe
 from recipes.models.loading import empty_model
 from recipes.models.storage import dtype_of
+from recipes.models.towers import detach_towers
 from recipes.planning.activation_checkpointing import USABLE_SHARE, WORKING_SHARE, layers_to_checkpoint
 from recipes.planning.activations import Kept, Method, kept_by_a_layer
 from recipes.planning.micro_batches import fullest_micro_batch, width
@@ -43,6 +44,7 @@ class MemoryModel:
         self._skeletons: dict[str, Skeleton] = {}
         self._kept: dict[tuple[Skeleton, Method], tuple[Kept, int]] = {}
         self.parameters = sum(weight.numel() for weight in self._whole.parameters())
+        detach_towers(self._whole)
 
     def estimate(self, config: Config, plan: Plan, workload: Workload, capacity: float) -> Memory:
         skeleton, method, kind = self._skeleton(config, workload), self._method(config, plan), plan.placement.kind

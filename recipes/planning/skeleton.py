@@ -18,7 +18,7 @@ from torch import nn
 from recipes.compat.models import layer_classes, quantizable_layers
 from recipes.core.config import AdapterConfig
 from recipes.core.errors import UserError
-from recipes.models.adapters import lora_arguments, tied_twin
+from recipes.models.adapters import lora_config, tied_twin
 from recipes.models.hub import cache_only
 
 # With these, an adapter may differ between layers that are alike.
@@ -85,9 +85,9 @@ def _kind(layer: nn.Module) -> object:
 
 
 def _add_adapter(model: nn.Module, adapter: AdapterConfig, adds_tokens: bool) -> None:
-    from peft import LoraConfig, inject_adapter_in_model
+    from peft import inject_adapter_in_model
 
-    lora = LoraConfig(**lora_arguments(adapter) | {"init_lora_weights": True})
+    lora = lora_config(model, adapter, init_lora_weights=True)
     if adds_tokens and isinstance(lora.modules_to_save, list):
         lora.modules_to_save = lora.modules_to_save + tied_twin(model, lora.modules_to_save)
     with torch.device("meta"), warnings.catch_warnings(action="ignore"):

@@ -1,4 +1,4 @@
-"""`model.name=<a run's folder>`: start from that run's result, and inherit what made it."""
+"""`model.name=<a run's or an adapter's folder>`: start from that result, and inherit what made it."""
 
 from __future__ import annotations
 
@@ -9,7 +9,9 @@ from typing import Any
 from recipes.core.config import AdapterConfig, Config, ModelConfig, QuantizationConfig
 from recipes.core.errors import UserError
 from recipes.core.run import BaseModel
+from recipes.models.adapters import ADAPTER_CONFIG
 from recipes.models.base_model import folder_digest, resolve_model
+from recipes.models.peft_folder import read_peft_folder
 from recipes.run_folder.folder import MODEL, is_run_folder, read_record, reading_record
 from recipes.run_folder.paths import where_now
 
@@ -43,8 +45,9 @@ def find_start(config: Config) -> Start:
     named = Path(config.model.name).resolve()
     folder = named.parent if named.name == MODEL and is_run_folder(named.parent) else named
     if not is_run_folder(folder):
-        if (named / "adapter_config.json").is_file():
-            raise UserError(f"model.name={config.model.name} is an adapter alone. Name its run's folder, or merge it.")
+        if (named / ADAPTER_CONFIG).is_file():
+            adapter, base = read_peft_folder(named, config.model)
+            return Start(config.model_copy(update={"adapter": _continued(config, adapter)}), base, adapter=named)
         return Start(config, config.model, earlier=named.parent if is_run_folder(named.parent) else None)  # an export
     if not (folder / MODEL).is_dir():
         raise UserError(f"the run in {config.model.name} has not finished, so it has no model yet. Finish it first.")
@@ -71,7 +74,6 @@ def _inherit(config: Config, record: dict[str, Any], result: Path) -> Start:
     earlier = AdapterConfig.model_validate(record["adapter"])
     if "megatron_config" in earlier.passed_on:
         raise ValueError("its adapter would have PEFT import a module")
-    asked = _asked_of_adapter(config)
     inherited: dict[str, Any] = {}
     if config.dataset.system_prompt is None and not (config.resume or "dataset.system_prompt" in config.given):
         dataset = {**config.dataset.model_dump(), "system_prompt": record["dataset"]["system_prompt"]}
@@ -80,22 +82,11 @@ def _inherit(config: Config, record: dict[str, Any], result: Path) -> Start:
         inherited["quantization"] = QuantizationConfig.model_validate(record["quantization"])
 
     if not earlier.enabled:
-        inherited["adapter"] = config.adapter if asked else earlier
+        inherited["adapter"] = config.adapter if _asked_of_adapter(config) else earlier
         base = config.model.model_copy(update={"name": str(result), "revision": None})
         return Start(config.model_copy(update=inherited), base, earlier=result.parent)
 
-    shape = earlier.model_dump()
-    changed = [
-        f"adapter{'' if key == 'name' else '.' + key}={value}"
-        for key, value in asked.items()
-        if key != "dropout" and not _same(value, shape[key] if key in shape else _peft_default(key))
-    ]
-    if changed:
-        raise UserError(
-            f"{' '.join(changed)} differs from the {earlier.name} adapter of {config.model.name}, which this run "
-            "continues. Leave it out, or merge that run with recipes.export and name the result."
-        )
-    inherited["adapter"] = earlier.model_copy(update={"dropout": asked.get("dropout", earlier.dropout)})
+    inherited["adapter"] = _continued(config, earlier)
     weights = {"name": str(record["run"]["base_model"]), "revision": record["run"]["base_revision"]}
     if (trained_on := Path(weights["name"])).is_absolute():
         found = where_now(result.parent, trained_on)
@@ -111,6 +102,21 @@ def _inherit(config: Config, record: dict[str, Any], result: Path) -> Start:
         weights["name"] = str(found)
     base = ModelConfig.model_validate({**config.model.model_dump(), **weights})
     return Start(config.model_copy(update=inherited), base, adapter=result, earlier=result.parent)
+
+
+def _continued(config: Config, earlier: AdapterConfig) -> AdapterConfig:
+    asked, shape = _asked_of_adapter(config), earlier.model_dump()
+    changed = [
+        f"adapter{'' if key == 'name' else '.' + key}={value}"
+        for key, value in asked.items()
+        if key != "dropout" and not _same(value, shape[key] if key in shape else _peft_default(key))
+    ]
+    if changed:
+        raise UserError(
+            f"{' '.join(changed)} differs from the {earlier.name} adapter of {config.model.name}, which this run "
+            "continues. Leave it out, or merge that adapter, as recipes.export does, and name the result."
+        )
+    return earlier.model_copy(update={"dropout": asked.get("dropout", earlier.dropout)})
 
 
 def _asked_of_adapter(config: Config) -> dict[str, Any]:

@@ -213,6 +213,7 @@ def adapter_config(folder: Path) -> LoraConfig:
 
     with reading_result(folder):
         config = LoraConfig.from_pretrained(str(folder.resolve()))
+    config.task_type = "CAUSAL_LM"  # which plain PEFT lets one leave out
     config.megatron_config = None  # with one, PEFT would import a module that the folder names
     return config
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+from dataclasses import replace
 from pathlib import Path
 
 import xxhash
@@ -25,7 +26,8 @@ def checkpoint_at(run: Run, step: int) -> Path:
 def seal(run: Run, partial: Path, step: int) -> None:
     """Once all ranks have written their parts."""
     files = {str(file.relative_to(partial)): _digest(file) for file in sorted(partial.rglob("*")) if file.is_file()}
-    (partial / _SEAL).write_text(json.dumps({"needs": _needs(run), "files": files}, indent=1), encoding="utf-8")
+    content = {"needs": _needs(run), "keeps_towers": run.model.keeps_towers, "files": files}
+    (partial / _SEAL).write_text(json.dumps(content, indent=1), encoding="utf-8")
     publish(partial, checkpoint_at(run, step))
 
 
@@ -54,6 +56,12 @@ def last_checkpoint(run: Run) -> Path | None:
             )
         return folder
     return None
+
+
+def as_it_began(run: Run, checkpoint: Path | None) -> Run:
+    """The optimizer's state fits only the parameters that it was made for."""
+    keeps_towers = bool(checkpoint and json.loads((checkpoint / _SEAL).read_bytes()).get("keeps_towers", True))
+    return replace(run, model=replace(run.model, keeps_towers=keeps_towers))
 
 
 def damage_of(folder: Path) -> str | None:

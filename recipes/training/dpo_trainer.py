@@ -151,9 +151,8 @@ class StepDPOTrainer(StepTrainer, LateScoringDPOTrainer):
     def _score(self, micro_batches: list[MicroBatch]) -> dict[int, tuple[float, float]]:
         """By the model as it is now. The scores are read from the device once, at the end."""
         scores = []
-        micro_batches = sorted(
-            micro_batches, key=lambda one: bool(one.positions)
-        )  # so that a real score replaces a filler's
+        # A real score comes later, and so replaces a filler's.
+        micro_batches = sorted(micro_batches, key=lambda one: bool(one.positions))
         with self._as_own_reference():
             for one in micro_batches:
                 batch = self._on_device({name: value for name, value in one.batch.items() if name != _PAIR})

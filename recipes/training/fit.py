@@ -18,7 +18,7 @@ from recipes.run_folder.held_out import write_held_out
 from recipes.run_folder.metric_names import SCORES, is_plugins_score
 from recipes.terminal.console import say
 from recipes.training.checkpoint_timer import CheckpointTimer
-from recipes.training.checkpoints import last_checkpoint
+from recipes.training.checkpoints import as_it_began, last_checkpoint
 from recipes.training.memory import MemoryTable, note_stage, rank_report
 from recipes.training.metrics import LogLastStep, MetricsFile
 from recipes.training.out_of_memory import explaining_lack_of_memory
@@ -26,7 +26,7 @@ from recipes.training.progress import ProgressBar
 
 
 def fit(run: Run) -> Outcome:
-    checkpoint = last_checkpoint(run)
+    run = as_it_began(run, checkpoint := last_checkpoint(run))
     with ProgressBar(run.steps) as progress, ExitStack() as stack:
         stack.enter_context(explaining_lack_of_memory())
         trainer = run.recipe.build_trainer(run)

@@ -20,6 +20,7 @@ from recipes.run_folder.durable import PARTIAL
 from recipes.run_folder.folder import CARD
 from recipes.training import sharded
 from recipes.training.checkpoints import checkpoint_at, damage_of, remove_old, seal
+from recipes.training.untrained import left_in_the_files
 
 _OPTIMIZER, _SCHEDULER = "optimizer.pt", "scheduler.pt"
 
@@ -41,6 +42,8 @@ class SavingTrainer(HookedTrainer):
         folder = Path(output_dir or self.args.output_dir)
         weights = self.shards and sharded.whole_weights(self.model, self.shards, keep=self.args.should_save)
         if self.args.should_save:
+            if not (_internal_call or isinstance(self.model, PeftModel)):
+                weights = (weights or self.model.state_dict()) | left_in_the_files(self._run, self.model)
             # Once the embeddings have grown, PEFT would save the frozen ones too.
             has_tokens = self._run.data.added_token_ids and isinstance(self.model, PeftModel)
             trained_only = {"save_embedding_layers": False} if has_tokens else {}
