@@ -24,9 +24,10 @@ from recipes.models.adapters import (
     tied_twin,
     vocabulary_layers,
 )
+from recipes.models.experts import taking_an_adapter
 from recipes.run_folder.finished_run import adapter_config, reading_result
 from recipes.run_folder.folder import CHECKPOINTS
-from recipes.terminal.console import say
+from recipes.terminal.console import command_line, say
 
 if TYPE_CHECKING:
     from torch import Tensor, nn
@@ -50,7 +51,9 @@ class AdapterPlugin(Plugin):
             return model
         from recipes.compat.adapters import expose_head_bias
 
-        expose_head_bias(model := _continued(model, run.model.adapter, run) if run.model.adapter else _new(model, run))
+        with taking_an_adapter(model):
+            model = _continued(model, run.model.adapter, run) if run.model.adapter else _new(model, run)
+        expose_head_bias(model)
         return model
 
     def attach(self, trainer: Trainer, run: Run) -> None:
@@ -76,6 +79,10 @@ def _new(model: nn.Module, run: Run) -> nn.Module:
 def _continued(model: nn.Module, folder: Path, run: Run) -> nn.Module:
     from peft import PeftModel
 
+    whole = run.config.adapter.passed_on.get(_WHOLE) or ()
+    if run.model.resized_to and not all(is_among(layer, whole) for layer in vocabulary_layers(model)):
+        export = command_line("export", f"run={run.config.model.name}")
+        raise UserError(f"this adapter has resized embeddings that it does not train. Name the result of: {export}")
     mended = loadable(folder, lambda: model.get_input_embeddings().weight)
     with reading_result(folder), nullcontext(folder) if _as_begun(run).get(_ROWS) else mended as files:
         earlier = adapter_config(files)

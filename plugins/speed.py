@@ -60,9 +60,8 @@ def _unwanted(run: Run) -> dict[Part, str]:
     """The parts that the run's settings or devices leave out, which is no news to the user."""
     if run.config.speed == "off":
         return dict.fromkeys(Part, "speed=off")
-    reasons = (
-        {} if run.plan.placement.kind == "cuda" else dict.fromkeys((Part.FLASH, Part.KERNELS), "it needs a CUDA GPU")
-    )
+    of_cuda = () if run.plan.placement.kind == "cuda" else (Part.FLASH, Part.RECURRENT, Part.KERNELS)
+    reasons = dict.fromkeys(of_cuda, "it needs a CUDA GPU")
     if not run.config.adapter.enabled:
         reasons[Part.LORA] = "the run has no adapter"
     if run.plan.precision.value != "fp8":

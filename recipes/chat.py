@@ -2,6 +2,7 @@
 
 Usage: python -m recipes.chat run=DIR [prompt=TEXT] [compare=true] [KEY=VALUE ...]
 
+  run=DIR               or an adapter that plain PEFT made, as a folder or a hub id
   prompt=TEXT           answer this once, as for text that is piped in
   compare=true          show the base model's reply beside it
   system_prompt=TEXT    instead of the run's own
@@ -32,7 +33,7 @@ from recipes.core.errors import UserError
 from recipes.inference.conversation import Conversation
 from recipes.inference.display import showing_replies
 from recipes.inference.loading import load_models
-from recipes.run_folder.finished_run import open_run
+from recipes.run_folder.opening import open_run
 from recipes.terminal.console import aside, say, show_error
 from recipes.terminal.progress import busy
 

@@ -2,6 +2,7 @@
 
 Usage: python -m recipes.evaluate run=DIR [dataset.path=FILE] [KEY=VALUE ...]
 
+  run=DIR               or an adapter that plain PEFT made, as a folder or a hub id
   dataset=, dataset.*   other rows than the run's held-out ones
   generate=100          how many prompts to generate replies to; or 0, or all
   max_new_tokens=N      by default twice the longest reference, from 64 to 1024
@@ -31,9 +32,11 @@ from recipes.evaluation.display import show_evaluation
 from recipes.inference.loading import load_models
 from recipes.report.writing import write_report
 from recipes.run_folder.durable import write_whole
-from recipes.run_folder.finished_run import FinishedRun, open_run
+from recipes.run_folder.finished_run import FinishedRun
 from recipes.run_folder.folder import EVALUATIONS, FORMAT_VERSION, REPORT, to_json
+from recipes.run_folder.foreign_adapter import ForeignAdapter
 from recipes.run_folder.identity import digest_of, folder_name
+from recipes.run_folder.opening import open_run
 from recipes.terminal.console import say, warn
 from recipes.terminal.progress import busy
 
@@ -61,7 +64,7 @@ def evaluate(options: dict[str, str], overrides: list[str]) -> dict[str, Any]:
     evaluation = {
         "format_version": FORMAT_VERSION,
         "run": str(run.folder.resolve()),
-        "recipe": run.recipe,
+        "recipe": recipe.name,
         "base": run.model.name,
         "data": data.described,
         "rows": len(data.rows),
@@ -71,7 +74,8 @@ def evaluate(options: dict[str, str], overrides: list[str]) -> dict[str, Any]:
     }
     if options["json"] == "false":
         show_evaluation(evaluation, int(options["show"]))
-    _keep(run, folder_name(data.name, digest=digest_of([data.rows, prompts, asking.max_new_tokens])), evaluation)
+    if not isinstance(run, ForeignAdapter):
+        _keep(run, folder_name(data.name, digest=digest_of([data.rows, prompts, asking.max_new_tokens])), evaluation)
     return evaluation
 
 

@@ -112,9 +112,9 @@ def execute(
         run = dataclasses.replace(run, folder=claim.folder, folder_is_shared=claim.is_shared)
         summary = claim.finished
         if summary is None:
+            stack.enter_context(ending.recording(run, writes=claim.writes))
             if claim.writes:
                 (run.folder / folder.LOGS / "prepare.log").write_text(noise, encoding="utf-8")
-                stack.enter_context(ending.recording(run))
                 with explaining_disk_trouble(run.folder):
                     write_prompts(run.folder, run.data.prompts)
                 with only_warning(run.folder / folder.AUDIT):
@@ -149,10 +149,11 @@ class _Ending:
 
     def __init__(self) -> None:
         self._run: Run | None = None
+        self._writes = False
 
     @contextmanager
-    def recording(self, run: Run) -> Iterator[None]:
-        self._run = run
+    def recording(self, run: Run, *, writes: bool) -> Iterator[None]:
+        self._run, self._writes = run, writes
         try:
             yield
         except (Exception, KeyboardInterrupt) as error:
@@ -184,14 +185,16 @@ class _Ending:
             exit_now(error.exit_code)
 
     def _record(self, error: BaseException) -> None:
-        if (run := self._run) is None:
+        # Any rank writes down a failure, since a launcher may end the one that writes before it has heard of that.
+        if (run := self._run) is None or not (self._writes or isinstance(error, RunError)):
             return
         if folder.read_summary(run.folder) is None:
             failed = not isinstance(error, KeyboardInterrupt | Interrupted)
             summary = summarise_stop(run, "failed" if failed else "interrupted", str(error) if failed else None)
             with suppress(OSError):  # the error may be the disk's
                 folder.write_summary(run.folder, summary)
-        _report(run)
+        if self._writes:
+            _report(run)
 
 
 def _show_finished(run_folder: Path) -> None:

@@ -1,4 +1,3 @@
-# It asks for no nf4: the experts are 95% of the weights, and bitsandbytes leaves them as they are.
 name: &name Qwen/Qwen3-30B-A3B
 shape:
   name: *name

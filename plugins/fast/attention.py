@@ -17,10 +17,13 @@ from transformers import AttentionInterface, AttentionMaskInterface
 from plugins.fast.parts import DoesNotApply
 from plugins.fast.varlen import Varlen
 from recipes.compat.models import has_plain_attention
+from recipes.models.mixers import mixers_of
 
 # Set during a padding-free forward pass. Attention itself gets the `Varlen` as an argument, which checkpointing keeps.
 needs_no_mask = ContextVar("needs_no_mask", default=False)
 _PLAIN_LAYERS = {"full_attention", "sliding_attention"}
+_OF_HYBRIDS = {"linear_attention", "conv", "hybrid", "mlp", "moe"}
+_SINK_CHANNELS = 8  # one is used; kernels take heads whose size is a multiple of 8
 _FLASH_HEAD_SIZES = range(8, 257, 8)
 
 
@@ -30,8 +33,9 @@ def take_over_attention(model: Any) -> None:
     usual = config._attn_implementation
     if not has_plain_attention(model):
         raise DoesNotApply(f"a {config.model_type} model has attention of its own")
-    if not {*(getattr(config, "layer_types", None) or ())} <= _PLAIN_LAYERS:
-        raise DoesNotApply(f"a {config.model_type} model mixes tokens by more than attention")
+    known = _PLAIN_LAYERS | _OF_HYBRIDS if mixers_of(model) else _PLAIN_LAYERS
+    if others := {*(getattr(config, "layer_types", None) or ())} - known:
+        raise DoesNotApply(f"a {config.model_type} model has {min(others)} layers")
     if usual not in ("sdpa", "eager"):
         raise DoesNotApply(f"the model was loaded with {usual}")
     name = f"tunewright_{usual}"
@@ -74,6 +78,7 @@ def _attention(
         attend = eager if usual == "eager" else AttentionInterface()[usual]
         return attend(module, query, key, value, attention_mask, **options)  # type: ignore[misc]
 
+    sinks = options.pop("s_aux", None)  # for each head, a score that takes its share of attention and gives nothing
     # Both are met in the check at start-up.
     if "sliding_window" not in options and getattr(getattr(module, "config", None), "sliding_window", None):
         raise DoesNotApply("the model has its window only in its mask")
@@ -88,9 +93,12 @@ def _attention(
     scale, window = options.get("scaling") or query.shape[-1] ** -0.5, options.get("sliding_window")
     dropout, cap = options.get("dropout", 0.0), options.get("softcap")
     if may_use_flash and not (dropout or cap) and value.shape[-1] == query.shape[-1] in _FLASH_HEAD_SIZES:
-        return _flash(query, key, value, varlen, scale, window)[None], None
+        flash = functools.partial(_flash, layout=varlen, scale=scale, window=window)
+        if sinks is not None:
+            return _flash_to_sinks(flash, query, key, value, sinks, scale)[None], None
+        return flash(query, key, value)[None], None
     rows = zip(query.split(varlen.query_lengths), *(x.split(varlen.key_lengths) for x in (key, value)), strict=True)
-    return torch.cat([_one_row(q, k, v, scale, window, dropout, cap) for q, k, v in rows])[None], None
+    return torch.cat([_one_row(q, k, v, scale, window, dropout, cap, sinks) for q, k, v in rows])[None], None
 
 
 class _ForEachRow(torch.autograd.Function):
@@ -110,8 +118,14 @@ class _ForEachRow(torch.autograd.Function):
 
 
 def _flash(
-    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, layout: Varlen, scale: float, window: int | None
-) -> torch.Tensor:
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    layout: Varlen,
+    scale: float,
+    window: int | None,
+    **more: Any,
+) -> Any:
     """Where a row has fewer queries than keys, this kernel takes them to be the last ones, as they are."""
     options = {"enable_gqa": True} if _groups_heads(varlen.varlen_attn) else {}
     if not options:
@@ -119,7 +133,27 @@ def _flash(
     edges = (layout.on(query.device, name) for name in ("query_edges", "key_edges"))
     longest = max(layout.query_lengths), max(layout.key_lengths)
     reach = (window - 1 if window and window < longest[1] else -1, 0)
-    return varlen.varlen_attn(query, key, value, *edges, *longest, scale=scale, window_size=reach, **options)
+    return varlen.varlen_attn(query, key, value, *edges, *longest, scale=scale, window_size=reach, **options, **more)
+
+
+def _flash_to_sinks(
+    flash: Callable[..., Any],
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    sinks: torch.Tensor,
+    scale: float,
+) -> torch.Tensor:
+    """A sink leaves the keys a share of sigmoid(lse - sink), where lse is the log of the softmax's denominator.
+
+    The kernel gives lse no gradient. A query's score with the mean of the keys that it attends to has that gradient.
+    """
+    attended, lse = flash(query, key, value, return_aux=varlen.AuxRequest(lse=True))
+    lse = lse.detach().T
+    if torch.is_grad_enabled():
+        score = torch.linalg.vecdot(query, flash(query.detach(), key.detach(), key)).float() * scale
+        lse = lse + (score - score.detach())
+    return attended * (lse - sinks).sigmoid().to(attended.dtype)[..., None]
 
 
 def _one_row(
@@ -130,10 +164,15 @@ def _one_row(
     window: int | None,
     dropout: float,
     cap: float | None,
+    sinks: torch.Tensor | None = None,
 ) -> torch.Tensor:
-    mask = None
-    if cap or len(query) < len(key) or len(key) > (window or len(key)):
+    mask, size = None, value.shape[-1]
+    if cap or sinks is not None or len(query) < len(key) or len(key) > (window or len(key)):
         mask = _visible(len(query), len(key), window, query.device)
+    if sinks is not None:  # as one more key, which meets a channel of its own in the queries
+        query = torch.cat([query, (sinks / scale).to(query.dtype)[:, None].expand(len(query), -1, _SINK_CHANNELS)], 2)
+        key, value = (functional.pad(states, (0, _SINK_CHANNELS, 0, 0, 0, 1)) for states in (key, value))
+        key[-1, :, -1], mask = 1, functional.pad(mask, (0, 1), value=True)
     if cap or query.device.type != "cpu":  # on a GPU, only the flash kernel takes grouped heads
         key, value = _for_each_head(query, key, value)
     query, key, value = (states.transpose(0, 1)[None] for states in (query, key, value))
@@ -151,7 +190,8 @@ def _one_row(
             scale=scale,
             enable_gqa=key.shape[1] < query.shape[1],
         )
-    return attended.squeeze(0).transpose(0, 1)
+    attended = attended.squeeze(0).transpose(0, 1)
+    return attended if sinks is None else attended[..., :size]
 
 
 def _visible(queries: int, keys: int, window: int | None, device: torch.device) -> torch.Tensor:

@@ -11,9 +11,11 @@ from torch import Tensor
 from plugins.fast.parts import NEEDS, DoesNotApply, Part, Parts
 from plugins.fast.probe import Probe, Readings
 from plugins.precision import compute_dtype
+from recipes.compat.models import causal_model
 from recipes.core.errors import first_line, is_lack_of_memory
 from recipes.core.run import Run
 from recipes.distributed.group import from_all_ranks
+from recipes.models.mixers import mixers_of
 
 _EXACT = 2e-3  # the relative error that any reading may have
 _MARGIN = 3  # times what the plain path's own reading moves when its inputs are rounded otherwise
@@ -23,6 +25,7 @@ _LEAK = 0.04  # of a changed row's own move, where rounding alone moves its neig
 class SelfCheck:
     def __init__(self, trainer: Any, run: Run, on: Parts) -> None:
         self._on, self._probe = on, Probe(trainer, run, on)
+        self._has_mixers = bool(mixers_of(causal_model(trainer.model)))
         # Outliers in int8, and experts that share a matmul, let rows touch each other's last digits in any case.
         is_rough = run.plan.quantizer.batch_dependence or run.model.has_router
         dtype = torch.bfloat16 if is_rough else compute_dtype(run)
@@ -60,7 +63,8 @@ class SelfCheck:
 
     def _compare(self, parts: Parts) -> None:
         readings = self._probe.read(parts)
-        if Part.PADDING_FREE in parts and Part.ATTENTION not in parts and self._leaks(parts):
+        may_leak = Part.ATTENTION not in parts or self._has_mixers
+        if Part.PADDING_FREE in parts and may_leak and self._leaks(parts):
             raise DoesNotApply("the model lets joined rows see each other")
         for name, plain in self._plain[0.0].items():
             each = zip(plain, self._plain[self._nudge(parts)][name], readings[name], strict=True)

@@ -17,6 +17,7 @@ from torch.autograd.graph import saved_tensors_hooks
 from torch.utils.checkpoint import checkpoint
 
 from plugins.fast.offload import Offload
+from recipes.models.experts import is_lasting
 from recipes.planning.activation_checkpointing import layers_to_checkpoint
 
 _LEAST_BUDGET = 1 << 30
@@ -91,7 +92,7 @@ class Checkpointing:
             self._measuring.enter_context(saved_tensors_hooks(self._count, lambda tensor: tensor))
 
     def _count(self, tensor: Tensor) -> Tensor:
-        if not isinstance(tensor if tensor._base is None else tensor._base, nn.Parameter):
+        if not is_lasting(tensor if tensor._base is None else tensor._base):
             storage = tensor.untyped_storage()
             self._kept[storage.data_ptr()] = storage.nbytes()
         return tensor.detach()

@@ -10,8 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from plugins.fast.parts import DoesNotApply, Part, Parts, kernels, wrap_forward
+from plugins.fast.parts import DoesNotApply, Part, Parts, kernels
 from plugins.fast.recognition import gates_by_gelu, is_pre_norm_layer, norm_settings, rotates_halves
+from recipes.compat.models import wrap_forward
 from recipes.compat.patching import replacing_rotary, rotary_of
 
 _Settings = tuple[float, int]

@@ -15,9 +15,10 @@ from peft.tuners.lora import LoraLayer
 from torch import Tensor, nn
 
 from plugins.fast.frozen import Frozen, Operand, is_frozen_linear, shape_of
-from plugins.fast.parts import DoesNotApply, Part, Parts, kernels, wrap_forward
+from plugins.fast.parts import DoesNotApply, Part, Parts, kernels
 from plugins.fast.projection import Adapter, Projection
 from plugins.fast.recognition import activate, gates_by_gelu
+from recipes.compat.models import wrap_forward
 
 _QKV = ("q_proj", "k_proj", "v_proj")
 _MLP = ("gate_proj", "up_proj", "down_proj")

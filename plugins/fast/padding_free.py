@@ -17,14 +17,13 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from plugins.fast.attention import needs_no_mask
 from plugins.fast.head import cpu_head
 from plugins.fast.parts import Part, Parts
-from plugins.fast.varlen import Varlen
+from plugins.fast.varlen import ROW_MARKS, Varlen
 from recipes.compat.models import causal_model
 from recipes.compat.patching import replacing_head
 from recipes.core.run import NO_LOSS
 from recipes.training.transfer import on_host, to_device
 
-_OF_THE_BATCH = {"input_ids", "attention_mask", "position_ids", "labels", "seq_idx"}
-_OF_THE_BATCH |= {"cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k"}
+_OF_THE_BATCH = {"input_ids", "attention_mask", "position_ids", "labels", *ROW_MARKS}
 _HARMLESS = {"use_cache", "fused_lm_head", "output_router_logits"}
 _PER_TOKEN = ("log_probs", "entropy", "log_sum_sq_probs", "mean_logits", "is_top1", "label_mask")
 
@@ -38,8 +37,8 @@ class _Call:
 
 
 class PaddingFree:
-    def __init__(self, model: Any, on: Parts, max_positions: int | None) -> None:
-        self._on, self._max_positions = on, max_positions
+    def __init__(self, model: Any, on: Parts, max_positions: int | None, *, has_mixers: bool) -> None:
+        self._on, self._max_positions, self._has_mixers = on, max_positions, has_mixers
         self._call: _Call | None = None
         self._for_the_call = ExitStack()
         model.register_forward_pre_hook(self._join, with_kwargs=True)
@@ -60,7 +59,9 @@ class PaddingFree:
         elif layout.size > (self._max_positions or layout.size):  # GPT-Neo takes no more, even as several rows
             return None
         else:
-            joined |= _row_marks(layout, device)
+            joined |= layout.marks(device)
+        if self._has_mixers:
+            joined["rows"] = layout
 
         if inputs.get("fused_lm_head"):
             labels = inputs["labels"][:, 1:]
@@ -123,16 +124,3 @@ def _rows(inputs: dict[str, Any]) -> tuple[torch.Tensor, torch.Tensor, torch.Ten
     if positions[:, 0].any() or not goes_on.all() or (is_real[:, 1:] & ~is_real[:, :-1]).any():
         return None
     return on_host(ids), positions == 0, is_real
-
-
-def _row_marks(layout: Varlen, device: torch.device) -> dict[str, Any]:
-    """How transformers' own attention and recurrent layers are told where rows begin."""
-    edges, longest = layout.on(device, "query_edges"), max(layout.query_lengths)
-    numbers = (layout.on(device, "position_ids") == 0).cumsum(1, dtype=torch.int32) - 1
-    return {
-        "cu_seq_lens_q": edges,
-        "cu_seq_lens_k": edges,
-        "max_length_q": longest,
-        "max_length_k": longest,
-        "seq_idx": numbers,
-    }

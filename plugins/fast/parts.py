@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import importlib
-from collections.abc import Callable
 from enum import StrEnum
 from typing import Any
 
@@ -15,6 +14,7 @@ class Part(StrEnum):
     PADDING_FREE = "padding-free"
     ATTENTION = "attention by row"
     FLASH = "flash attention"
+    RECURRENT = "recurrent kernels"
     SHARED = "shared prompts"
     LORA = "fused LoRA"
     KERNELS = "Triton kernels"
@@ -25,6 +25,7 @@ Parts = set[Part]
 NEEDS = {
     Part.ATTENTION: Part.PADDING_FREE,
     Part.FLASH: Part.ATTENTION,
+    Part.RECURRENT: Part.PADDING_FREE,
     Part.SHARED: Part.ATTENTION,
     Part.FP8: Part.LORA,
 }
@@ -32,12 +33,6 @@ NEEDS = {
 
 class DoesNotApply(Exception):
     """Why a part cannot serve this run."""
-
-
-def wrap_forward(module: Any, function: Callable[..., Any], *settings: Any) -> None:
-    """From now on the module calls `function(usual, *settings, *inputs)`, where `usual` is what it called before."""
-    name = "_old_forward" if hasattr(module, "_old_forward") else "forward"  # a split model first moves the inputs
-    setattr(module, name, functools.partial(function, getattr(module, name), *settings))
 
 
 @functools.cache

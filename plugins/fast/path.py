@@ -15,10 +15,12 @@ from plugins.fast.lora import fuse_lora
 from plugins.fast.memory_budget import activation_budget, keep_freed_memory
 from plugins.fast.padding_free import PaddingFree, backbone_of, decoder_layers
 from plugins.fast.parts import NEEDS, DoesNotApply, Part, Parts
+from plugins.fast.recurrent import keep_rows_apart
 from plugins.precision import compute_dtype
-from recipes.compat.models import causal_model
+from recipes.compat.models import causal_model, has_sinks
 from recipes.core.errors import RunError, UserError
 from recipes.core.run import FastPathReport, Run
+from recipes.models.mixers import mixers_of
 from recipes.terminal.console import say
 
 _SMALL_MICRO_BATCH = 2048  # the most that is worth joining under one mask, which grows with its square
@@ -26,8 +28,12 @@ _SMALL_MICRO_BATCH = 2048  # the most that is worth joining under one mask, whic
 
 class FastPath:
     def __init__(self, trainer: Any, run: Run, wanted: list[Part], unwanted: dict[Part, str]) -> None:
-        self._trainer, self._run, self._unwanted = trainer, run, unwanted
+        foreign = set() if mixers_of(causal_model(trainer.model)) else {Part.RECURRENT}  # and not worth a word
+        wanted = [part for part in wanted if part not in foreign]
+        self._trainer, self._run = trainer, run
+        self._unwanted = {part: reason for part, reason in unwanted.items() if part not in foreign}
         self._config = causal_model(trainer.model).config.get_text_config()
+        self._has_sinks = has_sinks(trainer.model)
         self.on: Parts = set()
         self.off: dict[Part, str] = {}
         for part in sorted(wanted, key=lambda part: part != Part.KERNELS):  # fused LoRA falls back on their MLP
@@ -81,13 +87,19 @@ class FastPath:
         if part == Part.SHARED and run.model.has_router:
             raise DoesNotApply("the router's loss counts every token of every row")
         place: dict[Part, Callable[[], object]] = {
-            Part.PADDING_FREE: lambda: [PaddingFree(one, self.on, run.model.max_positions) for one in models],
+            Part.PADDING_FREE: lambda: list(map(self._join_rows, models)),
             Part.ATTENTION: lambda: list(map(take_over_attention, map(causal_model, models))),
             Part.FLASH: lambda: check_flash(self._config, trainer.args.device, compute_dtype(run)),
             Part.LORA: lambda: fuse_lora(model, self.on, compute_dtype(run)),
             Part.KERNELS: lambda: fuse_elementwise(model, self.on),
         }
         place.get(part, lambda: None)()
+
+    def _join_rows(self, model: Any) -> None:
+        """Under `speed=off` nothing of ours stays on, so the check must see the model's own way with packed rows."""
+        mixers = mixers_of(causal_model(model)) if self._run.config.speed == "auto" else []
+        keep_rows_apart(mixers, self.on, calls_once=self._run.plan.layout.gathers_on_call)
+        PaddingFree(model, self.on, self._run.model.max_positions, has_mixers=bool(mixers))
 
     def _size_micro_batches(self) -> None:
         trainer, limit = self._trainer, self._trainer.pass_limit
@@ -115,4 +127,5 @@ class FastPath:
         if (layout := named.get("varlen")) is None:
             return states.shape[1]
         keeps_scores = getattr(self._config, "attn_logit_softcapping", None)
-        return max(layout.key_lengths) if keeps_scores else 1
+        keeps_masks = self._has_sinks and Part.FLASH not in self.on
+        return max(layout.key_lengths) if keeps_scores or keeps_masks else 1

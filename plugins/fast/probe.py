@@ -6,6 +6,7 @@ layer gets the embeddings as its input, and is read on its own, forward and back
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 from collections.abc import Iterator
@@ -15,6 +16,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
+from torch.utils.checkpoint import checkpoint
 
 from plugins.fast.lora import fusable_layers
 from plugins.fast.padding_free import decoder_layers
@@ -22,6 +24,7 @@ from plugins.fast.parts import Part, Parts
 from plugins.fast.varlen import Varlen
 from recipes.compat.models import causal_model, local_part
 from recipes.core.run import NO_LOSS, Run
+from recipes.models.experts import callable_experts
 
 Readings = dict[str, list[Tensor]]
 
@@ -45,7 +48,7 @@ class Probe:
     @contextmanager
     def prepared(self) -> Iterator[None]:
         self._model.eval()
-        with _strong_adapter(self._model), _narrow_window(causal_model(self._model)):
+        with _strong_adapter(self._model), _narrow_window(causal_model(self._model)), _frugal(self._model):
             yield
 
     def read(self, parts: Parts, nudge: float = 0.0) -> Readings:
@@ -168,6 +171,16 @@ def _narrow_window(model: Any) -> Iterator[None]:
     finally:
         for owner in owners:
             owner.sliding_window = real
+
+
+@contextmanager
+def _frugal(model: nn.Module) -> Iterator[None]:
+    """Experts that are unpacked or adapted keep a copy of their weights, and those of all layers would not fit."""
+    with ExitStack() as undoing:
+        for experts in callable_experts(model):
+            undoing.callback(setattr, experts, "forward", experts.forward)
+            experts.forward = functools.partial(checkpoint, experts.forward, use_reentrant=False)
+        yield
 
 
 def _normal(shape: torch.Size, seed: int = 0) -> Tensor:

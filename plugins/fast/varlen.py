@@ -12,12 +12,16 @@ from __future__ import annotations
 import itertools
 import os
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import torch
+from torch.nn.utils.rnn import pad_sequence
 
 from recipes.training.transfer import to_device
 
 _WORTH_SHARING = 8  # tokens; fewer would not repay gathering the keys
+_ALIKE = 2 / 3  # the shortest row of a group, against its longest
+ROW_MARKS = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx")
 
 
 class Varlen:
@@ -29,6 +33,7 @@ class Varlen:
         ids: list[int] = []
         positions: list[int] = []
         keys: list[int] = []
+        queries: list[int] = []  # each token's own place among the keys
         places = [0] * len(tokens)
         self.query_lengths: list[int] = []
         self.key_lengths: list[int] = []
@@ -38,6 +43,7 @@ class Varlen:
             if shared < len(row):
                 ids += row[shared:]
                 positions += range(shared, len(row))
+                queries += range(len(keys) + shared, len(keys) + len(row))
                 keys += own
                 self.query_lengths.append(len(row) - shared)
                 self.key_lengths.append(len(row))
@@ -49,11 +55,14 @@ class Varlen:
             "query_edges": torch.tensor([0, *itertools.accumulate(self.query_lengths)], dtype=torch.int32),
             "key_edges": torch.tensor([0, *itertools.accumulate(self.key_lengths)], dtype=torch.int32),
             "keys": torch.tensor(keys),
+            "queries": torch.tensor(queries),
+            "rows_of_keys": torch.repeat_interleave(torch.tensor(self.key_lengths)).int()[None],
             # The keys that are copies of each token, one token after another, and where each token's begin.
             "copies": copies,
             "copy_starts": torch.searchsorted(tokens_of_keys, torch.arange(len(ids))),
         }
         self._copies: dict[tuple[str, torch.device], torch.Tensor] = {}
+        self._groups: dict[torch.device, tuple[list[torch.Tensor], torch.Tensor]] = {}
         # For each token of the batch, its place in the joined sequence.
         self.places = torch.zeros_like(input_ids).masked_scatter_(is_real, torch.tensor(places))
         self.size, self.is_shared = len(ids), len(keys) > len(ids)
@@ -63,6 +72,27 @@ class Varlen:
         if (name, device) not in self._copies:
             self._copies[name, device] = to_device(self._tensors[name], device)
         return self._copies[name, device]
+
+    def marks(self, device: torch.device) -> dict[str, Any]:
+        """How transformers' own attention and recurrent layers are told where whole rows begin."""
+        edges, longest = self.on(device, "key_edges"), max(self.key_lengths)
+        return dict(zip(ROW_MARKS, (edges, edges, longest, longest, self.on(device, "rows_of_keys")), strict=True))
+
+    def in_groups(self, device: torch.device, *, at_once: bool) -> tuple[list[torch.Tensor], torch.Tensor]:
+        """Padded batches of whole rows, as places in the joined sequence; and where each token is in all of them."""
+        if device not in self._groups:
+            groups: list[list[torch.Tensor]] = []
+            rows = torch.arange(sum(self.key_lengths)).split(self.key_lengths)
+            for row in sorted(rows, key=len, reverse=True):
+                if not groups or (len(row) < _ALIKE * len(groups[-1][0]) and not at_once):
+                    groups.append([])
+                groups[-1].append(row)
+            padded = [pad_sequence(group, batch_first=True, padding_value=-1) for group in groups]
+            all_of_them = torch.cat([group.flatten() for group in padded])
+            places = all_of_them.argsort()[-sum(self.key_lengths) :][self._tensors["queries"]]
+            tokens = [to_device(self._tensors["keys"][group], device) for group in padded]
+            self._groups[device] = tokens, to_device(places, device)
+        return self._groups[device]
 
 
 def _with_shared_lengths(rows: Sequence[tuple[list[int], int]]) -> Iterator[tuple[list[int], int, int]]:

@@ -18,6 +18,7 @@ from recipes.core.layout import ParallelLayout
 from recipes.core.plugin import Plugin
 from recipes.core.quantizer import Quantizer
 from recipes.core.run import Run
+from recipes.models.experts import packed_stacks
 
 if TYPE_CHECKING:
     from torch import Tensor, nn
@@ -102,10 +103,16 @@ def _bring_to_device(module: nn.Module, device: Any, stored: Any, dtype: Any) ->
         if isinstance(parameter, DTensor):
             continue
         is_4bit = hasattr(parameter, "bnb_quantized")
-        wanted = torch.float32 if parameter.requires_grad else dtype if parameter.dtype == stored else parameter.dtype
-        parameter.data = parameter.data.to(device, wanted, copy=not is_4bit, memory_format=torch.contiguous_format)
+        if not (is_4bit and parameter.bnb_quantized):
+            frozen = dtype if parameter.dtype == stored else parameter.dtype
+            wanted = torch.float32 if parameter.requires_grad else frozen
+            parameter.data = parameter.data.to(device, wanted, copy=not is_4bit, memory_format=torch.contiguous_format)
         if is_4bit:
-            parameter.to(device)  # the first move quantizes it in place
+            parameter.data = parameter.to(device).data  # the first move quantizes it, and any moves its scales
+        if parameter.dtype == torch.uint8:
+            # FSDP shards only floats. Some bits then spell a NaN, which CUDA's `_foreach_copy_` would rewrite in a
+            # 16-bit type, since it copies those through fp32.
+            parameter.data = parameter.data.view(-1).view(torch.float32).view(-1, 1)
     for owner in module.modules():
         for name, buffer in owner.named_buffers(recurse=False):
             setattr(owner, name, buffer.to(device))
@@ -116,9 +123,13 @@ def _packed_digests(module: nn.Module) -> dict[str, int]:
     import torch
     from torch.distributed.tensor import DTensor
 
-    layers = ((name, layer) for name, layer in module.named_modules() if hasattr(layer, "quant_state"))
-    whole = ((name, layer.weight.data) for name, layer in layers if not isinstance(layer.weight, DTensor))
-    return {name: weight.view(torch.int32).sum(dtype=torch.int64).item() for name, weight in whole}
+    return {
+        name: weight.data.view(torch.int32).sum(dtype=torch.int64).item()
+        for path, owner in module.named_modules()
+        for name, weight in owner.named_parameters(path, recurse=False)
+        if name.rpartition(".")[2] in (["weight"] if hasattr(owner, "quant_state") else packed_stacks(owner))
+        and not isinstance(weight, DTensor)
+    }
 
 
 def _check_packed_weights(digests: dict[nn.Module, dict[str, int]]) -> None:

@@ -11,6 +11,7 @@ from plugins.quantization.nf4 import NF4
 from recipes.core.config import Config
 from recipes.core.plugin import Plugin
 from recipes.core.run import Run
+from recipes.models.mixers import is_mamba
 
 if TYPE_CHECKING:
     from torch import nn
@@ -29,12 +30,16 @@ class QuantizationPlugin(Plugin):
             )
 
     def model_arguments(self, run: Run) -> dict[str, Any]:
-        if run.plan.layout.loads_on == "host":
-            return {}
-        return run.plan.quantizer.loading_arguments(compute_dtype(run), run.config.quantization.double_quant)
+        double_quant, defers = run.config.quantization.double_quant, run.plan.layout.loads_on == "host"
+        return run.plan.quantizer.loading_arguments(compute_dtype(run), double_quant, defers=defers)
 
     def adapt_model(self, model: nn.Module, run: Run) -> nn.Module:
-        if run.plan.layout.loads_on == "host":
-            run.plan.quantizer.defer(model, compute_dtype(run), run.config.quantization.double_quant)
         run.plan.quantizer.mend(model, under_dora=run.config.adapter.name == "dora")
+        for mixer in filter(is_mamba, model.modules()) if run.plan.quantizer.quantizes else ():
+            mixer.register_forward_pre_hook(_call_every_layer)
         return model
+
+
+def _call_every_layer(mixer: nn.Module, inputs: object) -> None:
+    """In training, Mamba hands its output's weight to one fused kernel, which cannot unpack it."""
+    mixer.training = False

@@ -11,7 +11,7 @@ if TYPE_CHECKING:
 
 
 class _Int8(Quantizer):
-    def loading_arguments(self, dtype: torch.dtype, double_quant: bool) -> dict[str, Any]:
+    def loading_arguments(self, dtype: torch.dtype, double_quant: bool, *, defers: bool = False) -> dict[str, Any]:
         from transformers import BitsAndBytesConfig
 
         return {"quantization_config": BitsAndBytesConfig(load_in_8bit=True)}

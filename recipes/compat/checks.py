@@ -18,8 +18,11 @@ RELIED_ON = {
         "_save_optimizer_and_scheduler _load_optimizer_and_scheduler _maybe_log_save_evaluate get_resumed_dataloader"
     ),
     "transformers:PreTrainedModel": (
-        "_no_split_modules _keep_in_fp32_modules _supports_attention_backend _supports_flash_attn"
+        "_no_split_modules _keep_in_fp32_modules _supports_attention_backend _supports_flash_attn "
+        "_can_set_attn_implementation"
     ),
+    "transformers.modeling_utils": "set_zero3_state",
+    "transformers.integrations.mxfp4": "convert_moe_packed_tensors",
     "transformers:PreTrainedConfig": "_attn_implementation",
     "transformers.modeling_layers:GradientCheckpointingLayer": "gradient_checkpointing",
     "transformers.core_model_loading": "WeightConverter WeightRenaming rename_source_key revert_weight_conversion",

@@ -2,13 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import functools
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any
 
 from recipes.core.errors import UserError
 
 if TYPE_CHECKING:
     from torch import Tensor, nn
+
+
+def unsharded() -> AbstractContextManager[None]:
+    """Under ZeRO-3, transformers would shard any model as it is made, even one without weights."""
+    from transformers.modeling_utils import set_zero3_state
+
+    return set_zero3_state()
 
 
 def causal_model(model: Any) -> Any:
@@ -32,6 +41,17 @@ def repeated_layers(model: nn.Module) -> dict[str, nn.Module]:
     return layers
 
 
+def stored_quantization(config: Any) -> dict[str, Any]:
+    """How the files of a model that has not been loaded are quantized, if they are."""
+    stored = getattr(config, "quantization_config", None)
+    return stored if isinstance(stored, dict) else {}
+
+
+def left_unquantized(config: Any) -> list[str] | None:
+    """The layers that whoever saved it with bitsandbytes chose to spare, instead of the usual ones."""
+    return stored_quantization(config).get("llm_int8_skip_modules")
+
+
 def quantizable_layers(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
     """Those that `from_pretrained` would quantize."""
     from torch import nn
@@ -39,17 +59,33 @@ def quantizable_layers(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
     from transformers.quantizers.base import get_keys_to_not_convert
     from transformers.quantizers.quantizers_utils import should_convert_module
 
-    kept = [*get_keys_to_not_convert(model), *(model._keep_in_fp32_modules or ())]
+    kept = [*(left_unquantized(model.config) or get_keys_to_not_convert(model)), *(model._keep_in_fp32_modules or ())]
     for name, layer in list(model.named_modules()):
         if type(layer) in (nn.Linear, Conv1D) and should_convert_module(name, kept):
             yield name, layer
 
 
+def takes_attention(model: nn.Module) -> bool:
+    """Whether it calls transformers' attention interface."""
+    return model._supports_attention_backend or model._can_set_attn_implementation()
+
+
+def has_sinks(model: nn.Module) -> bool:
+    return any(getattr(module, "sinks", None) is not None for module in model.modules())
+
+
 def has_plain_attention(model: nn.Module) -> bool:
     """Whether it can be given another. A model that cannot use flash attention may have rules in its mask alone."""
-    return model._supports_attention_backend and model._supports_flash_attn
+    # A wrapper may have them for images, which its decoder never meets here.
+    return takes_attention(model) and getattr(model.get_decoder(), "_supports_flash_attn", model._supports_flash_attn)
 
 
 def local_part(tensor: Tensor) -> Tensor:
     """What this rank holds of it, under FSDP or ZeRO-3."""
     return getattr(tensor, "_local_tensor", getattr(tensor, "ds_tensor", tensor))
+
+
+def wrap_forward(module: Any, function: Callable[..., Any], *settings: Any) -> None:
+    """From now on the module calls `function(usual, *settings, *inputs)`, where `usual` is what it called before."""
+    name = "_old_forward" if hasattr(module, "_old_forward") else "forward"  # a split model first moves the inputs
+    setattr(module, name, functools.partial(function, getattr(module, name), *settings))

@@ -20,24 +20,22 @@ class Quantizer:
     can_shard: bool = True
     is_fusable: bool = True  # the fast path's LoRA layer can unpack it
     is_suggested: bool = False  # to a run that does not fit
+    covers_experts: bool = False  # a mixture's, which are no linear layers
     batch_dependence: str | None = None  # why a row's result depends on the rows beside it, if it does
 
     @property
     def quantizes(self) -> bool:
         return type(self) is not Quantizer
 
-    def loading_arguments(self, dtype: torch.dtype, double_quant: bool) -> dict[str, Any]:
-        """What has `from_pretrained` quantize."""
+    def loading_arguments(self, dtype: torch.dtype, double_quant: bool, *, defers: bool = False) -> dict[str, Any]:
+        """What has `from_pretrained` quantize. A layout that loads on the host `defers` that to a layer's move."""
         return {}
-
-    def defer(self, model: torch.nn.Module, dtype: torch.dtype, double_quant: bool) -> None:
-        """Instead of that, for a layout that loads on the host: have each layer quantized as it goes to its device."""
 
     def mend(self, model: torch.nn.Module, *, under_dora: bool) -> None:
         """Whatever its layers need once they are loaded."""
 
     def round_trip(self, weight: torch.Tensor, double_quant: bool) -> torch.Tensor:
-        """A linear layer's weight as the quantized layer computes with it."""
+        """A linear layer's weight, or a stack of experts, as the quantized model computes with it."""
         return weight
 
     def stored_bytes(self, outputs: int, inputs: int, itemsize: int, double_quant: bool) -> tuple[int, int]:

@@ -134,6 +134,7 @@ class BaseModel:
     # An earlier run's adapter, which this run continues. Its folder may have the tokenizer too.
     adapter: Path | None = None
     adapter_token_ids: tuple[int, ...] = ()  # those that its run, or one before that, added
+    resized_to: int | None = None  # the rows of the embeddings, if someone else's adapter has changed their number
     # A run that the first release began goes on as that loaded it: by AutoModelForCausalLM, with nothing left out.
     keeps_towers: bool = False
 
@@ -270,3 +271,4 @@ class Outcome:
     tokens_per_second: float | None = None
     ranks: tuple[RankReport, ...] = ()
     fast_path: FastPathReport | None = None
+    quantized_experts: bool = False

@@ -11,8 +11,10 @@ from recipes.core.errors import UserError
 from recipes.core.run import PreparedData
 from recipes.data.prepare import prepare_data
 from recipes.run_folder.earlier_run import Start
-from recipes.run_folder.finished_run import FinishedRun, open_run
+from recipes.run_folder.finished_run import FinishedRun
 from recipes.run_folder.folder import has_steps, is_run_folder
+from recipes.run_folder.foreign_adapter import ForeignAdapter
+from recipes.run_folder.opening import open_run
 from recipes.run_folder.prompts import Prompts, Seen, read_prompts
 
 _PACKING = ("packing", "packing_strategy")
@@ -31,6 +33,8 @@ def seen_before(start: Start) -> Seen:
 
 def prompts_of(run: FinishedRun, later: frozenset[Path] = frozenset()) -> Prompts | None:
     """The first release kept none, so its runs' data is read again. `later` are the stages that led here."""
+    if isinstance(run, ForeignAdapter):
+        return None
     if stored := read_prompts(run.folder):
         return stored
     with suppress(UserError):

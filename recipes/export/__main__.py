@@ -2,6 +2,7 @@
 
 Usage: python -m recipes.export run=DIR [to=DIR] [format=gguf] [KEY=VALUE ...]
 
+  run=DIR               or an adapter that plain PEFT made, as a folder or a hub id
   to=DIR                a new or empty folder, or a FILE.gguf; by default merged/ or gguf/ in the run's folder
   format=safetensors    or gguf, for llama.cpp and Ollama
   precision=auto        that of the run; or bf16, fp16, fp32
@@ -30,7 +31,8 @@ from recipes.core.config import Precision, expand_home
 from recipes.core.errors import UserError
 from recipes.export.destination import check_free
 from recipes.export.push import check_push, push
-from recipes.run_folder.finished_run import FinishedRun, open_run
+from recipes.run_folder.finished_run import FinishedRun
+from recipes.run_folder.opening import open_run
 from recipes.terminal.console import say, warn
 from recipes.terminal.progress import busy
 
@@ -71,7 +73,7 @@ def _destination(run: FinishedRun, options: dict[str, str]) -> tuple[Path, str]:
     if is_one_file and options["format"] == "safetensors":
         raise UserError(f"to={options['to']} names a GGUF file, but format=safetensors. Leave one of them out.")
     kind = "gguf" if is_one_file or options["format"] == "gguf" else "safetensors"
-    return Path(expand_home(options["to"]) or run.folder / ("gguf" if kind == "gguf" else "merged")), kind
+    return Path(expand_home(options["to"]) or run.exports_to / ("gguf" if kind == "gguf" else "merged")), kind
 
 
 def _show(run: FinishedRun, to: Path, facts: dict[str, Any]) -> None:

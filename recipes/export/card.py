@@ -10,9 +10,11 @@ import jinja2
 import yaml
 
 from recipes.run_folder.durable import write_whole
-from recipes.run_folder.finished_run import FinishedRun, last_name, open_run
+from recipes.run_folder.finished_run import FinishedRun, last_name
 from recipes.run_folder.folder import CARD
+from recipes.run_folder.foreign_adapter import ForeignAdapter
 from recipes.run_folder.metric_names import SCORES
+from recipes.run_folder.opening import open_run
 from recipes.terminal.console import spelt_out
 
 
@@ -24,7 +26,7 @@ def write_card(folder: Path) -> None:
 
 def model_card(run: FinishedRun, facts: Mapping[str, object]) -> str:
     """`facts` has the `format`, and of an export what its check found."""
-    record = run.record["run"]
+    record, is_ours = run.record["run"], not isinstance(run, ForeignAdapter)
     on_hub = {"base_model": record["base_model"]} if record["base_revision"] else {}
     data = {"datasets": [run.dataset.path]} if run.dataset.revision else {}
     library = {"gguf": "gguf", "adapter": "peft"}.get(str(facts["format"]), "transformers")
@@ -34,8 +36,9 @@ def model_card(run: FinishedRun, facts: Mapping[str, object]) -> str:
     template = environment.from_string(Path(__file__).with_name("card.jinja").read_text(encoding="utf-8"))
     system = [{"role": "system", "content": run.dataset.system_prompt}] if run.dataset.system_prompt else []
     return template.render(
-        header=yaml.safe_dump(header | {"tags": ["tunewright", run.recipe]}, sort_keys=False),
+        header=yaml.safe_dump(header | {"tags": ["tunewright", *[run.recipe] * is_ours]}, sort_keys=False),
         run=run,
+        is_ours=is_ours,
         base=run.base_name,
         earlier=last_name(run.model.name) if "+" in record["result"]["model"] else None,
         data=run.dataset.path if data else last_name(run.dataset.path or ""),

@@ -23,9 +23,9 @@ from recipes.export.lazy import LazyModel
 from recipes.export.merge import write_merged
 from recipes.inference.models import quiet_libraries
 from recipes.models.base_model import resolve_model
-from recipes.models.hub import fetch
+from recipes.models.hub import fetch, files_of
 from recipes.models.storage import dtype_of
-from recipes.run_folder.finished_run import FinishedRun, files_of
+from recipes.run_folder.finished_run import FinishedRun, saved_tokenizer
 from recipes.run_folder.folder import CARD
 from recipes.system.garbage import collect_as_usual
 
@@ -66,7 +66,7 @@ def export_run(run: FinishedRun, order: Order) -> dict[str, Any]:
         tokens.tokenizer.save_pretrained(folder)
 
         exported = resolve_model(run.model.model_copy(update={"name": str(folder), "revision": None}))
-        reread = dataclasses.replace(run, result=folder).tokens()
+        reread = dataclasses.replace(tokens, tokenizer=saved_tokenizer(folder, trusted))
         merged = LazyModel(exported, reread, trusted=trusted)
         of_export = merged.logits(probe(run, reread), "checking the export")
         is_quantized = run.storage.quantizer.quantizes
@@ -91,8 +91,8 @@ def export_run(run: FinishedRun, order: Order) -> dict[str, Any]:
 
 
 def _write_the_rest(run: FinishedRun, source: Path, folder: Path, beside_card: Path) -> None:
-    generation = json.loads((run.result / "generation_config.json").read_bytes())
-    generation = {key: value for key, value in generation.items() if key != "_from_model_config"} | {"use_cache": True}
+    generation = {key: value for key, value in run.generation_config.items() if key != "_from_model_config"}
+    generation["use_cache"] = True
     (folder / "generation_config.json").write_text(json.dumps(generation, indent=2) + "\n", encoding="utf-8")
     for file in source.glob("*.py") if run.model.trust_remote_code else ():
         shutil.copyfile(file, folder / file.name)

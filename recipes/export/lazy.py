@@ -26,14 +26,16 @@ from transformers.pytorch_utils import Conv1D
 from recipes.compat.models import quantizable_layers
 from recipes.compat.stored_weights import StoredWeights
 from recipes.core.errors import UserError
+from recipes.core.quantizer import Quantizer
 from recipes.core.run import BaseModel
 from recipes.models.adapters import loadable, vocabulary_layers
-from recipes.models.hub import cache_only, weight_files
+from recipes.models.experts import stacks_of
+from recipes.models.hub import cache_only, files_of, weight_files
 from recipes.models.loading import empty_model, model_config
 from recipes.models.storage import Storage
 from recipes.models.towers import is_inside, towers_of
 from recipes.models.vocabulary import AddedTokens
-from recipes.run_folder.finished_run import adapter_config, files_of, reading_result
+from recipes.run_folder.finished_run import adapter_config, reading_result
 from recipes.terminal.progress import report_progress
 
 _LAYER = re.compile(r".+?\.\d+(?=\.)")
@@ -47,7 +49,10 @@ class LazyModel:
     ) -> None:
         self._source, self._tokens, self._storage = source, tokens, storage
         config = model_config(source, trusted)
-        config.get_text_config().vocab_size = tokens.rows_needed(config.get_text_config().vocab_size)
+        text = config.get_text_config()
+        text.vocab_size = source.resized_to or tokens.rows_needed(text.vocab_size)
+        if hasattr(text, "rescale_every"):  # RWKV would divide its weights in place when it is evaluated
+            text.rescale_every = 0
         self.model = empty_model(config, trusted, init_empty_weights(include_buffers=False), source)
         for module in self.model.modules():
             for name, parameter in list(module.named_parameters(recurse=False)):
@@ -63,11 +68,14 @@ class LazyModel:
             self.parts[tower or (layer[0] if (layer := _LAYER.match(name)) else name.rpartition(".")[0])].append(name)
         with reading_result(source.name):
             self.stored = StoredWeights(weight_files(files_of(source)), self.model)
-        quantized = quantizable_layers(self.model) if storage and storage.quantizer.quantizes else ()
+        quantizer = storage.quantizer if storage else Quantizer()
+        layers = quantizable_layers(self.model) if quantizer.quantizes else ()
+        quantized = {f"{name}.weight": isinstance(layer, Conv1D) for name, layer in layers}
+        quantized |= dict.fromkeys(stacks_of(self.model) if quantizer.covers_experts else (), False)
         self._is_transposed = {
-            f"{name}.weight": isinstance(layer, Conv1D)
-            for name, layer in quantized
-            if not is_inside(f"{name}.", towers)
+            name: is_transposed
+            for name, is_transposed in quantized.items()
+            if not (is_inside(name, towers) or self.stored.is_4_bit_layer(name))
         }
         self._of_adapter: dict[torch.Tensor, torch.Tensor] = {}
         self._start: str | None = None
@@ -127,6 +135,8 @@ class LazyModel:
 
     def _as_trained(self, name: str, value: torch.Tensor) -> torch.Tensor:
         shape = self.weights[name].shape
+        if self._source.resized_to and value.shape[1:] == shape[1:] and shape[0] == self._source.resized_to:
+            value = torch.cat([value[: shape[0]], value.new_zeros(max(0, shape[0] - len(value)), *shape[1:])])
         if self._tokens.ids and value.shape[1:] == shape[1:] and value.shape[:1] < shape[:1]:
             rows, value = len(value), torch.cat([value, value.new_empty(shape[0] - len(value), *shape[1:])])
             self._tokens.start_rows(value, rows)

@@ -44,6 +44,7 @@ def write_merged(lazy: LazyModel, folder: Path, dtype: torch.dtype) -> float | N
     shards.close()
 
     config = lazy.model.config
+    vars(config).pop("quantization_config", None)
     for one in (config, *(getattr(config, name) for name in config.sub_configs if getattr(config, name, None))):
         one.dtype = dtype
         if ties.have_parted:

@@ -18,6 +18,7 @@ from recipes.compat.patching import keeping_targets
 from recipes.core.errors import RunError, UserError
 from recipes.core.run import BaseModel, Placement
 from recipes.models.adapters import loadable
+from recipes.models.experts import taking_an_adapter
 from recipes.models.hub import cache_only
 from recipes.models.loading import load_model
 from recipes.models.storage import Storage, dtype_of
@@ -98,7 +99,7 @@ class Models:
         )
         if source.adapter:
             adapter = loadable(source.adapter, lambda: model.get_input_embeddings().weight)
-            with reading_result(source.adapter), cache_only(), adapter as files:
+            with reading_result(source.adapter), cache_only(), adapter as files, taking_an_adapter(model):
                 model = PeftModel.from_pretrained(model, str(files), config=adapter_config(files), torch_device="cpu")
         if placement.gpus[1:]:  # a head with added tokens passes by the hook through which accelerate would do this
             model.get_output_embeddings().register_forward_pre_hook(_to_own_device)

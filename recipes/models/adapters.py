@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from recipes.core.config import AdapterConfig
+from recipes.models.mixers import is_mamba
 from recipes.models.towers import towers_of
 
 if TYPE_CHECKING:
@@ -51,12 +52,12 @@ def lora_config(model: nn.Module, adapter: AdapterConfig, **more: Any) -> Any:
 def _spared(model: nn.Module, adapter: AdapterConfig) -> dict[str, Any]:
     """What `LoraConfig` must exclude: a wrapper's towers; and, unless they are named, routers and Mamba's output.
 
-    Mamba's kernels read that layer's weight without calling it, so they would pass its adapter by.
+    Mamba's kernels read that layer's weight without calling it, so they would pass its adapter by. And PEFT takes a
+    grouped linear layer for a plain one.
     """
-    of_mamba = [
-        f"{name}.out_proj" for name, one in model.named_modules() if hasattr(one, "A_log") and hasattr(one, "D")
-    ]
-    unnamed = routers_of(model) + of_mamba if adapter.target_modules == "all-linear" else []
+    of_mamba = [f"{name}.out_proj" for name, module in model.named_modules() if is_mamba(module)]
+    grouped = [name for name, module in model.named_modules() if type(module).__name__.endswith("GroupedLinear")]
+    unnamed = routers_of(model) + of_mamba + grouped if adapter.target_modules == "all-linear" else []
     patterns = sorted({re.sub(r"\d+(?=\\\.)", r"\\d+", re.escape(name)) for name in (*towers_of(model), *unnamed)})
     if not patterns:
         return {}

@@ -11,6 +11,7 @@ from recipes.core.errors import UserError, missing_path
 from recipes.core.run import BaseModel
 from recipes.models.hub import fetch, looks_like_hub_id
 from recipes.models.loading import causal_config
+from recipes.models.prequantized import check_not_gguf
 
 _SAMPLED_BYTES = 1 << 20
 _GENERATION = "generation_config.json"
@@ -19,6 +20,7 @@ _GENERATION = "generation_config.json"
 def check_model_name(name: str) -> None:
     """What can be said of a name without the network."""
     path = Path(name)
+    check_not_gguf(name)
     if path.is_file():
         raise UserError(f"model.name={name} is a file. Name the folder that holds the model's config.json.")
     if path.is_dir() and not (path / "config.json").is_file():

@@ -11,6 +11,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from recipes.core.errors import UserError, did_you_mean
+from recipes.core.run import BaseModel
 
 _PROBE_SECONDS = 10
 _LOCAL_FOLDERS = ("data", "datasets", "models", "output", "outputs", "checkpoints")
@@ -122,6 +123,12 @@ def fetch_weights(name: str, revision: str | None) -> None:
     for shard in _shards(index):
         if not (_is_at_hand(name, shard, revision) if local else fetch(name, shard, revision)):
             raise UserError(f"{name} lacks {shard}, which {found} lists. Copy or download the model again.")
+
+
+def files_of(model: BaseModel) -> Path:
+    """The folder that has its weights."""
+    config = fetch(model.name, "config.json", model.revision) if model.revision else None
+    return config.parent if config else Path(model.name)
 
 
 def weight_files(folder: Path) -> list[Path]:

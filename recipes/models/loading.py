@@ -6,10 +6,12 @@ from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from recipes.compat.models import left_unquantized, stored_quantization, unsharded
 from recipes.core.errors import UserError, first_line
 from recipes.core.run import BaseModel
 from recipes.models.adapters import ADAPTER_WEIGHTS
-from recipes.models.hub import reading_model
+from recipes.models.hub import files_of, reading_model, weight_files
+from recipes.models.prequantized import check_stored_form
 from recipes.models.towers import decoder_of, detach_towers
 from recipes.system.garbage import collect_as_usual
 
@@ -24,8 +26,11 @@ def load_model(source: BaseModel, **arguments: Any) -> PreTrainedModel:
     collect_as_usual()
     try:
         with reading_model(source.name, source.revision, has_own_code=arguments["trust_remote_code"]):
-            made_by = _model_class(model_config(source, arguments["trust_remote_code"]), source)
-            model, loading = made_by.from_pretrained(source.name, output_loading_info=True, **arguments)
+            config, arguments["output_loading_info"] = model_config(source, arguments["trust_remote_code"]), True
+            if stored_quantization(config):
+                model, loading = _from_quantized_files(source, config, arguments)
+            else:
+                model, loading = _model_class(config, source).from_pretrained(source.name, **arguments)
     except SafetensorError as error:
         raise UserError(
             f"the weights of {source.name} are damaged: {first_line(error)}. Copy or download it again."
@@ -36,11 +41,37 @@ def load_model(source: BaseModel, **arguments: Any) -> PreTrainedModel:
             f"{source.name} has no weights for {missing[0]}{more}. "
             "Restore it from a copy, or name a model that was saved whole, as a causal language model."
         )
+    if source.resized_to:  # the adapter brings their values
+        model.resize_token_embeddings(source.resized_to, mean_resizing=False)
     if model.base_model is model and decoder_of(model) is not model:  # TRL's head takes the states from `base_model`
         vars(model)[model.base_model_prefix] = decoder_of(model)
     if not source.keeps_towers:
         detach_towers(model)
     return model
+
+
+def _from_quantized_files(source: BaseModel, config: Any, arguments: dict[str, Any]) -> tuple[PreTrainedModel, Any]:
+    """transformers would let the files choose the quantization. So it gets plain tensors, one at a time."""
+    import torch
+    from transformers import GenerationConfig
+    from transformers.integrations import is_deepspeed_zero3_enabled
+
+    from recipes.compat.weight_files import WeightFiles, as_state_dict
+
+    if asked := arguments.get("quantization_config"):
+        asked.llm_int8_skip_modules = left_unquantized(config)
+    if arguments.get("dtype", "auto") == "auto":  # it is a copy in any case, which fp32 would make twice as large
+        arguments["dtype"] = config.dtype or torch.bfloat16
+    del config.quantization_config
+    folder, shape = files_of(source), empty_model(config, arguments["trust_remote_code"], source=source)
+    weights = as_state_dict(WeightFiles(weight_files(folder)), keeps_4_bits=bool(asked))
+    if is_deepspeed_zero3_enabled():  # whose loader takes only tensors
+        weights = {key: weight.to("cpu", arguments["dtype"]) for key, weight in weights.items()}
+    if (folder / "generation_config.json").is_file():
+        arguments["generation_config"] = GenerationConfig.from_pretrained(folder)
+    model, loading = type(shape).from_pretrained(None, config=shape.config, state_dict=weights, **arguments)
+    model.name_or_path = model.config.name_or_path = source.name
+    return model, loading
 
 
 def empty_model(
@@ -49,7 +80,7 @@ def empty_model(
     """In fp32 on the meta device, unless it is made in another `place`."""
     import torch
 
-    with place or torch.device("meta"):
+    with place or torch.device("meta"), unsharded():
         return _model_class(config, source).from_config(config, dtype=torch.float32, trust_remote_code=trusted)
 
 
@@ -119,6 +150,5 @@ def causal_config(name: str, revision: str | None, stored: dict[str, Any], trust
             f"{name} is a {model_type} model, not a causal language model. "
             "Name one that predicts the next token, such as a Llama, Qwen or GPT."
         )
-    if "quantization_config" in stored:
-        raise UserError(f"{name} is stored quantized. Name the original model and add quantization=nf4.")
+    check_stored_form(name, stored_quantization(config))
     return config

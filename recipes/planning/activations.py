@@ -19,10 +19,13 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
+from recipes.compat.models import has_sinks, takes_attention
+from recipes.models.mixers import mixers_of
 from recipes.planning.skeleton import Skeleton
 
 _COUNTING = "tunewright_counting"
 _LENGTH = 16  # short enough for any model's positions
+_CHUNK = 256  # recurrent layers round a row up to so many tokens, or to a part of it
 _NARROWED = (functional.linear, torch.matmul, Tensor.matmul, torch.addmm, torch.bmm, torch.baddbmm, Tensor.baddbmm)
 _WIDENED_ON_GPUS = (functional.layer_norm, functional.softmax, torch.pow, Tensor.pow)
 
@@ -35,6 +38,7 @@ class Method:
     weights_dtype: torch.dtype  # of those that are trained
     on_gpu: bool
     is_quantized: bool
+    packs_experts: bool
     attends_by_row: bool
     fuses_lora: bool
     has_kernels: bool
@@ -58,22 +62,27 @@ class Kept(NamedTuple):
 
 def kept_by_a_layer(skeleton: Skeleton, method: Method) -> tuple[Kept, int]:
     """The mean over the layers, and the bytes for each token of a layer's input."""
-    model, layers = copy.deepcopy((skeleton.model, skeleton.layers))
+    model, layers, stack = copy.deepcopy((skeleton.model, skeleton.layers, skeleton.stack))
+    stack._modules = {str(place): stack._modules[number] for place, number in enumerate(skeleton.order)}
     _stand_in(model.train(), method)
-    sizes = []
-    for rows, length in ((2, _LENGTH), (4, _LENGTH), (2, 2 * _LENGTH)):
+    sizes, short = [], _CHUNK if mixers_of(model) else _LENGTH
+    for rows, length in ((2, short), (4, short), (2, 2 * short)):
         with _Autocast(method), torch.device("meta"):
-            arguments, named = _inputs_of(next(iter(layers)), model, rows, length)
-            sizes.append(
-                sum(count * _kept(layer, arguments, named) for layer, count in layers.items()) / skeleton.depth
-            )
+            calls = _first_calls(model, list(layers), rows, length)
+        sizes.append(sum(count * calls[layer].kept for layer, count in layers.items()) / skeleton.depth)
     few, more_rows, longer = sizes
-    per_score = (longer - more_rows) / (4 * _LENGTH**2)
-    per_token = (more_rows - few) / (2 * _LENGTH) - per_score * _LENGTH
-    return Kept(2 * few - more_rows, per_token, per_score), arguments[0][0, 0].nbytes
+    per_score = (longer - more_rows) / (4 * short**2)
+    per_token = (more_rows - few) / (2 * short) - per_score * short
+    return Kept(2 * few - more_rows, per_token, per_score), calls[stack[0]].input_per_token
 
 
-def _kept(layer: nn.Module, arguments: tuple[Any, ...], named: dict[str, Any]) -> int:
+class _Call(NamedTuple):
+    kept: int
+    input_per_token: int
+    output: Any
+
+
+def _counted(layer: nn.Module, arguments: tuple[Any, ...], named: dict[str, Any]) -> _Call:
     """Every layer gets the same mask and angles, so those do not count."""
     states = arguments[0].detach().requires_grad_().clone()
     given = torch.utils._pytree.tree_leaves((arguments[1:], named))
@@ -85,28 +94,35 @@ def _kept(layer: nn.Module, arguments: tuple[Any, ...], named: dict[str, Any]) -
         return holder
 
     with torch.autograd.graph.saved_tensors_hooks(keep, lambda _: None):
-        output = layer(states, *arguments[1:], **named)
+        output = type(layer).forward(layer, states, *arguments[1:], **named)
     storages = {holder() for holder in kept} - {tensor.untyped_storage() for tensor in others}
-    del output
-    return sum(storage.nbytes() for storage in storages)
+    return _Call(sum(storage.nbytes() for storage in storages), states[0, 0].nbytes, output)
 
 
 class _Reached(Exception):
     pass
 
 
-def _inputs_of(layer: nn.Module, model: nn.Module, rows: int, length: int) -> tuple[Any, ...]:
-    def stop(_: nn.Module, arguments: Any, named: Any) -> None:
-        raise _Reached(arguments or (named.pop("hidden_states"),), named)
+def _first_calls(model: nn.Module, layers: list[nn.Module], rows: int, length: int) -> dict[nn.Module, _Call]:
+    """The model runs until each kind of layer has had its own arguments. Later calls repeat its output."""
+    calls: dict[nn.Module, _Call] = {}
 
+    def once(layer: nn.Module, *arguments: Any, **named: Any) -> Any:
+        if layer not in calls:
+            calls[layer] = _counted(layer, arguments or (named.pop("hidden_states"),), named)
+        if len(calls) == len(layers):
+            raise _Reached
+        return calls[layer].output
+
+    for layer in layers:
+        layer.forward = functools.partial(once, layer)
     ids = torch.zeros(rows, length, dtype=torch.long)
-    with layer.register_forward_pre_hook(stop, with_kwargs=True):
-        try:
-            with suppress(RuntimeError, ValueError, TypeError):  # a whole mask spares a look at values; some take none
-                model(input_ids=ids, attention_mask=torch.zeros(rows, 1, length, length), use_cache=False)
-            model(input_ids=ids, use_cache=False)
-        except _Reached as reached:
-            return reached.args
+    try:
+        with suppress(RuntimeError, ValueError, TypeError):  # a whole mask spares a look at values; some take none
+            model(input_ids=ids, attention_mask=torch.zeros(rows, 1, length, length), use_cache=False)
+        model(input_ids=ids, use_cache=False)
+    except _Reached:
+        return calls
     raise RuntimeError("its layers are never called")
 
 
@@ -116,7 +132,8 @@ def _stand_in(model: Any, method: Method) -> None:
     config = model.config.get_text_config()
     for weight in model.parameters():
         weight.data = weight.data.to(method.weights_dtype if weight.requires_grad else method.dtype)
-    if model._supports_attention_backend and config._attn_implementation == "sdpa":
+    is_fused = config._attn_implementation == "sdpa" or (method.attends_by_row and has_sinks(model))
+    if takes_attention(model) and is_fused:
         AttentionInterface.register(_COUNTING, functools.partial(_attention, method))
         config._attn_implementation = _COUNTING
     else:
@@ -152,7 +169,9 @@ class _PassedOn(torch.autograd.Function):
         return x.view_as(x)
 
 
-def _attention(method: Method, module: nn.Module, query: Tensor, key: Tensor, value: Tensor, *_: Any, **__: Any) -> Any:
+def _attention(
+    method: Method, module: nn.Module, query: Tensor, key: Tensor, value: Tensor, *_: Any, **options: Any
+) -> Any:
     rows, heads, length, _size = query.shape
     # Only the CPU's kernel, and flash attention's from torch 2.12 on, take grouped heads; and neither under a mask.
     takes_groups = method.attends_by_row and (not method.on_gpu or (method.has_flash and torch.__version__ >= "2.12"))
@@ -160,7 +179,10 @@ def _attention(method: Method, module: nn.Module, query: Tensor, key: Tensor, va
         x.new_empty(rows, x.shape[1] if takes_groups else heads, length, x.shape[3], dtype=method.dtype)
         for x in (query, key, value)
     ]
-    mask = [] if method.attends_by_row else [torch.empty(rows, length, length, dtype=method.dtype)]
+    sinks = options.get("s_aux") is not None
+    has_mask = not method.attends_by_row or (sinks and not method.has_flash)
+    mask = [torch.empty(rows, length, length, dtype=method.dtype)] * has_mask
+    states += [torch.empty_like(query, dtype=method.dtype) for _ in range(2 * sinks * method.has_flash)]
     links = (x[:0].clone() for x in (query, key, value))  # which tie the graph together, and hold nothing
     attended = _Keep.apply((rows, length, heads, value.shape[3]), method.dtype, *links, *states, *mask)
     # Flash attention's result is the next layer's input. Row by row, the results are joined into a copy.
@@ -183,16 +205,20 @@ def _gated(method: Method, mlp: Any, is_fused: bool, x: Tensor) -> Tensor:
     return mlp.down_proj(_Keep.apply(gate.shape, gate.dtype, gate, up))
 
 
-def _experts(method: Method, experts: Any, states: Tensor, chosen: Tensor, *shares: Tensor) -> Tensor:
+def _experts(method: Method, experts: Any, states: Tensor, *routing: Tensor) -> Tensor:
     """For each token and expert that it goes to: what enters and leaves each matmul, the activation, and the result.
 
-    PEFT adapts experts by adding to a copy of their weights.
+    Their weights are a copy if they were unpacked, or if PEFT has added an adapter to them.
     """
-    weights = [weight for weight in _unwrapped(experts).parameters() if weight.ndim == 3]
-    sides = [side for weight in weights for side in weight.shape[1:]]
-    routed = torch.empty(chosen.numel(), sum(sides) + sum(weights[-1].shape[1:]), dtype=method.dtype)
-    used = (weight.to(method.dtype, copy=experts is not _unwrapped(experts)) for weight in weights)
-    return _Keep.apply(states.shape, states.dtype, states, routed, *shares, *used)
+    own, hidden = _unwrapped(experts), states.shape[-1]
+    weights, is_adapted = [weight for weight in own.parameters() if weight.ndim == 3], experts is not own
+    used = [weight.to(method.dtype, copy=method.packs_experts or is_adapted) for weight in weights]
+    visits = routing[0].numel() if routing else len(states)  # Llama 4 hands each expert its tokens itself
+    learns = is_adapted or weights[0].requires_grad  # or else no matmul keeps its input
+    entering, leaving = (torch.empty(visits * is_kept, hidden, dtype=method.dtype) for is_kept in (learns, True))
+    inner = _Keep.apply((visits, weights[0][0].numel() // hidden), method.dtype, states, entering, *used)
+    active = own._apply_gate(inner) if getattr(own, "has_gate", False) else functional.silu(inner)
+    return _Keep.apply(states.shape, states.dtype, active if learns else active[:0].clone(), leaving, *routing[1:])
 
 
 def _unwrapped(module: Any) -> nn.Module:

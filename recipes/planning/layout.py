@@ -44,12 +44,20 @@ def choose_layout(
     return Choice(layout, layout.meaning + source)
 
 
-def choose_quantizer(config: Config, provided: Mapping[str, Quantizer]) -> Choice[Quantizer]:
+def choose_quantizer(config: Config, provided: Mapping[str, Quantizer], stored_in: str | None) -> Choice[Quantizer]:
+    """`stored_in` names the one that the model's files have already."""
     quantizers = {Quantizer.name: Quantizer(), **provided}
     of_preset = _named("model.quantization", config.model.quantization, quantizers)
+    if stored_in and config.quantization.name not in ("auto", "none", stored_in):
+        raise UserError(
+            f"the model is stored in {stored_in}, and quantization={config.quantization.name} would round it twice. "
+            f"Use quantization={stored_in}, or name the original model."
+        )
     if config.quantization.name != "auto":
         reason = "as asked" if "quantization" in config.given else "from the earlier run or a config file"
         return Choice(_named("quantization.name", config.quantization.name, quantizers), reason)
+    if stored_in and config.adapter.enabled:
+        return Choice(_named("quantization.name", stored_in, quantizers), "the model is stored so")
     if of_preset.quantizes and config.adapter.enabled:
         return Choice(of_preset, "the model's preset asks for it")
     return Choice(Quantizer(), "the default")

@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 
 import torch
 
-from recipes.compat.models import has_plain_attention
+from recipes.compat.models import has_plain_attention, stored_quantization
 from recipes.core.config import Config
+from recipes.core.errors import UserError
 from recipes.core.run import GIB, Memory, MicroBatchLimit, Plan, Recipe
 from recipes.models.loading import empty_model
 from recipes.models.storage import dtype_of
@@ -40,7 +41,10 @@ class MemoryModel:
 
     def __init__(self, recipe: Recipe, model_config: Any, *, trusted: bool = False) -> None:
         self._recipe, self._whole = recipe, empty_model(model_config, trusted)
-        self.model_type: str = model_config.get_text_config().model_type
+        if self._whole.get_output_embeddings() is None:
+            kind = model_config.model_type
+            raise UserError(f"a {kind} model does not say which layer is its head, which TRL needs. Name another.")
+        self.config = model_config
         self._skeletons: dict[str, Skeleton] = {}
         self._kept: dict[tuple[Skeleton, Method], tuple[Kept, int]] = {}
         self.parameters = sum(weight.numel() for weight in self._whole.parameters())
@@ -113,6 +117,12 @@ class MemoryModel:
         length = math.ceil(workload.longest / multiple) * multiple
         return MicroBatchShape(len(chosen), len(chosen) * max(1, len(workload.parts[0]) - 1) * length, length)
 
+    def targets_beside_experts(self, config: Config, workload: Workload) -> list[str]:
+        """A new adapter's, if it is on a mixture's experts. By an MLP's names, PEFT would find those again."""
+        layers, stacks = self._skeleton(config, workload).adapted
+        is_open = stacks and not workload.continues
+        return [name for name in layers if is_open and name not in ("gate_proj", "up_proj", "down_proj")]
+
     def _skeleton(self, config: Config, workload: Workload) -> Skeleton:
         if (key := config.adapter.model_dump_json()) not in self._skeletons:
             self._skeletons[key] = Skeleton(self._whole, config.adapter, adds_tokens=workload.adds_tokens)
@@ -127,6 +137,7 @@ class MemoryModel:
             weights_dtype=dtype if plan.uses_deepspeed else torch.float32,
             on_gpu=on_gpu,
             is_quantized=plan.quantizer.quantizes,
+            packs_experts=plan.quantizer.covers_experts,
             attends_by_row=is_fast and has_plain_attention(self._whole),
             fuses_lora=fuses and plan.quantizer.is_fusable,
             has_kernels=fuses and on_gpu,
@@ -140,14 +151,16 @@ class _State:
         layout, ranks, settings = plan.layout, plan.placement.world_size, config.trainer_settings
         self.depth = math.ceil(skeleton.depth / plan.placement.stages)
         share, itemsize = self.depth / skeleton.depth, method.dtype.itemsize
+        stored = stored_quantization(skeleton.model.config)
+        double_quant = stored.get("bnb_4bit_use_double_quant", config.quantization.double_quant)
 
         def sizes(weight: Weight) -> tuple[int, int]:
             if weight.is_trained:
                 return weight.size * method.weights_dtype.itemsize, 0
-            if not weight.is_quantizable:
+            if not (weight.is_quantizable or (weight.is_stack and method.packs_experts)):
                 return weight.size * itemsize, 0
-            outputs, inputs = weight.shape
-            return plan.quantizer.stored_bytes(outputs, inputs, itemsize, config.quantization.double_quant)
+            inputs = weight.shape[-1]
+            return plan.quantizer.stored_bytes(weight.size // inputs, inputs, itemsize, double_quant)
 
         def total(amounts: Iterable[tuple[Weight, float]]) -> float:
             return sum(amount * weight.times * (share if weight.is_in_layer else 1) for weight, amount in amounts)
@@ -160,6 +173,10 @@ class _State:
             trained, settings["optim"]
         )
         optimizer += gradients * (plan.uses_deepspeed and itemsize < 4)  # its fp32 copy of the weights
+        # What cannot stay in the mapped files is whole in each rank's host memory until it is sharded.
+        copied = (one for one in weights if stored or (one.is_stack and method.packs_experts))
+        is_packed = [(one, one.is_stack or "load_in_4bit" in stored) for one in copied]
+        loading = total((one, sizes(one)[0] if packed else 2 * one.size) for one, packed in is_packed)
         if has_copy:
             values += gradients if config.adapter.enabled else values
 
@@ -167,6 +184,9 @@ class _State:
         largest = max((weight.size for weight in weights if weight.is_quantizable), default=0)
         self.buffers = float(largest * itemsize * (method.is_quantized + (plan.precision.value == "fp8") / 2))
         self.buffers += gradients * layout.has_buckets
+        # A layer's experts are unpacked together. For an adapter on a stack, PEFT makes a sum and its gradient.
+        stacks = [weight.size * itemsize for weight in weights if weight.is_stack]
+        self.buffers += sum(stacks[:2]) * method.packs_experts + max(stacks, default=0) * bool(skeleton.adapted[1])
         if layout.shards_weights:
             # Whole: a layer, the next, and the buffer that it arrives in; and all that is outside the layers.
             def whole(weight: Weight) -> float:
@@ -180,6 +200,7 @@ class _State:
         if layout.shards_optimizer:
             gradients, optimizer = gradients / ranks, optimizer / ranks
         self.on_host = (gradients + optimizer + values * layout.shards_weights) * plan.offload
+        self.on_host = max(self.on_host, loading * layout.shards_weights)
         if plan.offload and plan.placement.kind == "cuda":
             values, gradients, optimizer = values * (not layout.shards_weights), 0, 0
         self.weights, self.gradients, self.optimizer = values + scales, gradients, optimizer

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
+from recipes.compat.models import stored_quantization
 from recipes.config.plugins import provided
 from recipes.core.config import Config
 from recipes.core.errors import Problems, UserError, first_line
@@ -16,6 +17,7 @@ from recipes.core.quantizer import Quantizer
 from recipes.core.run import GIB, Choice, Plan, Recipe
 from recipes.distributed.group import from_all_ranks
 from recipes.distributed.launcher import Launcher
+from recipes.models.prequantized import quantizer_of
 from recipes.planning.fitting import Fit, cautious_limit, device_capacity, largest_limit, largest_that_fits
 from recipes.planning.forecast import Forecast, host_bytes
 from recipes.planning.hardware import described_machine
@@ -39,10 +41,11 @@ class Planner:
     launcher: Launcher | None = None
     plugins: Mapping[str, Plugin] = field(default_factory=dict)
 
-    def outline(self, model_type: str = "") -> Plan:
+    def outline(self, model_type: str = "", stored_in: str | None = None) -> Plan:
         """The plan before anything is known of memory. It needs no torch, and already has the devices for good."""
         config, launcher = self.config, self.launcher
-        asked, quantizer = asked_layout(config, launcher, self._layouts), choose_quantizer(config, self._quantizers)
+        asked = asked_layout(config, launcher, self._layouts)
+        quantizer = choose_quantizer(config, self._quantizers, stored_in)
         placement = place(config, asked, self.machine, launcher)
         layout = choose_layout(asked, placement, launcher, self._layouts)
         offload = config.parallel.offload or bool(launcher and launcher.offload and layout.value.shards_optimizer)
@@ -71,7 +74,7 @@ class Planner:
         """The whole plan, for a model with this config. Ranks from a launcher all come to the same one."""
         from recipes.planning.memory import MemoryModel  # imports torch
 
-        outline = replace(self.outline(shape.get_text_config().model_type), heaviest_rows=workload.rows)
+        outline = replace(self._outline_for(shape), heaviest_rows=workload.rows)
         capacity = min(from_all_ranks(device_capacity(outline)))
         try:
             model = MemoryModel(self.recipe, shape, trusted=self.config.model.trust_remote_code)
@@ -82,7 +85,7 @@ class Planner:
             why = f"its layers do not run without weights: {first_line(error)}"
             return Forecast(self.config, replace(outline, pass_limit=cautious_limit(outline), memory=Choice(None, why)))
         would_fit = functools.partial(self._would_fit, model)
-        known = self._layouts.values(), self._quantizers.values()
+        known = self._layouts.values(), self._quantizers.values(), model.targets_beside_experts(self.config, workload)
         return Forecast(
             self.config,
             replace(fit.plan, memory=Choice(fit.memory, f"of {capacity / GIB:.1f} free")),
@@ -100,6 +103,9 @@ class Planner:
     @functools.cached_property
     def _quantizers(self) -> dict[str, Quantizer]:
         return provided(Quantizer, self.plugins.values())
+
+    def _outline_for(self, shape: Any) -> Plan:
+        return self.outline(shape.get_text_config().model_type, quantizer_of(stored_quantization(shape)))
 
     def _fit(self, model: MemoryModel, plan: Plan, workload: Workload, capacity: float) -> Fit:
         """Under `parallel=auto`, a whole copy on each rank if that fits, and else the layout that comes next."""
@@ -120,7 +126,7 @@ class Planner:
         planner = replace(
             self, config=config, machine=self.machine if is_here else described_machine(config), launcher=None
         )
-        outline = planner.outline(model.model_type)
+        outline = planner._outline_for(model.config)
         fit = planner._fit(model, outline, workload, device_capacity(outline))
         return fit.fits and not (is_here and host_bytes(fit.plan, fit.memory) > free_host_bytes())
 

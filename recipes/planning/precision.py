@@ -10,6 +10,8 @@ from recipes.planning.machine import Machine
 
 AMPERE = (8, 0)
 ADA = (8, 9)
+# Their trained weights do this, so no config shows it.
+_OVERFLOW_FP16 = {"gemma3": "Gemma 3", "gemma4": "Gemma 4", "qwen3_5": "Qwen3.5"}
 _WHY_FP32 = {
     False: "16 bits are slow without a CUDA GPU",
     True: "the default on a CPU; this one has native bf16, so precision=bf16 is faster",
@@ -22,11 +24,12 @@ def choose_precision(
     gpus = [gpu for gpu in machine.gpus if gpu.uuid in placement.gpus]
     old = [gpu.name for gpu in gpus if gpu.capability < AMPERE]
     asked = _asked_precision(config, launcher)
+    overflowing = next((name for start, name in _OVERFLOW_FP16.items() if model_type.startswith(start)), None)
     if asked is None:
         if placement.kind != "cuda":
             return Choice("fp32", _WHY_FP32[placement.kind == "cpu" and machine.cpu.has_bf16])
-        if old and model_type.startswith("gemma3"):
-            return Choice("fp32", f"{old[0]} has no bf16, and Gemma 3 overflows fp16")
+        if old and overflowing:
+            return Choice("fp32", f"{old[0]} has no bf16, and {overflowing} overflows fp16; fp32 is much slower")
         return Choice("fp16", f"{old[0]} has no bf16") if old else Choice("bf16", "the GPU has it")
     if asked.value == "bf16" and old:
         raise UserError(f"precision=bf16 needs an Ampere GPU or newer, and {old[0]} is older. Use precision=fp16.")
@@ -36,6 +39,8 @@ def choose_precision(
         raise UserError("precision=fp8 needs an Ada or Hopper GPU or newer, such as an L4 or H100. Use precision=auto.")
     if asked.value == "fp16" and placement.kind == "cpu":
         raise UserError("precision=fp16 needs a GPU. On a CPU, use precision=fp32.")
+    if asked.value == "fp16" and overflowing:
+        return Choice("fp16", f"{asked.reason}, though {overflowing} is known to overflow it; precision=auto is safe")
     return asked
 
 

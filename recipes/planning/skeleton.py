@@ -19,6 +19,7 @@ from recipes.compat.models import layer_classes, quantizable_layers
 from recipes.core.config import AdapterConfig
 from recipes.core.errors import UserError
 from recipes.models.adapters import lora_config, tied_twin
+from recipes.models.experts import stacks_of
 from recipes.models.hub import cache_only
 
 # With these, an adapter may differ between layers that are alike.
@@ -31,6 +32,7 @@ class Weight:
     times: int
     is_trained: bool
     is_quantizable: bool
+    is_stack: bool  # of experts
     is_in_layer: bool
     is_embedding: bool
 
@@ -47,16 +49,17 @@ class Skeleton:
         names = adapter.target_modules if isinstance(adapter.target_modules, list) else [adapter.target_modules]
         differs = not _BY_LAYER.isdisjoint(adapter.passed_on) or any(map(str.isdigit, "".join(names)))
         first_alike: dict[object, str] = {}
-        counts = Counter(
+        # For each layer, the number of the one that stands for it.
+        self.order = [
             first_alike.setdefault(number if differs else _kind(layer), number)
             for number, layer in stack.named_children()
-        )
+        ]
+        counts = Counter(self.order)
         spared = {id(layer): None for number, layer in stack.named_children() if number not in counts}
         self.model = copy.deepcopy(whole, memo := dict[int, Any](spared))
-        memo[id(stack)]._modules = {number: memo[id(stack)]._modules[number] for number in counts}
-        self.layers: dict[nn.Module, int] = {
-            memo[id(stack)]._modules[number]: count for number, count in counts.items()
-        }
+        self.stack = memo[id(stack)]
+        self.stack._modules = {number: self.stack._modules[number] for number in counts}
+        self.layers: dict[nn.Module, int] = {self.stack._modules[number]: count for number, count in counts.items()}
         self.depth, self.config = len(stack), self.model.config.get_text_config()
         self._quantizable = {id(layer.weight) for _, layer in quantizable_layers(self.model)}
         if adapter.enabled:
@@ -67,21 +70,32 @@ class Skeleton:
     def weights(self) -> list[Weight]:
         times = {id(weight): count for layer, count in self.layers.items() for weight in layer.parameters()}
         embeddings = {id(module.weight) for module in self.model.modules() if isinstance(module, nn.Embedding)}
+        stacks = set(map(id, stacks_of(self.model).values()))
         return [
             Weight(
                 tuple(one.shape),
                 times.get(id(one), 1),
                 one.requires_grad,
                 id(one) in self._quantizable,
+                id(one) in stacks,
                 id(one) in times,
                 id(one) in embeddings,
             )
             for one in self.model.parameters()
         ]
 
+    @functools.cached_property
+    def adapted(self) -> tuple[list[str], list[str]]:
+        """The names of the linear layers that have an adapter, and of the stacks of experts."""
+        wrappers = [(name, module) for name, module in self.model.named_modules() if hasattr(module, "lora_A")]
+        stacks = {module.parameter_name for _, module in wrappers if hasattr(module, "parameter_name")}
+        layers = (name.rpartition(".")[2] for name, module in wrappers if not hasattr(module, "parameter_name"))
+        return list(dict.fromkeys(layers)), sorted(stacks)
+
 
 def _kind(layer: nn.Module) -> object:
-    return tuple((name, weight.shape) for name, weight in layer.named_parameters())
+    switches = (value for module in layer.modules() for value in vars(module).values() if isinstance(value, bool))
+    return *switches, *((name, weight.shape) for name, weight in layer.named_parameters())
 
 
 def _add_adapter(model: nn.Module, adapter: AdapterConfig, adds_tokens: bool) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import shlex
 from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
@@ -47,10 +48,12 @@ def suggest(
     workload: Workload,
     layouts: Collection[ParallelLayout],
     quantizers: Collection[Quantizer],
+    beside_experts: list[str],
     fits: Callable[[Config, Workload], bool],
 ) -> list[Suggestion]:
     """Of each family of changes, the mildest that is enough. Families are combined only if none is enough alone."""
     every = (*_of_batches(config), *_of_devices(plan, layouts), *_of_the_result(config, plan, workload, quantizers))
+    every += (_without_experts(beside_experts),)
     families, found = list(filter(None, every)), list[Suggestion]()
     for count in range(1, _MOST_CHANGES + 1):
         for chosen in itertools.combinations(families, count):
@@ -109,6 +112,12 @@ def _of_the_result(
         yield [_change("train.optim", "adamw_bnb_8bit", result=True)] * has_8_bits
     lengths = range((workload.longest - 1).bit_length() - 1, _SHORTEST.bit_length() - 2, -1)
     yield [_change("dataset.max_length", 2**power, "cuts long rows", result=True) for power in lengths]
+
+
+def _without_experts(targets: list[str]) -> list[Change]:
+    settings = {"adapter.target_modules": targets}
+    words = shlex.quote(f"adapter.target_modules=[{','.join(targets)}]")
+    return [Change(words, settings, "no adapter on the experts", changes_result=True)] * bool(targets)
 
 
 def _changed(config: Config, settings: dict[str, Any]) -> Config:

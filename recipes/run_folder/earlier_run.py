@@ -9,9 +9,8 @@ from typing import Any
 from recipes.core.config import AdapterConfig, Config, ModelConfig, QuantizationConfig
 from recipes.core.errors import UserError
 from recipes.core.run import BaseModel
-from recipes.models.adapters import ADAPTER_CONFIG
 from recipes.models.base_model import folder_digest, resolve_model
-from recipes.models.peft_folder import read_peft_folder
+from recipes.models.peft_folder import embedding_rows, find_peft_folder, read_peft_folder
 from recipes.run_folder.folder import MODEL, is_run_folder, read_record, reading_record
 from recipes.run_folder.paths import where_now
 
@@ -32,11 +31,14 @@ class Start:
 def resolve_with_adapter(base: ModelConfig, adapter: Path | None) -> BaseModel:
     """With the tokens that the adapter's run added. One that trains whole layers does not list them itself."""
     model = resolve_model(base, adapter)
-    if not (adapter and is_run_folder(adapter.parent)):
+    if not adapter:
         return model
-    with reading_record(adapter.parent):
-        added = read_record(adapter.parent)["run"].get("added_token_ids", ())
-        return replace(model, adapter_token_ids=tuple(map(int, added)))
+    if is_run_folder(adapter.parent):
+        with reading_record(adapter.parent):
+            if added := read_record(adapter.parent)["run"].get("added_token_ids"):
+                return replace(model, adapter_token_ids=tuple(map(int, added)))
+    rows = embedding_rows(adapter)
+    return replace(model, resized_to=rows, vocabulary_size=rows) if rows not in (None, model.vocabulary_size) else model
 
 
 def find_start(config: Config) -> Start:
@@ -45,9 +47,9 @@ def find_start(config: Config) -> Start:
     named = Path(config.model.name).resolve()
     folder = named.parent if named.name == MODEL and is_run_folder(named.parent) else named
     if not is_run_folder(folder):
-        if (named / ADAPTER_CONFIG).is_file():
-            adapter, base = read_peft_folder(named, config.model)
-            return Start(config.model_copy(update={"adapter": _continued(config, adapter)}), base, adapter=named)
+        is_preset = (config.model.shape or {}).get("name") == config.model.name
+        if not is_preset and (theirs := find_peft_folder(config.model.name, config.model.revision)):
+            return _from_peft_folder(config, theirs)
         return Start(config, config.model, earlier=named.parent if is_run_folder(named.parent) else None)  # an export
     if not (folder / MODEL).is_dir():
         raise UserError(f"the run in {config.model.name} has not finished, so it has no model yet. Finish it first.")
@@ -56,11 +58,19 @@ def find_start(config: Config) -> Start:
         return _inherit(config, read_record(folder), folder / MODEL)
 
 
+def _from_peft_folder(config: Config, folder: Path) -> Start:
+    adapter, base = read_peft_folder(folder, config.model)
+    model = (
+        config.model if Path(config.model.name).is_dir() else config.model.model_copy(update={"revision": folder.name})
+    )
+    return Start(config.model_copy(update={"adapter": _continued(config, adapter), "model": model}), base, folder)
+
+
 def _with_its_model(config: Config, folder: Path) -> Config:
     """A folder's name may have the form of a hub id, so only the record tells that one which is gone was a folder."""
     with reading_record(folder):
         run, named = read_record(folder)["run"], Path(config.model.name)
-        if named.exists() or (run["base_revision"] and "+" not in run["result"]["model"]):
+        if named.exists() or config.model.revision or (run["base_revision"] and "+" not in run["result"]["model"]):
             return config
     if not (moved := where_now(folder, named)).is_dir():
         raise UserError(

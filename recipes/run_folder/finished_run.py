@@ -1,49 +1,42 @@
-"""`run=DIR`: a finished run, for the commands that use its model. The folder is data, and no code in it runs."""
+"""A finished run, for the commands that use its model. The folder is data, and no code in it runs."""
 
 from __future__ import annotations
 
 import functools
 import json
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from pydantic import TypeAdapter
-
-from recipes.config.compose import compose
 from recipes.config.plugins import plugin_class, provided
-from recipes.config.presets import is_built_in
-from recipes.config.recipes import DEFAULT_RECIPE, find_recipe
+from recipes.config.recipes import find_recipe
 from recipes.core.config import (
-    RECIPES,
     AdapterConfig,
-    Config,
     DatasetConfig,
     ModelConfig,
     Precision,
     QuantizationConfig,
-    expand_home,
 )
-from recipes.core.errors import UserError, first_line, missing_path
+from recipes.core.errors import UserError, first_line
 from recipes.core.quantizer import Quantizer
 from recipes.core.run import BaseModel, Recipe, Summary
 from recipes.models.base_model import folder_digest
-from recipes.models.hub import fetch, fetch_weights, reading_model
+from recipes.models.hub import fetch_weights, files_of, reading_model
+from recipes.models.peft_folder import find_peft_folder
 from recipes.models.storage import Storage
 from recipes.models.vocabulary import AddedTokens
 from recipes.run_folder.earlier_run import resolve_with_adapter
-from recipes.run_folder.folder import CONFIG, MODEL, finished_summary, is_run_folder, read_record, reading_record
-from recipes.run_folder.paths import find_paths, where_now
-from recipes.terminal.console import command_line
+from recipes.run_folder.folder import MODEL, is_run_folder
+from recipes.run_folder.paths import where_now
 
 if TYPE_CHECKING:
     from peft import LoraConfig
 
 _NAMES_A_KERNEL = re.compile(r'_implementation\w*": (\{[^}]*|"[^"]*)/')
-_IF_TRUSTED = "If you trust where the folder came from, add allow_code=true."
+IF_TRUSTED = "If you trust where the folder came from, add allow_code=true."
 
 
 @dataclass(frozen=True)
@@ -68,21 +61,22 @@ class FinishedRun:
     def trained_by(self, named: str = "") -> Recipe:
         """A user's recipe is code, so the one that the folder names is imported only with consent."""
         if (file := self.record["run"].get("recipe_file")) and not (named or self.allows_code):
-            raise UserError(f"{self.folder} was trained by {file}. Name that with recipe=FILE. {_IF_TRUSTED}")
+            raise UserError(f"{self.folder} was trained by {file}. Name that with recipe=FILE. {IF_TRUSTED}")
         if (recipe := find_recipe(named or str(file or self.recipe))).name != self.recipe:
             raise UserError(f"{self.folder} was trained by {self.recipe}, not {recipe.name}. Name its recipe=FILE.")
         return recipe
 
     @functools.cached_property
     def storage(self) -> Storage:
-        name, entries = self.quantization.name, self.record["plugins"]
+        name, entries = self.quantization.name, self.record.get("plugins", {})
         if name == Quantizer.name:
             return Storage(self.precision, Quantizer())
         if name not in (known := provided(Quantizer)) and self.allows_code:
             known = provided(Quantizer, [plugin_class(f"plugins.{key}", entries[key]) for key in self.plugins])
         if name not in known:
-            raise UserError(f"{self.folder} needs the plugin that provides quantization={name}. {_IF_TRUSTED}")
-        return Storage(self.precision, known[name], self.quantization.double_quant)
+            raise UserError(f"{self.folder} needs the plugin that provides quantization={name}. {IF_TRUSTED}")
+        quantizer = replace(known[name], covers_experts=bool(self.summary.get("quantized_experts")))
+        return Storage(self.precision, quantizer, self.quantization.double_quant)
 
     @property
     def learnt_plain_text(self) -> bool:
@@ -102,17 +96,21 @@ class FinishedRun:
     def stop_token_ids(self) -> list[int]:
         """The one that it was taught comes first."""
         with reading_result(self.result):
-            stops = json.loads((self.result / "generation_config.json").read_bytes())["eos_token_id"]
+            stops = self.generation_config["eos_token_id"]
         return stops if isinstance(stops, list) else [stops]
+
+    @property
+    def generation_config(self) -> dict[str, Any]:
+        with reading_result(self.result):
+            return json.loads((self.result / "generation_config.json").read_bytes())
+
+    @property
+    def exports_to(self) -> Path:
+        return self.folder
 
     def tokens(self) -> AddedTokens:
         """Its tokenizer, and what it added to the base model's."""
-        from transformers import AutoTokenizer
-
-        trusted = self.model.trust_remote_code
-        with reading_result(self.result), reading_model(str(self.result), None, has_own_code=trusted):
-            (self.result / "tokenizer_config.json").stat()  # without its files, transformers makes an empty tokenizer
-            tokenizer = AutoTokenizer.from_pretrained(self.result, trust_remote_code=trusted)
+        tokenizer = saved_tokenizer(self.result, self.model.trust_remote_code)
         return AddedTokens(tokenizer, self.record["run"].get("added_token_ids", ()), self.stop_token_ids[0])
 
     @functools.cached_property
@@ -140,7 +138,8 @@ class FinishedRun:
             return self._resolved(self._base_weights(fetches=with_weights))
         named = Path(self.record["run"]["started_in"], self.model.name)
         named = named.parent if named.name == MODEL else named
-        for folder in filter(None, (self.moved_base, named, self.folder.parent / named.name)):
+        on_hub = find_peft_folder(self.model.name, self.model.revision) if self.model.revision else None
+        for folder in filter(None, (self.moved_base, on_hub, named, self.folder.parent / named.name)):
             for adapter in (folder, folder / MODEL):
                 if adapter.is_dir() and folder_digest(adapter) == digest:
                     return self._resolved(self._base_weights(fetches=with_weights), adapter)
@@ -156,7 +155,7 @@ class FinishedRun:
             raise UserError(f"{stray} lies beside a whole model, and is no part of the run. Move it away.")
         config = (files_of(resolved) / "config.json").read_text(encoding="utf-8")
         if _NAMES_A_KERNEL.search(json.dumps(json.loads(config))) and not self.allows_code:
-            raise UserError(f"the config of {model.name} names a kernel, which is code. {_IF_TRUSTED}")
+            raise UserError(f"the config of {model.name} names a kernel, which is code. {IF_TRUSTED}")
         return resolved
 
     def _base_weights(self, *, fetches: bool = True) -> ModelConfig:
@@ -183,29 +182,16 @@ class FinishedRun:
         return self.model.model_copy(update={"name": name, "revision": revision})
 
 
-def open_run(options: Mapping[str, str]) -> FinishedRun:
-    """Needs neither torch nor the base model."""
-    folder, moved = _find(options["run"]), Path(expand_home(options["base"])) if options["base"] else None
-    if moved and not moved.is_dir():
-        raise UserError(f"base={moved} is not a folder. Name the one that holds the model which the run began from.")
-    with reading_record(folder):
-        run = _read(folder, moved, allows_code=options["allow_code"] == "true")
-    if run.model.trust_remote_code and not run.allows_code:
-        raise UserError(f"the model of {folder} runs code of its own. {_IF_TRUSTED}")
-    strays = (file for file in run.result.rglob("*") if not file.resolve().is_relative_to(run.result.resolve()))
-    if not run.allows_code and (link := next(strays, None)):  # what it leads to could end up in an export
-        raise UserError(f"{link} is a link to {link.resolve()}. {_IF_TRUSTED}")
-    return run
+def saved_tokenizer(folder: Path, trusted: bool) -> Any:
+    from transformers import AutoTokenizer
+
+    with reading_result(folder), reading_model(str(folder), None, has_own_code=trusted):
+        (folder / "tokenizer_config.json").stat()  # without its files, transformers makes an empty tokenizer
+        return AutoTokenizer.from_pretrained(folder, trust_remote_code=trusted)
 
 
 def last_name(path: str) -> str:
     return Path(path).parent.name if Path(path).name == MODEL else Path(path).name
-
-
-def files_of(model: BaseModel) -> Path:
-    """The folder that has its weights."""
-    config = fetch(model.name, "config.json", model.revision) if model.revision else None
-    return config.parent if config else Path(model.name)
 
 
 def adapter_config(folder: Path) -> LoraConfig:
@@ -226,55 +212,3 @@ def reading_result(folder: Path | str) -> Iterator[None]:
         yield
     except (OSError, ValueError, KeyError, SafetensorError) as error:
         raise UserError(f"{folder} is damaged ({first_line(error)}). Restore it from a copy.") from error
-
-
-def _find(named: str) -> Path:
-    folder = Path(expand_home(named))
-    if not named:
-        raise UserError("name the run's folder, as in run=runs/sft-... Training prints it.")
-    if not folder.exists():
-        raise UserError(missing_path("run", str(folder)))
-    if is_run_folder(folder):
-        return folder
-    if folder.name == MODEL and is_run_folder(folder.parent):
-        return folder.parent
-    fix = f"That is the one with {CONFIG} and {MODEL}/."
-    if (folder / "config.json").is_file():
-        fix = "It is a model's, such as an export. Name the run that it came from."
-    elif folder.is_dir() and (inside := sorted(filter(is_run_folder, folder.iterdir()))):
-        fix = f"Name one of the runs in it, such as {inside[0]}. A sweep's report ranks them."
-    raise UserError(f"run={named} is not a run's folder. {fix}")
-
-
-def _read(folder: Path, moved: Path | None, *, allows_code: bool) -> FinishedRun:
-    record, summary = read_record(folder), finished_summary(folder)
-    run = record["run"]
-    if run["recipe"] not in RECIPES and "recipe_file" not in run:
-        raise ValueError(f"its recipe is {run['recipe']}")
-    if summary is None:
-        command = command_line(run.get("recipe_file", run["recipe"]), f"resume={folder}")
-        raise UserError(
-            f"the run in {folder} has no model yet. Wait for it, or if it has stopped, finish it:\n{command}"
-        )
-    TypeAdapter(list[str]).validate_python([run["base_model"], run["base_digest"], run["result"]["model"]])
-    find_paths(record, Path(run["started_in"]))
-    return FinishedRun(
-        folder=folder,
-        result=folder / MODEL,
-        record=record,
-        summary=summary,
-        model=ModelConfig.model_validate(_defaults().model.model_dump() | record["model"]),
-        dataset=DatasetConfig.model_validate(_defaults().dataset.model_dump() | record["dataset"]),
-        adapter=AdapterConfig.model_validate(record["adapter"]),
-        precision=TypeAdapter(Precision).validate_python(record["precision"]),
-        quantization=QuantizationConfig.model_validate(record["quantization"]),
-        plugins=tuple(name for name, entry in record["plugins"].items() if entry and not is_built_in(entry)),
-        allows_code=allows_code,
-        moved_base=moved,
-    )
-
-
-@functools.cache
-def _defaults() -> Config:
-    """For the keys that an older release did not record."""
-    return compose(DEFAULT_RECIPE, names_data=True)

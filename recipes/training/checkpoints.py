@@ -59,9 +59,11 @@ def last_checkpoint(run: Run) -> Path | None:
 
 
 def as_it_began(run: Run, checkpoint: Path | None) -> Run:
-    """The optimizer's state fits only the parameters that it was made for."""
-    keeps_towers = bool(checkpoint and json.loads((checkpoint / _SEAL).read_bytes()).get("keeps_towers", True))
-    return replace(run, model=replace(run.model, keeps_towers=keeps_towers))
+    """The optimizer's state fits only the parameters that it was made for, and an adapter the weights that it saw."""
+    if not (checkpoint and json.loads((checkpoint / _SEAL).read_bytes()).get("keeps_towers", True)):
+        return run
+    plan = replace(run.plan, quantizer=replace(run.plan.quantizer, covers_experts=False))
+    return replace(run, model=replace(run.model, keeps_towers=True), plan=plan)
 
 
 def damage_of(folder: Path) -> str | None:

@@ -12,6 +12,7 @@ from transformers import PrinterCallback, ProgressCallback, Trainer
 from recipes.core.errors import RunError
 from recipes.core.run import Outcome, Run, Scores
 from recipes.distributed.group import from_all_ranks
+from recipes.models.experts import packed_stacks
 from recipes.run_folder.durable import PARTIAL, publish
 from recipes.run_folder.folder import METRICS, MODEL
 from recipes.run_folder.held_out import write_held_out
@@ -70,6 +71,7 @@ def fit(run: Run) -> Outcome:
         eval_after=_scores(history, steps),
         tokens_per_second=trainer.throughput.tokens_per_second,
         fast_path=trainer.fast_path.report() if trainer.fast_path else {"on": [], "off": {}},
+        quantized_experts=any(map(packed_stacks, trainer.model.modules())),
         ranks=tuple(from_all_ranks(rank_report(trainer))),
     )
 

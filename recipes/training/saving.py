@@ -45,7 +45,8 @@ class SavingTrainer(HookedTrainer):
             if not (_internal_call or isinstance(self.model, PeftModel)):
                 weights = (weights or self.model.state_dict()) | left_in_the_files(self._run, self.model)
             # Once the embeddings have grown, PEFT would save the frozen ones too.
-            has_tokens = self._run.data.added_token_ids and isinstance(self.model, PeftModel)
+            is_resized = self._run.data.added_token_ids or self._run.model.resized_to
+            has_tokens = is_resized and isinstance(self.model, PeftModel)
             trained_only = {"save_embedding_layers": False} if has_tokens else {}
             with cache_only():  # PEFT would ask the hub about the base model at every save
                 # Some families' weights are renamed for the hub. A checkpoint must have the names that resuming looks

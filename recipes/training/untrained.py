@@ -8,8 +8,7 @@ import torch
 
 from recipes.compat.stored_weights import StoredWeights
 from recipes.core.run import Run
-from recipes.models.hub import weight_files
-from recipes.run_folder.finished_run import files_of
+from recipes.models.hub import files_of, weight_files
 
 
 def left_in_the_files(run: Run, model: Any) -> dict[str, torch.Tensor]:

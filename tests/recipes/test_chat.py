@@ -99,7 +99,7 @@ def test_after_plain_text_it_goes_on_from_the_text(tiny_model):
 
 
 def test_a_model_that_learnt_not_to_think_is_asked_that_way(small_run):
-    from recipes.run_folder.finished_run import open_run
+    from recipes.run_folder.opening import open_run
 
     result = train_here("sft", *small_run["sft"], "model.chat_template=qwen3", "train.max_steps=1")
     opened = open_run({"run": str(result.folder), "base": "", "allow_code": "false"})

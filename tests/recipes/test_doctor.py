@@ -76,4 +76,6 @@ def test_a_gpu_is_held_to_all_that_it_can_do(hardware, skipped, lacks):
     machine = described_machine(config)
     catalogue = trials_for(machine, place(config, None, machine, None))
     assert {trial.name for trial in catalogue if trial.why_skipped} == skipped
-    assert set().union(*(trial.parts for trial in catalogue if not trial.why_skipped)) == set(Part) - lacks
+    assert set().union(*(trial.parts for trial in catalogue if not trial.why_skipped)) == set(Part) - lacks - {
+        Part.RECURRENT
+    }

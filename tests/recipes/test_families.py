@@ -12,13 +12,27 @@ from peft import PeftModel
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig
 
+from recipes.export.gguf.families import ELSEWHERE
 from tests.support import forked
-from tests.support.commands import answer
+from tests.support.commands import answer, refusal
 from tests.support.families import make_published, published_class
 from tests.support.runs import PLAIN_SGD, Result, assert_same_training, torchrun, train_here
 
-WRAPPERS = ["qwen3_5", "qwen3_5_moe", "qwen3_vl", "gemma3", "gemma4", "mistral3", "llama4"]
-FAMILIES = [*WRAPPERS, "gpt_oss", "glm4_moe", "lfm2", "granitemoehybrid", "nemotron_h"]
+FAMILIES = {
+    "qwen3_5": "Qwen3.5",
+    "qwen3_5_moe": "Qwen3.5-MoE",
+    "qwen3_vl": "Qwen3-VL",
+    "gemma3": "Gemma 3",
+    "gemma4": "Gemma 4",
+    "mistral3": "Mistral 3",
+    "llama4": "Llama 4",
+    "gpt_oss": "gpt-oss",
+    "glm4_moe": "GLM-4-MoE",
+    "lfm2": "LFM2",
+    "granitemoehybrid": "Granite 4",
+    "nemotron_h": "Nemotron-H",
+}
+DOCS = Path(__file__).parents[2] / "docs" / "presets.md"
 ONE_STEP = [*PLAIN_SGD, "train.batch_size=11", "dataset.eval_fraction=0", "train.router_aux_loss_coef=0"]
 
 
@@ -55,7 +69,7 @@ def test_it_trains_as_plain_transformers_does_and_is_exported_whole(family, smal
 
 
 @pytest.mark.processes
-def test_two_fsdp_ranks_match_one_by_sft_and_then_by_dpo(small_run, subtests):
+def test_two_fsdp_ranks_match_one_by_sft_and_by_dpo_and_the_manuals_table_is_true(small_run, subtests):
     runs = {}
     for family in FAMILIES:
         runs[f"{family}-sft"] = ["sft", *settings(small_run, "sft", make_published(Path(family), family))]
@@ -71,6 +85,23 @@ def test_two_fsdp_ranks_match_one_by_sft_and_then_by_dpo(small_run, subtests):
     )
     assert scored["metrics"]["loss"]["base"]["value"] == pytest.approx(math.log(2), abs=1e-4)
     assert scored["metrics"]["reward_margin"]["tuned"]["value"] != 0
+
+    table = "\n".join(table_row(family, small_run) for family in FAMILIES)
+    assert table in DOCS.read_text(), f"docs/presets.md should have:\n{table}"
+
+
+def table_row(family, small_run):
+    in_nf4 = train_here("sft", *settings(small_run, "sft", family), "quantization=nf4", f"output_dir=nf4/{family}")
+    answer("export", f"run={in_nf4.folder}", "precision=fp32")
+    cells = [
+        FAMILIES[family],
+        ", ".join(Result(Path("one", f"{family}-dpo")).summary["fast_path"]["on"]),
+        "with its experts" if in_nf4.summary["quantized_experts"] else "yes",
+        Result(Path("two", f"{family}-sft")).summary["parallel"],
+        f"`{type(loaded(in_nf4.folder / 'merged')).__name__}`",
+    ]
+    assert ELSEWHERE in " ".join(refusal("export", f"run={in_nf4.folder}", "format=gguf").split())
+    return f"| {' | '.join(cells)} | by llama.cpp's converter |"
 
 
 @pytest.mark.parametrize(

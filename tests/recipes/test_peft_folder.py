@@ -1,27 +1,35 @@
-"""`model.name=` names an adapter that plain PEFT made."""
+"""`model.name=` and `run=` name an adapter that plain PEFT made."""
 
 import json
+import math
 from pathlib import Path
 
 import pytest
 import torch
 from peft import AutoPeftModelForCausalLM, LoraConfig, get_peft_model
-from transformers import AutoModelForCausalLM
+from safetensors.torch import load_file
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from recipes import UserError
-from tests.support.commands import answer
+from tests.support.commands import answer, refusal
 from tests.support.families import make_published
-from tests.support.runs import PLAIN_SGD, train_here
+from tests.support.hub import serving
+from tests.support.runs import PLAIN_SGD, python, train_here
 from tests.support.tiny import make_tokenizer
 
 
-def by_peft(base, **options):
+def by_peft(base, added=(), **options):
     """Saves it, and its merged twin."""
     lora = LoraConfig(r=4, target_modules=["q_proj", "down_proj"], init_lora_weights=False, **options)
-    model = get_peft_model(AutoModelForCausalLM.from_pretrained(base), lora)
+    model, tokenizer = AutoModelForCausalLM.from_pretrained(base), make_tokenizer()
+    if added:
+        tokenizer.add_tokens(added)
+        tokenizer.save_pretrained("theirs")
+        model.resize_token_embeddings(len(tokenizer))
+    model = get_peft_model(model, lora)
     model.save_pretrained("theirs")
     model.merge_and_unload().save_pretrained("twin")
-    make_tokenizer().save_pretrained("twin")
+    tokenizer.save_pretrained("twin")
 
 
 @pytest.mark.parametrize("options", [{}, {"use_dora": True}, {"use_rslora": True}], ids=str)
@@ -68,3 +76,47 @@ def test_what_cannot_be_continued_is_explained(change, overrides, said, small_ru
     file.write_text(json.dumps(json.loads(file.read_text()) | change))
     with pytest.raises(UserError, match=said):
         train_here("sft", "model.name=theirs", *small_run["sft"][1:], *overrides)
+
+
+@pytest.mark.parametrize(("added", "whole"), [(0, None), (2, None), (99, ["embed_tokens", "lm_head"])])
+def test_chat_evaluate_and_export_open_it(added, whole, small_run, tiny_model):
+    by_peft(tiny_model, added=["<tool>", *map("<{}>".format, range(99))][:added], modules_to_save=whole)
+    twin, tokenizer = AutoModelForCausalLM.from_pretrained("twin"), AutoTokenizer.from_pretrained("twin")
+    prompt = tokenizer.apply_chat_template(
+        [{"role": "user", "content": "red <tool>"}], add_generation_prompt=True, return_tensors="pt"
+    )["input_ids"]
+    expected = tokenizer.decode(twin.generate(prompt, max_new_tokens=5, do_sample=False)[0, prompt.shape[1] :])
+    assert answer("chat", "run=theirs", "prompt=red <tool>", "max_new_tokens=5")["reply"].strip() == expected.strip()
+
+    before, rows = sorted(Path("theirs").iterdir()), small_run["sft"][2].replace("eval_path", "path")
+    scored = answer("evaluate", "run=theirs", rows, "generate=0")["metrics"]["loss"]["tuned"]["value"]
+    if is_frozen := added and not whole:
+        with pytest.raises(UserError, match=r"resized embeddings.*run=theirs"):
+            train_here("sft", "model.name=theirs", *small_run["sft"][1:])
+    for name in ["twin"] if is_frozen else ["twin", "theirs"]:
+        run = train_here("sft", f"model.name={name}", *small_run["sft"][1:], "train.max_steps=1")
+        assert scored == pytest.approx(run.summary["eval_before"]["loss"], abs=1e-4)
+        answer("export", f"run={run.folder}")
+    assert sorted(Path("theirs").iterdir()) == before
+    assert "dataset.path=FILE" in refusal("evaluate", "run=theirs")
+
+    answer("export", "run=theirs")
+    merged = AutoModelForCausalLM.from_pretrained("theirs/merged")
+    torch.testing.assert_close(merged(prompt).logits, twin(prompt).logits, atol=1e-4, rtol=0)
+    assert "with an adapter merged in" in Path("theirs/merged/README.md").read_text()
+
+
+@pytest.mark.processes
+def test_a_hub_id_is_continued_and_opened_and_then_needs_no_network(small_run, tiny_model):
+    by_peft(tiny_model)
+    file = Path("theirs/adapter_config.json")
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"base_model_name_or_path": "owner/base"}))
+    with serving({"owner/base": tiny_model, "owner/lora": Path("theirs").resolve()}) as hub:
+        online = hub.environment
+        python("-m", "recipes.dpo", "model.name=owner/lora", *small_run["dpo"][1:], "output_dir=run", env=online)
+    offline = online | {"HF_HUB_OFFLINE": "1"}
+    scored = python("-m", "recipes.evaluate", "run=run", "generate=0", "json=true", env=offline).stdout
+    assert json.loads(scored)["metrics"]["loss"]["base"]["value"] == pytest.approx(math.log(2), abs=1e-4)
+    python("-m", "recipes.export", "run=owner/lora", env=offline)
+    weights = (load_file(f"{folder}/model.safetensors") for folder in ("lora/merged", "twin"))
+    torch.testing.assert_close(*weights)

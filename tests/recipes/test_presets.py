@@ -10,7 +10,7 @@ import pytest
 import torch
 import yaml
 from peft import PeftModel
-from transformers import AutoConfig, AutoModelForCausalLM, BitsAndBytesConfig
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig
 
 from recipes.config.compose import compose
 from recipes.config.presets import CONF
@@ -50,6 +50,22 @@ MODELS = {
     "mistral_7b": Published(7_248_023_552, "mistral", ("</s>", "[INST]", "[/INST]")),  # TRL has only v0.2's
     "gemma3_1b": Published(999_885_952, "gemma3", ("<end_of_turn>", "<start_of_turn>")),
     "phi4_mini": Published(3_836_021_760, "phi4_mini", ("<|end|>", "<|user|>", "<|assistant|>", "<|system|>")),
+}
+# Their tiny models are those of tests.support.families.
+QWEN = ("<|im_end|>",)
+RECENT = {
+    "qwen3_5_9b": Published(9_409_813_744, "qwen3_5_think", QWEN),
+    "qwen3_5_35b_a3b": Published(35_107_181_936, "qwen3_5_think", QWEN),
+    "qwen3_vl_8b": Published(8_767_123_696, "qwen3_vl", QWEN),
+    "gemma3_4b": Published(4_300_079_472, "gemma3", ("<end_of_turn>", "<start_of_turn>")),
+    "gemma4_e4b": Published(7_941_100_832, "gemma4_v5", ("<turn|>", "<|turn>")),
+    "mistral_small3_2_24b": Published(24_011_361_280),
+    "llama4_scout": Published(108_641_793_536),
+    "gpt_oss_20b": Published(20_914_757_184, "gptoss", ("<|return|>", "<|end|>", "<|start|>", "<|message|>")),
+    "glm4_5_air": Published(106_852_245_504, "glm4moe", ("<|user|>", "<|assistant|>")),
+    "lfm2_1_2b": Published(1_170_340_608, "lfm2_v2", QWEN),
+    "granite4_h_tiny": Published(6_939_037_248),
+    "nemotron3_nano_30b_a3b": Published(31_577_937_344, "nemotron_3_nano", QWEN),
 }
 # What a shape has of these is replaced. Its type, tied embeddings and share of rotated dimensions stay.
 SMALL = {
@@ -106,12 +122,24 @@ def plain_loss(model, rows):
 
 @pytest.mark.parametrize("preset", presets("model"))
 def test_a_shape_has_the_published_number_of_parameters(preset):
-    report, published = planned(f"model={preset}"), MODELS[preset]
+    report, published = planned(f"model={preset}"), (MODELS | RECENT)[preset]
     assert (report["parameters"], report["quantization"]) == (published.parameters, published.quantization)
     assert f"| `{preset}` | `{report['model']}` | {published.parameters:,} |" in DOCS.read_text()
 
 
-@pytest.mark.parametrize("preset", presets("model"))
+@pytest.mark.parametrize("preset", [name for name, published in RECENT.items() if published.template])
+def test_a_recent_familys_own_template_teaches_the_reply_and_its_end(preset, tiny_model):
+    published, file = RECENT[preset], write_rows(Path("rows.jsonl"), EXAMPLES[:4])
+    make_tokenizer(find_template(published.template).read_text(), published.controls).save_pretrained("tiny")
+    config = AutoConfig.from_pretrained(tiny_model)
+    config.eos_token_id = AutoTokenizer.from_pretrained("tiny").convert_tokens_to_ids(["</s>", published.controls[0]])
+    config.save_pretrained("tiny")
+    rows = previewed(f"model={preset}", "model.name=tiny", f"dataset.path={file}", "dataset.eval_fraction=0")["rows"]
+    for row, example in zip(rows, EXAMPLES[:4], strict=True):
+        assert row["trained"].rstrip().endswith(example["completion"] + published.controls[0])
+
+
+@pytest.mark.parametrize("preset", MODELS)
 def test_a_model_preset_trains_on_a_tiny_model_of_its_architecture(preset):
     published, file = MODELS[preset], write_rows(Path("rows.jsonl"), EXAMPLES[:4])
     run = [*shrunk(preset), f"dataset.path={file}", "dataset.eval_fraction=0", "train.max_steps=2", *PLAIN_SGD]
@@ -131,13 +159,14 @@ def test_a_model_preset_trains_on_a_tiny_model_of_its_architecture(preset):
     assert all(weight.any() for weight in result.weights.values())  # half of them began at zero
 
 
-def test_nf4_leaves_the_experts_as_they_are():
-    """If this fails, bitsandbytes has learnt to quantize them, and the planner and the preset should follow."""
-    shrunk("qwen3_30b_a3b")
-    model = AutoModelForCausalLM.from_pretrained("tiny", quantization_config=BitsAndBytesConfig(load_in_4bit=True))
-    layer = model.model.layers[0]
-    assert (layer.self_attn.q_proj.weight.dtype, layer.mlp.experts.down_proj.dtype) == (torch.uint8, torch.float32)
-    assert planned("model=qwen3_30b_a3b", "quantization=nf4")["memory_gib"]["weights"] > 54
+def test_a_mixture_in_nf4_fits_24_gb_once_its_experts_have_no_adapter():
+    run = {"recipe": "sft", "json": "true"}, ["model=qwen3_30b_a3b", "quantization=nf4", "hardware=rtx4090"]
+    report = plan(*run)
+    assert not report["fits"]
+    assert "'adapter.target_modules=[q_proj,k_proj,v_proj,o_proj]'" in report["suggestions"]
+    report = plan(run[0], [*run[1], "adapter.target_modules=[q_proj,k_proj,v_proj,o_proj]"])
+    assert report["fits"]
+    assert report["memory_gib"]["weights"] * 2**30 < 0.3 * 2 * report["parameters"]
 
 
 def test_a_system_prompt_survives_a_template_that_writes_it_only_while_it_waits():

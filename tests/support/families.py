@@ -34,6 +34,7 @@ _SIZES = {
 _OWN = {
     "granitemoehybrid": {"layer_types": ["linear_attention", "full_attention"]},
     "lfm2": {"layer_types": ["conv", "full_attention"], "full_attn_idxs": [1]},
+    "qwen3_omni_moe_thinker": {"vision_start_token_id": 151652},
     "llama4_text": {"moe_layers": [1]},
 }
 
@@ -43,9 +44,12 @@ def published_class(config):
     return AutoModelForImageTextToText if has_towers else AutoModelForCausalLM
 
 
-def make_published(folder, family):
+def make_published(folder, family, **of_text):
+    """`of_text` changes the fields of its language model that it has."""
     whole = AutoConfig.for_model(family, **{"vision_config": {}} if family == "gemma4" else {})
-    config = type(whole).from_dict(_shrunk(whole.to_dict()))
+    text = (fields := _shrunk(whole.to_dict())).get("text_config") or fields
+    text |= {name: value for name, value in of_text.items() if name in text}
+    config = type(whole).from_dict(fields)
     with torch.device("meta"):
         if (size := published_class(config).from_config(config).num_parameters()) > _MOST_PARAMETERS:
             raise ValueError(f"it still has {size:,} parameters")

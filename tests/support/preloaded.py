@@ -6,7 +6,7 @@ import importlib
 
 from recipes.config.compose import compose
 from recipes.models.hub import limit_hub_traffic
-from recipes.run_folder.finished_run import _defaults
+from recipes.run_folder.opening import _defaults
 from tests.support import memos
 
 MODULES = ["trl.trainer.sft_trainer", "trl.trainer.dpo_trainer", "bitsandbytes", "peft.tuners.lora.bnb"]

@@ -12,6 +12,7 @@ from recipes.core.errors import UserError, first_line
 from recipes.core.run import BaseModel
 from recipes.data.tokenize.template import FIXED_DATE, QUESTION, REPLY, ChatTemplate, find_template, fix_date
 from recipes.models.hub import reading_model
+from recipes.models.peft_folder import has_tokenizer
 from recipes.run_folder.folder import is_run_folder
 
 if TYPE_CHECKING:
@@ -56,8 +57,8 @@ def load_vocabulary(config: ModelConfig, model: BaseModel) -> Vocabulary:
 def _load(config: ModelConfig, model: BaseModel) -> PreTrainedTokenizerBase:
     from transformers import AutoTokenizer
 
-    # PEFT alone saves none. A run always does, so the loss of its files must not pass unseen.
-    has_own = model.adapter and (is_run_folder(model.adapter.parent) or any(model.adapter.glob("tokenizer*")))
+    # A run always saves one, so the loss of its files must not pass unseen.
+    has_own = model.adapter and (is_run_folder(model.adapter.parent) or has_tokenizer(model.adapter))
     source, revision = (str(model.adapter), None) if has_own else (model.name, model.revision)
     fix = "Copy the model's tokenizer files beside its config.json."
     try:

@@ -56,7 +56,7 @@ def test_the_summary_and_the_report_say_what_was_on_and_why_not(small_run, tmp_p
     }
     assert "off: a gpt_neo model has attention of its own" in (result.folder / "report.html").read_text()
     plain = train_here("sft", *small_run["sft"], "speed=off", "train.packing=true", "train.max_steps=1")
-    assert plain.summary["fast_path"] == {"on": [], "off": dict.fromkeys(Part, "speed=off")}
+    assert plain.summary["fast_path"] == {"on": [], "off": dict.fromkeys(set(Part) - {Part.RECURRENT}, "speed=off")}
 
 
 def test_fp8_with_wrong_scales_stops_the_run(small_run, monkeypatch):

@@ -1,11 +1,14 @@
 """What a GPU would run, as far as a CPU can: Triton's interpreter and compiler, and a stand-in for the flash kernel."""
 
 import math
+from pathlib import Path
 
 import pytest
 import torch
+from torch.nn.attention.varlen import AuxRequest
 
 from plugins.fast.parts import Part
+from tests.support.families import make_published
 from tests.support.fast import also, as_plain, family_model, watched
 from tests.support.runs import python
 from tests.support.standin.cuda_only import attention_by_rows
@@ -82,16 +85,14 @@ def flash_of_torch_2_11(query, key, value, query_edges, key_edges, longest_query
     )
 
 
-def flash(
-    query, key, value, query_edges, key_edges, longest_query, longest_key, *, scale, window_size, enable_gqa=False
-):
+def flash(query, key, value, query_edges, key_edges, longest_query, longest_key, *, scale, window_size, **more):
     assert (query_edges.dtype, query_edges.diff().max(), key_edges.diff().max()) == (
         torch.int32,
         longest_query,
         longest_key,
     )
-    assert enable_gqa or query.shape[1] == key.shape[1]
-    return attention_by_rows(query, key, value, query_edges, key_edges, scale, window_size)
+    assert more.get("enable_gqa") or query.shape[1] == key.shape[1]
+    return attention_by_rows(query, key, value, query_edges, key_edges, scale, window_size, "return_aux" in more)
 
 
 @pytest.mark.parametrize("kernel", [flash, flash_of_torch_2_11])
@@ -102,6 +103,14 @@ def test_flash_attention_is_told_of_rows_windows_and_shared_prompts(kernel, smal
     assert {Part.FLASH, Part.SHARED} <= run.trainer.fast_path.on
 
 
+def test_flash_attention_serves_a_model_with_sinks(small_run, monkeypatch):
+    monkeypatch.setattr("torch.nn.attention.varlen.varlen_attn", flash)
+    monkeypatch.setattr("plugins.fast.path.check_flash", lambda *_: None)
+    model = f"model.name={make_published(Path('base'), 'gpt_oss', initializer_range=0.2)}"
+    run = [*small_run["sft"], model, "adapter=none", "train.router_aux_loss_coef=0", "train.max_steps=2"]
+    assert Part.FLASH in as_plain("sft", *run, fast=also("FLASH")).trainer.fast_path.on
+
+
 def test_torchs_flash_kernel_takes_our_arguments():
     from plugins.fast.attention import _flash
     from plugins.fast.varlen import Varlen
@@ -110,6 +119,8 @@ def test_torchs_flash_kernel_takes_our_arguments():
     layout = Varlen(rows, (torch.arange(10) == 0).expand(2, 10), rows > 0, shares=True)
     query, key = (torch.empty(tokens, heads, 16, device="meta") for tokens, heads in ((11, 4), (20, 2)))
     assert _flash(query, key, key, layout, 0.25, window=4).shape == query.shape
+    _, lse = _flash(query, key, key, layout, 0.25, window=4, return_aux=AuxRequest(lse=True))
+    assert lse.shape == (4, 11)
 
 
 @pytest.mark.parametrize("quantization", ["none", "nf4"])

@@ -13,10 +13,12 @@ from transformers import AutoConfig
 
 from recipes.config.compose import compose
 from recipes.config.recipes import find_recipe
+from recipes.models.experts import packed_stacks
 from recipes.planning.hardware import described_machine
 from recipes.planning.memory import MemoryModel
 from recipes.planning.micro_batches import fullest_micro_batch
 from recipes.planning.workload import Workload
+from tests.support.families import make_published
 from tests.support.fast import FAMILIES, watched
 from tests.support.forked import python
 from tests.support.runs import make_plan, plugin
@@ -43,6 +45,7 @@ def size(tensors):
         ("gpt2", "quantization=nf4"),
         ("mixtral", "adapter=lora"),
         ("mixtral", "adapter=none"),
+        ("mixtral", "quantization=nf4"),
     ],
 )
 def test_weights_gradients_and_optimizer_state_are_a_real_runs(family, settings, small_run, tmp_path):
@@ -51,6 +54,8 @@ def test_weights_gradients_and_optimizer_state_are_a_real_runs(family, settings,
     weights, memory = list(run.trainer.model.parameters()), run.trainer._run.plan.memory.value
 
     states = [weight.quant_state for weight in weights if getattr(weight, "quant_state", None)]
+    stacks = [stack for module in run.trainer.model.modules() for stack in packed_stacks(module).values()]
+    states += [state for stack in stacks for state in stack.states]
     scales = [part for state in states for one in (state, state.state2) if one for part in (one.absmax, one.code)]
     scales += [module.state.SCB for module in run.trainer.model.modules() if hasattr(module, "init_8bit_state")]
     held = [
@@ -111,6 +116,8 @@ class Tracking(TorchDispatchMode):
         ("sft", "gpt2", "adapter=lora"),
         ("sft", "gpt_neo", "adapter=none"),
         ("sft", "mixtral", "adapter=none"),
+        ("sft", "mixtral", "quantization=nf4"),
+        ("sft", "mixtral", "quantization=nf4 adapter.target_modules=[q_proj]"),
         ("dpo", "llama", "adapter=lora"),
         ("dpo", "qwen3", "speed=off train.activation_checkpointing=false"),
     ],
@@ -140,6 +147,19 @@ def test_activations_are_the_tensors_that_a_pass_keeps(recipe, family, settings,
     gc.collect()
     assert loss.requires_grad
     assert plan.memory.value.activations == pytest.approx(sum(one.nbytes() for one in tracking.storages), rel=0.1)
+
+
+@pytest.mark.parametrize("family", ["qwen3_5", "granitemoehybrid", "gemma4", "llama4", "gpt_oss"])
+def test_activations_of_todays_families(family, tmp_path):
+    rows = [{"prompt": f"{n}", "completion": words(n, 220)} for n in range(2)]
+    run = [f"model.name={make_published(tmp_path / 'model', family)}", "dataset.eval_fraction=0"]
+    trainer = watched("sft", *run, f"dataset.path={write_rows(tmp_path / 'rows.jsonl', rows)}").trainer
+    with Tracking() as tracking:
+        loss = trainer.compute_loss(trainer.model.train(), trainer.data_collator(list(trainer.train_dataset)))
+    gc.collect()
+    assert loss.requires_grad
+    real = sum(one.nbytes() for one in tracking.storages)
+    assert trainer.run.plan.memory.value.activations == pytest.approx(real, rel=0.2)
 
 
 # TRL 1.20's peaks on an H100, in QLoRA of Llama-3.1-8B, which docs/benchmarks.md describes.

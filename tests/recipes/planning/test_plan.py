@@ -1,5 +1,6 @@
 """Every GPU case, on a described machine."""
 
+import re
 import sys
 
 import pytest
@@ -9,6 +10,7 @@ from recipes.config.compose import compose
 from recipes.distributed.launcher import Launcher, find_launcher
 from recipes.planning.machine import Gpu, Machine, visible_gpus
 from recipes.system.cpu import Cpu, described_cpu
+from tests.support.commands import command
 from tests.support.runs import make_plan
 
 
@@ -157,3 +159,12 @@ def test_a_cpu_stays_in_fp32_and_is_told_of_its_bf16(cpuinfo, has_bf16, prefers_
     assert cpu == Cpu(has_bf16, prefers_onednn)
     precision = plan("", Machine(cpu=cpu)).precision
     assert (precision.value, "precision=bf16" in precision.reason) == ("fp32", has_bf16)
+
+
+@pytest.mark.parametrize("model", ["gemma3_4b", "gemma4_e4b", "qwen3_5_9b"])
+def test_a_family_that_overflows_fp16_gets_fp32_on_a_t4_and_the_plan_says_why(model):
+    def said(*more):
+        return " ".join(command("plan", f"model={model}", "hardware=t4", *more)[0].replace("│", "").split())
+
+    assert re.search(r"fp32 \(t4 has no bf16, and .* overflows fp16", said())
+    assert "is known to overflow it" in said("precision=fp16")

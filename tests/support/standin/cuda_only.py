@@ -5,9 +5,9 @@ import torch
 _HALVES = (torch.float16, torch.bfloat16)
 
 
-def attention_by_rows(query, key, value, query_edges, key_edges, scale, window):
+def attention_by_rows(query, key, value, query_edges, key_edges, scale, window, with_lse=False):
     """FlashAttention's rule: query i sees the keys from i + keys - queries - left to that + left + right."""
-    rows, (left, right) = [], window
+    rows, lse, (left, right) = [], [], window
     states = ((query, query_edges), (key, key_edges), (value, key_edges))
     for q, k, v in zip(*(x.split(edges.diff().tolist()) for x, edges in states), strict=True):
         ahead = torch.arange(len(k)) - (torch.arange(len(q))[:, None] + len(k) - len(q))
@@ -15,12 +15,14 @@ def attention_by_rows(query, key, value, query_edges, key_edges, scale, window):
         k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
         scores = torch.einsum("qhd,khd->hqk", q.float(), k.float()) * scale
         rows.append(torch.einsum("hqk,khd->qhd", scores.where(mask, -torch.inf).softmax(-1), v.float()))
-    return torch.cat(rows).to(query.dtype).contiguous()
+        lse.append(scores.where(mask, -torch.inf).logsumexp(-1).detach())
+    attended = torch.cat(rows).to(query.dtype).contiguous()
+    return (attended, torch.cat(lse, 1)) if with_lse else attended
 
 
 def _varlen_attn(query, key, value, cu_seq_q, cu_seq_k, scale, window_size, **_):
-    attended = attention_by_rows(query, key, value, cu_seq_q, cu_seq_k, scale, window_size)
-    return attended, torch.zeros(query.shape[1], len(query)), torch.zeros(2, dtype=torch.uint64)
+    attended, lse = attention_by_rows(query, key, value, cu_seq_q, cu_seq_k, scale, window_size, with_lse=True)
+    return attended, lse, torch.zeros(2, dtype=torch.uint64)
 
 
 def _varlen_attn_backward(grad_out, query, key, value, cu_seq_q, cu_seq_k, scale, window_size, **_):
@@ -43,8 +45,13 @@ def _addmm(self, mat1, mat2, out_dtype, out):
     return out.copy_(self + _mm(mat1, mat2, out_dtype))
 
 
+def _histc(self, bins=100, min=0, max=0):
+    return torch.histc(self.float(), bins, min, max).to(self.dtype)
+
+
 # By the operator's name. They take its arguments by name.
 EMULATED = {"aten::mm.dtype": _mm, "aten::addmm.dtype_out": _addmm, "aten::_scaled_mm": _scaled_mm}
+EMULATED |= {"aten::histc": _histc}
 EMULATED |= {"torch_attn::_varlen_attn": _varlen_attn, "torch_attn::_varlen_attn_backward": _varlen_attn_backward}
 
 

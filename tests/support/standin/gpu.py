@@ -7,7 +7,7 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from tests.support.standin.cuda_only import EMULATED, refusals
-from tests.support.standin.ledger import Ledger
+from tests.support.standin.ledger import Allocations, Ledger
 from tests.support.standin.shim import as_host_tensors, relabel
 
 _HOST, _META = torch.device("cpu"), torch.device("meta")
@@ -26,6 +26,7 @@ class Gpu(TorchDispatchMode):
     def __init__(self, capability, *, has_values):
         super().__init__()
         self._capability, self._has_values, self.ledger = capability, has_values, Ledger()
+        self.allocations = Allocations()
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         if torch._guards.active_fake_mode():  # in which sharded tensors work out their shapes
@@ -54,6 +55,7 @@ class Gpu(TorchDispatchMode):
                 torch.ops._c10d_functional.wait_tensor(result)
         if device.type == "cuda":
             relabel([one for one in _tensors(result) if not any(one is other for other in tensors)], device)
+            self.allocations.note(one for one in _tensors(result) if one.is_cuda)
         if not (op.is_view or torch.Tag.inplace_view in op.tags or name in _NO_KERNEL | _READ_BACK):
             written = _tensors(args[0] if name == "_foreach_copy_" else result)
             if any(tensor.numel() for tensor in written or tensors):

@@ -1,6 +1,7 @@
 """What the GPU was asked for: launches, the bytes that they read and write, and the times that the host waited."""
 
 import sys
+import weakref
 from collections import Counter, defaultdict
 from pathlib import Path
 
@@ -9,6 +10,25 @@ import torch
 _HERE = Path(__file__).parent
 _NOT_THE_CAUSE = (str(Path(torch.__file__).parent), str(_HERE))
 _PASSES = {"training_step", "compute_ref_log_probs"}  # TRL's
+
+
+class Allocations:
+    """The bytes of the tensors that are on a GPU now, and the most that there have been."""
+
+    def __init__(self):
+        self.now = self.most = 0
+        self._known = weakref.WeakSet()
+
+    def note(self, tensors):
+        for storage in {tensor.untyped_storage() for tensor in tensors}:
+            if storage not in self._known:
+                self._known.add(storage)
+                self._add(storage.nbytes())
+                weakref.finalize(storage, self._add, -storage.nbytes())
+
+    def _add(self, size):
+        self.now += size
+        self.most = max(self.most, self.now)
 
 
 class Ledger:

@@ -28,6 +28,7 @@ def pretending(machine, *, has_values):
     shim.library().install(count)
     preflight.inspect_machine, preflight.torch_problem = lambda: machine, lambda _: None
     _answer_for_cuda(card, count)
+    _answer_for_memory(card, gpu.allocations)
     _run_triton_on(gpu)
     for function in vars(import_utils).values():  # it has noted that there is no GPU
         getattr(function, "cache_clear", lambda: None)()
@@ -44,6 +45,7 @@ def _answer_for_cuda(card, count):
     properties = SimpleNamespace(
         name=card.name, major=card.capability[0], minor=card.capability[1], total_memory=card.total_bytes
     )
+    properties.memory_clock_rate, properties.memory_bus_width = 10**7, 384
     answers = {
         "is_available": True,
         "is_initialized": True,
@@ -52,13 +54,11 @@ def _answer_for_cuda(card, count):
         "get_device_capability": card.capability,
         "get_device_properties": properties,
         "is_bf16_supported": card.capability >= (8, 0),
-        "mem_get_info": (card.total_bytes, card.total_bytes),
         "get_per_process_memory_fraction": 1.0,
         "get_rng_state": torch.zeros(16, dtype=torch.uint8),
         "is_current_stream_capturing": False,
         "current_stream": _Stream(),
         **dict.fromkeys(("device_of", "stream"), nullcontext()),
-        **dict.fromkeys(("memory_allocated", "memory_reserved", "max_memory_allocated", "max_memory_reserved"), 0),
         **dict.fromkeys(("_lazy_init", "set_rng_state", "manual_seed_all", "empty_cache", "synchronize")),
     }
     for name, answer in answers.items():
@@ -69,6 +69,13 @@ def _answer_for_cuda(card, count):
     torch.UntypedStorage.resize_ = _resize_storage  # for FSDP
     torch.cuda.set_device = lambda device: current.append(torch.cuda._utils._get_device_index(device, optional=True))
     torch.cuda.current_device = torch.accelerator.current_device_index = lambda: current[-1]
+
+
+def _answer_for_memory(card, allocations):
+    """As if one GPU held all, and without the allocator's fragments."""
+    torch.cuda.memory_allocated = torch.cuda.memory_reserved = lambda *_, **__: allocations.now
+    torch.cuda.max_memory_allocated = torch.cuda.max_memory_reserved = lambda *_, **__: allocations.most
+    torch.cuda.mem_get_info = lambda *_, **__: (card.total_bytes - allocations.now, card.total_bytes)
 
 
 class _Stream:
