@@ -19,9 +19,8 @@ import time
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from recipes.planning.plan import ADA
-
 from recipes.planning.machine import inspect_machine
+from recipes.planning.precision import ADA
 from recipes.system.cpu import this_cpu
 
 HERE = Path(__file__).resolve().parent

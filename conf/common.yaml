@@ -34,6 +34,8 @@ dataset:
 
 parallel:
   offload: false
+  context: auto
+  replicas: auto
   join_timeout: 40
   stall_timeout: 300
 

@@ -8,9 +8,9 @@
 #
 #SBATCH --job-name=tunewright
 #SBATCH --nodes=2
-#SBATCH --ntasks-per-node=4
+#SBATCH --ntasks-per-node=1
 #SBATCH --gpus-per-node=4
-#SBATCH --cpus-per-task=8
+#SBATCH --cpus-per-task=32
 #SBATCH --time=04:00:00
 # Ten minutes before the limit the ranks save and stop. Submitted again or requeued, the job continues from there.
 #SBATCH --signal=USR1@600
@@ -18,5 +18,6 @@
 
 . .venv/bin/activate
 
-# One task per GPU. The ranks take their numbers, and the address and port at which they meet, from SLURM.
-srun --kill-on-bad-exit python -m recipes.sft model=llama3_1_8b dataset=dolly adapter=none parallel=fsdp
+# Each node's task starts a rank for each of its GPUs. They take the address and port at which they meet from SLURM.
+srun --kill-on-bad-exit --cpus-per-task="$SLURM_CPUS_PER_TASK" \
+    python -m recipes.sft model=llama3_1_8b dataset=dolly adapter=none parallel=fsdp

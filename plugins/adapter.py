@@ -16,9 +16,11 @@ from recipes.core.plugin import Plugin
 from recipes.core.run import Run
 from recipes.models.adapters import (
     ADAPTER_CONFIG,
+    ADAPTER_WEIGHTS,
     is_among,
     is_tied,
     loadable,
+    loading_whole,
     lora_arguments,
     lora_config,
     tied_twin,
@@ -27,7 +29,7 @@ from recipes.models.adapters import (
 from recipes.models.experts import taking_an_adapter
 from recipes.run_folder.finished_run import adapter_config, reading_result
 from recipes.run_folder.folder import CHECKPOINTS
-from recipes.terminal.console import command_line, say
+from recipes.terminal.console import command_line, say, warn
 
 if TYPE_CHECKING:
     from torch import Tensor, nn
@@ -87,7 +89,20 @@ def _continued(model: nn.Module, folder: Path, run: Run) -> nn.Module:
     with reading_result(folder), nullcontext(folder) if _as_begun(run).get(_ROWS) else mended as files:
         earlier = adapter_config(files)
         earlier.lora_dropout = run.config.adapter.dropout
-        return PeftModel.from_pretrained(model, str(files), config=earlier, is_trainable=True, torch_device="cpu")
+        if tower := _adapted_tower(model, files):
+            warn(f"this run trains on text, so its adapter leaves out what {run.config.model.name} has for {tower}.")
+        with loading_whole(folder):
+            return PeftModel.from_pretrained(model, str(files), config=earlier, is_trainable=True, torch_device="cpu")
+
+
+def _adapted_tower(model: nn.Module, folder: Path) -> str | None:
+    """The first release's runs have an adapter there too, which text has left at zero."""
+    from safetensors import safe_open
+
+    towers = {tower.rpartition(".")[2] for tower in getattr(model, "detached_towers", ())}
+    with safe_open(folder / ADAPTER_WEIGHTS, "pt") as stored:
+        learnt = (key for key in stored.keys() if "lora_A" not in key and towers & {*key.split(".")})  # noqa: SIM118
+        return next((min(towers & {*key.split(".")}) for key in learnt if stored.get_tensor(key).any()), None)
 
 
 def _added_tokens(model: nn.Module, run: Run) -> dict[str, Any]:

@@ -34,6 +34,7 @@ from recipes.core.plugin import Plugin
 from recipes.core.run import Recipe, Run, Summary
 from recipes.distributed.group import GroupRules, blaming_first_error, from_all_ranks, joined
 from recipes.distributed.launcher import find_launcher, take_over
+from recipes.distributed.node_task import on_this_nodes_ranks, ranks_of_nodes
 from recipes.distributed.rendezvous import Rendezvous
 from recipes.distributed.spawn import device_environment, rank_log, spawn_ranks
 from recipes.export.card import write_card
@@ -79,19 +80,27 @@ def execute(
     free of CUDA and of accelerate's state, as a sweep's and a notebook's must.
     """
     limit_hub_traffic()
-    launcher = find_launcher()
+    launcher, may_have_cuda = find_launcher(), "torch" in sys.modules  # as a recipe's own file may have started it
     if summary := finished_already(config):  # which needs neither its data nor its base model
         if launcher is None or launcher.rank == 0:
             _show_finished(Path(str(config.output_dir)))
             show_closing(recipe, summary, Path(str(config.output_dir)), suggests=job is None)
         return summary
+    if launcher and launcher.is_alone_on_node:
+        placement = preflight.check(recipe, config, plugins, None, has_table=table is not None)[1].outline().placement
+        if max(counts := ranks_of_nodes(launcher, GroupRules.of(config, placement))) > 1:
+            as_rank = config.model_copy(update={"devices": "auto"})
+            work = functools.partial(execute, recipe, as_rank, table=table, plugins=plugins, keep_process_clean=True)
+            return on_this_nodes_ranks(work, launcher, placement, counts)
     start, planner = preflight.check(recipe, config, plugins, launcher, has_table=table is not None)
     plan = planner.outline()
     if launcher:
         take_over(launcher, len(plan.placement.gpus))
         launcher = find_launcher()
     speaks = launcher is None or launcher.rank == 0
-    trains_here = bool(launcher and launcher.has_group) or not (keep_process_clean or job or plan.needs_group)
+    needs_process = may_have_cuda and 0 < len(plan.placement.gpus) < len(plan.machine.gpus)
+    needs_process = bool(needs_process or keep_process_clean or job or plan.needs_group)
+    trains_here = bool(launcher and launcher.has_group) or not needs_process
     rules, ending = GroupRules.of(start.config, plan.placement), _Ending()
 
     with ExitStack() as stack:

@@ -8,6 +8,7 @@ exits with 0 whether or not the run fits.
 
 from __future__ import annotations
 
+import functools
 import os
 import sys
 from pathlib import Path
@@ -53,9 +54,10 @@ def plan(options: dict[str, str], overrides: list[str]) -> dict[str, Any]:
         else:
             workload, rows = _workload(planner, start, model, shape)
             chosen = (forecast := planner.plan(shape, workload)).plan
+            rows_of = functools.partial(assumed_workload, config, recipe.rows, continues=bool(start.adapter))
             memory, folder = chosen.memory.value, Path(config.output_dir or RUNS / "new")
             report = (
-                _figures(forecast, memory, folder) | {"planned_for": rows}
+                _figures(forecast, memory, folder) | {"planned_for": rows, "longest_row": forecast.longest_row(rows_of)}
                 if memory
                 else _no_figures(chosen.memory.reason)
             )
@@ -63,9 +65,12 @@ def plan(options: dict[str, str], overrides: list[str]) -> dict[str, Any]:
         "model": config.model.name,
         "parallel": chosen.parallel.value,
         "devices": chosen.placement.world_size * chosen.placement.stages,
+        "context": chosen.context,
+        "replicas": chosen.replicas,
         "precision": chosen.precision.value,
         "quantization": chosen.quantization.value,
         "micro_batch_size": None,
+        "longest_row": None,
         "needs": config.unmet_needs(),
     } | report
     if options["json"] == "false":

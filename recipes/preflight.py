@@ -3,27 +3,31 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 from recipes.cli.sweep import SweepJob
 from recipes.compat.checks import are_tested, check_libraries
 from recipes.config.overrides import key_of, value_of
-from recipes.config.plugins import load_plugins, missing_plugins, problems_found_by
+from recipes.config.plugins import load_plugins, missing_plugins, problems_found_by, provided
 from recipes.config.trl_settings import check_trl_settings, wrong_choices
 from recipes.core.config import Config
 from recipes.core.errors import Problems, UserError
+from recipes.core.layout import ParallelLayout
 from recipes.core.plugin import Plugin
-from recipes.core.run import BaseModel, PreparedData, Recipe, Run
+from recipes.core.run import BaseModel, Placement, PreparedData, Recipe, Run
 from recipes.data.history import seen_before
 from recipes.data.prepare import check_data, prepare_data
 from recipes.distributed.launcher import Launcher
+from recipes.distributed.spawn import narrowed_to
 from recipes.models.base_model import check_model_name
 from recipes.models.hub import NotCached
 from recipes.models.loading import model_config
-from recipes.planning.machine import inspect_machine, torch_problem
+from recipes.planning.machine import Machine, inspect_machine
+from recipes.planning.placement import place
 from recipes.planning.planner import Planner
+from recipes.planning.torch_support import torch_problem
 from recipes.planning.workload import real_workload
 from recipes.run_folder import folder
 from recipes.run_folder.earlier_run import Start, find_start
@@ -37,16 +41,18 @@ def check(
     """Everything that can be known at once, without torch or the network. All problems are raised together."""
     problems = Problems()
     problems.add(unmet_needs(config, has_table=has_table))
-    start, plugins = _check_command(recipe, config, instances, problems, has_table=has_table)
+    machine = inspect_machine()
+    with narrowed_to(_likely_placement(config, machine, launcher)):
+        start, plugins = _check_command(recipe, config, instances, problems, has_table=has_table)
     with problems.collecting():
         if config.hardware != "auto":
             raise UserError(
                 f"hardware={config.hardware} is for recipes.plan. A run takes this machine's, so leave it out."
             )
-        planner = Planner(recipe, start.config, inspect_machine(), launcher, plugins)
+        planner = Planner(recipe, start.config, machine, launcher, plugins)
         plan = planner.outline()
         problems.add(missing_plugins(start.config, plan, plugins) if plugins else ())
-        if plan.placement.gpus and (problem := torch_problem(planner.machine)):
+        if plan.placement.gpus and (problem := torch_problem(machine, plan.placement.gpus)):
             problems.add([problem])
     for plugin in plugins.values():
         with problems.collecting():
@@ -118,6 +124,13 @@ def naming_download(recipe: Recipe, config: Config) -> Iterator[None]:
         words = [f"{key_of(item)}={value_of(item)}" for item in asked if not key_of(item).startswith("dataset.columns")]
         command = command_line("download", f"recipe={recipe.command}", *words)
         raise UserError(f"{miss}\nWhere there is a network and the same cache, run:\n{command}") from miss
+
+
+def _likely_placement(config: Config, machine: Machine, launcher: Launcher | None) -> Placement | None:
+    """Before the user's plugins are imported, so without a layout that one of them provides."""
+    with suppress(UserError):  # the planner will say so
+        return place(config, provided(ParallelLayout).get(config.parallel.name), machine, launcher)
+    return None
 
 
 def _check_command(

@@ -11,6 +11,7 @@ import pytest
 import torch
 
 from plugins.fast.parts import Part
+from tests.support.families import make_published
 from tests.support.runs import PLAIN_SGD, Result, plugin, reference, train_here
 from tests.support.standin import on_standin, own_waits_in_passes
 from tests.support.standin.hollow import write_hollow_model
@@ -76,6 +77,23 @@ def test_two_ranks_each_keep_to_their_gpu_and_survive_running_out(recipe, layout
     assert [rank["device_map"] for rank in report["summary"]["ranks"]] == [{"": 0}, {"": 1}]
     assert set(report["summary"]["fast_path"]["off"]) == {FP8}
     assert distance(Result(Path("gpu")), reference(recipe, *run, "speed=off")) < 0.05
+
+
+def test_two_gpus_share_each_row(short_run):
+    run = [*short_run["dpo"], "quantization=nf4"]
+    report = on_standin("dpo", *run, "hardware=h100", "parallel.context=2", "output_dir=gpu", ranks=2)
+    assert (report["summary"]["context"], set(report["summary"]["fast_path"]["off"])) == (2, {FP8})
+    assert distance(Result(Path("gpu")), reference("dpo", *run, "speed=off")) < 0.05
+    assert own_waits_in_passes(report["step"]) == []
+
+
+@pytest.mark.parametrize(("family", "off"), [("gpt_oss", {Part.SHARED}), ("qwen3_5", {Part.RECURRENT})])
+def test_sinks_packed_experts_and_hybrids_keep_flash_attention(family, off, short_run):
+    model = make_published(Path("base"), family, initializer_range=0.05)
+    run = [*short_run["sft"], f"model.name={model}", "quantization=nf4", "train.router_aux_loss_coef=0"]
+    report = on_standin("sft", *run, "hardware=h100", "output_dir=gpu")
+    assert set(report["summary"]["fast_path"]["off"]) == off | {FP8}
+    assert distance(Result(Path("gpu")), train_here("sft", *run, "speed=off")) < 0.2  # NF4 rounds other bits here
 
 
 def test_offloaded_inputs_come_back_without_a_wait(short_run, tmp_path):

@@ -14,15 +14,14 @@ from torch.nn import functional
 from torch.nn.attention import varlen
 from transformers import AttentionInterface, AttentionMaskInterface
 
+from plugins.fast.context import Context
 from plugins.fast.parts import DoesNotApply
 from plugins.fast.varlen import Varlen
-from recipes.compat.models import has_plain_attention
+from recipes.compat.models import why_no_attention_by_row
 from recipes.models.mixers import mixers_of
 
 # Set during a padding-free forward pass. Attention itself gets the `Varlen` as an argument, which checkpointing keeps.
 needs_no_mask = ContextVar("needs_no_mask", default=False)
-_PLAIN_LAYERS = {"full_attention", "sliding_attention"}
-_OF_HYBRIDS = {"linear_attention", "conv", "hybrid", "mlp", "moe"}
 _SINK_CHANNELS = 8  # one is used; kernels take heads whose size is a multiple of 8
 _FLASH_HEAD_SIZES = range(8, 257, 8)
 
@@ -31,11 +30,8 @@ def take_over_attention(model: Any) -> None:
     """Calls that bring no layout, such as those of `generate`, go on to the attention that the model had."""
     config = model.config.get_text_config()
     usual = config._attn_implementation
-    if not has_plain_attention(model):
-        raise DoesNotApply(f"a {config.model_type} model has attention of its own")
-    known = _PLAIN_LAYERS | _OF_HYBRIDS if mixers_of(model) else _PLAIN_LAYERS
-    if others := {*(getattr(config, "layer_types", None) or ())} - known:
-        raise DoesNotApply(f"a {config.model_type} model has {min(others)} layers")
+    if reason := why_no_attention_by_row(model, has_mixers=bool(mixers_of(model))):
+        raise DoesNotApply(reason)
     if usual not in ("sdpa", "eager"):
         raise DoesNotApply(f"the model was loaded with {usual}")
     name = f"tunewright_{usual}"
@@ -71,6 +67,7 @@ def _attention(
     *,
     varlen: Varlen | None = None,
     may_use_flash: bool = False,
+    context: Context | None = None,
     **options: Any,
 ) -> tuple[torch.Tensor, None]:
     if varlen is None:
@@ -86,19 +83,33 @@ def _attention(
         raise DoesNotApply(f"the model's attention takes {name}")
     # From here on: tokens, heads, head size.
     query, key, value = (states.squeeze(0).transpose(0, 1).to(value.dtype) for states in (query, key, value))
-    if varlen.is_shared:
-        key, value = (_ForEachRow.apply(states, varlen) for states in (key, value))
+    if context is None:
+        return _by_row(query, key, value, sinks, varlen, may_use_flash, options)[None], None
+    query, key, value = context.whole_rows(query, key, value, varlen.size)
+    sinks = None if sinks is None else sinks.chunk(context.size)[context.rank]
+    return context.all_heads(_by_row(query, key, value, sinks, varlen, may_use_flash, options))[None], None
+
+
+def _by_row(
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    sinks: torch.Tensor | None,
+    layout: Varlen,
+    may_use_flash: bool,
+    options: dict[str, Any],
+) -> torch.Tensor:
+    if layout.is_shared:
+        key, value = (_ForEachRow.apply(states, layout) for states in (key, value))
     # As slices of a merged projection, they would keep all of it.
     query, key, value = query.contiguous(), key.contiguous(), value.contiguous()
     scale, window = options.get("scaling") or query.shape[-1] ** -0.5, options.get("sliding_window")
     dropout, cap = options.get("dropout", 0.0), options.get("softcap")
     if may_use_flash and not (dropout or cap) and value.shape[-1] == query.shape[-1] in _FLASH_HEAD_SIZES:
-        flash = functools.partial(_flash, layout=varlen, scale=scale, window=window)
-        if sinks is not None:
-            return _flash_to_sinks(flash, query, key, value, sinks, scale)[None], None
-        return flash(query, key, value)[None], None
-    rows = zip(query.split(varlen.query_lengths), *(x.split(varlen.key_lengths) for x in (key, value)), strict=True)
-    return torch.cat([_one_row(q, k, v, scale, window, dropout, cap, sinks) for q, k, v in rows])[None], None
+        flash = functools.partial(_flash, layout=layout, scale=scale, window=window)
+        return flash(query, key, value) if sinks is None else _flash_to_sinks(flash, query, key, value, sinks, scale)
+    rows = zip(query.split(layout.query_lengths), *(x.split(layout.key_lengths) for x in (key, value)), strict=True)
+    return torch.cat([_one_row(q, k, v, scale, window, dropout, cap, sinks) for q, k, v in rows])
 
 
 class _ForEachRow(torch.autograd.Function):

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from plugins.fast.context import Context
 from plugins.fast.parts import NEEDS, DoesNotApply, Part, Parts
 from plugins.fast.probe import Probe, Readings
 from plugins.precision import compute_dtype
@@ -23,8 +24,8 @@ _LEAK = 0.04  # of a changed row's own move, where rounding alone moves its neig
 
 
 class SelfCheck:
-    def __init__(self, trainer: Any, run: Run, on: Parts) -> None:
-        self._on, self._probe = on, Probe(trainer, run, on)
+    def __init__(self, trainer: Any, run: Run, on: Parts, context: Context | None = None) -> None:
+        self._on, self._probe = on, Probe(trainer, run, on, context)
         self._has_mixers = bool(mixers_of(causal_model(trainer.model)))
         # Outliers in int8, and experts that share a matmul, let rows touch each other's last digits in any case.
         is_rough = run.plan.quantizer.batch_dependence or run.model.has_router

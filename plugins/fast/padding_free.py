@@ -15,6 +15,7 @@ import torch
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from plugins.fast.attention import needs_no_mask
+from plugins.fast.context import Context
 from plugins.fast.head import cpu_head
 from plugins.fast.parts import Part, Parts
 from plugins.fast.varlen import ROW_MARKS, Varlen
@@ -37,13 +38,19 @@ class _Call:
 
 
 class PaddingFree:
-    def __init__(self, model: Any, on: Parts, max_positions: int | None, *, has_mixers: bool) -> None:
-        self._on, self._max_positions, self._has_mixers = on, max_positions, has_mixers
+    def __init__(
+        self, model: Any, on: Parts, max_positions: int | None, context: Context | None, *, has_mixers: bool
+    ) -> None:
+        self._on, self._max_positions, self._context, self._has_mixers = on, max_positions, context, has_mixers
         self._call: _Call | None = None
         self._for_the_call = ExitStack()
         model.register_forward_pre_hook(self._join, with_kwargs=True)
         model.register_forward_hook(self._restore, always_call=True)
         backbone_of(model).register_forward_hook(self._select)
+
+    @property
+    def _splitting(self) -> Context | None:
+        return self._context if Part.CONTEXT in self._on else None
 
     def _join(self, model: Any, arguments: tuple[Any, ...], inputs: dict[str, Any]) -> Any:
         inputs = dict(zip(["input_ids"], arguments, strict=False)) | inputs
@@ -52,6 +59,9 @@ class PaddingFree:
         device, layout = inputs["input_ids"].device, Varlen(*rows, shares=Part.SHARED in self._on)
         joined = {name: inputs[name] for name in _HARMLESS & inputs.keys()}
         joined |= {name: layout.on(device, name) for name in ("input_ids", "position_ids")}
+        if context := self._splitting:
+            joined |= {name: context.part_of(joined[name]) for name in ("input_ids", "position_ids")}
+            joined["context"] = context
         if Part.ATTENTION in self._on:
             joined |= {"varlen": layout, "may_use_flash": Part.FLASH in self._on}
             # Without a mask, transformers would read the positions back to see where rows begin.
@@ -67,9 +77,11 @@ class PaddingFree:
             labels = inputs["labels"][:, 1:]
             # On a GPU the head itself leaves out the tokens without loss.
             is_scored = rows[2][:, 1:] if labels.is_cuda else labels.cpu() != NO_LOSS
+            places, own = layout.places[:, :-1], context.own(layout.size) if context else range(layout.size)
+            is_scored = is_scored & (places >= own.start) & (places < own.stop)
             slots = to_device(is_scored.flatten().nonzero()[:, 0], device)
             joined["shift_labels"] = labels.flatten().index_select(0, slots)[None]
-            self._call = _Call(to_device(layout.places[:, :-1][is_scored], device), slots, labels.shape)
+            self._call = _Call(to_device(places[is_scored] - own.start, device), slots, labels.shape)
             if labels.is_cpu:
                 self._for_the_call.enter_context(replacing_head(cpu_head))
         else:
@@ -88,13 +100,22 @@ class PaddingFree:
         self._for_the_call.close()
         if done is None or output is None:
             return
+        context = self._splitting
         if done.slots is None:
-            output.logits = output.logits[0][done.places]
+            output.logits = (context.joined(output.logits) if context else output.logits)[0][done.places]
             return
+        if context:  # the head's own is the mean over this rank's tokens, plus any router's loss
+            output.loss = output.loss - _mean_loss(output)
         for name in _PER_TOKEN:
             if (values := getattr(output, name)) is not None:
-                spread = values.new_zeros(math.prod(done.shape)).index_copy(0, done.slots, values[0])
-                setattr(output, name, spread.view(done.shape))
+                spread = values.new_zeros(math.prod(done.shape)).index_copy(0, done.slots, values[0]).view(done.shape)
+                setattr(output, name, context.summed(spread) if context else spread)
+        if context:
+            output.loss = output.loss + _mean_loss(output)
+
+
+def _mean_loss(output: Any) -> torch.Tensor:
+    return -output.log_probs.sum() / output.label_mask.sum().clamp(min=1)
 
 
 def backbone_of(model: Any) -> Any:

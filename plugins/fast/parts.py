@@ -18,6 +18,8 @@ class Part(StrEnum):
     SHARED = "shared prompts"
     LORA = "fused LoRA"
     KERNELS = "Triton kernels"
+    TILES = "tiled MLP"
+    CONTEXT = "context parallelism"
     FP8 = "FP8 matmuls"
 
 
@@ -27,8 +29,10 @@ NEEDS = {
     Part.FLASH: Part.ATTENTION,
     Part.RECURRENT: Part.PADDING_FREE,
     Part.SHARED: Part.ATTENTION,
+    Part.CONTEXT: Part.ATTENTION,
     Part.FP8: Part.LORA,
 }
+SITUATIONAL = {Part.RECURRENT, Part.TILES, Part.CONTEXT}  # a run that has no use for one does not list it
 
 
 class DoesNotApply(Exception):

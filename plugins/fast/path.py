@@ -10,25 +10,31 @@ import torch
 from plugins.fast.attention import check_flash, take_over_attention
 from plugins.fast.check import SelfCheck
 from plugins.fast.checkpointing import Checkpointing
+from plugins.fast.context import Context
 from plugins.fast.fused import fuse_elementwise
 from plugins.fast.lora import fuse_lora
 from plugins.fast.memory_budget import activation_budget, keep_freed_memory
 from plugins.fast.padding_free import PaddingFree, backbone_of, decoder_layers
-from plugins.fast.parts import NEEDS, DoesNotApply, Part, Parts
+from plugins.fast.parts import NEEDS, SITUATIONAL, DoesNotApply, Part, Parts
 from plugins.fast.recurrent import keep_rows_apart
+from plugins.fast.tiles import tile_mlps
 from plugins.precision import compute_dtype
 from recipes.compat.models import causal_model, has_sinks
 from recipes.core.errors import RunError, UserError
 from recipes.core.run import FastPathReport, Run
+from recipes.distributed.group import from_all_ranks
 from recipes.models.mixers import mixers_of
 from recipes.terminal.console import say
 
 _SMALL_MICRO_BATCH = 2048  # the most that is worth joining under one mask, which grows with its square
+_OF_CONTEXT = (Part.PADDING_FREE, Part.ATTENTION, Part.CONTEXT)
 
 
 class FastPath:
     def __init__(self, trainer: Any, run: Run, wanted: list[Part], unwanted: dict[Part, str]) -> None:
-        foreign = set() if mixers_of(causal_model(trainer.model)) else {Part.RECURRENT}  # and not worth a word
+        uses = {Part.RECURRENT: mixers_of(causal_model(trainer.model)), Part.TILES: run.plan.tiles_mlp}
+        self._context = uses[Part.CONTEXT] = Context(n, trainer.args.device) if (n := run.plan.context) > 1 else None
+        foreign = {part for part in SITUATIONAL if not uses[part]}
         wanted = [part for part in wanted if part not in foreign]
         self._trainer, self._run = trainer, run
         self._unwanted = {part: reason for part, reason in unwanted.items() if part not in foreign}
@@ -48,10 +54,13 @@ class FastPath:
     def start(self, *, chooses_checkpoints: bool) -> None:
         """Once the model can run."""
         trainer, run = self._trainer, self._run
-        faults = SelfCheck(trainer, run, self.on).turn_on(self._placed)
+        faults = SelfCheck(trainer, run, self.on, self._context).turn_on(self._placed)
         self.off |= faults
         if Part.FP8 in self.off:
             raise RunError(f"precision=fp8 cannot run here: {self.off[Part.FP8]}. Use precision=bf16.")
+        if Part.CONTEXT in self.off:
+            causes = "; ".join(f"{part}: {self.off[part]}" for part in _OF_CONTEXT if part in self.off)
+            raise UserError(f"this model's rows cannot be split over ranks ({causes}). Set parallel.context=1.")
         if Part.PADDING_FREE not in self.on and "seq_lengths" in run.data.train.column_names:
             raise UserError(
                 f"a {self._config.model_type} model lets packed rows see each other. Set train.packing=false."
@@ -91,6 +100,7 @@ class FastPath:
             Part.ATTENTION: lambda: list(map(take_over_attention, map(causal_model, models))),
             Part.FLASH: lambda: check_flash(self._config, trainer.args.device, compute_dtype(run)),
             Part.LORA: lambda: fuse_lora(model, self.on, compute_dtype(run)),
+            Part.TILES: lambda: tile_mlps(model, self.on),
             Part.KERNELS: lambda: fuse_elementwise(model, self.on),
         }
         place.get(part, lambda: None)()
@@ -99,7 +109,7 @@ class FastPath:
         """Under `speed=off` nothing of ours stays on, so the check must see the model's own way with packed rows."""
         mixers = mixers_of(causal_model(model)) if self._run.config.speed == "auto" else []
         keep_rows_apart(mixers, self.on, calls_once=self._run.plan.layout.gathers_on_call)
-        PaddingFree(model, self.on, self._run.model.max_positions, has_mixers=bool(mixers))
+        PaddingFree(model, self.on, self._run.model.max_positions, self._context, has_mixers=bool(mixers))
 
     def _size_micro_batches(self) -> None:
         trainer, limit = self._trainer, self._trainer.pass_limit
@@ -121,6 +131,8 @@ class FastPath:
         stages = self._run.plan.placement.stages
         devices = [torch.device("cuda", stage) for stage in range(stages)] if stages > 1 else [trainer.args.device]
         budgets = {device: activation_budget(trainer, self._run.plan, device) for device in devices}
+        if self._context:  # a layer that is computed again talks again, so all ranks must choose the same ones
+            budgets = {device: min(from_all_ranks(budget)) for device, budget in budgets.items()}
         trainer.when_short_of_memory.append(Checkpointing(layers, budgets, self._attention_span).halve_budget)
 
     def _attention_span(self, states: torch.Tensor, named: dict[str, Any]) -> int:

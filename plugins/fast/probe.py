@@ -18,6 +18,7 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.checkpoint import checkpoint
 
+from plugins.fast.context import Context
 from plugins.fast.lora import fusable_layers
 from plugins.fast.padding_free import decoder_layers
 from plugins.fast.parts import Part, Parts
@@ -38,8 +39,8 @@ _MOST_WEIGHTS, _LARGEST_WEIGHT = 64, 1 << 22  # of those whose gradients are rea
 
 
 class Probe:
-    def __init__(self, trainer: Any, run: Run, on: Parts) -> None:
-        self._trainer, self._model, self._on = trainer, trainer.model, on
+    def __init__(self, trainer: Any, run: Run, on: Parts, context: Context | None = None) -> None:
+        self._trainer, self._model, self._on, self._context = trainer, trainer.model, on, context
         self._layers = decoder_layers(self._model)
         self._rows = _rows(run.data.tokenizer)
         # A backward pass outside a step would upset a sharded layout's bookkeeping.
@@ -64,6 +65,8 @@ class Probe:
                 weights = [weight for weight in trained if weight.numel() < _LARGEST_WEIGHT][:_MOST_WEIGHTS]
                 gains = [gain for gain in gains if gain.requires_grad]  # a model may run layers without gradients
                 found = torch.autograd.grad(total, [*gains, *weights], allow_unused=True, materialize_grads=True)
+                if context := self._splitting(parts):  # as DDP would average them
+                    found = [context.summed(one) / context.size for one in found]
                 readings["the inputs' gradients"] = list(found[: len(gains)])
                 readings["the weights' gradients"] = list(found[len(gains) :])
         return {name: [one.detach().float().cpu() for one in tensors] for name, tensors in readings.items()}
@@ -76,6 +79,9 @@ class Probe:
             both = (torch.stack(self._forward(rows, parts, 0.0)[1], 2) for rows in (self._rows, changed))
         moves = torch.sub(*both).flatten(2).norm(dim=2) * is_real
         return (moves[1:].norm() / moves[0].norm()).item()
+
+    def _splitting(self, parts: Parts) -> Context | None:
+        return self._context if Part.CONTEXT in parts else None
 
     def _forward(self, rows: Tensor, parts: Parts, nudge: float) -> tuple[Tensor, list[Tensor], list[Tensor]]:
         """The log-probabilities; what each layer added, in the rows' shape; and the gains on the layers' inputs."""
@@ -94,7 +100,8 @@ class Probe:
         if taps.is_padding_free:
             starts = (torch.arange(rows.shape[1]) == 0).expand(rows.shape)
             places = Varlen(rows, starts, is_real, shares=Part.SHARED in parts).places
-        updates = [one.flatten(0, -2).cpu()[places] for one in taps.updates]
+        updates = map(context.joined, taps.updates) if (context := self._splitting(parts)) else taps.updates
+        updates = [one.flatten(0, -2).cpu()[places] for one in updates]
         if not updates:  # a model that does not say what its layers are is read as a whole
             updates = [nn.functional.pad(output.log_probs, (1, 0))[..., None].cpu()]
         return output.log_probs[output.label_mask].float().cpu(), updates, taps.gains

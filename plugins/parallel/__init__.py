@@ -20,7 +20,12 @@ if TYPE_CHECKING:
 
 SINGLE = ParallelLayout("single", "one device", needs_group=False)
 DDP = ParallelLayout(
-    "ddp", "a whole copy of the model on each rank", on_one_device="single", if_too_large="fsdp", has_buckets=True
+    "ddp",
+    "a whole copy of the model on each rank",
+    on_one_device="single",
+    if_too_large="fsdp",
+    has_buckets=True,
+    splits_rows=True,
 )
 
 

@@ -43,6 +43,8 @@ FSDP = _Fsdp(
     shards_weights=True,
     shards_optimizer=True,
     loads_on="host",
+    splits_rows=True,
+    replicates=True,
 )
 
 
@@ -64,7 +66,10 @@ class FsdpPlugin(Plugin):
         from recipes.compat.fsdp_lockstep import FsdpLockstep
 
         model, device, dtype = trainer.model, trainer.args.device, compute_dtype(run)
-        options = {"mesh": init_device_mesh(device.type, (trainer.args.world_size,)), "reshard_after_forward": True}
+        sizes = {"replicate": run.plan.replicas} if run.plan.replicas > 1 else {}
+        sizes["shard"] = trainer.args.world_size // run.plan.replicas
+        mesh = init_device_mesh(device.type, tuple(sizes.values()), mesh_dim_names=tuple(sizes))
+        options = {"mesh": mesh, "reshard_after_forward": True}
         if run.plan.offload:
             options["offload_policy"] = CPUOffloadPolicy(pin_memory=device.type == "cuda")
         if not run.config.adapter.enabled:  # weights are kept in fp32, but need not travel in it
@@ -80,7 +85,9 @@ class FsdpPlugin(Plugin):
         _check_packed_weights(digests)
         # This adds autocast, and keeps the trainer from wrapping the model in DDP.
         trainer.accelerator.prepare_model(model, device_placement=False, evaluation_mode=True)
-        trainer.shards, trainer.lockstep = FsdpShards(), FsdpLockstep(modules)
+        trainer.shards = FsdpShards()
+        if run.plan.replicas == run.plan.context == 1:  # it knows only the collectives of sharding
+            trainer.lockstep = FsdpLockstep(modules)
 
 
 class FsdpShards:

@@ -9,7 +9,7 @@ from rich.table import Table
 
 from recipes.core.config import Config
 from recipes.core.rows import RowKind
-from recipes.core.run import GIB, PreparedData, Run
+from recipes.core.run import GIB, Plan, PreparedData, Run
 from recipes.terminal.console import console, plain, warn
 
 Line = tuple[str, str, str]  # a name, a value and the reason for it
@@ -17,7 +17,12 @@ Line = tuple[str, str, str]  # a name, a value and the reason for it
 
 def show_opening(run: Run) -> None:
     show_panel(f"Tunewright {run.recipe.name.upper()}", _lines(run))
-    for warning in (*run.data.warnings, *run.recipe.warn(run.config), *_grouping_warnings(run)):
+    for warning in (
+        *run.plan.placement.warnings,
+        *run.data.warnings,
+        *run.recipe.warn(run.config),
+        *_grouping_warnings(run),
+    ):
         warn(warning)
 
 
@@ -45,6 +50,12 @@ def data_lines(config: Config, data: PreparedData, kind: RowKind) -> Iterator[Li
         yield "", note, ""
 
 
+def layout_in_words(plan: Plan) -> str:
+    counts = {"{} ranks": plan.placement.world_size, "{} replicas": plan.replicas, "each row on {}": plan.context}
+    shown = [words.format(count) for words, count in counts.items() if count > 1]
+    return ", ".join([plan.parallel.value, *shown, *["offloaded"] * plan.offload])
+
+
 def _lines(run: Run) -> Iterator[Line]:
     config, plan = run.config, run.plan
     adapter = config.adapter
@@ -56,10 +67,8 @@ def _lines(run: Run) -> Iterator[Line]:
 
     yield from data_lines(config, run.data, run.recipe.rows)
 
-    ranks = plan.placement.world_size
     yield "devices", plan.placement.label, plan.placement.reason
-    layout = plan.parallel.value + (f", {ranks} ranks" if ranks > 1 else "") + (", offloaded" if plan.offload else "")
-    yield "parallel", layout, plan.parallel.reason
+    yield "parallel", layout_in_words(plan), plan.parallel.reason
     yield "precision", plan.precision.value, plan.precision.reason
     limit = plan.micro_batch_limit
     at_most = f"{limit.rows} rows" if limit.rows else f"{limit.tokens:,} tokens"

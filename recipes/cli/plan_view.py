@@ -7,9 +7,9 @@ from typing import Any
 
 from rich.text import Text
 
-from recipes.cli.opening import Line, show_panel
+from recipes.cli.opening import Line, layout_in_words, show_panel
 from recipes.core.run import Plan
-from recipes.terminal.console import console, say
+from recipes.terminal.console import console, say, warn
 
 # Each has a letter, for where there is no colour.
 _PARTS = {"weights": "blue", "gradients": "magenta", "optimizer": "cyan", "activations": "green", "other": "yellow"}
@@ -26,6 +26,8 @@ def show_plan(report: Mapping[str, Any], plan: Plan) -> None:
             console.print(Text(f"{kind} {number} ") + _bar(memory, report["free_gib"]), soft_wrap=True)
         legend = (Text(_LETTERS[name], colour) + f" {name} {memory[name]:.1f}" for name, colour in _PARTS.items())
         console.print(Text("  ").join(legend), "", sep="\n", soft_wrap=True)
+    for warning in plan.placement.warnings:
+        warn(warning)
     if report["fits"]:
         say("It fits.", "bold green")
     for problem in report["problems"]:
@@ -39,7 +41,8 @@ def show_plan(report: Mapping[str, Any], plan: Plan) -> None:
 def _lines(report: Mapping[str, Any], plan: Plan) -> Iterator[Line]:
     yield "model", report["model"], f"{report['parameters']:,} parameters" if "parameters" in report else ""
     yield "devices", plan.placement.label, ""
-    for name in ("parallel", "precision", "quantization"):
+    yield "parallel", layout_in_words(plan), plan.parallel.reason
+    for name in ("precision", "quantization"):
         yield name, getattr(plan, name).value, getattr(plan, name).reason
     if report["memory_gib"]:
         yield "planned for", report["planned_for"], ""
@@ -47,7 +50,12 @@ def _lines(report: Mapping[str, Any], plan: Plan) -> Iterator[Line]:
         yield (
             "worst micro-batch",
             f"{tokens:,} tokens in {rows} row{'s' * (rows > 1)}",
-            f"{layers or 'no'} layers checkpointed",
+            f"{layers or 'no'} layers checkpointed" + ", MLPs in tiles" * plan.tiles_mlp,
+        )
+        yield (
+            "longest row",
+            f"{report['longest_row']:,} tokens would fit",
+            "a forecast" if report["longest_row"] else "",
         )
         yield "besides", f"{report['host_gib']:.1f} GiB of host memory, {report['disk_gib']:.1f} GiB of disk", ""
 

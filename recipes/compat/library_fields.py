@@ -11,6 +11,7 @@ import dataclasses
 import functools
 import importlib.util
 import re
+import runpy
 from pathlib import Path
 from typing import Any
 
@@ -104,3 +105,8 @@ def expected_instead(value: Any, annotation: str) -> str | None:
     if names & fitting.get(type(value), set()):
         return None
     return " or ".join(dict.fromkeys(words for name, words in _WORDS.items() if name in names)) or annotation
+
+
+def torch_build() -> dict[str, Any]:
+    """What `torch.version` has, such as `cuda` and `hip`."""
+    return runpy.run_path(str(package_folder("torch") / "version.py"))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any
 
@@ -11,6 +11,9 @@ from recipes.core.errors import UserError
 
 if TYPE_CHECKING:
     from torch import Tensor, nn
+
+_PLAIN_LAYERS = {"full_attention", "sliding_attention"}
+_OF_HYBRIDS = {"linear_attention", "conv", "hybrid", "mlp", "moe"}
 
 
 def unsharded() -> AbstractContextManager[None]:
@@ -47,19 +50,14 @@ def stored_quantization(config: Any) -> dict[str, Any]:
     return stored if isinstance(stored, dict) else {}
 
 
-def left_unquantized(config: Any) -> list[str] | None:
-    """The layers that whoever saved it with bitsandbytes chose to spare, instead of the usual ones."""
-    return stored_quantization(config).get("llm_int8_skip_modules")
-
-
-def quantizable_layers(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
+def quantizable_layers(model: nn.Module, spared: Iterable[str] = ()) -> Iterator[tuple[str, nn.Module]]:
     """Those that `from_pretrained` would quantize."""
     from torch import nn
     from transformers.pytorch_utils import Conv1D
     from transformers.quantizers.base import get_keys_to_not_convert
     from transformers.quantizers.quantizers_utils import should_convert_module
 
-    kept = [*(left_unquantized(model.config) or get_keys_to_not_convert(model)), *(model._keep_in_fp32_modules or ())]
+    kept = [*get_keys_to_not_convert(model), *(model._keep_in_fp32_modules or ()), *spared]
     for name, layer in list(model.named_modules()):
         if type(layer) in (nn.Linear, Conv1D) and should_convert_module(name, kept):
             yield name, layer
@@ -78,6 +76,14 @@ def has_plain_attention(model: nn.Module) -> bool:
     """Whether it can be given another. A model that cannot use flash attention may have rules in its mask alone."""
     # A wrapper may have them for images, which its decoder never meets here.
     return takes_attention(model) and getattr(model.get_decoder(), "_supports_flash_attn", model._supports_flash_attn)
+
+
+def why_no_attention_by_row(model: nn.Module, *, has_mixers: bool) -> str | None:
+    config = model.config.get_text_config()
+    if not has_plain_attention(model):
+        return f"a {config.model_type} model has attention of its own"
+    others = {*(getattr(config, "layer_types", None) or ())} - _PLAIN_LAYERS - (_OF_HYBRIDS if has_mixers else set())
+    return f"a {config.model_type} model has {min(others)} layers" if others else None
 
 
 def local_part(tensor: Tensor) -> Tensor:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import functools
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -52,6 +52,11 @@ class StoredWeights:
 
     def __contains__(self, name: str) -> bool:
         return name in self._sources
+
+    def unquantized(self, layers: Iterable[str]) -> list[str]:
+        """Those of these linear layers that a checkpoint of bitsandbytes has as they were."""
+        keys = {layer: self._sources[name][0][0] for layer in layers if (name := f"{layer}.weight") in self}
+        return [layer for layer, key in keys.items() if not self._files.is_quantized(key)]
 
     def is_4_bit_layer(self, name: str) -> bool:
         return name in self and self._files.is_4_bit_layer(self._sources[name][0][0])

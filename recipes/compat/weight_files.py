@@ -22,7 +22,7 @@ _FP8_BLOCK = (128, 128)
 _OF_4_BITS = re.compile(r"(.+)\.((?:nested_)?(?:absmax|quant_map)|quant_state\.bitsandbytes__[nf][fp]4)")
 _OF_FP8 = re.compile(r"(.+)_scale(_inv)?")
 _OF_OTHER_KERNELS = re.compile(r".+[._](activation_scale|input_scale(_ub)?|weight_format|[kv]_scale)")
-_NO_LINEAR_LAYER = re.compile(r"\.experts\.\d+\.|\.(gate|router)\.weight$")  # though it was one when it was saved
+_NO_LINEAR_LAYER = re.compile(r"\.experts\.\d+\.|\.(gate|router)\.weight$|lm_head\.weight$")  # none that we quantize
 _OF_CONV1D = ("gpt2", "openai-gpt")  # bitsandbytes stores their weights transposed
 
 
@@ -35,6 +35,9 @@ class WeightFiles:
         self._is_transposed = config.get("model_type") in _OF_CONV1D
         if quantization := config.get("quantization_config"):
             self._dequantize(quantization)
+
+    def is_quantized(self, key: str) -> bool:
+        return key in self._four_bits or f"{key.removesuffix('.weight')}.SCB" in self._files
 
     def is_4_bit_layer(self, key: str) -> bool:
         """Whether a quantized model takes it bit for bit."""

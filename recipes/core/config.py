@@ -131,6 +131,8 @@ class AdapterConfig(OpenSection):
 class ParallelConfig(Section):
     name: str = Field(description="auto, single, ddp, fsdp, zero2, zero3 or split")
     offload: bool = Field(description="true or false")
+    context: PositiveInt | Auto = Field(default="auto", description="auto or a number of ranks, 1 or more")
+    replicas: PositiveInt | Auto = Field(default="auto", description="auto or a number of copies, 1 or more")
     join_timeout: Annotated[float, Field(gt=0, le=1e6)] = Field(description="a number of seconds")
     stall_timeout: Annotated[float, Field(ge=0)] = Field(description="a number of seconds, or 0 for no limit")
 

@@ -36,6 +36,8 @@ class ParallelLayout:
     has_buckets: bool = False  # a second copy of the gradients, through which ranks exchange them
     gathers_on_call: bool = False  # a weight is whole only while its own module is being called
     uses_deepspeed: bool = False
+    splits_rows: bool = False  # it takes `parallel.context`
+    replicates: bool = False  # it takes `parallel.replicas`
     # Where `from_pretrained` puts the model. From the host, the plugin casts, quantizes and moves it by itself.
     loads_on: Literal["device", "host", "own"] = "device"
 

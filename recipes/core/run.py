@@ -45,6 +45,7 @@ class Placement:
     gpus: tuple[str, ...] = ()
     # Under `split`, the number of devices that the one rank has.
     stages: int = 1
+    warnings: tuple[str, ...] = ()
 
 
 @dataclass
@@ -103,6 +104,14 @@ class Plan:
     # What `parallel` and `quantization` name. A plan made by hand, as in a plugin's test, may have only the names.
     layout: ParallelLayout = _NEEDED
     quantizer: Quantizer = field(default_factory=Quantizer)
+    context: int = 1  # the ranks, next to each other, that share each row
+    replicas: int = 1  # of a sharded model
+    tiles_mlp: bool = False
+
+    @property
+    def data_ranks(self) -> int:
+        """Among how many a step's rows are dealt."""
+        return self.placement.world_size // self.context
 
     @property
     def micro_batch_limit(self) -> MicroBatchLimit:

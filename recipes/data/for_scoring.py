@@ -48,7 +48,7 @@ def check_rows(run: FinishedRun, config: Config) -> None:
     if owned := config.given & {"dataset.eval_path", "dataset.eval_fraction"}:
         raise UserError(f"{min(owned)} is for training. {_OTHERS}")
     if not names_rows(config) and not run.summary["eval_after"]:
-        raise UserError(f"the run in {run.folder} held no rows out. {_OTHERS}")
+        raise UserError(f"{'the run in ' * bool(run.record['train'])}{run.folder} held no rows out. {_OTHERS}")
 
 
 def rows_to_score(run: FinishedRun, config: Config, own: RowKind) -> ScoredRows:

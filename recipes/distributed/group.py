@@ -19,10 +19,10 @@ from typing import Any, NoReturn, TypeVar
 from recipes.core.config import Config
 from recipes.core.errors import Interrupted, RunError, TunewrightError, UserError, first_line
 from recipes.core.run import Placement
-from recipes.distributed.launcher import Launcher, find_launcher
+from recipes.distributed.launcher import ISOLATED, Launcher, find_launcher
 from recipes.distributed.rendezvous import Rendezvous, lost_contact, ranks_named
 from recipes.distributed.watchdog import Watchdog
-from recipes.terminal.console import exit_now
+from recipes.terminal.console import aside, exit_now
 
 T = TypeVar("T")
 _RUN_NUMBERS = itertools.count()
@@ -30,6 +30,7 @@ _file_stores: list[Any] = []  # of ranks that we started, where they also meet f
 # Hangs are the watchdog's business. torch's own limit would end ranks that wait for another's download or save.
 _COLLECTIVE_TIMEOUT_SECONDS = 7 * 24 * 3600
 _LETTING_GO_SECONDS = 0.5  # for the group's threads to free the tensors of the last collective
+_OF_LAUNCHERS = {"TORCHELASTIC_RUN_ID", "SLURM_TASK_PID"}
 _LONGER = "If the start is merely slow, raise parallel.join_timeout."
 
 
@@ -40,6 +41,11 @@ class GroupRules:
     stall_timeout: float
     backend: str | None = None
     collective_timeout: float = _COLLECTIVE_TIMEOUT_SECONDS
+
+    def patience(self, *, are_ours: bool) -> float:
+        """For ranks to come. One that a launcher has started is there, and may be importing from a cold file system."""
+        were_started = are_ours or not _OF_LAUNCHERS.isdisjoint(os.environ)
+        return self.join_timeout + (self.stall_timeout or _COLLECTIVE_TIMEOUT_SECONDS) * were_started
 
     @classmethod
     def of(cls, config: Config, placement: Placement) -> GroupRules:
@@ -64,14 +70,15 @@ def joined(
             yield rendezvous
         return
 
-    store = _open_store(launcher, rules.join_timeout, meeting_file)
+    patience = rules.patience(are_ours=bool(meeting_file))
+    store = open_store(launcher, patience, meeting_file)
     # The rendezvous has its own connection, since a back end that waits on the store blocks the one that it uses.
     rendezvous = Rendezvous(
         dist.PrefixStore(f"run{next(_RUN_NUMBERS)}", store.clone()), launcher.rank, launcher.world_size
     )
     is_child = "TORCHELASTIC_RUN_ID" in os.environ or launcher.name == "accelerate launch"
     try:
-        _connect(rendezvous, store, launcher, rules)
+        _connect(rendezvous, store, launcher, rules, patience)
     except TunewrightError as error:
         abort(rendezvous, rendezvous.first_error(error))  # the thread that connects may never return
     with Watchdog(rendezvous, rules.stall_timeout, lambda error: abort(rendezvous, error), follows_parent=is_child):
@@ -136,7 +143,7 @@ def from_all_ranks(value: T) -> list[T]:
     return values
 
 
-def _open_store(launcher: Launcher, seconds: float, meeting_file: str | None) -> Any:
+def open_store(launcher: Launcher, seconds: float, meeting_file: str | None = None) -> Any:
     import torch.distributed as dist
 
     if meeting_file:
@@ -174,19 +181,15 @@ def _answers(host: str, port: int, seconds: float) -> bool:
     return False
 
 
-def _connect(rendezvous: Rendezvous, store: Any, launcher: Launcher, rules: GroupRules) -> None:
+def _connect(rendezvous: Rendezvous, store: Any, launcher: Launcher, rules: GroupRules, patience: float) -> None:
     """A roll call through the store, then a small all-reduce through the real back end."""
     gpus, seconds = rules.placement.gpus, rules.join_timeout
     backend = rules.backend or ("cpu:gloo,cuda:nccl" if gpus else "gloo")
     try:
-        if absent := rendezvous.call(gpus[launcher.local_rank] if gpus else None, seconds):
-            raise RunError(
-                f"{ranks_named(absent)} of {rendezvous.world_size} never joined within {seconds:g} s.\n"
-                f"Check that every node was started with the same address and port, and see its output. {_LONGER}"
-            )
-        uses = Counter(member.gpu for member in rendezvous.members if member.gpu)
+        roll_call(rendezvous, gpus[launcher.local_rank] if gpus else None, seconds, patience)
+        uses = Counter((member.host, member.gpu) for member in rendezvous.members if member.gpu)
         if "nccl" in backend and (
-            shared := [member.rank for member in rendezvous.members if uses[member.gpu or ""] > 1]
+            shared := [member.rank for member in rendezvous.members if uses[member.host, member.gpu or ""] > 1]
         ):
             raise UserError(f"{ranks_named(shared)} share a GPU, which NCCL refuses. Start one rank per GPU.")
 
@@ -206,11 +209,24 @@ def _connect(rendezvous: Rendezvous, store: Any, launcher: Launcher, rules: Grou
         r: why for r, why in answers.items() if why
     }
     if failures:
-        raise RunError(_broken_link(rendezvous, failures, backend, seconds))
+        raise RunError(_broken_link(rendezvous, failures, backend, rules))
     if gpus:
         import torch
 
         torch.cuda.set_device(launcher.local_rank)  # the choice is per thread
+
+
+def roll_call(rendezvous: Rendezvous, gpu: str | None, seconds: float, patience: float) -> None:
+    absent = rendezvous.call(gpu, seconds)
+    if absent and patience > seconds and not rendezvous.posted_error():
+        if rendezvous.is_first_to("wait"):
+            aside(f"{ranks_named(absent)} of {rendezvous.world_size}: still starting after {seconds:g} s.")
+        absent = rendezvous.call(gpu, patience - seconds)
+    if absent:
+        raise RunError(
+            f"{ranks_named(absent)} of {rendezvous.world_size} never joined within {patience:g} s.\n"
+            f"Check that every node was started with the same address and port, and see its output. {_LONGER}"
+        )
 
 
 def _all_reduce(store: Any, launcher: Launcher, rules: GroupRules, backend: str) -> None:
@@ -235,9 +251,12 @@ def _all_reduce(store: Any, launcher: Launcher, rules: GroupRules, backend: str)
         raise RuntimeError("the sum came out wrong")
 
 
-def _broken_link(rendezvous: Rendezvous, failures: dict[int, str], backend: str, seconds: float) -> str:
+def _broken_link(rendezvous: Rendezvous, failures: dict[int, str], backend: str, rules: GroupRules) -> str:
+    placement, seconds = rules.placement, rules.join_timeout
     lines = [f"{ranks_named(sorted(failures))} did not pass a small all-reduce within {seconds:g} s."]
     lines += [f"rank {rank} on {rendezvous.members[rank].host}: {why}" for rank, why in sorted(failures.items())]
+    if "nccl" in backend and ISOLATED in placement.warnings:
+        return "\n".join([*lines, f"The likely cause: {ISOLATED}"])
     if "nccl" in backend:
         lines.append(
             "Between the GPUs of one machine, the usual cure is NCCL_P2P_DISABLE=1. NCCL_DEBUG=INFO tells more."

@@ -9,10 +9,17 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
+import psutil
+
 from recipes.core.errors import UserError, first_line
 
 # SLURM numbers the batch script and the interactive shell as steps from here up. They are not ranks.
 _FIRST_SPECIAL_STEP = 0xFFFFFFF0
+OF_A_NODE = "TUNEWRIGHT_STARTED_BY_TASK"  # set for the ranks that srun's one task on a node has started
+ISOLATED = (
+    "each task sees only its own GPU, so NCCL may not reach the others on its node. In the sbatch script, "
+    "replace --gpus-per-task=1 or --gpu-bind by --gpus-per-node=N."
+)
 _SHARDING_VARIABLES = re.compile(r"FSDP_|ACCELERATE_(USE_FSDP|USE_DEEPSPEED|DEEPSPEED_|CONFIG_DS_|GRADIENT_)")
 
 
@@ -31,6 +38,7 @@ class Launcher:
     precision: str | None = None
     layout: str | None = None
     offload: bool = False
+    is_alone_on_node: bool = False  # srun started one task on each of several nodes
 
 
 def find_launcher(environ: Mapping[str, str] = os.environ) -> Launcher | None:
@@ -45,7 +53,7 @@ def find_launcher(environ: Mapping[str, str] = os.environ) -> Launcher | None:
     precision = environ.get("ACCELERATE_MIXED_PRECISION", "no")
     layout, offload = _asked_sharding(environ)
     return Launcher(
-        name="accelerate launch" if by_accelerate else "srun" if by_srun else "torchrun",
+        name="accelerate launch" if by_accelerate else "srun" if by_srun else environ.get(OF_A_NODE, "torchrun"),
         rank=rank,
         local_rank=local_rank,
         world_size=int(environ["WORLD_SIZE"]) if has_group else 1,
@@ -55,6 +63,7 @@ def find_launcher(environ: Mapping[str, str] = os.environ) -> Launcher | None:
         precision=None if precision == "no" else precision,
         layout=layout,
         offload=offload,
+        is_alone_on_node=by_srun and set(_tasks_per_node(environ)) == {1},
     )
 
 
@@ -68,6 +77,11 @@ def take_over(launcher: Launcher, visible_gpus: int) -> None:
         os.environ.setdefault("LOCAL_RANK", str(launcher.local_rank))
     for name in filter(_SHARDING_VARIABLES.match, list(os.environ)):  # the plan holds what they asked for
         del os.environ[name]
+
+
+def meeting_point() -> dict[str, str]:
+    """Of srun's tasks."""
+    return {name: value for name, value in _from_srun(os.environ).items() if name.startswith("MASTER_")}
 
 
 def _is_on(environ: Mapping[str, str], name: str) -> bool:
@@ -96,27 +110,35 @@ def _srun_tasks(environ: Mapping[str, str]) -> int:
     step = environ.get("SLURM_STEP_ID", environ.get("SLURM_STEPID", ""))
     if "SLURM_PROCID" not in environ or not step.isdecimal() or int(step) >= _FIRST_SPECIAL_STEP:
         return 0
+    # In the shell of `srun --pty bash`, a command has the variables of the step's first task, and is not that task.
+    is_task = environ.get("SLURM_TASK_PID") == str(os.getpid())
+    if "SLURM_PTY_PORT" in environ and not is_task and psutil.Process().terminal():
+        return 0
     return int(environ.get("SLURM_STEP_NUM_TASKS") or environ.get("SLURM_NTASKS", "1"))
 
 
-def _from_srun(environ: Mapping[str, str]) -> dict[str, str]:
-    def of_step(name: str, default: str) -> str:
-        return environ.get(f"SLURM_STEP_{name}") or environ.get(f"SLURM_{name}", default)
+def _of_step(environ: Mapping[str, str], name: str, default: str) -> str:
+    return environ.get(f"SLURM_STEP_{name}") or environ.get(f"SLURM_{name}", default)
 
-    local_rank = environ.get("SLURM_LOCALID", "0")
-    # "4(x2),3" means four tasks on each of two nodes and three on the next.
-    groups = re.findall(r"(\d+)(?:\(x(\d+)\))?", of_step("TASKS_PER_NODE", ""))
-    tasks = [count for count, nodes in groups for _ in range(int(nodes or 1))]
+
+def _tasks_per_node(environ: Mapping[str, str]) -> list[int]:
+    """`4(x2),3` means four tasks on each of two nodes and three on the next."""
+    groups = re.findall(r"(\d+)(?:\(x(\d+)\))?", _of_step(environ, "TASKS_PER_NODE", ""))
+    return [int(count) for count, nodes in groups for _ in range(int(nodes or 1))]
+
+
+def _from_srun(environ: Mapping[str, str]) -> dict[str, str]:
+    local_rank, tasks = environ.get("SLURM_LOCALID", "0"), _tasks_per_node(environ)
     node = int(environ.get("SLURM_NODEID", 0))
     # The first of "gpu[07-09,12],big3" is gpu07.
-    first_node = re.sub(r"\[(\d+)[^\]]*\]", r"\1", of_step("NODELIST", "localhost")).partition(",")[0]
+    first_node = re.sub(r"\[(\d+)[^\]]*\]", r"\1", _of_step(environ, "NODELIST", "localhost")).partition(",")[0]
     # Steps that share a node must not share a port. These lie below those that the system hands out.
     port = 10000 + (int(environ.get("SLURM_JOB_ID", 0)) * 101 + int(environ.get("SLURM_STEP_ID", 0))) % 19000
     return {
         "RANK": environ["SLURM_PROCID"],
         "WORLD_SIZE": str(_srun_tasks(environ)),
         "LOCAL_RANK": local_rank,
-        "LOCAL_WORLD_SIZE": tasks[node] if node < len(tasks) else str(int(local_rank) + 1),
+        "LOCAL_WORLD_SIZE": str(tasks[node] if node < len(tasks) else int(local_rank) + 1),
         "MASTER_ADDR": environ.get("MASTER_ADDR", first_node),
         "MASTER_PORT": environ.get("MASTER_PORT", str(port)),
     }

@@ -14,10 +14,10 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from pathlib import Path
-from typing import NoReturn
+from typing import NoReturn, TypeVar
 
 import cloudpickle
 
@@ -28,7 +28,8 @@ from recipes.distributed.signals import STOP_SIGNALS, StopRequest
 from recipes.system.garbage import collect_seldom
 from recipes.terminal.console import console, exit_now, spell_out_unprintable
 
-_POLL_SECONDS = 0.05
+T = TypeVar("T")
+_POLL_SECONDS, _LAST_WORDS_SECONDS = 0.05, 15
 _ALLOCATOR_VARIABLES = ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF")
 
 
@@ -39,14 +40,45 @@ def rank_log(logs: Path, rank: int) -> Path:
 def device_environment(placement: Placement) -> dict[str, str]:
     """Hides the GPUs that the run does not use, and sets up the allocator. It must be in place before CUDA starts."""
     environment = {"CUDA_VISIBLE_DEVICES": ",".join(placement.gpus)}
+    if "HIP_VISIBLE_DEVICES" in os.environ:  # which ROCm prefers
+        environment["HIP_VISIBLE_DEVICES"] = environment["CUDA_VISIBLE_DEVICES"]
     if placement.gpus and not any(map(os.environ.get, _ALLOCATOR_VARIABLES)):
         # No two micro-batches are of one size, so blocks of fixed sizes would soon be fragments.
         environment["PYTORCH_ALLOC_CONF"] = "expandable_segments:True"
     return environment
 
 
+@contextmanager
+def narrowed_to(placement: Placement | None) -> Iterator[None]:
+    """Around a user's imports. Whichever starts CUDA fixes the GPUs that this process sees for good."""
+    narrowed = device_environment(placement) if placement and placement.gpus else {}
+    before = {name: os.environ.get(name) for name in narrowed}
+    os.environ.update(narrowed)
+    try:
+        yield
+    finally:
+        for name, value in before.items():
+            os.environ.pop(name) if value is None else os.environ.update({name: value})
+
+
 def spawn_ranks(work: Callable[[], object], rules: GroupRules, logs: Path, *, as_group: bool) -> None:
     """Call `work` in each rank, and raise the first error that any of them meets."""
+    environments = [_environment(rank, rules.placement, as_group) for rank in range(rules.placement.world_size)]
+    _run(work, rules, environments, logs)
+
+
+def spawn_on_node(work: Callable[[], T], placement: Placement, of_all: Mapping[str, str], first_rank: int) -> T:
+    """One node's ranks of a larger run, as a launcher would start them. Returns what `work` gave in the first."""
+    of_node = {name: value for name, value in os.environ.items() if name.endswith("_SOCKET_IFNAME")}
+    environments = []
+    for rank in range(placement.world_size):
+        own = {name: value for name, value in _environment(rank, placement, True).items() if "_IFNAME" not in name}
+        environments.append(own | of_node | {**of_all, "RANK": str(first_rank + rank)})
+    return _run(work, None, environments, None)
+
+
+def _run(work: Callable[[], T], rules: GroupRules | None, environments: list[dict[str, str]], logs: Path | None) -> T:
+    """Without `rules` and `logs`, the ranks join a group and keep their logs by themselves."""
     with tempfile.TemporaryDirectory(prefix="tunewright-") as scratch:
         try:
             Path(scratch, "work").write_bytes(cloudpickle.dumps((work, rules)))
@@ -57,13 +89,17 @@ def spawn_ranks(work: Callable[[], object], rules: GroupRules, logs: Path, *, as
             ) from error
         ranks: list[subprocess.Popen[bytes]] = []
         try:
-            for rank in range(rules.placement.world_size):
-                environment = _environment(rank, rules.placement, as_group)
-                ranks.append(_start(rank, environment, rank_log(logs, rank), scratch))
+            for rank, environment in enumerate(environments):
+                ranks.append(_start(rank, environment, logs and rank_log(logs, rank), scratch))
             with StopRequest() as request:
                 failed = _wait(ranks, request)
             if failed is not None:
-                raise _first_error(failed, ranks[failed].returncode, logs, Path(scratch))
+                with suppress(subprocess.TimeoutExpired):  # the first is the one that writes down how the run ended
+                    ranks[0].wait(0 if logs else _LAST_WORDS_SECONDS)
+                number = environments[failed].get("RANK", "0")
+                log = f" Its log: {rank_log(logs, failed)}" if logs else ""
+                raise _first_error(number, ranks[failed].returncode, Path(scratch, f"{failed}.error"), log)
+            return pickle.loads(Path(scratch, "0.result").read_bytes())
         finally:
             _end(ranks)
 
@@ -84,8 +120,8 @@ def _environment(rank: int, placement: Placement, as_group: bool) -> dict[str, s
     return environment
 
 
-def _start(rank: int, environment: dict[str, str], log: Path, scratch: str) -> subprocess.Popen[bytes]:
-    with log.open("ab") as file:
+def _start(rank: int, environment: dict[str, str], log: Path | None, scratch: str) -> subprocess.Popen[bytes]:
+    with log.open("ab") if log else nullcontext() as file:
         return subprocess.Popen(
             [sys.executable, "-P", "-m", __name__, scratch, str(rank)],
             env=environment,
@@ -112,16 +148,16 @@ def _wait(ranks: Sequence[subprocess.Popen[bytes]], request: StopRequest) -> int
         time.sleep(_POLL_SECONDS)
 
 
-def _first_error(rank: int, code: int, logs: Path, scratch: Path) -> TunewrightError:
+def _first_error(rank: str, code: int, report: Path, log: str) -> TunewrightError:
     if -code in STOP_SIGNALS:
         return Interrupted()
     if code < 0:
         name = signal.Signals(-code).name
         hint = " The system does that when memory runs out." if name == "SIGKILL" else ""
-        return RunError(f"rank {rank} was ended by {name}.{hint} Its log: {rank_log(logs, rank)}")
-    if (report := scratch / f"{rank}.error").exists():
+        return RunError(f"rank {rank} was ended by {name}.{hint}{log}")
+    if report.exists():
         return pickle.loads(report.read_bytes())
-    return RunError(f"rank {rank} exited with code {code}. Its log: {rank_log(logs, rank)}")
+    return RunError(f"rank {rank} exited with code {code}.{log}")
 
 
 def _end(ranks: Sequence[subprocess.Popen[bytes]]) -> None:
@@ -152,8 +188,16 @@ def _serve(scratch: Path, rank: int) -> None:
     collect_seldom()
     work, rules = pickle.loads((scratch / "work").read_bytes())
     try:
-        with joined(rules, fail, str(scratch / "rendezvous")) as rendezvous, blaming_first_error(rendezvous):
-            work()
+        with ExitStack() as stack:
+            for number in () if rules else STOP_SIGNALS:  # as under a launcher, it writes down its own end
+                signal.signal(number, signal.default_int_handler)
+            if rules:
+                rendezvous = stack.enter_context(joined(rules, fail, str(scratch / "rendezvous")))
+                stack.enter_context(blaming_first_error(rendezvous))
+            result = work()
+        (scratch / f"{rank}.result").write_bytes(pickle.dumps(result))
+    except KeyboardInterrupt:
+        fail(None, Interrupted())
     except TunewrightError as error:
         fail(None, error)
     exit_as_rank()

@@ -125,7 +125,9 @@ def pulse() -> None:
 
 
 def _disk_mebibytes(process: psutil.Process) -> int:
-    with suppress(psutil.Error, AttributeError):  # macOS has no such counters
+    with suppress(psutil.Error, OSError):
+        if not hasattr(process, "io_counters"):  # on macOS, a download or a save shows in the files that are open
+            return sum(Path(file.path).stat().st_blocks * 512 for file in process.open_files()) // _MEBIBYTE
         counters = process.io_counters()
         return (counters.write_chars + counters.read_bytes) // _MEBIBYTE
     return 0

@@ -21,8 +21,9 @@ from recipes.core.run import GIB, Placement
 from recipes.distributed.group import GroupRules
 from recipes.distributed.spawn import spawn_ranks
 from recipes.models.hub import hub_is_reachable
-from recipes.planning.machine import Machine, torch_problem
-from recipes.planning.placement import place
+from recipes.planning.machine import Machine
+from recipes.planning.placement import place, unused_warnings
+from recipes.planning.torch_support import torch_problem
 from recipes.terminal.console import command_line
 
 _ENOUGH_DISK_GIB = 20
@@ -39,7 +40,9 @@ class Finding:
 
 def usable_devices(config: Config, machine: Machine) -> Placement:
     placement = place(config, None, machine, None)
-    if placement.gpus and torch_problem(machine):  # which is a finding of its own; the CPU can still be tried
+    if placement.gpus and torch_problem(
+        machine, placement.gpus
+    ):  # which is a finding of its own; the CPU can still be tried
         return Placement("cpu", 1, "CPU", "torch cannot use the GPUs")
     return placement
 
@@ -83,15 +86,18 @@ def _gpus(machine: Machine) -> Iterator[Finding]:
     if machine.has_apple_gpu:
         yield Finding("GPUs", "ok", "Apple silicon")
     elif not machine.gpus:
-        yield Finding(
-            "GPUs", "warning", machine.why_no_gpu, "Runs use the CPU. If there is a GPU, see what `nvidia-smi` says."
-        )
+        usual = "Runs use the CPU. If there is a GPU, see what `nvidia-smi` says."
+        yield Finding("GPUs", "warning", machine.why_no_gpu, " ".join(unused_warnings(machine)) or usual)
     else:
         problem = torch_problem(machine)
-        yield Finding("driver", "failed" if problem else "ok", f"NVIDIA {machine.driver}", problem)
+        yield Finding(
+            "driver", "failed" if problem else "ok", "NVIDIA " * (not machine.is_rocm) + machine.driver, problem
+        )
     for number, gpu in enumerate(machine.gpus):
         detail = f"{gpu.name}, {(gpu.total_bytes - gpu.used_bytes) / GIB:.1f} of {gpu.total_bytes / GIB:.1f} GiB free"
         fix = "Other work is filling it, so devices=auto skips it. `nvidia-smi` shows whose." if gpu.is_busy else None
+        if gpu.fault:
+            detail, fix = f"the driver answered: {gpu.fault}", "Runs skip it. A reboot often brings it back."
         yield Finding(f"GPU {number}", "warning" if fix else "ok", detail, fix)
 
 

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from recipes.compat.library_fields import field_defaults
+from recipes.config.compose import compose
 from recipes.core.run import Recipe
 from recipes.data.for_scoring import ScoredRows
 from recipes.evaluation.likelihood import score
@@ -43,7 +44,9 @@ def compare(run: FinishedRun, recipe: Recipe, models: Models, data: ScoredRows, 
             scores[side] = score(model, [sequence for sequences in by_row for sequence in sequences], side)
             replies[side] = ask(model, tokenizer, questions, side, max_positions=models.max_positions, **limits)
 
-    settings = field_defaults(recipe.config_class) | run.record["train"]
+    settings = field_defaults(recipe.config_class) | (
+        run.record["train"] or compose(recipe, names_data=True).trainer_settings
+    )
     of_recipe = functools.partial(recipe.score, settings) if recipe.score and data.kind is recipe.rows else None
     metrics = dict(compare_scores(data.kind, rows, scores["base"], scores["tuned"], of_recipe))
     notes = [_TIES] * any(metric.label == FROM_CHANCE for metric in metrics.values())

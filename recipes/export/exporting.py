@@ -24,10 +24,12 @@ from recipes.export.merge import write_merged
 from recipes.inference.models import quiet_libraries
 from recipes.models.base_model import resolve_model
 from recipes.models.hub import fetch, files_of
+from recipes.models.loading import model_config
 from recipes.models.storage import dtype_of
 from recipes.run_folder.finished_run import FinishedRun, saved_tokenizer
 from recipes.run_folder.folder import CARD
 from recipes.system.garbage import collect_as_usual
+from recipes.terminal.console import warn
 
 _LICENCES = ("LICENSE", "LICENSE.txt", "LICENSE.md", "NOTICE")
 _PROCESSORS = ("preprocessor_config.json", "processor_config.json")  # of a model that takes images too
@@ -51,6 +53,8 @@ def export_run(run: FinishedRun, order: Order) -> dict[str, Any]:
     collect_as_usual()
     source, tokens, trusted = run.tuned_model, run.tokens(), run.model.trust_remote_code
     lazy = LazyModel(source, tokens, trusted=trusted, storage=run.storage if order.dequantizes else None)
+    if type(lazy.model.config) is not type(model_config(source, trusted)):
+        warn("the adapter was made on the language model alone, so the export is that model, and takes no images.")
     gguf = GgufWriter(run, lazy.model.config, tokens) if order.format == "gguf" else None
     dtype, ids = dtype_of(order.precision), probe(run, tokens)
     size = sum(weight.numel() for weight in set(lazy.weights.values())) * dtype.itemsize * (2 if gguf else 1)

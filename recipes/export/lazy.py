@@ -23,15 +23,16 @@ from peft.tuners.lora import LoraLayer
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
-from recipes.compat.models import quantizable_layers
+from recipes.compat.models import quantizable_layers, stored_quantization
 from recipes.compat.stored_weights import StoredWeights
 from recipes.core.errors import UserError
 from recipes.core.quantizer import Quantizer
 from recipes.core.run import BaseModel
-from recipes.models.adapters import loadable, vocabulary_layers
+from recipes.models.adapters import loadable, loading_whole, vocabulary_layers
 from recipes.models.experts import stacks_of
 from recipes.models.hub import cache_only, files_of, weight_files
 from recipes.models.loading import empty_model, model_config
+from recipes.models.prequantized import quantizer_of
 from recipes.models.storage import Storage
 from recipes.models.towers import is_inside, towers_of
 from recipes.models.vocabulary import AddedTokens
@@ -69,8 +70,9 @@ class LazyModel:
         with reading_result(source.name):
             self.stored = StoredWeights(weight_files(files_of(source)), self.model)
         quantizer = storage.quantizer if storage else Quantizer()
-        layers = quantizable_layers(self.model) if quantizer.quantizes else ()
-        quantized = {f"{name}.weight": isinstance(layer, Conv1D) for name, layer in layers}
+        layers = dict(quantizable_layers(self.model) if quantizer.quantizes else ())
+        spared = self.stored.unquantized(layers) if quantizer_of(stored_quantization(config)) else ()
+        quantized = {f"{name}.weight": isinstance(one, Conv1D) for name, one in layers.items() if name not in spared}
         quantized |= dict.fromkeys(stacks_of(self.model) if quantizer.covers_experts else (), False)
         self._is_transposed = {
             name: is_transposed
@@ -164,7 +166,7 @@ class LazyModel:
         takes_a_part = start in ("pissa", "olora")
         config.init_lora_weights = True if takes_a_part else config.init_lora_weights
         hook = self.model.register_load_state_dict_pre_hook(self._set_aside)
-        with hook, cache_only():
+        with hook, cache_only(), loading_whole(self._source.adapter or files):
             PeftModel.from_pretrained(self.model, str(files), config=config, torch_device="cpu")
         return start if takes_a_part else None
 

@@ -12,9 +12,10 @@ from recipes.core.errors import UserError
 from recipes.distributed.spawn import device_environment
 from recipes.models.loading import empty_model, model_config
 from recipes.planning.inference import in_the_runs_precision, on_one_gpu_if_it_fits
-from recipes.planning.machine import inspect_machine, torch_problem
+from recipes.planning.machine import inspect_machine
 from recipes.planning.placement import place
 from recipes.planning.precision import choose_precision
+from recipes.planning.torch_support import torch_problem
 from recipes.run_folder.finished_run import FinishedRun
 
 if TYPE_CHECKING:
@@ -29,7 +30,7 @@ def load_models(
         raise UserError("precision=fp8 is for training. Use bf16.")
     placement = place(config, None, machine := inspect_machine(), None)
     choose_precision(config, machine, placement)  # so that one which the devices lack is refused at once
-    if placement.gpus and (problem := torch_problem(machine)):
+    if placement.gpus and (problem := torch_problem(machine, placement.gpus)):
         raise UserError(problem)
     os.environ.update(device_environment(placement))
 

@@ -17,7 +17,7 @@ from transformers import GenerationConfig
 from recipes.compat.patching import keeping_targets
 from recipes.core.errors import RunError, UserError
 from recipes.core.run import BaseModel, Placement
-from recipes.models.adapters import loadable
+from recipes.models.adapters import loadable, loading_whole
 from recipes.models.experts import taking_an_adapter
 from recipes.models.hub import cache_only
 from recipes.models.loading import load_model
@@ -100,7 +100,9 @@ class Models:
         if source.adapter:
             adapter = loadable(source.adapter, lambda: model.get_input_embeddings().weight)
             with reading_result(source.adapter), cache_only(), adapter as files, taking_an_adapter(model):
-                model = PeftModel.from_pretrained(model, str(files), config=adapter_config(files), torch_device="cpu")
+                config = adapter_config(files)
+                with loading_whole(source.adapter):
+                    model = PeftModel.from_pretrained(model, str(files), config=config, torch_device="cpu")
         if placement.gpus[1:]:  # a head with added tokens passes by the hook through which accelerate would do this
             model.get_output_embeddings().register_forward_pre_hook(_to_own_device)
         return model.eval()

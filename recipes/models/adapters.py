@@ -5,12 +5,14 @@ from __future__ import annotations
 import json
 import re
 import tempfile
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from recipes.core.config import AdapterConfig
+from recipes.core.errors import UserError
 from recipes.models.mixers import is_mamba
 from recipes.models.towers import towers_of
 
@@ -64,6 +66,23 @@ def _spared(model: nn.Module, adapter: AdapterConfig) -> dict[str, Any]:
     asked = adapter.passed_on.get("exclude_modules") or []
     own = [asked] if isinstance(asked, str) else [rf"(.*\.)?{re.escape(name)}" for name in asked]
     return {"exclude_modules": "|".join([*own, rf"({'|'.join(patterns)})(\..*)?"])}
+
+
+@contextmanager
+def loading_whole(folder: Path) -> Iterator[None]:
+    """Around `PeftModel.from_pretrained`, which only warns where it finds no values for a layer's adapter."""
+    fix = f"Check its {ADAPTER_CONFIG}, and that this is the model that it was made for."
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", ".*missing adapter keys")
+        try:
+            yield
+        except UserWarning as warning:
+            lacking = re.search(r"base_model\.model\.([\w.]+?)\.lora", str(warning))
+            raise UserError(f"{folder} has no values for {lacking[1] if lacking else 'some layers'}. {fix}") from None
+        except RuntimeError as error:
+            if not (misfit := re.search(r"size mismatch for (?:base_model\.model\.)?(\S+):", str(error))):
+                raise
+            raise UserError(f"{folder} does not fit the model: {misfit[1]} has another shape. {fix}") from None
 
 
 def vocabulary_layers(model: nn.Module) -> list[str]:

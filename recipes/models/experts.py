@@ -6,6 +6,7 @@ PEFT's own adapter compute with it.
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING, Any, Protocol
@@ -45,6 +46,13 @@ def callable_experts(model: nn.Module) -> Iterator[nn.Module]:
         own = child.get_base_layer() if hasattr(child, "get_base_layer") else child
         has_stacks = packed_stacks(own) or any(is_stack(own, weight) for weight in own.parameters(recurse=False))
         yield from [child] if has_stacks else callable_experts(child)
+
+
+def dense_mlps(model: nn.Module) -> list[nn.Module]:
+    """Those that have no experts, and take nothing but the hidden states."""
+    mlps = (module for name, module in model.named_modules() if name.endswith((".mlp", ".feed_forward")))
+    alone = (mlp for mlp in mlps if len(inspect.signature(type(mlp).forward).parameters) == 2)
+    return [mlp for mlp in alone if not any(callable_experts(mlp))]
 
 
 def packed_stacks(module: nn.Module) -> dict[str, PackedStack]:

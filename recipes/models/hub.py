@@ -6,14 +6,17 @@ import functools
 import json
 import os
 import re
+import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 
 from recipes.core.errors import UserError, did_you_mean
 from recipes.core.run import BaseModel
+from recipes.terminal.console import aside
 
 _PROBE_SECONDS = 10
+_BUSY, _PAUSES = {429, 500, 502, 503, 504}, (1, 4, 15)  # statuses, and the seconds before each new try
 _LOCAL_FOLDERS = ("data", "datasets", "models", "output", "outputs", "checkpoints")
 WEIGHT_FILES = (
     "model.safetensors",
@@ -78,30 +81,41 @@ def cache_only(wanted: bool = True) -> Iterator[None]:
 
 def fetch(repo: str, filename: str, revision: str | None, *, optional: bool = False) -> Path | None:
     """The cached copy of a model's file, downloaded if need be, or None if the model has no such file."""
-    from huggingface_hub import hf_hub_download, is_offline_mode, try_to_load_from_cache
-    from huggingface_hub.errors import RemoteEntryNotFoundError
+    from huggingface_hub import is_offline_mode, try_to_load_from_cache
 
     with explaining_hub_errors("model", repo):
         cached = try_to_load_from_cache(repo, filename, revision=revision)
         if cached is not None:  # the cache also remembers which files do not exist
             return Path(cached) if isinstance(cached, str) else None
         offline = is_offline_mode() or not hub_is_reachable()
+        with cache_only(offline):
+            return None if offline and optional else _download(repo, filename, revision)
+
+
+def _download(repo: str, filename: str, revision: str | None) -> Path | None:
+    """A mirror says that a file is missing with a bare 404, which the hub's client takes for a lost connection."""
+    from huggingface_hub import errors, hf_hub_download
+
+    for pause in (*_PAUSES, None):
         try:
-            with cache_only(offline):
-                return None if offline and optional else Path(hf_hub_download(repo, filename, revision=revision))
-        except RemoteEntryNotFoundError:
-            return None
+            return Path(hf_hub_download(repo, filename, revision=revision))
+        except (errors.RepositoryNotFoundError, errors.RevisionNotFoundError):
+            raise
+        except (errors.HfHubHTTPError, errors.LocalEntryNotFoundError) as error:
+            if 404 in (statuses := _statuses(error)):
+                return None
+            if pause is None or not (busy := statuses & _BUSY):
+                raise
+            aside(f"The hub answered {min(busy)} for {filename}. Trying again in {pause} s.")
+            time.sleep(pause)
+    return None
 
 
 def refresh_model(name: str, revision: str | None, *, with_code: bool) -> None:
     """Move the cache on to the newest commit, and fetch its small files. Runs never do that by themselves."""
-    from huggingface_hub import hf_hub_download
-    from huggingface_hub.errors import RemoteEntryNotFoundError
-
     with explaining_hub_errors("model", name):
         for filename in ("config.json", "generation_config.json", "tokenizer_config.json", "chat_template.jinja"):
-            with suppress(RemoteEntryNotFoundError):
-                hf_hub_download(name, filename, revision=revision)
+            _download(name, filename, revision)
         if with_code:
             from huggingface_hub import snapshot_download
 
@@ -168,19 +182,28 @@ def explaining_hub_errors(kind: str, repo: str) -> Iterator[None]:
         raise problem from error
 
 
-def _explain(error: BaseException, kind: str, repo: str) -> UserError | None:
-    from huggingface_hub import errors
-
+def _causes(error: BaseException) -> list[BaseException]:
     chain: list[BaseException] = []
     link: BaseException | None = error
     while link is not None and link not in chain:
         chain.append(link)
         link = link.__cause__ or link.__context__
+    return chain
+
+
+def _statuses(error: BaseException) -> set[int]:
+    responses = (getattr(link, "response", None) for link in _causes(error))
+    return {response.status_code for response in responses if response is not None}
+
+
+def _explain(error: BaseException, kind: str, repo: str) -> UserError | None:
+    from huggingface_hub import errors
+
+    chain, statuses = _causes(error), _statuses(error)
 
     def caused_by(*classes: type[BaseException]) -> bool:
         return any(isinstance(link, classes) for link in chain)
 
-    statuses = {link.response.status_code for link in chain if isinstance(link, errors.HfHubHTTPError)}
     page = f"https://huggingface.co/{'datasets/' if kind == 'dataset' else ''}{repo}"
     login = "run `hf auth login` or set HF_TOKEN"
     if caused_by(errors.GatedRepoError):
@@ -193,6 +216,14 @@ def _explain(error: BaseException, kind: str, repo: str) -> UserError | None:
         return UserError(
             f"{repo} is no local path, and the hub refused access to it. If it is gated or private, {login}."
         )
+    if 429 in statuses:
+        return UserError(f"the hub limits this address's requests (429), so {repo} did not come. Wait, or {login}.")
+    if statuses & _BUSY:
+        return UserError(
+            f"the hub is in trouble (it answered {max(statuses)}), so {repo} did not come. Try again later."
+        )
+    if 404 in statuses:
+        return UserError(f"{repo} is no local path, and the hub or its mirror has no such {kind}.")
     unreachable = caused_by(errors.LocalEntryNotFoundError, ConnectionError, errors.HfHubHTTPError) or any(
         type(link).__module__.startswith("httpx") for link in chain
     )

@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
+import re
 from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from recipes.compat.models import left_unquantized, stored_quantization, unsharded
+from recipes.compat.models import quantizable_layers, stored_quantization, unsharded
 from recipes.core.errors import UserError, first_line
 from recipes.core.run import BaseModel
 from recipes.models.adapters import ADAPTER_WEIGHTS
 from recipes.models.hub import files_of, reading_model, weight_files
-from recipes.models.prequantized import check_stored_form
+from recipes.models.prequantized import check_stored_form, only_for_serving, quantizer_of
 from recipes.models.towers import decoder_of, detach_towers
 from recipes.system.garbage import collect_as_usual
 
@@ -27,7 +28,7 @@ def load_model(source: BaseModel, **arguments: Any) -> PreTrainedModel:
     try:
         with reading_model(source.name, source.revision, has_own_code=arguments["trust_remote_code"]):
             config, arguments["output_loading_info"] = model_config(source, arguments["trust_remote_code"]), True
-            if stored_quantization(config):
+            if stored_in := stored_quantization(config) and stored_quantization(config).get("quant_method", "4 bits"):
                 model, loading = _from_quantized_files(source, config, arguments)
             else:
                 model, loading = _model_class(config, source).from_pretrained(source.name, **arguments)
@@ -37,6 +38,8 @@ def load_model(source: BaseModel, **arguments: Any) -> PreTrainedModel:
         ) from error
     if missing := sorted(loading["missing_keys"]):  # transformers would fill them with random numbers
         more = f" and {len(missing) - 1} more" * (len(missing) > 1)
+        if stored_in:
+            raise only_for_serving(source.name, f"{stored_in}, under names that transformers does not know")
         raise UserError(
             f"{source.name} has no weights for {missing[0]}{more}. "
             "Restore it from a copy, or name a model that was saved whole, as a causal language model."
@@ -56,14 +59,19 @@ def _from_quantized_files(source: BaseModel, config: Any, arguments: dict[str, A
     from transformers import GenerationConfig
     from transformers.integrations import is_deepspeed_zero3_enabled
 
+    from recipes.compat.stored_weights import StoredWeights
     from recipes.compat.weight_files import WeightFiles, as_state_dict
 
-    if asked := arguments.get("quantization_config"):
-        asked.llm_int8_skip_modules = left_unquantized(config)
     if arguments.get("dtype", "auto") == "auto":  # it is a copy in any case, which fp32 would make twice as large
         arguments["dtype"] = config.dtype or torch.bfloat16
+    asked, is_by_layer = arguments.get("quantization_config"), quantizer_of(stored_quantization(config))
     del config.quantization_config
     folder, shape = files_of(source), empty_model(config, arguments["trust_remote_code"], source=source)
+    if asked and is_by_layer:  # its own list may have the names of another version of transformers
+        usual = [name for name, _ in quantizable_layers(shape)]
+        others = {name for name, module in shape.named_modules() if hasattr(module, "weight")} - set(usual)
+        spared = {*others, *StoredWeights(weight_files(folder), shape).unquantized(usual)}
+        asked.llm_int8_skip_modules = [f"{re.escape(name)}$" for name in sorted(spared)]
     weights = as_state_dict(WeightFiles(weight_files(folder)), keeps_4_bits=bool(asked))
     if is_deepspeed_zero3_enabled():  # whose loader takes only tensors
         weights = {key: weight.to("cpu", arguments["dtype"]) for key, weight in weights.items()}

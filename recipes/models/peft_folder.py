@@ -59,6 +59,8 @@ def read_peft_folder(folder: Path, model: ModelConfig, moved: Path | None = None
         stored = json.loads(file.read_bytes())
         if (kind := stored["peft_type"]) != "LORA":
             raise UserError(f"{folder} has an adapter of type {kind}, not LoRA. Merge it by PEFT, and name the result.")
+        if (task := stored.get("task_type")) not in (None, "CAUSAL_LM"):
+            raise UserError(f"{folder} has an adapter for {task}, which writes no text. Name one for CAUSAL_LM.")
         shape = {"r": stored["r"], "alpha": stored["lora_alpha"], "dropout": stored.get("lora_dropout", 0.0)}
         shape |= {"name": "dora" if stored.get("use_dora") else "lora", "target_modules": stored["target_modules"]}
         shape |= {key: stored[key] for key, usual in _PASSED_ON.items() if stored.get(key) not in (usual, None)}
@@ -71,6 +73,7 @@ def read_peft_folder(folder: Path, model: ModelConfig, moved: Path | None = None
     if not (base or looks_like_hub_id(named)):
         raise UserError(
             f"the adapter in {folder} belongs to {named or 'a model that it does not name'}, which is not here. "
-            f"Set base_model_name_or_path in {file} to that model's folder or hub id."
+            f"Set base_model_name_or_path in {file} to that model's folder or hub id. "
+            "chat, evaluate and export also take base=DIR."
         )
     return adapter, model.model_copy(update={"name": str(base or named), "revision": stored.get("revision")})

@@ -35,7 +35,7 @@ def check_not_gguf(name: str) -> None:
 def only_for_serving(name: str, form: str) -> UserError:
     original = _MARKS.sub("", own := Path(name).name)
     return UserError(
-        f"{name} is stored in {form}, which is for serving and cannot be trained. Name the model that it was made "
+        f"{name} is stored in {form}, which cannot be trained. Name the model that it was made "
         f"from{f', probably {original}' * (original != own)}: its card gives that as base_model. "
         "With quantization=nf4, that one trains in 4 bits."
     )

@@ -3,6 +3,7 @@
 # A GPU's allocator loses some to fragments. The host's memory is for other programs too.
 USABLE_SHARE = {"cuda": 0.9, "mps": 0.8, "cpu": 0.5}
 WORKING_SHARE = 0.5  # what a layer's backward pass needs, beyond what the layer kept
+MLP_TILE = 4096  # tokens
 
 
 def layers_to_checkpoint(layers: int, layer_bytes: float, input_bytes: float, budget: float) -> tuple[int, bool]:

@@ -20,6 +20,7 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from recipes.compat.models import has_sinks, takes_attention
+from recipes.models.experts import dense_mlps
 from recipes.models.mixers import mixers_of
 from recipes.planning.skeleton import Skeleton
 
@@ -42,6 +43,8 @@ class Method:
     attends_by_row: bool
     fuses_lora: bool
     has_kernels: bool
+    tiles_mlp: bool
+    splits_rows: bool
 
     @property
     def has_flash(self) -> bool:
@@ -153,6 +156,8 @@ def _stand_in(model: Any, method: Method) -> None:
         is_gated = set(module._modules) == {"gate_proj", "up_proj", "down_proj", "act_fn"}
         if is_gated and (module.down_proj in fused or method.has_kernels):
             module.forward = functools.partial(_gated, method, module, module.down_proj in fused)
+    for mlp in dense_mlps(model) if method.tiles_mlp else ():
+        mlp.forward = lambda x: _Keep.apply(x.shape, method.dtype, x)
 
 
 class _Keep(torch.autograd.Function):
@@ -185,8 +190,9 @@ def _attention(
     states += [torch.empty_like(query, dtype=method.dtype) for _ in range(2 * sinks * method.has_flash)]
     links = (x[:0].clone() for x in (query, key, value))  # which tie the graph together, and hold nothing
     attended = _Keep.apply((rows, length, heads, value.shape[3]), method.dtype, *links, *states, *mask)
-    # Flash attention's result is the next layer's input. Row by row, the results are joined into a copy.
-    own = torch.empty_like(attended) if method.attends_by_row and not method.has_flash else attended
+    # Flash attention's result is the next layer's input. Joined from rows or from ranks, that is a copy.
+    is_copied = method.splits_rows or (method.attends_by_row and not method.has_flash)
+    own = torch.empty_like(attended) if is_copied else attended
     return _PassedOn.apply(attended, own, torch.empty(rows, heads, length)), None
 
 

@@ -34,13 +34,13 @@ def device_capacity(plan: Plan) -> float:
     return min((gpu.total_bytes - gpu.used_bytes for gpu in gpus), default=free_host_bytes() / plan.local_ranks)
 
 
-def largest_limit(config: Config, placement: Placement) -> MicroBatchLimit:
+def largest_limit(config: Config, placement: Placement, context: int = 1) -> MicroBatchLimit:
     if config.train.micro_batch_size != "auto":
         return MicroBatchLimit(rows=config.train.micro_batch_size)
     return (
         MicroBatchLimit(rows=_PLAIN_ROWS)
         if config.speed == "off"
-        else MicroBatchLimit(tokens=_MOST_TOKENS[placement.kind])
+        else MicroBatchLimit(tokens=_MOST_TOKENS[placement.kind] * context)
     )
 
 
@@ -51,20 +51,22 @@ def cautious_limit(plan: Plan) -> MicroBatchLimit:
 
 def largest_that_fits(model: MemoryModel, config: Config, plan: Plan, workload: Workload, capacity: float) -> Fit:
     """Or else the smallest."""
-    for limit in _limits(config, plan.micro_batch_limit):
+    for limit in _limits(config, largest_limit(config, plan.placement, plan.context), _TOKEN_STEP * plan.context):
         memory = model.estimate(config, tried := replace(plan, pass_limit=limit), workload, capacity)
         could_spare = config.chooses_checkpoints and not plan.layout.gathers_on_call and memory.recomputed_layers
-        if (fits := memory.total <= capacity) and not (could_spare and (limit.tokens or 0) > _FEW_TOKENS):
+        if (fits := memory.total <= capacity) and not (
+            could_spare and (limit.tokens or 0) > _FEW_TOKENS * plan.context
+        ):
             break
     return Fit(tried, memory, fits)
 
 
-def _limits(config: Config, largest: MicroBatchLimit) -> Iterator[MicroBatchLimit]:
+def _limits(config: Config, largest: MicroBatchLimit, step: int) -> Iterator[MicroBatchLimit]:
     """From the fastest down."""
     yield largest
     if config.train.micro_batch_size != "auto":
         return
     if largest.tokens:
-        yield from (MicroBatchLimit(tokens) for tokens in range(largest.tokens - _TOKEN_STEP, 0, -_TOKEN_STEP))
+        yield from (MicroBatchLimit(tokens) for tokens in range(largest.tokens - step, 0, -step))
     elif largest.rows:
         yield from (MicroBatchLimit(rows=largest.rows >> shift) for shift in range(1, largest.rows.bit_length()))

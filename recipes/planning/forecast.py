@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import bisect
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,10 +12,12 @@ from recipes.core.config import Config
 from recipes.core.errors import UserError
 from recipes.core.run import GIB, Memory, Plan
 from recipes.planning.suggestions import Suggestion
+from recipes.planning.workload import Workload
 from recipes.system.memory import free_host_bytes
 from recipes.terminal.console import command_line
 
 _STEPS_BY_THE_CLOCK = 100  # between two checkpoints, as a guess
+_LENGTH_STEP, _LONGEST = 128, 2**24  # tokens
 _HOST_PER_RANK = 1.5 * GIB  # Python, its imports and CUDA's own
 
 
@@ -29,6 +32,12 @@ class Forecast:
     parameters: int = 0
     worst: tuple[int, ...] = ()  # the rows and the tokens of the fullest micro-batch
     suggestions: tuple[Suggestion, ...] = ()
+    would_fit: Callable[[Workload], bool] = lambda workload: False  # with other rows
+
+    def longest_row(self, rows_of: Callable[[int], Workload]) -> int:
+        """The most tokens that a row could have, if all were so long. The model's positions may allow fewer."""
+        lengths = range(_LENGTH_STEP, _LONGEST, _LENGTH_STEP)
+        return _LENGTH_STEP * bisect.bisect(lengths, False, key=lambda length: not self.would_fit(rows_of(length)))
 
     def disk_bytes(self, memory: Memory) -> float:
         """A new checkpoint is written before an old one goes, and the model at the end is smaller than either."""

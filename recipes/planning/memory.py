@@ -15,7 +15,7 @@ from recipes.core.run import GIB, Memory, MicroBatchLimit, Plan, Recipe
 from recipes.models.loading import empty_model
 from recipes.models.storage import dtype_of
 from recipes.models.towers import detach_towers
-from recipes.planning.activation_checkpointing import USABLE_SHARE, WORKING_SHARE, layers_to_checkpoint
+from recipes.planning.activation_checkpointing import MLP_TILE, USABLE_SHARE, WORKING_SHARE, layers_to_checkpoint
 from recipes.planning.activations import Kept, Method, kept_by_a_layer
 from recipes.planning.micro_batches import fullest_micro_batch, width
 from recipes.planning.optimizer_state import optimizer_bytes
@@ -26,6 +26,7 @@ _PROCESS = {"cuda": 0.6 * GIB, "cpu": 0.7 * GIB, "mps": 0.7 * GIB}  # the CUDA c
 _NCCL = 0.5 * GIB
 _TILE_TOKENS, _TILE_WORDS = 4096, 32768  # of TRL's fused head
 _TILES_WITHOUT_TRITON = 5
+_WORKING_WHEN_FUSED = 0.7  # of what a layer keeps; its MLP makes again what a plain one would have kept
 _WITH_TEMPORARIES = ("adamw_torch", "rmsprop", "adagrad")  # as large as the gradients
 _ONE_MASK = 2048  # the most tokens that the fast path joins where attention is the model's own
 
@@ -40,15 +41,15 @@ class MemoryModel:
     """Of one model's shape. It remembers what it has counted, so trying many settings is quick."""
 
     def __init__(self, recipe: Recipe, model_config: Any, *, trusted: bool = False) -> None:
-        self._recipe, self._whole = recipe, empty_model(model_config, trusted)
-        if self._whole.get_output_embeddings() is None:
+        self._recipe, self.whole = recipe, empty_model(model_config, trusted)
+        if self.whole.get_output_embeddings() is None:
             kind = model_config.model_type
             raise UserError(f"a {kind} model does not say which layer is its head, which TRL needs. Name another.")
         self.config = model_config
         self._skeletons: dict[str, Skeleton] = {}
         self._kept: dict[tuple[Skeleton, Method], tuple[Kept, int]] = {}
-        self.parameters = sum(weight.numel() for weight in self._whole.parameters())
-        detach_towers(self._whole)
+        self.parameters = sum(weight.numel() for weight in self.whole.parameters())
+        detach_towers(self.whole)
 
     def estimate(self, config: Config, plan: Plan, workload: Workload, capacity: float) -> Memory:
         skeleton, method, kind = self._skeleton(config, workload), self._method(config, plan), plan.placement.kind
@@ -58,6 +59,7 @@ class MemoryModel:
             skeleton, config, plan, method, needs.reference and (workload.continues or not config.adapter.enabled)
         )
         one = self.worst_micro_batch(config, plan, workload)
+        all_tokens, one = one.tokens, one._replace(tokens=math.ceil(one.tokens / plan.context))
         if (skeleton, method) not in self._kept:
             self._kept[skeleton, method] = kept_by_a_layer(skeleton, method)
         kept, per_token = self._kept[skeleton, method]
@@ -67,7 +69,7 @@ class MemoryModel:
         ends = one.tokens * skeleton.config.hidden_size * (4 + method.dtype.itemsize)  # the last norm's, and the head's
         head, settled = _head_bytes(skeleton, method, one.tokens), state.gradients + state.optimizer + state.buffers
         if needs.logits:
-            head += 3 * 4 * one.tokens * skeleton.config.vocab_size  # the logits, their softmax and its gradient
+            head += 3 * 4 * all_tokens * skeleton.config.vocab_size  # the logits, their softmax and its gradient
         budget = USABLE_SHARE[kind] * (capacity - process - state.weights) - settled - ends - head
         settings = config.trainer_settings
         options = settings.get("activation_checkpointing_kwargs") or {}
@@ -83,7 +85,11 @@ class MemoryModel:
         activations = (depth - checkpointed) * layer + (0 if offloads else waiting) + ends
         # The head's tiles are gone by the time that a layer is recomputed or goes backward.
         current = layer * (checkpointed == depth)
-        activations, working = activations + current, max(head - current, WORKING_SHARE * layer)
+        backward = (_WORKING_WHEN_FUSED if method.fuses_lora else WORKING_SHARE) * layer
+        activations, working = activations + current, max(head - current, backward)
+        if method.tiles_mlp:  # a tile's gate, values and their product, and the gradients of the first two
+            widest = max(max(weight.shape) for weight in skeleton.weights if weight.is_quantizable)
+            working += 5 * min(MLP_TILE, one.tokens) * widest * method.dtype.itemsize
         if kind == "cuda" and settings["optim"] in _WITH_TEMPORARIES:  # by then the activations are gone
             working = max(working, state.gradients - activations)
         fragments = (settled + activations + working) * (1 / USABLE_SHARE["cuda"] - 1)
@@ -99,7 +105,7 @@ class MemoryModel:
         return Memory(*map(int, (*sizes, checkpointed, on_host, state.checkpoint, beside_layers)))
 
     def worst_micro_batch(self, config: Config, plan: Plan, workload: Workload) -> MicroBatchShape:
-        limit, text = plan.micro_batch_limit, self._whole.config.get_text_config()
+        limit, text = plan.micro_batch_limit, self.whole.config.get_text_config()
         by_row, is_padding_free = self._method(config, plan).attends_by_row, config.speed == "auto"
         is_padding_free |= bool(config.trainer_settings.get("packing"))
         tokens = limit.tokens if by_row or not is_padding_free else min(limit.tokens or _ONE_MASK, _ONE_MASK)
@@ -110,7 +116,7 @@ class MemoryModel:
             "shared" if shares else "flat" if is_padding_free else "padded",
         )
         widths = [width(parts, limit.form) for parts in workload.parts]
-        chosen = [widths[row] for row in fullest_micro_batch(widths, plan.placement.world_size, limit)]
+        chosen = [widths[row] for row in fullest_micro_batch(widths, plan.data_ranks, limit)]
         if is_padding_free:
             return MicroBatchShape(len(chosen), sum(chosen), workload.longest if by_row else sum(chosen))
         multiple = config.trainer_settings.get("pad_to_multiple_of", 128 * (plan.placement.kind == "cuda")) or 1
@@ -125,7 +131,7 @@ class MemoryModel:
 
     def _skeleton(self, config: Config, workload: Workload) -> Skeleton:
         if (key := config.adapter.model_dump_json()) not in self._skeletons:
-            self._skeletons[key] = Skeleton(self._whole, config.adapter, adds_tokens=workload.adds_tokens)
+            self._skeletons[key] = Skeleton(self.whole, config.adapter, adds_tokens=workload.adds_tokens)
         return self._skeletons[key]
 
     def _method(self, config: Config, plan: Plan) -> Method:
@@ -138,9 +144,11 @@ class MemoryModel:
             on_gpu=on_gpu,
             is_quantized=plan.quantizer.quantizes,
             packs_experts=plan.quantizer.covers_experts,
-            attends_by_row=is_fast and has_plain_attention(self._whole),
+            attends_by_row=is_fast and has_plain_attention(self.whole),
             fuses_lora=fuses and plan.quantizer.is_fusable,
             has_kernels=fuses and on_gpu,
+            tiles_mlp=plan.tiles_mlp,
+            splits_rows=plan.context > 1,
         )
 
 
@@ -148,7 +156,7 @@ class _State:
     """What a device holds between steps, and what its layout adds during one."""
 
     def __init__(self, skeleton: Skeleton, config: Config, plan: Plan, method: Method, has_copy: bool) -> None:
-        layout, ranks, settings = plan.layout, plan.placement.world_size, config.trainer_settings
+        layout, ranks, settings = plan.layout, plan.placement.world_size // plan.replicas, config.trainer_settings
         self.depth = math.ceil(skeleton.depth / plan.placement.stages)
         share, itemsize = self.depth / skeleton.depth, method.dtype.itemsize
         stored = stored_quantization(skeleton.model.config)

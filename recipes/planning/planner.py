@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
@@ -17,9 +18,12 @@ from recipes.core.quantizer import Quantizer
 from recipes.core.run import GIB, Choice, Plan, Recipe
 from recipes.distributed.group import from_all_ranks
 from recipes.distributed.launcher import Launcher
+from recipes.models.experts import dense_mlps
 from recipes.models.prequantized import quantizer_of
+from recipes.planning.activation_checkpointing import MLP_TILE
 from recipes.planning.fitting import Fit, cautious_limit, device_capacity, largest_limit, largest_that_fits
 from recipes.planning.forecast import Forecast, host_bytes
+from recipes.planning.grouping import context_problem, contexts_for, grouping_problems
 from recipes.planning.hardware import described_machine
 from recipes.planning.layout import asked_layout, choose_layout, choose_quantizer
 from recipes.planning.machine import Machine
@@ -43,8 +47,10 @@ class Planner:
 
     def outline(self, model_type: str = "", stored_in: str | None = None) -> Plan:
         """The plan before anything is known of memory. It needs no torch, and already has the devices for good."""
-        config, launcher = self.config, self.launcher
+        config, parallel, launcher = self.config, self.config.parallel, self.launcher
         asked = asked_layout(config, launcher, self._layouts)
+        if asked is None and parallel.replicas not in ("auto", 1):
+            asked = next((layout for layout in self._layouts.values() if layout.replicates), None)
         quantizer = choose_quantizer(config, self._quantizers, stored_in)
         placement = place(config, asked, self.machine, launcher)
         layout = choose_layout(asked, placement, launcher, self._layouts)
@@ -54,20 +60,24 @@ class Planner:
             precision = choose_precision(config, self.machine, placement, launcher, model_type)
         problems.add(layout.value.problems(config, quantizer.value, precision.value if precision else None, offload))
         problems.add(_clashes_with_fp8(layout.value, quantizer.value) if config.precision == "fp8" else ())
+        problems.add(grouping_problems(config, layout.value, placement.world_size))
         problems.raise_if_any()
         assert precision
+        context, replicas = (1 if count == "auto" else count for count in (parallel.context, parallel.replicas))
         return Plan(
             placement=placement,
             parallel=Choice(layout.value.name, layout.reason),
             precision=precision,
             quantization=Choice(quantizer.value.name, quantizer.reason),
-            pass_limit=largest_limit(config, placement),
+            pass_limit=largest_limit(config, placement, context),
             offload=offload,
             layout_is_asked=asked is not None,
             local_ranks=launcher.local_world_size if launcher else placement.world_size,
             machine=self.machine,
             layout=layout.value,
             quantizer=quantizer.value,
+            context=context,
+            replicas=replicas,
         )
 
     def plan(self, shape: Any, workload: Workload) -> Forecast:
@@ -76,9 +86,11 @@ class Planner:
 
         outline = replace(self._outline_for(shape), heaviest_rows=workload.rows)
         capacity = min(from_all_ranks(device_capacity(outline)))
+        on_nodes = set(from_all_ranks(outline.local_ranks))
+        nodes = outline.placement.world_size // outline.local_ranks if len(on_nodes) == 1 < min(on_nodes) else 1
         try:
             model = MemoryModel(self.recipe, shape, trusted=self.config.model.trust_remote_code)
-            fit = self._fit(model, outline, workload, capacity)
+            fit = self._fit(model, outline, workload, capacity, nodes)
         except UserError:
             raise
         except Exception as error:  # a model's own code runs here, and may need values or kernels
@@ -93,6 +105,7 @@ class Planner:
             steps=workload.steps,
             parameters=model.parameters,
             worst=model.worst_micro_batch(self.config, fit.plan, workload),
+            would_fit=functools.partial(would_fit, self.config),
             suggestions=() if fit.fits else tuple(suggest(self.config, fit.plan, workload, *known, would_fit)),
         )
 
@@ -107,19 +120,36 @@ class Planner:
     def _outline_for(self, shape: Any) -> Plan:
         return self.outline(shape.get_text_config().model_type, quantizer_of(stored_quantization(shape)))
 
-    def _fit(self, model: MemoryModel, plan: Plan, workload: Workload, capacity: float) -> Fit:
-        """Under `parallel=auto`, a whole copy on each rank if that fits, and else the layout that comes next."""
-        whole = largest_that_fits(model, self.config, plan, workload, capacity)
-        if plan.layout_is_asked or not (other := self._layouts.get(plan.layout.if_too_large or "")):
-            return whole
-        if whole.fits:
-            parallel = Choice(plan.layout.name, "a whole copy of the model fits on each rank")
-            return replace(whole, plan=replace(whole.plan, parallel=parallel))
-        if other.plugin not in self.plugins or any(other.problems(self.config, plan.quantizer, None, plan.offload)):
-            return whole
-        why = f"a whole copy on each rank, as under {plan.layout.name}, would take {whole.memory.total / GIB:.1f} GiB"
-        sharded = replace(plan, layout=other, parallel=Choice(other.name, why))
-        return largest_that_fits(model, self.config, sharded, workload, capacity)
+    def _fit(self, model: MemoryModel, plan: Plan, workload: Workload, capacity: float, nodes: int = 1) -> Fit:
+        """The first way that fits, of those that the settings leave open. Or else the leanest with whole rows."""
+        config, ranks = self.config, plan.placement.world_size
+        contexts, why = contexts_for(config, model.whole, ranks, workload.longest)
+        if plan.context not in contexts:
+            raise UserError(context_problem(plan.context, contexts, why))
+        is_open = config.parallel.context == "auto" and plan.layout.splits_rows
+        can_tile = config.chooses_checkpoints and config.speed == "auto" and not plan.layout.gathers_on_call
+        can_tile = can_tile and workload.longest > MLP_TILE and bool(dense_mlps(model.whole))
+        first = leanest = None
+        for context, tiles in itertools.product(contexts if is_open else [plan.context], (False, True)[: 1 + can_tile]):
+            for way in self._ways(replace(plan, context=context, tiles_mlp=tiles), nodes):
+                fit = largest_that_fits(model, config, way, workload, capacity)
+                fit = replace(fit, plan=replace(fit.plan, parallel=_explained(fit, plan, first)))
+                if fit.fits:
+                    return fit
+                first, leanest = first or fit, fit if context == plan.context else leanest
+        assert leanest
+        return leanest
+
+    def _ways(self, plan: Plan, nodes: int) -> Iterator[Plan]:
+        """Under `parallel=auto`, a whole copy on each rank and then shards; within a node before across nodes."""
+        layouts, other = [plan.layout], self._layouts.get(plan.layout.if_too_large or "")
+        is_open = other and other.plugin in self.plugins and not plan.layout_is_asked
+        if other and is_open and not any(other.problems(self.config, plan.quantizer, None, plan.offload)):
+            layouts.append(other)
+        for layout in layouts:
+            if nodes > 1 and layout.replicates and self.config.parallel.replicas == "auto":
+                yield replace(plan, layout=layout, replicas=nodes)
+            yield replace(plan, layout=layout)
 
     def _would_fit(self, model: MemoryModel, config: Config, workload: Workload) -> bool:
         is_here = config.hardware == "auto"
@@ -129,6 +159,19 @@ class Planner:
         outline = planner._outline_for(model.config)
         fit = planner._fit(model, outline, workload, device_capacity(outline))
         return fit.fits and not (is_here and host_bytes(fit.plan, fit.memory) > free_host_bytes())
+
+
+def _explained(fit: Fit, outline: Plan, first: Fit | None) -> Choice[str]:
+    """`first` is the way that was tried before all others, if that did not fit."""
+    plan, reasons = fit.plan, [outline.parallel.reason]
+    if first and plan.layout != outline.layout:
+        whole = f"a whole copy on each rank, as under {outline.layout.name}"
+        reasons = [f"{whole}, would take {first.memory.total / GIB:.1f} GiB"]
+    elif fit.fits and plan.layout.if_too_large and not plan.layout_is_asked:
+        reasons = ["a whole copy of the model fits on each rank"]
+    reasons += ["each node can hold the shards"] * (plan.replicas != outline.replicas)
+    reasons += ["the longest row fits no single rank"] * (plan.context != outline.context)
+    return Choice(plan.layout.name, "; ".join(reasons))
 
 
 def _clashes_with_fp8(layout: ParallelLayout, quantizer: Quantizer) -> Iterator[str]:

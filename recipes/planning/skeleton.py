@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from recipes.compat.models import layer_classes, quantizable_layers
+from recipes.compat.models import layer_classes, quantizable_layers, stored_quantization
 from recipes.core.config import AdapterConfig
 from recipes.core.errors import UserError
 from recipes.models.adapters import lora_config, tied_twin
@@ -24,6 +24,10 @@ from recipes.models.hub import cache_only
 
 # With these, an adapter may differ between layers that are alike.
 _BY_LAYER = {"layers_to_transform", "rank_pattern", "alpha_pattern", "exclude_modules", "layer_replication"}
+_NOT_ON_EXPERTS = (
+    "an adapter on this model's experts takes neither DoRA nor dropout, nor a start such as PiSSA. Leave those out, "
+    "or adapt the attention alone: 'adapter.target_modules=[q_proj,k_proj,v_proj,o_proj]'"
+)
 
 
 @dataclass(frozen=True)
@@ -61,7 +65,8 @@ class Skeleton:
         self.stack._modules = {number: self.stack._modules[number] for number in counts}
         self.layers: dict[nn.Module, int] = {self.stack._modules[number]: count for number, count in counts.items()}
         self.depth, self.config = len(stack), self.model.config.get_text_config()
-        self._quantizable = {id(layer.weight) for _, layer in quantizable_layers(self.model)}
+        listed = stored_quantization(whole.config).get("llm_int8_skip_modules") or ()
+        self._quantizable = {id(layer.weight) for _, layer in quantizable_layers(self.model, listed)}
         if adapter.enabled:
             with cache_only():  # PEFT imports bitsandbytes, which would ask the hub for a kernel
                 _add_adapter(self.model, adapter, adds_tokens)
@@ -110,7 +115,6 @@ def _add_adapter(model: nn.Module, adapter: AdapterConfig, adds_tokens: bool) ->
         except ValueError as error:
             if "ParamWrapper does not work with" not in str(error):
                 raise
-            raise UserError(
-                "an adapter on this model's experts takes neither DoRA nor dropout. Leave those out, or adapt the "
-                "attention alone: 'adapter.target_modules=[q_proj,k_proj,v_proj,o_proj]'"
-            ) from error
+            raise UserError(_NOT_ON_EXPERTS) from error
+    if adapter.reads_base_weights and any(hasattr(module, "parameter_name") for module in model.modules()):
+        raise UserError(_NOT_ON_EXPERTS)

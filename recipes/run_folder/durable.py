@@ -31,6 +31,17 @@ def write_whole(path: Path, text: str) -> None:
         partial.unlink(missing_ok=True)
 
 
+def look_again(path: Path) -> bool:
+    """Whether it exists, for a path that another node has just made.
+
+    NFS remembers for up to a minute that a name was missing, or what it stood for, until its folder is opened.
+    """
+    for folder in reversed(path.absolute().parents):
+        with suppress(OSError):
+            os.scandir(folder).close()
+    return path.exists()
+
+
 def publish_file(partial: Path, path: Path) -> None:
     flush(partial)
     partial.replace(path)

@@ -13,6 +13,7 @@ from recipes.core.errors import UserError
 from recipes.distributed.group import from_all_ranks
 from recipes.distributed.launcher import Launcher
 from recipes.run_folder import folder
+from recipes.run_folder.durable import look_again
 from recipes.system.secrets import hide_in_tree
 
 # Paths and devices may differ between nodes. What the paths hold is in the fingerprints.
@@ -87,7 +88,7 @@ def _who_sees(of_rank_0: Path, mine: Path, rank: int) -> list[bool]:
     if rank == 0:
         (of_rank_0 / name).touch()
     from_all_ranks(None)
-    sees = from_all_ranks((mine / name).exists())
+    sees = from_all_ranks(look_again(mine / name))
     if rank == 0:
         (of_rank_0 / name).unlink()
     return sees

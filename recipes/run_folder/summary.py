@@ -19,6 +19,8 @@ def summarise(run: Run, outcome: Outcome, status: str = "finished") -> Summary:
         "status": status,
         "parallel": run.plan.parallel.value,
         "world_size": run.plan.placement.world_size,
+        "context": run.plan.context,
+        "replicas": run.plan.replicas,
         "predicted_peak_memory_gib": _predicted_peak(run),
         **results,
         "ranks": list(results["ranks"]),

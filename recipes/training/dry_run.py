@@ -16,11 +16,11 @@ from recipes.training.out_of_memory import RandomState, free_memory, gpus_of, st
 
 
 def check_memory(trainer: Any, run: Run) -> None:
-    """All ranks step down together. A sharded run stops instead, since a rank that fails leaves the others waiting."""
+    """All ranks step down together. Where they talk during a micro-batch, one that fails stops the run instead."""
     rows = [trainer.train_dataset[index] for index in run.plan.heaviest_rows]
     limit, widths = trainer.micro_batch_limit, trainer.step_collator().widths(rows)
     while rows:
-        chosen = fullest_micro_batch(widths, trainer.args.world_size, limit)
+        chosen = fullest_micro_batch(widths, run.plan.data_ranks, limit)
         if all(from_all_ranks(_fits(trainer, run, [rows[position] for position in chosen]))):
             return
         if not (change := step_down(trainer, [widths[position] for position in chosen])):
@@ -38,7 +38,7 @@ def _fits(trainer: Any, run: Run, rows: list[Row]) -> bool:
         for _ in range(2 if devices else 1):
             trainer.try_micro_batch(trainer.data_collator(rows), rows)
     except RuntimeError as error:
-        if run.plan.layout.shards_optimizer or not is_lack_of_memory(error):
+        if run.plan.layout.shards_optimizer or run.plan.context > 1 or not is_lack_of_memory(error):
             raise
     else:
         return True

@@ -45,7 +45,7 @@ class NanGuard:
             row for (rows, _), is_finite in zip(self._losses, are_finite, strict=True) if not is_finite for row in rows
         ]
         ranks = from_all_ranks((mine, norm is None or math.isfinite(norm)))
-        culprits = sorted(position for rows, _ in ranks for position in rows)
+        culprits = sorted({position for rows, _ in ranks for position in rows})
         self._bad_losses = self._bad_losses + 1 if culprits else 0
         if not culprits and all(is_finite for _, is_finite in ranks):
             if step == 1 and norm == 0:

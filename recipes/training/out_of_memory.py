@@ -32,7 +32,8 @@ def until_it_fits(trainer: Any, step: Step, work: Callable[[Step], T], *, trains
     The first new try keeps the micro-batches as they are, and so their dropout, and only checkpoints more layers.
     """
     lockstep, random_state, failures = trainer.lockstep, RandomState(trainer), 0
-    can_break_off = lockstep.knows_micro_batch(trains=trains) if lockstep else not trainer.shards
+    works_alone = not trainer.shards and trainer.run.plan.context == 1
+    can_break_off = lockstep.knows_micro_batch(trains=trains) if lockstep else works_alone
     allowed = trainer.micro_batch_limit if trains else trainer.scoring_limit
     while True:
         if (limit := _least(step["limit"], allowed)) != step["limit"]:  # a loader's workers do not hear of a new limit
@@ -58,7 +59,7 @@ def until_it_fits(trainer: Any, step: Step, work: Callable[[Step], T], *, trains
 
         failures, (rank, held) = failures + 1, short[0]
         widths = trainer.step_collator(limit).widths(step["rows"])
-        fullest = largest_divisible_micro_batch(widths, trainer.args.world_size, limit)
+        fullest = largest_divisible_micro_batch(widths, trainer.run.plan.data_ranks, limit)
         trouble = f"rank {rank} ran out of memory {_when(trainer)}"
         if not can_go_on:
             _save_and_stop(trainer, f"{trouble}. {held}\n{_WHAT_TO_ADD}")

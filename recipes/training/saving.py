@@ -16,7 +16,7 @@ from recipes.core.layout import Lockstep, Shards
 from recipes.core.run import Run
 from recipes.distributed.group import from_all_ranks
 from recipes.models.hub import cache_only
-from recipes.run_folder.durable import PARTIAL
+from recipes.run_folder.durable import PARTIAL, look_again
 from recipes.run_folder.folder import CARD
 from recipes.training import sharded
 from recipes.training.checkpoints import checkpoint_at, damage_of, remove_old, seal
@@ -74,6 +74,7 @@ class SavingTrainer(HookedTrainer):
             shutil.rmtree(staging, ignore_errors=True)
             partial.mkdir(parents=True)
         from_all_ranks(None)
+        look_again(partial)
         args.output_dir, args.save_total_limit, args.push_to_hub = str(staging), None, False
         try:
             super().save_checkpoint()
@@ -95,14 +96,14 @@ class SavingTrainer(HookedTrainer):
 
     def save_between_steps(self) -> None:
         """A checkpoint of the last whole step, for a run that cannot take the next one. All ranks call it together."""
-        if not all(from_all_ranks(checkpoint_at(self._run, self.state.global_step).is_dir())):
+        if not all(from_all_ranks(look_again(checkpoint_at(self._run, self.state.global_step)))):
             self.log_and_save()
 
     def find_best_checkpoint(self) -> None:
         """By its step, since the path in the trainer's state is of where it was written."""
         best = checkpoint_at(self._run, self.state.best_global_step or 0)
         is_needed = self.args.load_best_model_at_end and self.state.best_global_step  # so its loss does not pass unseen
-        self.state.best_model_checkpoint = str(best) if best.is_dir() or is_needed else None
+        self.state.best_model_checkpoint = str(best) if look_again(best) or is_needed else None
 
     def _save_own_state(self, checkpoint: Path) -> None:
         """For a recipe that has more to keep."""

@@ -94,15 +94,15 @@ class StepTrainer(SavingTrainer):
 
     def get_eval_dataloader(self, eval_dataset: Dataset | None = None) -> StepLoader:
         dataset = self.eval_dataset if eval_dataset is None else eval_dataset
-        order = StepOrder(len(dataset), max(self._run.config.train.batch_size, self.args.world_size))
+        order = StepOrder(len(dataset), max(self._run.config.train.batch_size, self._run.plan.data_ranks))
         if (tokens := self.micro_batch_limit.tokens) and (self.row_metrics or self.compute_metrics):
             return self._loader(dataset, order, MicroBatchLimit(min(tokens, _TOKENS_WITH_LOGITS)))
         return self._loader(dataset, order)
 
     def step_collator(self, limit: MicroBatchLimit | None = None) -> StepCollator:
-        recipe, rank, ranks = self._run.recipe, self.args.process_index, self.args.world_size
-        limit = limit or self.micro_batch_limit
-        return StepCollator(self.data_collator, recipe.rows, recipe.averages_over, rank, ranks, limit)
+        recipe, plan, limit = self._run.recipe, self._run.plan, limit or self.micro_batch_limit
+        rank = self.args.process_index // plan.context  # those that share each row get the same micro-batches
+        return StepCollator(self.data_collator, recipe.rows, recipe.averages_over, rank, plan.data_ranks, limit)
 
     def training_step(self, model: torch.nn.Module, inputs: Step, num_items_in_batch: None = None) -> torch.Tensor:
         self.throughput.step_tokens = inputs["tokens"]
@@ -124,7 +124,7 @@ class StepTrainer(SavingTrainer):
         try:
             for one in step["micro_batches"]:
                 # Ranks average their gradients, so each counts for as many times its share as there are ranks.
-                self._share = self.args.world_size * one.weights["loss"] / max(step["weight"], 1)
+                self._share = self._run.plan.data_ranks * one.weights["loss"] / max(step["weight"], 1)
                 self.accelerator.sync_gradients = is_last = one is step["micro_batches"][-1]
                 syncs = is_last and not isinstance(model, DistributedDataParallel)
                 with nullcontext() if syncs else self.accelerator.no_sync(model):

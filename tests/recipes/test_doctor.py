@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from plugins.fast.parts import Part
+from plugins.fast.parts import SITUATIONAL, Part
 from recipes.config.compose import compose
 from recipes.doctor.trials import trials_for
 from recipes.planning.hardware import described_machine
@@ -76,6 +76,6 @@ def test_a_gpu_is_held_to_all_that_it_can_do(hardware, skipped, lacks):
     machine = described_machine(config)
     catalogue = trials_for(machine, place(config, None, machine, None))
     assert {trial.name for trial in catalogue if trial.why_skipped} == skipped
-    assert set().union(*(trial.parts for trial in catalogue if not trial.why_skipped)) == set(Part) - lacks - {
-        Part.RECURRENT
-    }
+    assert (
+        set().union(*(trial.parts for trial in catalogue if not trial.why_skipped)) == set(Part) - lacks - SITUATIONAL
+    )

@@ -1,24 +1,26 @@
 """Several nodes, played by processes on loopback that each have a folder of their own."""
 
 import json
+import os
 import shutil
 from pathlib import Path
 
 import pytest
 
+from recipes.run_folder import nodes
 from tests.support.forked import Python, finish, python
-from tests.support.runs import PLAIN_SGD, Result, assert_same_training, free_port, train_here
+from tests.support.runs import PLAIN_SGD, Result, assert_same_training, free_port, torchrun, train_here
 
 pytestmark = pytest.mark.processes
 
 
 def on_two_nodes(commands, environments=(None, None), folders=("a", "b")):
-    nodes = []
+    started = []
     for folder, command, environment in zip(folders, commands, environments, strict=True):
         Path(folder).mkdir(exist_ok=True)
-        nodes.append(Python(*command, env=environment, cwd=folder))
-    finish(nodes)
-    return [(node.stdout + node.stderr, node.returncode) for node in nodes]
+        started.append(Python(*command, env=environment, cwd=folder))
+    finish(started)
+    return [(node.stdout + node.stderr, node.returncode) for node in started]
 
 
 def torchruns(*arguments):
@@ -105,3 +107,29 @@ def test_a_sweep_goes_through_submitit(small_run):
     assert "train.batch_size=0 failed" in done.stderr
     (folder,) = Path("sweep").glob("batch*")
     assert Result(folder).summary["steps"] == 3
+
+
+def test_one_task_a_node_starts_a_rank_for_each_of_its_devices(small_run):
+    overrides = [*small_run["sft"], *PLAIN_SGD]
+    commands = [["-m", "recipes.sft", *overrides, f"devices={count}", "output_dir=run"] for count in (1, 2)]
+    outputs = on_two_nodes(commands, srun_environments(), folders=("a", "a"))
+    assert [code for _, code in outputs] == [0, 0], outputs
+    assert Result(Path("a/run")).summary["world_size"] == 3
+    assert_same_training(Result(Path("a/run")), train_here("sft", *overrides))
+
+
+def test_a_rank_that_is_still_importing_is_waited_for(small_run):
+    Path("slow.py").write_text(
+        "import os, time, recipes\ntime.sleep(4 * int(os.environ['RANK']))\nPlugin = recipes.Plugin"
+    )
+    slow = ["+plugins.slow._target_=slow.Plugin", "parallel.join_timeout=2", "train.max_steps=1"]
+    assert "rank 1 of 2: still starting" in python(*torchrun(2), "-m", "recipes.sft", *small_run["sft"], *slow).stderr
+
+
+def test_a_shared_folder_is_known_although_nfs_remembers_that_it_was_missing(monkeypatch):
+    """As a client that had looked for the run before rank 0 made it, and forgets that when it opens the parent."""
+    stale, scandir, exists = {Path("runs").absolute()}, os.scandir, Path.exists
+    monkeypatch.setattr(os, "scandir", lambda folder: (stale.discard(Path(folder)), scandir(folder))[1])
+    monkeypatch.setattr(Path, "exists", lambda path: stale.isdisjoint(path.absolute().parents) and exists(path))
+    Path("runs/one").mkdir(parents=True)
+    assert nodes._who_sees(Path("runs/one"), Path("runs/one"), 0) == [True]

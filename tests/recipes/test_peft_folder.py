@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 from pathlib import Path
 
 import pytest
@@ -11,7 +12,7 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from recipes import UserError
-from tests.support.commands import answer, refusal
+from tests.support.commands import answer, command, refusal
 from tests.support.families import make_published
 from tests.support.hub import serving
 from tests.support.runs import PLAIN_SGD, python, train_here
@@ -59,6 +60,13 @@ def test_one_that_was_made_on_a_wrappers_text_alone_stays_so(small_run):
     by_peft(make_published(Path("base"), "qwen3_5"))
     run, twin = (train_here("sft", f"model.name={name}", *small_run["sft"][1:]) for name in ("theirs", "twin"))
     assert run.metrics[0]["eval_loss"] == pytest.approx(twin.metrics[0]["eval_loss"], abs=1e-4)
+    assert "takes no images" in " ".join("".join(command("export", "run=theirs")).split())
+
+
+def test_what_it_has_on_a_tower_is_not_dropped_in_silence(small_run, capfd):
+    by_peft(make_published(Path("base"), "gemma3"))
+    train_here("sft", "model.name=theirs", *small_run["sft"][1:])
+    assert "what theirs has for vision_tower" in " ".join("".join(capfd.readouterr()).split())
 
 
 @pytest.mark.parametrize(
@@ -66,6 +74,9 @@ def test_one_that_was_made_on_a_wrappers_text_alone_stays_so(small_run):
     [
         ({"base_model_name_or_path": "/gone/model"}, [], "belongs to /gone/model.*Set base_model_name_or_path"),
         ({"peft_type": "IA3"}, [], "adapter of type IA3"),
+        ({"task_type": "SEQ_CLS"}, [], "an adapter for SEQ_CLS"),
+        ({"r": 8}, [], "does not fit the model: model.layers.0.self_attn.q_proj.* has another shape"),
+        ({"target_modules": ["q_proj", "v_proj"]}, [], "has no values for model.layers.0.self_attn.v_proj"),
         ({"r": "four"}, [], "cannot be read"),
         ({}, ["adapter.r=8"], "adapter.r=8 differs"),
     ],
@@ -76,6 +87,8 @@ def test_what_cannot_be_continued_is_explained(change, overrides, said, small_ru
     file.write_text(json.dumps(json.loads(file.read_text()) | change))
     with pytest.raises(UserError, match=said):
         train_here("sft", "model.name=theirs", *small_run["sft"][1:], *overrides)
+    for name, *more in [] if overrides else [("export",), ("chat", "prompt=hi")]:
+        assert re.search(said, " ".join(refusal(name, "run=theirs", *more).split()))
 
 
 @pytest.mark.parametrize(("added", "whole"), [(0, None), (2, None), (99, ["embed_tokens", "lm_head"])])
@@ -98,6 +111,8 @@ def test_chat_evaluate_and_export_open_it(added, whole, small_run, tiny_model):
         assert scored == pytest.approx(run.summary["eval_before"]["loss"], abs=1e-4)
         answer("export", f"run={run.folder}")
     assert sorted(Path("theirs").iterdir()) == before
+    pairs = small_run["dpo"][2].replace("eval_path", "path")
+    assert "reward_margin" in answer("evaluate", "run=theirs", "recipe=dpo", pairs, "generate=0")["metrics"]
     assert "dataset.path=FILE" in refusal("evaluate", "run=theirs")
 
     answer("export", "run=theirs")

@@ -151,6 +151,17 @@ def test_layers_that_were_left_out_and_fp4_stay_as_they_were_saved(small_run):
         train_here("sft", *settings(small_run, "sft", stored), "quantization=int8")
 
 
+def test_spared_layers_and_a_quantized_head_are_found_by_their_tensors_whatever_the_list_says(small_run):
+    options = NF4 | {"llm_int8_skip_modules": ["model.layers.1.mlp"]}
+    stored = saved_by_bitsandbytes(make_model(Path("base")), "stored", **options)
+    listed = json.loads(Path(stored, "config.json").read_text())["quantization_config"]
+    older = rewritten(stored, "older", lambda key, one: {key: one}, listed | {"llm_int8_skip_modules": ["old.name"]})
+    assert_alike(small_run, older, stored)
+    spared = "model.layers.1.mlp.up_proj.weight"
+    run = watched("sft", *settings(small_run, "sft", older)).trainer.model
+    assert run.get_parameter(f"base_model.model.{spared}".replace(".weight", ".base_layer.weight")).is_floating_point()
+
+
 def in_fp8(key, weight, scale_name="_scale_inv"):
     """In blocks of 48, which do not divide the weights."""
     if weight.ndim != 2 or not key.endswith(("proj.weight", "w1.weight", "w2.weight", "fc.weight")):

@@ -15,6 +15,7 @@ import subprocess
 import sys
 import tempfile
 import traceback
+from multiprocessing import resource_tracker
 from pathlib import Path
 from unittest import mock
 
@@ -103,7 +104,9 @@ def _begin(arguments, environment, folder, outputs):
 def _take_over(arguments, environment):
     gc.freeze()  # or a file of the parent's, once collected, would close a descriptor that has been used again
     gc.enable()
-    os.closerange(3, 4096)  # among them the pipe by which the parent waits for `exec`
+    tracker = resource_tracker.getfd()  # a lock is announced there, whatever the number has come to mean
+    os.closerange(3, tracker)  # among them the pipe by which the parent waits for `exec`
+    os.closerange(tracker + 1, 4096)
     signal.set_wakeup_fd(-1)
     for number in (signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2):
         signal.signal(number, signal.SIG_DFL)

@@ -1,5 +1,6 @@
 """Plugins that look into a rank, or make trouble in it."""
 
+import dataclasses
 import itertools
 import json
 import os
@@ -300,3 +301,44 @@ class Provider(Plugin):
         _Rounded("rounded", can_shard=False),
         ParallelLayout("halves", "each rank has a half", shards_weights=True, shards_optimizer=True, loads_on="host"),
     )
+
+
+class InTiles(SpeedPlugin):
+    """As if the plan had found that the rows need it."""
+
+    def attach(self, trainer, run):
+        super().attach(trainer, dataclasses.replace(run, plan=dataclasses.replace(run.plan, tiles_mlp=True)))
+
+
+class CountActivations(Plugin):
+    """What a forward pass over the first row keeps, beside what the plan says."""
+
+    def attach(self, trainer, run):
+        from tests.support.tracking import Tracking
+
+        def count():
+            for _ in range(2):  # the first is checkpointed, since nothing has been measured yet
+                with Tracking() as tracking:
+                    batch = trainer.data_collator([trainer.train_dataset[0]])
+                    loss = trainer.compute_loss(trainer.model.train(), batch)
+            assert loss.requires_grad
+            sizes = sum(one.nbytes() for one in tracking.storages), run.plan.memory.value.activations
+            (run.folder / f"activations{trainer.args.process_index}.json").write_text(json.dumps(sizes))
+            trainer.take_metrics("train")
+
+        trainer.when_ready.append(count)
+
+
+class SignalsTheJob(Plugin):
+    """Has SLURM do once what it does ahead of the time limit."""
+
+    def attach(self, trainer, run):
+        from transformers import TrainerCallback
+
+        class Signalling(TrainerCallback):
+            def on_step_end(self, args, state, control, **_):
+                if args.process_index == 0 and state.global_step == 1:
+                    subprocess.run(["scancel", "--signal=USR1", os.environ["SLURM_JOB_ID"]], check=True)
+                    time.sleep(2)
+
+        trainer.add_callback(Signalling())

@@ -14,9 +14,12 @@ from pathlib import Path
 import pytest
 
 from recipes.config.compose import compose
+from recipes.config.plugins import load_plugins
 from recipes.config.recipes import find_recipe
 from recipes.pipeline import execute
+from recipes.planning.hardware import described_machine
 from recipes.planning.planner import Planner
+from recipes.planning.workload import assumed_workload
 from recipes.run_folder.resume import resumed
 
 # Adam would hide a wrongly scaled gradient, and so would clipping.
@@ -67,6 +70,16 @@ def reference(recipe, *overrides):
 
 def make_plan(config, machine, launcher=None, model_type=""):
     return Planner(find_recipe(config.recipe), config, machine, launcher).outline(model_type)
+
+
+def forecast(*overrides, launcher=None):
+    """For a preset on described hardware, with rows of 2,048 tokens."""
+    from transformers import AutoConfig
+
+    config, recipe = compose("sft", overrides), find_recipe("sft")
+    shape = AutoConfig.for_model(**{key: value for key, value in config.model.shape.items() if key != "name"})
+    planner = Planner(recipe, config, described_machine(config), launcher, load_plugins(config, ()))
+    return planner.plan(shape, assumed_workload(config, recipe.rows, 2048, continues=False))
 
 
 def with_tests(env=None):

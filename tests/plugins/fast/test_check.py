@@ -3,7 +3,7 @@
 import pytest
 
 from plugins.fast.frozen import Frozen
-from plugins.fast.parts import Part
+from plugins.fast.parts import SITUATIONAL, Part
 from recipes import RunError
 from tests.support.fast import also, family_model, watched
 from tests.support.faults import FAULTS
@@ -56,7 +56,7 @@ def test_the_summary_and_the_report_say_what_was_on_and_why_not(small_run, tmp_p
     }
     assert "off: a gpt_neo model has attention of its own" in (result.folder / "report.html").read_text()
     plain = train_here("sft", *small_run["sft"], "speed=off", "train.packing=true", "train.max_steps=1")
-    assert plain.summary["fast_path"] == {"on": [], "off": dict.fromkeys(set(Part) - {Part.RECURRENT}, "speed=off")}
+    assert plain.summary["fast_path"] == {"on": [], "off": dict.fromkeys(set(Part) - SITUATIONAL, "speed=off")}
 
 
 def test_fp8_with_wrong_scales_stops_the_run(small_run, monkeypatch):

@@ -59,3 +59,10 @@ def test_an_accelerate_configs_layout_is_read(environment, expected):
     Path("ds.json").write_text(json.dumps({"zero_optimization": {"stage": 3, "offload_param": {"device": "cpu"}}}))
     launcher = find_launcher(ACCELERATE | environment)
     assert (launcher.layout, launcher.offload) == expected
+
+
+def test_a_command_in_the_shell_of_srun_pty_is_no_rank_but_the_task_itself_is(monkeypatch):
+    monkeypatch.setattr("psutil.Process.terminal", lambda _: "/dev/pts/3")
+    with_terminal = STEP | {"SLURM_PTY_PORT": "40001"}
+    assert find_launcher(with_terminal | {"SLURM_TASK_PID": str(os.getppid())}) is None
+    assert find_launcher(with_terminal | {"SLURM_TASK_PID": str(os.getpid())}).world_size == 11

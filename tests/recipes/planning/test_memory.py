@@ -2,13 +2,10 @@
 
 import gc
 import json
-import weakref
 from pathlib import Path
 
 import pytest
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 from transformers import AutoConfig
 
 from recipes.config.compose import compose
@@ -23,6 +20,7 @@ from tests.support.fast import FAMILIES, watched
 from tests.support.forked import python
 from tests.support.runs import make_plan, plugin
 from tests.support.tiny import make_model, words, write_rows
+from tests.support.tracking import Tracking
 
 ADAM = "train.optim=adamw_torch_fused"
 
@@ -82,22 +80,6 @@ def test_each_ranks_share_is_a_real_runs(settings, small_run, tmp_path):
     python("-m", "recipes.sft", *run, *settings.split(), *plugin("CountState"))
     real, predicted = max(json.loads(file.read_text()) for file in Path("run").glob("state*.json"))
     assert predicted == pytest.approx(real, rel=0.02)
-
-
-class Tracking(TorchDispatchMode):
-    """The bytes of the tensors that were made inside it and are still alive."""
-
-    def __init__(self):
-        super().__init__()
-        self.storages = weakref.WeakSet()
-
-    def __torch_dispatch__(self, function, types, arguments=(), named=None):
-        result = function(*arguments, **named or {})
-        made, given = (
-            {x.untyped_storage() for x in tree_leaves(tree) if torch.is_tensor(x)} for tree in (result, arguments)
-        )
-        self.storages.update(made - given)
-        return result
 
 
 @pytest.mark.parametrize(

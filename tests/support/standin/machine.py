@@ -26,7 +26,7 @@ def pretending(machine, *, has_values):
     card, count = machine.gpus[0], len(machine.gpus)
     gpu = Gpu(card.capability, has_values=has_values)
     shim.library().install(count)
-    preflight.inspect_machine, preflight.torch_problem = lambda: machine, lambda _: None
+    preflight.inspect_machine, preflight.torch_problem = lambda: machine, lambda *_: None
     _answer_for_cuda(card, count)
     _answer_for_memory(card, gpu.allocations)
     _run_triton_on(gpu)
