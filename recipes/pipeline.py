@@ -49,7 +49,7 @@ from recipes.run_folder.prompts import write_prompts
 from recipes.run_folder.resume import finished_already
 from recipes.run_folder.summary import summarise, summarise_stop
 from recipes.system.secrets import hide_in_text
-from recipes.terminal.console import STDERR, STDOUT, diverted, exit_now, say, show_error
+from recipes.terminal.console import STDERR, STDOUT, diverted, exit_now, say, show_error, warn
 from recipes.terminal.progress import busy
 
 # Long enough for every rank's watchdog to read the error, and for rank 0 to write it down.
@@ -87,10 +87,11 @@ def execute(
             show_closing(recipe, summary, Path(str(config.output_dir)), suggests=job is None)
         return summary
     if launcher and launcher.is_alone_on_node:
-        placement = preflight.check(recipe, config, plugins, None, has_table=table is not None)[1].outline().placement
+        placement = preflight.place_on_node(recipe, config, plugins, has_table=table is not None)
         if max(counts := ranks_of_nodes(launcher, GroupRules.of(config, placement))) > 1:
-            as_rank = config.model_copy(update={"devices": "auto"})
-            work = functools.partial(execute, recipe, as_rank, table=table, plugins=plugins, keep_process_clean=True)
+            for warning in placement.warnings if placement.gpus else ():  # its ranks see only the GPUs that are used
+                warn(warning)
+            work = functools.partial(execute, recipe, config, table=table, plugins=plugins, keep_process_clean=True)
             return on_this_nodes_ranks(work, launcher, placement, counts)
     start, planner = preflight.check(recipe, config, plugins, launcher, has_table=table is not None)
     plan = planner.outline()

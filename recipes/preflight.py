@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -59,6 +60,17 @@ def check(
             problems.add(problems_found_by(plugin, start.config))
     problems.raise_if_any()
     return start, planner
+
+
+def place_on_node(recipe: Recipe, config: Config, instances: Sequence[Plugin], *, has_table: bool) -> Placement:
+    """For one node of several, before their ranks are counted. Its `gpus` are those that the ranks must see."""
+    ungrouped = config.parallel.model_copy(update={"context": "auto", "replicas": "auto"})
+    planner = check(recipe, config.model_copy(update={"parallel": ungrouped}), instances, None, has_table=has_table)[1]
+    placement, visible = planner.outline().placement, planner.machine.gpus
+    if isinstance(config.devices, list):  # whose numbers count all that are visible
+        return replace(placement, gpus=tuple(gpu.uuid for gpu in visible))
+    busy = [gpu for gpu in visible if gpu.is_busy and gpu.uuid not in placement.gpus]
+    return replace(placement, warnings=(*placement.warnings, *[f"this node {placement.reason}."] * bool(busy)))
 
 
 def unmet_needs(config: Config, *, has_table: bool = False) -> list[str]:

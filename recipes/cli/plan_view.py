@@ -55,7 +55,7 @@ def _lines(report: Mapping[str, Any], plan: Plan) -> Iterator[Line]:
         yield (
             "longest row",
             f"{report['longest_row']:,} tokens would fit",
-            "a forecast" if report["longest_row"] else "",
+            "a forecast; the model may allow fewer",
         )
         yield "besides", f"{report['host_gib']:.1f} GiB of host memory, {report['disk_gib']:.1f} GiB of disk", ""
 

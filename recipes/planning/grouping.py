@@ -35,7 +35,9 @@ def contexts_for(config: Config, model: Any, ranks: int, longest: int) -> tuple[
         return [1], f"the recurrent layers of a {text.model_type} model need whole rows"
     if reason := _keeps_rows_whole(config) or why_no_attention_by_row(model, has_mixers=False):
         return [1], reason
-    if rope.get("rope_type") == "longrope" and longest > (most := rope.get("original_max_position_embeddings", 0)):
+    # A preset's shape has no rotary factors, and only says where they would begin.
+    most = rope.get("original_max_position_embeddings") if rope.get("rope_type") == "longrope" else None
+    if (most := most or getattr(text, "original_max_position_embeddings", None)) and longest > most:
         return [1], f"a {text.model_type} model's positions depend on the whole row beyond {most:,} tokens"
     heads = text.num_attention_heads
     return [count for count in divisors(ranks) if heads % count == 0], f"it must divide the model's {heads} heads"

@@ -157,7 +157,10 @@ class Planner:
             self, config=config, machine=self.machine if is_here else described_machine(config), launcher=None
         )
         outline = planner._outline_for(model.config)
-        fit = planner._fit(model, outline, workload, device_capacity(outline))
+        try:
+            fit = planner._fit(model, outline, workload, device_capacity(outline))
+        except UserError:  # such rows cannot be split as asked
+            return False
         return fit.fits and not (is_here and host_bytes(fit.plan, fit.memory) > free_host_bytes())
 
 

@@ -51,7 +51,8 @@ def resumed(tree: dict[str, Any], recipe: Recipe, given: Collection[str]) -> dic
         find_paths(record, Path(run["started_in"]))
         layout = provided(ParallelLayout).get(record["parallel"]["name"])
         if layout and not layout.spreads_model:  # so that the number of devices may change
-            record["parallel"] |= {"name": "auto", "context": "auto"}
+            record["parallel"]["name"] = "auto"
+        record["parallel"] |= {"context": "auto", "replicas": "auto"}
         stored = {name: _not_given(name, record[name], given) for name in record.keys() - given & _recorded(tree)}
         risks, secrets = list(_risks(stored, tree, folder)), list(_hidden(stored))
     if tree["output_dir"] and not tree["fresh"] and Path(tree["output_dir"]).resolve() != folder.resolve():

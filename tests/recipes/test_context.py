@@ -86,9 +86,9 @@ def test_four_ranks_match_one_with_shared_rows_and_with_replicas(small_run, subt
         begun("resumed", "dpo", small_run): ("dpo", ADAM, replicas),
     }
     on_ranks(4, jobs, small_run, subtests)
-    for name, (recipe, what, _) in {name: jobs[name] for name in ("replicas", "dpo")}.items():
+    for name, (recipe, *_) in {name: jobs[name] for name in ("replicas", "dpo")}.items():
         shutil.copytree(name, again := f"{name}-again")
-        resumed = train_here(recipe, *small_run[recipe], *what, f"output_dir={stopped(again)}")
+        resumed = train_here(recipe, f"resume={stopped(again)}", "parallel=single")
         assert_same_training(resumed, Result(Path(name)))
 
 
@@ -144,6 +144,12 @@ def test_a_long_row_gets_tiles_and_then_ranks_and_the_plan_says_how_long_it_may_
     assert answer("plan", *LLAMA, "devices=4")["context"] == 1
     two = answer("plan", *SMALLER, "devices=2", "dataset.max_length=131072")
     assert (two["fits"], two["context"]) == (True, 2)
+
+
+def test_phis_rows_are_split_only_while_its_positions_allow():
+    run = ["model=phi4_mini", "hardware=rtx4090", "devices=2", "parallel.context=2"]
+    assert answer("plan", *run)["longest_row"] == 4096
+    assert "beyond 4,096 tokens" in " ".join(refusal("plan", *run, "dataset.max_length=8192").split())
 
 
 @pytest.mark.parametrize(("model", "replicas"), [("llama3_1_8b", 4), ("llama3_1_70b", 1)])

@@ -111,10 +111,14 @@ def test_a_sweep_goes_through_submitit(small_run):
 
 def test_one_task_a_node_starts_a_rank_for_each_of_its_devices(small_run):
     overrides = [*small_run["sft"], *PLAIN_SGD]
-    commands = [["-m", "recipes.sft", *overrides, f"devices={count}", "output_dir=run"] for count in (1, 2)]
+    commands = [
+        ["-m", "recipes.sft", *overrides, f"devices={count}", "parallel.replicas=3", "output_dir=run"]
+        for count in (1, 2)
+    ]
     outputs = on_two_nodes(commands, srun_environments(), folders=("a", "a"))
     assert [code for _, code in outputs] == [0, 0], outputs
-    assert Result(Path("a/run")).summary["world_size"] == 3
+    assert [Result(Path("a/run")).summary[key] for key in ("world_size", "replicas")] == [3, 3]
+    assert "devices: 1" in Path("a/run/config.yaml").read_text()
     assert_same_training(Result(Path("a/run")), train_here("sft", *overrides))
 
 
