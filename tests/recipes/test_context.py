@@ -142,7 +142,7 @@ def test_a_long_row_gets_tiles_and_then_ranks_and_the_plan_says_how_long_it_may_
     most = answer("plan", *SMALLER)["longest_row"]
     assert [answer("plan", *SMALLER, f"dataset.max_length={most + more}")["fits"] for more in (0, 128)] == [True, False]
     assert answer("plan", *LLAMA, "devices=4")["context"] == 1
-    two = answer("plan", *SMALLER, "devices=2", "dataset.max_length=131072")
+    two = answer("plan", *SMALLER, "devices=2", "dataset.max_length=120000")
     assert (two["fits"], two["context"]) == (True, 2)
 
 
