@@ -122,7 +122,7 @@ def execute(
         run = dataclasses.replace(run, folder=claim.folder, folder_is_shared=claim.is_shared)
         summary = claim.finished
         if summary is None:
-            stack.enter_context(ending.recording(run, writes=claim.writes))
+            stack.enter_context(ending.recording(run, rendezvous, writes=claim.writes))
             if claim.writes:
                 (run.folder / folder.LOGS / "prepare.log").write_text(noise, encoding="utf-8")
                 with explaining_disk_trouble(run.folder):
@@ -162,14 +162,17 @@ class _Ending:
         self._writes = False
 
     @contextmanager
-    def recording(self, run: Run, *, writes: bool) -> Iterator[None]:
+    def recording(self, run: Run, rendezvous: Rendezvous | None, *, writes: bool) -> Iterator[None]:
         self._run, self._writes = run, writes
         try:
             yield
         except (Exception, KeyboardInterrupt) as error:
             # A launcher that has lost a rank ends the others, perhaps while they are telling of that rank's error.
-            is_echo = isinstance(error, KeyboardInterrupt) and isinstance(error.__context__, RunError)
-            self._record(error.__context__ if error.__context__ and is_echo else error)
+            told = error.__context__ if isinstance(error, KeyboardInterrupt) else None
+            if isinstance(told, RunError):
+                self._record(rendezvous.first_error(told) if rendezvous else told)
+            else:
+                self._record(error)
             raise
         finally:
             self._run = None

@@ -338,7 +338,9 @@ class SignalsTheJob(Plugin):
         class Signalling(TrainerCallback):
             def on_step_end(self, args, state, control, **_):
                 if args.process_index == 0 and state.global_step == 1:
-                    subprocess.run(["scancel", "--signal=USR1", os.environ["SLURM_JOB_ID"]], check=True)
+                    subprocess.run(
+                        ["scancel", "--signal=USR1", os.environ["SLURM_JOB_ID"]], check=False
+                    )  # it may get it too
                     time.sleep(2)
 
         trainer.add_callback(Signalling())
