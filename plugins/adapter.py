@@ -59,9 +59,12 @@ class AdapterPlugin(Plugin):
         return model
 
     def attach(self, trainer: Trainer, run: Run) -> None:
+        from recipes.compat.patching import keeping_adapter_names
+
         if run.config.adapter.enabled:
             # Unless told otherwise, PEFT reads a file onto GPU 0 in every rank. The trainer loads checkpoints this way.
-            trainer.model.load_adapter = functools.partial(trainer.model.load_adapter, torch_device="cpu")
+            load = functools.partial(trainer.model.load_adapter, torch_device="cpu")
+            trainer.model.load_adapter = keeping_adapter_names()(load)
 
 
 def _new(model: nn.Module, run: Run) -> nn.Module:

@@ -28,7 +28,9 @@ RELIED_ON = {
     "transformers.core_model_loading": "WeightConverter WeightRenaming rename_source_key revert_weight_conversion",
     "trl:DPOTrainer": "_compute_loss _precompute_ref_logps",
     "trl.trainer.utils": "_ChunkedLogProbFunction add_fused_lm_head",
-    "peft.utils.transformers_weight_conversion": "convert_peft_config_for_transformers",
+    "peft.utils.transformers_weight_conversion": (
+        "convert_peft_config_for_transformers convert_peft_adapter_state_dict_for_transformers"
+    ),
     "peft.tuners.tuners_utils:BaseTunerLayer": "_active_adapter _disable_adapters",
 }
 

@@ -14,7 +14,7 @@ import transformers
 from peft import PeftModel
 from transformers import GenerationConfig
 
-from recipes.compat.patching import keeping_targets
+from recipes.compat.patching import keeping_adapter_names, keeping_targets
 from recipes.core.errors import RunError, UserError
 from recipes.core.run import BaseModel, Placement
 from recipes.models.adapters import loadable, loading_whole
@@ -61,7 +61,7 @@ class Models:
             return
         if "earlier" not in model.peft_config:
             frozen = loadable(earlier, lambda: model.get_input_embeddings().original_module.weight)
-            with reading_result(earlier), cache_only(), frozen as files, keeping_targets():
+            with reading_result(earlier), cache_only(), frozen as files, keeping_targets(), keeping_adapter_names():
                 model.add_adapter("earlier", adapter_config(files))
                 model.load_adapter(str(files), "earlier", torch_device="cpu")
         model.set_adapter("earlier")

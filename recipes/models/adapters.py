@@ -71,8 +71,10 @@ def _spared(model: nn.Module, adapter: AdapterConfig) -> dict[str, Any]:
 @contextmanager
 def loading_whole(folder: Path) -> Iterator[None]:
     """Around `PeftModel.from_pretrained`, which only warns where it finds no values for a layer's adapter."""
+    from recipes.compat.patching import keeping_adapter_names
+
     fix = f"Check its {ADAPTER_CONFIG}, and that this is the model that it was made for."
-    with warnings.catch_warnings():
+    with warnings.catch_warnings(), keeping_adapter_names():
         warnings.filterwarnings("error", ".*missing adapter keys")
         try:
             yield

@@ -3,6 +3,7 @@
 import json
 import math
 import re
+import shutil
 from dataclasses import replace
 from pathlib import Path
 
@@ -128,3 +129,21 @@ def test_an_adapter_that_reaches_into_a_tower_as_the_first_releases_did_is_expor
     run = train_here("sft", *settings(small_run, "sft", make_published(Path("base"), "gemma3")), "output_dir=run")
     assert any("vision_tower" in name for name in run.weights)
     assert answer("export", "run=run", "precision=fp32")["logit_error"] < 1e-5
+
+
+def test_an_adapter_whose_names_peft_would_spoil_resumes_and_is_exported(small_run):
+    run = [
+        *settings(small_run, "sft", make_published(Path("base"), "laguna")),
+        "train.max_steps=2",
+        "train.save_steps=1",
+    ]
+    whole = train_here("sft", *run, "output_dir=whole")
+    shutil.copytree("whole", "again", ignore=shutil.ignore_patterns("summary.json", "model", "checkpoint-2"))
+    assert_same_training(train_here("sft", *run, "output_dir=again"), whole, 1e-7)
+    answer("export", "run=whole", "precision=fp32")
+    before, after = (load_file(f"{folder}/model.safetensors") for folder in ("base", "whole/merged"))
+    shared = [name for name in before if "shared_expert" in name and "proj" in name]
+    assert shared
+    assert not any(torch.equal(before[name], after[name]) for name in shared)
+    with pytest.warns(UserWarning, match="missing adapter keys"):  # once it does not, the workaround can go
+        PeftModel.from_pretrained(loaded("base"), "whole/model")
