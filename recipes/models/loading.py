@@ -28,7 +28,8 @@ def load_model(source: BaseModel, **arguments: Any) -> PreTrainedModel:
     try:
         with reading_model(source.name, source.revision, has_own_code=arguments["trust_remote_code"]):
             config, arguments["output_loading_info"] = model_config(source, arguments["trust_remote_code"]), True
-            if stored_in := stored_quantization(config) and stored_quantization(config).get("quant_method", "4 bits"):
+            stored = stored_quantization(config)
+            if stored_in := stored and stored.get("quant_method", "4 bits"):
                 model, loading = _from_quantized_files(source, config, arguments)
             else:
                 model, loading = _model_class(config, source).from_pretrained(source.name, **arguments)

@@ -97,7 +97,11 @@ class Planner:
             why = f"its layers do not run without weights: {first_line(error)}"
             return Forecast(self.config, replace(outline, pass_limit=cautious_limit(outline), memory=Choice(None, why)))
         would_fit = functools.partial(self._would_fit, model)
-        known = self._layouts.values(), self._quantizers.values(), model.targets_beside_experts(self.config, workload)
+        suggestions = []
+        if not fit.fits:
+            targets = model.targets_beside_experts(self.config, workload)
+            known = self._layouts.values(), self._quantizers.values(), targets
+            suggestions = list(suggest(self.config, fit.plan, workload, *known, would_fit))
         return Forecast(
             self.config,
             replace(fit.plan, memory=Choice(fit.memory, f"of {capacity / GIB:.1f} free")),
@@ -106,7 +110,7 @@ class Planner:
             parameters=model.parameters,
             worst=model.worst_micro_batch(self.config, fit.plan, workload),
             would_fit=functools.partial(would_fit, self.config),
-            suggestions=() if fit.fits else tuple(suggest(self.config, fit.plan, workload, *known, would_fit)),
+            suggestions=tuple(suggestions),
         )
 
     @functools.cached_property
