@@ -12,14 +12,17 @@ install: .venv/.installed
 	$(BIN)/pip install --constraint constraints.txt --editable '.$(if $(findstring -dev,$@),[dev])'
 	touch .venv/.installed $@
 
-# The tests of GGUF files run them in it, and skip without it.
+# The tests of GGUF files run them in these, and skip without them.
+.venv/ollama: | .venv/.installed-dev
+	-! command -v micromamba || micromamba create -qy --prefix '$(CURDIR)/$@' -c conda-forge 'ollama=0.24*=cpu*'
+
 .venv/llama.cpp: | .venv/.installed-dev
 	-! command -v micromamba || micromamba create -qy --prefix '$(CURDIR)/$@' -c conda-forge 'llama.cpp=9222=cpu*'
 
 demo: install
 	$(BIN)/tunewright sft
 
-test: lint .venv/llama.cpp
+test: lint .venv/llama.cpp .venv/ollama
 	$(BIN)/pytest --numprocesses 2 --dist worksteal -m 'not exhaustive'
 
 lint: .venv/.installed-dev

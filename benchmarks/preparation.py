@@ -41,7 +41,7 @@ def write_rows(path: Path, count: int, *, as_chats: bool) -> Path:
     return path
 
 
-def ours(path: str) -> float:
+def ours(path: str, model_name: str = MODEL) -> float:
     import trl.trainer.sft_trainer  # noqa: F401 (both sides begin with the same libraries loaded)
 
     from recipes.config.compose import compose
@@ -49,7 +49,7 @@ def ours(path: str) -> float:
     from recipes.data.row_kinds import COMPLETIONS
     from recipes.models.base_model import resolve_model
 
-    config = compose("sft", [f"model.name={MODEL}", f"dataset.path={path}"])
+    config = compose("sft", [f"model.name={model_name}", f"dataset.path={path}"])
     model = resolve_model(config.model)
     began = time.perf_counter()
     prepare_data(config, model, {}, COMPLETIONS)

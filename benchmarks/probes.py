@@ -1,5 +1,7 @@
 """Plugins that the benchmarks add to a run."""
 
+import time
+
 import torch
 from clock import Clock, cap_memory
 from transformers import TrainerCallback
@@ -35,3 +37,18 @@ class _Profile(TrainerCallback):
         if state.global_step == 2:
             self._profile.stop()
             print(self._profile.key_averages().table("self_cpu_time_total", row_limit=20))
+
+
+class TimedCurve(Plugin):
+    """Writes how long each point of the held-out curve takes, with any saving of its weights."""
+
+    def attach(self, trainer, run):
+        score = trainer.score_held_out
+
+        def timed():
+            began, scores = time.monotonic(), score()
+            with (run.folder / "seconds").open("a") as file:
+                print(time.monotonic() - began, file=file)
+            return scores
+
+        trainer.score_held_out = timed

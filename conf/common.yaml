@@ -19,16 +19,24 @@ dataset:
   encoding: auto
   separator: auto
   header: auto
+  quotes: auto
   sheet: null
   documents: auto
   skip_broken: false
   format: auto
   columns: {}
+  prompt: null
+  completion: null
   system_prompt: null
+  images: auto
+  max_pixels: auto
   train_on: replies
   max_length: auto
+  max_prompt_length: null
   max_rows: null
   eval_path: null
+  eval_split: null
+  eval_rows: null
   eval_fraction: auto
   seed: 0
 
@@ -49,6 +57,7 @@ force: false
 resume: null
 allow_code: false
 checkpoint_minutes: 5
+curve_points: auto
 needs: {}  # an experiment names here the keys that its user must give
 
 default_learning_rate: {adapter: 2.0e-4, full: 1.0e-5}
@@ -65,8 +74,9 @@ train:
   weight_decay: 0.0
   max_grad_norm: 1.0
   seed: 42
+  retain: 0.0
   logging_steps: 1
-  eval_strategy: "no"  # held-out rows are scored before and after training in any case
+  eval_strategy: "no"  # held-out rows are scored before and after training in any case, and at curve_points
   eval_steps: null
   save_strategy: steps
   save_steps: 0  # only by the clock, and at the end
@@ -95,7 +105,7 @@ hydra:
     template: |-
       ${hydra.help.header}
 
-      Usage: tunewright ${hydra.help.app_name} [GROUP=OPTION ...] [KEY=VALUE ...]
+      Usage: tunewright ${hydra.help.app_name} [FILE.yaml] [GROUP=OPTION ...] [KEY=VALUE ...]
 
       Groups and their options:
       $APP_CONFIG_GROUPS
@@ -103,6 +113,7 @@ hydra:
       +experiment=NAME        a whole worked run
       model.name=ID           a hub id, a model folder, or an earlier run's folder
       dataset.path=FILE       a file, folder, glob or hub id
+      dataset.prompt=TEXT     built from columns, as in 'Classify: {body}'; dataset.completion likewise
       parallel.offload=true   a sharded layout keeps its shards in host memory
       devices=auto            or a count, or a list of GPUs such as [4,5]
       precision=auto          or bf16, fp16, fp32, fp8

@@ -16,7 +16,7 @@ from recipes.core.plugin import Plugin
 from recipes.core.run import Run
 from recipes.models.adapters import (
     ADAPTER_CONFIG,
-    ADAPTER_WEIGHTS,
+    adapted_tower,
     is_among,
     is_tied,
     loadable,
@@ -36,12 +36,13 @@ if TYPE_CHECKING:
     from transformers import Trainer
 
 _WHOLE, _ROWS = "modules_to_save", "trainable_token_indices"
+_WITHOUT_ONE = ("adapter.name", "adapter.vision")
 
 
 class AdapterPlugin(Plugin):
     def check(self, config: Config) -> Iterator[str]:
         if not config.adapter.enabled:
-            for key in sorted(key for key in config.given if key.startswith("adapter.") and key != "adapter.name"):
+            for key in sorted(key for key in config.given if key.startswith("adapter.") and key not in _WITHOUT_ONE):
                 yield f"{key} has no effect without an adapter. Leave it out, or use adapter=lora."
         elif str(config.adapter.start).startswith("pissa_niter"):
             yield "pissa_niter is random, so the saved adapter would load as another model. Use plain pissa."
@@ -92,20 +93,10 @@ def _continued(model: nn.Module, folder: Path, run: Run) -> nn.Module:
     with reading_result(folder), nullcontext(folder) if _as_begun(run).get(_ROWS) else mended as files:
         earlier = adapter_config(files)
         earlier.lora_dropout = run.config.adapter.dropout
-        if tower := _adapted_tower(model, files):
+        if tower := adapted_tower(getattr(model, "detached_towers", ()), files):
             warn(f"this run trains on text, so its adapter leaves out what {run.config.model.name} has for {tower}.")
         with loading_whole(folder):
             return PeftModel.from_pretrained(model, str(files), config=earlier, is_trainable=True, torch_device="cpu")
-
-
-def _adapted_tower(model: nn.Module, folder: Path) -> str | None:
-    """The first release's runs have an adapter there too, which text has left at zero."""
-    from safetensors import safe_open
-
-    towers = {tower.rpartition(".")[2] for tower in getattr(model, "detached_towers", ())}
-    with safe_open(folder / ADAPTER_WEIGHTS, "pt") as stored:
-        learnt = (key for key in stored.keys() if "lora_A" not in key and towers & {*key.split(".")})  # noqa: SIM118
-        return next((min(towers & {*key.split(".")}) for key in learnt if stored.get_tensor(key).any()), None)
 
 
 def _added_tokens(model: nn.Module, run: Run) -> dict[str, Any]:

@@ -29,7 +29,8 @@ class SpeedPlugin(Plugin):
     def trainer_arguments(self, run: Run) -> dict[str, Any]:
         if run.config.speed == "off":
             return {}
-        arguments: dict[str, Any] = {"padding_free": True} if run.recipe.rows.can_pack else {}
+        # The positions of a row with images are found while it is still padded.
+        arguments: dict[str, Any] = {"padding_free": True} if run.recipe.rows.can_pack and not run.data.vision else {}
         if "pad_to_multiple_of" not in run.config.trainer_settings:
             arguments["pad_to_multiple_of"] = None  # TRL would round every micro-batch up to 128 tokens
         known = library_fields(run.recipe.config_class)

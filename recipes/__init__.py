@@ -23,17 +23,16 @@ def train(
     are processes of their own, so this one never holds a GPU, unless a launcher made it a rank.
     Raises `UserError` or `RunError`.
     """
-    from recipes.config.compose import compose
+    from recipes.cli.run_file import compose_run
     from recipes.config.recipes import find_recipe
     from recipes.pipeline import execute
-    from recipes.run_folder.resume import resumed
 
     chosen = find_recipe(recipe)
     if isinstance(overrides, str):
         raise UserError(f"overrides is a list, with one KEY=VALUE in each item: {overrides.split()}")
-    config = compose(chosen, overrides, names_data=dataset is not None, resumed=resumed)
     environment = dict(os.environ)
     try:
+        config = compose_run(chosen, overrides, names_data=dataset is not None)
         return execute(chosen, config, table=dataset, plugins=plugins, keep_process_clean=True)
     except Interrupted as error:
         raise KeyboardInterrupt(str(error)) from None

@@ -11,12 +11,17 @@ from recipes.terminal.console import SCRIPT_VARIABLE, say, show_error
 COMMANDS = {
     "sft": "Fine-tune a language model on examples.",
     "dpo": "Tune it on pairs of a better and a worse reply.",
+    "kto": "Tune it on replies that are marked good or bad.",
+    "distill": "Teach it what a larger model would say.",
+    "grpo": "Tune it on its own replies, by a reward that a program gives.",
     "preview": "Show what the model will see and learn.",
     "plan": "Say whether a run fits, and how.",
     "download": "Cache a run's model and data, for nodes with no network.",
     "doctor": "Check this machine.",
     "evaluate": "Score a run beside the model that it began from.",
     "chat": "Talk to a run's model.",
+    "predict": "Answer every row of a file.",
+    "serve": "Offer a run's model through OpenAI's chat API.",
     "export": "Merge a run into one model that any tool loads.",
     "report": "Write one HTML page for a run or a sweep.",
 }

@@ -4,12 +4,14 @@ Usage: python -m recipes.chat run=DIR [prompt=TEXT] [compare=true] [KEY=VALUE ..
 
   run=DIR               or an adapter that plain PEFT made, as a folder or a hub id
   prompt=TEXT           answer this once, as for text that is piped in
+  image=FILE            an image to ask about, or its web address; or several, as [a.png,b.png]
   compare=true          show the base model's reply beside it
   system_prompt=TEXT    instead of the run's own
   temperature=0         above 0, replies are sampled
   max_new_tokens=512
   mode=auto             chat, or text to go on from what is typed; auto is text after training on plain text
   devices=, precision=  as in training
+  checkpoint=best       or last, or a step; also of a run that has not finished
   base=DIR              where the base model or the earlier run is, if it has moved
   allow_code=true       for a model that brings code of its own
   json=true             print one JSON object
@@ -21,6 +23,7 @@ from __future__ import annotations
 
 import functools
 import importlib
+import re
 import sys
 from collections.abc import Callable
 from contextlib import suppress
@@ -30,9 +33,13 @@ from recipes.cli.tool import RUN_OPTIONS, Option, run_tool
 from recipes.config.compose import compose
 from recipes.config.recipes import DEFAULT_RECIPE
 from recipes.core.errors import UserError
+from recipes.data.formats.column_templates import IMAGE_MARKER
+from recipes.images.references import Image
+from recipes.images.sources import ImageReader
 from recipes.inference.conversation import Conversation
 from recipes.inference.display import showing_replies
 from recipes.inference.loading import load_models
+from recipes.inference.prompting import Prompter
 from recipes.run_folder.opening import open_run
 from recipes.terminal.console import aside, say, show_error
 from recipes.terminal.progress import busy
@@ -43,44 +50,51 @@ if TYPE_CHECKING:
 _KEYS = "/new starts again, Ctrl-C stops a reply, and /exit or Ctrl-D ends it."
 _NOT_GIVEN = "\0"  # which no command line can hold
 _OPTIONS: dict[str, Option] = RUN_OPTIONS | {"prompt": _NOT_GIVEN, "system_prompt": _NOT_GIVEN, "temperature": 0.0}
-_OPTIONS |= {"compare": ("false", "true"), "max_new_tokens": 512, "mode": ("auto", "chat", "text")}
+_OPTIONS |= {"image": "", "compare": ("false", "true"), "max_new_tokens": 512, "mode": ("auto", "chat", "text")}
 
 
 def chat(options: dict[str, str], overrides: list[str]) -> dict[str, Any]:
-    run, question, compares = open_run(options), _only_question(options), options["compare"] == "true"
+    run, images, compares = open_run(options), _images(options["image"]), options["compare"] == "true"
+    question = _only_question(options, has_images=bool(images))
     config, longest = compose(DEFAULT_RECIPE, overrides, names_data=True), int(options["max_new_tokens"])
     if not longest:
         raise UserError("max_new_tokens=0: expected a whole number, 1 or more.")
+    is_chat = bool(images) or (not run.learnt_plain_text if options["mode"] == "auto" else options["mode"] == "chat")
+    system = run.dataset.system_prompt if options["system_prompt"] == _NOT_GIVEN else _as_text(options["system_prompt"])
     sides: tuple[Side, ...] = ("tuned", "base") if compares else ("tuned",)
     with busy("loading the model"):
         models, notes = load_models(run, config, with_base=compares, keeps_both=compares)
+        prompter = Prompter(run, models.tokens.tokenizer, system, models.take_images() if images else models.vision)
+        if is_chat and not prompter.tokenizer.chat_template:
+            raise UserError("this model has no chat template. Give it text alone to go on from, with mode=text.")
         for side in sides:
             with models.using(side):
                 pass
     for note in notes:
         aside(f"note: {note}")
 
-    is_text = run.learnt_plain_text if options["mode"] == "auto" else options["mode"] == "text"
-    conversation = Conversation(
-        models.tokens.tokenizer,
-        run.dataset.system_prompt if options["system_prompt"] == _NOT_GIVEN else _as_text(options["system_prompt"]),
-        run.template_options,
-        is_chat=not is_text,
-        max_prompt=models.max_positions and models.max_positions - min(longest, models.max_positions // 4),
-    )
+    max_prompt = models.max_positions and models.max_positions - min(longest, models.max_positions // 4)
+    conversation = Conversation(prompter, is_chat, max_prompt, images)
     answer = functools.partial(_answer, models, sides, conversation, longest, float(options["temperature"]))
-    if question:
+    if question is not None:
         return answer(question)
-    say(f"{run.folder} {'goes on from your text' if is_text else 'is listening'}.\n{_KEYS}", "dim")
+    say(f"{run.folder} {'is listening' if is_chat else 'goes on from your text'}.\n{_KEYS}", "dim")
     _converse(conversation, answer)
     return {}
 
 
-def _only_question(options: dict[str, str]) -> str | None:
+def _images(named: str) -> list[Image]:
+    is_list = named.startswith("[") and named.endswith("]")
+    return [ImageReader(fetches=True).read(one) for one in (named[1:-1].split(",") if is_list else [named]) if one]
+
+
+def _only_question(options: dict[str, str], *, has_images: bool) -> str | None:
     if options["prompt"] == _NOT_GIVEN and sys.stdin.isatty() and options["json"] == "false":
         return None
     piped = "" if options["prompt"] != _NOT_GIVEN or sys.stdin.isatty() else _piped()
-    if question := _as_text(options["prompt"].strip(_NOT_GIVEN) or piped).strip():
+    if "\n" in piped.strip():
+        aside("note: these lines are one prompt. For an answer to each, use predict with dataset.path=FILE to=FILE")
+    if (question := _as_text(options["prompt"].strip(_NOT_GIVEN) or piped).strip()) or has_images:
         return question
     raise UserError("there is nothing to answer. Give prompt=TEXT or pipe text in, or start it in a terminal.")
 
@@ -127,11 +141,14 @@ def _answer(
     """Both models see the tuned one's earlier replies, so that they answer the same prompt."""
     from recipes.inference.generation import generate
 
+    question = re.sub(rf"\n?{IMAGE_MARKER}\n?", "", question) if conversation.images else question  # they come first
     prompt, left_out = conversation.prompt(question)
     if left_out:
         aside(f"note: the model has no room for the first {left_out} of the earlier turns")
     limit = min(longest, models.max_positions - len(prompt)) if models.max_positions else longest
-    ask = functools.partial(generate, tokenizer=conversation.tokenizer, prompts=[prompt], max_new_tokens=limit)
+    ask = functools.partial(
+        generate, tokenizer=models.tokens.tokenizer, prompts=[prompt], max_new_tokens=limit, vision=models.vision
+    )
     replies = {}
     with showing_replies(sides) as show:
         for side in sides:

@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
+from recipes.config.reference import moves_reference
 from recipes.core.config import Config
 from recipes.core.rows import Scored
 from recipes.core.run import MemoryNeeds, Plan, Recipe, Run
@@ -23,28 +24,18 @@ _LOSSES += ("aot", "aot_unpaired", "apo_zero", "apo_down", "discopop", "sft", "s
 _DIVERGENCES = ("reverse_kl", "forward_kl", "js_divergence", "alpha_divergence")
 # These losses compare the pairs of a micro-batch with each other, or average over all its tokens.
 _GROUPED_LOSSES = ("aot", "aot_unpaired", "sft")
-# With these, a new adapter changes nothing until it is trained.
-_NEUTRAL_INITS = (True, "gaussian")
 
 
 def build_trainer(run: Run) -> Trainer:
     # Imported here, so that --help and mistakes are answered without loading torch.
-    from recipes.training.build import adapted_model, load_model, trainer_arguments
+    from recipes.training.build import adapted_model, load_model, settle_reference_adapter, trainer_arguments
     from recipes.training.dpo_trainer import StepDPOTrainer
 
     args = trainer_arguments(run, **({"precompute_ref_log_probs": True} if _scores_ahead(run.config, run.plan) else {}))
     model = adapted_model(run)
     reference = load_model(run) if memory(run.config, run.plan).reference and not run.config.adapter.enabled else None
     trainer = StepDPOTrainer(run, model, ref_model=reference, args=args)
-
-    # TRL freezes a copy of the adapter as the reference. For a new adapter, turning it off is the same and faster.
-    is_new = run.model.adapter is None and run.config.adapter.start in _NEUTRAL_INITS
-    if run.config.adapter.enabled and (is_new or args.precompute_ref_log_probs):
-        model.delete_adapter("ref")
-    elif run.config.adapter.enabled:  # TRL's copy misses what belongs to the embeddings: LoRA's, and added tokens
-        for name, weight in model.named_parameters():
-            if name.endswith(".default"):
-                model.get_parameter(f"{name.removesuffix('default')}ref").data.copy_(weight.data)
+    settle_reference_adapter(run, model, is_needed=not args.precompute_ref_log_probs)
     return trainer
 
 
@@ -54,14 +45,8 @@ def check(config: Config) -> Iterator[str]:
         yield f"train.beta={settings['beta']}: expected a number above 0, such as 0.1."
     if not settings["loss_type"]:
         yield "train.loss_type names no loss. Give one or more, such as [sigmoid]."
-    if not config.adapter.enabled:
-        return
-    moves_reference = "changes the base weights, which DPO's reference shares. Use an adapter without it."
-    if (bias := config.adapter.passed_on.get("bias", "none")) != "none":
-        yield f"adapter.bias={bias} {moves_reference}"
-    if config.adapter.start not in (*_NEUTRAL_INITS, False, "orthogonal"):
-        yield f"adapter.init_lora_weights={config.adapter.start} {moves_reference}"
-    if settings.get("sync_ref_model"):
+    yield from moves_reference(config)
+    if config.adapter.enabled and settings.get("sync_ref_model"):
         yield "train.sync_ref_model needs a reference model of its own. Add adapter=none, or leave it out."
 
 
@@ -104,6 +89,7 @@ RECIPE = Recipe(
     averages_over="rows",
     memory=memory,
     score=score,
+    takes_images=True,
     ranked_by="reward_accuracy",  # the loss depends on beta
 )
 

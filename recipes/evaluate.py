@@ -1,14 +1,18 @@
-"""Score a run beside the model that it began from.
+"""Score a run beside the model that it began from, or beside another run.
 
 Usage: python -m recipes.evaluate run=DIR [dataset.path=FILE] [KEY=VALUE ...]
 
   run=DIR               or an adapter that plain PEFT made, as a folder or a hub id
+  against=DIR           a run or a model to compare with, in place of the base model
+  metric=FILE.py        your function of prompt, reply and reference; or FILE.py:NAME, or several with commas
+  tasks=NAME,...        tasks of lm-evaluation-harness, or their YAML files; task_rows=N limits each
   dataset=, dataset.*   other rows than the run's held-out ones
   generate=100          how many prompts to generate replies to; or 0, or all
   max_new_tokens=N      by default twice the longest reference, from 64 to 1024
   batch_size=16         prompts that are answered at once
-  show=3                sample replies to print
+  show=3                replies to print, the wrong ones first
   devices=, precision=  as in training
+  checkpoint=best       or last, or a step; also of a run that has not finished
   base=DIR              where the base model or the earlier run is, if it has moved
   recipe=FILE           the recipe of your own that trained it
   allow_code=true       for a model that brings code of its own, or to import the recipe that the run names
@@ -21,27 +25,34 @@ from __future__ import annotations
 
 import math
 import sys
+from collections.abc import Callable
 from typing import Any
 
 from recipes.cli.tool import RUN_OPTIONS, Option, run_tool
 from recipes.config.compose import compose
+from recipes.config.functions import find_function
 from recipes.core.errors import UserError
 from recipes.data.for_scoring import check_rows, names_rows, rows_to_score
 from recipes.data.prepare import check_data
 from recipes.evaluation.display import show_evaluation
+from recipes.evaluation.rival import differences, fair_rows, find_rival
 from recipes.inference.loading import load_models
 from recipes.report.writing import write_report
 from recipes.run_folder.durable import write_whole
-from recipes.run_folder.finished_run import FinishedRun
+from recipes.run_folder.finished_run import FinishedRun, last_name
 from recipes.run_folder.folder import EVALUATIONS, FORMAT_VERSION, REPORT, to_json
 from recipes.run_folder.foreign_adapter import ForeignAdapter
 from recipes.run_folder.identity import digest_of, folder_name
 from recipes.run_folder.opening import open_run
-from recipes.terminal.console import say, warn
+from recipes.terminal.console import say, show_error, warn
 from recipes.terminal.progress import busy
 
 _OPTIONS: dict[str, Option] = {**RUN_OPTIONS, "generate": "100", "max_new_tokens": 0, "batch_size": 16, "show": 3}
-_OPTIONS |= {"recipe": ""}
+_OPTIONS |= {"recipe": "", "against": "", "metric": "", "tasks": "", "task_rows": 0}
+_FIGURES = {"loss", "perplexity", "token_accuracy", "reward_accuracy", "reward_margin", "replies_ended", "drift"}
+_FIGURES |= {"exact_match", "final_number_match", "accuracy", "macro_f1", "json_valid", "field_accuracy"}
+_FIGURES |= {"tool_accuracy", "argument_accuracy", "teacher_kl", "reward", "ranking_accuracy"}
+_ONE_SEED_EACH = "the intervals cover the choice of rows. Another train.seed would move each run a little too"
 
 
 def evaluate(options: dict[str, str], overrides: list[str]) -> dict[str, Any]:
@@ -51,21 +62,36 @@ def evaluate(options: dict[str, str], overrides: list[str]) -> dict[str, Any]:
     if names_rows(config):
         check_data(config, has_table=False)
 
+    rival = find_rival(run, options["against"], options["allow_code"]) if options["against"] else None
+    own_metrics = _own_metrics(options["metric"])
+
     with busy("getting ready"):
         models, notes = load_models(run, config, with_base=True)
 
-        from recipes.evaluation.comparison import Asking, compare
+        from recipes.evaluation.comparison import compare
+        from recipes.evaluation.examination import Asking
+        from recipes.evaluation.harness import Harness
 
+        harness = Harness(options["tasks"], int(options["task_rows"])) if options["tasks"] else None
         data = rows_to_score(run, config, recipe.rows)
-        asking = Asking(prompts, int(options["max_new_tokens"]), max(1, int(options["batch_size"])))
-        measured = compare(run, recipe, models, data, asking)
-    if not names_rows(config):
+        is_the_runs_own = not (names_rows(config) or rival or {"rewards", "teacher"} & run.record.keys())
+        data, rival = fair_rows(run, rival, data, config) if rival else (data, None)
+        as_sampled = run.record["train"].get("max_completion_length", 0) * ("rewards" in run.record)
+        limits = int(options["max_new_tokens"]) or as_sampled, max(1, int(options["batch_size"]))
+        measured = compare(run, recipe, models, data, Asking(prompts, *limits, own_metrics, harness), rival)
+    if is_the_runs_own and "loss" in measured["metrics"]:
         notes += _unlike_the_runs_own(run, measured["metrics"]["loss"]["tuned"]["value"])
+    settings = differences(run, rival) if rival else {}
+    notes += [_ONE_SEED_EACH] * bool(rival and isinstance(rival.source, FinishedRun))
     evaluation = {
         "format_version": FORMAT_VERSION,
+        "ok": not measured["errors"],
         "run": str(run.folder.resolve()),
         "recipe": recipe.name,
-        "base": run.model.name,
+        "step": run.summary.get("model_step"),
+        "base": rival.name if rival else run.model.name,
+        "against": rival and rival.name,
+        "differences": settings,
         "data": data.described,
         "rows": len(data.rows),
         "rows_seen": data.seen,
@@ -75,8 +101,21 @@ def evaluate(options: dict[str, str], overrides: list[str]) -> dict[str, Any]:
     if options["json"] == "false":
         show_evaluation(evaluation, int(options["show"]))
     if not isinstance(run, ForeignAdapter):
-        _keep(run, folder_name(data.name, digest=digest_of([data.rows, prompts, asking.max_new_tokens])), evaluation)
+        more = [options[key] for key in ("against", "metric", "tasks") if options[key]]
+        words = [*[f"step-{run.step}"] * bool(run.step), *[f"against-{last_name(options['against'])}"] * bool(rival)]
+        _keep(run, folder_name(data.name, *words, digest=digest_of([data.rows, prompts, limits[0], *more])), evaluation)
+    for error in measured["errors"]:
+        show_error(f"{error}\nAll other figures stand.")
     return evaluation
+
+
+def _own_metrics(named: str) -> dict[str, Callable[..., Any]]:
+    """By the function's name, or by its file's too where another figure has that name."""
+    metrics: dict[str, Callable[..., Any]] = {}
+    for one in filter(None, map(str.strip, named.strip("[]").split(","))):
+        name = getattr(function := find_function("metric", one), "__name__", "metric")
+        metrics[one if name in {*_FIGURES, *metrics} else name] = function
+    return metrics
 
 
 def _prompts(asked: str) -> int | None:
@@ -89,7 +128,7 @@ def _prompts(asked: str) -> int | None:
 
 
 def _unlike_the_runs_own(run: FinishedRun, loss: float) -> list[str]:
-    own = run.summary["eval_after"]["loss"]
+    own = (run.summary["eval_after"] or {}).get("loss")
     if own is None or math.isclose(loss, own, rel_tol=0.01, abs_tol=1e-4):
         return []
     return [f"the run's own loss was {own:.4f}. Its kind of loss, a router, a plugin or the precision can explain that"]

@@ -44,6 +44,7 @@ from recipes.report.sweep import close_sweep
 from recipes.report.writing import only_warning, write_report
 from recipes.run_folder import folder
 from recipes.run_folder.durable import explaining_disk_trouble
+from recipes.run_folder.held_out import write_held_out
 from recipes.run_folder.nodes import check_ranks_agree, claimed_together
 from recipes.run_folder.prompts import write_prompts
 from recipes.run_folder.resume import finished_already
@@ -127,6 +128,7 @@ def execute(
                 (run.folder / folder.LOGS / "prepare.log").write_text(noise, encoding="utf-8")
                 with explaining_disk_trouble(run.folder):
                     write_prompts(run.folder, run.data.prompts)
+                    write_held_out(run.folder, run.data)
                 with only_warning(run.folder / folder.AUDIT):
                     write_audit(run)
             if rendezvous:
@@ -134,7 +136,8 @@ def execute(
             if speaks:
                 show_opening(run)
             with preflight.naming_download(recipe, config):
-                fetch_weights(run.model.name, run.model.revision)
+                for model in (run.model, *([run.teacher.model] if run.teacher else [])):
+                    fetch_weights(model.name, model.revision)
             if trains_here:
                 _train_rank(run)
             else:
@@ -229,12 +232,13 @@ def _train_rank(run: Run) -> None:
     streams = [STDERR] if rank == 0 and not run.plan.uses_deepspeed else [STDOUT, STDERR]
     with diverted(log, *streams, speaks=rank == 0):
         try:
+            from recipes.evaluation.conclusion import conclude
             from recipes.training.fit import fit
 
             with explaining_disk_trouble(run.folder):
                 outcome = fit(run)
                 if (rank if run.folder_is_shared else local_rank) == 0:
-                    folder.write_summary(run.folder, summarise(run, outcome))
+                    folder.write_summary(run.folder, summarise(run, outcome) | conclude(run, outcome))
         except TunewrightError:
             raise
         except Exception as error:

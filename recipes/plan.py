@@ -1,6 +1,6 @@
 """Say whether a run fits, and how.
 
-Usage: python -m recipes.plan [recipe=sft|dpo|FILE.py] [hardware=t4 devices=2] [json=true] [the run's overrides]
+Usage: python -m recipes.plan [recipe=NAME|FILE.py] [hardware=t4 devices=2] [json=true] [FILE.yaml] [overrides]
 
 It loads no weights. hardware= plans for GPUs that this machine lacks, by name or by memory, as in hardware=24gb. It
 exits with 0 whether or not the run fits.
@@ -11,13 +11,14 @@ from __future__ import annotations
 import functools
 import os
 import sys
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from recipes import preflight
 from recipes.cli.plan_view import show_plan
+from recipes.cli.run_file import compose_run
 from recipes.cli.tool import run_tool
-from recipes.config.compose import compose
 from recipes.config.plugins import problems_found_by
 from recipes.config.recipes import DEFAULT_RECIPE, find_recipe
 from recipes.core.errors import Problems, UserError
@@ -29,17 +30,18 @@ from recipes.planning.forecast import Forecast, host_bytes
 from recipes.planning.hardware import described_machine
 from recipes.planning.machine import inspect_machine
 from recipes.planning.planner import Planner
+from recipes.planning.teacher import find_teacher, teacher_bytes
+from recipes.planning.towers import with_towers
 from recipes.planning.workload import Workload, assumed_workload, real_workload
 from recipes.run_folder.earlier_run import Start
 from recipes.run_folder.identity import RUNS
-from recipes.run_folder.resume import resumed
 from recipes.terminal.console import STDERR, diverted, say
 from recipes.terminal.progress import busy
 
 
 def plan(options: dict[str, str], overrides: list[str]) -> dict[str, Any]:
     recipe = find_recipe(options["recipe"])
-    start, plugins = preflight.check_without_devices(recipe, compose(recipe, overrides, resumed=resumed))
+    start, plugins = preflight.check_without_devices(recipe, compose_run(recipe, overrides))
     config, problems = start.config, Problems()
     problems.add(problem for plugin in plugins.values() for problem in problems_found_by(plugin, config))
     problems.raise_if_any()
@@ -49,12 +51,13 @@ def plan(options: dict[str, str], overrides: list[str]) -> dict[str, Any]:
     with busy("counting"), diverted(Path(os.devnull), STDERR):
         try:
             model, shape = _shape(start)
+            beside: dict[str, Any] = {"teacher_bytes": teacher_bytes(config, find_teacher(config, plugins.values()))}
         except UserError as reason:
             report = _no_figures(reason)
         else:
             workload, rows = _workload(planner, start, model, shape)
-            chosen = (forecast := planner.plan(shape, workload)).plan
-            rows_of = functools.partial(assumed_workload, config, recipe.rows, continues=bool(start.adapter))
+            chosen = (forecast := planner.plan(shape, replace(workload, **beside))).plan
+            rows_of = functools.partial(assumed_workload, config, recipe.rows, continues=bool(start.adapter), **beside)
             memory, folder = chosen.memory.value, Path(config.output_dir or RUNS / "new")
             report = (
                 _figures(forecast, memory, folder) | {"planned_for": rows, "longest_row": forecast.longest_row(rows_of)}
@@ -102,7 +105,8 @@ def _workload(planner: Planner, start: Start, model: BaseModel | None, shape: An
         why = "no data is named"
     elif model:
         try:
-            data = preflight.prepare_rows(planner.recipe, start, model, planner.plugins)
+            config, data = preflight.settled_rows(planner.recipe, start, model, planner.plugins)
+            with_towers(config, model, data, planner.outline().layout)
             workload = real_workload(config, kind, model, data)
             longest = f"its longest row has {workload.longest:,} tokens"
             return workload, f"the heaviest step of {selection.described}; {longest}"

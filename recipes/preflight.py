@@ -25,10 +25,13 @@ from recipes.distributed.spawn import narrowed_to
 from recipes.models.base_model import check_model_name
 from recipes.models.hub import NotCached
 from recipes.models.loading import model_config
+from recipes.planning.epochs import with_enough_steps
 from recipes.planning.machine import Machine, inspect_machine
 from recipes.planning.placement import place
 from recipes.planning.planner import Planner
+from recipes.planning.teacher import check_vocabulary, find_teacher, teacher_bytes
 from recipes.planning.torch_support import torch_problem
+from recipes.planning.towers import with_towers
 from recipes.planning.workload import real_workload
 from recipes.run_folder import folder
 from recipes.run_folder.earlier_run import Start, find_start
@@ -96,31 +99,48 @@ def prepare(start: Start, planner: Planner, table: Any, job: SweepJob | None) ->
         check_trl_settings(recipe, config, outline.placement.kind)
     with problems.collecting(), naming_download(recipe, config):
         model = start.resolve()
-        data = prepare_rows(recipe, start, model, plugins, table)
+        config, data = settled_rows(recipe, start, model, plugins, table)
+        if teacher := find_teacher(config, plugins.values()):
+            check_vocabulary(config, teacher, data.tokenizer)
         if data.added_token_ids and outline.layout.gathers_on_call:
             fix = "Use parallel=fsdp, which shards as much."
             raise UserError(f"parallel={outline.layout.name} cannot train added tokens. {fix}")
+        model = with_towers(config, model, data, outline.layout)
         if data.held_out is None and config.trainer_settings.get("eval_strategy", "no") != "no":
             fix = "Set dataset.eval_fraction or dataset.eval_path."
             raise UserError("\n".join([f"train.eval_strategy needs held-out rows. {fix}", *data.warnings]))
     problems.raise_if_any()
 
-    forecast = planner.plan(
-        model_config(model, start.base.trust_remote_code), real_workload(config, recipe.rows, model, data)
-    )
-    record = describe(recipe, config, forecast.plan, model, data, plugins)
+    workload = replace(real_workload(config, recipe.rows, model, data), teacher_bytes=teacher_bytes(config, teacher))
+    forecast = replace(planner, config=config).plan(model_config(model, start.base.trust_remote_code), workload)
+    record = describe(recipe, config, forecast.plan, model, data, plugins, teacher)
+    if derived := sorted(config.trainer_settings.keys() - start.config.trainer_settings.keys()):
+        record["run"]["derived"] = derived  # from the rows, so a repeat on others finds them anew
+    if data.vision or start.learnt_images:
+        record["run"]["has_images"] = True
     fingerprint = record["run"]["fingerprint"]
     default = RUNS / folder_name(recipe.name, _short_name(model.name), data.name, digest=fingerprint)
     wanted = job.folder(fingerprint) if job else Path(config.output_dir or default)
     if not config.force and (config.fresh or not folder.finished_summary(wanted)):
         forecast.refuse_if_short(wanted)
-    return Run(recipe, config, forecast.plan, model, data, plugins, wanted), record
+    return Run(recipe, config, forecast.plan, model, data, plugins, wanted, teacher=teacher), record
 
 
-def prepare_rows(
+def settled_rows(
     recipe: Recipe, start: Start, model: BaseModel, plugins: Mapping[str, Plugin], table: Any = None
-) -> PreparedData:
-    return prepare_data(start.config, model, plugins, recipe.rows, table=table, seen=seen_before(start))
+) -> tuple[Config, PreparedData]:
+    """With the config, once the settings that follow from the rows are in it."""
+    data = prepare_data(
+        start.config,
+        model,
+        plugins,
+        recipe.rows,
+        table=table,
+        seen=seen_before(start),
+        takes_images=recipe.takes_images,
+    )
+    config, data = with_enough_steps(start.config, data)
+    return recipe.settle(config, model, data) if recipe.settle else (config, data)
 
 
 @contextmanager
@@ -129,7 +149,7 @@ def naming_download(recipe: Recipe, config: Config) -> Iterator[None]:
     try:
         yield
     except NotCached as miss:
-        sources = ("model", "dataset", "experiment")
+        sources = ("model", "dataset", "experiment", "teacher")
         asked = [
             item for item in config.overrides if key_of(item).partition(".")[0] in sources and item != "dataset=sample"
         ]

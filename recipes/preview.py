@@ -1,6 +1,6 @@
 """Show what the model will see, and which tokens it will be trained on.
 
-Usage: python -m recipes.preview [recipe=sft|dpo|FILE.py] [show=3] [json=true] [the run's overrides]
+Usage: python -m recipes.preview [recipe=NAME|FILE.py] [show=3] [json=true] [FILE.yaml] [the run's overrides]
 
 It prepares the data as the run will, and the run then finds it in the cache. It loads no weights and needs no GPU.
 """
@@ -15,18 +15,20 @@ from typing import Any
 
 from recipes import preflight
 from recipes.cli.preview_view import decoder, show_preview
+from recipes.cli.run_file import compose_run
 from recipes.cli.tool import run_tool
-from recipes.config.compose import compose
 from recipes.config.recipes import DEFAULT_RECIPE, find_recipe
 from recipes.core.errors import UserError
-from recipes.run_folder.resume import resumed
+from recipes.core.rows import Row, RowKind
+from recipes.core.run import PreparedData
+from recipes.images.references import IMAGE_REFS, images_of
 from recipes.terminal.console import STDERR, diverted
 from recipes.terminal.progress import busy
 
 
 def preview(options: dict[str, str], overrides: list[str]) -> dict[str, Any]:
     recipe = find_recipe(options["recipe"])
-    start, plugins = preflight.check_without_devices(recipe, compose(recipe, overrides, resumed=resumed))
+    start, plugins = preflight.check_without_devices(recipe, compose_run(recipe, overrides))
     if missing := preflight.unmet_needs(start.config):
         raise UserError(*missing)
     with (
@@ -34,7 +36,7 @@ def preview(options: dict[str, str], overrides: list[str]) -> dict[str, Any]:
         diverted(Path(os.devnull), STDERR),
         preflight.naming_download(recipe, start.config),
     ):
-        data = preflight.prepare_rows(recipe, start, start.resolve(), plugins)
+        data = preflight.settled_rows(recipe, start, start.resolve(), plugins)[1]
     rows = [data.in_file_order[index] for index in range(min(int(options["show"]), len(data.in_file_order)))]
     if options["json"] == "false":
         show_preview(start.config, data, recipe.rows, rows)
@@ -45,8 +47,22 @@ def preview(options: dict[str, str], overrides: list[str]) -> dict[str, Any]:
         "held_out_sequences": 0 if data.held_out is None else len(data.held_out),
         "notes": data.notes,
         "warnings": data.warnings,
-        "rows": [recipe.rows.texts(row, decoder(data)) | row for row in rows],
+        "rows": [_in_json(row, data, recipe.rows) for row in rows],
     }
+
+
+def _in_json(row: Row, data: PreparedData, kind: RowKind) -> dict[str, Any]:
+    shown = kind.texts(row, decoder(data)) | {name: row[name] for name in row if name not in ("cells", IMAGE_REFS)}
+    images = [
+        {
+            "name": image.name,
+            "width": image.width,
+            "height": image.height,
+            "tokens": data.vision.expansion(image).tokens,
+        }
+        for image in images_of(row)
+    ]
+    return shown | ({"images": images} if data.vision else {})
 
 
 if __name__ == "__main__":

@@ -46,6 +46,7 @@ RECIPE = Recipe(
     defaults="sft",
     choices={"loss_type": ("nll", "dft", "chunked_nll"), "packing_strategy": ("bfd", "bfd_split", "wrapped")},
     warn=warn,
+    takes_images=True,
     next_step=("dpo", "Or tune it on preferences, adding dataset.path=FILE for pairs of your own:"),
 )
 

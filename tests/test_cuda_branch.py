@@ -12,6 +12,7 @@ import torch
 
 from plugins.fast.parts import Part
 from tests.support.families import make_published
+from tests.support.pictures import picture_run
 from tests.support.runs import PLAIN_SGD, Result, plugin, reference, train_here
 from tests.support.standin import on_standin, own_waits_in_passes
 from tests.support.standin.hollow import write_hollow_model
@@ -77,6 +78,28 @@ def test_two_ranks_each_keep_to_their_gpu_and_survive_running_out(recipe, layout
     assert [rank["device_map"] for rank in report["summary"]["ranks"]] == [{"": 0}, {"": 1}]
     assert set(report["summary"]["fast_path"]["off"]) == {FP8}
     assert distance(Result(Path("gpu")), reference(recipe, *run, "speed=off")) < 0.05
+
+
+@pytest.mark.parametrize(
+    ("recipe", "more"), [("kto", "train.retain=0.5"), ("distill", "train.beta=0.5"), ("grpo", "train.beta=0.5")]
+)
+def test_the_other_recipes_learn_what_the_cpu_does(recipe, more, unpaired_run):
+    run = [*unpaired_run[recipe], *PLAIN_SGD, "train.max_steps=2", "dataset.max_rows=3", "precision=fp32", more]
+    on_standin(recipe, *run, *plugin("DivergenceInTorch"), "hardware=h100", "output_dir=gpu")
+    assert distance(Result(Path("gpu")), train_here(recipe, *run, "speed=off")) < 1e-3
+
+
+@pytest.mark.parametrize(
+    ("recipe", "family", "more", "ranks"),
+    [("dpo", "qwen3_vl", "adapter.vision=true", 1), ("sft", "idefics3", "parallel=fsdp", 2)],
+)
+def test_images_and_their_tower_go_to_the_gpu(recipe, family, more, ranks):
+    run = [*picture_run(family), *PLAIN_SGD, "train.max_steps=2", "dataset.eval_fraction=0", "train.learning_rate=2e-3"]
+    report = on_standin(
+        recipe, *run, more, *plugin("PositionsOnTheHost"), "hardware=h100", "output_dir=gpu", ranks=ranks
+    )
+    assert set(report["summary"]["fast_path"]["off"]) == {Part.SHARED, FP8}
+    assert distance(Result(Path("gpu")), reference(recipe, *run, *[more] * (ranks == 1), "speed=off")) < 0.05
 
 
 def test_two_gpus_share_each_row(short_run):

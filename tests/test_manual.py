@@ -17,12 +17,15 @@ from recipes.config.compose import compose
 from recipes.config.keys import key_problem, our_keys
 from recipes.config.presets import CONF, ROOT
 from recipes.config.recipes import find_recipe
+from recipes.core.config import RECIPES
 from tests.support import forked
 from tests.support.commands import command
-from tests.support.tiny import EXAMPLES, PAIRS, words, write_rows
+from tests.support.pictures import picture, seeing_model
+from tests.support.server import served
+from tests.support.tiny import EXAMPLES, LABELLED, PAIRS, WORDS, words, write_rows
 
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
-MARK = re.compile(r"# needs .*(GPU|cluster|network|browser)")
+MARK = re.compile(r"# needs .*(GPU|cluster|network|browser|llama.cpp)")
 
 
 def blocks(language):
@@ -40,20 +43,34 @@ def lines(*, marked):
 
 @pytest.fixture
 def a_users_folder(tiny_model):
-    """It has the files that the manual names, and the cache has a tiny model under the default one's name."""
+    """It has the files that the manual names, and the cache has tiny models under the names of two presets."""
     from huggingface_hub.constants import HF_HUB_CACHE
 
-    cached = Path(HF_HUB_CACHE, "models--" + compose("sft").model.name.replace("/", "--"))
-    shutil.copytree(tiny_model, cached / "snapshots" / ("a" * 40))
-    (cached / "refs").mkdir()
-    (cached / "refs" / "main").write_text("a" * 40)
+    cached = []
+    for preset, model in (("smollm2_135m", tiny_model), ("smolvlm_256m", seeing_model("idefics3"))):
+        name = compose("sft", [f"model={preset}"]).model.name
+        cached.append(Path(HF_HUB_CACHE, "models--" + name.replace("/", "--")))
+        shutil.copytree(model, cached[-1] / "snapshots" / ("a" * 40))
+        (cached[-1] / "refs").mkdir()
+        (cached[-1] / "refs" / "main").write_text("a" * 40)
+    Path("scans").mkdir()
+    for number in (1, 2):
+        picture(number).save(f"scans/00{number}.jpg")
+    Path("my_receipts.csv").write_text(*blocks("csv"))
     write_rows(Path("my_rows.jsonl"), EXAMPLES)
     write_rows(Path("my_pairs.jsonl"), PAIRS)
     pandas.DataFrame(EXAMPLES).to_csv("my_rows.csv", index=False)
+    pandas.DataFrame(EXAMPLES[:2])[["prompt"]].to_csv("new_rows.csv", index=False)
+    pandas.DataFrame(LABELLED).to_csv("my_ratings.csv", index=False)
+    tickets = [
+        {"subject": row["prompt"], "body": row["completion"], "team": WORDS[at % 2]} for at, row in enumerate(EXAMPLES)
+    ]
+    pandas.DataFrame(tickets).to_csv("my_tickets.csv", index=False)
     Path("book.txt").write_text(words(0, 2000))
     shutil.copytree(ROOT / "examples", ".", dirs_exist_ok=True)
     yield
-    shutil.rmtree(cached)
+    for folder in cached:
+        shutil.rmtree(folder)
 
 
 @pytest.mark.processes
@@ -68,8 +85,13 @@ def test_every_command_that_is_not_marked_runs_in_the_order_of_the_manual():
                 )
         elif program == "torchrun":
             forked.python("-m", "torch.distributed.run", *arguments)
-        elif program == "tunewright" and arguments[0] in ("sft", "dpo", "simpo.py", "doctor"):
+        elif program == "tunewright" and arguments[0] in (*RECIPES, "simpo.py", "doctor"):
             forked.python("-m", "recipes", *arguments)
+        elif program == "tunewright" and arguments[0] == "serve":
+            with served(*arguments[1:]) as client:
+                asked = [{"role": "user", "content": EXAMPLES[0]["prompt"]}]
+                reply = client.chat.completions.create(model="my-sft", messages=asked, max_tokens=3)
+            assert pandas.read_csv("answers.csv")["prediction"][0][:2] == reply.choices[0].message.content[:2]
         elif program == "tunewright":
             command(*arguments, stdin=io.TextIOWrapper(io.BytesIO(b"Hello")))
         else:
@@ -97,7 +119,7 @@ def test_the_marked_commands_have_settings_that_exist():
 
 
 def test_the_example_of_an_experiment_composes():
-    (block,) = blocks("yaml")
+    (block,) = (block for block in blocks("yaml") if "@package" in block)
     Path("conf/experiment").mkdir(parents=True)
     Path("conf/experiment/mine.yaml").write_text(block)
     assert compose("sft", ["+experiment=mine"]).needs == yaml.safe_load(block)["needs"]

@@ -14,6 +14,7 @@ from plugins.fast.parts import DoesNotApply, Part, Parts, kernels
 from plugins.fast.recognition import gates_by_gelu, is_pre_norm_layer, norm_settings, rotates_halves
 from recipes.compat.models import wrap_forward
 from recipes.compat.patching import replacing_rotary, rotary_of
+from recipes.models.towers import text_modules
 
 _Settings = tuple[float, int]
 
@@ -21,7 +22,7 @@ _Settings = tuple[float, int]
 def fuse_elementwise(model: nn.Module, on: Parts) -> None:
     if importlib.util.find_spec("triton") is None:
         raise DoesNotApply("Triton is not installed")
-    for module in model.modules():
+    for module in text_modules(model):
         if settings := norm_settings(module):
             wrap_forward(module, _norm, on, module, settings)
         elif (is_gelu := gates_by_gelu(module)) is not None:

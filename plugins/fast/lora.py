@@ -19,6 +19,7 @@ from plugins.fast.parts import DoesNotApply, Part, Parts, kernels
 from plugins.fast.projection import Adapter, Projection
 from plugins.fast.recognition import activate, gates_by_gelu
 from recipes.compat.models import wrap_forward
+from recipes.models.towers import text_modules
 
 _QKV = ("q_proj", "k_proj", "v_proj")
 _MLP = ("gate_proj", "up_proj", "down_proj")
@@ -29,7 +30,7 @@ def fuse_lora(model: nn.Module, on: Parts, dtype: torch.dtype) -> None:
     if not layers:
         raise DoesNotApply("it serves plain LoRA over frozen linear layers, in NF4 or unquantized")
     groups = {layer: _Group([layer], on, dtype) for layer in layers}
-    for module in model.modules():
+    for module in text_modules(model):
         if (qkv := _members(module, _QKV)) and _are_alike(qkv):
             groups |= dict.fromkeys(qkv, group := _Group(qkv, on, dtype))
             module.register_forward_hook(group.forget, always_call=True)
@@ -40,7 +41,7 @@ def fuse_lora(model: nn.Module, on: Parts, dtype: torch.dtype) -> None:
 
 
 def fusable_layers(model: nn.Module) -> list[LoraLayer]:
-    return [module for module in model.modules() if isinstance(module, LoraLayer) and _is_fusable(module)]
+    return [module for module in text_modules(model) if isinstance(module, LoraLayer) and _is_fusable(module)]
 
 
 def _is_fusable(layer: nn.Module) -> bool:

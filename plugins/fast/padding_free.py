@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch import Tensor
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from plugins.fast.attention import needs_no_mask
@@ -22,6 +23,7 @@ from plugins.fast.varlen import ROW_MARKS, Varlen
 from recipes.compat.models import causal_model
 from recipes.compat.patching import replacing_head
 from recipes.core.run import NO_LOSS
+from recipes.images.vision import IMAGE_INPUTS, TOKEN_TYPES
 from recipes.training.transfer import on_host, to_device
 
 _OF_THE_BATCH = {"input_ids", "attention_mask", "position_ids", "labels", *ROW_MARKS}
@@ -31,9 +33,9 @@ _PER_TOKEN = ("log_probs", "entropy", "log_sum_sq_probs", "mean_logits", "is_top
 
 @dataclass(frozen=True)
 class _Call:
-    places: torch.Tensor  # in the joined sequence: of the states that the fused head needs, or else of every token
+    places: Tensor  # in the joined sequence: of the states that the fused head needs, or else of every token
     # For the fused head: where its results go among the labels' values, and the labels' shape.
-    slots: torch.Tensor | None = None
+    slots: Tensor | None = None
     shape: tuple[int, ...] = ()
 
 
@@ -59,6 +61,8 @@ class PaddingFree:
         device, layout = inputs["input_ids"].device, Varlen(*rows, shares=Part.SHARED in self._on)
         joined = {name: inputs[name] for name in _HARMLESS & inputs.keys()}
         joined |= {name: layout.on(device, name) for name in ("input_ids", "position_ids")}
+        if images := {name: value for name, value in inputs.items() if name.startswith(IMAGE_INPUTS)}:
+            joined |= images | _for_joined_rows(backbone_of(model), images, rows[0], rows[2], joined["position_ids"])
         if context := self._splitting:
             joined |= {name: context.part_of(joined[name]) for name in ("input_ids", "position_ids")}
             joined["context"] = context
@@ -114,7 +118,21 @@ class PaddingFree:
             output.loss = output.loss + _mean_loss(output)
 
 
-def _mean_loss(output: Any) -> torch.Tensor:
+def _for_joined_rows(
+    backbone: Any, images: dict[str, Tensor], ids: Tensor, is_real: Tensor, positions: Tensor
+) -> dict[str, Tensor]:
+    """The rows stay in order, so the pixels need no change. Qwen's positions add a frame, a line and a column."""
+    on_the_host = {name: on_host(value) for name, value in images.items() if not name.startswith("pixel_")}
+    joined = {
+        name: to_device(on_the_host[name][is_real][None], positions.device) for name in images.keys() & TOKEN_TYPES
+    }
+    if hasattr(backbone, "get_rope_index"):
+        spatial = backbone.get_rope_index(input_ids=ids, attention_mask=is_real.long(), **on_the_host)[0]
+        joined["position_ids"] = torch.cat([positions, to_device(spatial[:, is_real], positions.device)])[:, None]
+    return joined
+
+
+def _mean_loss(output: Any) -> Tensor:
     return -output.log_probs.sum() / output.label_mask.sum().clamp(min=1)
 
 
@@ -128,10 +146,11 @@ def decoder_layers(model: Any) -> list[torch.nn.Module]:
     return [module for module in modules if isinstance(module, GradientCheckpointingLayer)]
 
 
-def _rows(inputs: dict[str, Any]) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor] | None:
+def _rows(inputs: dict[str, Any]) -> tuple[Tensor, Tensor, Tensor] | None:
     """The tokens, where rows start and which are not padding; or None for any call but a collator's plain batch."""
     is_plain = inputs.get("fused_lm_head") or (inputs.get("use_cache") is False and "labels" not in inputs)
-    if not is_plain or not inputs.keys() <= _OF_THE_BATCH | _HARMLESS or "input_ids" not in inputs:
+    is_known = all(name.startswith(IMAGE_INPUTS) for name in inputs.keys() - _OF_THE_BATCH - _HARMLESS)
+    if not (is_plain and is_known and "input_ids" in inputs):
         return None
     ids, mask, positions = (inputs.get(name) for name in ("input_ids", "attention_mask", "position_ids"))
     assert ids is not None

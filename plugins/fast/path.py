@@ -24,6 +24,7 @@ from recipes.core.errors import RunError, UserError
 from recipes.core.run import FastPathReport, Run
 from recipes.distributed.group import from_all_ranks
 from recipes.models.mixers import mixers_of
+from recipes.models.towers import attends_both_ways
 from recipes.terminal.console import say
 
 _SMALL_MICRO_BATCH = 2048  # the most that is worth joining under one mask, which grows with its square
@@ -44,6 +45,8 @@ class FastPath:
         self.off: dict[Part, str] = {}
         for part in sorted(wanted, key=lambda part: part != Part.KERNELS):  # fused LoRA falls back on their MLP
             try:
+                if reason_of_recipe := run.recipe.without.get(part):
+                    raise DoesNotApply(reason_of_recipe)
                 if NEEDS.get(part) in self.off:
                     raise DoesNotApply(f"it needs {NEEDS[part]}")
                 self._put_in_place(part)
@@ -95,6 +98,10 @@ class FastPath:
             raise DoesNotApply("NEFTune scales its noise by the length of the micro-batch")
         if part == Part.SHARED and run.model.has_router:
             raise DoesNotApply("the router's loss counts every token of every row")
+        if (vision := run.data.vision) and part == Part.SHARED:
+            raise DoesNotApply("rows that begin with the same tokens may have different images")
+        if part == Part.PADDING_FREE and vision and attends_both_ways(model, types_tokens=vision.types_tokens):
+            raise DoesNotApply("an image's tokens attend to each other in both directions")
         place: dict[Part, Callable[[], object]] = {
             Part.PADDING_FREE: lambda: list(map(self._join_rows, models)),
             Part.ATTENTION: lambda: list(map(take_over_attention, map(causal_model, models))),

@@ -10,7 +10,7 @@ import functools
 import itertools
 import math
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -20,11 +20,12 @@ from torch.utils.checkpoint import checkpoint
 
 from plugins.fast.context import Context
 from plugins.fast.lora import fusable_layers
-from plugins.fast.padding_free import decoder_layers
+from plugins.fast.padding_free import backbone_of, decoder_layers
 from plugins.fast.parts import Part, Parts
 from plugins.fast.varlen import Varlen
 from recipes.compat.models import causal_model, local_part
 from recipes.core.run import NO_LOSS, Run
+from recipes.images.vision import Vision
 from recipes.models.experts import callable_experts
 
 Readings = dict[str, list[Tensor]]
@@ -42,14 +43,15 @@ class Probe:
     def __init__(self, trainer: Any, run: Run, on: Parts, context: Context | None = None) -> None:
         self._trainer, self._model, self._on, self._context = trainer, trainer.model, on, context
         self._layers = decoder_layers(self._model)
-        self._rows = _rows(run.data.tokenizer)
+        self._rows, self._vision = _rows(run.data.tokenizer, run.data.vision), run.data.vision
         # A backward pass outside a step would upset a sharded layout's bookkeeping.
         self._goes_back = not run.plan.layout.shards_optimizer
 
     @contextmanager
     def prepared(self) -> Iterator[None]:
         self._model.eval()
-        with _strong_adapter(self._model), _narrow_window(causal_model(self._model)), _frugal(self._model):
+        one_look = _one_look(backbone_of(self._model)) if self._vision else nullcontext()
+        with _strong_adapter(self._model), _narrow_window(causal_model(self._model)), _frugal(self._model), one_look:
             yield
 
     def read(self, parts: Parts, nudge: float = 0.0) -> Readings:
@@ -89,6 +91,9 @@ class Probe:
         self._on.update(parts)
         taps, is_real = _Taps(nudge), rows != NO_LOSS
         batch = {"input_ids": rows * is_real, "attention_mask": is_real.long(), "labels": rows}
+        if self._vision:
+            batch |= self._vision.inputs(batch["input_ids"], [self._vision.probe])
+            batch["labels"] = rows.masked_fill(rows == self._vision.feature_id, NO_LOSS)
         with ExitStack() as hooks, self._trainer.accelerator.autocast():
             hooks.enter_context(self._model.get_input_embeddings().register_forward_hook(taps.after_embedding))
             for layer in self._layers:
@@ -138,10 +143,13 @@ class _Taps:
         return (states * self.gains[-1]).to(states.dtype)
 
 
-def _rows(tokenizer: Any) -> Tensor:
+def _rows(tokenizer: Any, vision: Vision | None) -> Tensor:
     """Three of unequal length, two of which begin alike. They are the same for any data, and so is the verdict."""
     tokens = torch.tensor(list(itertools.islice(itertools.cycle(tokenizer(_TEXT)["input_ids"]), _TOKENS)))
     rows = [tokens[:16], torch.cat([tokens[:9], tokens[16:22]]), tokens[22:]]
+    if vision:
+        image = tokenizer.encode(vision.expanded(vision.placeholder, [vision.probe]), add_special_tokens=False)
+        rows[2] = torch.cat([tokens[22:26], torch.tensor(image), tokens[26:]])
     return pad_sequence(rows, batch_first=True, padding_value=NO_LOSS)
 
 
@@ -188,6 +196,23 @@ def _frugal(model: nn.Module) -> Iterator[None]:
             undoing.callback(setattr, experts, "forward", experts.forward)
             experts.forward = functools.partial(checkpoint, experts.forward, use_reentrant=False)
         yield
+
+
+@contextmanager
+def _one_look(backbone: Any) -> Iterator[None]:
+    """No part touches the tower, so the image goes through it once."""
+    usual, seen = backbone.get_image_features, list[Any]()
+
+    def features(*arguments: Any, **named: Any) -> Any:
+        with torch.no_grad():
+            seen[:] = seen or [usual(*arguments, **named)]
+        return seen[0]
+
+    backbone.get_image_features = features
+    try:
+        yield
+    finally:
+        del backbone.get_image_features
 
 
 def _normal(shape: torch.Size, seed: int = 0) -> Tensor:

@@ -12,11 +12,12 @@ from torch.utils.checkpoint import checkpoint
 from plugins.fast.parts import Part, Parts
 from recipes.compat.models import wrap_forward
 from recipes.models.experts import dense_mlps
+from recipes.models.towers import text_modules
 from recipes.planning.activation_checkpointing import MLP_TILE
 
 
 def tile_mlps(model: nn.Module, on: Parts) -> None:
-    for mlp in dense_mlps(model):
+    for mlp in set(dense_mlps(model)).intersection(text_modules(model)):
         wrap_forward(mlp, _in_tiles, on)
 
 

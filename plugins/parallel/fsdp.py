@@ -19,6 +19,7 @@ from recipes.core.plugin import Plugin
 from recipes.core.quantizer import Quantizer
 from recipes.core.run import Run
 from recipes.models.experts import packed_stacks
+from recipes.models.towers import frozen_towers, text_modules
 
 if TYPE_CHECKING:
     from torch import Tensor, nn
@@ -61,7 +62,12 @@ class FsdpPlugin(Plugin):
             return
         import torch
         from torch.distributed.device_mesh import init_device_mesh
-        from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, fully_shard
+        from torch.distributed.fsdp import (
+            CPUOffloadPolicy,
+            MixedPrecisionPolicy,
+            fully_shard,
+            register_fsdp_forward_method,
+        )
 
         from recipes.compat.fsdp_lockstep import FsdpLockstep
 
@@ -77,11 +83,17 @@ class FsdpPlugin(Plugin):
 
         vars(model).pop("hf_device_map", None)
         stored = model.get_input_embeddings().weight.dtype
-        modules, digests = [*repeated_layers(model).values(), model], {}
+        # A tower goes with the root, whose weights are gathered whether or not this rank has an image.
+        of_text = set(text_modules(model))
+        modules, digests = [*(layer for layer in repeated_layers(model).values() if layer in of_text), model], {}
+        for tower in frozen_towers(model):
+            _bring_to_device(tower, device, stored, dtype if run.config.adapter.enabled else torch.float32)
         for module in modules:
             _bring_to_device(module, device, stored, dtype)
             digests[module] = _packed_digests(module)
             fully_shard(module, **options)
+        if run.config.adapter.enabled:  # PEFT's passes by the forward that gathers the embeddings and the head
+            register_fsdp_forward_method(model, "generate")
         _check_packed_weights(digests)
         # This adds autocast, and keeps the trainer from wrapping the model in DDP.
         trainer.accelerator.prepare_model(model, device_placement=False, evaluation_mode=True)

@@ -62,8 +62,20 @@ def _lines(run: Run) -> Iterator[Line]:
     yield "model", config.model.name, f"continues its adapter on {run.model.name}" if run.model.adapter else ""
     shape = f"{adapter.name}, r {adapter.r}, alpha {adapter.alpha}, on {_listed(adapter.target_modules)}"
     yield "adapter", shape if adapter.enabled else "none", "" if adapter.enabled else "all weights are trained"
+    if run.model.vision != "dropped":
+        is_frozen = run.model.vision == "frozen"
+        yield (
+            "vision tower",
+            "frozen" if is_frozen else "trained, with its projector",
+            "adapter.vision=true trains it" * is_frozen,
+        )
     if plan.quantizer.quantizes:
         yield "quantization", plan.quantization.value, plan.quantization.reason
+
+    if teacher := run.teacher:
+        yield "teacher", str(config.teacher.name), f"in {teacher.quantizer.name}" * teacher.quantizer.quantizes
+    if config.rewards:
+        yield "rewards", ", ".join(config.rewards), ""
 
     yield from data_lines(config, run.data, run.recipe.rows)
 

@@ -11,8 +11,10 @@ from rich.text import Text
 
 from recipes.cli.opening import data_lines, show_panel
 from recipes.core.config import Config
-from recipes.core.rows import Decode, Row, RowKind
+from recipes.core.rows import Decode, Row, RowKind, Section
 from recipes.core.run import PreparedData
+from recipes.images.references import images_of
+from recipes.images.vision import SHOWN_AS
 from recipes.terminal.console import console, plain, say, warn
 
 _STYLES = {"context": "dim", "trained": "bold green", "chosen": "bold green", "rejected": "bold red"}
@@ -21,6 +23,16 @@ _BAR_WIDTH = 40
 
 def decoder(data: PreparedData) -> Decode:
     return functools.partial(data.tokenizer.decode, skip_special_tokens=False, clean_up_tokenization_spaces=False)
+
+
+def sections_of(row: Row, data: PreparedData, kind: RowKind) -> list[Section]:
+    """With each image's size in the place of its tokens."""
+    sections, left = kind.sections(row, decoder(data)), images_of(row)
+    for _, pieces in sections if left else ():
+        for at, (role, text) in enumerate(pieces):
+            pieces[at] = role, data.vision.abridged(text, left)
+            left = left[pieces[at][1].count(SHOWN_AS) :]
+    return sections
 
 
 def length_bins(lengths: Mapping[int, int], max_length: int) -> list[tuple[int, int, int]]:
@@ -37,7 +49,7 @@ def length_bins(lengths: Mapping[int, int], max_length: int) -> list[tuple[int, 
 def show_preview(config: Config, data: PreparedData, kind: RowKind, rows: Sequence[Row]) -> None:
     has_colour, roles = console.color_system is not None and not console.no_color, set()
     for number, row in enumerate(rows, 1):
-        for heading, pieces in kind.sections(row, decoder(data)):
+        for heading, pieces in sections_of(row, data, kind):
             console.rule(f"{number}: {heading}", align="left", style="dim")
             text = Text()
             for role, piece in pieces:

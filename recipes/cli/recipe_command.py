@@ -14,6 +14,7 @@ import hydra
 from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig
 
+from recipes.cli.run_file import with_run_file
 from recipes.cli.sweep import CloseSweep, Sweep, SweepJob
 from recipes.config.compose import config_name, explaining_hydra_errors, to_config
 from recipes.config.keys import key_problem
@@ -49,7 +50,7 @@ def run_command(recipe: Recipe, execute: Execute, close_sweep: CloseSweep, argv:
         flags, overrides = _split(recipe, argv)
         sweeps = bool({"-m", "--multirun"} & set(flags)) or "hydra.mode=MULTIRUN" in overrides
         own_config = any(flag.partition("=")[0] in _CONFIG_FLAGS for flag in flags)
-        overrides = normalise(recipe, overrides, sweep=sweeps, names_data=own_config)
+        overrides = normalise(recipe, with_run_file(recipe, overrides), sweep=sweeps, names_data=own_config)
 
         def configured(composed: DictConfig) -> Config:
             check_not_doubled(HydraConfig.get().runtime.choices)

@@ -14,6 +14,7 @@ from pathlib import Path
 
 from hydra.core.hydra_config import HydraConfig
 
+from recipes.config.compose import compose
 from recipes.config.overrides import is_filled_in, is_sweep, key_of, literal, value_of
 from recipes.core.errors import Interrupted, RunError, TunewrightError, UserError
 from recipes.core.run import Recipe, Summary
@@ -58,7 +59,7 @@ class Sweep:
         # The swept values do not count, so a sweep that is widened finds the jobs that it has finished.
         fixed = sorted(key_of(override) if is_sweep(override) else override for override in overrides)
         default = RUNS / folder_name(recipe.name, "sweep", digest=digest_of(fixed))
-        folder = value_of(named[-1]) if named else "None"
+        folder = value_of(named[-1]) if named else str(_experiments_folder(recipe, overrides))
         if named and is_filled_in(named[-1]):
             raise UserError("a sweep's output_dir is needed before Hydra resolves anything. Let the shell fill it in.")
         self._wanted = default if folder == "None" else Path(folder).expanduser()
@@ -135,3 +136,10 @@ class Sweep:
             outcome = JobOutcome(job.settings, "failed", error=str(end), exit_code=end.exit_code)
         self._outcomes.mkdir(parents=True, exist_ok=True)
         write_whole(self._outcomes / f"{number:06}.json", to_json(asdict(outcome)))
+
+
+def _experiments_folder(recipe: Recipe, overrides: Sequence[str]) -> str | None:
+    fixed = [override for override in overrides if not is_sweep(override) and not key_of(override).startswith("hydra")]
+    with suppress(UserError):  # each job will say so
+        return compose(recipe, fixed).output_dir if "experiment" in map(key_of, fixed) else None
+    return None

@@ -20,7 +20,7 @@ Tool = Callable[[dict[str, str], list[str]], dict[str, Any]]
 # Its values with the default first, or a default: a count, a number, or text that is taken as typed.
 Option = tuple[str, ...] | int | float | str
 # What every command takes that opens a finished run.
-RUN_OPTIONS: dict[str, Option] = {"run": "", "base": "", "allow_code": ("false", "true")}
+RUN_OPTIONS: dict[str, Option] = {"run": "", "checkpoint": "", "base": "", "allow_code": ("false", "true")}
 _OF_TRAINING = {"model": "run", "model.name": "run", "resume": "run", "output_dir": "to", "quantization": "precision"}
 
 

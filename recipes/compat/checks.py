@@ -22,11 +22,16 @@ RELIED_ON = {
         "_can_set_attn_implementation"
     ),
     "transformers.modeling_utils": "set_zero3_state",
+    "transformers.integrations.deepspeed": "_hf_deepspeed_config_weak_ref",
     "transformers.integrations.mxfp4": "convert_moe_packed_tensors",
+    "transformers:ProcessorMixin": "check_argument_for_proper_class get_attributes get_processor_dict",
     "transformers:PreTrainedConfig": "_attn_implementation",
     "transformers.modeling_layers:GradientCheckpointingLayer": "gradient_checkpointing",
     "transformers.core_model_loading": "WeightConverter WeightRenaming rename_source_key revert_weight_conversion",
     "trl:DPOTrainer": "_compute_loss _precompute_ref_logps",
+    "trl:KTOTrainer": "_prepare_dataset _compute_kl_logps",
+    "trl:GRPOTrainer": "_prepare_inputs",
+    "trl:DistillationTrainer": "_prepare_inputs",
     "trl.trainer.utils": "_ChunkedLogProbFunction add_fused_lm_head",
     "peft.utils.transformers_weight_conversion": (
         "convert_peft_config_for_transformers convert_peft_adapter_state_dict_for_transformers"

@@ -42,7 +42,8 @@ class _Replay(torch.nn.Module):
     def __init__(self, pair: Sequence[Scored]) -> None:
         super().__init__()
         self.eval()
-        known = {name: pad_sequence([vars(side)[name] for side in pair], batch_first=True) for name in vars(pair[0])}
+        names = ("log_probs", "is_top1", "log_sum_sq_probs")
+        known = {name: pad_sequence([getattr(side, name) for side in pair], batch_first=True) for name in names}
         unused = torch.zeros_like(known["log_probs"])
         self._outputs = SimpleNamespace(**known, entropy=unused, mean_logits=unused)
 

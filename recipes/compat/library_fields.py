@@ -53,6 +53,19 @@ def library_fields(config_class: str | type) -> dict[str, str]:
     return fields | {ast.unparse(line.target): ast.unparse(line.annotation) for line in annotated}
 
 
+def declared_default(config_class: str | type, name: str) -> Any:
+    """Of one field, without importing a library's class."""
+    if isinstance(config_class, type):
+        return field_defaults(config_class).get(name)
+    node = _definition(config_class)[1]
+    for line in node.body:
+        if isinstance(line, ast.AnnAssign) and ast.unparse(line.target) == name and line.value:
+            arguments = {word.arg: word.value for word in getattr(line.value, "keywords", ())}
+            return ast.literal_eval(arguments.get("default", line.value))
+    bases = (base for base in map(ast.unparse, node.bases) if re.search("Config|Arguments", base))
+    return next((declared_default(base, name) for base in bases if name in library_fields(base)), None)
+
+
 def own_fields(config_class: str | type) -> set[str]:
     """Those that a user's subclass adds."""
     classes = config_class.__mro__ if isinstance(config_class, type) else ()

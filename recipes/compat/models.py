@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, contextmanager
 from typing import TYPE_CHECKING, Any
 
 from recipes.core.errors import UserError
@@ -21,6 +21,20 @@ def unsharded() -> AbstractContextManager[None]:
     from transformers.modeling_utils import set_zero3_state
 
     return set_zero3_state()
+
+
+@contextmanager
+def outside_deepspeed() -> Iterator[None]:
+    """For loading a second model whole, on a device of our choice, which under ZeRO-3 transformers refuses."""
+    from transformers.integrations import deepspeed
+
+    config = deepspeed._hf_deepspeed_config_weak_ref and deepspeed._hf_deepspeed_config_weak_ref()
+    deepspeed.unset_hf_deepspeed_config()
+    try:
+        yield
+    finally:
+        if config:
+            deepspeed.set_hf_deepspeed_config(config)
 
 
 def causal_model(model: Any) -> Any:

@@ -12,6 +12,7 @@ from recipes.core.run import Recipe
 GROUPS = ("model", "dataset", "quantization", "adapter", "parallel", "experiment")
 # Below these, any key may stand.
 _FREE = ("plugins", "hydra", "dataset.columns", "needs")
+_OF_SOME_RECIPES = ("teacher", "rewards")
 
 _BATCH = "train.batch_size, the rows per step over all ranks (train.micro_batch_size limits the rows computed at once)"
 _TOKEN = "the HF_TOKEN environment variable or `hf auth login`, which keep the token out of files and logs"
@@ -23,7 +24,7 @@ _INSTEAD = {
     "average_tokens_across_devices dataloader_drop_last",
     "train.micro_batch_size": "per_device_eval_batch_size eval_batch_size auto_find_batch_size "
     "precompute_ref_batch_size",
-    "dataset.max_length": "max_length max_seq_length max_seq_len max_prompt_length max_completion_length cutoff_len "
+    "dataset.max_length": "max_length max_seq_length max_seq_len max_completion_length cutoff_len "
     "sequence_len block_size truncation_mode",
     "dataset.train_on": "completion_only_loss assistant_only_loss train_on_inputs",
     "dataset.columns, as in dataset.columns.text=COLUMN": "dataset_text_field",
@@ -65,7 +66,7 @@ def library_keys(recipe: Recipe) -> dict[str, str]:
         f"{section}.{name}": annotation
         for section, library in (("train", recipe.config_class), ("adapter", "LoraConfig"))
         for name, annotation in library_fields(library).items()
-        if name not in _REDIRECTED
+        if name not in _REDIRECTED or f"{section}.{name}" in recipe.own_keys
     }
 
 
@@ -84,6 +85,8 @@ def our_keys() -> dict[str, str]:
 
 def key_problem(recipe: Recipe, key: str) -> str | None:
     """Why `key` cannot be set in this recipe, with the fix, or None if it can."""
+    if (section := key.partition(".")[0]) in _OF_SOME_RECIPES and section not in recipe.own_keys:
+        return _of_another(recipe, key, next(name for name in RECIPES if section in find_recipe(name).own_keys))
     known = {*our_keys(), *library_keys(recipe)}
     owner = ".".join(key.split(".")[:2])  # some keys hold maps, as in train.lr_scheduler_kwargs.min_lr
     if key in known or owner in known or any(f"{key}.".startswith(f"{free}.") for free in _FREE):
@@ -94,11 +97,15 @@ def key_problem(recipe: Recipe, key: str) -> str | None:
     if leaf in _REDIRECTED:
         return f"{key} is not a key here. Use {_REDIRECTED[leaf]}."
     if other := next((name for name in RECIPES if key in library_keys(find_recipe(name))), None):
-        own = recipe.file or f"recipes.{recipe.name}"
-        return f"{key} is a key of recipes.{other}, not of {own}. A preview or plan takes recipe={other}."
+        return _of_another(recipe, key, other)
     meant = [name for name in sorted(known) if name.rpartition(".")[2] == leaf and leaf != "name"]
     if not meant:  # a shared section's name would make any two short keys look alike
         close = difflib.get_close_matches(key, [*known, *GROUPS], n=1, cutoff=0.7)
         meant = [name for name in close if difflib.get_close_matches(leaf, [name.rpartition(".")[2]], cutoff=0.5)]
     hint = f"Did you mean {' or '.join(meant)}?" if meant else "`--cfg job` lists the keys."
     return f"unknown key {key}. {hint}"
+
+
+def _of_another(recipe: Recipe, key: str, other: str) -> str:
+    own = recipe.file or f"recipes.{recipe.name}"
+    return f"{key} is a key of recipes.{other}, not of {own}. A preview or plan takes recipe={other}."

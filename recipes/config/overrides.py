@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import json
 import re
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Override, Quote, QuotedString
@@ -19,9 +21,10 @@ from recipes.system.secrets import HUB_TOKEN, is_secret_name
 _OVERRIDE = re.compile(r"(?P<prefix>\+{0,2}|~)(?P<key>[\w$./@-]+)(=(?P<value>.*))?", re.DOTALL)
 # Values of these keys are taken as typed: `007`, `a=b.json`, `data[1].csv` and `数据.jsonl` are all just names.
 _NAMES = {"model.name", "model.revision", "model.chat_template", "dataset.path", "dataset.eval_path", "output_dir"}
-_NAMES |= {"dataset.revision", "resume"}
+_NAMES |= {"dataset.revision", "resume", "teacher.name", "teacher.revision"}
 _MAY_BE_NONE = ("adapter", "quantization")
 _PROSE = {"dataset.system_prompt", "dataset.separator", "dataset.sheet", "dataset.encoding", "hardware"}
+_PROSE |= {"dataset.prompt", "dataset.completion"}
 _NAMING_DATA = {"dataset", "dataset.path", "dataset.mix", "experiment", "resume"}
 
 
@@ -43,6 +46,16 @@ def literal(text: str) -> str:
     return quote(re.sub(r"(\\*)\$\{", lambda match: match[1] * 2 + r"\${", text))
 
 
+def spelt(value: Any) -> str:
+    """Any value of a YAML file, in Hydra's grammar."""
+    if isinstance(value, dict):
+        escaped = {re.sub(r"([\\()\[\]{}:=, ])", r"\\\1", str(key)): item for key, item in value.items()}
+        return "{" + ",".join(f"{key}:{spelt(item)}" for key, item in escaped.items()) + "}"
+    if isinstance(value, list):
+        return "[" + ",".join(map(spelt, value)) + "]"
+    return json.dumps(value) if isinstance(value, bool | int | float | None) else literal(str(value))
+
+
 def is_filled_in(override: str) -> bool:
     """Whether its value has an interpolation that is not escaped."""
     return bool(re.search(r"(?<!\\)(\\\\)*\$\{", _value_for_hydra(override)))
@@ -62,7 +75,8 @@ def normalise(recipe: Recipe, overrides: Sequence[str], *, sweep: bool = False, 
             normalised.append(_normalise(recipe, override, sweep))
     problems.raise_if_any()
     if not names_data and _NAMING_DATA.isdisjoint(map(key_of, normalised)):
-        normalised.insert(0, "dataset=sample")
+        others = (f"++{one}" for one in recipe.for_sample if key_of(one) not in map(key_of, normalised))
+        normalised = ["dataset=sample", *others, *normalised]
     return normalised
 
 
@@ -78,7 +92,8 @@ def _normalise(recipe: Recipe, override: str, sweep: bool) -> str:
     if HUB_TOKEN.search(override):
         raise UserError("an override holds a hub token. Set HF_TOKEN or run `hf auth login` instead.")
     if not match or (match["value"] is None and match["prefix"] != "~"):
-        raise UserError(f"{override} is not of the form KEY=VALUE. A data file is given as dataset.path=FILE.")
+        fix = "A data file is given as dataset.path=FILE, and settings in a .yaml file."
+        raise UserError(f"{override} is not of the form KEY=VALUE. {fix}")
     prefix, key, value = match["prefix"], match["key"], match["value"]
     if key in GROUPS:
         _check_option(key, value)
@@ -112,6 +127,8 @@ def _value(key: str, value: str, sweep: bool) -> str:
     parsed = _parse(f"key={value}")
     if parsed and (value == "null" or value[:1] in ("'", '"')):
         return value
+    if key == "dataset.completion" and re.fullmatch(r"\[[^{}]+\]", value):  # columns, whatever letters they have
+        return "[" + ",".join(literal(name.strip().strip("'\"")) for name in value[1:-1].split(",")) + "]"
     if key in _PROSE:
         return literal(value)
     if key in _NAMES and (not sweep or _exists(value)):

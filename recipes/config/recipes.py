@@ -4,17 +4,15 @@ from __future__ import annotations
 
 import dataclasses
 import hashlib
-import importlib.util
+import importlib
 import re
-import sys
 from pathlib import Path
 
-import cloudpickle
-
+from recipes.config.functions import import_file
 from recipes.config.plugins import code_bytes
 from recipes.config.presets import ROOT
 from recipes.core.config import RECIPES, expand_home
-from recipes.core.errors import UserError, did_you_mean, first_line, missing_path
+from recipes.core.errors import UserError, did_you_mean, missing_path
 from recipes.core.rows import RowKind
 from recipes.core.run import Recipe
 
@@ -28,7 +26,7 @@ def find_recipe(named: str | Recipe, file: Path | None = None) -> Recipe:
     if named.lower() in RECIPES:
         return importlib.import_module(f"recipes.{named.lower()}").RECIPE
     if not named.endswith(".py"):
-        fix = f"Use {' or '.join(RECIPES)}, or name the .py file of your own."
+        fix = f"Use {', '.join(RECIPES)}, or name the .py file of your own."
         raise UserError(f"{named} is not a recipe.{did_you_mean(named, RECIPES)} {fix}")
     if not (file := Path(expand_home(named))).is_file():
         raise UserError(missing_path("recipe", str(file)))
@@ -45,7 +43,7 @@ def recipe_digest(recipe: Recipe) -> str:
 def _placed(recipe: Recipe, file: Path | None) -> Recipe:
     needs = {
         "a name of one word": re.fullmatch(r"\w[\w-]*", recipe.name),
-        "rows=COMPLETIONS or PAIRS, from recipes.data.row_kinds": isinstance(recipe.rows, RowKind),
+        "rows=, such as COMPLETIONS or PAIRS from recipes.data.row_kinds": isinstance(recipe.rows, RowKind),
         'config_class=, such as "SFTConfig"': recipe.config_class,
         "build_trainer=, a function": callable(recipe.build_trainer),
         'averages_over="tokens" or "rows"': recipe.averages_over in ("tokens", "rows", None),
@@ -59,16 +57,7 @@ def _placed(recipe: Recipe, file: Path | None) -> Recipe:
 
 
 def _load(file: Path) -> Recipe:
-    spec = importlib.util.spec_from_file_location("tunewright_recipe", file)
-    assert spec
-    assert spec.loader
-    sys.modules[spec.name] = module = importlib.util.module_from_spec(spec)
-    sys.path += [str(file.parent)] * (str(file.parent) not in sys.path)  # for the files beside it
-    try:
-        spec.loader.exec_module(module)
-    except Exception as error:
-        raise UserError(f"importing {file} failed with {type(error).__name__}: {first_line(error)}") from error
-    cloudpickle.register_pickle_by_value(module)  # the ranks could not import it by that name
+    module = import_file(file, "tunewright_recipe")
     if not isinstance(getattr(module, "RECIPE", None), Recipe):
         raise UserError(f"{file} has no recipe. Give it a line such as RECIPE = Recipe(...).")
     return module.RECIPE

@@ -38,9 +38,9 @@ def check_trl_settings(recipe: Recipe, config: Config, device: DeviceKind) -> No
     if problems := [*problems, *_cannot_work(config, device)]:
         raise UserError(*problems)
     # Asking the real class for its device would start accelerate's state and the process group.
-    deviceless = type(real.__name__, (real,), {"device": torch.device("cpu")})
+    deviceless = type(real.__name__, (real,), {"device": torch.device("cpu"), "world_size": 1})
     with explaining_refusals():
-        args = deviceless(**settings, bf16=False)
+        args = deviceless(**settings | dict(recipe.arguments(config)), bf16=False)
         optimizer = torch.optim.SGD([torch.zeros(1)], lr=args.learning_rate)
         get_scheduler(args.lr_scheduler_type, optimizer, 1, 10, args.lr_scheduler_kwargs)
 

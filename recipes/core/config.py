@@ -7,14 +7,23 @@ import math
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    NonNegativeInt,
+    PositiveInt,
+    model_validator,
+)
 
 Auto = Literal["auto"]
 Precision = Literal["bf16", "fp16", "fp32", "fp8"]
 # The names that come with Tunewright. Plugins and users' files add others.
 Quantization = Literal["none", "nf4", "int8"]
 Layout = Literal["single", "ddp", "fsdp", "zero2", "zero3", "split"]
-RECIPES = ("sft", "dpo")
+RECIPES = ("sft", "dpo", "kto", "distill", "grpo")
 
 
 def expand_home(path: str) -> str:
@@ -80,18 +89,33 @@ class DatasetConfig(Section):
     header: PositiveInt | Annotated[list[str], Field(min_length=1)] | Auto = Field(
         description="auto, the number of the header's line, or the columns' names, such as [prompt,completion]"
     )
+    quotes: bool | Auto = Field(default="auto", description="auto, true or false")
     sheet: str | None = Field(description="the name of a workbook's sheet")
     documents: Literal["auto", "file", "line", "paragraph"] = Field(description="auto, file, line or paragraph")
     skip_broken: bool = Field(description="true or false")
     format: str = Field(description="auto or a format's name")
     columns: dict[str, str] = Field(description="a map from our field to your column, such as {prompt:ask}")
+    prompt: str | None = Field(default=None, description="text with {column} fields")
+    completion: str | Annotated[list[str], Field(min_length=1)] | None = Field(
+        default=None, description="text with {column} fields, or a list of columns such as [name,city]"
+    )
     system_prompt: str | None = Field(description="text")
-    train_on: Literal["replies", "last_reply", "all"] = Field(description="replies, last_reply or all")
+    images: Literal["auto", "fetch", "ignore"] = Field(default="auto", description="auto, fetch or ignore")
+    max_pixels: PositiveInt | Auto = Field(default="auto", description="auto or a number of pixels, such as 262144")
+    train_on: Literal["replies", "last_reply", "all", "completion"] = Field(description="replies, last_reply or all")
     max_length: Annotated[int, Field(ge=2)] | Auto = Field(description="auto or a number of tokens, 2 or more")
+    max_prompt_length: PositiveInt | None = Field(default=None, description="a number of tokens, 1 or more")
     max_rows: PositiveInt | None = Field(description="a number of rows, 1 or more")
     eval_path: PathText | None = Field(description="a file, folder, glob or hub id")
+    eval_split: str | None = Field(default=None, description="the name of a split")
+    eval_rows: PositiveInt | None = Field(default=None, description="a number of rows, 1 or more")
     eval_fraction: Share | Auto = Field(description="auto or a share from 0 to below 1")
     seed: NonNegativeInt = Field(description="a whole number, 0 or more")
+
+    @property
+    def templates(self) -> dict[str, str | list[str]]:
+        """The fields that are built from columns."""
+        return {name: text for name, text in (("prompt", self.prompt), ("completion", self.completion)) if text}
 
 
 class QuantizationConfig(Section):
@@ -107,6 +131,8 @@ class AdapterConfig(OpenSection):
     target_modules: str | list[str] = Field(
         default="all-linear", description="all-linear or a list such as [q_proj,v_proj]"
     )
+    # Left out where it is false, so that runs on text keep their names.
+    vision: bool = Field(default=False, exclude_if=lambda vision: not vision, description="true or false")
 
     @property
     def enabled(self) -> bool:
@@ -144,6 +170,14 @@ class TrainConfig(OpenSection):
     num_train_epochs: Annotated[float, Field(gt=0, allow_inf_nan=False)] = Field(description="a number above 0")
     max_steps: PositiveInt | Literal[-1] = Field(description="a number of steps, or -1 to go by epochs")
     seed: Annotated[int, Field(ge=0, lt=2**32)] = Field(description="a whole number, 0 or more")
+    retain: Share = Field(default=0.0, description="a share from 0 to below 1")
+
+
+class TeacherConfig(Section):
+    name: PathText | None = Field(default=None, description="a hub id, a model folder or an earlier run's folder")
+    revision: str | None = Field(default=None, description="a branch, tag or commit on the hub")
+    quantization: str = Field(default="auto", description="auto, none, nf4 or int8")
+    replies: Literal["auto", "student"] = Field(default="auto", description="auto or student")
 
 
 class LearningRates(Section):
@@ -170,10 +204,16 @@ class Config(Section):
     speed: Literal["auto", "off"] = Field(description="auto or off")
     train: TrainConfig
     default_learning_rate: LearningRates
+    # Only a recipe that lists one of these two in its `own_keys` takes it.
+    teacher: TeacherConfig = Field(default=TeacherConfig(), exclude_if=lambda teacher: teacher.name is None)
+    rewards: Annotated[list[str], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)] = Field(
+        default=[], exclude_if=lambda rewards: not rewards, description="a list such as [final_number,my_file.py]"
+    )
     output_dir: PathText | None = Field(description="a folder")
     resume: PathText | None = Field(description="a run's folder")
     allow_code: bool = Field(description="true or false")
     checkpoint_minutes: Rate = Field(description="a number of minutes, or 0 for no checkpoints by the clock")
+    curve_points: NonNegativeInt | Auto = Field(default="auto", description="auto or a number of points, 0 or more")
     force: bool = Field(description="true or false")
     fresh: bool = Field(description="true or false")
     needs: dict[str, str] = Field(exclude=True, description="a map from each key that must be given to what it is for")
@@ -203,7 +243,7 @@ class Config(Section):
     @property
     def trainer_settings(self) -> dict[str, Any]:
         """The `train.*` keys that are fields of TRL's config."""
-        settings = self.train.model_dump(exclude={"batch_size", "micro_batch_size"})
+        settings = self.train.model_dump(exclude={"batch_size", "micro_batch_size", "retain"})
         if settings.get("load_best_model_at_end") and not settings["save_steps"]:  # any that is scored may be best
             settings["save_steps"] = settings["eval_steps"] or settings["logging_steps"]
         return {**settings, "learning_rate": self.learning_rate}

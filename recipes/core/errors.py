@@ -7,6 +7,8 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+DIVERGED = "training diverged"  # opens such an error. Ranks tell each other only its words
+
 
 class TunewrightError(Exception):
     """An error whose message is complete without a traceback."""
@@ -32,6 +34,10 @@ class UserError(TunewrightError):
 
 class RunError(TunewrightError):
     """A failure after a valid run had started."""
+
+
+class DiskError(RunError):
+    """The disk is full, or takes no more."""
 
 
 class Interrupted(TunewrightError):

@@ -12,7 +12,7 @@ from recipes.core.config import DatasetConfig
 if TYPE_CHECKING:
     from torch import Tensor
 
-Row = Mapping[str, list[int]]  # tokenized, under the trainer's names for its columns
+Row = Mapping[str, Any]  # tokenized, under the trainer's names for its columns
 Decode = Callable[[list[int]], str]
 
 
@@ -30,6 +30,7 @@ class Scored:
     log_probs: Tensor
     is_top1: Tensor
     log_sum_sq_probs: Tensor
+    sequence: Row
 
 
 class RowKind(ABC):
@@ -45,6 +46,9 @@ class RowKind(ABC):
     can_pack: bool = False
     first_sequence: str = ""  # its name, where a row has several
     also_scored_on: tuple[RowKind, ...] = ()
+    own_formats: tuple[Any, ...] = ()  # which no other kind reads
+    imitates: bool = True  # the model learns to give its replies, so a closed set of them is all that it may say
+    reads_label: bool = False  # if not, a row whose label is false is a bad example, and is dropped
 
     def check(self, config: DatasetConfig) -> Iterable[str]:
         """The settings that have no meaning for this kind, each with its fix."""
@@ -54,13 +58,17 @@ class RowKind(ABC):
     def prefers(self, row_format: Any, fields: Collection[str]) -> bool:
         """Whether the format comes first for a row that has these fields, and so fits several."""
 
-    def refusal(self, row_format: Any) -> str | None:
+    def refusal(self, row_format: Any, fields: Collection[str]) -> str | None:
         """Why rows of that format cannot be taken, with the fix."""
         return None
 
     def normalise(self, example: Any, remarks: list[Any]) -> Any:
         """What this kind learns of an example that was read as another."""
         return example
+
+    def beside_tokens(self, example: Any, cells: Any) -> Row:
+        """Further columns, which each of the row's sequences gets."""
+        return {}
 
     @abstractmethod
     def tokenize(self, example: Any, labeller: Any, config: DatasetConfig, remarks: list[Any]) -> Any: ...
@@ -79,6 +87,10 @@ class RowKind(ABC):
     @abstractmethod
     def metric_weights(self, row: Row) -> dict[str, int]:
         """For each metric of TRL's that is a mean over tokens, how many the row has."""
+
+    def shows_a_good_reply(self, row: Row) -> bool:
+        """Whether its first sequence is one that a model should find likely."""
+        return True
 
     def loss_on(self, config: DatasetConfig, row_format: str) -> str | None:
         """Which tokens carry loss, in words, if the settings choose that."""

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Generic, Literal, Protocol, TypedDict, Ty
 from recipes.core.config import Config, Precision
 from recipes.core.layout import ParallelLayout
 from recipes.core.quantizer import Quantizer
-from recipes.core.rows import RowKind, Scored
+from recipes.core.rows import Row, RowKind, Scored
 
 if TYPE_CHECKING:
     from datasets import Dataset
@@ -146,6 +146,8 @@ class BaseModel:
     resized_to: int | None = None  # the rows of the embeddings, if someone else's adapter has changed their number
     # A run that the first release began goes on as that loaded it: by AutoModelForCausalLM, with nothing left out.
     keeps_towers: bool = False
+    # Its vision tower and projector. "frozen" keeps them beside the model, and "attached" makes them a part of it.
+    vision: Literal["dropped", "frozen", "attached"] = "dropped"
 
 
 @dataclass(frozen=True)
@@ -159,6 +161,14 @@ class DataAudit:
     truncated: int
     control_tokens: dict[str, int] = field(default_factory=dict)  # the number of rows whose text spells each
     unused_columns: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Origins:
+    """For each sequence, before any are packed, an `origin` such as "rows.csv, line 3"."""
+
+    train: Dataset
+    held_out: Dataset
 
 
 @dataclass(frozen=True)
@@ -182,6 +192,12 @@ class PreparedData:
     notes: tuple[str, ...] = ()
     warnings: tuple[str, ...] = ()
     prompts: Any = None  # the digests that the run's folder keeps of them
+    origins: Origins | None = None
+    classes: tuple[str, ...] = ()  # the replies, if they are a closed set
+    # General chats, as `input_ids` and `labels`: those that drift is measured on, and those of `train.retain`.
+    drift_rows: Sequence[Row] = ()
+    retained_rows: Sequence[Row] = ()
+    vision: Any = None  # a `recipes.images.vision.Vision`, if any row has an image
 
 
 @dataclass(frozen=True)
@@ -190,6 +206,15 @@ class MemoryNeeds:
 
     reference: bool = False  # a frozen copy of the weights that it trains, as they began
     logits: bool = False  # a whole vocabulary's for each token, which TRL's fused head would spare
+    # Where it trains on replies that it samples: how many to each row, and their most tokens.
+    samples: int = 1
+    sampled_tokens: int = 0
+
+
+@dataclass(frozen=True)
+class Teacher:
+    model: BaseModel
+    quantizer: Quantizer
 
 
 # Takes `train.*`, and a row's sequences as a model and as the starting model scored them.
@@ -216,6 +241,13 @@ class Recipe:
     score: ScoreRow | None = None
     ranked_by: Literal["loss", "reward_accuracy"] = "loss"  # the held-out score that compares a sweep's jobs
     next_step: tuple[str, str] | None = None  # a recipe that usually follows, and the words that offer it
+    own_keys: Sequence[str] = ()  # that other recipes refuse: "teacher", "rewards", "train.max_completion_length"
+    arguments: Callable[[Config], Mapping[str, Any]] = lambda config: {}  # for its config class, where they follow
+    # Settles what depends on the rows or the model, once they are known. It may refuse them.
+    settle: Callable[[Config, BaseModel, PreparedData], tuple[Config, PreparedData]] | None = None
+    for_sample: Sequence[str] = ()  # overrides that go with its bundled sample
+    without: Mapping[str, str] = field(default_factory=dict)  # parts of the fast path that cannot serve it, and why
+    takes_images: bool = False  # its trainer hands the model all that a batch has, as TRL's for SFT and DPO do
     file: Path | None = None  # filled in for a recipe that does not come with Tunewright
 
     def __post_init__(self) -> None:
@@ -239,6 +271,7 @@ class Run:
     plugins: Mapping[str, Any] = field(repr=False)  # each a `Plugin`, whose hooks take this
     folder: Path
     folder_is_shared: bool = True  # if not, each node has a run folder of its own
+    teacher: Teacher | None = None
 
     @property
     def steps(self) -> int:
@@ -281,3 +314,5 @@ class Outcome:
     ranks: tuple[RankReport, ...] = ()
     fast_path: FastPathReport | None = None
     quantized_experts: bool = False
+    model_step: int | None = None  # whose weights model/ holds
+    drift: float | None = None

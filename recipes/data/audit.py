@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import itertools
+import unicodedata
 from collections.abc import Iterator
 
+from recipes.core.config import DatasetConfig
 from recipes.core.run import DataAudit
 from recipes.data.examples import Remark
 from recipes.data.row_counts import BROKEN, Occurrences, RowCounts
+from recipes.images.vision import Vision
 
 _LARGE_SHARE = 0.1
 _SHOWN = 5
@@ -52,6 +55,11 @@ def about_rows(counts: RowCounts) -> Iterator[Remark]:
         for text, (rows, origin) in occurrences.items():
             where = _where(rows, origin) if 0 < rows < counts.kept else ""
             yield Remark(text + where + "." * (is_warning and not text.endswith(".")), is_warning)
+    for _, alike in itertools.groupby(sorted(counts.classes, key=_plain_label), _plain_label):
+        if (labels := list(alike))[1:]:
+            yield Remark(
+                f"the labels {' and '.join(map(repr, labels))} are learnt as different classes. Spell them alike.", True
+            )
     if unused := counts.unused_columns:
         yield Remark(f"unused columns: {', '.join(unused)}")
     for token, seen in itertools.islice(counts.controls.items(), _SHOWN):
@@ -60,12 +68,34 @@ def about_rows(counts: RowCounts) -> Iterator[Remark]:
         yield Remark(f"broken rows were skipped, {counts.dropped[BROKEN][0]:,} in all:\n{_listed(counts.broken)}", True)
 
 
+def about_images(counts: RowCounts, config: DatasetConfig, vision: Vision | None) -> Iterator[Remark]:
+    if vision and (sizes := counts.image_tokens):
+        tokens = " to ".join(f"{size:,}" for size in sorted({min(sizes), max(sizes)}))
+        yield Remark(
+            f"images: {sizes.total():,}, of {tokens} tokens each"
+            + "; dataset.max_pixels bounds that" * (vision.is_bounded and config.max_pixels == "auto")
+        )
+    if vision and config.max_pixels != "auto" and not vision.is_bounded:
+        yield Remark("dataset.max_pixels has no effect, as this model's processor has no such bound.", is_warning=True)
+
+
+def _plain_label(label: str) -> str:
+    return unicodedata.normalize("NFKC", label).casefold().rstrip(".")
+
+
 def _length_advice(counts: RowCounts, max_length: int, positions: int | None) -> str | None:
-    longest = max(counts.lengths, default=0)
-    if longest <= max_length:
+    if max(counts.lengths, default=0) <= max_length:
         return None
+    of_images = " A lower dataset.max_pixels makes images shorter." if counts.image_tokens else ""
+    return _longer_limit(counts, max_length, positions) + of_images
+
+
+def _longer_limit(counts: RowCounts, max_length: int, positions: int | None) -> str:
+    longest = max(counts.lengths)
     if positions is None or longest <= positions:
-        return f"dataset.max_length={longest} would keep them whole."
+        too_long = sum(rows for length, rows in counts.lengths.items() if length > max_length)
+        are_all = too_long == counts.read - counts.kept + counts.truncated
+        return f"dataset.max_length={longest} would keep {'them' if are_all else f'{too_long:,} of them'} whole."
     fitting = sum(rows for length, rows in counts.lengths.items() if max_length < length <= positions)
     some = f" dataset.max_length={positions} would keep {fitting:,} more whole." if fitting else ""
     return f"The longest needs {longest:,} tokens, but the model has {positions:,} positions.{some}"

@@ -9,12 +9,14 @@ from typing import Any
 from recipes.core.errors import UserError, first_line
 from recipes.core.plugin import Plugin
 from recipes.data.examples import BrokenRow, UselessRow
+from recipes.data.formats.columns import FIELDS
 from recipes.data.limits import check_limits
 from recipes.data.readers.source import Source
 
 _ROWS, _CHARACTERS = 500, 1_000_000  # a batch ends at either
-# A row's origin, and its values or why it has none.
-Batch = list[tuple[str, dict[str, Any] | Exception]]
+_IMAGE_COLUMNS, _ROWS_WITH_IMAGES = {*FIELDS["images"], "file_name"}, 16  # each takes far longer than its path says
+# A row's origin, its values or why it has none, and its file.
+Batch = list[tuple[str, dict[str, Any] | Exception, str]]
 
 
 def row_plugins(plugins: Mapping[str, Plugin]) -> dict[str, Plugin]:
@@ -34,10 +36,12 @@ def pickled_batches(source: Source, plugins: Mapping[str, Plugin]) -> Iterator[b
         if not isinstance(values, Exception):
             try:
                 size += check_limits(values)
+                if not _IMAGE_COLUMNS.isdisjoint(values):
+                    size += _CHARACTERS // _ROWS_WITH_IMAGES
                 values = _transformed(values, plugins)
             except (BrokenRow, UselessRow) as error:
                 values = error
-        batch.append((origin, values))
+        batch.append((origin, values, source.current_file))
         if len(batch) == _ROWS or size > _CHARACTERS:
             yield _pickled(batch)
             batch, size = [], 0

@@ -32,10 +32,10 @@ def cache_root() -> Path:
     return root if os.access(root, os.W_OK) else _temporary_root()
 
 
-def cached(key: str, build: Callable[[Path], None]) -> Path:
+def cached(key: str, build: Callable[[Path], None], is_current: Callable[[Path], bool] = bool) -> Path:
     entry = cache_root() / key
     with explaining_disk_errors(), _locked(entry.with_suffix(".lock")):
-        if not _is_whole(entry):
+        if not (_is_whole(entry) and is_current(entry)):
             partial = entry.with_suffix(".partial")
             for folder in (entry, partial):
                 shutil.rmtree(folder, ignore_errors=True)

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple, TypeVar
 
 # As chat templates take them: `role` and `content`, and perhaps `tool_calls` and `reasoning_content`.
-# A `weight` of 0 turns loss off.
+# A `weight` of 0 turns loss off. With `images`, the content has an `IMAGE` in the place of each.
 Message = dict[str, Any]
+IMAGE = "\ufdd0"  # a noncharacter, which Unicode keeps for such uses
 Tools = list[dict[str, Any]] | None
 Span = tuple[int, int]
 # One sequence or pair, under the trainer's names for its columns.
@@ -62,10 +64,42 @@ class Tokens:
 
 
 Example = Chat | Pair | TextPair | Document | Marked | Tokens
+AnExample = TypeVar("AnExample", bound=Example)
+
+
+def images_in(example: Example) -> list[Any]:
+    """As the row gave them, until `with_read_images` has made references of them."""
+    return [image for message in asked_in(example) for image in message.get("images", ())]
+
+
+def with_read_images(example: AnExample, read: Callable[[Any], Any]) -> AnExample:
+    if not images_in(example):
+        return example
+    read_in = [
+        said | {"images": list(map(read, said["images"]))} if "images" in said else said for said in asked_in(example)
+    ]
+    return with_asked(example, read_in)
+
+
+def asked_in(example: Example) -> list[Message]:
+    """The messages that can have images."""
+    return example.messages if isinstance(example, Chat) else example.prompt if isinstance(example, Pair) else []
+
+
+def with_asked(example: AnExample, messages: list[Message]) -> AnExample:
+    return replace(example, **{"messages" if isinstance(example, Chat) else "prompt": messages})  # type: ignore[arg-type]
+
+
+class HasImages(Exception):
+    """The place of the first row with one, where rows were being prepared as text."""
 
 
 class BrokenRow(Exception):
     """A row that cannot be understood. Its message follows the row's place in its file."""
+
+
+class OpenQuestion(Exception):
+    """A row with several meanings. That holds for its whole file, so it is never skipped as a broken one is."""
 
 
 class UselessRow(Exception):

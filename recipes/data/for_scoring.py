@@ -3,20 +3,27 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from contextlib import nullcontext, suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from recipes.core.config import Config, DatasetConfig
+from recipes.core.config import Config, DatasetConfig, ModelConfig
 from recipes.core.errors import UserError
 from recipes.core.rows import RowKind
 from recipes.core.run import PreparedData
 from recipes.data.examples import TokenRow
+from recipes.data.formats.images import passed_over
+from recipes.data.general import general_rows
 from recipes.data.history import prepared_again, prompts_of
 from recipes.data.prepare import prepare_data
+from recipes.data.row_kinds import COMPLETIONS, PAIRS
+from recipes.data.tokenize.tokenizer import load_vocabulary
+from recipes.images.places import bytes_of
+from recipes.images.references import BadImage, images_of
 from recipes.run_folder.finished_run import FinishedRun, reading_result
-from recipes.run_folder.held_out import HELD_OUT, read_held_out
+from recipes.run_folder.held_out import HELD_OUT, read_held_out, read_origins
 from recipes.run_folder.prompts import Prompts
 
 if TYPE_CHECKING:
@@ -25,7 +32,7 @@ if TYPE_CHECKING:
 _OWN = "the run's held-out rows"
 _OTHERS = "Name rows to score with dataset.path=FILE."
 _PART = {"split", "subset", "data_dir", "sheet"}
-_OF_THE_FILE = ("format", "columns", "train_on")
+_OF_THE_FILE = ("format", "columns", "prompt", "completion", "train_on")
 
 
 @dataclass(frozen=True)
@@ -35,7 +42,15 @@ class ScoredRows:
     kind: RowKind
     rows: list[TokenRow]
     seen: int | None  # how many have a prompt that the run or an earlier stage was trained on, if that is known
-    notes: tuple[str, ...] = ()
+    notes: tuple[str, ...]
+    origins: list[str]
+    prompts: NDArray[Any] | None  # a digest of each, unless the run is too old to tell
+
+    def only(self, positions: Sequence[int]) -> ScoredRows:
+        rows, origins = [self.rows[at] for at in positions], [self.origins[at] for at in positions]
+        return replace(
+            self, rows=rows, origins=origins, prompts=None if self.prompts is None else self.prompts[positions]
+        )
 
 
 def names_rows(config: Config) -> bool:
@@ -45,17 +60,21 @@ def names_rows(config: Config) -> bool:
 def check_rows(run: FinishedRun, config: Config) -> None:
     if names_rows(config) and config.given.isdisjoint(("dataset", "dataset.path", "dataset.mix")):
         raise UserError(f"{_OWN} are scored as they are, so a dataset.* key has no effect. {_OTHERS}")
-    if owned := config.given & {"dataset.eval_path", "dataset.eval_fraction"}:
+    if owned := config.given & {f"dataset.eval_{key}" for key in ("path", "split", "fraction", "rows")}:
         raise UserError(f"{min(owned)} is for training. {_OTHERS}")
-    if not names_rows(config) and not run.summary["eval_after"]:
+    if "dataset.max_pixels" in config.given:
+        raise UserError("dataset.max_pixels is for training. Images are scaled as the run's were, so leave it out.")
+    if not names_rows(config) and not run.holds_rows_out:
         raise UserError(f"{'the run in ' * bool(run.record['train'])}{run.folder} held no rows out. {_OTHERS}")
 
 
 def rows_to_score(run: FinishedRun, config: Config, own: RowKind) -> ScoredRows:
     of_run = prompts_of(run)
     if not names_rows(config):
-        count, notes = _seen(of_run, of_run.held_out if of_run else None)
-        return ScoredRows("held-out", _OWN, own, _held_out(run), count, tuple(notes))
+        count, notes = _seen(of_run, prompts := of_run.held_out if of_run else None)
+        rows = _held_out(run)
+        origins = read_origins(run.folder) or [f"held-out row {number + 1}" for number in range(len(rows))]
+        return ScoredRows("held-out", _OWN, own, rows, count, tuple(notes), origins, prompts)
     first_error = None
     for kind, dataset in itertools.product((own, *own.also_scored_on), _readings(run, config)):
         try:
@@ -66,19 +85,42 @@ def rows_to_score(run: FinishedRun, config: Config, own: RowKind) -> ScoredRows:
         count, notes = _seen(of_run, data.prompts.train)
         if count is None and _is_the_runs_data(run, dataset):
             notes.append("the run was trained on this data, so these figures flatter it")
-        return ScoredRows(data.name, data.described, kind, data.train.to_list(), count, (*notes, *_notes(data)))
+        assert data.origins
+        rows, origins = data.train.to_list(), list(data.origins.train["origin"])
+        notes += _notes(data)
+        if dataset.images == "ignore" and "dataset.images" not in config.given:
+            notes += passed_over(data.audit.unused_columns)
+        return ScoredRows(data.name, data.described, kind, rows, count, tuple(notes), origins, data.prompts.train)
     assert first_error
     raise first_error
 
 
+def rows_for_drift(run: FinishedRun) -> list[TokenRow]:
+    with reading_result(run.result):
+        vocabulary = load_vocabulary(_as_saved(run), run.tuned_model)
+    return general_rows("drift", vocabulary, run.tuned_model, run.dataset)
+
+
 def _held_out(run: FinishedRun) -> list[TokenRow]:
     with reading_result(run.folder / HELD_OUT):
-        if rows := read_held_out(run.folder):
-            return rows
-    data = prepared_again(run)
-    if data is None or data.held_out is None:
-        raise UserError(f"{run.folder} lacks {HELD_OUT}, and its data no longer gives the same rows. {_OTHERS}")
-    return data.held_out.to_list()
+        rows = read_held_out(run.folder)
+    if rows and not (lost := _lost_image(rows)):
+        return rows
+    with suppress(UserError) if rows else nullcontext():  # the images may have moved, along with the data
+        if (data := prepared_again(run)) and data.held_out is not None:
+            return data.held_out.to_list()
+    problem = lost if rows else f"{run.folder} lacks {HELD_OUT}, and its data no longer gives the same rows."
+    raise UserError(f"{problem} {_OTHERS}")
+
+
+def _lost_image(rows: list[TokenRow]) -> BadImage | None:
+    """A run keeps only their places."""
+    try:
+        for image in (image for row in rows for image in images_of(row)):
+            bytes_of(image)
+    except BadImage as error:
+        return error
+    return None
 
 
 def _seen(of_run: Prompts | None, prompts: NDArray[Any] | None) -> tuple[int | None, list[str]]:
@@ -101,7 +143,12 @@ def _readings(run: FinishedRun, config: Config) -> Iterator[DatasetConfig]:
     """Rows are most likely shaped as the run's were."""
     given = {key.split(".")[1] for key in config.given if key.startswith("dataset.")}
     # Only the run's own held-out file is cut as it was. A short max_length would take the end off other answers.
-    always = ("system_prompt", *["max_length"] * _is_same(config.dataset.path, run.dataset.eval_path))
+    always = (
+        "system_prompt",
+        "max_pixels",
+        *["images"] * (run.dataset.images == "ignore"),
+        *["max_length"] * _is_same(config.dataset.path, run.dataset.eval_path),
+    )
     for keys in (always + _OF_THE_FILE, always):
         inherited = {key: getattr(run.dataset, key) for key in keys if key not in given}
         yield config.dataset.model_copy(update=inherited | {"eval_fraction": 0})
@@ -125,5 +172,9 @@ def _is_same(path: str | None, other: str | None) -> bool:
 
 
 def _prepared(run: FinishedRun, config: Config, dataset: DatasetConfig, kind: RowKind) -> PreparedData:
-    model = run.model.model_copy(update={"chat_template": None, "add_tokens": []})  # the saved tokenizer has both
-    return prepare_data(config.model_copy(update={"model": model, "dataset": dataset}), run.tuned_model, {}, kind)
+    config = config.model_copy(update={"model": _as_saved(run), "dataset": dataset})
+    return prepare_data(config, run.tuned_model, {}, kind, takes_images=kind in (COMPLETIONS, PAIRS))
+
+
+def _as_saved(run: FinishedRun) -> ModelConfig:
+    return run.model.model_copy(update={"chat_template": None, "add_tokens": []})  # the saved tokenizer has both

@@ -22,7 +22,7 @@ class TooDeep(BrokenRow):
 
 def check_limits(row: dict[str, Any]) -> int:
     """Returns the row's size, roughly in characters."""
-    size, level = 0, list(row.values())
+    size, binary, level = 0, 0, list(row.values())
     for _ in range(MAX_DEPTH):
         below: list[Any] = []
         for value in level:
@@ -31,9 +31,11 @@ def check_limits(row: dict[str, Any]) -> int:
             elif isinstance(value, dict | list | tuple):
                 size += len(value)
                 below.extend(value.values() if isinstance(value, dict) else value)
+            elif isinstance(value, bytes):  # an image, which has a limit of its own
+                binary += len(value)
             if size > MAX_CHARACTERS:
                 raise TooLong
         if not below:
-            return size
+            return size + binary
         level = below
     raise TooDeep

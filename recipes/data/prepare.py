@@ -8,6 +8,7 @@ row_kinds/   examples to what a recipe trains on, through tokenize/
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
+from contextlib import ExitStack
 from typing import Any
 
 from recipes.core.config import Config
@@ -16,16 +17,19 @@ from recipes.core.plugin import Plugin
 from recipes.core.rows import RowKind
 from recipes.core.run import BaseModel, PreparedData
 from recipes.data import audit
-from recipes.data.examples import Remark
+from recipes.data.content import content_of
+from recipes.data.examples import HasImages, Remark
 from recipes.data.formats.detection import check_format
+from recipes.data.formats.images import IF_TEXT_ALONE
+from recipes.data.general import general_rows
 from recipes.data.readers.hub import cached_revision
-from recipes.data.readers.selection import select_sources
+from recipes.data.readers.selection import idle_settings, select_sources
 from recipes.data.row_counts import RowCounts
 from recipes.data.source_tokenizer import SourceTokenizer
 from recipes.data.tokenize.labels import BRIDGED
-from recipes.data.tokenize.rendering import NOT_THINKING
-from recipes.data.tokenize.template import find_template
+from recipes.data.tokenize.template import template_source
 from recipes.data.tokenize.tokenizer import Vocabulary, load_vocabulary
+from recipes.images.references import BadImage
 from recipes.run_folder.identity import digest_of
 from recipes.run_folder.prompts import Seen
 
@@ -36,15 +40,19 @@ def check_data(config: Config, *, has_table: bool) -> None:
     """What can be said of the data without reading it."""
     problems = Problems()
     with problems.collecting():
-        for source in select_sources(config.dataset, table=[] if has_table else None).all:
+        sources = select_sources(config.dataset, table=[] if has_table else None).all
+        for source in sources:
             problems.add(check_format(source.config))
             with problems.collecting():
                 source.find()
+        problems.add(idle_settings(sources, config))
     with problems.collecting():
         if config.model.chat_template:
-            find_template(config.model.chat_template)
+            template_source(config.model.chat_template)
     if config.dataset.eval_path and "dataset.eval_fraction" in config.given and config.dataset.eval_fraction != 0:
         problems.add(["both dataset.eval_path and dataset.eval_fraction choose the held-out rows. Leave one out."])
+    if config.dataset.eval_rows and (config.dataset.eval_path or config.dataset.eval_split):
+        problems.add(["dataset.eval_rows takes rows from the training data, but others are named. Leave one out."])
     problems.raise_if_any()
 
 
@@ -56,18 +64,26 @@ def prepare_data(
     *,
     table: Any = None,
     seen: Seen | None = None,
+    takes_images: bool = True,
 ) -> PreparedData:
     """No row is held out whose prompt earlier stages have `seen`."""
     from recipes.data.split import arrange, packed  # imports `datasets`, which a check should not wait for
 
-    max_length, vocabulary = max_length_of(config, model.max_positions), load_vocabulary(config.model, model)
+    max_length = max_length_of(config, model.max_positions)
     selection = select_sources(config.dataset, sample=rows.sample, table=table)
-    sources = SourceTokenizer(vocabulary, model, max_length, plugins, rows)
-    counts, stored, remarks = RowCounts(), [], [Remark(note) for note in vocabulary.notes]
+    sources = SourceTokenizer(load_vocabulary(config.model, model), model, max_length, rows)
+    with ExitStack() as stack:
+        contents = [stack.enter_context(content_of(source, plugins)) for source in selection.all]
+        try:
+            stored = list(map(sources.stored, contents))
+        except HasImages as first:  # only now is a processor loaded, which text has no need of
+            sources = SourceTokenizer(_with_vision(config, model, str(first), takes_images), model, max_length, rows)
+            stored = list(map(sources.stored, contents))
+    vocabulary, vision = sources.vocabulary, sources.vocabulary.vision
+    counts, remarks = RowCounts(), [Remark(note) for note in vocabulary.notes]
     if config.dataset.max_length not in ("auto", max_length):
         remarks.append(Remark(f"max_length is {max_length:,}, the model's limit, not {config.dataset.max_length:,}"))
-    for source in selection.all:
-        stored.append(one := sources.stored(source))
+    for source, one in zip(selection.all, stored, strict=True):
         if not one.counts.kept:
             raise UserError(audit.no_rows(str(source), one.counts, max_length, model.max_positions))
         counts.add(one.counts)
@@ -78,12 +94,17 @@ def prepare_data(
     evaluation = stored.pop() if selection.held_out else None
     sets = arrange(selection.training, stored, evaluation, config.dataset, seen or Seen.nothing())
     stop = sources.labeller.stop_token_id
-    train, remarks = sets.train, [*remarks, *audit.about_rows(counts), *sets.remarks]
+    train = sets.train
+    remarks += [*audit.about_rows(counts), *audit.about_images(counts, config.dataset, vision), *sets.remarks]
     if set(counts.formats) - {"text", "tokenized", "tokenized_pairs", "segments"}:
         remarks += _about_stopping(config, model, vocabulary, stop)
     if config.trainer_settings.get("packing"):
         train = packed(train, sets.digest, max_length, config.trainer_settings.get("packing_strategy", "bfd"))
         remarks.append(Remark(f"{len(sets.train):,} training rows were packed into {len(train):,} sequences"))
+    retained = general_rows("retain", vocabulary, model, config.dataset) if config.train.retain else []
+    if config.train.retain and not retained:
+        raise UserError("train.retain needs chats, and none fits this template and system prompt. Leave it out.")
+    of_images = [vision.settings] if vision else []
     return PreparedData(
         name=selection.name,
         described=selection.described,
@@ -93,15 +114,20 @@ def prepare_data(
         stop_token_id=stop,
         max_length=max_length,
         audit=audit.summarise(counts),
-        digest=digest_of([sets.digest, vocabulary.tokenizer.chat_template, vocabulary.added, len(train)]),
+        digest=digest_of([sets.digest, vocabulary.tokenizer.chat_template, vocabulary.added, len(train), *of_images]),
         in_file_order=sets.in_file_order,
         lengths=dict(sorted(counts.lengths.items())),
         prompts=sets.prompts,
+        origins=sets.origins,
+        classes=counts.classes if rows.imitates else (),
+        drift_rows=general_rows("drift", vocabulary, model, config.dataset),
+        retained_rows=retained,
+        vision=vision,
         revision=cached_revision(config.dataset.path, config.dataset)
         if config.dataset.path and selection.training[0].is_on_hub
         else None,
         added_token_ids=tuple(vocabulary.added.values()),
-        template_options={"enable_thinking": False} if NOT_THINKING.text in counts.notes else {},
+        template_options=vocabulary.template.thinking.for_inference(counts.notes),
         notes=tuple(dict.fromkeys(remark.text for remark in remarks if not remark.is_warning)),
         warnings=tuple(dict.fromkeys(remark.text for remark in remarks if remark.is_warning)),
     )
@@ -111,11 +137,24 @@ def max_length_of(config: Config, limit: int | None) -> int:
     asked = config.dataset.max_length
     if asked == "auto":
         return min(_DEFAULT_MAX_LENGTH, limit or _DEFAULT_MAX_LENGTH)
-    if limit and asked > limit and "dataset.max_length" not in config.given:  # a preset's is for another model
+    is_for_any_model = "dataset.max_length" not in config.given or config.dataset.format == "trl"
+    if limit and asked > limit and is_for_any_model:  # as a preset's is, and TRL's
         return limit
     if limit and asked > limit:
         raise UserError(f"dataset.max_length={asked} is more than the model's {limit} positions. Use {limit} or less.")
     return asked
+
+
+def _with_vision(config: Config, model: BaseModel, origin: str, takes_images: bool) -> Vocabulary:
+    if not takes_images:
+        raise UserError(f"{origin} has an image, and {config.recipe} takes none. Use sft or dpo. {IF_TEXT_ALONE}")
+    for key in (key for key in ("packing", "padding_free") if config.trainer_settings.get(key)):
+        raise UserError(f"{origin} has an image, which train.{key} cannot place. Leave that key out.")
+    try:
+        return load_vocabulary(config.model, model, config.dataset.max_pixels)
+    except BadImage as error:
+        fix = "Name a model that takes images, such as model=smolvlm_256m or model=qwen3_vl_8b."
+        raise UserError(f"{origin} has an image, but {error}\n{fix} {IF_TEXT_ALONE}") from None
 
 
 def _about_stopping(config: Config, model: BaseModel, vocabulary: Vocabulary, stop: int) -> Iterator[Remark]:

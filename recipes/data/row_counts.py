@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, fields
 from typing import Any
 
 BROKEN = "broken"  # the reason under which dataset.skip_broken drops rows
+_MOST_CLASSES, _NEW_ANSWERS, _ROWS_A_CLASS = 256, 0.02, 4
 _MOST_KINDS = 100  # of remark, column and so on, so that the counts stay small whatever the rows are
 
 
@@ -37,6 +38,8 @@ class RowCounts:
     controls: Occurrences = field(default_factory=Occurrences)
     columns: Occurrences = field(default_factory=Occurrences)
     used_columns: set[str] = field(default_factory=set)
+    answers: Counter[str] = field(default_factory=Counter)  # short replies, until there are too many to be classes
+    image_tokens: Counter[int] = field(default_factory=Counter)  # the number of images that take so many
 
     @property
     def kept(self) -> int:
@@ -46,23 +49,38 @@ class RowCounts:
     def unused_columns(self) -> list[str]:
         return [name for name in self.columns if name not in self.used_columns]
 
+    @property
+    def classes(self) -> tuple[str, ...]:
+        """The replies, if they are a closed set. The share that was seen once tells how often a new one would come."""
+        counts = self.answers.values()
+        if not 1 < len(counts) <= _MOST_CLASSES or sum(counts) != self.kept:
+            return ()
+        is_closed = list(counts).count(1) <= _NEW_ANSWERS * self.kept and self.kept >= _ROWS_A_CLASS * len(counts)
+        return tuple(sorted(self.answers)) if is_closed or list(self.formats) == ["text_label"] else ()
+
     def add(self, other: RowCounts) -> None:
+        if len(self.answers) <= _MOST_CLASSES:
+            self.answers.update(other.answers)
         self.read += other.read
         self.truncated += other.truncated
         self.lengths.update(other.lengths)
+        self.image_tokens.update(other.image_tokens)
         self.used_columns |= other.used_columns
         for name in _BY_KIND:
             for kind, (rows, origin) in getattr(other, name).items():
                 getattr(self, name).add(kind, origin, rows)
 
     def to_json(self) -> dict[str, Any]:
-        return vars(self) | {"lengths": list(self.lengths.items()), "used_columns": sorted(self.used_columns)}
+        by_size = {name: list(getattr(self, name).items()) for name in _BY_SIZE}
+        return vars(self) | by_size | {"used_columns": sorted(self.used_columns)}
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> RowCounts:
         met = {name: Occurrences({kind: tuple(seen) for kind, seen in stored[name].items()}) for name in _BY_KIND}
-        lengths, used = Counter(dict(stored["lengths"])), set(stored["used_columns"])
-        return cls(stored["read"], stored["truncated"], lengths, used_columns=used, **met)
+        counted = {name: Counter(dict(stored[name])) for name in (*_BY_SIZE, "answers")}
+        values: dict[str, Any] = {**stored, **met, **counted, "used_columns": set(stored["used_columns"])}
+        return cls(**values)
 
 
+_BY_SIZE = ("lengths", "image_tokens")
 _BY_KIND = [entry.name for entry in fields(RowCounts) if entry.default_factory is Occurrences]

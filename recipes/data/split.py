@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from recipes.compat.datasets import selected
 from recipes.core.config import DatasetConfig
 from recipes.core.errors import UserError
+from recipes.core.run import Origins
 from recipes.data.cache import cached
 from recipes.data.examples import Remark, Remarks
 from recipes.data.holdout import among, held_out, held_out_instead, shuffled
@@ -39,6 +40,7 @@ class Arrangement:
     in_file_order: Dataset
     digest: str
     prompts: Prompts
+    origins: Origins
     remarks: Remarks = field(default_factory=list)
 
 
@@ -55,11 +57,13 @@ def arrange(
     if len(sources) > 1:
         train = _mixed(sources, numpy.split(train, train.searchsorted(ends[:-1])), config.seed, remarks)
 
-    everything = concatenate_datasets([one.sequences() for one in stored]) if stored[1:] else stored[0].sequences()
+    everything = _joined([one.sequences() for one in stored])
     digest = digest_of([[one.digest for one in stored], *(xxhash.xxh3_128_hexdigest(rows) for rows in (train, held))])
     sets = [selected(everything, rows, f"{digest}-{side}") for side, rows in enumerate((train, held))]
+    places = _joined([one.origins() for one in stored])
+    origins = Origins(*(selected(places, rows, f"{digest}-origins-{side}") for side, rows in enumerate((train, held))))
     of_rows = Prompts(prompts[train], prompts[held], seen)
-    return Arrangement(sets[0], sets[1] if len(held) else None, everything, digest, of_rows, remarks)
+    return Arrangement(sets[0], sets[1] if len(held) else None, everything, digest, of_rows, origins, remarks)
 
 
 def packed(train: Dataset, digest: str, length: int, strategy: str) -> Dataset:
@@ -71,6 +75,10 @@ def packed(train: Dataset, digest: str, length: int, strategy: str) -> Dataset:
     return Dataset.from_file(
         str(cached(digest_of([digest, length, strategy, trl.__version__]), build) / "packed.arrow")
     )
+
+
+def _joined(parts: list[Dataset]) -> Dataset:
+    return concatenate_datasets(parts) if parts[1:] else parts[0]
 
 
 def _given(prompts: NDArray[Any], first: int, seen: Seen, remarks: Remarks) -> NDArray[Any]:
@@ -87,8 +95,11 @@ def _given(prompts: NDArray[Any], first: int, seen: Seen, remarks: Remarks) -> N
 
 
 def _split(prompts: NDArray[Any], config: DatasetConfig, seen: Seen, remarks: Remarks) -> NDArray[Any]:
-    is_held, is_seen = held_out(prompts, config.eval_fraction, config.seed), among(prompts, seen.digests)
-    count, share = is_held.sum(), config.eval_fraction
+    if config.eval_rows and config.eval_rows >= len(prompts):
+        raise UserError(f"dataset.eval_rows={config.eval_rows} leaves none of the {len(prompts):,} rows. Lower it.")
+    share = config.eval_rows / len(prompts) if config.eval_rows and config.eval_fraction else config.eval_fraction
+    is_held, is_seen = held_out(prompts, share, config.seed), among(prompts, seen.digests)
+    count = is_held.sum()
     if (is_held & is_seen).any():
         is_held = held_out_instead(prompts, is_held, is_seen, config.seed)
         past = f"an earlier stage was trained on the prompts of {is_seen.sum():,} of the {len(prompts):,} rows"

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,20 +14,24 @@ import xxhash
 
 from recipes.data.batch_tokenizer import TokenizedBatch
 from recipes.data.row_counts import RowCounts
+from recipes.images.references import IMAGE_REFS, as_cell
+from recipes.images.sources import Stamp, stamp_of
 from recipes.run_folder.identity import digest_of
+from recipes.terminal.console import spelt_out
 
 if TYPE_CHECKING:
     from datasets import Dataset
     from numpy.typing import NDArray
 
-_TOKENS, _PROMPTS, _RECORD = "tokens.arrow", "prompts.u64", "record.json"
+_TOKENS, _ORIGINS, _PROMPTS, _RECORD = "tokens.arrow", "origins.arrow", "prompts.u64", "record.json"
+_STAMPS = "image_files.jsonl"
 
 
 @dataclass(frozen=True)
 class Stored:
     folder: Path
     counts: RowCounts
-    digest: str  # of the tokens alone, wherever they came from
+    digest: str  # of the tokens and images alone, wherever they came from
 
     @classmethod
     def open(cls, folder: Path) -> Stored:
@@ -38,6 +42,12 @@ class Stored:
         from datasets import Dataset
 
         return Dataset.from_file(str(self.folder / _TOKENS))
+
+    def origins(self) -> Dataset:
+        """Where in its file each sequence's row is."""
+        from datasets import Dataset
+
+        return Dataset.from_file(str(self.folder / _ORIGINS))
 
     def prompts(self) -> NDArray[Any]:
         import numpy
@@ -52,17 +62,37 @@ def write_tokens(folder: Path, batches: Iterable[TokenizedBatch]) -> str:
     digests: dict[str, xxhash.xxh3_128] = defaultdict(xxhash.xxh3_128)
     with ExitStack() as stack:
         prompts, writer = stack.enter_context((folder / _PROMPTS).open("wb")), None
+        schema = pyarrow.schema({"origin": pyarrow.string()})
+        origins = stack.enter_context(pyarrow.ipc.new_stream(str(folder / _ORIGINS), schema))
         for tokenized in (tokenized for tokenized in batches if tokenized.prompts):
-            batch = pyarrow.record_batch(
-                {name: _lists(ids, tokenized.sizes[name]) for name, ids in tokenized.ids.items()}
-            )
+            columns = {name: _lists(ids, tokenized.sizes[name]) for name, ids in tokenized.ids.items()}
+            if tokenized.images:
+                columns[IMAGE_REFS] = pyarrow.array(map(as_cell, tokenized.images), pyarrow.string())
+            batch = pyarrow.record_batch(columns)
             writer = writer or stack.enter_context(pyarrow.ipc.new_stream(str(folder / _TOKENS), batch.schema))
             writer.write_batch(batch)
+            origins.write_batch(pyarrow.record_batch([list(map(spelt_out, tokenized.origins))], schema))
             prompts.write(tokenized.prompts)
+            for images in tokenized.images:
+                digests[IMAGE_REFS].update(ascii([image.digest for image in images]).encode())
             for name, ids in tokenized.ids.items():
                 digests[name].update(ids)
                 digests[f"sizes of {name}"].update(tokenized.sizes[name])
     return digest_of({name: digest.hexdigest() for name, digest in digests.items()})
+
+
+def write_stamps(folder: Path, stamps: Mapping[str, Stamp]) -> None:
+    """Adds to those that are there."""
+    with (folder / _STAMPS).open("a", encoding="utf-8") as file:
+        file.writelines(json.dumps(stamp) + "\n" for stamp in stamps.items())
+
+
+def has_its_images(folder: Path) -> bool:
+    """Whether each image file is as it was then, and each that was missing still is."""
+    if not (folder / _STAMPS).exists():
+        return True
+    with (folder / _STAMPS).open("rb") as file:
+        return all(stamp_of(path) == stamp for path, stamp in map(json.loads, file))
 
 
 def write_record(folder: Path, counts: RowCounts, digest: str) -> None:

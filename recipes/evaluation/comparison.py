@@ -1,79 +1,191 @@
-"""Runs both models over the rows."""
+"""Sets a run beside its base model, or beside a rival."""
 
 from __future__ import annotations
 
-import dataclasses
 import functools
-from collections.abc import Mapping
-from dataclasses import dataclass
+import gc
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import asdict, replace
 from typing import Any
 
 from recipes.compat.library_fields import field_defaults
 from recipes.config.compose import compose
-from recipes.core.run import Recipe
+from recipes.core.rows import Scored
+from recipes.core.run import BaseModel, Recipe
 from recipes.data.for_scoring import ScoredRows
-from recipes.evaluation.likelihood import score
-from recipes.evaluation.measures import FROM_CHANCE, compare_scores
-from recipes.evaluation.questions import Question, ask, compare_replies, enough_tokens, questions_in
+from recipes.evaluation.examination import Asking, Reader, Results, Workload, examine
+from recipes.evaluation.harness import compare_tasks
+from recipes.evaluation.intervals import Comparison, Estimate, Sample
+from recipes.evaluation.measures import FROM_CHANCE, compare_scores, recipe_figures
+from recipes.evaluation.objectives import compare_rewards, rewards_to_give, teachers_anchors
+from recipes.evaluation.questions import Question, different_questions, spread
+from recipes.evaluation.replies import Marks, mark
+from recipes.evaluation.rival import Rival
+from recipes.evaluation.tasks.findings import Answered, hits
+from recipes.images.places import pictured
 from recipes.inference.generation import Reply
-from recipes.inference.models import SIDES, Models
+from recipes.inference.models import Models
 from recipes.run_folder.finished_run import FinishedRun
-from recipes.terminal.progress import report_progress
+from recipes.training.rewarding import Attempt
 
-_REPLIES_KEPT, _FEW_ROWS = 50, 20
+_FEW_ROWS = 20
 _TIES = "before DPO every pair is a tie, so the change in reward accuracy is counted from chance, 50%"
 
 
-@dataclass(frozen=True)
-class Asking:
-    prompts: int | None  # None is all
-    max_new_tokens: int  # 0 goes by the references
-    batch_size: int
-
-
-def compare(run: FinishedRun, recipe: Recipe, models: Models, data: ScoredRows, asking: Asking) -> dict[str, Any]:
-    tokenizer, rows, by_row = models.tokens.tokenizer, data.rows, list(map(data.kind.sequences, data.rows))
-    possible = questions_in([sequences[0] for sequences in by_row], tokenizer, run.stop_token_ids)
-    questions = _spread(possible, asking.prompts)
-    limit = asking.max_new_tokens or (enough_tokens(questions) if questions else 0)
-    limits = {"batch_size": asking.batch_size, "max_new_tokens": limit}
-    scores, replies = {}, dict[str, list[Reply]]()
-    for side in SIDES:
-        report_progress(f"loading the {side} model")
-        with models.using(side) as model:
-            scores[side] = score(model, [sequence for sequences in by_row for sequence in sequences], side)
-            replies[side] = ask(model, tokenizer, questions, side, max_positions=models.max_positions, **limits)
-
-    settings = field_defaults(recipe.config_class) | (
-        run.record["train"] or compose(recipe, names_data=True).trainer_settings
+def compare(
+    run: FinishedRun, recipe: Recipe, models: Models, data: ScoredRows, asking: Asking, rival: Rival | None
+) -> dict[str, Any]:
+    ours = theirs = Reader(run, models, list(map(data.kind.sequences, data.rows)))
+    if rival and isinstance(rival.source, FinishedRun):
+        rows = list(map(data.kind.sequences, rival.own_rows or data.rows))
+        theirs = Reader(rival.source, models.of_run(rival.source), rows)
+    notes = list[str]()
+    taught = list(filter(data.kind.shows_a_good_reply, data.rows)) * (not (rival and rival.own_rows))
+    of_teacher = teachers_anchors(run, models, taught, notes)
+    gc.collect()
+    # Of rows with one prompt, a good one gives the reference.
+    good_first = sorted(range(len(data.rows)), key=lambda at: not data.kind.shows_a_good_reply(data.rows[at]))
+    possible = different_questions([ours.turns[at] for at in good_first], ours.is_call)
+    questions = spread(sorted(possible, key=lambda one: one.row), asking.prompts)
+    work, their_work = (
+        replace(reader.workload(questions, asking), taught=taught * bool(of_teacher), of_teacher=of_teacher)
+        for reader in (ours, theirs)
     )
-    of_recipe = functools.partial(recipe.score, settings) if recipe.score and data.kind is recipe.rows else None
-    metrics = dict(compare_scores(data.kind, rows, scores["base"], scores["tuned"], of_recipe))
-    notes = [_TIES] * any(metric.label == FROM_CHANCE for metric in metrics.values())
-    notes += ["so few rows can show only a large change"] * (len(rows) < _FEW_ROWS)
-    if questions:
-        metrics |= compare_replies(questions, replies)
-        some = f" of {len(possible):,} (generate=all asks every one)" * (len(questions) < len(possible))
-        notes.append(f"replies are greedy, of up to {limit:,} tokens, to {len(questions):,} different prompts{some}")
-        if cut := sum(not question.reference.has_ended for question in questions):
-            notes.append(f"matches leave out the references that dataset.max_length cut short: {cut:,} of them")
-    elif not possible:
-        notes.append("no replies were generated, since these rows have loss on every token and so no prompt")
+    base, tuned, references = _examined(ours, work, theirs, their_work, rival)
+
+    marks, samples = _marked(run, data, questions, (theirs, ours), (base, tuned), asking)
+    metrics = dict[str, Comparison]()
+    if of_teacher:
+        tokens = Sample([tuple(data.kind.prompt(row)) for row in taught], [len(anchor.ids) for anchor in of_teacher])
+        metrics["teacher_kl"] = tokens.numbers("KL from the teacher", base.from_teacher, tuned.from_teacher, better=-1)
+    if data.kind is recipe.rows:
+        attempts = [_attempts(data, questions, side) for side in (base, tuned)]
+        metrics |= compare_rewards(rewards_to_give(run, notes), attempts, marks.errors, notes)
+    of_recipe = _of_the_recipe(run, recipe, data, zip((base.scores, tuned.scores), references, strict=True))
+    metrics |= compare_scores(data.kind, data.rows, base.scores, tuned.scores, of_recipe)
+    metrics |= marks.metrics
+    if ours.general and len(theirs.general) == len(ours.general):
+        metrics["drift"] = _compared_drift(ours, base, tuned)
+    metrics |= compare_tasks(base.tasks, tuned.tasks)
     return {
-        "metrics": {name: dataclasses.asdict(comparison) for name, comparison in metrics.items()},
-        "samples": [_sample(index, one, replies, tokenizer) for index, one in enumerate(questions[:_REPLIES_KEPT])],
-        "notes": notes,
+        "metrics": {name: asdict(comparison) for name, comparison in metrics.items()},
+        "not_shown": marks.not_shown,
+        **marks.details,
+        "samples": samples,
+        "general_samples": _general_samples(ours, base, tuned),
+        "errors": marks.errors,
+        "notes": [*_notes(metrics, len(data.rows), work, len(possible), asking), *notes],
     }
 
 
-def _spread(questions: list[Question], count: int | None) -> list[Question]:
-    """From all over a file, which may be sorted."""
-    if count is None or count >= len(questions):
-        return questions
-    return [questions[index * len(questions) // count] for index in range(count)]
+def _of_the_recipe(
+    run: FinishedRun, recipe: Recipe, data: ScoredRows, sides: Iterable[tuple[list[Scored], list[Scored]]]
+) -> list[list[Mapping[str, float]]]:
+    """From each model's scores and its reference's."""
+    if not (recipe.score and data.kind is recipe.rows):
+        return []
+    settings = run.record["train"] or compose(recipe, names_data=True).trainer_settings
+    score = functools.partial(recipe.score, field_defaults(recipe.config_class) | settings)
+    return [recipe_figures(scores, of_reference, len(data.rows), score) for scores, of_reference in sides]
 
 
-def _sample(index: int, question: Question, replies: Mapping[str, list[Reply]], tokenizer: Any) -> dict[str, str]:
-    texts = {"reference": question.reference} | {side: replies[side][index] for side in SIDES}
-    prompt = tokenizer.decode(list(question.prompt), clean_up_tokenization_spaces=False)
-    return {"prompt": prompt} | {name: reply.text + " [...]" * (not reply.has_ended) for name, reply in texts.items()}
+def _marked(
+    run: FinishedRun,
+    data: ScoredRows,
+    questions: Sequence[Question],
+    readers: tuple[Reader, Reader],
+    results: tuple[Results, Results],
+    asking: Asking,
+) -> tuple[Marks, list[dict[str, Any]]]:
+    """The figures of the replies, and each with its prompt and its mark."""
+    rows = list(zip(questions, *(side.replies for side in results), strict=True))
+    is_good = [data.kind.shows_a_good_reply(data.rows[one.row]) for one in questions]
+    answers = [
+        Answered(data.origins[one.row], readers[1].text(one), one.reference.text, before.text, after.text)
+        for one, before, after in rows
+    ]
+    whole = [at for at, one in enumerate(questions) if one.reference.has_ended and is_good[at]]
+    marks = mark([answers[at] for at in whole], run.classes, [one.find_calls for one in readers], asking.metrics)
+    if rows:
+        ended = [(before.has_ended, after.has_ended) for _, before, after in rows]
+        marks.metrics["replies_ended"] = hits("replies that end", ended)
+    is_right = {whole[at]: one for at, one in marks.is_right.items()}
+    return marks, [
+        {"prompt": answers[at].prompt, **_texts(reference=one.reference, base=before, tuned=after)}
+        | ({} if is_good[at] else {"reference": None})
+        | {"origin": answers[at].origin, "is_right": is_right.get(at)}
+        | ({"images": list(map(pictured, one.prompt.images))} if one.prompt.images else {})
+        for at, (one, before, after) in enumerate(rows)
+    ]
+
+
+def _attempts(data: ScoredRows, questions: Sequence[Question], results: Results) -> list[Attempt]:
+    each = zip(questions, results.replies, strict=True)
+    return [Attempt(data.rows[one.row], data.origins[one.row], reply.text, list(reply.ids)) for one, reply in each]
+
+
+def _examined(
+    ours: Reader, work: Workload, theirs: Reader, their_work: Workload, rival: Rival | None
+) -> tuple[Results, Results, tuple[list[Scored], list[Scored]]]:
+    """The other model's results, the tuned one's, and the scores of each one's reference. One is held at a time."""
+    models = ours.models
+    if rival is None:
+        start = examine(models, "base", "base", work)
+        return start, examine(models, "tuned", "tuned", work, start.anchors), (start.scores, start.scores)
+    if isinstance(rival.source, BaseModel):
+        other = examine(models.of_model(rival.source), "tuned", "other", work)
+        gc.collect()
+        start = examine(models, "base", "base", Workload(work.sequences, ()))
+        return other, examine(models, "tuned", "tuned", work, other.anchors), (start.scores, start.scores)
+    their_start = examine(
+        theirs.models, "base", "other run's base", Workload(theirs.sequences * bool(rival.own_rows), theirs.general)
+    )
+    other = examine(theirs.models, "tuned", "other", their_work, their_start.anchors)
+    theirs.models.unload()
+    start = examine(models, "base", "base", Workload(work.sequences, work.general))
+    return (
+        other,
+        examine(models, "tuned", "tuned", work, start.anchors),
+        (their_start.scores or start.scores, start.scores),
+    )
+
+
+def _compared_drift(ours: Reader, base: Results, tuned: Results) -> Comparison:
+    chats = Sample(range(len(ours.general)), [len(anchor.ids) for anchor in tuned.anchors])
+    drift = chats.numbers("drift", base.drift, tuned.drift, better=-1)
+    before, after = (side.through(lambda value: max(value, 0.0)) for side in (drift.base, drift.tuned))
+    return replace(drift, base=before if any(base.drift) else Estimate(0.0), tuned=after)
+
+
+def _general_samples(ours: Reader, base: Results, tuned: Results) -> list[dict[str, Any]]:
+    """Those that changed most come first."""
+    if not len(base.general_replies) == len(tuned.general_replies) == len(tuned.drift):
+        return []
+    each = zip(ours.general_questions, base.general_replies, tuned.general_replies, tuned.drift, strict=True)
+    samples = [
+        {"prompt": ours.text(one), **_texts(base=before, tuned=after), "drift": drift / one.reference_tokens}
+        for one, before, after, drift in each
+    ]
+    return sorted(samples, key=lambda sample: (sample["base"] == sample["tuned"], -sample["drift"]))
+
+
+def _texts(**replies: Reply) -> dict[str, Any]:
+    return {name: reply.text + " [...]" * (not reply.has_ended) for name, reply in replies.items()}
+
+
+def _notes(
+    metrics: Mapping[str, Comparison], rows: int, work: Workload, possible: int, asking: Asking
+) -> Iterator[str]:
+    yield from [_TIES] * any(metric.label == FROM_CHANCE for metric in metrics.values())
+    yield from ["so few rows can show only a large change"] * (rows < _FEW_ROWS)
+    if asked := len(work.questions):
+        some = f" of {possible:,} (generate=all asks every one)" * (asked < possible)
+        yield f"replies are greedy, of up to {work.max_new_tokens:,} tokens, to {asked:,} different prompts{some}"
+    elif not possible:
+        yield "no replies were generated, since these rows have loss on every token and so no prompt"
+    if cut := sum(not question.reference.has_ended for question in work.questions):
+        yield f"matches leave out the references that dataset.max_length cut short: {cut:,} of them"
+    if asking.metrics and cut == asked:
+        yield "metric= had no reply to judge"
+    if "drift" in metrics:
+        yield f"drift is the KL divergence from the base, in nats a token, in {len(work.general)} chats on other things"

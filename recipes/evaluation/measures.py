@@ -3,28 +3,47 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from recipes.core.rows import Row, RowKind, Scored
-from recipes.evaluation.intervals import Comparison, Sample
+from recipes.evaluation.intervals import Comparison, Sample, ranking
+from recipes.images.references import PromptIds, images_of
 
 FROM_CHANCE = "reward accuracy vs 50%"
 _LARGEST_EXPONENT = 700
-_ScoreRow = Callable[[Sequence[Scored], Sequence[Scored]], Mapping[str, float]]
+_BY_LABEL = ("good_reward", "bad_reward")
+ScoreOneRow = Callable[[Sequence[Scored], Sequence[Scored]], Mapping[str, float]]
+
+
+def recipe_figures(
+    scores: Sequence[Scored], of_reference: Sequence[Scored], rows: int, of_recipe: ScoreOneRow
+) -> list[Mapping[str, float]]:
+    each = len(scores) // rows
+    return [of_recipe(scores[at : at + each], of_reference[at : at + each]) for at in range(0, len(scores), each)]
 
 
 def compare_scores(
-    kind: RowKind, rows: Sequence[Row], base: Sequence[Scored], tuned: Sequence[Scored], of_recipe: _ScoreRow | None
+    kind: RowKind,
+    rows: Sequence[Row],
+    base: Sequence[Scored],
+    tuned: Sequence[Scored],
+    of_recipe: Sequence[Sequence[Mapping[str, float]]],
 ) -> Iterator[tuple[str, Comparison]]:
-    """There is a score for each of a row's sequences. Perplexity and token accuracy are those of its first."""
-    prompts, each = [tuple(kind.prompt(row)) for row in rows], len(base) // len(rows)
+    """There is a score for each of a row's sequences. Perplexity and token accuracy are those of its first.
+
+    Where the two cut a reply into other tokens, both are counted by the tuned model's.
+    """
+    prompts, each = [PromptIds(kind.prompt(row), images_of(row)) for row in rows], len(base) // len(rows)
     if of_recipe:
-        spans = [slice(at, at + each) for at in range(0, len(base), each)]
-        figures = ([of_recipe(side[span], base[span]) for span in spans] for side in (base, tuned))
-        yield from _of_the_recipe(Sample(prompts), *figures)
+        yield from _of_the_recipe(Sample(prompts), *of_recipe)
     base, tuned = base[::each], tuned[::each]
-    tokens = Sample(prompts, [len(one.log_probs) for one in base])
+    if not any(wanted := list(map(kind.shows_a_good_reply, rows))):
+        return
+    base, tuned = (list(itertools.compress(side, wanted)) for side in (base, tuned))
+    prompts = list(itertools.compress(prompts, wanted))
+    tokens = Sample(prompts, [len(one.log_probs) for one in tuned])
     losses = ([-float(one.log_probs.sum()) for one in side] for side in (base, tuned))
     loss = tokens.numbers("loss", *losses, better=-1)
     base_loss, tuned_loss = (side.through(lambda value: max(value, 0.0)) for side in (loss.base, loss.tuned))
@@ -33,13 +52,17 @@ def compare_scores(
         yield "loss", loss
     of_first = f", {kind.first_sequence}" * (each > 1)
     yield "perplexity", _perplexity(f"perplexity{of_first}", loss)
-    right = ([int(one.is_top1.sum()) for one in side] for side in (base, tuned))
-    yield "token_accuracy", tokens.shares(f"token accuracy{of_first}", *right)
+    if all(len(one.log_probs) == len(other.log_probs) for one, other in zip(base, tuned, strict=True)):
+        right = ([int(one.is_top1.sum()) for one in side] for side in (base, tuned))
+        yield "token_accuracy", tokens.shares(f"token accuracy{of_first}", *right)
 
 
 def _of_the_recipe(rows: Sample, *sides: Sequence[Mapping[str, float]]) -> Iterator[tuple[str, Comparison]]:
     """The base model's figures for each row, and then the tuned one's."""
-    for name in sides[0][0]:
+    good, bad = ([[row[name] for row in side if name in row] for side in sides] for name in _BY_LABEL)
+    if good[0] and bad[0]:
+        yield "ranking_accuracy", ranking("good ranked above bad", good, bad)
+    for name in (name for name in sides[0][0] if name not in _BY_LABEL):
         base, tuned = ([row[name] for row in side] for side in sides)
         if name == "reward_margin":
             ranked = ([margin > 0 for margin in side] for side in (base, tuned))

@@ -1,46 +1,70 @@
-"""Puts the rows' prompts to a model, and sets its replies against theirs."""
+"""Puts the rows' prompts to a model."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+import functools
+import itertools
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from operator import itemgetter
 
 import torch
 from transformers import PreTrainedTokenizerBase
 
 from recipes.core.rows import Row
 from recipes.core.run import NO_LOSS
-from recipes.evaluation.answers import ends_in_a_number, final_number, is_exact
-from recipes.evaluation.intervals import Comparison, Sample
+from recipes.images.references import IMAGE_REFS, PromptIds, images_of
+from recipes.images.vision import Vision
 from recipes.inference.generation import Reply, generate, reply_of
+from recipes.planning.batching import batches, halving
 from recipes.terminal.progress import report_progress
 
 _NEW_TOKENS = (64, 1024)  # the least and the most, where the references decide
-_MOSTLY = 0.8
 
 
 @dataclass(frozen=True)
 class Question:
-    prompt: tuple[int, ...]
+    row: int
+    turn: int  # among the row's replies
+    prompt: PromptIds
     reference: Reply  # one that has not ended was cut short
     reference_tokens: int
 
 
-def questions_in(sequences: Sequence[Row], tokenizer: PreTrainedTokenizerBase, stops: Sequence[int]) -> list[Question]:
-    """The last reply of each, with all before it as the prompt. Text that has loss throughout asks nothing."""
+def turns_of(
+    sequences: Sequence[Row], tokenizer: PreTrainedTokenizerBase, stops: Sequence[int], vision: Vision | None = None
+) -> list[list[Question]]:
+    """Each row's replies, with all before one as its prompt. Text that has loss throughout asks nothing."""
+
+    def of_row(number: int, row: Row) -> Iterator[Question]:
+        ids = row["input_ids"]
+        if row.get(IMAGE_REFS) and row["labels"][1] != NO_LOSS:  # only its images have none
+            return
+        for turn, (start, end) in enumerate(span for span in _learnt_spans(row["labels"]) if span[0] > 1):
+            prompt = PromptIds(ids[:start], vision.among(ids[:start], images_of(row)) if vision else ())
+            yield Question(number, turn, prompt, reply_of(ids[start:end], tokenizer, stops), end - start)
+
+    return [list(of_row(number, row)) for number, row in enumerate(sequences)]
+
+
+def different_questions(rows: Sequence[Sequence[Question]], is_call: Callable[[Question], object]) -> list[Question]:
+    """A chat is asked for its last reply, and for each earlier one that calls a tool."""
     questions: dict[tuple[int, ...], Question] = {}
-    for ids, labels in map(itemgetter("input_ids", "labels"), sequences):
-        start = len(labels) - labels[::-1].index(NO_LOSS)
-        if start > 1:
-            prompt = tuple(ids[:start])
-            questions.setdefault(prompt, Question(prompt, reply_of(ids[start:], tokenizer, stops), len(ids) - start))
+    for turns in rows:
+        for question in (*filter(is_call, turns[:-1]), *turns[-1:]):
+            questions.setdefault(question.prompt, question)
     return list(questions.values())
+
+
+def spread(questions: list[Question], count: int | None) -> list[Question]:
+    """From all over a file, which may be sorted."""
+    if count is None or count >= len(questions):
+        return questions
+    return [questions[index * len(questions) // count] for index in range(count)]
 
 
 def enough_tokens(questions: Sequence[Question]) -> int:
     least, most = _NEW_TOKENS
-    return max(least, min(most, 2 * max(question.reference_tokens for question in questions)))
+    return max(least, min(most, 2 * max((question.reference_tokens for question in questions), default=0)))
 
 
 def ask(
@@ -52,38 +76,19 @@ def ask(
     batch_size: int,
     max_new_tokens: int,
     max_positions: int | None,
+    vision: Vision | None = None,
 ) -> list[Reply]:
-    """A batch has prompts of about one length. Those near the model's limit go alone, as it leaves each less room."""
-    order = sorted(range(len(questions)), key=lambda index: -len(questions[index].prompt))
-    replies: dict[int, Reply] = {}
-    while order:
+    lengths, replies = {index: len(one.prompt) for index, one in enumerate(questions)}, dict[int, Reply]()
+    for batch, room in batches(lengths, batch_size, max_new_tokens, max_positions, on_cpu=model.device.type == "cpu"):
         report_progress(f"asking the {name} model", len(replies) / len(questions))
-        positions_left = max_positions - len(questions[order[0]].prompt) if max_positions else max_new_tokens
-        batch = order[: batch_size if positions_left >= max_new_tokens else 1]
-        try:
-            prompts = [questions[index].prompt for index in batch]
-            answers = generate(model, tokenizer, prompts, max_new_tokens=min(positions_left, max_new_tokens))
-        except torch.OutOfMemoryError:
-            if len(batch) == 1:
-                raise
-            batch_size = len(batch) // 2
-            continue
-        replies |= zip(batch, answers, strict=True)
-        order = order[len(batch) :]
+        answer = functools.partial(generate, model, tokenizer, max_new_tokens=room, vision=vision)
+        replies |= zip(batch, halving(answer, [questions[index].prompt for index in batch]), strict=True)
     return [replies[index] for index in range(len(questions))]
 
 
-def compare_replies(
-    questions: Sequence[Question], replies: Mapping[str, Sequence[Reply]]
-) -> Iterator[tuple[str, Comparison]]:
-    sides = replies["base"], replies["tuned"]
-    whole = {index: one.reference.text for index, one in enumerate(questions) if one.reference.has_ended}
-    if whole:
-        exact = ([is_exact(side[index].text, text) for index, text in whole.items()] for side in sides)
-        yield "exact_match", Sample(list(whole)).hits("exact match", *exact)
-    numbers = {index: final_number(text) for index, text in whole.items() if ends_in_a_number(text)}
-    if numbers and len(numbers) >= _MOSTLY * len(whole):
-        right = ([final_number(side[index].text) == number for index, number in numbers.items()] for side in sides)
-        yield "final_number_match", Sample(list(numbers)).hits("final-number match", *right)
-    ended = ([reply.has_ended for reply in side] for side in sides)
-    yield "replies_ended", Sample(range(len(questions))).hits("replies that end", *ended)
+def _learnt_spans(labels: Sequence[int]) -> Iterator[tuple[int, int]]:
+    start = 0
+    for has_loss, run in itertools.groupby(labels, NO_LOSS.__ne__):
+        end = start + len(list(run))
+        yield from [(start, end)] * has_loss
+        start = end

@@ -6,7 +6,9 @@ import torch
 
 from recipes.core.config import Precision
 from recipes.core.errors import RunError
+from recipes.images.vision import Vision
 from recipes.inference.conversation import Conversation
+from recipes.inference.prompting import Prompter
 from recipes.models.vocabulary import AddedTokens
 from recipes.run_folder.finished_run import FinishedRun
 
@@ -16,10 +18,16 @@ _MOST_TOKENS = 64
 TOLERANCE = {"fp32": 1e-4, "fp16": 2e-2, "bf16": 1e-1}
 
 
-def probe(run: FinishedRun, tokens: AddedTokens) -> list[int]:
-    """A prompt as the run would be given it, with the tokens that the run added."""
-    prompt, _ = Conversation(tokens.tokenizer, None, run.template_options, True, None).prompt(_QUESTION)
-    return [*prompt[-_MOST_TOKENS:], *tokens.ids[:_MOST_TOKENS], tokens.stop_token_id]
+def probe(run: FinishedRun, tokens: AddedTokens, vision: Vision | None) -> tuple[list[int], dict[str, torch.Tensor]]:
+    """A prompt as the run would be given it, with the tokens that the run added; and the inputs of its image."""
+    images = [vision.probe] if vision else []
+    conversation = Conversation(Prompter(run, tokens.tokenizer, None, vision), is_chat=True, images=images)
+    ids = [
+        *conversation.prompt(_QUESTION)[0][0 if vision else -_MOST_TOKENS :],
+        *tokens.ids[:_MOST_TOKENS],
+        tokens.stop_token_id,
+    ]
+    return ids, vision.inputs(torch.tensor([ids]), images) if vision else {}
 
 
 def checked_difference(of_run: torch.Tensor, of_export: torch.Tensor, precision: Precision) -> dict[str, float]:

@@ -2,26 +2,29 @@
 
 from __future__ import annotations
 
+import copy
 import dataclasses
 import gc
 import json
 import shutil
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from recipes.compat.checks import check_libraries
-from recipes.core.config import Precision
 from recipes.core.errors import UserError
 from recipes.export.card import model_card
 from recipes.export.check import TOLERANCE, checked_difference, probe
 from recipes.export.destination import staged
-from recipes.export.gguf.modelfile import write_modelfile
-from recipes.export.gguf.writing import GGUF_FILE, GgufWriter
+from recipes.export.gguf.exporting import GgufExport
+from recipes.export.gguf.writing import GGUF_FILE
 from recipes.export.lazy import LazyModel
 from recipes.export.merge import write_merged
+from recipes.export.order import Order
+from recipes.images.decoding import MAX_PIXELS
+from recipes.images.vision import PROCESSOR_FILES, Vision
 from recipes.inference.models import quiet_libraries
+from recipes.inference.prompting import write_defaults_into_template
 from recipes.models.base_model import resolve_model
 from recipes.models.hub import fetch, files_of
 from recipes.models.loading import model_config
@@ -32,19 +35,6 @@ from recipes.system.garbage import collect_as_usual
 from recipes.terminal.console import warn
 
 _LICENCES = ("LICENSE", "LICENSE.txt", "LICENSE.md", "NOTICE")
-_PROCESSORS = ("preprocessor_config.json", "processor_config.json")  # of a model that takes images too
-
-
-@dataclass(frozen=True)
-class Order:
-    to: Path
-    format: str
-    precision: Precision
-    dequantizes: bool
-
-    @property
-    def is_one_file(self) -> bool:
-        return self.to.suffix.lower() == ".gguf" and not self.to.is_dir()
 
 
 @quiet_libraries()
@@ -52,27 +42,35 @@ def export_run(run: FinishedRun, order: Order) -> dict[str, Any]:
     check_libraries()
     collect_as_usual()
     source, tokens, trusted = run.tuned_model, run.tokens(), run.model.trust_remote_code
-    lazy = LazyModel(source, tokens, trusted=trusted, storage=run.storage if order.dequantizes else None)
+    began_as = run.starting_model() if run.step and not run.adapter.enabled else None
+    storage = run.storage if order.dequantizes else None
+    lazy = LazyModel(source, tokens, trusted=trusted, storage=storage, began_as=began_as)
     if type(lazy.model.config) is not type(model_config(source, trusted)):
         warn("the adapter was made on the language model alone, so the export is that model, and takes no images.")
-    gguf = GgufWriter(run, lazy.model.config, tokens) if order.format == "gguf" else None
-    dtype, ids = dtype_of(order.precision), probe(run, tokens)
+    tokens = dataclasses.replace(tokens, tokenizer=copy.deepcopy(tokens.tokenizer))
+    write_defaults_into_template(run, tokens.tokenizer)
+    gguf = GgufExport(run, order, lazy.model.config, tokens) if order.format == "gguf" else None
+    dtype, vision = dtype_of(order.precision), run.vision if run.learnt_images else None
+    ids, images = probe(run, tokens, vision)
     size = sum(weight.numel() for weight in set(lazy.weights.values())) * dtype.itemsize * (2 if gguf else 1)
 
     with staged(order.to, size, only=GGUF_FILE if order.is_one_file else None) as staging:
         folder = staging / "merged" if gguf else staging
         folder.mkdir(exist_ok=True)
-        of_run = lazy.logits(ids, "asking the run")
+        of_run = lazy.logits([ids], "asking the run", **images)[0]
         share_kept = write_merged(lazy, folder, dtype)
         del lazy
         gc.collect()
         _write_the_rest(run, files_of(source), folder, staging)
         tokens.tokenizer.save_pretrained(folder)
+        if vision:
+            vision.save(folder)
 
         exported = resolve_model(run.model.model_copy(update={"name": str(folder), "revision": None}))
         reread = dataclasses.replace(tokens, tokenizer=saved_tokenizer(folder, trusted))
         merged = LazyModel(exported, reread, trusted=trusted)
-        of_export = merged.logits(probe(run, reread), "checking the export")
+        ids, images = probe(run, reread, vision and Vision(exported, reread.tokenizer, MAX_PIXELS, trusted=trusted))
+        of_export = merged.logits([ids], "checking the export", **images)[0]
         is_quantized = run.storage.quantizer.quantizes
         facts = {
             "format": order.format,
@@ -83,11 +81,7 @@ def export_run(run: FinishedRun, order: Order) -> dict[str, Any]:
             "share_kept": share_kept,
         }
         if gguf:
-            gguf.write(merged, staging, dtype)
-            if not order.is_one_file:
-                stops = tokens.tokenizer.convert_ids_to_tokens(run.stop_token_ids)
-                write_modelfile(staging, stops, run.dataset.system_prompt)
-            shutil.rmtree(folder)
+            facts |= gguf.finish(merged, folder, staging)
         (staging / CARD).write_text(model_card(run, facts), encoding="utf-8")
         for file in staging.iterdir():  # safetensors would keep a server's user from reading them
             shutil.copymode(staging / CARD, file)
@@ -100,7 +94,7 @@ def _write_the_rest(run: FinishedRun, source: Path, folder: Path, beside_card: P
     (folder / "generation_config.json").write_text(json.dumps(generation, indent=2) + "\n", encoding="utf-8")
     for file in source.glob("*.py") if run.model.trust_remote_code else ():
         shutil.copyfile(file, folder / file.name)
-    for names, to in ((_LICENCES, beside_card), (_PROCESSORS, folder)):
+    for names, to in ((_LICENCES, beside_card), (PROCESSOR_FILES, folder)):
         for file in filter(None, (_of_the_publisher(run, name) for name in names)):
             shutil.copyfile(file, to / file.name)
 

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import ctypes
 import functools
-import itertools
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -21,6 +20,7 @@ from accelerate import init_empty_weights
 from peft import PeftModel
 from peft.tuners.lora import LoraLayer
 from torch import nn
+from torch.nn.utils.rnn import pad_sequence
 from transformers.pytorch_utils import Conv1D
 
 from recipes.compat.models import quantizable_layers, stored_quantization
@@ -43,10 +43,19 @@ _LAYER = re.compile(r".+?\.\d+(?=\.)")
 
 
 class LazyModel:
-    """It computes in fp32. Given a storage, the weights that it quantizes have the values that come back from it."""
+    """It computes in fp32. Given a storage, the weights that it quantizes have the values that come back from it.
+
+    A checkpoint has only what training held. The other towers, and the names on the hub, come from `began_as`.
+    """
 
     def __init__(
-        self, source: BaseModel, tokens: AddedTokens, *, trusted: bool, storage: Storage | None = None
+        self,
+        source: BaseModel,
+        tokens: AddedTokens,
+        *,
+        trusted: bool,
+        storage: Storage | None = None,
+        began_as: BaseModel | None = None,
     ) -> None:
         self._source, self._tokens, self._storage = source, tokens, storage
         config = model_config(source, trusted)
@@ -68,7 +77,8 @@ class LazyModel:
             tower = next((tower for tower in towers if is_inside(name, [tower])), None)
             self.parts[tower or (layer[0] if (layer := _LAYER.match(name)) else name.rpartition(".")[0])].append(name)
         with reading_result(source.name):
-            self.stored = StoredWeights(weight_files(files_of(source)), self.model)
+            self._stores = [StoredWeights(weight_files(files_of(one)), self.model) for one in (source, began_as) if one]
+        self.stored = self._stores[-1]
         quantizer = storage.quantizer if storage else Quantizer()
         layers = dict(quantizable_layers(self.model) if quantizer.quantizes else ())
         spared = self.stored.unquantized(layers) if quantizer_of(stored_quantization(config)) else ()
@@ -108,7 +118,10 @@ class LazyModel:
         """What the model has under that name now, which after a merge may be another tensor."""
         return attrgetter(name)(self.model).data
 
-    def logits(self, ids: Sequence[int], activity: str) -> torch.Tensor:
+    def logits(self, rows: Sequence[Sequence[int]], activity: str, **images: torch.Tensor) -> torch.Tensor:
+        """Shorter rows are padded at their end, which no earlier token sees."""
+        ids = pad_sequence(list(map(torch.tensor, rows)), batch_first=True)
+
         def enter(number: int, part: str, loading: ExitStack, *_: object) -> None:
             report_progress(activity, number / len(self.parts))
             loading.enter_context(self.loaded(part))
@@ -118,17 +131,18 @@ class LazyModel:
                 module, loading = self.model.get_submodule(part), hooks.enter_context(ExitStack())
                 hooks.enter_context(module.register_forward_pre_hook(functools.partial(enter, number, part, loading)))
                 hooks.enter_context(module.register_forward_hook(functools.partial(_leave, loading)))
-            return self.model(input_ids=torch.tensor([ids]), use_cache=False).logits[0]
+            return self.model(input_ids=ids, use_cache=False, **images).logits
 
     def _load(self, names: list[str], dtype: torch.dtype) -> None:
         missing = {name for name in names if isinstance(self.weights[name], nn.Parameter)}
         for name in names:
-            twins = (other for other, weight in self.weights.items() if weight is self.weights[name])
+            twins = [name, *(other for other, weight in self.weights.items() if weight is self.weights[name])]
             if (own := self._of_adapter.get(self.weights[name])) is not None:
                 self.weights[name].data = own.to(dtype, copy=True)
                 missing.discard(name)
-            elif stored := next((other for other in itertools.chain([name], twins) if other in self.stored), None):
-                for target, value in self.stored.read(stored, dtype if name in missing else torch.float32):
+            elif found := next(((store, other) for store in self._stores for other in twins if other in store), None):
+                store, stored = found
+                for target, value in store.read(stored, dtype if name in missing else torch.float32):
                     target = name if target == stored else target
                     self.weights[target].data = self._as_trained(target, value)
                     missing.discard(target)

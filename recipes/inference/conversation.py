@@ -2,48 +2,46 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
 
 from recipes.core.errors import UserError, first_line
-from recipes.models.chat_template import time_limit
-
-if TYPE_CHECKING:
-    from transformers import PreTrainedTokenizerBase
+from recipes.data.examples import IMAGE, BrokenRow, Chat, Document, Message
+from recipes.images.references import Image, PromptIds
+from recipes.inference.prompting import Prompter
 
 
 @dataclass
 class Conversation:
-    tokenizer: PreTrainedTokenizerBase
-    system_prompt: str | None
-    template_options: Mapping[str, Any]
+    prompter: Prompter
     is_chat: bool  # otherwise the model goes on from the text
-    max_prompt: int | None  # for a prompt, in tokens
+    max_prompt: int | None = None  # in tokens
+    images: Sequence[Image] = ()  # they open the first question that there is room for
     turns: list[tuple[str, str]] = field(default_factory=list)
 
-    def prompt(self, question: str) -> tuple[list[int], int]:
+    def prompt(self, question: str) -> tuple[PromptIds, int]:
         """The tokens, and how many of the first turns had to be left out."""
         for left_out in range(len(self.turns) + 1):
-            ids = self._tokens(self.turns[left_out:], question)
+            ids = self._ids(self._chat(self.turns[left_out:], question) if self.is_chat else Document(question))
             if self.max_prompt is None or len(ids) <= self.max_prompt:
                 return ids, left_out
         raise UserError(
             f"that comes to {len(ids):,} tokens, and the model has room for {self.max_prompt:,}. Shorten it."
         )
 
-    def _tokens(self, turns: list[tuple[str, str]], question: str) -> list[int]:
-        if not self.is_chat:
-            return self.tokenizer.encode(question, verbose=False)
-        messages = [{"role": "system", "content": self.system_prompt}] if self.system_prompt else []
+    def _chat(self, turns: list[tuple[str, str]], question: str) -> Chat:
+        messages: list[Message] = []
         for asked, answered in turns:
             messages += [{"role": "user", "content": asked}, {"role": "assistant", "content": answered}]
         messages.append({"role": "user", "content": question})
-        with time_limit():
-            try:
-                text = self.tokenizer.apply_chat_template(
-                    messages, add_generation_prompt=True, tokenize=False, **self.template_options
-                )
-            except Exception as error:  # a template is a program, and may raise anything
-                raise UserError(f"the chat template refuses that: {first_line(error)}") from error
-        return self.tokenizer.encode(text, add_special_tokens=False, verbose=False)
+        if self.images:
+            messages[0] |= {"content": IMAGE * len(self.images) + messages[0]["content"], "images": self.images}
+        return Chat(messages)
+
+    def _ids(self, prompt: Chat | Document) -> PromptIds:
+        try:
+            return self.prompter.with_images(prompt)
+        except BrokenRow as error:
+            if error.__cause__:  # without the advice, which is for training
+                raise UserError(f"the chat template refuses that: {first_line(error.__cause__)}") from error
+            raise UserError(f"that cannot be asked: {error}") from error

@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch.nn.utils.rnn import pad_sequence
 from transformers import PreTrainedTokenizerBase
 from transformers.generation.streamers import BaseStreamer
+
+from recipes.images.references import images_among
+from recipes.images.vision import Vision
+from recipes.models.decoding import decode
 
 _UNFINISHED_LETTER = "\N{REPLACEMENT CHARACTER}"
 
@@ -18,6 +22,7 @@ _UNFINISHED_LETTER = "\N{REPLACEMENT CHARACTER}"
 class Reply:
     text: str
     has_ended: bool  # by itself, rather than at the limit
+    ids: Sequence[int] = field(default=(), compare=False)
 
 
 def generate(
@@ -28,22 +33,21 @@ def generate(
     max_new_tokens: int,
     temperature: float = 0.0,
     on_text: Callable[[str], None] | None = None,
+    vision: Vision | None = None,
 ) -> list[Reply]:
     """`on_text` hears each new piece of the first prompt's reply. At a temperature of 0 nothing is random."""
     stops = model.generation_config.eos_token_id
-    rows = [torch.tensor(prompt, device=model.device) for prompt in prompts]
-    ids = pad_sequence(rows, batch_first=True, padding_value=stops[0], padding_side="left")
-    mask = pad_sequence(list(map(torch.ones_like, rows)), batch_first=True, padding_side="left")
     options: dict[str, Any] = {"do_sample": True, "temperature": temperature} if temperature else {}
+    if vision:
+        options["beside"] = functools.partial(vision.inputs, images=images_among(prompts))
     if on_text:
         options["streamer"] = _Streamer(tokenizer, stops, on_text)
-    continued = model.generate(input_ids=ids, attention_mask=mask, max_new_tokens=max_new_tokens, **options)
-    return [reply_of(row, tokenizer, stops) for row in continued[:, ids.shape[1] :].tolist()]
+    return [reply_of(ids, tokenizer, stops) for ids in decode(model, prompts, max_new_tokens, **options)]
 
 
 def reply_of(ids: list[int], tokenizer: PreTrainedTokenizerBase, stops: Sequence[int]) -> Reply:
     end = next((index for index, token in enumerate(ids) if token in stops), None)
-    return Reply(tokenizer.decode(ids[:end], clean_up_tokenization_spaces=False), end is not None)
+    return Reply(tokenizer.decode(ids[:end], clean_up_tokenization_spaces=False), end is not None, ids)
 
 
 class _Streamer(BaseStreamer):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import gc
 import logging
 import warnings
@@ -16,13 +17,15 @@ from transformers import GenerationConfig
 
 from recipes.compat.patching import keeping_adapter_names, keeping_targets
 from recipes.core.errors import RunError, UserError
+from recipes.core.quantizer import Quantizer
 from recipes.core.run import BaseModel, Placement
-from recipes.models.adapters import loadable, loading_whole
-from recipes.models.experts import taking_an_adapter
+from recipes.images.vision import Vision
+from recipes.models.adapters import loadable
 from recipes.models.hub import cache_only
 from recipes.models.loading import load_model
 from recipes.models.storage import Storage, dtype_of
 from recipes.run_folder.finished_run import FinishedRun, adapter_config, reading_result
+from recipes.run_folder.stored_adapter import with_adapter
 
 Side = Literal["base", "tuned"]
 SIDES: tuple[Side, ...] = ("base", "tuned")
@@ -38,8 +41,35 @@ class Models:
         self._run, self._placement, self._storage, self._keeps_both = run, placement, storage, keeps_both
         self._sources = {"tuned": run.tuned_model} | ({"base": run.starting_model()} if with_base else {})
         self._loaded: dict[str, torch.nn.Module] = {}
-        self.tokens = run.tokens()
+        self.tokens, self.on_cpu = run.tokens(), placement.kind == "cpu"
         self.max_positions = self._sources["tuned"].max_positions
+        self.vision: Vision | None = None
+
+    def take_images(self) -> Vision:
+        """From now on the models are loaded with their vision tower."""
+        if self.vision is None:
+            self.vision = self._run.vision
+            self.unload()
+        return self.vision
+
+    def add_base(self) -> None:
+        self._sources["base"] = self._run.starting_model()
+
+    def of_run(self, run: FinishedRun) -> Models:
+        """Another run's, on these devices and in this precision."""
+        storage = dataclasses.replace(run.storage, precision=self._storage.precision)
+        return Models(run, self._placement, storage, with_base=True)
+
+    def of_model(self, source: BaseModel, quantizer: Quantizer | None = None) -> Models:
+        """Whose tuned side is that model, loaded as this run's base is and with this run's tokenizer."""
+        storage = dataclasses.replace(self._storage, quantizer=quantizer or self._storage.quantizer)
+        other = Models(self._run, self._placement, storage, with_base=False)
+        other._sources, other.max_positions = {"tuned": source}, source.max_positions
+        return other
+
+    def unload(self) -> None:
+        self._loaded.clear()
+        gc.collect()
 
     @contextmanager
     def using(self, side: Side) -> Iterator[torch.nn.Module]:
@@ -73,8 +103,7 @@ class Models:
     def _model(self, side: Side) -> torch.nn.Module:
         if side not in self._loaded:
             if not self._keeps_both:
-                self._loaded.clear()
-                gc.collect()
+                self.unload()
             self._loaded[side] = self._load(self._sources[side])
         return self._loaded[side]
 
@@ -82,7 +111,7 @@ class Models:
         placement, quantizer, dtype = self._placement, self._storage.quantizer, dtype_of(self._storage.precision)
         with reading_result(source.name), _refusing_to_offload():
             model = load_model(
-                source,
+                dataclasses.replace(source, vision="attached" if self.vision else "dropped"),
                 revision=source.revision,
                 trust_remote_code=self._run.model.trust_remote_code,
                 dtype=dtype,
@@ -97,12 +126,7 @@ class Models:
         model.generation_config = GenerationConfig(
             eos_token_id=self._run.stop_token_ids, pad_token_id=self.tokens.tokenizer.pad_token_id, use_cache=True
         )
-        if source.adapter:
-            adapter = loadable(source.adapter, lambda: model.get_input_embeddings().weight)
-            with reading_result(source.adapter), cache_only(), adapter as files, taking_an_adapter(model):
-                config = adapter_config(files)
-                with loading_whole(source.adapter):
-                    model = PeftModel.from_pretrained(model, str(files), config=config, torch_device="cpu")
+        model = with_adapter(model, source.adapter)
         if placement.gpus[1:]:  # a head with added tokens passes by the hook through which accelerate would do this
             model.get_output_embeddings().register_forward_pre_hook(_to_own_device)
         return model.eval()

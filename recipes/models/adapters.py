@@ -6,7 +6,7 @@ import json
 import re
 import tempfile
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 from recipes.core.config import AdapterConfig
 from recipes.core.errors import UserError
 from recipes.models.mixers import is_mamba
-from recipes.models.towers import towers_of
+from recipes.models.towers import attached_towers, towers_of
 
 if TYPE_CHECKING:
     from torch import Tensor, nn
@@ -46,9 +46,36 @@ def lora_config(model: nn.Module, adapter: AdapterConfig, **more: Any) -> Any:
     from recipes.compat.adapters import leave_routers
 
     lora = LoraConfig(**lora_arguments(adapter) | _spared(model, adapter) | more)
+    _add_towers(lora, model)
     if adapter.target_modules == "all-linear" and "target_parameters" not in adapter.passed_on:
         leave_routers(lora, model)
     return lora
+
+
+def _add_towers(lora: Any, model: nn.Module) -> None:
+    """Every linear layer of an attached tower, whatever is named for the text. One that has none is trained whole."""
+    from torch.nn import Linear
+
+    for tower in attached_towers(model):
+        layers = [
+            name for name, one in model.get_submodule(tower).named_modules(prefix=tower) if isinstance(one, Linear)
+        ]
+        if not layers:
+            lora.modules_to_save = [*(lora.modules_to_save or ()), tower.rpartition(".")[2]]
+        elif not isinstance(lora.target_modules, str):
+            lora.target_modules |= set(layers)
+        elif lora.target_modules != "all-linear":
+            lora.target_modules = "|".join([lora.target_modules, *map(re.escape, layers)])
+
+
+def adapted_tower(towers: Iterable[str], folder: Path) -> str | None:
+    """The first release's runs have an adapter there too, which text has left at zero."""
+    from safetensors import safe_open
+
+    names = {tower.rpartition(".")[2] for tower in towers}
+    with safe_open(folder / ADAPTER_WEIGHTS, "pt") as stored:
+        learnt = (key for key in stored.keys() if "lora_A" not in key and names & {*key.split(".")})  # noqa: SIM118
+        return next((min(names & {*key.split(".")}) for key in learnt if stored.get_tensor(key).any()), None)
 
 
 def _spared(model: nn.Module, adapter: AdapterConfig) -> dict[str, Any]:

@@ -13,7 +13,7 @@ from recipes.core.run import BaseModel
 from recipes.models.adapters import ADAPTER_WEIGHTS
 from recipes.models.hub import files_of, reading_model, weight_files
 from recipes.models.prequantized import check_stored_form, only_for_serving, quantizer_of
-from recipes.models.towers import decoder_of, detach_towers
+from recipes.models.towers import decoder_of, detach_towers, is_inside, towers_of
 from recipes.system.garbage import collect_as_usual
 
 if TYPE_CHECKING:
@@ -21,13 +21,16 @@ if TYPE_CHECKING:
 
 
 def load_model(source: BaseModel, **arguments: Any) -> PreTrainedModel:
-    """Without a wrapper's other towers. `arguments` are those of `from_pretrained`."""
+    """With only those of a wrapper's towers that `source` asks for. `arguments` are those of `from_pretrained`."""
     from safetensors import SafetensorError
 
     collect_as_usual()
     try:
         with reading_model(source.name, source.revision, has_own_code=arguments["trust_remote_code"]):
             config, arguments["output_loading_info"] = model_config(source, arguments["trust_remote_code"]), True
+            if source.vision != "dropped" and (asked := arguments.get("quantization_config")):
+                shape = empty_model(config, arguments["trust_remote_code"], source=source)
+                _quantize_only(asked, shape, _of_the_text(shape))
             stored = stored_quantization(config)
             if stored_in := stored and stored.get("quant_method", "4 bits"):
                 model, loading = _from_quantized_files(source, config, arguments)
@@ -50,7 +53,9 @@ def load_model(source: BaseModel, **arguments: Any) -> PreTrainedModel:
     if model.base_model is model and decoder_of(model) is not model:  # TRL's head takes the states from `base_model`
         vars(model)[model.base_model_prefix] = decoder_of(model)
     if not source.keeps_towers:
-        detach_towers(model)
+        detach_towers(model, source.vision)
+    if source.vision != "dropped" and not getattr(model, "vision_towers", None):
+        raise UserError(f"{source.adapter or source.name} is of a language model alone, so it takes no images.")
     return model
 
 
@@ -70,9 +75,9 @@ def _from_quantized_files(source: BaseModel, config: Any, arguments: dict[str, A
     folder, shape = files_of(source), empty_model(config, arguments["trust_remote_code"], source=source)
     if asked and is_by_layer:  # its own list may have the names of another version of transformers
         usual = [name for name, _ in quantizable_layers(shape)]
-        others = {name for name, module in shape.named_modules() if hasattr(module, "weight")} - set(usual)
-        spared = {*others, *StoredWeights(weight_files(folder), shape).unquantized(usual)}
-        asked.llm_int8_skip_modules = [f"{re.escape(name)}$" for name in sorted(spared)]
+        _quantize_only(
+            asked, shape, set(usual).difference(StoredWeights(weight_files(folder), shape).unquantized(usual))
+        )
     weights = as_state_dict(WeightFiles(weight_files(folder)), keeps_4_bits=bool(asked))
     if is_deepspeed_zero3_enabled():  # whose loader takes only tensors
         weights = {key: weight.to("cpu", arguments["dtype"]) for key, weight in weights.items()}
@@ -81,6 +86,16 @@ def _from_quantized_files(source: BaseModel, config: Any, arguments: dict[str, A
     model, loading = type(shape).from_pretrained(None, config=shape.config, state_dict=weights, **arguments)
     model.name_or_path = model.config.name_or_path = source.name
     return model, loading
+
+
+def _of_the_text(shape: PreTrainedModel) -> set[str]:
+    towers = towers_of(shape)
+    return {name for name, _ in quantizable_layers(shape) if not is_inside(f"{name}.", towers)}
+
+
+def _quantize_only(settings: Any, shape: PreTrainedModel, layers: set[str]) -> None:
+    others = {name for name, module in shape.named_modules() if hasattr(module, "weight")} - layers
+    settings.llm_int8_skip_modules = [f"{re.escape(name)}$" for name in sorted(others)]
 
 
 def empty_model(

@@ -1,9 +1,11 @@
-"""A language model inside a wrapper that also takes images or sound. Text never reaches the wrapper's other towers."""
+"""A language model inside a wrapper that also takes images or sound. Text never reaches the other towers."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
+
+from recipes.compat.models import causal_model
 
 if TYPE_CHECKING:
     from torch import nn
@@ -34,16 +36,46 @@ def towers_of(model: Any) -> list[str]:
     return [] if model in of_text else list(beside(model, ""))
 
 
-def detach_towers(model: Any) -> None:
-    """They stay as attributes without weights, so no adapter, optimizer, layout or checkpoint meets them."""
-    model.detached_towers = towers_of(model)
+def vision_towers_of(model: Any) -> list[str]:
+    """The tower that reads images, and its projector."""
+    return [name for name in towers_of(model) if "audio" not in name]
+
+
+def detach_towers(model: Any, vision: str = "dropped") -> None:
+    """They stay as attributes, so no adapter, optimizer, layout or checkpoint meets them, and no rank waits for one.
+
+    They lose their weights, unless `vision` keeps those that read images. It is `BaseModel.vision`.
+    """
+    kept = vision_towers_of(model) if vision != "dropped" else []
+    model.vision_towers = {path: model.get_submodule(path) for path in kept}
+    model.detached_towers = [path for path in towers_of(model) if not (vision == "attached" and path in kept)]
     for path in model.detached_towers:
         owner, _, name = path.rpartition(".")
-        tower, parent = model.get_submodule(path), model.get_submodule(owner)
+        tower, parent = model.get_submodule(path).requires_grad_(False), model.get_submodule(owner)
         delattr(parent, name)
         vars(parent)[name] = tower
-        for weight in tower.parameters():
+        for weight in tower.parameters() if path not in kept else ():
             weight.data = weight.data.new_empty(0)
+
+
+def frozen_towers(model: Any) -> list[nn.Module]:
+    """Those that have their weights, but are no part of the model."""
+    return [tower for path, tower in getattr(model, "vision_towers", {}).items() if path in model.detached_towers]
+
+
+def attached_towers(model: Any) -> list[str]:
+    return [path for path in getattr(model, "vision_towers", ()) if path not in model.detached_towers]
+
+
+def text_modules(model: Any) -> list[nn.Module]:
+    """All but those of the towers."""
+    towers = attached_towers(model)
+    return [module for name, module in causal_model(model).named_modules() if not is_inside(f"{name}.", towers)]
+
+
+def attends_both_ways(model: Any, *, types_tokens: bool) -> bool:
+    """A model that is told which tokens are an image's needs that for their positions, or else for its mask."""
+    return types_tokens and not hasattr(causal_model(model).base_model, "get_rope_index")
 
 
 def is_inside(name: str, modules: list[str]) -> bool:

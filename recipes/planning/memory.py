@@ -14,12 +14,14 @@ from recipes.core.errors import UserError
 from recipes.core.run import GIB, Memory, MicroBatchLimit, Plan, Recipe
 from recipes.models.loading import empty_model
 from recipes.models.storage import dtype_of
-from recipes.models.towers import detach_towers
+from recipes.models.towers import attends_both_ways, detach_towers
 from recipes.planning.activation_checkpointing import MLP_TILE, USABLE_SHARE, WORKING_SHARE, layers_to_checkpoint
 from recipes.planning.activations import Kept, Method, kept_by_a_layer
+from recipes.planning.batching import SAMPLED_AT_ONCE
 from recipes.planning.micro_batches import fullest_micro_batch, width
 from recipes.planning.optimizer_state import optimizer_bytes
 from recipes.planning.skeleton import Skeleton, Weight
+from recipes.planning.towers import Towers
 from recipes.planning.workload import Workload
 
 _PROCESS = {"cuda": 0.6 * GIB, "cpu": 0.7 * GIB, "mps": 0.7 * GIB}  # the CUDA context, or Python with its imports
@@ -49,15 +51,20 @@ class MemoryModel:
         self._skeletons: dict[str, Skeleton] = {}
         self._kept: dict[tuple[Skeleton, Method], tuple[Kept, int]] = {}
         self.parameters = sum(weight.numel() for weight in self.whole.parameters())
+        self._towers = Towers.of(self.whole)
         detach_towers(self.whole)
 
     def estimate(self, config: Config, plan: Plan, workload: Workload, capacity: float) -> Memory:
-        skeleton, method, kind = self._skeleton(config, workload), self._method(config, plan), plan.placement.kind
+        skeleton, method = self._skeleton(config, workload), self._method(config, plan, workload)
+        kind = plan.placement.kind
         needs = self._recipe.memory(config, plan)
         # A new adapter is its own reference once it is turned off.
         state = _State(
             skeleton, config, plan, method, needs.reference and (workload.continues or not config.adapter.enabled)
         )
+        state.weights += workload.teacher_bytes(method.dtype.itemsize)
+        if workload.pixel_values or config.adapter.vision:
+            state.add_towers(self._towers, config, plan, method)
         one = self.worst_micro_batch(config, plan, workload)
         all_tokens, one = one.tokens, one._replace(tokens=math.ceil(one.tokens / plan.context))
         if (skeleton, method) not in self._kept:
@@ -67,7 +74,12 @@ class MemoryModel:
 
         process = _PROCESS[kind] + _NCCL * (kind == "cuda" and plan.placement.world_size > 1)
         ends = one.tokens * skeleton.config.hidden_size * (4 + method.dtype.itemsize)  # the last norm's, and the head's
+        ends += self._towers.activations(
+            one.tokens * workload.pixel_values, method.dtype.itemsize, is_trained=config.adapter.vision
+        )
         head, settled = _head_bytes(skeleton, method, one.tokens), state.gradients + state.optimizer + state.buffers
+        if workload.teacher_bytes(1):  # a tile of each model's logits, in fp32
+            head += 2 * 4 * min(one.tokens, _TILE_TOKENS) * _TILE_WORDS
         if needs.logits:
             head += 3 * 4 * all_tokens * skeleton.config.vocab_size  # the logits, their softmax and its gradient
         budget = USABLE_SHARE[kind] * (capacity - process - state.weights) - settled - ends - head
@@ -92,6 +104,8 @@ class MemoryModel:
             working += 5 * min(MLP_TILE, one.tokens) * widest * method.dtype.itemsize
         if kind == "cuda" and settings["optim"] in _WITH_TEMPORARIES:  # by then the activations are gone
             working = max(working, state.gradients - activations)
+        if needs.sampled_tokens:  # sampling comes before the activations
+            working = max(working, _cache_bytes(skeleton, method, workload.sampled(needs), plan) - activations)
         fragments = (settled + activations + working) * (1 / USABLE_SHARE["cuda"] - 1)
         sizes = (
             state.weights,
@@ -105,11 +119,13 @@ class MemoryModel:
         return Memory(*map(int, (*sizes, checkpointed, on_host, state.checkpoint, beside_layers)))
 
     def worst_micro_batch(self, config: Config, plan: Plan, workload: Workload) -> MicroBatchShape:
+        workload = workload.sampled(self._recipe.memory(config, plan))
         limit, text = plan.micro_batch_limit, self.whole.config.get_text_config()
-        by_row, is_padding_free = self._method(config, plan).attends_by_row, config.speed == "auto"
+        by_row, is_padding_free = self._method(config, plan, workload).attends_by_row, config.speed == "auto"
         is_padding_free |= bool(config.trainer_settings.get("packing"))
+        is_padding_free &= not self._stays_padded(workload)
         tokens = limit.tokens if by_row or not is_padding_free else min(limit.tokens or _ONE_MASK, _ONE_MASK)
-        shares = by_row and not hasattr(text, "output_router_logits")
+        shares = by_row and not workload.pixel_values and not hasattr(text, "output_router_logits")
         limit = MicroBatchLimit(
             tokens if config.speed == "auto" else None,
             limit.rows,
@@ -134,7 +150,10 @@ class MemoryModel:
             self._skeletons[key] = Skeleton(self.whole, config.adapter, adds_tokens=workload.adds_tokens)
         return self._skeletons[key]
 
-    def _method(self, config: Config, plan: Plan) -> Method:
+    def _stays_padded(self, workload: Workload) -> bool:
+        return attends_both_ways(self.whole, types_tokens=workload.types_tokens)
+
+    def _method(self, config: Config, plan: Plan, workload: Workload) -> Method:
         dtype = dtype_of(plan.precision.value)
         is_fast, on_gpu = config.speed == "auto", plan.placement.kind == "cuda"
         fuses = is_fast and not plan.layout.gathers_on_call
@@ -144,7 +163,7 @@ class MemoryModel:
             on_gpu=on_gpu,
             is_quantized=plan.quantizer.quantizes,
             packs_experts=plan.quantizer.covers_experts,
-            attends_by_row=is_fast and has_plain_attention(self.whole),
+            attends_by_row=is_fast and has_plain_attention(self.whole) and not self._stays_padded(workload),
             fuses_lora=fuses and plan.quantizer.is_fusable,
             has_kernels=fuses and on_gpu,
             tiles_mlp=plan.tiles_mlp,
@@ -185,8 +204,8 @@ class _State:
         copied = (one for one in weights if stored or (one.is_stack and method.packs_experts))
         is_packed = [(one, one.is_stack or "load_in_4bit" in stored) for one in copied]
         loading = total((one, sizes(one)[0] if packed else 2 * one.size) for one, packed in is_packed)
-        if has_copy:
-            values += gradients if config.adapter.enabled else values
+        whole_copy = values * (has_copy and not config.adapter.enabled)  # which no layout shards
+        values += gradients * (has_copy and config.adapter.enabled)
 
         # A frozen weight is unpacked or cast for its product.
         largest = max((weight.size for weight in weights if weight.is_quantizable), default=0)
@@ -211,7 +230,28 @@ class _State:
         self.on_host = max(self.on_host, loading * layout.shards_weights)
         if plan.offload and plan.placement.kind == "cuda":
             values, gradients, optimizer = values * (not layout.shards_weights), 0, 0
-        self.weights, self.gradients, self.optimizer = values + scales, gradients, optimizer
+        self.weights, self.gradients, self.optimizer = values + scales + whole_copy, gradients, optimizer
+
+    def add_towers(self, towers: Towers, config: Config, plan: Plan, method: Method) -> None:
+        """Whole: frozen ones are never sharded, and trained ones are gathered for a whole micro-batch."""
+        trained, is_frozen = towers.trained(config.adapter), config.adapter.enabled or plan.uses_deepspeed
+        whole = Weight((trained,), 1, True, is_quantizable=False, is_stack=False, is_in_layer=False, is_embedding=False)
+        optimizer = optimizer_bytes([whole], config.trainer_settings["optim"])
+        self.weights += towers.parameters * (method.dtype.itemsize if is_frozen else 4) + 4 * trained * is_frozen
+        self.gradients += 4 * trained
+        self.optimizer += optimizer / (plan.placement.world_size if plan.layout.shards_optimizer else 1)
+        self.checkpoint += 4 * trained + optimizer
+
+
+def _cache_bytes(skeleton: Skeleton, method: Method, sampled: Workload, plan: Plan) -> float:
+    """The keys and values of the replies that are sampled at once."""
+    shape = skeleton.config
+    heads = getattr(shape, "num_attention_heads", 1)
+    width = (getattr(shape, "num_key_value_heads", None) or heads) * (
+        getattr(shape, "head_dim", None) or shape.hidden_size / heads
+    )
+    replies = min(SAMPLED_AT_ONCE, math.ceil(len(sampled.parts) / plan.data_ranks))
+    return 2 * width * method.dtype.itemsize * skeleton.depth * replies * sampled.longest
 
 
 def _head_bytes(skeleton: Skeleton, method: Method, tokens: int) -> float:

@@ -128,6 +128,7 @@ class Planner:
         """The first way that fits, of those that the settings leave open. Or else the leanest with whole rows."""
         config, ranks = self.config, plan.placement.world_size
         contexts, why = contexts_for(config, model.whole, ranks, workload.longest)
+        contexts, why = ([1], "a row with an image stays whole") if workload.pixel_values else (contexts, why)
         if plan.context not in contexts:
             raise UserError(context_problem(plan.context, contexts, why))
         is_open = config.parallel.context == "auto" and plan.layout.splits_rows

@@ -111,7 +111,8 @@ def _of_the_result(
         has_8_bits = plan.placement.kind == "cuda" and config.trainer_settings["optim"].startswith("adamw_torch")
         yield [_change("train.optim", "adamw_bnb_8bit", result=True)] * has_8_bits
     lengths = range((workload.longest - 1).bit_length() - 1, _SHORTEST.bit_length() - 2, -1)
-    yield [_change("dataset.max_length", 2**power, "cuts long rows", result=True) for power in lengths]
+    if not workload.pixel_values:  # a row is not cut inside an image, but dropped
+        yield [_change("dataset.max_length", 2**power, "cuts long rows", result=True) for power in lengths]
 
 
 def _without_experts(targets: list[str]) -> list[Change]:

@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import itertools
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 from recipes.core.config import Config
 from recipes.core.rows import RowKind
-from recipes.core.run import BaseModel, PreparedData
+from recipes.core.run import BaseModel, MemoryNeeds, PreparedData
+from recipes.images.references import images_of
+from recipes.planning.micro_batches import width
 from recipes.planning.step_order import StepOrder
 
 if TYPE_CHECKING:
@@ -25,10 +28,19 @@ class Workload:
     steps: int | None = None
     adds_tokens: bool = False
     continues: bool = False  # an earlier run's adapter
+    teacher_bytes: Callable[[int], float] = lambda itemsize: 0
+    pixel_values: float = 0  # for each token of a row, at most; 0 in a run on text
+    types_tokens: bool = False  # the model is told which are an image's
 
     @property
     def longest(self) -> int:
         return max(first + max(sides, default=0) for first, *sides in self.parts)
+
+    def sampled(self, needs: MemoryNeeds) -> Workload:
+        """The rows that are trained on, if every sample is as long as it may be."""
+        return replace(
+            self, parts=tuple((first + needs.sampled_tokens, *sides) for first, *sides in self.parts) * needs.samples
+        )
 
     def cut(self, length: int) -> Workload:
         """As under a lower `max_length`. A pair whose prompt fills it is dropped, and others take its place."""
@@ -39,10 +51,10 @@ class Workload:
         return replace(self, parts=tuple(cut))
 
 
-def assumed_workload(config: Config, kind: RowKind, length: int, *, continues: bool) -> Workload:
+def assumed_workload(config: Config, kind: RowKind, length: int, *, continues: bool, **more: Any) -> Workload:
     """Every row at full length. One with several sequences is half prompt."""
     parts = (length // 2,) * len(kind.columns) if kind.columns[1:] else (length,)
-    return Workload((parts,) * config.train.batch_size, continues=continues)
+    return Workload((parts,) * config.train.batch_size, continues=continues, **more)
 
 
 def real_workload(config: Config, kind: RowKind, model: BaseModel, data: PreparedData) -> Workload:
@@ -63,7 +75,14 @@ def real_workload(config: Config, kind: RowKind, model: BaseModel, data: Prepare
     step = sorted(max(heaviest, key=lambda rows: tokens[rows].sum()), key=tokens.__getitem__)
     step[-1] = max(itertools.chain(longest, step[-1:]), key=tokens.__getitem__)
     adds_tokens = bool(data.added_token_ids or model.adapter_token_ids)
-    return Workload(tuple(map(tuple, parts[step].tolist())), tuple(step), steps, adds_tokens, bool(model.adapter))
+    workload = Workload(tuple(map(tuple, parts[step].tolist())), tuple(step), steps, adds_tokens, bool(model.adapter))
+    if not (vision := data.vision):
+        return workload
+    values = (sum(vision.expansion(image).values for image in images_of(dataset[row])) for row in step)
+    sequences = max(1, len(kind.columns) - 1)  # each has the images
+    densest = max(sequences * count / width(row, "flat") for count, row in zip(values, workload.parts, strict=True))
+    of_any = (probe := vision.expansion(vision.probe)).values / probe.tokens
+    return replace(workload, pixel_values=densest or of_any, types_tokens=vision.types_tokens)
 
 
 def _lengths(dataset: Dataset, column: str) -> Any:

@@ -6,10 +6,12 @@ from typing import TYPE_CHECKING
 
 import xxhash
 
-from recipes.cli.preview_view import decoder, length_bins
+from recipes.cli.preview_view import length_bins, sections_of
 from recipes.core.rows import Row
 from recipes.core.run import Run
-from recipes.report.records import Audit, Counts, Example
+from recipes.images.places import pictured
+from recipes.images.references import IMAGE_REFS, images_of
+from recipes.report.records import Audit, Counts, Example, Picture
 from recipes.run_folder.durable import write_whole
 from recipes.run_folder.folder import AUDIT, FORMAT_VERSION, to_json
 from recipes.run_folder.summary import data_counts
@@ -40,8 +42,12 @@ def write_audit(run: Run) -> None:
 
 def _example(row: Row, run: Run) -> Example:
     kind = run.recipe.rows
-    pieces = (piece for section in kind.sections(row, decoder(run.data)) for piece in section.pieces)
-    return Example(tokens=sum(kind.parts(row)), pieces=[(role, _shortened(text)) for role, text in pieces])
+    pieces = (piece for section in sections_of(row, run.data, kind) for piece in section.pieces)
+    return Example(
+        tokens=sum(kind.parts(row)),
+        pieces=[(role, _shortened(text)) for role, text in pieces],
+        images=[Picture(**pictured(image)) for image in images_of(row)],
+    )
 
 
 def _shortened(text: str) -> str:
@@ -54,6 +60,13 @@ def _digest(rows: Dataset) -> str:
     """Of the tokens and labels, so that it is equal just where two runs' held-out scores can be compared."""
     digest = xxhash.xxh3_64()
     for batch in rows.with_format("arrow").iter(batch_size=1000):
+        if IMAGE_REFS in batch.column_names:
+            digest.update(
+                ascii(
+                    [image.digest for row in batch.select([IMAGE_REFS]).to_pylist() for image in images_of(row)]
+                ).encode()
+            )
+            batch = batch.drop_columns(IMAGE_REFS)
         for column in batch.columns:
             lists = column.combine_chunks()
             for numbers in (lists.value_lengths(), lists.flatten()):

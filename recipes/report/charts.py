@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import re
 import statistics
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -33,8 +34,15 @@ _REWARDS = Figure("rewards", "Rewards", "signed")
 _MARGIN = Figure("rewards/margins", "Reward margin", "signed")
 _RATE = Figure("learning_rate", "Learning rate", "schedule")
 _NORM = Figure("grad_norm", "Gradient norm", "magnitude")
+_OF_SAMPLES = (
+    Figure("reward", "Reward", "signed"),
+    Figure("frac_reward_zero_std", "Groups with no signal", "share"),
+    Figure("completions/clipped_ratio", "Replies cut short", "share"),
+    Figure("completions/mean_length", "Tokens in a reply", "magnitude"),
+)
+_EACH_REWARD = re.compile(r"rewards/(.+)/mean")
 _SIDES = ("chosen", "rejected")
-_KEYS = [figure.key for figure in (_LOSS, _ACCURACY, _REWARD_ACCURACY, _MARGIN, _RATE, _NORM)]
+_KEYS = [figure.key for figure in (_LOSS, _ACCURACY, _REWARD_ACCURACY, _MARGIN, _RATE, _NORM, *_OF_SAMPLES)]
 _USUAL = {*_KEYS, *(f"eval_{key}" for key in _KEYS), *(f"rewards/{side}" for side in _SIDES), "num_tokens"}
 
 
@@ -58,7 +66,7 @@ class Chart:
 
 @functools.lru_cache(maxsize=1024)
 def is_charted(name: str) -> bool:
-    return name in _USUAL or _is_a_plugins(name)
+    return name in _USUAL or bool(_EACH_REWARD.fullmatch(name)) or _is_a_plugins(name)
 
 
 def run_charts(metrics: Metrics) -> list[Chart]:
@@ -68,9 +76,15 @@ def run_charts(metrics: Metrics) -> list[Chart]:
             named = [(f"rewards/{side}", side, side) for side in _SIDES]
         return (_curve(metrics, key, label, colour, figure, _POINTS) for key, label, colour in named if key in metrics)
 
-    middle = (_REWARDS, _REWARD_ACCURACY, _MARGIN) if _REWARD_ACCURACY.key in metrics else (_ACCURACY,)
-    keys = dict.fromkeys(name.removeprefix("eval_") for name in metrics if _is_a_plugins(name) and name not in _USUAL)
-    figures = (_LOSS, *middle, _RATE, _NORM, *(Figure(key, key, "signed") for key in keys))
+    middle = (_REWARDS, _REWARD_ACCURACY, _MARGIN) if "rewards/chosen" in metrics else (_ACCURACY,)
+    figures = [_LOSS, *middle]
+    if each := [
+        Figure(match[0], f"Reward: {match[1]}", "signed") for match in map(_EACH_REWARD.fullmatch, metrics) if match
+    ]:
+        figures = [_OF_SAMPLES[0], *each * (len(each) > 1), *_OF_SAMPLES[1:]]
+    known = {figure.key for figure in (_LOSS, *figures, *each)}
+    keys = dict.fromkeys(name.removeprefix("eval_") for name in metrics if _is_a_plugins(name))
+    figures += [_RATE, _NORM, *(Figure(key, key, "signed") for key in keys if key not in known)]
     charts = (_chart(figure.title, figure, list(curves(figure))) for figure in figures)
     return [chart for chart in charts if chart]
 

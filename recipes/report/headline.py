@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
-from recipes.report.records import RunRecord, Series
+from recipes.report.records import Results, RunRecord, Series
 
 
 @dataclass(frozen=True)
@@ -24,13 +24,14 @@ def tiles(run: RunRecord, metrics: Mapping[str, Series]) -> Iterator[Tile]:
     if accuracy and accuracy.steps and accuracy.steps[-1] > 0:
         share = final.get("reward_accuracy")
         yield Tile("Reward accuracy", f"{accuracy.values[-1] if share is None else share:.1%}", "of held-out pairs")
-    if held_out and held_out.steps:
+    if run.settings.get("rewards") and (rewards := metrics.get("eval_reward", Series())).values:
+        yield _held_out_reward(rewards, final.get("reward"))
+    elif held_out and held_out.steps:
         yield _held_out_loss(held_out, final.get("loss"))
-    if results and results.train_loss is not None:
-        last = f"; last {loss.values[-1]:.4f}" if loss.values else ""
-        yield Tile("Training loss", f"{results.train_loss:.4f}", f"mean{last}")
-    elif loss.values:
-        yield Tile("Training loss", f"{loss.values[-1]:.4f}", f"at step {loss.steps[-1]:,}")
+    if results and results.drift is not None:
+        yield Tile("Drift", f"{results.drift:.3f}", "nats a token, on general prompts")
+    if not run.settings.get("rewards"):  # a policy's loss says nothing of it
+        yield from _training_loss(results, loss)
 
     steps, planned = results.steps if results else max([0, *loss.steps[-1:], *loss.gaps[-1:]]), run.identity.steps
     tokens = metrics.get("num_tokens", Series()).values
@@ -45,6 +46,20 @@ def tiles(run: RunRecord, metrics: Mapping[str, Series]) -> Iterator[Tile]:
     if results and results.ranks:
         peak, predicted = max(rank.peak_memory_gib for rank in results.ranks), results.predicted_peak_memory_gib
         yield Tile("Peak memory", f"{peak:.2f} GiB", f"{predicted:.2f} GiB planned" if predicted else "")
+
+
+def _training_loss(results: Results | None, loss: Series) -> Iterator[Tile]:
+    if results and results.train_loss is not None:
+        last = f"; last {loss.values[-1]:.4f}" if loss.values else ""
+        yield Tile("Training loss", f"{results.train_loss:.4f}", f"mean{last}")
+    elif loss.values:
+        yield Tile("Training loss", f"{loss.values[-1]:.4f}", f"at step {loss.steps[-1]:,}")
+
+
+def _held_out_reward(series: Series, final: float | None) -> Tile:
+    before, after = series.values[0], series.values[-1] if final is None else final
+    tone = "" if after == before else "better" if after > before else "worse"
+    return Tile("Held-out reward", f"{after:.3f}", f"{after - before:+.3f} from {before:.3f}", tone)
 
 
 def _held_out_loss(series: Series, final: float | None) -> Tile:

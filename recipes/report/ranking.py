@@ -14,6 +14,8 @@ from recipes.report.records import RunRecord, Stored, read_run, read_stored
 from recipes.run_folder.folder import SWEEP_FAILURES, is_run_folder
 
 _LABELS = {"loss": "held-out loss", "reward_accuracy": "reward accuracy"}
+_SCALE_THE_LOSS = ["train.beta", "train.desirable_weight", "train.undesirable_weight", "train.reward_weights"]
+_SCALE_THE_LOSS += ["teacher.name", "teacher.replies", "rewards"]
 _WITHOUT_SCORE = ("finished", "running", "unfinished", "interrupted", "failed")
 
 
@@ -133,6 +135,9 @@ def _doubts(jobs: Sequence[Job], metric: str) -> Iterator[str]:
             f"the jobs {hedge} scored on different held-out rows or tokens, so their scores cannot be compared. "
             "Give all one dataset.eval_path, and the same tokenizer, template and max_length."
         )
+    scales = [key for key in _SCALE_THE_LOSS if len({str(run.settings.get(key)) for run in scored}) > 1]
+    if scales and metric == "loss":
+        yield f"the jobs differ in {scales[0]}, which changes what the loss means. Compare them by `evaluate against=`."
     if unscored := sum(job.status == "finished" and job.score(metric) is None for job in jobs):
         yield (
             f"{unscored} of the finished jobs {'has' if unscored == 1 else 'have'} no {_LABELS[metric]} to be ranked "

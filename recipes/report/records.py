@@ -10,11 +10,21 @@ from pathlib import Path
 from typing import Any, Literal, TypeVar
 
 import yaml
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from pydantic_core import from_json
 
 from recipes.core.errors import first_line
-from recipes.run_folder.folder import AUDIT, CONFIG, EVALUATIONS, METRICS, SUMMARY, flat, is_in_use, read_record
+from recipes.run_folder.folder import (
+    AUDIT,
+    CONFIG,
+    EVALUATIONS,
+    METRICS,
+    SAMPLES,
+    SUMMARY,
+    flat,
+    is_in_use,
+    read_record,
+)
 
 _LARGEST = 1e100  # beyond this a figure has overflowed in all but name, and its sums would do so in earnest
 _DAMAGE = (OSError, ValueError, KeyError, TypeError, AttributeError, RecursionError, yaml.YAMLError)
@@ -51,6 +61,13 @@ class FastPath(Stored):
     off: dict[str, str]
 
 
+class Verdict(Stored):
+    kind: str
+    text: str
+    next: str
+    notes: list[str] = []
+
+
 class Results(Stored):
     """summary.json"""
 
@@ -64,11 +81,23 @@ class Results(Stored):
     fast_path: FastPath | None = None
     ranks: list[Rank] = []
     data: Counts | None = None
+    model_step: int | None = None
+    best_step: int | None = None
+    drift: float | None = None
+    verdict: Verdict | None = None
+
+
+class Picture(Stored):
+    name: str
+    width: int
+    height: int
+    thumbnail: str = Field(pattern=r"^data:image/jpeg;base64,[\w+/=]*$")
 
 
 class Example(Stored):
     tokens: int
     pieces: list[tuple[str, str]]  # a role (context, trained, chosen or rejected) and its text
+    images: list[Picture] = []
 
 
 class Audit(Stored):
@@ -105,6 +134,21 @@ class Sample(Stored):
     reference: str | None = None
     base: str
     tuned: str
+    origin: str | None = None
+    is_right: bool | None = None
+    images: list[Picture] = []
+    drift: float | None = None
+
+
+class Label(Stored):
+    rows: int
+    precision: dict[str, Estimate]
+    recall: dict[str, Estimate]
+
+
+class Labels(Stored):
+    each: dict[str, Label]
+    confusion: dict[str, list[list[int]]]
 
 
 class Evaluation(Stored):
@@ -116,6 +160,29 @@ class Evaluation(Stored):
     metrics: dict[str, Comparison]
     samples: list[Sample] = []
     notes: list[str] = []
+    step: int | None = None
+    against: str | None = None
+    differences: dict[str, tuple[Any, Any]] = {}
+    not_shown: list[str] = []
+    labels: Labels | None = None
+    fields: dict[str, Comparison] = {}
+    general_samples: list[Sample] = []
+    errors: list[str] = []
+
+
+class Rewarded(Stored):
+    reward: float
+    text: str
+
+
+class Group(Stored):
+    """A line of samples.jsonl"""
+
+    step: int
+    origin: str
+    prompt: str
+    best: Rewarded
+    worst: Rewarded
 
 
 class Identity(Stored):
@@ -165,6 +232,16 @@ def read_run(folder: Path) -> RunRecord:
 def read_evaluations(folder: Path, damage: list[str]) -> dict[str, Evaluation]:
     read = {path.stem: read_stored(Evaluation, path, damage) for path in sorted(folder.glob(f"{EVALUATIONS}/*.json"))}
     return {name: evaluation for name, evaluation in read.items() if evaluation}
+
+
+def read_groups(folder: Path, damage: list[str]) -> list[Group]:
+    try:
+        return [Group.model_validate(json.loads(line)) for line in (folder / SAMPLES).read_bytes().splitlines()]
+    except FileNotFoundError:
+        return []
+    except _DAMAGE as error:
+        damage.append(_unreadable(SAMPLES, error))
+        return []
 
 
 def read_stored(kind: type[S], path: Path, damage: list[str]) -> S | None:

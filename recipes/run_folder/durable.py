@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from recipes.core.errors import RunError
+from recipes.core.errors import DiskError
 from recipes.distributed.watchdog import pulse
 
 PARTIAL = ".partial"
@@ -21,11 +21,11 @@ _IN_WORDS = re.compile(r"\(os error \d+\)|file write failed|unexpected pos \d+ v
 _FOR_A_RUN = "Earlier checkpoints are unharmed. Make room or mend the disk, and the same command continues from there."
 
 
-def write_whole(path: Path, text: str) -> None:
+def write_whole(path: Path, text: str | bytes) -> None:
     """Replace a file in one step, so that a reader never sees half of it."""
     partial = path.with_name(f".{path.name}.{os.getpid()}{PARTIAL}")
     try:
-        partial.write_text(text, encoding="utf-8")
+        partial.write_bytes(text.encode() if isinstance(text, str) else text)
         publish_file(partial, path)
     finally:
         partial.unlink(missing_ok=True)
@@ -77,7 +77,7 @@ def explaining_disk_trouble(folder: Path, *, named: Path | None = None, advice: 
         if file and not Path(os.fsdecode(file)).resolve().is_relative_to(folder.resolve()):
             raise
         cause = getattr(error, "strerror", None) or "the disk is full, or takes no more"
-        raise RunError(f"cannot write in {named or folder}: {cause}. {advice}") from error
+        raise DiskError(f"cannot write in {named or folder}: {cause}. {advice}") from error
 
 
 def blocks_of(path: Path) -> Iterator[bytes]:

@@ -11,7 +11,7 @@ from recipes.core.errors import UserError
 from recipes.core.run import BaseModel
 from recipes.models.base_model import folder_digest, resolve_model
 from recipes.models.peft_folder import embedding_rows, find_peft_folder, read_peft_folder
-from recipes.run_folder.folder import MODEL, is_run_folder, read_record, reading_record
+from recipes.run_folder.folder import MODEL, checkpoint_named, is_run_folder, read_record, reading_record
 from recipes.run_folder.paths import where_now
 
 
@@ -23,6 +23,7 @@ class Start:
     base: ModelConfig
     adapter: Path | None = None
     earlier: Path | None = None  # the run whose result the model is
+    learnt_images: bool = False  # in that run, or in one before it
 
     def resolve(self) -> BaseModel:
         return resolve_with_adapter(self.base, self.adapter)
@@ -33,9 +34,9 @@ def resolve_with_adapter(base: ModelConfig, adapter: Path | None) -> BaseModel:
     model = resolve_model(base, adapter)
     if not adapter:
         return model
-    if is_run_folder(adapter.parent):
-        with reading_record(adapter.parent):
-            if added := read_record(adapter.parent)["run"].get("added_token_ids"):
+    if is_run_folder(run := adapter.parent.parent if checkpoint_named(adapter) else adapter.parent):
+        with reading_record(run):
+            if added := read_record(run)["run"].get("added_token_ids"):
                 return replace(model, adapter_token_ids=tuple(map(int, added)))
     rows = embedding_rows(adapter)
     return replace(model, resized_to=rows, vocabulary_size=rows) if rows not in (None, model.vocabulary_size) else model
@@ -45,6 +46,9 @@ def find_start(config: Config) -> Start:
     if config.resume and "model.name" not in config.given:
         config = _with_its_model(config, Path(config.resume))
     named = Path(config.model.name).resolve()
+    if named.is_dir() and (inside := checkpoint_named(named)):
+        with reading_record(inside[0]):
+            return _inherit(config, inside[0], named)
     folder = named.parent if named.name == MODEL and is_run_folder(named.parent) else named
     if not is_run_folder(folder):
         is_preset = (config.model.shape or {}).get("name") == config.model.name
@@ -54,8 +58,7 @@ def find_start(config: Config) -> Start:
     if not (folder / MODEL).is_dir():
         raise UserError(f"the run in {config.model.name} has not finished, so it has no model yet. Finish it first.")
     with reading_record(folder):
-        # The record is read as plain data: nothing in it is resolved, imported or trusted.
-        return _inherit(config, read_record(folder), folder / MODEL)
+        return _inherit(config, folder, folder / MODEL)
 
 
 def _from_peft_folder(config: Config, folder: Path) -> Start:
@@ -80,13 +83,18 @@ def _with_its_model(config: Config, folder: Path) -> Config:
     return config.model_copy(update={"model": config.model.model_copy(update={"name": str(moved)})})
 
 
-def _inherit(config: Config, record: dict[str, Any], result: Path) -> Start:
+def _inherit(config: Config, folder: Path, result: Path) -> Start:
+    """The record is read as plain data: nothing in it is resolved, imported or trusted."""
+    record = read_record(folder)
     earlier = AdapterConfig.model_validate(record["adapter"])
     if "megatron_config" in earlier.passed_on:
         raise ValueError("its adapter would have PEFT import a module")
     inherited: dict[str, Any] = {}
-    if config.dataset.system_prompt is None and not (config.resume or "dataset.system_prompt" in config.given):
-        dataset = {**config.dataset.model_dump(), "system_prompt": record["dataset"]["system_prompt"]}
+    learnt_images = bool(record["run"].get("has_images"))
+    unset = {"system_prompt": None, "max_pixels": "auto"}
+    kept = [key for key in unset if getattr(config.dataset, key) == unset[key] and f"dataset.{key}" not in config.given]
+    if not config.resume:
+        dataset = config.dataset.model_dump() | {key: record["dataset"].get(key, unset[key]) for key in kept}
         inherited["dataset"] = type(config.dataset).model_validate(dataset)
     if config.quantization.name == "auto":
         inherited["quantization"] = QuantizationConfig.model_validate(record["quantization"])
@@ -94,12 +102,12 @@ def _inherit(config: Config, record: dict[str, Any], result: Path) -> Start:
     if not earlier.enabled:
         inherited["adapter"] = config.adapter if _asked_of_adapter(config) else earlier
         base = config.model.model_copy(update={"name": str(result), "revision": None})
-        return Start(config.model_copy(update=inherited), base, earlier=result.parent)
+        return Start(config.model_copy(update=inherited), base, earlier=folder, learnt_images=learnt_images)
 
     inherited["adapter"] = _continued(config, earlier)
     weights = {"name": str(record["run"]["base_model"]), "revision": record["run"]["base_revision"]}
     if (trained_on := Path(weights["name"])).is_absolute():
-        found = where_now(result.parent, trained_on)
+        found = where_now(folder, trained_on)
         if not found.is_dir():
             raise UserError(
                 f"the adapter of {config.model.name} belongs to {trained_on}, which is gone. Put it back there, or "
@@ -111,11 +119,11 @@ def _inherit(config: Config, record: dict[str, Any], result: Path) -> Start:
             )
         weights["name"] = str(found)
     base = ModelConfig.model_validate({**config.model.model_dump(), **weights})
-    return Start(config.model_copy(update=inherited), base, adapter=result, earlier=result.parent)
+    return Start(config.model_copy(update=inherited), base, adapter=result, earlier=folder, learnt_images=learnt_images)
 
 
 def _continued(config: Config, earlier: AdapterConfig) -> AdapterConfig:
-    asked, shape = _asked_of_adapter(config), earlier.model_dump()
+    asked, shape = _asked_of_adapter(config), earlier.model_dump() | {"vision": earlier.vision}
     changed = [
         f"adapter{'' if key == 'name' else '.' + key}={value}"
         for key, value in asked.items()

@@ -1,4 +1,4 @@
-"""A finished run, for the commands that use its model. The folder is data, and no code in it runs."""
+"""A finished run, or any at one of its checkpoints, for the commands that use its model. No code in it runs."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import json
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -23,6 +23,7 @@ from recipes.core.config import (
 from recipes.core.errors import UserError, first_line
 from recipes.core.quantizer import Quantizer
 from recipes.core.run import BaseModel, Recipe, Summary
+from recipes.images.vision import Vision
 from recipes.models.base_model import folder_digest
 from recipes.models.hub import fetch_weights, files_of, reading_model
 from recipes.models.peft_folder import find_peft_folder
@@ -53,6 +54,7 @@ class FinishedRun:
     plugins: tuple[str, ...]  # those that are not built in, and so are not run
     allows_code: bool
     moved_base: Path | None  # where the user says that the base model or the earlier run is now
+    step: int | None = field(default=None, kw_only=True)  # of `result`, if that is a checkpoint
 
     @property
     def recipe(self) -> str:
@@ -80,7 +82,30 @@ class FinishedRun:
 
     @property
     def learnt_plain_text(self) -> bool:
-        return self.summary["data"]["format"] == "text"
+        return self.learnt_format == "text"
+
+    @property
+    def learnt_images(self) -> bool:
+        return bool(self.record["run"].get("has_images"))
+
+    @functools.cached_property
+    def vision(self) -> Vision:
+        return Vision(
+            self.tuned_model, self.tokens().tokenizer, self.dataset.max_pixels, trusted=self.model.trust_remote_code
+        )
+
+    @property
+    def learnt_format(self) -> str:
+        return self.summary.get("data", {}).get("format", "")
+
+    @property
+    def holds_rows_out(self) -> bool:
+        return bool(self.summary.get("data", {}).get("held_out_rows"))
+
+    @property
+    def identity(self) -> str:
+        """Tells its weights from any others."""
+        return folder_digest(self.result)
 
     @property
     def base_name(self) -> str:
@@ -93,6 +118,11 @@ class FinishedRun:
         return self.record["run"].get("template_options", {})
 
     @property
+    def classes(self) -> list[str]:
+        """The replies that it learnt, if they are a closed set."""
+        return list(map(str, self.record["run"].get("classes", ())))
+
+    @property
     def stop_token_ids(self) -> list[int]:
         """The one that it was taught comes first."""
         with reading_result(self.result):
@@ -101,8 +131,10 @@ class FinishedRun:
 
     @property
     def generation_config(self) -> dict[str, Any]:
+        """The checkpoints of earlier releases lack it, but it is the same throughout a run."""
+        own, of_run = (folder / "generation_config.json" for folder in (self.result, self.folder / MODEL))
         with reading_result(self.result):
-            return json.loads((self.result / "generation_config.json").read_bytes())
+            return json.loads((own if own.exists() else of_run).read_bytes())
 
     @property
     def exports_to(self) -> Path:

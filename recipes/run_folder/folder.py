@@ -19,17 +19,20 @@ from filelock import FileLock, Timeout
 
 from recipes.core.errors import UserError, first_line
 from recipes.core.run import Summary
-from recipes.run_folder.durable import PARTIAL, explaining_disk_trouble, write_whole
+from recipes.run_folder.durable import PARTIAL, discard, explaining_disk_trouble, write_whole
 from recipes.system.secrets import hide_in_tree
 
+AS_FIRST_RELEASED = {"images": "ignore"}  # `dataset` keys that a record may lack, and what its run did then
 FORMAT_VERSION = 1
 CONFIG = "config.yaml"
 METRICS = "metrics.jsonl"
 SUMMARY = "summary.json"
 MODEL = "model"
 CHECKPOINTS = "checkpoints"
+BEST, SEAL = "best", "whole.json"  # a kind of checkpoint, and the file that makes any whole
 LOGS = "logs"
 EVALUATIONS = "evaluations"
+SAMPLES = "samples.jsonl"
 AUDIT = "audit.json"
 REPORT = "report.html"
 SWEEP_FAILURES, SWEEP_RECORD = "failures.json", "multirun.yaml"  # the second is Hydra's
@@ -39,6 +42,8 @@ _LENGTH = {"train.max_steps", "train.num_train_epochs"}  # an unfinished run may
 _IN_WORDS = {
     "data": "the tokenized rows differ: the data, the template, max_length or the split has changed",
     "model": "the model's weights differ",
+    "teacher": "the teacher's weights or settings differ",
+    "rewards": "the rewards or their code differ",
     "recipe_code": "your recipe's code differs",
     "plugins": "your plugins, their code or their options differ",
 }
@@ -92,10 +97,33 @@ def reading_record(folder: Path) -> Iterator[None]:
         raise UserError(f"{folder / CONFIG} is damaged ({first_line(error)}). Restore it from a copy.") from None
 
 
-def checkpoint_steps(folder: Path) -> list[int]:
-    """The latest first."""
-    numbers = (checkpoint.name.partition("-")[2] for checkpoint in (folder / CHECKPOINTS).glob("checkpoint-*"))
+def checkpoint_steps(folder: Path, kind: str = "checkpoint") -> list[int]:
+    """The latest first. Those of the kind `BEST` have only weights, so no run continues from one."""
+    numbers = (checkpoint.name.partition("-")[2] for checkpoint in (folder / CHECKPOINTS).glob(f"{kind}-*"))
     return sorted(map(int, filter(str.isdecimal, numbers)), reverse=True)
+
+
+def checkpoint_folder(folder: Path, step: int, kind: str = "checkpoint") -> Path:
+    return folder / CHECKPOINTS / f"{kind}-{step}"
+
+
+def checkpoint_named(path: Path) -> tuple[Path, str] | None:
+    """The run and the step, if this is the folder of a run's checkpoint."""
+    kind, _, step = path.name.partition("-")
+    is_one = kind in ("checkpoint", BEST) and step.isdecimal() and path.parent.name == CHECKPOINTS
+    return (path.parent.parent, step) if is_one and is_run_folder(path.parent.parent) else None
+
+
+def keep_best(folder: Path, step: int | None) -> None:
+    """Removes the weights that were the best at any other step."""
+    for other in set(checkpoint_steps(folder, BEST)) - {step}:
+        discard(checkpoint_folder(folder, other, BEST))
+
+
+def read_log(folder: Path) -> list[dict[str, Any]]:
+    """metrics.jsonl, but for a line that is still being written."""
+    lines = (folder / METRICS).read_bytes().splitlines(keepends=True) if (folder / METRICS).is_file() else []
+    return [json.loads(line) for line in lines if line.endswith(b"\n")]
 
 
 def read_summary(folder: Path) -> Summary | None:

@@ -3,25 +3,36 @@
 from __future__ import annotations
 
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import Any
 
+from recipes.core.run import PreparedData
 from recipes.run_folder.durable import PARTIAL, publish_file
 
-if TYPE_CHECKING:
-    from datasets import Dataset
-
 HELD_OUT = "held_out.parquet"
+_ORIGIN = "origin"
 
 
-def write_held_out(folder: Path, rows: Dataset) -> None:
+def write_held_out(folder: Path, data: PreparedData) -> None:
     from pyarrow import parquet
 
+    if data.held_out is None or data.origins is None:
+        return
+    rows, origins = (one.with_format("arrow")[:] for one in (data.held_out, data.origins.held_out))
     partial = folder / f".{HELD_OUT}{PARTIAL}"
-    parquet.write_table(rows.with_format("arrow")[:], partial, compression="zstd")
+    parquet.write_table(rows.append_column(_ORIGIN, origins[_ORIGIN]), partial, compression="zstd")
     publish_file(partial, folder / HELD_OUT)
 
 
-def read_held_out(folder: Path) -> list[dict[str, list[int]]] | None:
+def read_held_out(folder: Path) -> list[dict[str, list[int]]]:
+    return [{name: ids for name, ids in row.items() if name != _ORIGIN} for row in _stored(folder)]
+
+
+def read_origins(folder: Path) -> list[str]:
+    """Where in its file each row is. Earlier releases did not keep that."""
+    return [row[_ORIGIN] for row in _stored(folder) if _ORIGIN in row]
+
+
+def _stored(folder: Path) -> list[dict[str, Any]]:
     from pyarrow import parquet
 
-    return parquet.read_table(folder / HELD_OUT).to_pylist() if (folder / HELD_OUT).is_file() else None
+    return parquet.read_table(folder / HELD_OUT).to_pylist() if (folder / HELD_OUT).is_file() else []

@@ -15,9 +15,10 @@ from recipes.compat.library_fields import own_fields
 from recipes.config.plugins import code_digest, state_digest
 from recipes.config.presets import is_built_in
 from recipes.config.recipes import recipe_digest
+from recipes.config.rewards import reward_digest
 from recipes.core.config import Config
 from recipes.core.plugin import Plugin
-from recipes.core.run import BaseModel, Plan, PreparedData, Recipe
+from recipes.core.run import BaseModel, Plan, PreparedData, Recipe, Teacher
 from recipes.run_folder.folder import FORMAT_VERSION
 
 RUNS = Path("runs")
@@ -30,7 +31,13 @@ _NEUTRAL = re.compile(
 
 
 def describe(
-    recipe: Recipe, config: Config, plan: Plan, model: BaseModel, data: PreparedData, plugins: Mapping[str, Plugin]
+    recipe: Recipe,
+    config: Config,
+    plan: Plan,
+    model: BaseModel,
+    data: PreparedData,
+    plugins: Mapping[str, Plugin],
+    teacher: Teacher | None,
 ) -> dict[str, Any]:
     """The config as resolved, with the pinned model, the versions and the fingerprint under `run`."""
     record = config.model_dump(
@@ -44,10 +51,13 @@ def describe(
     record["quantization"]["name"] = plan.quantization.value
     record["parallel"]["name"] = plan.parallel.value
     record["precision"] = plan.precision.value
+    if teacher and teacher.model.name == config.teacher.name:
+        record["teacher"]["revision"] = teacher.model.revision
     if not config.adapter.enabled:
-        record["adapter"] = {"name": "none"}
+        record["adapter"] = config.adapter.model_dump(include={"name", "vision"})
 
     settings = {**config.trainer_settings, "batch_size": config.train.batch_size}
+    settings |= {"retain": config.train.retain} if config.train.retain else {}  # so that older runs keep their names
     # When the best model is kept, the steps at which models are scored and saved decide which one comes out.
     keeps_best = settings.get("load_best_model_at_end")
     own = own_fields(recipe.config_class)
@@ -56,6 +66,8 @@ def describe(
         **({"recipe_code": recipe_digest(recipe)} if recipe.file else {}),
         "model": model.digest,
         "data": data.digest,
+        **({"teacher": [teacher.model.digest, teacher.quantizer.name, config.teacher.replies]} if teacher else {}),
+        **({"rewards": list(map(reward_digest, config.rewards))} if config.rewards else {}),
         **{key: record[key] for key in ("quantization", "adapter", "precision")},
         "train": {
             key: value
@@ -85,6 +97,8 @@ def describe(
         "base_digest": model.digest.partition("+")[0],
         "added_token_ids": list(dict.fromkeys([*data.added_token_ids, *model.adapter_token_ids])),
         "template_options": dict(data.template_options),
+        "template_digest": digest_of(data.tokenizer.chat_template),
+        "classes": list(data.classes),
         "versions": {"python": platform.python_version(), **{name: _version(name) for name in _LIBRARIES}},
     }
     return {"run": run, **record}

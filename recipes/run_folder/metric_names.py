@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Iterable, Mapping
+from typing import Any
 
 LOSS_TERM = "loss/"
 # Their names in the summary.
@@ -16,3 +18,13 @@ _OF_THE_LIBRARIES = re.compile(
 
 def is_plugins_score(name: str) -> bool:
     return name.startswith("eval_") and not _OF_THE_LIBRARIES.fullmatch(name)
+
+
+def scores_at(log: Iterable[Mapping[str, Any]], step: int) -> dict[str, float] | None:
+    """The held-out scores that were logged at a step, under their names in the summary."""
+    logged = {name: value for entry in log if entry["step"] == step for name, value in entry.items()}
+    if "eval_loss" not in logged:
+        return None
+    scores = {ours: logged[theirs] for theirs, ours in SCORES.items() if theirs in logged}
+    of_plugins = {name.removeprefix("eval_"): value for name, value in logged.items() if is_plugins_score(name)}
+    return scores | {name: value for name, value in of_plugins.items() if name not in scores}

@@ -20,6 +20,8 @@ from recipes.system.secrets import hide_in_tree
 _MAY_DIFFER = (
     "model.name",
     "model.chat_template",
+    "teacher.name",
+    "rewards",
     "dataset.path",
     "dataset.mix",
     "dataset.eval_path",

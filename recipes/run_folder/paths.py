@@ -7,6 +7,7 @@ import os
 from pathlib import Path
 from typing import Any
 
+from recipes.config.rewards import file_in
 from recipes.run_folder.folder import MODEL
 
 _PATHS = {"model": ("name", "chat_template"), "dataset": ("path", "eval_path")}
@@ -16,6 +17,11 @@ def find_paths(record: dict[str, Any], started_in: Path) -> None:
     """A relative path is looked for here, and then where the run was started."""
     for section, keys in _PATHS.items():
         record[section] |= {key: _found(record[section][key], started_in) for key in keys}
+    if "teacher" in record:
+        record["teacher"]["name"] = _found(record["teacher"]["name"], started_in)
+    for index, reward in enumerate(record.get("rewards", ())):
+        if file := file_in(reward):
+            record["rewards"][index] = _found(file, started_in) + reward.removeprefix(file)
     record["dataset"]["mix"] = [
         entry | {"path": _found(entry["path"], started_in)} if isinstance(entry, dict) else _found(entry, started_in)
         for entry in record["dataset"]["mix"]

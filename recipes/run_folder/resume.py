@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
 
 from recipes.config.plugins import provided
 from recipes.config.presets import is_built_in
+from recipes.config.rewards import file_in
 from recipes.core.config import Config
 from recipes.core.errors import UserError, missing_path
 from recipes.core.layout import ParallelLayout
-from recipes.core.run import Recipe, Summary
+from recipes.core.run import Recipe, Run, Summary
 from recipes.run_folder.folder import (
+    AS_FIRST_RELEASED,
     CHECKPOINTS,
     CONFIG,
     finished_summary,
@@ -22,9 +25,10 @@ from recipes.run_folder.folder import (
 )
 from recipes.run_folder.paths import find_paths
 from recipes.system.secrets import HIDDEN
+from recipes.terminal.console import command_line
 
 _LEAVE_THE_RESULT = {"resume", "output_dir", "allow_code", "force", "fresh", "checkpoint_minutes"}
-_LEAVE_THE_RESULT |= {"devices", "parallel", "speed", "train.micro_batch_size"}
+_LEAVE_THE_RESULT |= {"curve_points", "devices", "parallel", "speed", "train.micro_batch_size"}
 # With any value but these, a setting runs code or sends something away.
 _HARMLESS: dict[tuple[str, str], tuple[Any, ...]] = {
     ("model", "trust_remote_code"): (False,),
@@ -42,19 +46,10 @@ def resumed(tree: dict[str, Any], recipe: Recipe, given: Collection[str]) -> dic
             f"resume={folder} is not a run's folder." if folder.exists() else missing_path("resume", str(folder))
         )
     with reading_record(folder):
-        record = read_record(folder)
-        run = record.pop("run")
-        if (run["recipe"], "recipe_file" in run) != (recipe.name, bool(recipe.file)):
-            raise UserError(
-                f"{folder} is a run of {run.get('recipe_file', 'recipes.' + run['recipe'])}. Use that command."
-            )
-        find_paths(record, Path(run["started_in"]))
-        layout = provided(ParallelLayout).get(record["parallel"]["name"])
-        if layout and not layout.spreads_model:  # so that the number of devices may change
-            record["parallel"]["name"] = "auto"
-        record["parallel"] |= {"context": "auto", "replicas": "auto"}
+        record = _settings(read_record(folder), recipe, folder)
         stored = {name: _not_given(name, record[name], given) for name in record.keys() - given & _recorded(tree)}
-        risks, secrets = list(_risks(stored, tree, folder)), list(_hidden(stored))
+        risks, secrets = list(_risks(stored, tree)), list(_hidden(stored))
+        risks += ["DeepSpeed's pickled state"] * any((folder / CHECKPOINTS).glob("checkpoint-*/**/*_states.pt"))
     if tree["output_dir"] and not tree["fresh"] and Path(tree["output_dir"]).resolve() != folder.resolve():
         raise UserError(
             "a run continues in its own folder. Copy that and resume the copy, or add fresh=true to repeat it."
@@ -70,16 +65,61 @@ def resumed(tree: dict[str, Any], recipe: Recipe, given: Collection[str]) -> dic
     return tree | merged | {"output_dir": tree["output_dir"] or str(folder)}
 
 
+def repeated(record: dict[str, Any], recipe: Recipe, file: Path, *, allows_code: bool) -> dict[str, Any]:
+    """The settings in a config.yaml that is given as the file of a new run."""
+    for key in record["run"].get("derived", ()):
+        record["train"].pop(key, None)
+    record = _settings(record, recipe, file)
+    if (risks := list(_risks(record, {"plugins": {}}))) and not allows_code:
+        raise UserError(
+            f"repeating {file} would run code or send data, through {'; '.join(risks)}. "
+            "If you trust where it came from, add allow_code=true."
+        )
+    if os.path.isfile(record["dataset"]["path"] or ""):  # noqa: PTH113 (a preset's parts played no part then)
+        record["dataset"] |= {"subset": None, "data_dir": None}
+    return record | {"plugins": {name: entry for name, entry in record["plugins"].items() if not is_built_in(entry)}}
+
+
 def finished_already(config: Config) -> Summary | None:
     """The summary of a finished run, if the command asks only to continue it."""
     is_same_run = all(key.partition(".")[0] in _LEAVE_THE_RESULT or key in _LEAVE_THE_RESULT for key in config.given)
     return finished_summary(Path(config.resume)) if config.resume and is_same_run and not config.fresh else None
 
 
-def risky_settings(tree: dict[str, Any]) -> Iterator[str]:
+def command_to_continue(run: Run) -> str:
+    consent = ["allow_code=true"] * (run.plan.uses_deepspeed or _needs_consent(run))
+    return command_line(run.recipe.command, f"resume={run.folder}", *consent)
+
+
+def command_to_repeat(run: Run, *changes: str) -> str:
+    """As a new run."""
+    consent = ["allow_code=true"] * _needs_consent(run)
+    return command_line(run.recipe.command, str(run.folder / CONFIG), *changes, *consent)
+
+
+def _needs_consent(run: Run) -> bool:
+    has_code = not all(is_built_in(run.config.plugins.get(name)) for name in run.plugins)
+    return has_code or any(_risky_settings(run.config.model_dump()))
+
+
+def _risky_settings(tree: dict[str, Any]) -> Iterator[str]:
     for (section, key), harmless in _HARMLESS.items():
         if (value := tree.get(section, {}).get(key)) not in (None, *harmless):
             yield f"{section}.{key}={value}"
+    yield from (f"the reward {reward}" for reward in tree.get("rewards", ()) if file_in(reward))
+
+
+def _settings(record: dict[str, Any], recipe: Recipe, origin: Path) -> dict[str, Any]:
+    run = record.pop("run")
+    if (run["recipe"], "recipe_file" in run) != (recipe.name, bool(recipe.file)):
+        raise UserError(f"{origin} is a run of {run.get('recipe_file', 'recipes.' + run['recipe'])}. Use that command.")
+    find_paths(record, Path(run["started_in"]))
+    record["dataset"] = AS_FIRST_RELEASED | record["dataset"]
+    layout = provided(ParallelLayout).get(record["parallel"]["name"])
+    if layout and not layout.spreads_model:  # so that the number of devices may change
+        record["parallel"]["name"] = "auto"
+    record["parallel"] |= {"context": "auto", "replicas": "auto"}
+    return record
 
 
 def _recorded(tree: dict[str, Any]) -> set[str]:
@@ -101,13 +141,11 @@ def _merged(composed: Any, stored: Any) -> Any:
     return composed | {name: _merged(composed.get(name), value) for name, value in stored.items()}
 
 
-def _risks(stored: dict[str, Any], tree: dict[str, Any], folder: Path) -> Iterator[str]:
+def _risks(stored: dict[str, Any], tree: dict[str, Any]) -> Iterator[str]:
     for name, entry in stored.get("plugins", {}).items():
         if entry and "_target_" in entry and entry != tree["plugins"].get(name) and not is_built_in(entry):
             yield f"the plugin {entry['_target_']}"
-    yield from risky_settings(stored)
-    if any((folder / CHECKPOINTS).glob("checkpoint-*/**/*_states.pt")):
-        yield "DeepSpeed's pickled state"
+    yield from _risky_settings(stored)
 
 
 def _hidden(tree: dict[str, Any], prefix: str = "") -> Iterator[str]:

@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import dataclasses
-import json
 from typing import Any, Literal
 
+from recipes.core.errors import DIVERGED
 from recipes.core.run import GIB, Outcome, PreparedData, Run, Summary
-from recipes.run_folder.folder import FORMAT_VERSION, METRICS
+from recipes.run_folder.folder import FORMAT_VERSION, read_log
+from recipes.run_folder.resume import command_to_repeat
+
+_GENTLER = 10
 
 
 def summarise(run: Run, outcome: Outcome, status: str = "finished") -> Summary:
@@ -23,6 +26,8 @@ def summarise(run: Run, outcome: Outcome, status: str = "finished") -> Summary:
         "replicas": run.plan.replicas,
         "predicted_peak_memory_gib": _predicted_peak(run),
         **results,
+        "best_step": None,
+        "verdict": None,
         "ranks": list(results["ranks"]),
         "data": data_counts(run.data),
     }
@@ -38,11 +43,18 @@ def data_counts(data: PreparedData) -> dict[str, Any]:
 
 def summarise_stop(run: Run, status: Literal["failed", "interrupted"], error: str | None = None) -> Summary:
     """The summary of a run that did not finish, with the last step that it logged."""
-    path, steps = run.folder / METRICS, 0
-    for line in path.read_text(encoding="utf-8").splitlines(keepends=True) if path.exists() else ():
-        if line.endswith("\n"):
-            steps = json.loads(line)["step"]
-    return summarise(run, Outcome(steps), status) | ({"error": error} if error else {})
+    steps = max((entry["step"] for entry in read_log(run.folder)), default=0)
+    summary = summarise(run, Outcome(steps), status) | ({"error": error} if error else {})
+    if error and DIVERGED in error:
+        text = "Diverged: the loss or the weights are no longer finite."
+        summary["verdict"] = {"kind": "diverged", "text": text, "next": with_a_lower_rate(run), "notes": []}
+    return summary
+
+
+def with_a_lower_rate(run: Run) -> str:
+    usual = run.config.default_learning_rate
+    rate = min(run.config.learning_rate / _GENTLER, usual.adapter if run.config.adapter.enabled else usual.full)
+    return command_to_repeat(run, f"train.learning_rate={rate:.3g}")
 
 
 def _predicted_peak(run: Run) -> float | None:

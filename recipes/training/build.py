@@ -3,20 +3,27 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import torch
 from transformers import set_seed
 
 from recipes.compat.library_fields import imported, library_fields
+from recipes.compat.models import outside_deepspeed
 from recipes.config.plugins import merge_arguments
+from recipes.config.reference import NEUTRAL_INITS
 from recipes.config.trl_settings import explaining_refusals
+from recipes.core.config import AdapterConfig
 from recipes.core.errors import UserError, did_you_mean
+from recipes.core.layout import ParallelLayout
 from recipes.core.run import Run
 from recipes.models import loading
 from recipes.models.vocabulary import AddedTokens
 from recipes.run_folder.folder import CHECKPOINTS
+from recipes.run_folder.stored_adapter import with_adapter
 from recipes.terminal.console import say
+from recipes.training.images import prepare_towers
 from recipes.training.memory import note_stage
 
 
@@ -30,6 +37,7 @@ def trainer_arguments(run: Run, **of_recipe: Any) -> Any:
         "gradient_accumulation_steps": 1,  # a step's micro-batches are made by the loader
         "per_device_train_batch_size": run.config.train.batch_size,
         "save_on_each_node": not run.folder_is_shared,
+        **run.recipe.arguments(run.config),
         **of_recipe,
     }
     if "max_length" in library_fields(run.recipe.config_class):  # rows were cut, and counted, when they were prepared
@@ -56,6 +64,47 @@ def load_model(run: Run) -> torch.nn.Module:
     return model
 
 
+def load_reference(run: Run) -> torch.nn.Module:
+    """A frozen copy, which no layout shards."""
+    with outside_deepspeed():
+        return load_model(_whole_on_each_rank(run)).eval().requires_grad_(False)
+
+
+def load_teacher(run: Run, student: Any) -> torch.nn.Module:
+    """On this rank's own device. Its head is cut or filled to the student's, as a family pads them unequally."""
+    assert run.teacher
+    source, quantizer, frozen = run.teacher.model, run.teacher.quantizer, AdapterConfig(name="lora")
+    plan, data = replace(run.plan, quantizer=quantizer), replace(run.data, added_token_ids=())
+    model = load_reference(
+        replace(run, model=source, plan=plan, data=data, config=run.config.model_copy(update={"adapter": frozen}))
+    )
+    known, size = (one.config.get_text_config().vocab_size for one in (model, student))
+    with outside_deepspeed():
+        if known != size:
+            model.resize_token_embeddings(size, mean_resizing=False)
+            head = model.get_output_embeddings().weight.data
+            head[known:] = head[:known].mean(0)
+        quantizer.mend(model, under_dora=bool(source.adapter))
+        return with_adapter(model, source.adapter).eval().requires_grad_(False)
+
+
+def settle_reference_adapter(run: Run, model: Any, *, is_needed: bool = True) -> None:
+    """TRL freezes a copy of the adapter as the reference. For a new adapter, turning it off is the same and faster."""
+    if "ref" not in getattr(model, "peft_config", ()):
+        return
+    if not is_needed or (run.model.adapter is None and run.config.adapter.start in NEUTRAL_INITS):
+        model.delete_adapter("ref")
+        return
+    for name, weight in model.named_parameters():  # its copy misses what belongs to the embeddings
+        if name.endswith(".default"):
+            model.get_parameter(f"{name.removesuffix('default')}ref").data.copy_(weight.data)
+
+
+def _whole_on_each_rank(run: Run) -> Run:
+    alone = ParallelLayout("whole", "a copy on this rank's device")
+    return run if run.plan.layout.spans_devices else replace(run, plan=replace(run.plan, layout=alone))
+
+
 def adapted_model(run: Run) -> torch.nn.Module:
     """The model to train."""
     model = load_model(run)
@@ -70,6 +119,8 @@ def adapted_model(run: Run) -> torch.nn.Module:
             raise UserError(f"{type(plugin).__name__}.adapt_model returned {model!r}. End it with `return model`.")
     if not any(parameter.requires_grad for parameter in model.parameters()):
         raise UserError("no parameter is trainable, so nothing could be learnt. Check the adapter and the plugins.")
+    if run.model.vision != "dropped":
+        prepare_towers(model)
     return model
 
 

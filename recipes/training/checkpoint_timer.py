@@ -9,13 +9,12 @@ from typing import Any
 
 from transformers import TrainerCallback
 
-from recipes.config.presets import is_built_in
 from recipes.core.errors import Interrupted
 from recipes.core.run import Run
 from recipes.distributed.group import from_all_ranks
 from recipes.distributed.signals import StopRequest
-from recipes.run_folder.resume import risky_settings
-from recipes.terminal.console import command_line, say
+from recipes.run_folder.resume import command_to_continue
+from recipes.terminal.console import say
 
 _WORK_PER_SAVE = 60  # so a slow disk takes under 2% of a run, and gets checkpoints less often
 
@@ -66,9 +65,3 @@ class CheckpointTimer(TrainerCallback, ExitStack):
         if self._is_stopping:
             step, command = self._trainer.state.global_step, command_to_continue(self._run)
             raise Interrupted(f"interrupted after step {step:,}. To go on: {command}")
-
-
-def command_to_continue(run: Run) -> str:
-    has_code = run.plan.uses_deepspeed or not all(is_built_in(run.config.plugins.get(name)) for name in run.plugins)
-    needs_consent = has_code or any(risky_settings(run.config.model_dump()))
-    return command_line(run.recipe.command, f"resume={run.folder}", *["allow_code=true"] * needs_consent)

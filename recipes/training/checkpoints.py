@@ -13,22 +13,20 @@ from recipes.core.run import Run
 from recipes.distributed.group import from_all_ranks
 from recipes.distributed.launcher import find_launcher
 from recipes.run_folder.durable import blocks_of, discard, publish
-from recipes.run_folder.folder import CHECKPOINTS, checkpoint_steps
+from recipes.run_folder.folder import SEAL, checkpoint_folder, checkpoint_steps
 from recipes.terminal.console import warn
-
-_SEAL = "whole.json"
 
 
 def checkpoint_at(run: Run, step: int) -> Path:
-    return run.folder / CHECKPOINTS / f"checkpoint-{step}"
+    return checkpoint_folder(run.folder, step)
 
 
-def seal(run: Run, partial: Path, step: int) -> None:
+def seal(run: Run, partial: Path, folder: Path) -> None:
     """Once all ranks have written their parts."""
     files = {str(file.relative_to(partial)): _digest(file) for file in sorted(partial.rglob("*")) if file.is_file()}
     content = {"needs": _needs(run), "keeps_towers": run.model.keeps_towers, "files": files}
-    (partial / _SEAL).write_text(json.dumps(content, indent=1), encoding="utf-8")
-    publish(partial, checkpoint_at(run, step))
+    (partial / SEAL).write_text(json.dumps(content, indent=1), encoding="utf-8")
+    publish(partial, folder)
 
 
 def remove_old(run: Run, step: int, most: int | None, best: int | None) -> None:
@@ -49,7 +47,7 @@ def last_checkpoint(run: Run) -> Path | None:
         if damage := next(filter(None, from_all_ranks(looks and damage_of(folder))), None):
             warn(f"{folder} is passed over, since {damage}.")
             continue
-        if (needs := json.loads((folder / _SEAL).read_bytes()).get("needs")) != _needs(run):
+        if (needs := json.loads((folder / SEAL).read_bytes()).get("needs")) != _needs(run):
             raise UserError(
                 f"{folder} can be continued only with {needs or 'a layout other than zero2 and zero3'}, "
                 "since DeepSpeed's checkpoints have a form of their own. Use that, or add fresh=true."
@@ -60,7 +58,7 @@ def last_checkpoint(run: Run) -> Path | None:
 
 def as_it_began(run: Run, checkpoint: Path | None) -> Run:
     """The optimizer's state fits only the parameters that it was made for, and an adapter the weights that it saw."""
-    if not (checkpoint and json.loads((checkpoint / _SEAL).read_bytes()).get("keeps_towers", True)):
+    if not (checkpoint and json.loads((checkpoint / SEAL).read_bytes()).get("keeps_towers", True)):
         return run
     plan = replace(run.plan, quantizer=replace(run.plan.quantizer, covers_experts=False))
     return replace(run, model=replace(run.model, keeps_towers=True), plan=plan)
@@ -69,9 +67,9 @@ def as_it_began(run: Run, checkpoint: Path | None) -> Run:
 def damage_of(folder: Path) -> str | None:
     if any(folder.glob("*/adapter_*")):  # the trainer would load it, with its config
         return "it holds an adapter that is not this run's"
-    name = _SEAL
+    name = SEAL
     try:
-        for name, digest in json.loads((folder / _SEAL).read_bytes())["files"].items():
+        for name, digest in json.loads((folder / SEAL).read_bytes())["files"].items():
             if _digest(folder / name) != digest:
                 return f"its {name} has changed or was cut short"
     except (OSError, ValueError, KeyError, TypeError, AttributeError):

@@ -23,10 +23,9 @@ from recipes.distributed.group import from_all_ranks
 from recipes.run_folder.durable import write_whole
 from recipes.run_folder.folder import CHECKPOINTS
 from recipes.training.step_trainer import StepTrainer
-from recipes.training.steps import MicroBatch, Step, StepLoader
+from recipes.training.steps import NUMBER, MicroBatch, Numbered, Step, StepLoader
 from recipes.training.transfer import to_device
 
-_PAIR = "pair"  # a pair's number among the training and held-out pairs
 _SCORES = "reference_logprobs.json"
 
 
@@ -70,21 +69,21 @@ class StepDPOTrainer(StepTrainer, LateScoringDPOTrainer):
         return nothing
 
     def try_micro_batch(self, batch: dict[str, Any], rows: list[Row]) -> None:
-        if batch.pop(_PAIR, None):  # they have no scores yet, and with made-up ones some losses overflow
+        if batch.pop(NUMBER, None):  # they have no scores yet, and with made-up ones some losses overflow
             with self._as_own_reference():
                 scores = self.compute_ref_log_probs(self.model, self._on_device(batch))
             batch["ref_chosen_logps"], batch["ref_rejected_logps"] = scores
         super().try_micro_batch(batch, rows)
 
     def compute_loss(self, model: torch.nn.Module, inputs: dict[str, Any], **options: Any) -> torch.Tensor:
-        if _PAIR in inputs:
-            scores = torch.tensor([self._reference_logprobs[pair] for pair in inputs.pop(_PAIR)])
+        if NUMBER in inputs:
+            scores = torch.tensor([self._reference_logprobs[pair] for pair in inputs.pop(NUMBER)])
             inputs["ref_chosen_logps"], inputs["ref_rejected_logps"] = to_device(scores, self.args.device).unbind(1)
         return super().compute_loss(model, inputs, **options)
 
-    def _numbered(self, dataset: Dataset) -> _Numbered:
+    def _numbered(self, dataset: Dataset) -> Numbered:
         first, self._pairs_numbered = self._pairs_numbered, self._pairs_numbered + len(dataset)
-        return _Numbered(dataset, first)
+        return Numbered(dataset, first)
 
     def load_weights(self, checkpoint: str) -> None:
         if self.args.precompute_ref_log_probs:  # the run may have begun in a layout that kept a reference model instead
@@ -105,11 +104,11 @@ class StepDPOTrainer(StepTrainer, LateScoringDPOTrainer):
     def _prepare_step(self, micro_batches: list[MicroBatch]) -> None:
         if not self._scores_as_it_goes:
             return
-        if new := [one for one in micro_batches if not self._reference_logprobs.keys() >= {*one.batch[_PAIR]}]:
+        if new := [one for one in micro_batches if not self._reference_logprobs.keys() >= {*one.batch[NUMBER]}]:
             with self._reference_switch.turned():
                 scores = self._score(new)
             self._reference_logprobs |= scores
-            self._unshared |= {pair: scores[pair] for one in new if one.positions for pair in one.batch[_PAIR]}
+            self._unshared |= {pair: scores[pair] for one in new if one.positions for pair in one.batch[NUMBER]}
 
     @functools.cached_property
     def _reference_switch(self) -> ReferenceSwitch:
@@ -142,7 +141,7 @@ class StepDPOTrainer(StepTrainer, LateScoringDPOTrainer):
         mine: dict[int, tuple[float, float]] = {}
         for micro_batches in (step["micro_batches"] for step in every_step):
             scores = self._score(micro_batches)
-            mine |= {pair: scores[pair] for one in micro_batches if one.positions for pair in one.batch[_PAIR]}
+            mine |= {pair: scores[pair] for one in micro_batches if one.positions for pair in one.batch[NUMBER]}
         self._share_scores(mine)
         if self.args.should_save:
             file.parent.mkdir(exist_ok=True)
@@ -155,9 +154,9 @@ class StepDPOTrainer(StepTrainer, LateScoringDPOTrainer):
         micro_batches = sorted(micro_batches, key=lambda one: bool(one.positions))
         with self._as_own_reference():
             for one in micro_batches:
-                batch = self._on_device({name: value for name, value in one.batch.items() if name != _PAIR})
+                batch = self._on_device({name: value for name, value in one.batch.items() if name != NUMBER})
                 scores.append(torch.stack(self.compute_ref_log_probs(self.model, batch), 1))
-        pairs = (pair for one in micro_batches for pair in one.batch[_PAIR])
+        pairs = (pair for one in micro_batches for pair in one.batch[NUMBER])
         return dict(zip(pairs, map(tuple, torch.cat(scores).tolist()), strict=True))
 
     @contextmanager
@@ -171,22 +170,8 @@ class StepDPOTrainer(StepTrainer, LateScoringDPOTrainer):
 
 
 @dataclass(frozen=True)
-class _Numbered:
-    """`Dataset.add_column` would copy every row."""
-
-    pairs: Dataset
-    first: int
-
-    def __len__(self) -> int:
-        return len(self.pairs)
-
-    def __getitem__(self, index: int) -> dict[str, Any]:
-        return self.pairs[index] | {_PAIR: self.first + index}
-
-
-@dataclass(frozen=True)
 class _KeepingNumbers:
     collate: Callable[[list[dict[str, Any]]], dict[str, Any]]
 
     def __call__(self, rows: list[dict[str, Any]]) -> dict[str, Any]:
-        return {**self.collate(rows), _PAIR: [row[_PAIR] for row in rows]}
+        return {**self.collate(rows), NUMBER: [row[NUMBER] for row in rows]}

@@ -17,7 +17,7 @@ from recipes.training.out_of_memory import RandomState, free_memory, gpus_of, st
 
 def check_memory(trainer: Any, run: Run) -> None:
     """All ranks step down together. Where they talk during a micro-batch, one that fails stops the run instead."""
-    rows = [trainer.train_dataset[index] for index in run.plan.heaviest_rows]
+    rows = trainer.heaviest([trainer.train_dataset[index] for index in run.plan.heaviest_rows])
     limit, widths = trainer.micro_batch_limit, trainer.step_collator().widths(rows)
     while rows:
         chosen = fullest_micro_batch(widths, run.plan.data_ranks, limit)

@@ -9,17 +9,18 @@ from typing import Any
 
 from transformers import PrinterCallback, ProgressCallback, Trainer
 
-from recipes.core.errors import RunError
-from recipes.core.run import Outcome, Run, Scores
+from recipes.core.errors import DIVERGED, RunError
+from recipes.core.run import Outcome, Run
 from recipes.distributed.group import from_all_ranks
 from recipes.models.experts import packed_stacks
 from recipes.run_folder.durable import PARTIAL, publish
 from recipes.run_folder.folder import METRICS, MODEL
-from recipes.run_folder.held_out import write_held_out
-from recipes.run_folder.metric_names import SCORES, is_plugins_score
+from recipes.run_folder.metric_names import scores_at
 from recipes.terminal.console import say
 from recipes.training.checkpoint_timer import CheckpointTimer
 from recipes.training.checkpoints import as_it_began, last_checkpoint
+from recipes.training.curve import HeldOutCurve
+from recipes.training.drift import Drift
 from recipes.training.memory import MemoryTable, note_stage, rank_report
 from recipes.training.metrics import LogLastStep, MetricsFile
 from recipes.training.out_of_memory import explaining_lack_of_memory
@@ -37,8 +38,10 @@ def fit(run: Run) -> Outcome:
         for plugin in run.plugins.values():
             plugin.attach(trainer, run)
         trainer.when_ready.insert(0, lambda: note_stage("adapted"))
-        timer = CheckpointTimer(trainer, run)
-        for callback in (LogLastStep(), MemoryTable(trainer), progress, timer):
+        timer, curve, drift = CheckpointTimer(trainer, run), HeldOutCurve(trainer, run), Drift(trainer, run)
+        trainer.when_ready.append(drift.begin)
+        trainer.on_held_out = curve.add
+        for callback in (LogLastStep(), MemoryTable(trainer), progress, curve, timer):
             trainer.add_callback(callback)
         if trainer.args.should_save:
             trainer.add_callback(MetricsFile(run.folder / METRICS))
@@ -54,25 +57,29 @@ def fit(run: Run) -> Outcome:
         history, steps = trainer.state.log_history, trainer.state.global_step
         train_loss = _mean_loss(history)
         if not _is_finite(trainer):
-            raise RunError("training diverged, and the weights are no longer finite. Lower train.learning_rate.")
-        if trainer.args.load_best_model_at_end:
-            trainer.remove_callback(MetricsFile)  # the best model's score is not the last step's
-        if run.data.held_out is not None and (trainer.args.load_best_model_at_end or not _scores(history, steps)):
+            raise RunError(f"{DIVERGED}, and the weights are no longer finite. Lower train.learning_rate.")
+        takes_best = trainer.args.load_best_model_at_end
+        if takes_best:  # the best model's score is not the last step's
+            trainer.remove_callback(MetricsFile)
+            trainer.on_held_out = lambda groups: None
+        if run.data.held_out is not None and (takes_best or steps in curve.steps or not scores_at(history, steps)):
             trainer.evaluate()
-        trainer.nan_guard.check_end((_scores(history, steps) or {}).get("loss"))
+        trainer.nan_guard.check_end((scores_at(history, steps) or {}).get("loss"))
+        progress.show("measuring drift")
+        drifted = drift.measure()
         progress.show("saving")
-        if trainer.args.should_save and run.data.held_out is not None:
-            write_held_out(run.folder, run.data.held_out)
         _publish_model(trainer, run.folder / MODEL)
     return Outcome(
         steps=steps,
         train_loss=train_loss,
-        eval_before=_scores(history, 0),
-        eval_after=_scores(history, steps),
+        eval_before=scores_at(history, 0),
+        eval_after=scores_at(history, steps),
         tokens_per_second=trainer.throughput.tokens_per_second,
         fast_path=trainer.fast_path.report() if trainer.fast_path else {"on": [], "off": {}},
         quantized_experts=any(map(packed_stacks, trainer.model.modules())),
         ranks=tuple(from_all_ranks(rank_report(trainer))),
+        model_step=(takes_best and trainer.state.best_global_step) or steps,
+        drift=drifted,
     )
 
 
@@ -91,20 +98,9 @@ def _mean_loss(history: list[dict[str, Any]]) -> float:
     return total / steps if steps else math.nan
 
 
-def _scores(history: list[dict[str, Any]], step: int) -> Scores | None:
-    logged = {name: value for entry in history if entry["step"] == step for name, value in entry.items()}
-    if "eval_loss" not in logged:
-        return None
-    scores = {ours: logged[theirs] for theirs, ours in SCORES.items() if theirs in logged}
-    of_plugins = {name.removeprefix("eval_"): value for name, value in logged.items() if is_plugins_score(name)}
-    return scores | {name: value for name, value in of_plugins.items() if name not in scores}
-
-
 def _publish_model(trainer: Trainer, folder: Path) -> None:
     """The folder appears whole or not at all."""
     partial = folder.with_name(f".{folder.name}{PARTIAL}")
     trainer.save_model(str(partial))
     if trainer.args.should_save:
-        if not (partial / "generation_config.json").exists():  # PEFT saves none, and it names the stop token
-            trainer.model.generation_config.to_json_file(partial / "generation_config.json")
         publish(partial, folder)

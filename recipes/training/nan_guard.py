@@ -9,10 +9,11 @@ from typing import Any
 import torch
 
 from recipes.compat.datasets import row_numbers
-from recipes.core.errors import RunError, UserError
+from recipes.core.errors import DIVERGED, RunError, UserError
 from recipes.core.run import Run
 from recipes.distributed.group import from_all_ranks
 from recipes.planning.step_order import StepOrder
+from recipes.run_folder.summary import with_a_lower_rate
 from recipes.terminal.console import warn
 
 _PATIENCE = 3  # steps in a row
@@ -37,7 +38,7 @@ class NanGuard:
         """The positions of each micro-batch's rows in the step, and its loss."""
         self._losses = losses
 
-    def check(self, model: torch.nn.Module, step: int, grad_norm: Any) -> None:
+    def check(self, model: torch.nn.Module, step: int, grad_norm: Any, *, may_be_zero: bool = False) -> None:
         """Just before the optimizer's step, on every rank. Steps count from 1."""
         norm = None if grad_norm is None else float(grad_norm.item() if torch.is_tensor(grad_norm) else grad_norm)
         are_finite = torch.stack([loss for _, loss in self._losses]).isfinite().tolist()
@@ -48,7 +49,7 @@ class NanGuard:
         culprits = sorted({position for rows, _ in ranks for position in rows})
         self._bad_losses = self._bad_losses + 1 if culprits else 0
         if not culprits and all(is_finite for _, is_finite in ranks):
-            if step == 1 and norm == 0:
+            if step == 1 and norm == 0 and not may_be_zero:
                 raise UserError(
                     "every gradient is zero, so nothing could be learnt. Check the adapter and the plugins."
                 )
@@ -76,10 +77,10 @@ class NanGuard:
 
     def _diverged(self) -> RunError:
         return RunError(
-            f"training diverged: {self._last_trouble}. Any earlier checkpoint is kept. Look at those rows with "
-            "recipes.preview, or start anew with a lower train.learning_rate and fresh=true."
-            + " Some models overflow fp16, and need precision=fp32."
-            * (self._run.plan.precision.value == "fp16")
+            f"{DIVERGED}: {self._last_trouble}. Any earlier checkpoint is kept. Look at those rows with "
+            "recipes.preview, or start anew with a lower train.learning_rate."
+            + " Some models overflow fp16, and need precision=fp32." * (self._run.plan.precision.value == "fp16")
+            + f"\nNext: {with_a_lower_rate(self._run)}"
         )
 
     def _rows(self, step: int, positions: list[int]) -> str:
@@ -88,7 +89,8 @@ class NanGuard:
         order = StepOrder.of_training(self._run.config, len(train))
         order.epoch, order.skipped_steps = divmod(step - 1, len(order))
         rows = next(iter(order))
-        rows = [rows[position] for position in positions] or rows
+        each = self._run.recipe.memory(self._run.config, self._run.plan).samples
+        rows = list({rows[position // each] for position in positions}) or rows
         in_file = row_numbers(train)
         numbers = sorted(1 + int(row if in_file is None else in_file[row]) for row in rows)
         kind = "packed rows" if in_file is None else "rows"

@@ -15,8 +15,8 @@ from recipes.core.run import GIB, MicroBatchLimit
 from recipes.distributed.group import from_all_ranks
 from recipes.planning.micro_batches import largest_divisible_micro_batch
 from recipes.run_folder.folder import checkpoint_steps
+from recipes.run_folder.resume import command_to_continue
 from recipes.terminal.console import command_line, warn
-from recipes.training.checkpoint_timer import command_to_continue
 from recipes.training.steps import Step
 
 T = TypeVar("T")

@@ -13,6 +13,7 @@ from recipes.terminal.console import console, say
 from recipes.training.throughput import Throughput
 
 _SECONDS_BETWEEN_LINES = 15
+_OF_SAMPLES = "  reward {reward:.3f}  no signal {frac_reward_zero_std:.0%}  cut {completions/clipped_ratio:.0%}"
 
 
 class ProgressBar(TrainerCallback):
@@ -29,7 +30,8 @@ class ProgressBar(TrainerCallback):
             refresh_per_second=4,
         )
         self._task = self._bar.add_task("loading the model", total=steps, start=False, figures="")
-        self._loss: float | None = None
+        self._training = ""
+        self._held_out: float | None = None
         self._first_step: tuple[int, float] | None = None
         self._last_line: float | None = None
 
@@ -57,9 +59,16 @@ class ProgressBar(TrainerCallback):
         self._bar.update(self._task, total=state.max_steps, completed=state.global_step, figures=self._figures(state))
 
     def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, Any], **_: Any) -> None:
+        self._held_out = logs.get(
+            "eval_reward" if "eval_completions/mean_length" in logs else "eval_loss", self._held_out
+        )
         if "loss" not in logs:
             return
-        self._loss = logs["loss"]
+        self._training = (
+            _OF_SAMPLES.format_map(logs)
+            if {"reward", "frac_reward_zero_std"} <= logs.keys()
+            else f"  loss {logs['loss']:.4f}"
+        )
         figures, now = self._figures(state), time.monotonic()
         self._bar.update(self._task, figures=figures)
         is_due = self._last_line is None or now - self._last_line > _SECONDS_BETWEEN_LINES
@@ -71,7 +80,8 @@ class ProgressBar(TrainerCallback):
         first, began = self._first_step or (0, 0.0)
         done = state.global_step
         left = (time.monotonic() - began) / max(done - first, 1) * (state.max_steps - done)
-        loss = "" if self._loss is None else f"  loss {self._loss:.4f}"
+        loss = self._training
+        loss += "" if self._held_out is None or done == state.max_steps else f"  held-out {self._held_out:.4f}"
         speed = f"{self.throughput.tokens_per_second or 0:,.0f} tokens/s"
         return f"step {done}/{state.max_steps}{loss}  {speed}" + (
             f"  {timedelta(seconds=round(left))} left" if left else ""

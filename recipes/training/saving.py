@@ -15,7 +15,9 @@ from recipes.core.errors import RunError
 from recipes.core.layout import Lockstep, Shards
 from recipes.core.run import Run
 from recipes.distributed.group import from_all_ranks
+from recipes.images.vision import copy_processor
 from recipes.models.hub import cache_only
+from recipes.models.towers import towers_of
 from recipes.run_folder.durable import PARTIAL, look_again
 from recipes.run_folder.folder import CARD
 from recipes.training import sharded
@@ -39,10 +41,15 @@ class SavingTrainer(HookedTrainer):
         return self._run
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
-        folder = Path(output_dir or self.args.output_dir)
+        self.write_model(Path(output_dir or self.args.output_dir), is_checkpoint=_internal_call)
+        if self.args.push_to_hub and not _internal_call:
+            self.push_to_hub(revision=self.args.hub_revision)
+
+    def write_model(self, folder: Path, *, is_checkpoint: bool = False) -> None:
+        """All ranks call it together."""
         weights = self.shards and sharded.whole_weights(self.model, self.shards, keep=self.args.should_save)
         if self.args.should_save:
-            if not (_internal_call or isinstance(self.model, PeftModel)):
+            if not (is_checkpoint or isinstance(self.model, PeftModel)):
                 weights = (weights or self.model.state_dict()) | left_in_the_files(self._run, self.model)
             # Once the embeddings have grown, PEFT would save the frozen ones too.
             is_resized = self._run.data.added_token_ids or self._run.model.resized_to
@@ -52,13 +59,17 @@ class SavingTrainer(HookedTrainer):
                 # Some families' weights are renamed for the hub. A checkpoint must have the names that resuming looks
                 # for, or those weights would silently stay as they were in the base model.
                 self.model.save_pretrained(
-                    folder, state_dict=weights, save_original_format=not _internal_call, **trained_only
+                    folder, state_dict=weights, save_original_format=not is_checkpoint, **trained_only
                 )
                 self.processing_class.save_pretrained(folder)
+            if self._run.data.vision:
+                self._run.data.vision.save(folder)
+            elif not (is_checkpoint or isinstance(self.model, PeftModel)) and towers_of(self.model):
+                copy_processor(self._run.model, folder)
+            if not (folder / "generation_config.json").exists():  # PEFT saves none, and it names the stop token
+                self.model.generation_config.to_json_file(folder / "generation_config.json")
             shutil.rmtree(folder / "ref", ignore_errors=True)  # DPO's frozen copy of the adapter that it began with
             (folder / CARD).unlink(missing_ok=True)  # PEFT's, which is a blank form
-        if self.args.push_to_hub and not _internal_call:
-            self.push_to_hub(revision=self.args.hub_revision)
 
     def create_model_card(self, *arguments: Any, **options: Any) -> None:
         """TRL writes one at every checkpoint, where only the hub would see it. A run's own comes at its end."""
@@ -81,7 +92,7 @@ class SavingTrainer(HookedTrainer):
             from_all_ranks(None)
             if args.should_save:
                 self._save_own_state(partial)
-                seal(self._run, partial, step)
+                seal(self._run, partial, checkpoint_at(self._run, step))
         finally:
             args.output_dir, args.save_total_limit, args.push_to_hub = real
             if args.should_save:

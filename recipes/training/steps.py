@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, TypedDict
 
@@ -15,6 +16,8 @@ from recipes.core.rows import Row, RowKind
 from recipes.core.run import NO_LOSS, MicroBatchLimit
 from recipes.planning.micro_batches import split_step, width
 from recipes.planning.step_order import StepOrder
+
+NUMBER = "number"  # a row's, where its trainer must tell it from others
 
 
 class MicroBatch(NamedTuple):
@@ -73,9 +76,39 @@ class StepCollator:
 
 
 class StepLoader(DataLoader):
-    def __init__(self, dataset: Dataset, order: StepOrder, collator: StepCollator, **options: Any) -> None:
+    def __init__(
+        self, dataset: Dataset, order: StepOrder, collator: StepCollator, *, reads_ahead: bool = False, **options: Any
+    ) -> None:
         # Without a generator of its own, starting a loader draws from the one that dropout uses.
         super().__init__(dataset, batch_sampler=order, collate_fn=collator, generator=torch.Generator(), **options)
+        self._reads_ahead = reads_ahead
+
+    def __iter__(self) -> Iterator[Step]:
+        steps = super().__iter__()
+        return _one_ahead(steps) if self._reads_ahead and not self.num_workers else steps
 
     def set_epoch(self, epoch: int) -> None:
         self.batch_sampler.epoch = epoch
+
+
+def _one_ahead(steps: Iterator[Step]) -> Iterator[Step]:
+    """The next step is made while this one computes. Unlike a worker, a thread needs no shared memory."""
+    with ThreadPoolExecutor(1) as thread:
+        coming = thread.submit(next, steps, None)
+        while (step := coming.result()) is not None:
+            coming = thread.submit(next, steps, None)
+            yield step
+
+
+@dataclass(frozen=True)
+class Numbered:
+    """`Dataset.add_column` would copy every row."""
+
+    rows: Dataset
+    first: int = 0
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __getitem__(self, index: int) -> dict[str, Any]:
+        return self.rows[index] | {NUMBER: self.first + index}

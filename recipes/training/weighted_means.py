@@ -25,6 +25,10 @@ class WeightedMeans:
             self._sums[name] += other._sums[name]
             self._weights[name] += weight
 
+    def total(self, name: str) -> tuple[float, float]:
+        """This rank's sum and weight."""
+        return self._sums.get(name, 0.0), self._weights.get(name, 0.0)
+
     def settle(self) -> dict[str, float]:
         """The means over all ranks since the last call. All ranks must call this together."""
         ranks = from_all_ranks((self._sums, self._weights))

@@ -2,10 +2,14 @@ import io
 from pathlib import Path
 
 import pytest
+from tokenizers.processors import TemplateProcessing
 from transformers import AutoTokenizer
 
 from recipes.core.errors import UserError
+from recipes.inference import generation
 from recipes.inference.conversation import Conversation
+from recipes.inference.prompting import Prompter
+from recipes.run_folder.opening import open_run
 from tests.support.commands import answer, command, refusal
 from tests.support.runs import train_here
 from tests.support.tiny import make_tokenizer, write_rows
@@ -74,9 +78,25 @@ def test_a_conversation_remembers_until_it_starts_again(run):
     assert "Shorten it" in errors
 
 
-def test_the_first_turns_give_way_when_there_is_no_room():
+@pytest.fixture
+def asked(monkeypatch):
+    """The tokens of each prompt that reaches the model."""
+    prompts, decode = [], generation.decode
+
+    def watched(model, batch, *arguments, **options):
+        prompts.extend(map(list, batch))
+        return decode(model, batch, *arguments, **options)
+
+    monkeypatch.setattr(generation, "decode", watched)
+    return prompts
+
+
+def test_the_first_turns_give_way_when_there_is_no_room(run):
     tokenizer = make_tokenizer()
-    conversation = Conversation(tokenizer, "salt", {}, True, 45, [("red " * 20, "cat"), ("dog", "bird")])
+    prompter = Prompter(
+        open_run({"run": run.removeprefix("run="), "base": "", "allow_code": "false"}), tokenizer, "salt"
+    )
+    conversation = Conversation(prompter, True, 45, turns=[("red " * 20, "cat"), ("dog", "bird")])
     ids, left_out = conversation.prompt("sun")
     assert left_out == 1
     assert [word for word in ("salt", "red", "dog", "sun") if word in tokenizer.decode(ids)] == ["salt", "dog", "sun"]
@@ -84,12 +104,37 @@ def test_the_first_turns_give_way_when_there_is_no_room():
         conversation.prompt("sun " * 50)
 
 
-def test_a_prompt_that_ends_in_a_blank_line_is_tokenized_as_in_training(tiny_model):
+def test_a_prompt_that_ends_in_a_blank_line_is_tokenized_as_in_training(tiny_model, asked):
     rows = [f"dataset.path={write_rows(Path('a.jsonl'), [chat_of(None, 'red', 'cat')])}", "model.chat_template=llama3"]
     (row,) = answer("preview", f"model.name={tiny_model}", *rows)["rows"]
     folder = train_here("sft", f"model.name={tiny_model}", *rows).folder
-    prompt, _ = Conversation(AutoTokenizer.from_pretrained(folder / "model"), None, {}, True, None).prompt("red")
-    assert prompt == [token for token, label in zip(row["input_ids"], row["labels"], strict=True) if label == -100]
+    answer("chat", f"run={folder}", "prompt=red", "max_new_tokens=1")
+    assert asked[-1] == [token for token, label in zip(row["input_ids"], row["labels"], strict=True) if label == -100]
+
+
+@pytest.mark.parametrize("on_system", ["", "{{ raise_exception('no system role') }}"], ids=["dropped", "refused"])
+def test_a_system_prompt_that_the_template_has_no_place_for_is_given_as_predict_gives_it(on_system, tiny_model, asked):
+    Path("t.jinja").write_text(
+        "{% for said in messages %}{% if said.role == 'system' %}" + on_system + "{% else %}"
+        "<|im_start|>{{ said.role }}\n{{ said.content }}<|im_end|>{% endif %}{% endfor %}"
+        "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+    )
+    rows = f"dataset.path={write_rows(Path('a.jsonl'), [chat_of(None, 'red', 'cat')])}"
+    folder = train_here("sft", f"model.name={tiny_model}", rows, "model.chat_template=t.jinja").folder
+    answer("predict", f"run={folder}", rows, "dataset.system_prompt=salt", "to=out.jsonl", "max_new_tokens=1")
+    answer("chat", f"run={folder}", "prompt=red", "system_prompt=salt", "max_new_tokens=1")
+    assert asked[-1] == asked[-2]
+    assert "salt" in make_tokenizer().decode(asked[-1])
+
+
+def test_text_to_go_on_from_is_not_closed_by_a_tokenizer_that_adds_its_end_token(small_run, asked):
+    folder = train_here("sft", *small_run["sft"], "train.max_steps=1").folder
+    tokenizer = AutoTokenizer.from_pretrained(folder / "model")
+    ends = [("<s>", 0), ("</s>", 1)]
+    tokenizer.backend_tokenizer.post_processor = TemplateProcessing(single="<s> $A </s>", special_tokens=ends)
+    tokenizer.save_pretrained(folder / "model")
+    answer("chat", f"run={folder}", "prompt=red", "mode=text", "max_new_tokens=1")
+    assert tokenizer.decode(asked[-1]) == "<s>red"
 
 
 def test_after_plain_text_it_goes_on_from_the_text(tiny_model):
@@ -98,10 +143,7 @@ def test_after_plain_text_it_goes_on_from_the_text(tiny_model):
     assert command("chat", f"run={result.folder}", "prompt=red cat")[0] == " sun moon\n"
 
 
-def test_a_model_that_learnt_not_to_think_is_asked_that_way(small_run):
-    from recipes.run_folder.opening import open_run
-
-    result = train_here("sft", *small_run["sft"], "model.chat_template=qwen3", "train.max_steps=1")
-    opened = open_run({"run": str(result.folder), "base": "", "allow_code": "false"})
-    prompt, _ = Conversation(opened.tokens().tokenizer, None, opened.template_options, True, None).prompt("a")
-    assert opened.tokens().tokenizer.decode(prompt).endswith("</think>\n\n")
+def test_a_model_that_learnt_not_to_think_is_asked_that_way(small_run, asked):
+    folder = train_here("sft", *small_run["sft"], "model.chat_template=qwen3", "train.max_steps=1").folder
+    answer("chat", f"run={folder}", "prompt=a", "max_new_tokens=1")
+    assert AutoTokenizer.from_pretrained(folder / "model").decode(asked[-1]).endswith("</think>\n\n")

@@ -11,7 +11,7 @@ from recipes.config.compose import compose
 from recipes.config.presets import CONF
 from recipes.planning.machine import Gpu, Machine
 from tests.support import forked
-from tests.support.commands import answer, refusal
+from tests.support.commands import answer, command, refusal
 from tests.support.runs import Result, make_plan, plugin, train_here
 from tests.support.tiny import EXAMPLES, PAIRS, make_model, words, write_rows
 
@@ -106,6 +106,7 @@ def test_stack_llama_takes_the_free_t4_in_fp16_and_dpo_follows_sft(tiny_model):
     first = train_here("sft", "+experiment=stack_llama_sft", f"model.name={tiny_model}", *size)
     second = train_here("dpo", "+experiment=stack_llama_dpo", f"model.name={first.folder}", *size)
 
+    assert "finished already" in command("sft", first.folder / "config.yaml", f"output_dir={first.folder}")[0]
     assert first.summary["data"]["train_rows"] < 5  # packed
     assert second.summary["eval_before"]["loss"] == pytest.approx(0.6931, abs=1e-4)
     adapter = json.loads((second.folder / "model/adapter_config.json").read_text())

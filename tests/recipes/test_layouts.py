@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 from recipes import UserError
+from tests.support.commands import answer
 from tests.support.forked import python
 from tests.support.runs import PLAIN_SGD, Result, assert_same_training, plugin, reference, torchrun, train_here
 from tests.support.tiny import make_model
@@ -34,6 +35,7 @@ ADAM = [
     "train.weight_decay=0.1",
     "train.max_steps=4",
     "train.save_steps=2",
+    "curve_points=1",
 ]
 
 
@@ -45,7 +47,7 @@ def cases(layout, tied_model):
         "sft-full": ["sft", *SGD, stored_in_bf16, "adapter=none"],
         "dpo-lora": ["dpo", *SGD, *KEEP_BEST, *plugin("OwnMetrics"), "adapter.modules_to_save=[lm_head]"],
         "dpo-full": ["dpo", *SGD, "adapter=none"],
-        "dora": ["sft", *SGD, "adapter=dora"],
+        "dora": ["sft", *SGD, "adapter=dora", "train.retain=0.5"],
         "best": ["sft", *SGD, "adapter=none", *KEEP_BEST, *plugin("OwnMetrics")],
         "adam": ["sft", *ADAM, "adapter=none", *plugin("CountShards")],
         "dpo-adam": ["dpo", *ADAM],
@@ -109,6 +111,12 @@ def test_a_layout_matches_one_rank(layout, small_run, tied_model, subtests):
         assert best.summary["eval_after"]["loss"] == pytest.approx(first["eval_loss"])
         assert first["eval_loss"] > last["eval_loss"]
         assert len(list(best.folder.glob("epoch*"))) == 2 * 3
+
+    with subtests.test("the curve, drift and a checkpoint"):
+        for name in ("adam", "dpo-adam"):
+            assert Result(Path(name)).summary["drift"] == pytest.approx(one[name].summary["drift"], abs=1e-4)
+            scored = answer("evaluate", f"run={name}", "checkpoint=2", "generate=0")["metrics"]["loss"]["tuned"]
+            assert scored["value"] == pytest.approx(one[name].metrics[2]["eval_loss"], abs=1e-4)
 
     with subtests.test("sharding is real"):
         whole = json.loads(Path("one/adam/held0.json").read_text())

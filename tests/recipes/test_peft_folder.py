@@ -16,7 +16,7 @@ from tests.support.commands import answer, command, refusal
 from tests.support.families import make_published
 from tests.support.hub import serving
 from tests.support.runs import PLAIN_SGD, python, train_here
-from tests.support.tiny import make_tokenizer
+from tests.support.tiny import make_model, make_tokenizer
 
 
 def by_peft(base, added=(), **options):
@@ -119,6 +119,14 @@ def test_chat_evaluate_and_export_open_it(added, whole, small_run, tiny_model):
     merged = AutoModelForCausalLM.from_pretrained("theirs/merged")
     torch.testing.assert_close(merged(prompt).logits, twin(prompt).logits, atol=1e-4, rtol=0)
     assert "with an adapter merged in" in Path("theirs/merged/README.md").read_text()
+
+
+def test_one_on_a_base_without_a_chat_template_goes_on_from_text_and_is_exported():
+    by_peft(make_model(Path("base").resolve(), template=None))
+    assert answer("chat", "run=theirs", "prompt=red", "max_new_tokens=1")["prompt"] == "red"
+    assert "mode=text" in refusal("chat", "run=theirs", "prompt=red", "mode=chat")
+    answer("export", "run=theirs")
+    torch.testing.assert_close(*(load_file(f"{folder}/model.safetensors") for folder in ("theirs/merged", "twin")))
 
 
 @pytest.mark.processes

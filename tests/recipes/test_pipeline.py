@@ -28,7 +28,7 @@ def test_the_run_folder_has_the_documented_files_and_fields(small_run, capsys):
     result = train_here("dpo", *small_run["dpo"], "train.logging_steps=2")
 
     files = {"config.yaml", "metrics.jsonl", "summary.json", "model", "checkpoints", "logs"}
-    files |= {"audit.json", "held_out.parquet", "prompts.npz", "report.html"}
+    files |= {"audit.json", "curve.json", "held_out.parquet", "prompts.npz", "report.html"}
     assert {path.name for path in result.folder.glob("[!.]*")} == files
     summary = result.summary
     assert (summary["format_version"], summary["status"], summary["steps"]) == (1, "finished", 3)

@@ -54,6 +54,7 @@ MODELS = {
 # Their tiny models are those of tests.support.families.
 QWEN = ("<|im_end|>",)
 RECENT = {
+    "smolvlm_256m": Published(256_484_928, "smolvlm", ("<end_of_utterance>",)),
     "qwen3_5_9b": Published(9_409_813_744, "qwen3_5_think", QWEN),
     "qwen3_5_35b_a3b": Published(35_107_181_936, "qwen3_5_think", QWEN),
     "qwen3_vl_8b": Published(8_767_123_696, "qwen3_vl", QWEN),

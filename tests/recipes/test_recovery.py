@@ -50,6 +50,13 @@ def test_kills_in_a_step_in_a_save_and_at_the_end(layout, recipe, small_run):
     runs.assert_ends_as_if_unbroken(from_step=8)
 
 
+@pytest.mark.parametrize(("recipe", "ranks"), [("kto", 1), ("distill", 1), ("grpo", 2)])
+def test_the_other_recipes_survive_a_kill(recipe, ranks, unpaired_run):
+    runs = Runs(unpaired_run, recipe, "train.save_steps=2", "train.max_steps=5", ranks=ranks)
+    runs.run("SIGKILL stepping 4", code=-signal.SIGKILL)
+    runs.assert_ends_as_if_unbroken(from_step=2)
+
+
 @pytest.mark.parametrize(("name", "ranks", "step"), [("SIGTERM,SIGTERM", 2, 4), ("SIGUSR1", 1, 3), ("SIGINT", 1, 8)])
 def test_a_signal_to_any_rank_saves_that_step(name, ranks, step, small_run):
     runs = Runs(small_run, "sft", "train.eval_strategy=epoch", ranks=ranks)

@@ -1,6 +1,7 @@
 """Plugins that look into a rank, or make trouble in it."""
 
 import dataclasses
+import functools
 import itertools
 import json
 import os
@@ -344,3 +345,25 @@ class SignalsTheJob(Plugin):
                     time.sleep(2)
 
         trainer.add_callback(Signalling())
+
+
+class DivergenceInTorch(Plugin):
+    """Triton's interpreter cannot run TRL's kernel for it."""
+
+    def attach(self, trainer, run):
+        from trl.kernels import chunked_divergence
+
+        chunked_divergence._use_triton = lambda device: False
+
+
+class PositionsOnTheHost(Plugin):
+    """Qwen makes a tensor of a list of a GPU's tensors, which the stand-in does not get to see."""
+
+    def adapt_model(self, model, run):
+        def on_the_host(usual, input_ids, **named):
+            moved = {name: one if one is None else one.cpu() for name, one in named.items()}
+            return tuple(one.to(input_ids.device) for one in usual(input_ids.cpu(), **moved))
+
+        for module in (module for module in model.modules() if hasattr(type(module), "get_rope_index")):
+            module.get_rope_index = functools.partial(on_the_host, module.get_rope_index)
+        return model

@@ -20,6 +20,7 @@ PAIRS = [
     for n, row in enumerate(EXAMPLES)
 ]
 ROWS = {"sft": EXAMPLES, "dpo": PAIRS}
+LABELLED = [row | {"label": n % 3 > 0} for n, row in enumerate(EXAMPLES)]
 
 
 def write_rows(path, rows):

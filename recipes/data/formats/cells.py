@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 import datetime
 import decimal
+import functools
 import json
 import math
 import re
@@ -19,6 +20,10 @@ from recipes.data.limits import TooDeep, check_limits
 _TRUTH = {"true": 1.0, "yes": 1.0, "false": 0.0, "no": 0.0}
 
 
+class Uncomputed(str):
+    """Stands for a spreadsheet's formula whose value was never stored."""
+
+
 @dataclass(slots=True)
 class Cell:
     value: Any
@@ -29,14 +34,17 @@ class Cell:
     def __post_init__(self) -> None:
         if hasattr(self.value, "tolist"):  # a plugin or a data frame may hold arrays
             self.value = self.value.tolist()
+        if isinstance(self.value, Uncomputed):
+            fix = "Open the file in Excel or LibreOffice and save it, which stores the values."
+            raise self.broken("is a formula without a stored value", fix)
 
     def holding(self, value: Any, step: str = "") -> Cell:
         return Cell(value, self.column, self.remarks, self.path + step)
 
     def at(self, *keys: str) -> Cell:
-        """What an object has under the first of these keys that it fills. Anything else has nothing there."""
+        """What an object has under the first of these keys that it fills, in snake case or in camel case."""
         if isinstance(self.value, Mapping):
-            for key in keys:
+            for key in _spellings(keys):
                 if self.value.get(key) is not None:
                     return self.holding(self.value[key], f".{key}")
         return self.holding(None, f".{keys[0]}")
@@ -125,6 +133,16 @@ def parsed(text: str) -> Any:
     except (ValueError, TypeError, SyntaxError, MemoryError, RecursionError, TooDeep):
         return None
     return value
+
+
+def snake_case(key: object) -> str:
+    return re.sub(r"(?<=[a-z])(?=[A-Z])|[ -]", "_", str(key).strip()).lower()
+
+
+@functools.lru_cache(1024)
+def _spellings(keys: tuple[str, ...]) -> tuple[str, ...]:
+    camel_case = (re.sub(r"_([a-z])", lambda match: match[1].upper(), key) for key in keys)
+    return tuple(dict.fromkeys((*keys, *camel_case)))
 
 
 def _is_nan(value: Any) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import re
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
@@ -9,6 +10,7 @@ from typing import Any, NamedTuple
 from recipes.core.errors import did_you_mean
 from recipes.data.examples import BrokenRow, Remarks
 from recipes.data.formats.cells import Cell
+from recipes.data.formats.column_templates import IMAGE_MARKER, ColumnTemplate
 
 # The likeliest name comes first. A name that two fields share goes to the first that has no better one.
 FIELDS = {
@@ -16,16 +18,23 @@ FIELDS = {
     for field, names in {
         "messages": "messages conversations conversation contents dialog chat",
         "prompt": "prompt instruction question query problem input inputs input_text user human",
-        "context": "input context",
-        "completion": "completion output response solution answer reply target targets outputs output_text assistant",
+        "context": "input context article",
+        "completion": "completion output response solution answer reply target targets outputs output_text assistant "
+        "generation",
         "reasoning": "reasoning reasoning_content thinking cot complex_cot",
-        "chosen": "chosen response_j preferred_output chosen_response response_chosen preferred",
-        "rejected": "rejected response_k non_preferred_output rejected_response response_rejected dispreferred",
-        "text": "text content document",
-        "system": "system system_prompt system_message system_instruction",
+        "chosen": "chosen response_j preferred_output chosen_response response_chosen preferred chosen_messages",
+        "rejected": "rejected response_k non_preferred_output rejected_response response_rejected dispreferred "
+        "rejected_messages",
+        "scored": "completions",
+        "text": "text content document sentence",
+        "system": "system system_prompt system_message system_instruction instructions",
         "history": "history chat_history",
         "tools": "tools functions tool_config",
         "template_arguments": "chat_template_kwargs",
+        "enable_thinking": "enable_thinking",
+        "images": "images image image_url image_urls image_path image_paths image_file",
+        "caption": "caption",
+        "recordings": "audio audios video videos",
         "segments": "segments",
         "input_ids": "input_ids",
         "labels": "labels",
@@ -35,7 +44,9 @@ FIELDS = {
         "prompt_ids": "prompt_ids prompt_input_ids",
         "chosen_ids": "chosen_ids chosen_input_ids",
         "rejected_ids": "rejected_ids rejected_input_ids",
+        "label_name": "label_text label_name",
         "label": "label kto_tag",
+        "category": "category class sentiment intent",
         "weight": "weight sample_weight loss_weight",
     }.items()
 }
@@ -44,6 +55,15 @@ FIELDS = {
 class Column(NamedTuple):
     name: Any
     inside: tuple[str, ...] = ()  # the keys that lead into it, as in answers.text.0
+    template: ColumnTemplate[Column] | None = None  # if it is built from several, of which `name` is the first
+    is_class: bool = False  # taken for the reply, as the row has no other
+
+    @property
+    def names(self) -> list[Any]:
+        return [source.name for _, source in self.template.fields] if self.template else [self.name]
+
+
+NO_TEXT = ColumnTemplate[Column]((), ("",))  # the prompt of a row that has only an image for one
 
 
 class Cells:
@@ -58,16 +78,29 @@ class Cells:
 
     def __getitem__(self, field: str) -> Cell:
         if field in self._columns:
-            self.used.add(self._columns[field].name)
+            self.used.update(self._columns[field].names)
         return self.peek(field)
 
     def peek(self, field: str) -> Cell:
         """The field's cell, without counting its column as used."""
         if field not in self._columns:
             return Cell(None, field, self._remarks)
-        name, inside = self._columns[field]
-        cell = Cell(self._values[name], str(name), self._remarks)
-        for key in inside:
+        column = self._columns[field]
+        if column.template:
+            name = str(column.name) if column.template == NO_TEXT else f"dataset.{field}"
+            return Cell(column.template.fill(self._cell), name, self._remarks)
+        return self._cell(column)
+
+    def whole_row(self) -> Mapping[Any, Any]:
+        self.used.update(self._values)
+        return self._values
+
+    def is_class(self, field: str) -> bool:
+        return self._columns[field].is_class
+
+    def _cell(self, column: Column) -> Cell:
+        cell = Cell(self._values[column.name], str(column.name), self._remarks)
+        for key in column.inside:
             cell = _inside(cell.decoded(), key)
         return cell
 
@@ -87,26 +120,38 @@ def field_of(name: str) -> str | None:
     return next((field for field, names in _PLAIN_FIELDS.items() if plain_name(name) in names), None)
 
 
-def match_columns(names: Iterable[Any], mapping: Mapping[str, str]) -> dict[str, Column]:
-    """Our fields with their columns: those that the user mapped, and then those with a known name."""
+def match_columns(
+    names: Iterable[Any], mapping: Mapping[str, str], templates: Mapping[str, str | list[str]] | None = None
+) -> dict[str, Column]:
+    """Our fields with their columns: those that the user mapped or built, and then those with a known name."""
     names = list(names)
     free = {plain_name(name): name for name in reversed(names)}
-    found = {field_of(field) or field: _mapped(field, wanted, names, free) for field, wanted in mapping.items()}
-    for column in found.values():
-        free.pop(plain_name(column.name), None)
+    found = {
+        field_of(field) or field: _named(f"dataset.columns.{field}=", names, free, wanted)
+        for field, wanted in mapping.items()
+    }
+    for field, text in (templates or {}).items():
+        find = functools.partial(_named, f"dataset.{field}'s field ", names, free)
+        template = ColumnTemplate.parse(text, find, lambda name: plain_name(name) in free)
+        if not template.fields and IMAGE_MARKER not in text:
+            raise BrokenRow(f"dataset.{field} names none of its columns: {', '.join(map(str, names))}.")
+        found[field] = Column(template.fields[0][1].name if template.fields else text, template=template)
+    for name in (name for column in found.values() for name in column.names):
+        free.pop(plain_name(name), None)
     for field, aliases in _PLAIN_FIELDS.items():
-        if field not in found and (alias := next((alias for alias in aliases if alias in free), None)):
+        is_settled = field in found or (field == "context" and "prompt" in (templates or ()))
+        if not is_settled and (alias := next((alias for alias in aliases if alias in free), None)):
             found[field] = Column(free.pop(alias))
     return found
 
 
-def _mapped(field: str, wanted: str, names: list[Any], by_plain_name: Mapping[str, Any]) -> Column:
+def _named(setting: str, names: list[Any], by_plain_name: Mapping[str, Any], wanted: str) -> Column:
     first, *inside = wanted.split(".")
     for name, keys in ((wanted, []), (first, inside)):
         if name in names or plain_name(name) in by_plain_name:
             return Column(name if name in names else by_plain_name[plain_name(name)], tuple(keys))
     raise BrokenRow(
-        f"dataset.columns.{field}={wanted} is not among its columns: {', '.join(map(str, names))}."
+        f"{setting}{wanted} is not among its columns: {', '.join(map(str, names))}."
         + did_you_mean(wanted, map(str, names))
     )
 

@@ -4,12 +4,24 @@ from __future__ import annotations
 
 import os
 import re
+import shlex
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 from recipes.core.run import PAIR_COLUMNS
-from recipes.data.examples import Chat, Document, Example, Marked, Message, Pair, TextPair, Tools, UselessRow
+from recipes.data.examples import (
+    Chat,
+    Document,
+    Example,
+    Marked,
+    Message,
+    OpenQuestion,
+    Pair,
+    TextPair,
+    Tools,
+    UselessRow,
+)
 from recipes.data.formats.cells import Cell
 from recipes.data.formats.columns import Cells
 from recipes.data.formats.messages import (
@@ -38,9 +50,10 @@ class Format:
     is_pair: bool = False
     # The names under which people know this format, by the columns that give them away.
     known_as: Mapping[str, str] = field(default_factory=dict)
+    may_build: tuple[str, ...] = ()  # the fields beside those that it needs which a template of columns may give
 
 
-def _conversation(cells: Cells) -> Chat:
+def conversation(cells: Cells) -> Chat:
     messages, completion = as_messages(cells["messages"]), None
     if "completion" in cells and not _ends_with_reply(messages):
         reply = _reply(cells)
@@ -49,9 +62,46 @@ def _conversation(cells: Cells) -> Chat:
 
 
 def _exchange(cells: Cells) -> Chat:
+    if cells.is_class("completion"):
+        _check_class(cells["prompt"], cells["completion"])
     prompt, reply = _prompt(cells), _reply(cells)
+    if cells.is_class("completion"):
+        reply[0]["content"] = reply[0]["content"].strip()
     messages = _with_system(cells, as_messages(cells["history"]) + prompt + _answering(cells["prompt"], reply))
     return Chat(messages, _tools(cells, cells["prompt"]), _options(cells), len(reply) if prompt[1:] else None)
+
+
+def _check_class(prompt: Cell, label: Cell) -> None:
+    name = label.column
+    if label.number() is not None and str(label.value).strip().lower() not in ("yes", "no"):
+        raise OpenQuestion(
+            f"{name} is {label.text()}, which is not the name of a class. Say what it means:\n"
+            f"  {shlex.quote(f'dataset.completion={{{name}}}')}  it is the answer to learn\n"
+            f"  {shlex.quote(f'dataset.columns.weight={name}')}  it marks the texts to learn: not 0 or false\n"
+            "  dataset.format=text  it plays no part, and every text is learnt"
+        )
+    label.note(f"is learnt as the reply to {prompt.column}. dataset.format=text would learn the texts themselves")
+
+
+def _chat_and_rejected(cells: Cells) -> Pair:
+    """ms-swift's pairs: the messages end on the chosen reply, beside a rejected one or a whole rejected chat."""
+    if cells["rejected"].is_blank:
+        raise UselessRow("empty reply")
+    chosen, rejected = as_messages(cells["messages"]), said_by("assistant", cells["rejected"])
+    if not _ends_with_reply(chosen):
+        raise cells["messages"].broken("does not end on a reply", "Add the chosen one, there or in a column `chosen`.")
+    if all(message["role"] != "user" for message in rejected):
+        asked = (at for at, message in enumerate(chosen, 1) if message["role"] != "assistant")
+        rejected = chosen[: max(asked, default=0)] + rejected
+    return _checked_pair(cells, cells["messages"], *_shared_opening(chosen, rejected))
+
+
+def _scored_pair(cells: Cells) -> Pair:
+    """Gemini's pairs."""
+    scored = {item.at("score").number(): item.at("completion") for item in cells["scored"].items()}
+    if scored.keys() != {0, 1} or len(cells["scored"].items()) > 2:
+        raise cells["scored"].broken("is not one completion with the score 1 and one with 0")
+    return _checked_pair(cells, scored[1], *map(as_messages, (cells["messages"], scored[1], scored[0])))
 
 
 def _pair(cells: Cells) -> Pair | TextPair:
@@ -63,7 +113,7 @@ def _pair(cells: Cells) -> Pair | TextPair:
     elif "messages" in cells or "prompt" in cells or any(holds_messages(side.value) for side in sides):
         chosen, rejected = (_answering(cells.peek("prompt"), said_by("assistant", side)) for side in sides)
     else:
-        return _continuations(*sides)
+        return continuations(*sides)
 
     if chosen[0]["role"] != "assistant" or any(message["role"] == "user" for message in chosen):
         prompt, chosen, rejected = _shared_opening(chosen, rejected)
@@ -74,8 +124,14 @@ def _pair(cells: Cells) -> Pair | TextPair:
         elif _ends_with_reply(prompt) and prompt[-len(chosen) :] in (chosen, rejected):
             prompt = prompt[: -len(chosen)]
         prompt = as_messages(cells["history"]) + prompt
+    return _checked_pair(cells, sides[0], prompt, chosen, rejected)
+
+
+def _checked_pair(
+    cells: Cells, cell: Cell, prompt: list[Message], chosen: list[Message], rejected: list[Message]
+) -> Pair:
     if any(message["role"] == "tool" or "weight" in message for message in chosen + rejected):
-        sides[0].note("has tool results or loss flags, but DPO scores the whole of each side", is_warning=True)
+        cell.note("has tool results or loss flags, but DPO scores the whole of each side", is_warning=True)
     if any(message["role"] in ("system", "user") for message in chosen + rejected):
         raise UselessRow("the two sides differ before their last reply")
     return Pair(_with_system(cells, prompt), chosen, rejected, _tools(cells, cells.peek("prompt")), _options(cells))
@@ -89,7 +145,7 @@ def _shared_opening(chosen: list[Message], rejected: list[Message]) -> tuple[lis
     return chosen[:shared], chosen[shared:], rejected[shared:]
 
 
-def _continuations(chosen: Cell, rejected: Cell) -> TextPair:
+def continuations(chosen: Cell, rejected: Cell) -> TextPair:
     texts = [chosen.text(), rejected.text()]
     if texts[0] == texts[1]:
         raise UselessRow("chosen equals rejected")
@@ -173,22 +229,36 @@ def _tools(cells: Cells, prompt: Cell) -> Tools:
 
 
 def _options(cells: Cells) -> dict[str, Any]:
+    thinks = cells["enable_thinking"].number() if "enable_thinking" in cells else None  # verl's column
+    switch = {} if thinks is None else {"enable_thinking": bool(thinks)}
     if "template_arguments" not in cells or (cell := cells["template_arguments"].decoded()).is_blank:
-        return {}
+        return switch
     if not isinstance(cell.value, Mapping):
         raise cell.broken('is not an object such as {"enable_thinking": false}')
     for name in cell.value:
         if not isinstance(name, str) or _RESERVED.fullmatch(name):
             raise cell.broken(f"sets {name}, which is not a row's to set", "Take it out.")
-    return dict(cell.value)
+    return switch | dict(cell.value)
 
 
+def _question(cells: Cells) -> Chat:
+    messages = _with_system(cells, as_messages(cells["history"]) + _prompt(cells))
+    return Chat(messages, _tools(cells, cells["prompt"]), _options(cells))
+
+
+ONLY_A_PROMPT = Format("prompts", ("prompt",), _question)
 TEXT = Format("text", ("text",), _document)
 # Where a row fits several, the first that suits the recipe is taken.
 FORMATS = (
     Format("tokenized", ("input_ids",), token_sequence),
     Format("tokenized_pairs", PAIR_COLUMNS, token_pair, is_pair=True),
-    Format("messages", ("messages",), _conversation, known_as={"conversations": "sharegpt", "contents": "gemini"}),
+    Format(
+        "messages",
+        ("messages",),
+        conversation,
+        known_as={"conversations": "sharegpt", "contents": "gemini"},
+        may_build=("completion",),
+    ),
     Format(
         "prompt_completion",
         ("prompt", "completion"),
@@ -201,7 +271,10 @@ FORMATS = (
         _pair,
         is_pair=True,
         known_as={"response_j": "stack_exchange_pairs", "preferred_output": "openai_pairs"},
+        may_build=("prompt",),
     ),
+    Format("chat_and_rejected", ("messages", "rejected"), _chat_and_rejected, is_pair=True),
+    Format("gemini_pairs", ("messages", "scored"), _scored_pair, is_pair=True),
     Format("segments", ("segments",), _segments),
     TEXT,
 )

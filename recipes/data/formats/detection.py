@@ -11,10 +11,17 @@ from recipes.core.config import DatasetConfig
 from recipes.core.errors import did_you_mean
 from recipes.core.rows import RowKind
 from recipes.data.examples import BrokenRow
-from recipes.data.formats.columns import FIELDS, Column, field_of, match_columns, plain_name
+from recipes.data.formats.column_templates import IMAGE_MARKER, names_a_column
+from recipes.data.formats.columns import FIELDS, NO_TEXT, Column, field_of, match_columns, plain_name
 from recipes.data.formats.definitions import FORMATS, Format
+from recipes.data.formats.images import doubtful_columns
+from recipes.data.formats.trl_rows import AS_TRL_READS
 
 _BY_NAME = {name: shape for shape in FORMATS for name in (shape.name, *shape.known_as.values())}
+ONLY_PROMPTS = "only prompts"  # as `dataset.format`, has a reader look for a header that need not name a reply
+CAPTIONS = "captions"
+_CLASSES = ("label_name", "label", "category")
+_OF_OTHER_FORMATS = ("messages", "chosen", "input_ids", "chosen_ids", "segments")
 
 
 class HeadedRow(dict[str, Any]):
@@ -31,6 +38,10 @@ class Reading:
     @functools.cached_property
     def name(self) -> str:
         """The name that people know these columns by."""
+        if any(self.columns[field].is_class for field in self.format.needs):
+            return "text_label"
+        if "completion" in self.format.needs and self.columns["prompt"].template == NO_TEXT:
+            return CAPTIONS
         needed = {plain_name(self.columns[field].name) for field in self.format.needs}
         known = (
             name for columns, name in self.format.known_as.items() if set(plain_name(columns).split("+")) <= needed
@@ -39,9 +50,17 @@ class Reading:
 
 
 def check_format(config: DatasetConfig) -> Iterator[str]:
-    if config.format != "auto" and config.format not in _BY_NAME:
+    if config.format not in ("auto", "trl", *_BY_NAME):
         hint = did_you_mean(config.format, _BY_NAME)
         yield f"dataset.format={config.format} is not a format.{hint} The formats are {', '.join(_BY_NAME)}."
+    if config.train_on == "completion" and config.format != "trl":
+        yield "dataset.train_on=completion is TRL's rule, for dataset.format=trl. Use replies, last_reply or all."
+    for field, template in config.templates.items():
+        if isinstance(template, str) and not names_a_column(template):
+            fix = "Put one in single braces: {text}" + f", or {IMAGE_MARKER} for the row's image" * (field == "prompt")
+            yield f"dataset.{field} names no column, so all rows would be alike. {fix}"
+        if field in map(field_of, config.columns):
+            yield f"both dataset.{field} and dataset.columns give the {field}. Leave one out."
     for name in config.columns:
         if field_of(name) is None:
             yield (
@@ -50,31 +69,98 @@ def check_format(config: DatasetConfig) -> Iterator[str]:
             )
 
 
-def detect(names: Iterable[Any], config: DatasetConfig, rows: RowKind | None = None) -> Reading | None:
-    """How to read rows with these columns. Some fit both a pair and an example; the recipe's kind settles that."""
-    found = match_columns(names, config.columns)
-    mapped = set(map(field_of, config.columns))
-    fitting = [shape for shape in _candidates(config) if set(shape.needs) <= set(found)]
-    fitting.sort(key=lambda shape: (mapped.isdisjoint(shape.needs), not (rows and rows.prefers(shape, found))))
+def detect(
+    names: Iterable[Any], config: DatasetConfig, rows: RowKind | None = None, images: Any = None
+) -> Reading | None:
+    """How to read rows with these columns. Some fit both a pair and an example; the recipe's kind settles that.
+
+    `images` is a column that was seen to hold one, whatever its name says.
+    """
+    found = match_columns(names, config.columns, config.templates)
+    if images is not None and all(images not in column.names for column in found.values()):
+        found.setdefault("images", Column(images))
+    if config.images == "ignore":
+        found.pop("images", None)
+    found = _around_image(_with_class(found, config), config)
+    mapped = {*map(field_of, config.columns), *config.templates}
+    own = rows.own_formats if rows and config.format == "auto" else ()
+    fitting = [shape for shape in (*own, *_candidates(config)) if set(shape.needs) <= set(found)]
+    fitting = [shape for shape in fitting if config.templates.keys() <= {*shape.needs, *shape.may_build}]
+    fitting.sort(
+        key=lambda shape: (
+            mapped.isdisjoint((*shape.needs, *(config.templates.keys() & shape.may_build))),
+            not (rows and rows.prefers(shape, found)),
+        )
+    )
     return Reading(fitting[0], found) if fitting else None
 
 
+def _with_class(found: dict[str, Column], config: DatasetConfig) -> dict[str, Column]:
+    """In a table of inputs and answers, the text is the prompt, and its class the reply."""
+    if config.format not in ("auto", "prompt_completion") or not found.keys().isdisjoint(_OF_OTHER_FORMATS):
+        return found
+    answer = next((field for field in _CLASSES if field in found), None)
+    is_wanted_as_text = "text" in map(field_of, config.columns) and not config.templates
+    if (
+        "completion" not in found
+        and answer
+        and not is_wanted_as_text
+        and not found.keys().isdisjoint(("text", "prompt", "images"))
+    ):
+        found["completion"] = found[answer]._replace(is_class=True)
+        found = {field: column for field, column in found.items() if field not in _CLASSES}
+    is_answered = "completion" in found and (found["completion"].is_class or config.completion)
+    if is_answered and "text" in found and "prompt" not in found:
+        found["prompt"] = found.pop("text")
+    elif is_answered and "text" in found and found["completion"].is_class and not config.prompt:
+        found.setdefault("context", found.pop("text"))  # it is what the question is about
+    return found
+
+
+def _around_image(found: dict[str, Column], config: DatasetConfig) -> dict[str, Column]:
+    """A text beside an image is the question if the row has a reply, and else the reply. An image is a whole prompt."""
+    if "images" not in found or "messages" in found or config.format == "text":
+        return found
+    for said in (field for field in ("caption", "text") if field in found):
+        if "completion" not in found and "chosen" not in found:
+            found["completion"] = found.pop(said)
+        elif said == "text" and "prompt" not in found:
+            found["prompt"] = found.pop(said)
+    return {"prompt": Column(found["images"].name, template=NO_TEXT)} | found
+
+
 def is_known_shape(names: Iterable[Any], config: DatasetConfig) -> bool:
+    names = tuple(names)
     try:
-        return detect(names, config) is not None
+        if config.format == ONLY_PROMPTS:
+            return (
+                not match_columns(names, {}, config.templates)
+                .keys()
+                .isdisjoint(("prompt", "messages", "text", "chosen", "images"))
+            )
+        return detect(names, config, images=next(iter(doubtful_columns(names)), None)) is not None
     except BrokenRow:
         return False
 
 
 def unknown_shape(row: Mapping[Any, Any], config: DatasetConfig, rows: RowKind) -> BrokenRow:
-    wanted = [_BY_NAME[name] for name in (rows.formats if config.format == "auto" else [config.format])]
-    fields = rows.fields if config.format == "auto" else wanted[0].needs
+    named = _BY_NAME.get(config.format)
+    wanted, fields = ([named], named.needs) if named else ([_BY_NAME[name] for name in rows.formats], rows.fields)
     names = [" ".join(str(name).split())[:40] for name in row]
     message = (
         f"its columns are {', '.join(names[:20]) or 'none'}{', ...' * (len(names) > 20)}, but a row needs "
         f"{', or '.join(' and '.join(shape.needs) for shape in wanted)}. Mend the row, or say which column is which: "
         f"'dataset.columns={{{','.join(f'{field}:YOURS' for field in fields)}}}'"
     )
+    if "prompt" in match_columns(row, {}, {}) and not rows.own_formats:
+        message += "\nPrompts without replies are for recipes.grpo and recipes.distill."
+    if list(row) == ["image"]:
+        message += "\nTo train on a folder of images, add a metadata.csv with a column file_name and one of replies."
+    if config.templates:
+        lacking = [field for field in fields if field not in config.templates and field in ("prompt", "completion")]
+        fix = f"Add dataset.{lacking[0]}='{{YOURS}}'" if lacking else f"A row needs {' and '.join(fields)}."
+        built = " and ".join(f"dataset.{field}" for field in config.templates)
+        return BrokenRow(f"its columns are {', '.join(names[:20])}, and with {built} they make no whole row. {fix}")
     if isinstance(row, HeadedRow):
         header = [*fields, *(f"unused{number}" for number in range(1, 9))][: len(row)] if len(row) > 1 else ["text"]
         message += (
@@ -85,4 +171,4 @@ def unknown_shape(row: Mapping[Any, Any], config: DatasetConfig, rows: RowKind) 
 
 
 def _candidates(config: DatasetConfig) -> tuple[Format, ...]:
-    return FORMATS if config.format == "auto" else (_BY_NAME[config.format],)
+    return {"auto": FORMATS, "trl": AS_TRL_READS}.get(config.format) or (_BY_NAME[config.format],)

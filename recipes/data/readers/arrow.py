@@ -9,26 +9,25 @@ from typing import Any
 
 from recipes.core.errors import UserError, first_line
 from recipes.data.readers.data_file import DataFile, Records
+from recipes.system.arrow_files import open_arrow, open_parquet
 
 ROWS_AT_ONCE = 256
+_BYTES_AT_ONCE = 1 << 22  # which rows with images reach sooner
 
 
 def read_parquet(file: DataFile) -> Records:
-    from pyarrow import parquet
-
     with file.seekable() as stream, _explaining_damage(file, "Parquet"):
-        table = parquet.ParquetFile(stream, buffer_size=1 << 20, pre_buffer=False)
-        yield from numbered(arrow_rows(table.iter_batches(ROWS_AT_ONCE), _features(table.schema_arrow)))
+        table = open_parquet(stream)
+        first = table.metadata.row_group(0) if table.num_row_groups else None
+        count = _rows_at_once(first.num_rows, first.total_byte_size) if first else ROWS_AT_ONCE
+        yield from numbered(arrow_rows(table.iter_batches(count), _features(table.schema_arrow)))
 
 
 def read_arrow(file: DataFile) -> Records:
-    from pyarrow import ipc
-
     is_stream = not file.head.startswith(b"ARROW1")
     with file.binary() if is_stream else file.seekable() as stream, _explaining_damage(file, "Arrow"):
-        reader = ipc.open_stream(stream) if is_stream else ipc.open_file(stream)
-        batches = reader if is_stream else map(reader.get_batch, range(reader.num_record_batches))
-        yield from numbered(arrow_rows(batches, _features(reader.schema)))
+        schema, batches = open_arrow(stream, is_stream=is_stream)
+        yield from numbered(arrow_rows(batches, _features(schema)))
 
 
 def numbered(rows: Iterable[Any]) -> Records:
@@ -37,8 +36,8 @@ def numbered(rows: Iterable[Any]) -> Records:
 
 def arrow_rows(batches: Iterable[Any], features: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
     for batch in batches:
-        for start in range(0, len(batch), ROWS_AT_ONCE):
-            for row in batch.slice(start, ROWS_AT_ONCE).to_pylist(maps_as_pydicts="lossy"):
+        for start in range(0, len(batch), count := _rows_at_once(len(batch), batch.nbytes)):
+            for row in batch.slice(start, count).to_pylist(maps_as_pydicts="lossy"):
                 yield {name: as_written(value, features.get(name)) for name, value in row.items()}
 
 
@@ -59,6 +58,10 @@ def as_written(value: Any, feature: Any = None) -> Any:
     if kind == "ClassLabel" and value is not None:
         return feature.names[value] if value >= 0 else None
     return json.loads(value) if kind == "Json" and isinstance(value, str) else value
+
+
+def _rows_at_once(rows: int, size: int) -> int:
+    return max(1, min(ROWS_AT_ONCE, rows * _BYTES_AT_ONCE // max(1, size)))
 
 
 def _features(schema: Any) -> Mapping[str, Any]:

@@ -15,6 +15,7 @@ from recipes.data.readers.delimited import has_header, read_delimited
 from recipes.data.readers.json_rows import begins_as_json, read_json
 from recipes.data.readers.sheets import read_workbook
 from recipes.data.readers.text import read_text
+from recipes.images.sources import looks_like_an_image
 
 Reader = Callable[[DataFile], Records]
 
@@ -31,6 +32,7 @@ _MAGIC: dict[bytes, Reader] = {
     rb"ARROW1\x00|\xff\xff\xff\xff": read_arrow,
     rb"PK\x03\x04|\xd0\xcf\x11\xe0": read_workbook,
 }
+_DAMAGE = (OSError, EOFError, zlib.error, lzma.LZMAError)
 _NOT_DATA = {
     rb"version https://git-lfs": "is a Git LFS pointer, not the data. Run `git lfs pull` in its repository.",
     rb"%PDF-": "is a PDF. Extract its text, and save that as .txt.",
@@ -43,17 +45,30 @@ def suffix_of(path: Path) -> str:
     return (path.with_suffix("") if path.suffix.lower() in COMPRESSED else path).suffix.lower()
 
 
+def is_workbook(file: DataFile) -> bool:
+    try:
+        return any(reader is read_workbook and re.match(magic, file.head) for magic, reader in _MAGIC.items())
+    except _DAMAGE:  # reading it will say so
+        return True
+
+
 def read_file(file: DataFile) -> Records:
     try:
         yield from _reader_of(file)(file)
     except UnicodeError as error:
         raise UserError(f"{file} cannot be decoded: {error}. Name its encoding with dataset.encoding.") from None
-    except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
+    except _DAMAGE as error:
         problem = getattr(error, "strerror", None) or f"{first_line(error)}. Copy or write it again"
         raise UserError(f"{file} cannot be read: {problem}.") from None
 
 
+def is_image(path: Path) -> bool:
+    return looks_like_an_image(path.suffix)
+
+
 def _reader_of(file: DataFile) -> Reader:
+    if is_image(file.path):
+        return lambda file: iter([("the image", {"image": file.absolute})])
     for magic, reader in _MAGIC.items():
         if re.match(magic, file.head):
             return reader

@@ -50,7 +50,7 @@ _UNPACKERS: dict[bytes, Callable[[IO[bytes]], Any]] = {
 class DataFile:
     def __init__(self, path: Path, config: DatasetConfig, remarks: Remarks, *, held_out: bool = False) -> None:
         self.path, self.config, self.held_out = path, config, held_out
-        self._remarks = remarks
+        self._remarks, self.absolute = remarks, str(path.absolute())
         self._raw: IO[bytes] | None = None
 
     def __str__(self) -> str:

@@ -10,6 +10,7 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
+from recipes.core.errors import UserError
 from recipes.data.examples import BrokenRow
 from recipes.data.limits import MAX_CHARACTERS, TooLong
 from recipes.data.readers.data_file import DataFile, Records
@@ -39,10 +40,27 @@ def read_delimited(file: DataFile) -> Records:
     dialect = {"delimiter": separator, "skipinitialspace": header.count(separator) == header.count(f"{separator} ") > 0}
     # Programs often write TSV without quoting, and a cell may then begin with a quote of its own.
     unquoted = dialect | {"quoting": csv.QUOTE_NONE}
-    if separator == "\t" and _uneven_lines(file, dialect) > 0 == _uneven_lines(file, unquoted):
+    may_be_unquoted = file.config.quotes == "auto" and separator == "\t" and _uneven_lines(file, unquoted) == 0
+    if file.config.quotes is False or (may_be_unquoted and _uneven_lines(file, dialect) > 0):
         dialect = unquoted
     lines = _lines(file.lines(_PIECE), dialect, goes_on=file.config.skip_broken)
+    lines = _doubting_quotes(lines, file) if may_be_unquoted else lines
     yield from table_rows(lines, file, "line")
+
+
+def _doubting_quotes(lines: Iterator[Line], file: DataFile) -> Iterator[Line]:
+    """Two stray quotes join the rows between them into what looks like one."""
+    for number, cells in lines:
+        text = "\t".join(cells) if isinstance(cells, list) else ""
+        parts = text.split("\n")
+        if parts[1:] and isinstance(cells, list) and {part.count("\t") for part in parts} == {len(cells) - 1} != {0}:
+            raise UserError(
+                f"{file}, line {number}: a quote opens a cell there, and another closes it on line "
+                f"{number + len(parts) - 1}, but each of those lines could be a row. Say which is meant:\n"
+                "  dataset.quotes=false  quotes are part of the text, and each line is a row\n"
+                "  dataset.quotes=true  they enclose one cell of several lines"
+            )
+        yield number, cells
 
 
 def _separator(file: DataFile) -> str:

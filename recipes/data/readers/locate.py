@@ -11,7 +11,7 @@ from pathlib import Path
 
 from recipes.core.errors import UserError, missing_path
 from recipes.data.examples import Remark, Remarks
-from recipes.data.readers.containers import READERS, suffix_of
+from recipes.data.readers.containers import READERS, is_image, suffix_of
 from recipes.data.readers.data_file import COMPRESSED
 from recipes.data.readers.splits import HELD_OUT_SPLITS, mentions
 from recipes.models.adapters import ADAPTER_WEIGHTS
@@ -21,8 +21,11 @@ from recipes.run_folder.folder import is_run_folder, is_sweep_folder
 _ABOUT_THE_DATA = ("license", "licence", "readme", "dataset_info", "dataset_infos", "dataset_dict")
 
 
-def find_files(key: str, path: str, split: str, remarks: Remarks | None = None) -> list[Path]:
-    """The files to read, in order, or none if the path is a hub id. `key` is the config key that named it."""
+def find_files(key: str, path: str, split: str | None, remarks: Remarks | None = None) -> list[Path]:
+    """The files to read, in order, or none if the path is a hub id. `key` is the config key that named it.
+
+    Without a `split`, a folder gives any that is for evaluation.
+    """
     named = Path(path)
     if named.is_file():
         return [named]
@@ -41,6 +44,7 @@ def find_files(key: str, path: str, split: str, remarks: Remarks | None = None) 
 
     is_named = root is None and "*" not in named.suffix and named.suffix  # as in `src/*.py`
     files = sorted(file for file in found if is_named or suffix_of(file) in READERS)
+    files = files or sorted(filter(is_image, found))  # each is a row then
     if not files:
         raise UserError(f"{key}={path} has no {', '.join(READERS)} files. Check the path.")
     files = _of_split(files, key, root, split) if root else files
@@ -52,7 +56,12 @@ def find_files(key: str, path: str, split: str, remarks: Remarks | None = None) 
                 f"{_listed(tests, root)} is trained on too. If it is for testing, give it as dataset.eval_path instead."
             )
             remarks.append(Remark(leak, is_warning=True))
-        if others := sorted(set(found) - set(files)):
+        stems = {file.with_suffix("") for file in found if is_image(file)}
+        if files[1:] and all(file.suffix == ".txt" and file.with_suffix("") in stems for file in files):
+            fix = "To learn from the images, list them in a metadata.csv with the columns file_name and text."
+            remarks.append(Remark(f"each text file has an image beside it, which is not read. {fix}", is_warning=True))
+        names_images = any(file.stem == "metadata" for file in files)
+        if others := sorted(file for file in set(found) - set(files) if not (names_images and is_image(file))):
             remarks.append(Remark(f"files that are not read: {_listed(others, root)}"))
     return files
 
@@ -82,19 +91,19 @@ def _is_data(file: Path, root: Path) -> bool:
         raise UserError(f"{state} is damaged. Save the dataset again.") from None
 
 
-def _of_split(files: list[Path], key: str, folder: Path, split: str) -> list[Path]:
+def _of_split(files: list[Path], key: str, folder: Path, split: str | None) -> list[Path]:
     """Where a folder's files are named after splits, the test rows must not be trained on."""
 
     def named(*splits: str) -> list[Path]:
         return [file for file in files if mentions(str(file.relative_to(folder)), splits)]
 
     has_splits = (folder / "dataset_dict.json").is_file() or (named("train") and named(*HELD_OUT_SPLITS))
-    if split == "train" and not has_splits:
+    if split in ("train", None) and not has_splits:
         return files
-    chosen = named(*HELD_OUT_SPLITS) if key == "dataset.eval_path" else named(split)
+    chosen = named(split) if split else named(*HELD_OUT_SPLITS)
     if not chosen:
         raise UserError(
-            f"{key}={folder} has no file of the split {split}: it has {_listed(files, folder)}. "
+            f"{key}={folder} has no file of the split {split or 'test'}: it has {_listed(files, folder)}. "
             "Set dataset.split, or name the files with a glob."
         )
     return chosen

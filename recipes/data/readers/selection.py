@@ -3,19 +3,22 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from pydantic import ValidationError
 
-from recipes.core.config import DatasetConfig
+from recipes.core.config import Config, DatasetConfig
 from recipes.core.errors import Problems, UserError, did_you_mean
 from recipes.data.readers.source import EVAL_PATH, Source
 
 SAMPLE = Path(__file__).parents[1] / "sample"
 # The keys that are about the run as a whole. A source in a mix may set any other for itself.
-OF_THE_WHOLE = frozenset({"mix", "max_length", "eval_path", "eval_fraction", "seed"})
+OF_THE_WHOLE = frozenset(
+    {"mix", "max_length", "max_pixels", "eval_path", "eval_split", "eval_fraction", "eval_rows", "seed"}
+)
 
 
 @dataclass(frozen=True)
@@ -35,9 +38,12 @@ def select_sources(config: DatasetConfig, *, sample: str = "examples.jsonl", tab
     if (given := [key for key, value in naming.items() if value])[1:]:
         raise UserError(f"both {given[1]} and {given[0]} name the rows. Leave one out.")
     held_out = None
-    if config.eval_path and config.eval_fraction != 0:
-        revision = config.revision if config.eval_path == config.path else None
-        held_out = Source(EVAL_PATH, config.model_copy(update={"path": config.eval_path, "revision": revision}))
+    if config.eval_split and not (config.eval_path or config.path):
+        raise UserError("dataset.eval_split is a split of dataset.path or of dataset.eval_path. Name one of those.")
+    if (config.eval_path or config.eval_split) and config.eval_fraction != 0:
+        path, split = config.eval_path or config.path, config.eval_split or config.split
+        revision = config.revision if path == config.path else None
+        held_out = Source(EVAL_PATH, config.model_copy(update={"path": path, "revision": revision, "split": split}))
     if table is not None:
         return Selection("table", "the table", [Source("dataset=", config, table=table)], held_out)
     if config.path:
@@ -46,6 +52,19 @@ def select_sources(config: DatasetConfig, *, sample: str = "examples.jsonl", tab
         return Selection("mix", f"a mix of {len(config.mix)}", _mixed(config), held_out)
     bundled = config.model_copy(update={"path": str(SAMPLE / sample)})
     return Selection("sample", "the sample", [Source("dataset.path", bundled)], held_out)
+
+
+def idle_settings(sources: Sequence[Source], config: Config) -> Iterator[str]:
+    """Those that choose a part of the data where no source has such parts. All would be read instead.
+
+    A preset's is meant for its own data, and gives way to a file that the command names.
+    """
+    for key, what in (("subset", "such subset"), ("data_dir", "such folder"), ("sheet", "sheets")):
+        for value in dict.fromkeys(getattr(source.config, key) for source in sources):
+            asked = [source for source in sources if getattr(source.config, key) == value]
+            of_preset = getattr(config.dataset, key) if f"dataset.{key}" not in config.given else None
+            if value not in (None, "default", of_preset) and not any(source.has_part(key) for source in asked):
+                yield f"dataset.{key}={value} chooses nothing, as {asked[0]} has no {what}. Set dataset.{key}=null."
 
 
 def _mixed(config: DatasetConfig) -> list[Source]:

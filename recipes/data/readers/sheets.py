@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import datetime
+import functools
 import itertools
 import re
 import warnings
@@ -11,6 +12,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import IO, Any
 
 from recipes.core.errors import UserError, did_you_mean, first_line
+from recipes.data.formats.cells import Uncomputed
 from recipes.data.readers.data_file import DataFile, Records
 from recipes.data.readers.tables import TITLE_LINES, Line, filled, known_header, table_rows
 
@@ -34,26 +36,59 @@ def read_workbook(file: DataFile) -> Records:
 
 
 def _open(stream: IO[bytes], file: DataFile) -> Sheets:
+    from python_calamine import CalamineWorkbook
+
     parts = zipfile.ZipFile(stream).namelist() if zipfile.is_zipfile(stream) else []
     stream.seek(0)
     if "xl/workbook.xml" in parts:  # only openpyxl tells a cell's number format
         import openpyxl
 
         sheets = openpyxl.load_workbook(stream, read_only=True, data_only=True).worksheets
-        return {sheet.title: _formatted_rows(sheet) for sheet in sheets}
+        formulas = functools.cache(lambda: openpyxl.load_workbook(stream, read_only=True))
+        rows = {sheet.title: functools.partial(_formatted_rows, sheet, formulas) for sheet in sheets}
+        stream.seek(0)
+        book = CalamineWorkbook.from_filelike(stream)  # which, unlike openpyxl while it streams, knows merged cells
+        return {name: functools.partial(_unmerged, rows[name], book, name) for name in rows}
     if parts and not {"content.xml", "xl/workbook.bin"} & set(parts):
         raise UserError(f"{file} is a zip archive, not a workbook. Unpack it, and name the folder or a file in it.")
-    from python_calamine import CalamineWorkbook
-
     book = CalamineWorkbook.from_filelike(stream)
-    return {name: _plain_rows(book, name) for name in book.sheet_names}
+    return {name: functools.partial(_unmerged, _plain_rows(book, name), book, name) for name in book.sheet_names}
 
 
-def _formatted_rows(sheet: Any) -> Callable[[], Iterable[list[str]]]:
+def _formatted_rows(sheet: Any, formulas: Callable[[], Any]) -> Iterator[list[str]]:
+    """A formula without a stored value looks like an empty cell, so for those the formulas are read alongside."""
     from openpyxl.utils.escape import unescape
 
     sheet.reset_dimensions()  # some programs store a size that is too small, and the rest would be lost
-    return lambda: ([_shown(cell.value, cell.number_format, unescape) for cell in row] for row in sheet.iter_rows())
+    written = None
+    for number, row in enumerate(sheet.iter_rows(), 1):
+        cells = [_shown(cell.value, cell.number_format, unescape) for cell in row]
+        if empty := [at for at, cell in enumerate(row) if _may_be_uncomputed(cell)]:
+            if written is None:
+                (twin := formulas()[sheet.title]).reset_dimensions()
+                written = enumerate(twin.iter_rows(), 1)
+            twins = next(row for at, row in written if at == number)
+            for at in (at for at in empty if twins[at].data_type == "f"):
+                cells[at] = Uncomputed("=")
+        yield cells
+
+
+def _may_be_uncomputed(cell: Any) -> bool:
+    return cell.value is None and cell.data_type == "n" and hasattr(cell, "row")  # a gap has no row
+
+
+def _unmerged(rows: Callable[[], Iterable[list[str]]], book: Any, name: str) -> Iterator[list[str]]:
+    """A cell that is merged down a column belongs to each of its rows."""
+    merged = book.get_sheet_by_name(name).merged_cell_ranges or ()
+    ends = {top: last_row for top, (last_row, _) in merged if last_row > top[0]}
+    carried: dict[int, tuple[str, int]] = {}
+    for number, cells in enumerate(rows()):
+        carried = {column: held for column, held in carried.items() if held[1] >= number}
+        for column, (text, _) in carried.items() if any(cells) else ():
+            cells += [""] * (column + 1 - len(cells))
+            cells[column] = text
+        carried |= {at: (text, ends[number, at]) for at, text in enumerate(cells) if (number, at) in ends}
+        yield cells
 
 
 def _plain_rows(book: Any, name: str) -> Callable[[], Iterable[list[str]]]:

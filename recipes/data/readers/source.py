@@ -10,8 +10,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from recipes.core.config import DatasetConfig
+from recipes.core.errors import UserError
 from recipes.data.examples import BrokenRow, Remarks
-from recipes.data.readers.containers import read_file
+from recipes.data.readers.containers import is_workbook, read_file
 from recipes.data.readers.data_file import DataFile
 from recipes.data.readers.hub import cached_files
 from recipes.data.readers.locate import find_files
@@ -51,7 +52,21 @@ class Source:
         # A copy of a hub dataset has its parts in folders, and only the one that is asked for may be read.
         parts = (Path(self.config.path, name) for name in (self.config.data_dir, self.config.subset) if name)
         path = next((str(part) for part in parts if part.is_dir()), self.config.path)
-        return find_files(self.key, path, self.config.split, self.found)
+        return find_files(self.key, path, None if self._takes_any_held_out else self.config.split, self.found)
+
+    def has_part(self, key: str) -> bool:
+        """Whether `dataset.subset`, `data_dir` or `sheet` can mean something here."""
+        try:
+            files = self.find()
+        except UserError:  # which is told already
+            return True
+        if key == "sheet":
+            return any(is_workbook(DataFile(path, self.config, [])) for path in files)
+        return bool(self.config.path) and (not files or Path(str(self), getattr(self.config, key)).is_dir())
+
+    @property
+    def _takes_any_held_out(self) -> bool:
+        return self.key == EVAL_PATH and not self.config.eval_split
 
     @property
     def is_on_hub(self) -> bool:
@@ -62,7 +77,7 @@ class Source:
         return self.fetch() if self.is_on_hub else self.local_files
 
     def fetch(self, *, refresh: bool = False) -> list[Path]:
-        return list(map(Path, cached_files(str(self), self.config, held_out=self.key == EVAL_PATH, refresh=refresh)))
+        return list(map(Path, cached_files(str(self), self.config, held_out=self._takes_any_held_out, refresh=refresh)))
 
     def rows(self) -> Iterator[Row]:
         for origin, values in itertools.islice(self._records(), self.config.max_rows):
@@ -70,6 +85,11 @@ class Source:
                 yield Row(origin, values)
             else:
                 yield Row(origin, dict(values) if isinstance(values, Mapping) else BrokenRow(_NOT_A_ROW))
+
+    @property
+    def current_file(self) -> str:
+        """The one that the last row came from. A table has none."""
+        return self._current.absolute if self._current else ""
 
     @property
     def share_read(self) -> float | None:
@@ -82,10 +102,11 @@ class Source:
         return sum(file.stat().st_size for file in self.files)
 
     def _records(self) -> Iterator[tuple[str, Any]]:
+        self._bytes_done = 0
         if self.table is not None:
             yield from read_table(self.table)
         for path in self.files:
-            self._current = DataFile(path, self.config, self.remarks, held_out=self.key == EVAL_PATH)
+            self._current = DataFile(path, self.config, self.remarks, held_out=self._takes_any_held_out)
             name = f"{self} ({path.name})" if self.is_on_hub else str(path)
             yield from ((f"{name}, {place}", values) for place, values in read_file(self._current))
             self._current, self._bytes_done = None, self._bytes_done + path.stat().st_size

@@ -4,17 +4,31 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 
 from recipes.core.config import DatasetConfig
 from recipes.core.rows import Decode, Row, RowKind, Section
 from recipes.core.run import NO_LOSS
 from recipes.data import examples
-from recipes.data.examples import Chat, Document, Example, Marked, Remark, Remarks, Span, TokenRow, Tokens, UselessRow
+from recipes.data.examples import (
+    Chat,
+    Document,
+    Example,
+    Marked,
+    Remark,
+    Remarks,
+    Span,
+    TokenRow,
+    Tokens,
+    UselessRow,
+    images_in,
+)
 from recipes.data.formats.definitions import Format
 from recipes.data.tokenize.labels import TOO_LONG, DoesNotFit, Labeller, Tokenized, has_prompt, is_empty, texts_of
 
 _LOSS_ON = {"replies": "the replies", "last_reply": "the last reply", "all": "all tokens"}
+_LOSS_ON["completion"] = "the completion, or on all of a row that has none"
+_CHOSEN = {"chosen", "chosen_ids", "scored"}
 _OWN_LABELS = ("text", "tokenized", "segments")
 _FLAGS_IGNORED = Remark("dataset.train_on=all puts loss on messages whose flag turns it off", is_warning=True)
 _PART_EMPTY = Remark("an empty reply inside a chat carries no loss")
@@ -24,12 +38,17 @@ _CHARACTERS_PER_TOKEN = 32  # far more than any text has on average
 
 class Completions(RowKind):
     name, columns, sample, can_pack = "completions", ("input_ids",), "examples.jsonl", True
-    formats, fields = ("messages", "prompt_completion", "pairs", "text"), ("prompt", "completion")
+    formats: tuple[str, ...] = ("messages", "prompt_completion", "pairs", "text")
+    fields: tuple[str, ...] = ("prompt", "completion")
     usually_averages_over = "tokens"
+
+    def check(self, config: DatasetConfig) -> Iterator[str]:
+        if config.max_prompt_length:
+            yield "dataset.max_prompt_length is for pairs. Leave it out."
 
     def prefers(self, row_format: Format, fields: Collection[str]) -> bool:
         """ShareGPT pairs keep only the prompt in `conversations`, so that must not be taken for the whole chat."""
-        return row_format.is_pair == {"completion", "input_ids"}.isdisjoint(fields)
+        return row_format.is_pair == ({"completion", "input_ids"}.isdisjoint(fields) and not _CHOSEN.isdisjoint(fields))
 
     def normalise(self, example: Example, remarks: Remarks) -> Example:
         match example:
@@ -52,6 +71,8 @@ class Completions(RowKind):
                 return _document(labeller, example)
             case Marked(spans=()):
                 raise UselessRow("no token has loss")
+            case Marked() if config.format == "trl" and config.train_on == "all":
+                return _cut(labeller, [_labelled(ids := labeller.framed(example)[0], [(0, len(ids))])], set())
             case Marked():
                 return _cut(labeller, [_labelled(*labeller.framed(example))], set())
         assert isinstance(example, Tokens)
@@ -65,7 +86,7 @@ class Completions(RowKind):
         return [row]
 
     def metric_weights(self, row: Row) -> dict[str, int]:
-        return dict.fromkeys(("entropy", "mean_token_accuracy"), len(_learnt(row)))
+        return dict.fromkeys(("entropy", "mean_token_accuracy"), len(learnt_ids(row)))
 
     def loss_on(self, config: DatasetConfig, row_format: str) -> str | None:
         return None if row_format in _OWN_LABELS else _LOSS_ON[config.train_on]
@@ -79,10 +100,10 @@ class Completions(RowKind):
             end = len(decode(ids[:tokens]))
             pieces.append(("trained" if has_loss else "context", whole[start:end]))
             start = end
-        return [Section(f"{len(ids):,} tokens, {len(_learnt(row)):,} trained", pieces)]
+        return [Section(f"{len(ids):,} tokens, {len(learnt_ids(row)):,} trained", pieces)]
 
     def texts(self, row: Row, decode: Decode) -> dict[str, str]:
-        return {"text": decode(row["input_ids"]), "trained": decode(_learnt(row))}
+        return {"text": decode(row["input_ids"]), "trained": decode(learnt_ids(row))}
 
 
 COMPLETIONS = Completions()
@@ -90,14 +111,20 @@ COMPLETIONS = Completions()
 
 def _chat(labeller: Labeller, chat: Chat, config: DatasetConfig, remarks: Remarks) -> Tokenized:
     chat = dataclasses.replace(chat, messages=labeller.opened(chat.messages, chat.tools, config, remarks))
-    replies = _replies_to_learn(chat, config.train_on)
+    train_on = "all" if config.train_on == "completion" and not chat.completion else config.train_on
+    replies = _replies_to_learn(chat, train_on)
     remarks += [_PART_EMPTY] * any(said["role"] == "assistant" and is_empty(said) for said in chat.messages)
-    if config.train_on == "all":
+    if train_on == "all":
         remarks += [_FLAGS_IGNORED] * any("weight" in message for message in chat.messages)
-    texts = labeller.renderer.chat(chat, replies, remarks, characters=_CHARACTERS_PER_TOKEN * labeller.max_length)
+    texts = labeller.renderer(config).chat(
+        chat, replies, remarks, characters=_CHARACTERS_PER_TOKEN * labeller.max_length
+    )
     remarks += [_SPLIT_UP] * (len(texts) > 1)
-    encoded = (labeller.encoder.with_spans(text.text, text.spans) for text in texts)
-    labelled = [_labelled(ids, [(0, len(ids))] if config.train_on == "all" else spans) for ids, spans in encoded]
+    images = images_in(chat)
+    labelled = [
+        _labelled(ids, labeller.beside_images(ids, images) if train_on == "all" else spans)
+        for ids, spans in (labeller.encoded(text, images) for text in texts)
+    ]
     return _cut(labeller, labelled, labeller.encoder.controls_in(texts_of(chat.messages)))
 
 
@@ -115,7 +142,7 @@ def _document(labeller: Labeller, document: Document) -> Tokenized:
 
 
 def _cut(labeller: Labeller, sequences: list[TokenRow], controls: set[str]) -> Tokenized:
-    """What follows a sequence's last token with loss teaches nothing, so it goes too."""
+    """What follows a sequence's last token with loss teaches nothing, so it goes too. So none ends inside an image."""
     length = max(_taught_length(sequence["labels"]) for sequence in sequences)
     if not length:
         raise UselessRow("no token has loss")
@@ -160,5 +187,5 @@ def _taught_length(labels: list[int]) -> int:
     return next((end for end in range(len(labels), 0, -1) if labels[end - 1] != NO_LOSS), 0)
 
 
-def _learnt(row: Row) -> list[int]:
+def learnt_ids(row: Row) -> list[int]:
     return [label for label in row["labels"][1:] if label != NO_LOSS]

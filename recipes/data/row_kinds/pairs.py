@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Collection, Iterator
+from typing import NamedTuple
 
 from recipes.core.config import DatasetConfig
 from recipes.core.rows import Decode, Row, RowKind, Section
 from recipes.core.run import NO_LOSS, PAIR_COLUMNS
-from recipes.data.examples import Example, Marked, Pair, Remarks, TextPair, Tokens, UselessRow
+from recipes.data.examples import Example, Marked, Pair, Remark, Remarks, TextPair, Tokens, UselessRow, images_in
 from recipes.data.formats.definitions import Format
 from recipes.data.row_kinds.completions import COMPLETIONS
 from recipes.data.tokenize.labels import (
@@ -21,8 +22,16 @@ from recipes.data.tokenize.labels import (
     is_empty,
     texts_of,
 )
+from recipes.images.references import IMAGE_REFS
 
 SAME_WHEN_CUT = "chosen equals rejected within max_length"
+
+
+class _Sides(NamedTuple):
+    chosen: list[int]  # each with the prompt
+    rejected: list[int]
+    start: int  # of the replies
+    controls: set[str]
 
 
 class Pairs(RowKind):
@@ -37,28 +46,37 @@ class Pairs(RowKind):
     def prefers(self, row_format: Format, fields: Collection[str]) -> bool:
         return row_format.is_pair
 
-    def refusal(self, row_format: Format) -> str | None:
-        fix = "Use recipes.sft, or name the columns: 'dataset.columns={chosen:YOURS,rejected:YOURS}'"
+    def refusal(self, row_format: Format, fields: Collection[str]) -> str | None:
+        other = "recipes.kto" if "label" in fields else "recipes.sft"
+        fix = f"Use {other}, or name the columns: 'dataset.columns={{chosen:YOURS,rejected:YOURS}}'"
         return None if row_format.is_pair else f"a recipe such as DPO needs a chosen and a rejected reply. {fix}"
 
     def tokenize(self, example: Example, labeller: Labeller, config: DatasetConfig, remarks: Remarks) -> Tokenized:
         match example:
             case Pair():
-                return _pair(labeller, example, config, remarks)
+                sides = _pair(labeller, example, config, remarks)
             case TextPair():
-                return _text_pair(labeller, example)
-        assert isinstance(example, Tokens)
-        prompt, chosen, rejected = example.columns.values()
-        if not (prompt and chosen and rejected):
-            raise UselessRow("empty reply" if prompt else "empty prompt")
-        return _cut_pair(labeller, prompt + chosen, prompt + rejected, len(prompt), set())
+                sides = _text_pair(labeller, example)
+            case _:
+                assert isinstance(example, Tokens)
+                prompt, chosen, rejected = example.columns.values()
+                if not (prompt and chosen and rejected):
+                    raise UselessRow("empty reply" if prompt else "empty prompt")
+                sides = _Sides(prompt + chosen, prompt + rejected, len(prompt), set())
+        if (excess := sides.start - (config.max_prompt_length or sides.start)) > 0:
+            if images_in(example):
+                raise UselessRow("a prompt with an image is longer than max_prompt_length")
+            remarks.append(Remark("a prompt longer than dataset.max_prompt_length loses its start"))
+            sides = _Sides(sides.chosen[excess:], sides.rejected[excess:], sides.start - excess, sides.controls)
+        return _cut_pair(labeller, *sides)
 
     def prompt(self, row: Row) -> list[int]:
         return row["prompt_ids"]
 
     def sequences(self, row: Row) -> list[Row]:
         prompt, *sides = (row[name] for name in self.columns)
-        return [{"input_ids": prompt + side, "labels": [NO_LOSS] * len(prompt) + side} for side in sides]
+        images = {IMAGE_REFS: row[IMAGE_REFS]} if IMAGE_REFS in row else {}
+        return [{"input_ids": prompt + side, "labels": [NO_LOSS] * len(prompt) + side, **images} for side in sides]
 
     def metric_weights(self, row: Row) -> dict[str, int]:
         _, chosen, rejected = self.parts(row)
@@ -78,27 +96,24 @@ class Pairs(RowKind):
 PAIRS = Pairs()
 
 
-def _pair(labeller: Labeller, pair: Pair, config: DatasetConfig, remarks: Remarks) -> Tokenized:
+def _pair(labeller: Labeller, pair: Pair, config: DatasetConfig, remarks: Remarks) -> _Sides:
     if not has_prompt(pair.prompt):
         raise UselessRow("empty prompt")
     if all(map(is_empty, pair.chosen)) or all(map(is_empty, pair.rejected)):
         raise UselessRow("empty reply")
+    renderer = labeller.renderer(config)
     prompt, options = labeller.opened(pair.prompt, pair.tools, config, remarks), pair.options
     remarks += [BRIDGED[feature] for feature in labeller.template.bridged(pair.chosen + pair.rejected, None)]
-    sides = [
-        labeller.renderer.reply(prompt, side, pair.tools, options, remarks) for side in (pair.chosen, pair.rejected)
-    ]
+    sides = [renderer.reply(prompt, side, pair.tools, options, remarks) for side in (pair.chosen, pair.rejected)]
     if len({side.text[: side.spans[0][0]] for side in sides}) > 1:  # only one thinks, but they need one prompt
-        options = {"enable_thinking": True} | options
-        sides = [
-            labeller.renderer.reply(prompt, side, pair.tools, options, []) for side in (pair.chosen, pair.rejected)
-        ]
-    (chosen, chosen_spans), (rejected, rejected_spans) = (labeller.encoder.with_spans(s.text, s.spans) for s in sides)
+        options = {**labeller.template.thinking.on, **options}
+        sides = [renderer.reply(prompt, side, pair.tools, options, []) for side in (pair.chosen, pair.rejected)]
+    (chosen, chosen_spans), (rejected, rejected_spans) = (labeller.encoded(side, images_in(pair)) for side in sides)
     controls = labeller.encoder.controls_in(texts_of(pair.prompt + pair.chosen + pair.rejected))
-    return _cut_pair(labeller, chosen, rejected, min(chosen_spans[0][0], rejected_spans[0][0]), controls)
+    return _Sides(chosen, rejected, min(chosen_spans[0][0], rejected_spans[0][0]), controls)
 
 
-def _text_pair(labeller: Labeller, pair: TextPair) -> Tokenized:
+def _text_pair(labeller: Labeller, pair: TextPair) -> _Sides:
     if not pair.chosen.strip() or not pair.rejected.strip():
         raise UselessRow("empty reply")
     (chosen, chosen_spans), (rejected, rejected_spans) = (
@@ -106,7 +121,7 @@ def _text_pair(labeller: Labeller, pair: TextPair) -> Tokenized:
         for side in (pair.chosen, pair.rejected)
     )
     controls = labeller.encoder.controls_in(dataclasses.astuple(pair))
-    return _cut_pair(labeller, chosen, rejected, min(chosen_spans[0][0], rejected_spans[0][0]), controls)
+    return _Sides(chosen, rejected, min(chosen_spans[0][0], rejected_spans[0][0]), controls)
 
 
 def _cut_pair(labeller: Labeller, chosen: list[int], rejected: list[int], start: int, controls: set[str]) -> Tokenized:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+import functools
+import itertools
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 from recipes.core.config import DatasetConfig
@@ -26,6 +28,7 @@ from recipes.data.examples import (
 from recipes.data.tokenize.encoder import Encoder
 from recipes.data.tokenize.rendering import Renderer
 from recipes.data.tokenize.tokenizer import Vocabulary
+from recipes.images.references import Image
 
 TOO_LONG = "the prompt fills max_length"
 BRIDGED = {
@@ -58,9 +61,9 @@ class Labeller:
     def __init__(self, vocabulary: Vocabulary, model: BaseModel, max_length: int) -> None:
         tokenizer = vocabulary.tokenizer
         self.max_length = max_length
-        self.template, self.encoder = vocabulary.template, Encoder(tokenizer)
-        self.renderer = Renderer(vocabulary, model.stop_token_ids)
-        self.stop_token_id: int = tokenizer.convert_tokens_to_ids(self.renderer.stop_token)
+        self.template, self.encoder, self.vision = vocabulary.template, Encoder(tokenizer), vocabulary.vision
+        self._renderers = [Renderer(vocabulary, model.stop_token_ids, as_trl=as_trl) for as_trl in (False, True)]
+        self.stop_token_id: int = tokenizer.convert_tokens_to_ids(self._renderers[0].stop_token)
         self._size = max([model.vocabulary_size or len(tokenizer), *(id_ + 1 for id_ in vocabulary.added.values())])
         self.eos, self.edges = tokenizer.eos_token_id, (tokenizer.bos_token or "", tokenizer.eos_token)
         self.bos = [id_ for id_ in tokenizer.encode("a")[:1] if id_ == tokenizer.bos_token_id]
@@ -77,11 +80,34 @@ class Labeller:
             self._check_known(sequence)
         return tokenized
 
+    def renderer(self, config: DatasetConfig) -> Renderer:
+        return self._renderers[config.format == "trl"]
+
     def opened(self, messages: list[Message], tools: Tools, config: DatasetConfig, remarks: Remarks) -> list[Message]:
         if config.system_prompt and all(message["role"] != "system" for message in messages[:1]):
             messages = [{"role": "system", "content": config.system_prompt}, *messages]
         remarks += [BRIDGED[feature] for feature in sorted(self.template.bridged(messages, tools))]
         return messages
+
+    def encoded(self, marked: Marked, images: Sequence[Image]) -> tuple[list[int], list[Span]]:
+        """A chat's tokens, with those that the processor gives each image, and the spans among them."""
+        if not (images and self.vision):
+            return self.encoder.with_spans(marked.text, marked.spans)
+        grown = functools.partial(self.vision.expanded, images=images)
+        spans = [(len(grown(marked.text[:start])), len(grown(marked.text[:end]))) for start, end in marked.spans]
+        return self.encoder.with_spans(grown(marked.text), spans)
+
+    def beside_images(self, ids: list[int], images: Sequence[Image]) -> list[Span]:
+        """All of a sequence but its images and the control tokens around each."""
+        if not (images and self.vision):
+            return [(0, len(ids))]
+        features, edges = (at for at, id_ in enumerate(ids) if id_ == self.vision.feature_id), [0]
+        for image in self.vision.among(ids, images):
+            own = list(itertools.islice(features, self.vision.expansion(image).features))
+            around = self.encoder.ids(self.vision.expanded(self.vision.placeholder, [image]).strip())
+            first = around.index(self.vision.feature_id)
+            edges += [max(edges[-1], own[0] - first), own[0] - first + len(around)]
+        return list(zip(edges[::2], [*edges[1::2], len(ids)], strict=True))
 
     def framed(self, marked: Marked) -> tuple[list[int], list[Span]]:
         """Text that no template touches gets BOS if one is due, and EOS if it is learnt to the end and has none."""

@@ -6,6 +6,7 @@ that ends the turn. That holds for any template, so none needs markers.
 
 from __future__ import annotations
 
+import itertools
 import os
 import re
 from collections.abc import Collection, Sequence
@@ -13,27 +14,25 @@ from typing import Any
 
 from recipes.core.errors import UserError
 from recipes.data.examples import BrokenRow, Chat, Marked, Message, Remark, Remarks, Tools
+from recipes.data.tokenize.pieces import MarkedChat, Outline, changed_words
 from recipes.data.tokenize.template import CALLING, QUESTION, REPLY, RESULT, TOOL, ChatTemplate
+from recipes.data.tokenize.thinking import thought_and_text, with_thought_apart
 from recipes.data.tokenize.tokenizer import Vocabulary
 
 _MARK = "ProbeEndOfPrompt"
-_THOUGHT = re.compile(r"\s*(?:<think>)?(.*?)</think>(.*)", re.DOTALL)
-_LOST = {
-    what: Remark(
-        f"the chat template changes or leaves out {what}. model.chat_template=chatml keeps it", is_warning=True
-    )
-    for what in ("a reply", "the reasoning", "a system message")
-}
-NOT_THINKING = Remark("replies without reasoning are learnt as with enable_thinking=False, so pass that at inference")
+_MOST_OUTLINES = 4096
+_SWITCHED_OFF = Remark("a reply has reasoning, but its row's chat_template_kwargs switch thinking off", is_warning=True)
 
 
 class Renderer:
-    def __init__(self, vocabulary: Vocabulary, model_stops: Collection[int]) -> None:
-        tokenizer, self._template = vocabulary.tokenizer, vocabulary.template
+    def __init__(self, vocabulary: Vocabulary, model_stops: Collection[int], *, as_trl: bool) -> None:
+        """TRL switches no thinking, and learns what follows a reply's end token too, such as a line break."""
+        tokenizer, self._template, self._as_trl = vocabulary.tokenizer, vocabulary.template, as_trl
         controls = {token: id_ for token, id_ in tokenizer.get_added_vocab().items() if token.strip()}
         self._stops = tuple(token for token, id_ in controls.items() if id_ in (*model_stops, tokenizer.eos_token_id))
         self.stop_token: str = _end_of_turn(self._template, controls, self._stops) or tokenizer.eos_token
         self._after_call = _stop_before_result(self._template, self._stops) or self.stop_token
+        self._faults: dict[str, list[Remark]] = {}  # by a chat's outline
 
     def chat(self, chat: Chat, replies: Sequence[int], remarks: Remarks, *, characters: int) -> list[Marked]:
         """One text for the replies at these positions, or several if the template rewrites earlier turns.
@@ -54,26 +53,32 @@ class Renderer:
         self, prompt: list[Message], reply: list[Message], tools: Tools, options: dict[str, Any], remarks: Remarks
     ) -> Marked:
         """The text ends with the reply's end token."""
-        thought, said = _thought_and_said(reply[0])
-        has_choice = self._template.has_modes and "enable_thinking" not in options
-        mode = options | {"enable_thinking": bool(thought)} if has_choice else options
-        opening = self._template.render(prompt, tools, add_generation_prompt=True, **mode)
-        whole = self._template.render(prompt + reply, tools, **options)
-        if has_choice:
-            usual = self._template.render(prompt, tools, add_generation_prompt=True, **options)
-            if not whole.startswith(opening) and whole.startswith(usual) and not usual.rstrip().endswith("<think>"):
-                opening = usual
-            elif not thought and opening != usual:
-                remarks.append(NOT_THINKING)
-        if whole.startswith(opening):
-            text = whole[len(opening) :]
-        else:
-            text = self._after_prompt(prompt, reply, tools, mode)
-            if opening.rstrip().endswith("<think>") and "</think>" not in text:
-                text = f"{thought}\n</think>\n\n{text.lstrip()}"
-        later_systems = (message["content"].strip() for message in prompt[1:] if message["role"] == "system")
-        remarks += [_LOST["a reply"]] * (said not in text) + [_LOST["the reasoning"]] * (thought not in text)
-        remarks += [_LOST["a system message"]] * any(content not in opening for content in later_systems)
+        rendered = self._rendered(prompt, reply, tools, options, remarks)
+        outlines = [Outline.of(message) for message in prompt + reply]
+        if (key := repr((outlines, len(prompt), bool(tools), options))) not in self._faults:
+            marked = MarkedChat(outlines, len(prompt))
+            faults = marked.faults(self._rendered(marked.prompt, marked.reply, tools and [TOOL], options, []))
+            if len(self._faults) == _MOST_OUTLINES:
+                self._faults.clear()
+            self._faults[key] = faults
+        remarks += dict.fromkeys([*self._faults[key], *changed_words(prompt, reply[0], rendered)])
+        return rendered
+
+    def _rendered(
+        self, prompt: list[Message], reply: list[Message], tools: Tools, options: dict[str, Any], remarks: Remarks
+    ) -> Marked:
+        template, thinking = self._template, self._template.thinking
+        if not template.takes_inline_thoughts:
+            prompt, reply = ([with_thought_apart(message) for message in part] for part in (prompt, reply))
+        thought, thinks = thought_and_text(reply[0])[0], _turn_has_thought(prompt + reply)
+        mode = options if self._as_trl else {**(thinking.on if thinks else thinking.off), **options}
+        opening = template.render(prompt, tools, add_generation_prompt=True, **mode)
+        if mode != options and opening != template.render(prompt, tools, add_generation_prompt=True, **options):
+            remarks.append(thinking.remark(thinks))
+        remarks += [_SWITCHED_OFF] * bool(thought and thinking.off and thinking.off.items() <= mode.items())
+        whole = template.render(prompt + reply, tools, **mode)
+        text = whole[len(opening) :] if whole.startswith(opening) else self._after_prompt(prompt, reply, tools, mode)
+        text = thinking.restored(opening, thought, text)
         text = opening + self._ended(text, self._after_call if "tool_calls" in reply[-1] else self.stop_token)
         return Marked(text, ((len(opening), len(text)),))
 
@@ -89,7 +94,7 @@ class Renderer:
 
     def _ended(self, reply: str, stop: str) -> str:
         if (end := reply.rfind(self.stop_token)) >= 0:
-            return reply[: end + len(self.stop_token)]
+            return reply if self._as_trl else reply[: end + len(self.stop_token)]
         reply = reply.rstrip()
         return reply if reply.endswith(self._stops) else reply + stop  # a call may have a stop of its own
 
@@ -121,7 +126,7 @@ def _in_order(tokens: Collection[str], text: str) -> list[str]:
     return sorted((token for token in tokens if token in text), key=lambda token: (text.index(token), -len(token)))
 
 
-def _thought_and_said(message: Message) -> tuple[str, str]:
-    inline = _THOUGHT.fullmatch(message["content"]) if "</think>" in message["content"] else None
-    thought, said = inline.groups() if inline else (message.get("reasoning_content", ""), message["content"])
-    return thought.strip(), said.strip()
+def _turn_has_thought(messages: list[Message]) -> bool:
+    """The switch is set once for a question, and holds through all the calls that answer it."""
+    turn = itertools.takewhile(lambda message: message["role"] != "user", reversed(messages))
+    return any(message["role"] == "assistant" and thought_and_text(message)[0] for message in turn)

@@ -10,7 +10,16 @@ from typing import TYPE_CHECKING
 from recipes.core.config import ModelConfig
 from recipes.core.errors import UserError, first_line
 from recipes.core.run import BaseModel
-from recipes.data.tokenize.template import FIXED_DATE, QUESTION, REPLY, ChatTemplate, find_template, fix_date
+from recipes.data.tokenize.template import (
+    FIXED_DATE,
+    QUESTION,
+    REPLY,
+    ChatTemplate,
+    fix_date,
+    is_jinja,
+    template_source,
+)
+from recipes.images.vision import Vision
 from recipes.models.hub import reading_model
 from recipes.models.peft_folder import has_tokenizer
 from recipes.run_folder.folder import is_run_folder
@@ -27,20 +36,23 @@ class Vocabulary:
     template: ChatTemplate
     added: dict[str, int]  # the tokens that the model has yet to learn, with their ids
     notes: tuple[str, ...]
+    vision: Vision | None = None
 
 
-def load_vocabulary(config: ModelConfig, model: BaseModel) -> Vocabulary:
-    tokenizer, notes = _load(config, model), []
+def load_vocabulary(config: ModelConfig, model: BaseModel, max_pixels: int | str | None = None) -> Vocabulary:
+    """With `max_pixels`, it takes images too."""
+    tokenizer, notes = load_tokenizer(config, model), []
+    vision = Vision(model, tokenizer, max_pixels, trusted=config.trust_remote_code) if max_pixels else None
+    if vision and vision.chat_template and not _has_own_tokenizer(model):  # the tokenizer's may know only text
+        tokenizer.chat_template = vision.chat_template
     own_template = str(tokenizer.chat_template or "")
     if name := config.chat_template or (None if own_template else "plain"):
-        try:
-            tokenizer.chat_template = find_template(name).read_text(encoding="utf-8-sig")
-        except (OSError, UnicodeDecodeError) as error:
-            raise UserError(f"model.chat_template={name} cannot be read as UTF-8: {first_line(error)}") from None
-        notes.append(f"chat template: {name}" + ("" if config.chat_template else ", as the model has none"))
+        tokenizer.chat_template = template_source(name)
+        shown = "the one that was given" if is_jinja(name) else name
+        notes.append(f"chat template: {shown}" + ("" if config.chat_template else ", as the model has none"))
     if fix_date(tokenizer):
         notes.append(f"the chat template's date is fixed at {FIXED_DATE:%Y-%m-%d}, in the saved tokenizer too")
-    template = ChatTemplate(tokenizer)
+    template = ChatTemplate(tokenizer, vision)
 
     known = set(tokenizer.get_added_vocab())
     controls = [token for token in _controls_written(tokenizer, template) if name and token not in own_template]
@@ -51,15 +63,13 @@ def load_vocabulary(config: ModelConfig, model: BaseModel) -> Vocabulary:
         added = _of_earlier_adapter(tokenizer, model, added)
     if added:
         notes.append(f"tokens whose embeddings are trained: {' '.join(added)}")
-    return Vocabulary(tokenizer, template, added, tuple(notes))
+    return Vocabulary(tokenizer, template, added, tuple(notes), vision)
 
 
-def _load(config: ModelConfig, model: BaseModel) -> PreTrainedTokenizerBase:
+def load_tokenizer(config: ModelConfig, model: BaseModel) -> PreTrainedTokenizerBase:
     from transformers import AutoTokenizer
 
-    # A run always saves one, so the loss of its files must not pass unseen.
-    has_own = model.adapter and (is_run_folder(model.adapter.parent) or has_tokenizer(model.adapter))
-    source, revision = (str(model.adapter), None) if has_own else (model.name, model.revision)
+    source, revision = (str(model.adapter), None) if _has_own_tokenizer(model) else (model.name, model.revision)
     fix = "Copy the model's tokenizer files beside its config.json."
     try:
         with reading_model(source, revision, has_own_code=config.trust_remote_code):
@@ -75,6 +85,11 @@ def _load(config: ModelConfig, model: BaseModel) -> PreTrainedTokenizerBase:
     if tokenizer.pad_token is None:
         tokenizer.pad_token = tokenizer.eos_token
     return tokenizer
+
+
+def _has_own_tokenizer(model: BaseModel) -> bool:
+    """A run always saves one, so the loss of its files must not pass unseen."""
+    return bool(model.adapter and (is_run_folder(model.adapter.parent) or has_tokenizer(model.adapter)))
 
 
 def _of_earlier_adapter(tokenizer: PreTrainedTokenizerBase, model: BaseModel, asked: dict[str, int]) -> dict[str, int]:

@@ -33,7 +33,7 @@ _ACTIVATIONS = {
     **dict.fromkeys(_GEMMAS, ("hidden_activation", "gelu")),
 }
 _GEMMA_27B_LAYERS = {MODEL_ARCH.GEMMA2: 46, MODEL_ARCH.GEMMA3: 62}
-ELSEWHERE = "Export it as safetensors. If llama.cpp runs this model, its convert_hf_to_gguf.py takes that folder."
+ELSEWHERE = "llama.cpp's convert_hf_to_gguf.py is used for others: name a checkout of llama.cpp with llama_cpp=DIR."
 
 
 class Family:

@@ -18,6 +18,7 @@ from recipes.export.gguf.families import Family, Named
 from recipes.export.gguf.vocabulary import GgufVocabulary
 from recipes.export.lazy import LazyModel
 from recipes.inference.conversation import Conversation
+from recipes.inference.prompting import Prompter
 from recipes.models.vocabulary import AddedTokens
 from recipes.run_folder.finished_run import FinishedRun
 from recipes.terminal.console import spelt_out
@@ -36,8 +37,8 @@ class GgufWriter:
     def __init__(self, run: FinishedRun, config: Any, tokens: AddedTokens) -> None:
         """Refuses a model that the file cannot describe, before any work is done."""
         self._run, self._tokenizer, self._family = run, tokens.tokenizer, Family(config)
-        prompt, _ = Conversation(tokens.tokenizer, None, {}, not run.learnt_plain_text, None).prompt("Hello")
-        self._vocabulary = GgufVocabulary(tokens, run.stop_token_ids, prompt, is_chat=not run.learnt_plain_text)
+        prompt, _ = Conversation(Prompter(run, tokens.tokenizer, None), not run.learnt_plain_text).prompt("Hello")
+        self._vocabulary = GgufVocabulary(tokens, run.stop_token_ids, list(prompt), is_chat=not run.learnt_plain_text)
 
     def write(self, merged: LazyModel, folder: Path, dtype: torch.dtype) -> None:
         digests = {}

@@ -16,10 +16,11 @@ def turns(*said):
 def reading(row, *overrides, pairs=False, remarks=None):
     interpreter = Interpreter(compose("sft", overrides).dataset, PAIRS if pairs else COMPLETIONS)
     found = interpreter.reading(row)
-    return found.name, interpreter.example(row, found, [] if remarks is None else remarks, set())
+    return found.name, interpreter.example(row, found, [] if remarks is None else remarks, set())[0]
 
 
 ASKED, GOOD, BAD = turns("user", "Q"), turns("assistant", "A"), turns("assistant", "B")
+WEIGHED = [ASKED[0] | {"loss_weight": 0.0}]
 WITH_CONTEXT = turns("user", "Q\n\nC", "assistant", "A")
 
 
@@ -71,6 +72,17 @@ def test_examples_become_chats(name, row, messages):
         ("pairs", {"chosen": "\n\nHuman: Q\n\nAssistant: A", "rejected": "\n\nHuman: Q\n\nAssistant: B"}),
         ("stack_exchange_pairs", {"question": "Q", "response_j": "A", "response_k": "B"}),
         ("openai_pairs", {"input": {"messages": ASKED}, "preferred_output": GOOD, "non_preferred_output": BAD}),
+        ("pairs", {"chosen_messages": WEIGHED + GOOD, "rejected_messages": WEIGHED + BAD}),
+        ("chat_and_rejected", {"messages": ASKED + GOOD, "rejected_response": "B"}),
+        ("chat_and_rejected", {"messages": ASKED + GOOD, "rejected_response": BAD}),
+        ("chat_and_rejected", {"messages": ASKED + GOOD, "rejected_messages": ASKED + BAD}),
+        (
+            "gemini_pairs",
+            {
+                "contents": ASKED,
+                "completions": [{"score": 0, "completion": BAD[0]}, {"score": 1, "completion": GOOD[0]}],
+            },
+        ),
     ],
 )
 def test_preferences_become_pairs(name, row):
@@ -89,7 +101,8 @@ def test_format_and_columns_settle_other_rows():
     [
         ({"ask": "Q"}, "its columns are ask.*dataset.columns="),
         ({"messages": turns("narrator", "Q")}, r"messages\[0\] has the role narrator"),
-        ({"messages": turns("user", [{"type": "image_url"}])}, "not text"),
+        ({"messages": turns("user", [{"type": "input_audio"}])}, "not text"),
+        ({"messages": turns("user", [{"type": "image_url"}])}, "marks 1 image, but it has 0"),
         ({"prompt": "\ud83d", "completion": "A"}, "surrogate"),
         ({"chosen": "A", "rejected": "B"}, "has no prompt"),
         ({"input_ids": [1, 2], "labels": [2, 3]}, "the trainer does the shifting"),
@@ -109,7 +122,16 @@ def test_the_replies_inside_a_prompt_are_only_context(column):
 
 
 @pytest.mark.parametrize(
-    "flag", [{"weight": 0}, {"train": False}, {"loss": "false"}, {"masked": True}, {"weight": 1, "train": False}]
+    "flag",
+    [
+        {"weight": 0},
+        {"train": False},
+        {"loss": "false"},
+        {"masked": True},
+        {"weight": 1, "train": False},
+        {"loss_weight": 0.0},
+        {"lossScale": 0},
+    ],
 )
 def test_a_flag_turns_a_messages_loss_off(flag):
     assert reading({"messages": [*ASKED, GOOD[0] | flag]})[1].messages[1] == GOOD[0] | {"weight": 0}
@@ -134,8 +156,24 @@ def test_a_flag_turns_a_messages_loss_off(flag):
             {"role": "model", "parts": [{"functionCall": {"name": "f", "args": {"n": 1}}}]},
             {"role": "user", "parts": [{"functionResponse": {"response": "2"}}]},
         ),
+        (
+            {"role": "model", "parts": [{"function_call": {"name": "f", "args": {"n": 1}}}]},
+            {"role": "user", "parts": [{"function_response": {"response": "2"}}]},
+        ),
+        (
+            {"role": "assistant", "content": [{"type": "tool_call", "value": '{"name": "f", "arguments": {"n": 1}}'}]},
+            {"role": "function-response", "content": "2"},
+        ),
+        (
+            {"role": "assistant", "toolCalls": [{"function": {"name": "f", "arguments": {"n": 1}}}]},
+            {"role": "tool", "content": "2"},
+        ),
+        (
+            {"from": "function_call", "value": '<tool_call>{"name": "f", "arguments": {"n": 1}}</tool_call>'},
+            {"from": "observation", "value": "2"},
+        ),
     ],
-    ids=["openai", "sharegpt", "anthropic", "gemini"],
+    ids=["openai", "sharegpt", "anthropic", "gemini", "gemini in snake case", "typed parts", "camel case", "tagged"],
 )
 def test_calls_and_results_read_alike_from_every_service(calling, result):
     _, chat = reading({"messages": [*ASKED, calling, result, *GOOD], "tools": '[{"name": "f"}]'})
@@ -172,7 +210,8 @@ def test_rows_that_no_template_touches():
     ("extra", "expected"),
     [
         ({"question": "other"}, "question is not used"),
-        ({"image": "a.png"}, "Only text"),
+        ({"video": "dQw4w9"}, "Only text and images"),
+        ({"scan": "a.png"}, "dataset.columns.images"),
         ({"weight": 2}, "count as 1"),
         ({"train": False}, "weight: 0"),
     ],
@@ -208,3 +247,30 @@ def test_a_system_prompt_beside_nested_messages_is_kept():
     assert reading({"conversation": {"system": "S", "messages": ASKED + GOOD}})[1] == Chat(
         turns("system", "S") + ASKED + GOOD
     )
+
+
+def test_the_items_of_openais_responses_become_a_chat():
+    call = {"type": "function_call", "id": "fc_1", "call_id": "c", "name": "f", "arguments": '{"n": 1}'}
+    thought = {"type": "reasoning", "summary": [], "content": [{"type": "reasoning_text", "text": "R"}]}
+    said = {"type": "message", "role": "assistant", "content": [{"type": "output_text", "text": "A"}]}
+    result = {"type": "function_call_output", "call_id": "c", "output": "2"}
+    made = {"id": "c", "type": "function", "function": {"name": "f", "arguments": {"n": 1}}}
+    calling = {"role": "assistant", "content": "", "tool_calls": [made]}
+
+    row = {"instructions": "S", "input": ASKED, "output": [call]}
+    assert reading(row)[1].messages == [*turns("system", "S"), *ASKED, calling]
+    assert reading({"input": [*ASKED, thought, call, result], "output": [thought, said]})[1].messages == [
+        *ASKED,
+        calling | {"reasoning_content": "R"},
+        {"role": "tool", "content": "2", "tool_call_id": "c"},
+        GOOD[0] | {"reasoning_content": "R"},
+    ]
+
+
+def test_sft_learns_all_of_a_chat_that_has_a_rejected_reply_beside_it():
+    messages = ASKED + BAD + ASKED + GOOD
+    assert reading({"messages": messages, "rejected_response": "B"})[1] == Chat(messages)
+
+
+def test_a_column_may_switch_thinking():
+    assert reading({"messages": ASKED + GOOD, "enable_thinking": False})[1].options == {"enable_thinking": False}

@@ -22,7 +22,7 @@ def test_every_row_is_accounted_for(prepare):
     assert data.audit == DataAudit("prompt_completion", 21, 17, dropped, truncated=1, unused_columns=["id"])
     assert (len(data.train), len(data.held_out)) == (16, 1)
     assert data.notes == ("unused columns: id",)
-    assert f"dataset.max_length={max(data.lengths)} would keep them whole" in data.warnings[0]
+    assert f"dataset.max_length={max(data.lengths)} would keep 2 of them whole" in data.warnings[0]
 
 
 def test_the_advised_length_is_the_least_that_keeps_every_row(prepare):

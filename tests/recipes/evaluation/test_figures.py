@@ -3,7 +3,7 @@ from decimal import Decimal
 import numpy
 import pytest
 
-from recipes.evaluation.answers import ends_in_a_number, final_number
+from recipes.core.answers import ends_in_a_number, final_number
 from recipes.evaluation.intervals import Sample
 
 

@@ -59,7 +59,8 @@ def next_token_error(post, ids):
 @pytest.mark.parametrize(("family", "shape"), FAMILIES, ids=dict(FAMILIES))
 def test_llama_cpp_computes_what_transformers_does(small_run, family, shape):
     make_model(Path("base"), family, **SMALL | shape)
-    command("export", exported(small_run, "train.max_steps=1", "speed=off"), "to=one.gguf")
+    # llama.cpp takes LongRoPE's factors by the size of its context, so the export's check sees short rows differ.
+    command("export", exported(small_run, "train.max_steps=1", "speed=off"), "to=one.gguf", f"check={family != 'phi3'}")
     tokenizer = AutoTokenizer.from_pretrained("plain")
     with serving("one.gguf") as post:
         assert next_token_error(post, tokenizer.encode(words(0, 50))) < 5e-3

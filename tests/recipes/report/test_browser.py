@@ -7,7 +7,10 @@ from pathlib import Path
 import pytest
 
 from recipes.report.writing import write_report
+from tests.support.commands import command
 from tests.support.folders import logged, write_evaluation, write_run
+from tests.support.runs import train_here
+from tests.support.tiny import write_rows
 
 CHROMIUM = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
 pytestmark = [pytest.mark.processes, pytest.mark.skipif(CHROMIUM is None, reason="no Chromium on PATH")]
@@ -72,6 +75,22 @@ def test_a_runs_charts_are_drawn_and_its_text_stays_text(opened, width):
     assert page.locator(".tuned pre").inner_text() == f"after: {AS_SHOWN}"
     assert page.evaluate("() => window.ran") is None
     assert page.evaluate("() => document.documentElement.scrollWidth") <= width
+
+
+def test_a_verdict_and_a_tasks_figures_fit_a_phone(opened, tiny_model):
+    labels = ["billing and payments", "<b>bug</b>", "sales", "something else entirely"]
+    rows = [{"text": f"{n} {label}", "label": label} for n in range(8) for label in labels]
+    settings = [f"model.name={tiny_model}", f"dataset.path={write_rows(Path('rows.jsonl'), rows)}", "train.max_steps=8"]
+    for name, seed in (("other", 1), ("run", 2)):
+        train_here("sft", *settings, "dataset.eval_rows=12", f"train.seed={seed}", f"output_dir={name}")
+    command("evaluate", "run=run", "against=other", "max_new_tokens=3")
+
+    page = opened(Path("run"), 360)
+
+    assert "95% interval" in page.locator(".verdict").inner_text()
+    assert page.locator(".confusion tr").first.inner_text().split("\t")[1:] == [*sorted(labels), "no label"]
+    assert "train.seed" in page.locator(".settings").inner_text()
+    assert page.evaluate("() => document.documentElement.scrollWidth") <= 360
 
 
 def test_a_sweeps_curves_are_overlaid_and_answer_the_pointer(opened):

@@ -1,9 +1,10 @@
-"""Whether a reply is the reference's."""
+"""Whether a reply is the reference's. Rewards and `evaluate` go by the same rules."""
 
 from __future__ import annotations
 
 import re
 from decimal import Decimal
+from typing import Any
 
 # A dash between two digits is a range or a subtraction, not a sign.
 _NUMBER = re.compile(
@@ -26,3 +27,14 @@ def final_number(text: str) -> Decimal | None:
 
 def ends_in_a_number(reference: str) -> bool:
     return any(map(_NUMBER.search, reference.split()[-3:]))
+
+
+def as_json(text: str) -> dict[str, Any] | list[Any] | None:
+    """None unless all of it is an object or an array."""
+    from pydantic_core import from_json
+
+    try:
+        value = from_json(text, allow_inf_nan=False)
+    except ValueError:
+        return None
+    return value if isinstance(value, dict | list) else None

@@ -1,0 +1,21 @@
+defaults: [common, _self_, groups]
+
+default_learning_rate: {adapter: 2.0e-5, full: 1.0e-6}
+
+rewards: []
+
+train:
+  batch_size: 8  # prompts
+  num_generations: 8
+  num_generations_eval: 2
+  max_completion_length: 256
+  beta: 0.0
+  loss_type: dapo
+
+hydra:
+  help:
+    app_name: grpo
+    header: Tune a language model on its own replies, by rewards that a program gives them (GRPO).
+    footer: |-
+      python -m recipes.grpo dataset=gsm8k 'rewards=[final_number]'
+      python -m recipes.grpo dataset.path=my_prompts.csv 'rewards=[valid_json,length:100,my_rewards.py:is_polite]'

@@ -1,0 +1,31 @@
+"""The settings of TRL's that a recipe cannot honour whose samples depend only on the seed, the step and the row."""
+
+from __future__ import annotations
+
+import importlib.util
+from collections.abc import Iterator
+
+from recipes.core.config import Config
+
+_OF_ITS_OWN_WAY = (
+    "generation_kwargs chat_template_kwargs cache_implementation use_transformers_continuous_batching "
+    "use_transformers_paged log_completions max_tool_calling_iterations generation_batch_size steps_per_generation "
+    "mask_truncated_completions use_adaptive_entropy sync_ref_model vllm_importance_sampling_correction "
+    "teacher_model_name_or_path teacher_model_revision teacher_model_init_kwargs"
+)
+
+
+def sampling_problems(config: Config) -> Iterator[str]:
+    settings = config.trainer_settings
+    refused = [name for name in _OF_ITS_OWN_WAY.split() if settings.get(name)]
+    for name in refused + [name for name in ("num_iterations", "top_entropy_quantile") if settings.get(name, 1) != 1]:
+        instead = " Use the teacher.* keys." if name.startswith("teacher") else " Leave it out."
+        yield f"train.{name} is not supported, since Tunewright samples a whole step's replies itself.{instead}"
+    for name in ("temperature", "max_completion_length"):
+        if not (settings.get(name, 1) or 0) > 0:
+            yield f"train.{name}={settings[name]}: expected a number above 0."
+    for name in ("top_k", "num_generations_eval"):
+        if (settings.get(name) or 0) < 0:
+            yield f"train.{name}={settings[name]}: expected 0 or more."
+    if settings.get("use_vllm") and not importlib.util.find_spec("vllm"):
+        yield "train.use_vllm=true needs vLLM. Install it with `pip install 'trl[vllm]'`, or leave that out."

@@ -1,0 +1,107 @@
+"""Runs one model over the rows, the questions and the general chats."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from recipes.core.rows import Row, Scored
+from recipes.data.for_scoring import rows_for_drift
+from recipes.evaluation.harness import Figure, Harness
+from recipes.evaluation.likelihood import score
+from recipes.evaluation.questions import Question, ask, enough_tokens, turns_of
+from recipes.evaluation.tasks.calls import call_finder
+from recipes.evaluation.tasks.own import Metric
+from recipes.images.references import IMAGE_REFS
+from recipes.images.vision import Vision
+from recipes.inference.generation import Reply
+from recipes.inference.models import Models, Side
+from recipes.run_folder.finished_run import FinishedRun
+from recipes.terminal.progress import report_progress
+from recipes.training.drift import Anchor, anchors_of, divergences
+
+_GENERAL_TOKENS = 48
+
+
+@dataclass(frozen=True)
+class Workload:
+    """All that a model is given, in its own tokens."""
+
+    sequences: Sequence[Row]
+    general: Sequence[Row]
+    questions: Sequence[Question] = ()
+    general_questions: Sequence[Question] = ()
+    max_new_tokens: int = 0
+    batch_size: int = 1
+    harness: Harness | None = None
+    taught: Sequence[Row] = ()
+    of_teacher: Sequence[Anchor] = ()  # for those
+
+
+@dataclass(frozen=True)
+class Results:
+    scores: list[Scored]
+    replies: list[Reply]
+    general_replies: list[Reply]
+    anchors: Sequence[Anchor]  # its own, unless it was given those to drift from
+    drift: list[float]  # each general chat's sum
+    tasks: dict[str, Figure]
+    from_teacher: list[float]
+
+
+@dataclass(frozen=True)
+class Asking:
+    prompts: int | None  # None is all
+    max_new_tokens: int  # 0 goes by the references
+    batch_size: int
+    metrics: Mapping[str, Metric]
+    harness: Harness | None
+
+
+class Reader:
+    """A run's view of the rows and the general chats."""
+
+    def __init__(self, run: FinishedRun, models: Models, sequences: Sequence[Sequence[Row]]) -> None:
+        self.models, self.find_calls = models, call_finder(run, tokenizer := models.tokens.tokenizer)
+        self.sequences, self.general = [one for row in sequences for one in row], rows_for_drift(run)
+        self._vision = _vision_for(self.sequences, models)
+        self.turns = turns_of([row[0] for row in sequences], tokenizer, run.stop_token_ids, self._vision)
+        self.general_questions = [
+            one for turns in turns_of(self.general, tokenizer, run.stop_token_ids) for one in turns
+        ]
+
+    def text(self, question: Question) -> str:
+        text = self.models.tokens.tokenizer.decode(list(question.prompt), clean_up_tokenization_spaces=False)
+        return self._vision.abridged(text, question.prompt.images) if self._vision else text
+
+    def is_call(self, question: Question) -> bool:
+        return bool(self.find_calls(self.text(question), question.reference.text))
+
+    def workload(self, questions: Sequence[Question], asking: Asking) -> Workload:
+        own = [self.turns[one.row][min(one.turn, len(self.turns[one.row]) - 1)] for one in questions]
+        general, limit = self.general_questions * (asking.prompts != 0), asking.max_new_tokens or enough_tokens(own)
+        return Workload(self.sequences, self.general, own, general, limit, asking.batch_size, asking.harness)
+
+
+def examine(models: Models, side: Side, name: str, work: Workload, anchors: Sequence[Anchor] | None = None) -> Results:
+    report_progress(f"loading the {name} model")
+    tokenizer, vision = models.tokens.tokenizer, _vision_for(work.sequences, models)
+    with models.using(side) as model:
+        answer = functools.partial(
+            ask, model, tokenizer, batch_size=work.batch_size, max_positions=models.max_positions, vision=vision
+        )
+        scores = score(model, work.sequences, name, vision)
+        replies = answer(work.questions, name, max_new_tokens=work.max_new_tokens)
+        general_replies = answer(work.general_questions, name, max_new_tokens=min(work.max_new_tokens, _GENERAL_TOKENS))
+        if anchors is None:
+            anchors, drift = anchors_of(model, work.general, model.device), [0.0] * len(work.general)
+        else:
+            drift = divergences(model, work.general, anchors, model.device)
+        tasks = work.harness.run(model, tokenizer, name, work.batch_size) if work.harness else {}
+        from_teacher = divergences(model, work.taught, work.of_teacher, model.device)
+    return Results(scores, replies, general_replies, anchors, drift, tasks, from_teacher)
+
+
+def _vision_for(sequences: Sequence[Row], models: Models) -> Vision | None:
+    return models.take_images() if any(row.get(IMAGE_REFS) for row in sequences) else None

@@ -1,0 +1,140 @@
+"""`against=`: the run or the model that takes the base model's place, and the rows that are fair to both."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from recipes.core.config import Config, expand_home
+from recipes.core.errors import UserError
+from recipes.core.rows import Row
+from recipes.core.run import NO_LOSS, BaseModel
+from recipes.data.for_scoring import ScoredRows, names_rows, rows_to_score
+from recipes.data.history import prompts_of
+from recipes.models.base_model import check_model_name, resolve_model
+from recipes.models.hub import fetch_weights, reading_model
+from recipes.models.peft_folder import find_peft_folder
+from recipes.run_folder.finished_run import FinishedRun
+from recipes.run_folder.folder import MODEL, checkpoint_named, flat, is_run_folder
+from recipes.run_folder.opening import open_run
+
+_NEW_ROWS = "Name rows that are new to both with dataset.path=FILE."
+_NOT_SETTINGS = ("run.", "plugins.", "parallel.", "checkpoint_minutes", "curve_points")
+
+
+@dataclass(frozen=True)
+class Rival:
+    name: str
+    source: FinishedRun | BaseModel
+    own_rows: list[Row] | None = None  # the same rows, where its tokenizer, template or system prompt gives others
+
+
+def find_rival(run: FinishedRun, named: str, allow_code: str) -> Rival:
+    path = Path(expand_home(named))
+    is_ours = is_run_folder(path) or (path.name == MODEL and is_run_folder(path.parent)) or checkpoint_named(path)
+    if is_ours or find_peft_folder(str(path), None):
+        return Rival(named, open_run({"run": named, "base": "", "allow_code": allow_code}))
+    try:
+        check_model_name(name := expand_home(named))
+        model = resolve_model(run.model.model_copy(update={"name": name, "revision": None}))
+    except UserError as error:
+        raise UserError(str(error).replace("model.name", "against")) from None
+    return Rival(named, model)
+
+
+def fair_rows(run: FinishedRun, rival: Rival, data: ScoredRows, config: Config) -> tuple[ScoredRows, Rival]:
+    """Those that neither was trained on, and that both can read."""
+    if isinstance(other := rival.source, BaseModel):
+        _check_vocabulary(run, rival.name, other)
+        return data, rival
+    data = _unseen(data, run, other)
+    if _reading(run) == _reading(other):
+        return data, rival
+    if not (names_rows(config) or other.holds_rows_out):
+        raise UserError(f"{rival.name} reads rows in another way, and held none out. {_NEW_ROWS}")
+    kind = data.kind if names_rows(config) else other.trained_by().rows
+    theirs = rows_to_score(other, config, kind)
+    known = dict(zip(_keys(other, theirs), theirs.rows, strict=True)) if theirs.kind is data.kind else {}
+    shared = {at: known[key] for at, key in enumerate(_keys(run, data)) if key in known}
+    if not shared:
+        raise UserError(f"{rival.name} has another tokenizer, template or system prompt, and other rows. {_NEW_ROWS}")
+    note = f"each run reads the rows in its own way, and {len(shared):,} of {len(data.rows):,} are the same to both"
+    return replace(data.only(list(shared)), notes=(*data.notes, note)), replace(rival, own_rows=list(shared.values()))
+
+
+def differences(run: FinishedRun, rival: Rival) -> dict[str, list[Any]]:
+    """Each setting that differs, with the rival's value and then the run's."""
+    if isinstance(rival.source, BaseModel) or not (run.record["train"] and rival.source.record["train"]):
+        return {}
+    theirs, ours = map(_settings, (rival.source, run))
+    pairs = {key: [theirs.get(key), ours.get(key)] for key in ours | theirs}
+    # A key that an earlier release lacked is at its default, which does nothing.
+    return {
+        key: pair
+        for key, pair in pairs.items()
+        if pair[0] != pair[1] and (None not in pair or (any(pair) and "auto" not in pair))
+    }
+
+
+def _settings(run: FinishedRun) -> dict[str, Any]:
+    settings = {key: value for key, value in flat(run.record).items() if not key.startswith(_NOT_SETTINGS)}
+    facts = {"recipe": run.recipe, "steps": run.summary["steps"], "training rows": run.summary["data"]["train_rows"]}
+    return facts | settings | flat({name: run.record["plugins"][name] for name in run.plugins}, "plugins.")
+
+
+def _unseen(data: ScoredRows, *runs: FinishedRun) -> ScoredRows:
+    from recipes.data.holdout import among
+
+    kept, notes = list(range(len(data.rows))), [note for note in data.notes if "flatter" not in note]
+    for run in runs:
+        if (prompts := prompts_of(run)) is None or data.prompts is None:
+            notes.append(f"the rows that {run.folder} was trained on are not known, so some of these may be among them")
+        else:
+            is_seen = among(data.prompts, prompts.seen.digests)
+            kept = [at for at in kept if not is_seen[at]]
+    if not kept:
+        raise UserError(
+            f"one run or the other was trained on each of these {len(data.rows):,} rows: {data.described}. {_NEW_ROWS} "
+            "Runs on the same data, with the same dataset.seed, hold out the same rows."
+        )
+    if left_out := len(data.rows) - len(kept):
+        notes.append(f"{left_out:,} of {len(data.rows):,} rows are left out, as one of the runs was trained on them")
+    return replace(data.only(kept), seen=data.seen and 0, notes=tuple(notes))
+
+
+def _reading(run: FinishedRun) -> list[Any]:
+    tokenizer = run.tokens().tokenizer
+    return [
+        tokenizer.get_vocab(),
+        tokenizer.chat_template,
+        run.dataset.system_prompt,
+        run.template_options,
+        run.dataset.max_pixels,
+    ]
+
+
+def _keys(run: FinishedRun, data: ScoredRows) -> list[tuple[Any, ...]]:
+    """What tells a row from others, however it was tokenized: its prompt's digest, and the words of its replies."""
+    tokenizer = run.tokens().tokenizer
+
+    def words(sequence: Row) -> str:
+        learnt = [label for label in sequence["labels"] if label != NO_LOSS]
+        return "".join(tokenizer.decode(learnt, skip_special_tokens=True).split())
+
+    prompts = data.origins if data.prompts is None else data.prompts.tolist()
+    return [(prompt, *map(words, data.kind.sequences(row))) for prompt, row in zip(prompts, data.rows, strict=True)]
+
+
+def _check_vocabulary(run: FinishedRun, name: str, model: BaseModel) -> None:
+    ours, theirs = run.tokens().tokenizer.get_vocab(), _vocabulary_of(model, run.model.trust_remote_code)
+    if any(ours.get(token) != number for token, number in theirs.items()):
+        raise UserError(f"against={name} has another vocabulary than the run. Tune it too, and name that run.")
+    fetch_weights(model.name, model.revision)
+
+
+def _vocabulary_of(model: BaseModel, trusted: bool) -> dict[str, int]:
+    from transformers import AutoTokenizer
+
+    with reading_model(model.name, model.revision, has_own_code=trusted):
+        return AutoTokenizer.from_pretrained(model.name, revision=model.revision, trust_remote_code=trusted).get_vocab()

@@ -1,0 +1,32 @@
+"""What each kind of task takes, and what it gives."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from recipes.evaluation.intervals import Comparison, Sample
+
+MOSTLY = 0.8  # of the references must be of a kind for its figures to fit
+
+
+class Answered(NamedTuple):
+    origin: str
+    prompt: str
+    reference: str
+    base: str
+    tuned: str
+
+
+@dataclass(frozen=True)
+class Findings:
+    metrics: dict[str, Comparison]
+    is_right: dict[int, bool]  # the tuned model's reply, by position, where the task can tell
+    details: dict[str, Any] = field(default_factory=dict)
+
+
+def hits(label: str, pairs: Sequence[tuple[bool, bool]]) -> Comparison:
+    """From whether the base and the tuned model were right, prompt by prompt."""
+    base, tuned = zip(*pairs, strict=True)
+    return Sample(range(len(pairs))).hits(label, base, tuned)

@@ -1,0 +1,88 @@
+"""The lines after an export: where it is, what its checks found, and how to run it."""
+
+from __future__ import annotations
+
+import shlex
+from collections.abc import Mapping
+from typing import Any
+
+from rich.filesize import decimal
+
+from recipes.export.order import Order
+from recipes.export.programs import GET_LLAMA_CPP
+from recipes.run_folder.finished_run import FinishedRun
+from recipes.terminal.console import say, warn
+
+_MOSTLY, _MUCH = 0.9, 0.25
+
+
+def show_export(run: FinishedRun, order: Order, facts: Mapping[str, Any]) -> None:
+    to = order.to
+    size = sum(file.stat().st_size for file in (to.iterdir() if to.is_dir() else [to]))
+    into = f", merged into the {facts['merged_into']} weights" if facts["merged_into"] else ""
+    say(f"The model is in {to}: {decimal(size)} in {order.quantize or facts['precision']}{into}.", "bold")
+    against = "the adapter's on those weights" if facts["merged_into"] == "original" else "the run's"
+    whose = "the merged" if order.format == "gguf" else "its"
+    error, limit = (f"{100 * facts[name]:.3g}%" for name in ("logit_error", "logit_tolerance"))
+    say(f"Checked: {whose} logits on a test prompt are {error} off {against}; {facts['precision']} is allowed {limit}.")
+    if facts["share_kept"] is not None and facts["share_kept"] < _MOSTLY:
+        warn(
+            f"the adapter's changes are so small that {facts['precision']} keeps only {facts['share_kept']:.0%} of "
+            f"them. precision={'fp16 keeps more, and fp32' if facts['precision'] == 'bf16' else 'fp32 keeps'} all."
+        )
+    if run.plugins:
+        warn(f"its plugins were not run, so whatever they did to the model is missing: {', '.join(run.plugins)}")
+    if run.dataset.system_prompt and not run.learnt_plain_text:
+        say(f"Its template gives the run's system prompt to a chat that has none: {run.dataset.system_prompt}")
+    for name, value in run.template_options.items():
+        say(f"Its template has {name}={value} by default, as in training.")
+    if order.format != "gguf":
+        say("For heavy traffic, on a GPU:")
+        say("  " + shlex.join(["vllm", "serve", str(to)]), "cyan")
+        return
+    if facts["llama_cpp"]:
+        _show_llama_cpp(run, order, facts["llama_cpp"])
+    elif order.checks:
+        say(f"It was not tried in llama.cpp, as llama-server is not on the PATH. {GET_LLAMA_CPP}")
+    if facts["ollama"]:
+        _show_ollama(facts["ollama"])
+    say("  " + shlex.join(["llama-cli", "--model", str(to / "model.gguf" if to.is_dir() else to)]), "cyan")
+    if to.is_dir():
+        say("  " + shlex.join(["ollama", "create", "my-model", "--file", str(to / "Modelfile")]), "cyan")
+
+
+def _show_llama_cpp(run: FinishedRun, order: Order, found: Mapping[str, Any]) -> None:
+    say(
+        f"llama.cpp sees the tokens that training saw in {found['prompts']} prompts, "
+        f"{found['held_out_prompts']} of them held out."
+    )
+    if not found["tokens"]:
+        say("The run held out no rows that it could be scored on there.")
+        return
+    say(
+        f"On {found['tokens']} held-out tokens, its likeliest is the run's for {found['top_token_agreement']:.1%}. "
+        f"The loss is {found['loss']:.4f}, and the run's {found['run_loss']:.4f}: a cost of {found['loss_cost']:+.4f}."
+    )
+    before, after = ((run.summary.get(key) or {}) for key in ("eval_before", "eval_after"))
+    is_by_token = "reward_accuracy" not in after and None not in (
+        before.get("loss"),
+        after.get("loss"),
+        after.get("token_accuracy"),
+    )
+    if order.quantize and is_by_token and found["loss_cost"] > _MUCH * (gain := before["loss"] - after["loss"]) > 0:
+        fix = "Leave quantize= out." if order.quantize == "q8_0" else "quantize=q8_0 keeps more."
+        warn(f"quantizing cost {found['loss_cost'] / gain:.0%} of the {gain:.4f} that tuning gained in loss. {fix}")
+
+
+def _show_ollama(found: Mapping[str, Any]) -> None:
+    if found["carries"]:
+        tried = (
+            f"Ollama writes {found['prompts']} prompts as training did"
+            if found["prompts"]
+            else "It was not tried there"
+        )
+        say(f"The Modelfile carries over {', '.join(found['carries'])}. {tried}.")
+    if "tools" in found["carries"]:
+        say("Ollama writes tools' JSON without spaces, so only there its tokens are not quite those of training.")
+    for ability, reason in found["lacks"].items():
+        warn(f"the Modelfile does not carry over {ability}: {reason}. llama.cpp's server has the template itself.")

@@ -1,0 +1,95 @@
+"""Tune a language model on its own replies, by rewards that a program gives them (GRPO).
+
+Each of a step's prompts gets a group of replies, and those that beat their group's mean become likelier.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+from recipes.config.reference import moves_reference
+from recipes.config.rewards import find_rewards, reward_problems
+from recipes.config.sampling import sampling_problems
+from recipes.core.config import Config
+from recipes.core.errors import UserError
+from recipes.core.run import BaseModel, MemoryNeeds, Plan, PreparedData, Recipe, Run
+from recipes.data.row_kinds.prompts import PROMPTS, cells_of
+from recipes.pipeline import run_as_command
+
+if TYPE_CHECKING:
+    from transformers import Trainer
+
+_LOSSES = ("dapo", "grpo", "dr_grpo", "bnpo", "cispo", "sapo", "luspo", "vespo")
+
+
+def build_trainer(run: Run) -> Trainer:
+    # Imported here, so that --help and mistakes are answered without loading torch.
+    from recipes.training.build import adapted_model, load_reference, settle_reference_adapter, trainer_arguments
+    from recipes.training.grpo_trainer import StepGRPOTrainer
+
+    args, model = trainer_arguments(run), adapted_model(run)
+    reference = load_reference(run) if args.beta and not run.config.adapter.enabled else None
+    trainer = StepGRPOTrainer(run, model, reference, args)
+    settle_reference_adapter(run, model)
+    return trainer
+
+
+def arguments(config: Config) -> dict[str, Any]:
+    """TRL's batches count replies, and ours prompts."""
+    settings = config.trainer_settings
+    return {
+        "per_device_train_batch_size": config.train.batch_size * settings["num_generations"],
+        "per_device_eval_batch_size": settings["num_generations_eval"] or settings["num_generations"],
+        "vllm_importance_sampling_correction": False,
+    }
+
+
+def check(config: Config) -> Iterator[str]:
+    settings = config.trainer_settings
+    yield from reward_problems(config.rewards)
+    yield from sampling_problems(config)
+    yield from moves_reference(config) if settings["beta"] else ()
+    if settings["num_generations"] < 2:
+        yield f"train.num_generations={settings['num_generations']}: a group needs 2 replies or more to compare."
+    if len(settings.get("reward_weights") or config.rewards) != len(config.rewards):
+        yield f"train.reward_weights needs a number for each of the {len(config.rewards)} rewards."
+
+
+def check_references(config: Config, model: BaseModel, data: PreparedData) -> tuple[Config, PreparedData]:
+    needy = [reward.name for reward in find_rewards(config.rewards) if reward.needs_reference]
+    if needy and not any(cells_of(row)["reference"] for row in data.train):
+        raise UserError(
+            f"the reward {needy[0]} needs each row's answer. Name its column: dataset.columns.completion=YOURS"
+        )
+    return config, data
+
+
+def memory(config: Config, plan: Plan) -> MemoryNeeds:
+    settings = config.trainer_settings
+    samples, tokens = settings["num_generations"], settings["max_completion_length"]
+    return MemoryNeeds(reference=bool(settings["beta"]), samples=samples, sampled_tokens=tokens)
+
+
+RECIPE = Recipe(
+    "grpo",
+    rows=PROMPTS,
+    config_class="GRPOConfig",
+    build_trainer=build_trainer,
+    defaults="grpo",
+    choices={
+        "loss_type": _LOSSES,
+        "scale_rewards": ("group", "batch", "none"),
+        "multi_objective_aggregation": ("sum_then_normalize", "normalize_then_sum"),
+        "importance_sampling_level": ("token", "sequence"),
+    },
+    own_keys=("rewards", "train.max_completion_length"),
+    arguments=arguments,
+    check=check,
+    settle=check_references,
+    memory=memory,
+    for_sample=("rewards=[length:16]", "train.max_completion_length=48", "train.learning_rate=2e-4"),
+)
+
+if __name__ == "__main__":
+    run_as_command(RECIPE)

@@ -1,0 +1,1 @@
+"""`predict`: a run's answer to every row of a file."""

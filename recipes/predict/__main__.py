@@ -1,0 +1,75 @@
+"""Answer every row of a file.
+
+Usage: python -m recipes.predict run=DIR dataset.path=FILE to=FILE [KEY=VALUE ...]
+
+  run=DIR               or an adapter that plain PEFT made, as a folder or a hub id
+  dataset.*             how the rows are read; by default, as the run's were
+  to=FILE               a new .jsonl, .csv, .tsv, .xlsx or .parquet file: the rows, with a column `prediction`
+  max_new_tokens=512
+  batch_size=64         the most rows that are answered at once
+  classes=auto          false lets a run that learnt a closed set of labels answer freely
+  devices=, precision=  as in training
+  checkpoint=best       or last, or a step; also of a run that has not finished
+  base=DIR              where the base model or the earlier run is, if it has moved
+  allow_code=true       for a model that brings code of its own
+  json=true             print one JSON object
+
+After Ctrl-C or a kill, the same command goes on.
+"""
+
+from __future__ import annotations
+
+import signal
+import sys
+from pathlib import Path
+from typing import Any
+
+from recipes.cli.tool import RUN_OPTIONS, Option, run_tool
+from recipes.config.compose import compose
+from recipes.config.recipes import DEFAULT_RECIPE
+from recipes.core.config import expand_home
+from recipes.core.errors import UserError
+from recipes.predict.answering import Answerer, Limits
+from recipes.predict.inputs import spooled_rows
+from recipes.predict.journal import opened_journal
+from recipes.predict.tables import check_destination, write_table
+from recipes.run_folder.durable import explaining_disk_trouble
+from recipes.run_folder.identity import digest_of
+from recipes.run_folder.opening import open_run
+from recipes.terminal.console import aside, say, warn
+from recipes.terminal.progress import busy
+
+_OPTIONS: dict[str, Option] = RUN_OPTIONS | {"to": "", "max_new_tokens": 512, "batch_size": 64}
+_OPTIONS |= {"classes": ("auto", "false")}
+_ADVICE = "Make room, and the same command goes on."
+
+
+def predict(options: dict[str, str], overrides: list[str]) -> dict[str, Any]:
+    run, config = open_run(options), compose(DEFAULT_RECIPE, overrides, names_data=True)
+    check_destination(to := Path(expand_home(options["to"])))
+    if not int(options["max_new_tokens"]):
+        raise UserError("max_new_tokens=0: expected a whole number, 1 or more.")
+    classes = run.classes if options["classes"] == "auto" else []
+    limits = Limits(max(1, int(options["batch_size"])), int(options["max_new_tokens"]))
+
+    with explaining_disk_trouble(to.parent, advice=_ADVICE), spooled_rows(run, config, to) as rows:
+        # The batch's size changes no more than the rounding, and may have to be lowered to go on.
+        job = digest_of([run.identity, rows.digest, limits.max_new_tokens, classes, config.precision])
+        with opened_journal(to, job) as journal, busy("loading the model"):
+            answerer = Answerer(run, config, rows, classes, limits)
+            for note in (*rows.notes, *answerer.notes, *journal.notes):
+                aside(f"note: {note}")
+            answerer.answer_all(journal)
+            added = ["prediction", *["probability"] * bool(classes), *["error"] * bool(answerer.counts["errors"])]
+            columns = [*rows.columns, *map(rows.column_for, added)]
+            written = write_table(to, columns, lambda: rows.beside(journal.windows()))
+    say(f"{answerer.counts['answered']:,} of {rows.count:,} rows are answered, in {to}", "bold")
+    for warning in (*answerer.warnings(), *written):
+        warn(warning)
+    facts = {"run": str(run.folder.resolve()), "to": str(to.resolve()), "rows": rows.count}
+    return facts | answerer.counts | {"classes": classes}
+
+
+if __name__ == "__main__":
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    sys.exit(run_tool(predict, __doc__, _OPTIONS, sys.argv[1:], overrides=("dataset", "devices", "precision")))

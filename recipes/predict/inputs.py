@@ -1,0 +1,142 @@
+"""The rows to answer. They are read once, before the model loads, and wait on the disk."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import pickle
+import tempfile
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO, Any
+
+import xxhash
+
+from recipes.core.config import Config, DatasetConfig
+from recipes.core.errors import UserError
+from recipes.data.examples import BrokenRow, UselessRow, images_in, with_read_images
+from recipes.data.formats.detection import ONLY_PROMPTS
+from recipes.data.formats.images import passed_over
+from recipes.data.formats.prompts import Prompt, PromptReader
+from recipes.data.limits import check_limits
+from recipes.data.prepare import check_data
+from recipes.data.readers.selection import select_sources
+from recipes.images.references import BadImage
+from recipes.images.sources import ImageReader
+from recipes.predict.tables import check_size
+from recipes.run_folder.finished_run import FinishedRun
+from recipes.terminal.console import warn
+from recipes.terminal.progress import busy, report_progress
+
+WINDOW = 512  # rows that are held at once, and sorted by length among themselves
+_INHERITED = ("system_prompt", "columns", "prompt", "completion")
+_OF_TRAINING = ("eval_", "max_length", "max_prompt_length", "max_pixels", "train_on", "seed")
+Result = dict[str, Any]  # `prediction`, and perhaps `probability`; or `error`
+
+
+@dataclass(frozen=True)
+class InputRow:
+    origin: str
+    values: dict[str, Any]
+    prompt: Prompt | str  # or what is wrong with it
+
+
+class Rows:
+    def __init__(self, spool: IO[bytes], dataset: DatasetConfig) -> None:
+        self._spool, self._digest = spool, xxhash.xxh3_128(ascii(dataset.system_prompt).encode())
+        self.dataset, self.count, self.first_with_image = dataset, 0, ""
+        self.notes: list[str] = []
+        self.columns: dict[str, None] = {}
+
+    @property
+    def digest(self) -> str:
+        return self._digest.hexdigest()
+
+    def add(self, window: list[InputRow]) -> None:
+        pickle.dump(window, self._spool)
+        self._digest.update(ascii([row.prompt for row in window]).encode())
+        self.columns |= dict.fromkeys(name for row in window for name in row.values)
+        self.count += len(window)
+        pictured = (row.origin for row in window if not isinstance(row.prompt, str) and images_in(row.prompt))
+        self.first_with_image = self.first_with_image or next(pictured, "")
+
+    def windows(self) -> Iterator[list[InputRow]]:
+        self._spool.seek(0)
+        for _ in range(0, self.count, WINDOW):
+            yield pickle.load(self._spool)
+
+    def beside(self, results: Iterable[Mapping[int, Result]]) -> Iterator[list[dict[str, Any]]]:
+        """The output's rows, window by window."""
+        for window, answers in zip(self.windows(), results, strict=True):
+            yield [
+                row.values | {self.column_for(name): value for name, value in answers[at].items() if name != "cut"}
+                for at, row in enumerate(window)
+            ]
+
+    def column_for(self, name: str) -> str:
+        """A column of the input is never replaced."""
+        names = itertools.chain([name], (f"{name}_{number}" for number in itertools.count(2)))
+        return next(free for free in names if free not in self.columns)
+
+
+@contextmanager
+def spooled_rows(run: FinishedRun, config: Config, to: Path) -> Iterator[Rows]:
+    dataset = _as_the_runs(run, config)
+    check_data(config, has_table=False)
+    to.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryFile(dir=to.parent) as spool:
+        rows, is_usable = Rows(spool, dataset), False
+        with busy("reading the rows"):
+            every = _read(run, dataset, rows.notes)
+            while window := list(itertools.islice(every, WINDOW)):
+                if not (is_usable := is_usable or any(not isinstance(row.prompt, str) for row in window)):
+                    raise UserError(f"{window[0].origin}: {window[0].prompt}")
+                rows.add(window)
+                check_size(to, rows.count)
+                report_progress(f"reading the rows: {rows.count:,}")
+        if not rows.count:
+            raise UserError(f"{dataset.path or 'the mix'} has no rows. Check the data.")
+        if (renamed := rows.column_for("prediction")) != "prediction":
+            rows.notes.append(f"the rows have a column prediction, so the answers are in {renamed}")
+        if dataset.images == "ignore" and "dataset.images" not in config.given:
+            rows.notes += passed_over(rows.columns)
+        elif run.learnt_images and not rows.first_with_image and dataset.images != "ignore":
+            warn("the run learnt from images, and no row here has one. Name their column: dataset.columns.images=YOURS")
+        yield rows
+
+
+def _as_the_runs(run: FinishedRun, config: Config) -> DatasetConfig:
+    given = {key.split(".")[1] for key in config.given if key.startswith("dataset.")}
+    if not (config.dataset.path or config.dataset.mix):
+        raise UserError("name the rows to answer with dataset.path=FILE.")
+    if idle := sorted(key for key in given if key.startswith(_OF_TRAINING)):
+        raise UserError(f"dataset.{idle[0]} is for training. Leave it out.")
+    inherited = {key: getattr(run.dataset, key) for key in _INHERITED} | {"documents": "line"}
+    inherited |= {"format": "trl"} if run.dataset.format == "trl" else {}
+    inherited |= {"images": "ignore"} if run.dataset.images == "ignore" else {}
+    inherited |= {"prompt": None} if "columns" in given else {}
+    return config.dataset.model_copy(update={key: value for key, value in inherited.items() if key not in given})
+
+
+def _read(run: FinishedRun, dataset: DatasetConfig, notes: list[str]) -> Iterator[InputRow]:
+    for source in select_sources(dataset).training:
+        reader = PromptReader(source.config, learnt="text" if run.learnt_plain_text else run.learnt_format)
+        if source.config.format != "text":
+            source.config = source.config.model_copy(update={"format": ONLY_PROMPTS, "completion": None})
+        source.config = source.config.model_copy(update={"skip_broken": True})
+        for origin, values in source.rows():
+            kept = {}
+            try:
+                if isinstance(values, Exception):
+                    raise values
+                check_limits(values)
+                kept = {str(name): value for name, value in values.items()}
+                read = functools.partial(
+                    ImageReader(source.config.images == "fetch").read, data_file=source.current_file
+                )
+                yield InputRow(origin, kept, with_read_images(reader.read(values), read))
+            except (BrokenRow, UselessRow, BadImage) as error:
+                yield InputRow(origin, kept, str(error))
+        notes += [remark.text for remark in (*source.found, *source.remarks)]

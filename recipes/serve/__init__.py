@@ -1,0 +1,1 @@
+"""`serve`: a run behind OpenAI's chat API, on transformers' server."""

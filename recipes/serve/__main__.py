@@ -1,0 +1,93 @@
+"""Offer a run's model through OpenAI's chat API.
+
+Usage: python -m recipes.serve run=DIR [port=8000] [KEY=VALUE ...]
+
+  run=DIR               or an adapter that plain PEFT made, as a folder or a hub id
+  port=8000             0 takes any that is free
+  host=127.0.0.1        any other than this machine's own needs a key
+  api_key=KEY           which clients must then send; TUNEWRIGHT_API_KEY keeps it out of the list of processes
+  devices=, precision=  as in training
+  checkpoint=best       or last, or a step; also of a run that has not finished
+  base=DIR              where the base model or the earlier run is, if it has moved
+  allow_code=true       for a model that brings code of its own
+  json=true             print one JSON object, once it is ready
+
+It answers one request after another. For heavy traffic, export the run and serve that with vLLM.
+"""
+
+from __future__ import annotations
+
+import importlib.util
+import ipaddress
+import os
+import signal
+import socket
+import sys
+from contextlib import suppress
+from typing import Any
+
+from recipes.cli.tool import RUN_OPTIONS, Option, run_tool
+from recipes.config.compose import compose
+from recipes.config.recipes import DEFAULT_RECIPE
+from recipes.core.errors import UserError
+from recipes.inference.loading import load_models
+from recipes.run_folder.folder import to_json
+from recipes.run_folder.opening import open_run
+from recipes.terminal.console import aside, say
+from recipes.terminal.progress import busy
+
+_OPTIONS: dict[str, Option] = RUN_OPTIONS | {"port": 8000, "host": "127.0.0.1", "api_key": ""}
+_NEEDED = ("fastapi", "openai", "uvicorn")
+_OUTPUT = sys.stdout
+
+
+def serve(options: dict[str, str], overrides: list[str]) -> dict[str, Any]:
+    run, config = open_run(options), compose(DEFAULT_RECIPE, overrides, names_data=True)
+    if not all(map(importlib.util.find_spec, _NEEDED)):
+        raise UserError(f"serving needs the extra `serve`. Run `pip install {' '.join(_NEEDED)}`.")
+    key = options["api_key"] or os.environ.get("TUNEWRIGHT_API_KEY", "")
+    with _bound(options["host"], int(options["port"]), has_key=bool(key)) as listener:
+        with busy("loading the model"):
+            models, notes = load_models(run, config, with_base=False, keeps_both=True)
+
+            from recipes.serve.api import Api
+
+            api = Api(run, models, key)
+        for note in (*notes, *api.notes):
+            aside(f"note: {note}")
+        host, port = listener.getsockname()[:2]
+        url = f"http://{f'[{host}]' if ':' in host else host}:{port}/v1"
+        say(f"Serving at {url}, as the model {' and '.join(api.names)}. Ctrl-C stops it.", "bold")
+        if options["json"] == "true":
+            print(to_json({"url": url, "models": list(api.names)}), file=_OUTPUT, flush=True)
+        with suppress(KeyboardInterrupt):
+            api.serve(listener)
+    raise SystemExit(0)
+
+
+def _bound(host: str, port: int, *, has_key: bool) -> socket.socket:
+    """Before the model loads, so that a busy port is told at once. Clients wait until it has."""
+    if port > 65535:
+        raise UserError(f"port={port}: expected a number up to 65535.")
+    try:
+        family, *_, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+    except (OSError, UnicodeError):
+        raise UserError(f"host={host} is not an address. Use 127.0.0.1, or 0.0.0.0 for every network.") from None
+    if not has_key and not ipaddress.ip_address(address[0]).is_loopback:
+        raise UserError(f"host={host} would let others use the model. Add api_key=KEY, or set TUNEWRIGHT_API_KEY.")
+    listener = socket.socket(family)
+    listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    try:
+        listener.bind(address)
+        listener.listen()
+    except OSError as error:
+        listener.close()
+        raise UserError(
+            f"cannot listen on {host}, port {port}: {error.strerror}. Name another port= or host=."
+        ) from None
+    return listener
+
+
+if __name__ == "__main__":
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    sys.exit(run_tool(serve, __doc__, _OPTIONS, sys.argv[1:], overrides=("devices", "precision")))

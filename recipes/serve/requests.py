@@ -1,0 +1,57 @@
+"""A chat request, checked. Only the fields that are named here reach the template or the model."""
+
+from __future__ import annotations
+
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, Field, PositiveInt
+
+from recipes.data.examples import Chat, with_read_images
+from recipes.data.formats.columns import Cells, Column
+from recipes.data.formats.definitions import conversation
+from recipes.images.sources import ImageReader
+
+_MAX_NEW_TOKENS = 1024
+_Stop = Annotated[str, Field(min_length=1, max_length=200)]
+
+
+class ChatRequest(BaseModel):
+    model: str | None = None
+    messages: list[dict[str, Any]] = Field(min_length=1)
+    tools: list[dict[str, Any]] | None = None
+    chat_template_kwargs: dict[str, Any] | None = None
+    max_tokens: PositiveInt | None = None
+    max_completion_tokens: PositiveInt | None = None
+    temperature: Annotated[float, Field(ge=0, le=100)] | None = None
+    top_p: Annotated[float, Field(gt=0, le=1)] | None = None
+    seed: Annotated[int, Field(ge=-(2**63), lt=2**63)] | None = None
+    stop: _Stop | Annotated[list[_Stop], Field(max_length=16)] | None = None
+    stream: bool | None = None
+    stream_options: dict[str, Any] | None = None
+    # The reply would not be what these ask for, so any other value is refused.
+    tool_choice: Literal["auto", "none"] | None = None
+    n: Literal[1] | None = None
+    logprobs: Literal[False] | None = None
+    frequency_penalty: Annotated[float, Field(ge=0, le=0)] | None = None
+    presence_penalty: Annotated[float, Field(ge=0, le=0)] | None = None
+    logit_bias: Annotated[dict[str, Any], Field(max_length=0)] | None = None
+    response_format: dict[Literal["type"], Literal["text"]] | None = None
+    generation_config: None = None
+
+    def chat(self) -> Chat:
+        """As a row of these messages would be read for training."""
+        tools = None if self.tool_choice == "none" else self.tools
+        row = {"messages": self.messages, "tools": tools, "template_arguments": self.chat_template_kwargs}
+        chat = conversation(Cells(row, {name: Column(name) for name in row}, []))
+        return with_read_images(chat, ImageReader(opens_files=False).read)
+
+    def generation(self, room: int | None) -> dict[str, Any]:
+        """Arguments for `generate`. Without a temperature, the reply is greedy, as in `chat` and `predict`."""
+        most = self.max_completion_tokens or self.max_tokens or _MAX_NEW_TOKENS
+        sampling = {"do_sample": True, "temperature": self.temperature, "top_p": self.top_p, "top_k": 0}
+        return {
+            "max_new_tokens": min(most, room or most),
+            "stop_strings": [self.stop] if isinstance(self.stop, str) else self.stop or None,
+            "seed": self.seed,
+            **(sampling if self.temperature else {}),
+        }

@@ -1,0 +1,151 @@
+"""`predict`, held to plain transformers and PEFT, one row at a time."""
+
+import csv
+import json
+from pathlib import Path
+
+import pandas
+import pytest
+import torch
+from peft import AutoPeftModelForCausalLM
+from transformers import AutoTokenizer
+
+from recipes.predict import inputs, journal
+from recipes.predict.tables import write_table
+from tests.support.commands import answer, command, refusal
+from tests.support.runs import reference
+from tests.support.tiny import EXAMPLES, WORDS, words, write_rows
+
+TICKETS = [{"id": n, "body": words(n, 1 + n % 7), "team": ("sun", "sun moon", "cat")[n % 3]} for n in range(24)]
+
+
+@pytest.fixture(scope="module")
+def runs(tiny_model, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("rows")
+    common = [
+        f"model.name={tiny_model}",
+        "train.learning_rate=5e-3",
+        "dataset.system_prompt=salt",
+        "train.max_steps=12",
+    ]
+    labelled = f"dataset.path={write_rows(folder / 'tickets.jsonl', TICKETS)}", "dataset.prompt=Sort: {body}"
+    return {
+        "free": reference("sft", *common, f"dataset.path={write_rows(folder / 'rows.jsonl', EXAMPLES)}").folder,
+        "labels": reference("sft", *common, *labelled, "dataset.completion={team}").folder,
+    }
+
+
+def plainly(run):
+    model, tokenizer = (kind.from_pretrained(run / "model") for kind in (AutoPeftModelForCausalLM, AutoTokenizer))
+
+    def prompt(text):
+        chat = [{"role": "system", "content": "salt"}, {"role": "user", "content": text}]
+        return tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt")
+
+    return model, tokenizer, prompt
+
+
+def predicted(run, rows, *overrides, to="out.jsonl"):
+    write_rows(Path("in.jsonl"), rows)
+    report = answer("predict", f"run={run}", "dataset.path=in.jsonl", f"to={to}", "max_new_tokens=12", *overrides)
+    return report, [json.loads(line) for line in Path(to).read_text().splitlines()]
+
+
+def test_every_row_gets_the_reply_that_it_gets_alone(runs):
+    model, tokenizer, prompt = plainly(runs["free"])
+    texts = [f"{n} {words(n, 1 + 5 * n % 13)}" for n in range(14)]
+    rows = [{"n": n, "question": text} for n, text in enumerate(texts[:-3])]
+    rows += [{"prompt": texts[-3], "completion": "cat"}, {"prompt": texts[-2], "chosen": "cat", "rejected": "dog"}]
+    rows += [{"messages": [{"role": "user", "content": texts[-1]}, {"role": "assistant", "content": "cat"}]}]
+    alone = []
+    for text in texts:
+        asked = prompt(text)
+        ids = model.generate(**asked, max_new_tokens=12, do_sample=False)[0, asked["input_ids"].shape[1] :]
+        alone.append(tokenizer.decode(ids).removesuffix("<|im_end|>"))
+    assert len(set(map(len, alone))) > 2, "some rows must end before others"
+    assert predicted(runs["free"], rows)[1] == [
+        row | {"prediction": said} for row, said in zip(rows, alone, strict=True)
+    ]
+
+
+def test_a_run_that_learnt_labels_answers_with_one_and_its_probability(runs):
+    model, tokenizer, prompt = plainly(runs["labels"])
+    report, rows = predicted(runs["labels"], [{"body": word} for word in WORDS] + TICKETS[:2])
+    assert report["classes"] == ["cat", "sun", "sun moon"]
+    tokens = [tokenizer.encode(f"{name}<|im_end|>") for name in report["classes"]]
+    for row in rows:
+        said, asked, expected = tokens[report["classes"].index(row["prediction"])], prompt(f"Sort: {row['body']}"), 1.0
+        with torch.no_grad():
+            logits = model(torch.tensor([asked["input_ids"][0].tolist() + said])).logits[0, -len(said) - 1 :]
+        for at, token in enumerate(said):
+            allowed = sorted({other[at] for other in tokens if other[:at] == said[:at]})
+            assert allowed[logits[at, allowed].argmax()] == token
+            expected *= float(logits[at, allowed].softmax(0).max())
+        assert row["probability"] == pytest.approx(expected, abs=1e-4)
+
+
+def test_a_bad_row_has_its_own_error_and_the_others_are_answered(runs):
+    lines = [
+        '{"prompt": "red", "error": 1}',
+        '{"prompt": "red',
+        json.dumps({"prompt": words(0, 400)}),
+        '{"prompt": ""}',
+    ]
+    Path("in.jsonl").write_text("\n".join([*lines, '{"prompt": "blue"}']))
+    report = answer("predict", f"run={runs['free']}", "dataset.path=in.jsonl", "to=out.csv", "max_new_tokens=4")
+    assert (report["rows"], report["answered"], report["errors"]) == (5, 2, 3)
+    table = pandas.read_csv("out.csv")
+    assert list(table) == ["prompt", "error", "prediction", "error_2"]
+    assert list(table["error_2"].notna()) == [False, True, True, True, False]
+    assert "too long" in table["error_2"][2]
+
+
+def test_after_a_kill_the_same_command_ends_with_the_same_file(runs, monkeypatch):
+    monkeypatch.setattr(inputs, "WINDOW", 5)
+    rows, add, added = [{"prompt": f"{n} {words(n, 1 + n % 5)}"} for n in range(13)], journal.Journal.add, []
+    _, whole = predicted(runs["free"], rows, "batch_size=2", to="whole.jsonl")
+
+    def dying(self, window, answers):
+        added.append(len(answers))
+        if len(added) == 5:
+            self._write(b'{"window": 1, "answ')
+            raise KeyboardInterrupt
+        add(self, window, answers)
+
+    monkeypatch.setattr(journal.Journal, "add", dying)
+    arguments = f"run={runs['free']}", "dataset.path=in.jsonl", "to=out.jsonl", "max_new_tokens=12", "batch_size=2"
+    command("predict", *arguments, code=130)
+    assert not Path("out.jsonl").exists()
+    assert f"going on after {sum(added[:4])} rows" in command("predict", *arguments)[1]
+    assert sum(added) - added[4] == len(whole)
+    assert Path("out.jsonl").read_bytes() == Path("whole.jsonl").read_bytes()
+    assert sorted(file.name for file in Path().iterdir()) == ["in.jsonl", "out.jsonl", "whole.jsonl"]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "expected"),
+    [
+        (["dataset.path=in.csv", "to=in.csv"], "never overwritten"),
+        (["dataset.path=in.csv", "to=out.pdf"], ".jsonl, .csv"),
+        (["dataset.path=in.csv", "to=out.csv"], "body is not among its columns: text"),
+        (["to=out.csv"], "dataset.path=FILE"),
+    ],
+)
+def test_mistakes_are_refused_and_leave_nothing(runs, arguments, expected):
+    Path("in.csv").write_text("text\nred\n")
+    assert expected in refusal("predict", f"run={runs['labels']}", *arguments)
+    assert [file.name for file in Path().iterdir()] == ["in.csv"]
+
+
+def test_text_stays_text_in_every_kind_of_file():
+    import openpyxl
+
+    rows = [{"n": "-1.5", "odd": 1, "prediction": "=1+1"}, {"n": "007", "odd": [1], "prediction": "é\x1b_x0041_"}]
+    for suffix in ("csv", "xlsx", "parquet"):
+        write_table(Path(f"out.{suffix}"), list(rows[0]), lambda: [rows[:1], rows[1:]])
+    with Path("out.csv").open(encoding="utf-8-sig", newline="") as file:
+        assert list(csv.reader(file))[1:] == [["-1.5", "1", "'=1+1"], ["007", "[1]", "é\x1b_x0041_"]]
+    assert openpyxl.load_workbook("out.xlsx").active["C2"].data_type == "s"
+    expected = [row["prediction"] for row in rows]
+    assert list(pandas.read_excel("out.xlsx", engine="calamine")["prediction"]) == expected
+    assert list(pandas.read_parquet("out.parquet")["prediction"]) == expected

@@ -1,0 +1,189 @@
+"""A run from one YAML file: in our keys, a run's own, TRL's and the alignment handbook's."""
+
+import importlib
+import json
+from pathlib import Path
+
+import pytest
+import yaml
+
+from recipes.cli.run_file import compose_run
+from recipes.config.recipes import find_recipe
+from recipes.core.errors import UserError
+from tests.support.commands import command
+from tests.support.runs import Result, train_here
+from tests.support.tiny import CHATML, EXAMPLES, PAIRS, write_rows
+
+
+def said(role, text):
+    return [{"role": role, "content": text}]
+
+
+CHATS = [{"messages": said("user", row["prompt"]) + said("assistant", row["completion"])} for row in EXAMPLES]
+ROWS = {
+    "messages": CHATS,
+    "exchanges": [{"prompt": row["messages"][:1], "completion": row["messages"][1:]} for row in CHATS],
+    "plain": [row | {"completion": f" {row['completion']}"} for row in EXAMPLES],
+    "text": [{"text": row["completion"] * 3, "label": 1} for row in EXAMPLES],
+    "pairs": [
+        {side: said("user", row["prompt"]) + said("assistant", row[side]) for side in ("chosen", "rejected")}
+        for row in PAIRS
+    ],
+    "plain pairs": [row | {side: f" {row[side]}" for side in ("chosen", "rejected")} for row in PAIRS],
+}
+COMMON = """
+dataset_name: rows
+use_cpu: true
+bf16: false
+learning_rate: 1e-2
+max_steps: 2
+logging_steps: 1
+per_device_train_batch_size: 4
+gradient_accumulation_steps: 2
+report_to: none
+save_strategy: "no"
+"""
+
+
+def config_of(text, *overrides, recipe="sft"):
+    Path("run.yaml").write_text(text, encoding="utf-8")
+    return compose_run(find_recipe(recipe), ["run.yaml", *overrides])
+
+
+@pytest.mark.parametrize(
+    ("recipe", "rows", "more"),
+    [
+        ("sft", "messages", "use_peft: true\nlora_r: 4\nlora_target_modules: all-linear\n"),
+        ("sft", "exchanges", "gradient_checkpointing: true\n"),
+        ("sft", "plain", ""),
+        ("sft", "text", "max_length: 12\n"),
+        ("dpo", "pairs", "beta: 0.5\nloss_type: [sigmoid, ipo]\n"),
+        ("dpo", "plain pairs", ""),
+    ],
+)
+def test_a_file_of_trls_gives_trls_losses(tiny_model, recipe, rows, more, monkeypatch):
+    write_rows(Path("rows/train.jsonl"), ROWS[rows][:8])
+    Path("run.yaml").write_text(f"model_name_or_path: {tiny_model}{COMMON}{more}")
+    _, said = command(recipe, "run.yaml", "output_dir=ours")
+    assert "train.batch_size=8  (4 rows a device x 2 accumulated x 1 device" in said
+
+    script, logged = importlib.import_module(f"trl.scripts.{recipe}"), []
+    monkeypatch.setattr("transformers.PrinterCallback.on_log", lambda *_, logs, **__: logged.append(logs))
+    arguments = ["--config", "run.yaml", "--output_dir", "theirs", "--disable_tqdm", "true"]
+    script.main(*script.make_parser().parse_args_and_config(arguments))
+    steps = 1 if "use_peft" in more else 2  # an adapter's random start is another
+    assert Result(Path("ours")).losses[:steps] == pytest.approx([one["loss"] for one in logged[:steps]], abs=1e-4)
+
+
+HANDBOOK = {
+    "torch_dtype": None,
+    "model_revision": "main",
+    "attn_implementation": "flash_attention_2",
+    "chat_template": CHATML.replace("message.role", "message.role | upper"),
+    "dataset_num_proc": 12,
+    "do_eval": True,
+    "eval_strategy": "epoch",
+    "gradient_checkpointing": True,
+    "gradient_checkpointing_kwargs": {"use_reentrant": False},
+    "log_level": "info",
+    "lr_scheduler_type": "cosine_with_min_lr",
+    "lr_scheduler_kwargs": {"min_lr_rate": 0.1},
+    "num_train_epochs": 1,
+    "output_dir": "out",
+    "overwrite_output_dir": True,
+    "per_device_eval_batch_size": 8,
+    "warmup_ratio": 0.1,
+}
+
+
+@pytest.mark.parametrize(
+    ("recipe", "rows", "more", "counts"),
+    [
+        ("sft", "messages", {"dataset_mixer": {"rows": 1.0}, "dataset_splits": ["train_sft", "test_sft"]}, (11, 2)),
+        (
+            "dpo",
+            "pairs",
+            {
+                "max_prompt_length": 8,
+                "dataset_mixture": {
+                    "datasets": [
+                        {
+                            "id": "rows",
+                            "config": "default",
+                            "split": split,
+                            "columns": ["chosen", "rejected"],
+                            "weight": 1.0,
+                        }
+                        for split in ("train_sft", "test_sft")
+                    ],
+                    "test_split_size": 3,
+                },
+            },
+            (10, 3),
+        ),
+    ],
+)
+def test_the_handbooks_recipes_run(tiny_model, recipe, rows, more, counts):
+    for split, part in {"train_sft": slice(11), "test_sft": slice(11, 13), "test_gen": slice(13, 16)}.items():
+        write_rows(Path(f"rows/{split}.jsonl"), ROWS[rows][part])
+    Path("run.yaml").write_text(yaml.safe_dump({"model_name_or_path": "someone/large"} | HANDBOOK | more))
+    _, told = command(recipe, "run.yaml", f"model.name={tiny_model}")
+    assert all(key in told for key in HANDBOOK.keys() - {"output_dir"} | more.keys())
+    data = Result(Path("out")).summary["data"]
+    assert (data["train_rows"], data["held_out_rows"]) == counts
+    assert "upper" in Path("out/model/chat_template.jinja").read_text()
+
+
+def test_a_runs_own_config_repeats_it(tiny_model):
+    Path("rows.csv").write_text("a,b\n" + "".join(f"{row['prompt']},{row['completion']}\n" for row in EXAMPLES))
+    settings = ["dataset.path=rows.csv", "dataset.prompt=${a}: '{b}'", "dataset.completion=[b,a]", "adapter=dora"]
+    first = train_here("sft", f"model.name={tiny_model}", *settings, "train.batch_size=8", "output_dir=first")
+    command("sft", "first/config.yaml", "output_dir=second")
+    assert Result(Path("second")).losses == first.losses
+    one, other = (yaml.safe_load(Path(name, "config.yaml").read_text()) for name in ("first", "second"))
+    assert one == other
+
+    one["plugins"]["mine"] = {"_target_": "tests.support.probes.Missing"}
+    with pytest.raises(UserError, match="allow_code=true"):
+        config_of(yaml.safe_dump(one))
+
+
+def test_our_keys_may_be_nested_or_dotted_and_the_command_has_the_last_word():
+    text = (
+        "\ufeffmodel: llama2_7b\r\nspeed: off\r\ntrain: {learning_rate: 2e-5, seed: 1}\r\ndataset.prompt: 'a, {b}'\r\n"
+    )
+    config = config_of(text, "train.seed=2")
+    assert (config.model.quantization, config.speed, config.dataset.prompt) == ("nf4", "off", "a, {b}")
+    assert (config.learning_rate, config.train.seed, config.adapter.name) == (2e-5, 2, "lora")
+
+
+def test_a_per_device_batch_counts_the_devices_that_are_named():
+    text = "per_device_train_batch_size: 2\ngradient_accumulation_steps: 3\n"
+    assert [config_of(text, *more).train.batch_size for more in ([], ["devices=4"])] == [6, 24]
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("deepspeed: ds.json\nlerning_rate: 1", "(?s)deepspeed cannot be honoured.*parallel=.*lerning_rate cannot"),
+        ("bnb_4bit_quant_type: fp4", "bnb_4bit_quant_type: fp4 cannot be honoured"),
+        ("dataset_mixer: {a/b: 0.5}", "share 0.5 of a/b cannot be honoured"),
+        ("datasets: [{path: a/b, colums: [x]}]", "colums"),
+        ("train: {seeed: 1}", "Did you mean train.seed"),
+        ("seed: 1\nseed: 2", "seed is given twice"),
+        ("a: [", "line 1"),
+        ("- 1", "has no settings"),
+        ("a: &a [*a]", "alias"),
+    ],
+)
+def test_what_cannot_be_honoured_is_refused_by_name(text, expected):
+    with pytest.raises(UserError, match=expected):
+        config_of(text)
+
+
+@pytest.mark.processes
+def test_a_sweep_goes_into_its_experiments_folder(small_run):
+    Path("conf/experiment").mkdir(parents=True)
+    Path("conf/experiment/mine.yaml").write_text("# @package _global_\noutput_dir: mine\n")
+    command("sft", "-m", "experiment=mine", *small_run["sft"], "train.max_steps=1")
+    assert [json.loads(file.read_text())["steps"] for file in Path("mine").glob("*/summary.json")] == [1]

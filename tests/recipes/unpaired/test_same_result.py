@@ -1,0 +1,51 @@
+"""KTO, distillation and GRPO on two real ranks against one, and a run that goes on against an unbroken one."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+from tests.support.forked import python
+from tests.support.runs import PLAIN_SGD, Result, assert_same_training, reference, torchrun, train_here
+
+# Four steps reach the short last one of an epoch, and have a point of the curve between them.
+STEPS = [*PLAIN_SGD, "train.max_steps=4", "train.save_steps=2", "curve_points=1"]
+CASES = {
+    "kto": ["kto", "train.beta=1", "train.retain=0.5"],
+    "kto-full": ["kto", "adapter=none"],
+    "distill": ["distill"],
+    "distill-full": ["distill", "adapter=none", "teacher.replies=student"],
+    "grpo": ["grpo", "train.beta=0.5", "train.top_p=0.9"],
+    "grpo-full": ["grpo", "adapter=none", "train.beta=0.5", "train.loss_type=grpo"],
+}
+
+
+def arguments(unpaired_run, name):
+    recipe, *settings = CASES[name]
+    return [recipe, *unpaired_run[recipe], *STEPS, *settings]
+
+
+@pytest.mark.processes
+@pytest.mark.parametrize("layout", ["ddp", "fsdp", pytest.param("zero3", marks=pytest.mark.exhaustive)])
+def test_two_ranks_match_one(layout, unpaired_run, subtests):
+    more = [f"parallel={layout}", "train.micro_batch_size=2"]
+    commands = [[*arguments(unpaired_run, name), *more, f"output_dir={name}"] for name in CASES]
+    python(*torchrun(2), "-m", "tests.support.many_runs", json.dumps(commands))
+    for name in CASES:
+        with subtests.test(name):
+            two, one = Result(Path(name)), reference(*arguments(unpaired_run, name))
+            assert (two.summary["parallel"], two.summary["world_size"]) == (layout, 2)
+            assert_same_training(two, one)
+            assert two.summary["drift"] == pytest.approx(one.summary["drift"], abs=1e-4)
+            assert one.summary["eval_after"] != one.summary["eval_before"]
+
+
+@pytest.mark.parametrize("name", ["kto", "distill-full", "grpo"])
+def test_a_run_that_goes_on_ends_as_an_unbroken_one(unpaired_run, name):
+    whole = reference(*arguments(unpaired_run, name))
+    shutil.copytree(whole.folder, "cut", ignore=shutil.ignore_patterns("model", "summary.json", "checkpoint-4"))
+    continued = train_here(CASES[name][0], "resume=cut", "allow_code=true")
+    assert_same_training(continued, whole, 1e-6)
+    assert continued.summary["verdict"]["text"] == whole.summary["verdict"]["text"]
+    assert continued.summary["drift"] == pytest.approx(whole.summary["drift"])
