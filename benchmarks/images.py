@@ -9,16 +9,14 @@ KEEP_RUNS_IN names a folder to keep the files in. Exits with 1 if a target is mi
 import base64
 import io
 import json
-import os
 import random
 import sys
-import tempfile
 import time
 from collections import Counter
 from pathlib import Path
 
 import numpy
-from commands import tunewright
+from commands import check_targets, tunewright
 from PIL import Image, ImageDraw
 from preparation import measure
 
@@ -109,10 +107,4 @@ def memory():
 
 
 if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as scratch:
-        os.chdir(os.environ.get("KEEP_RUNS_IN", scratch))
-        missed = False
-        for line, is_met in {"learning": learning, "memory": memory}[sys.argv[1]]():
-            print(line + " MISSED" * (not is_met), flush=True)
-            missed |= not is_met
-    sys.exit(int(missed))
+    sys.exit(check_targets({"learning": learning, "memory": memory}[sys.argv[1]]()))

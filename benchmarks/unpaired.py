@@ -10,11 +10,10 @@ import json
 import os
 import subprocess
 import sys
-import tempfile
 import time
 from pathlib import Path
 
-from commands import tunewright
+from commands import check_targets, tunewright
 
 STUDENT, TEACHER = (f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M"))
 LEARNS = {
@@ -110,16 +109,10 @@ def bare(recipe):
 def main():
     if sys.argv[1] == "bare":
         return bare(sys.argv[2])
-    part, file, missed = globals()[sys.argv[1]], Path(sys.argv[2]).resolve(), 0
+    part, file = globals()[sys.argv[1]], Path(sys.argv[2]).resolve()
     paths = [str(Path(__file__).parent), os.environ.get("PYTHONPATH", "")]
     os.environ.update(CLOCK_FILE="clock.json", PYTHONPATH=os.pathsep.join(paths))
-    with tempfile.TemporaryDirectory() as scratch:
-        os.chdir(os.environ.get("KEEP_RUNS_IN", scratch))
-        for recipe in sys.argv[3:] or LEARNS:
-            for line, is_met in part(recipe, file):
-                print(f"{'met' if is_met else 'MISSED'}: {line}", flush=True)
-                missed += not is_met
-    return bool(missed)
+    return check_targets(result for recipe in sys.argv[3:] or LEARNS for result in part(recipe, file))
 
 
 if __name__ == "__main__":

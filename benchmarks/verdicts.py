@@ -12,11 +12,10 @@ import filecmp
 import json
 import os
 import sys
-import tempfile
 import time
 from pathlib import Path
 
-from commands import tunewright
+from commands import check_targets, tunewright
 
 SMALL = ["precision=bf16", "train.batch_size=8", "dataset.system_prompt=Answer."]
 ON_PURPOSE = {
@@ -88,14 +87,9 @@ def cost():
 
 
 def main():
-    part, files, missed = globals()[sys.argv[1]], [Path(file).resolve() for file in sys.argv[2:]], 0
+    part, files = globals()[sys.argv[1]], [Path(file).resolve() for file in sys.argv[2:]]
     os.environ["PYTHONPATH"] = os.pathsep.join([str(Path(__file__).resolve().parent), os.environ.get("PYTHONPATH", "")])
-    with tempfile.TemporaryDirectory() as scratch:
-        os.chdir(os.environ.get("KEEP_RUNS_IN", scratch))
-        for line, is_met in part(*files):
-            print(f"{'met' if is_met else 'MISSED'}: {line}", flush=True)
-            missed += not is_met
-    return bool(missed)
+    return check_targets(part(*files))
 
 
 if __name__ == "__main__":

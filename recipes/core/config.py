@@ -234,6 +234,10 @@ class Config(Section):
         given = self.given - {"dataset.path"} | ({"dataset.path"} if has_data else set())
         return {key: what for key, what in self.needs.items() if key not in given}
 
+    def given_in(self, section: str) -> set[str]:
+        """The names of that section's keys which the command gives."""
+        return {key.split(".")[1] for key in self.given if key.startswith(f"{section}.")}
+
     @property
     def learning_rate(self) -> float:
         if self.train.learning_rate != "auto":
@@ -264,6 +268,9 @@ class Config(Section):
         by_default = self.speed == "auto" and not self.adapter.enabled and not settings.get("sync_ref_model")
         return settings.get("precompute_ref_log_probs", by_default)
 
+    def steps_per_epoch(self, rows: int) -> int:
+        return math.ceil(rows / self.train.batch_size)
+
     def steps(self, rows: int) -> int:
-        per_epoch = math.ceil(rows / self.train.batch_size)
+        per_epoch = self.steps_per_epoch(rows)
         return self.train.max_steps if self.train.max_steps > 0 else math.ceil(self.train.num_train_epochs * per_epoch)

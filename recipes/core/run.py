@@ -277,6 +277,10 @@ class Run:
     def steps(self) -> int:
         return self.config.steps(len(self.data.train))
 
+    @property
+    def steps_per_epoch(self) -> int:
+        return self.config.steps_per_epoch(len(self.data.train))
+
 
 Scores = dict[str, float]
 Summary = dict[str, Any]

@@ -67,6 +67,17 @@ Example = Chat | Pair | TextPair | Document | Marked | Tokens
 AnExample = TypeVar("AnExample", bound=Example)
 
 
+def before_reply(messages: list[Message]) -> list[Message]:
+    """Without the assistant's messages at the end."""
+    return messages[: max((at for at, said in enumerate(messages, 1) if said["role"] != "assistant"), default=0)]
+
+
+def with_system_prompt(messages: list[Message], text: str | None) -> list[Message]:
+    """Unless they open with one of their own."""
+    has_own = messages and messages[0]["role"] == "system"
+    return [{"role": "system", "content": text}, *messages] if text and not has_own else messages
+
+
 def images_in(example: Example) -> list[Any]:
     """As the row gave them, until `with_read_images` has made references of them."""
     return [image for message in asked_in(example) for image in message.get("images", ())]

@@ -141,7 +141,7 @@ def _seen(of_run: Prompts | None, prompts: NDArray[Any] | None) -> tuple[int | N
 
 def _readings(run: FinishedRun, config: Config) -> Iterator[DatasetConfig]:
     """Rows are most likely shaped as the run's were."""
-    given = {key.split(".")[1] for key in config.given if key.startswith("dataset.")}
+    given = config.given_in("dataset")
     # Only the run's own held-out file is cut as it was. A short max_length would take the end off other answers.
     always = (
         "system_prompt",

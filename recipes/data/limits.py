@@ -8,6 +8,7 @@ from recipes.data.examples import BrokenRow
 
 MAX_CHARACTERS = 16_000_000
 MAX_DEPTH = 64
+MAX_CHARACTERS_PER_TOKEN = 32  # far more than any text has on average
 
 
 class TooLong(BrokenRow):

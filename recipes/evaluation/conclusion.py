@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -33,7 +32,7 @@ def conclude(run: Run, outcome: Outcome) -> dict[str, Any]:
         log=read_log(run.folder),
         steps=outcome.steps,
         held_out_rows=len(prompts),
-        epochs=outcome.steps / math.ceil(len(run.data.train) / batch_size),
+        epochs=outcome.steps / run.steps_per_epoch,
         by_reward=bool(run.config.rewards),
     )
     verdict = judge(course)

@@ -28,7 +28,6 @@ from recipes.run_folder.finished_run import FinishedRun, adapter_config, reading
 from recipes.run_folder.stored_adapter import with_adapter
 
 Side = Literal["base", "tuned"]
-SIDES: tuple[Side, ...] = ("base", "tuned")
 _MORE_MEMORY = "Give it more GPUs with devices=, or take the CPU with an empty CUDA_VISIBLE_DEVICES."
 
 

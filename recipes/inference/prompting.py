@@ -6,7 +6,7 @@ import json
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from recipes.data.examples import Chat, Document, Message, images_in
+from recipes.data.examples import Chat, Document, Message, images_in, with_system_prompt
 from recipes.data.tokenize.encoder import Encoder
 from recipes.data.tokenize.rendering import Renderer
 from recipes.data.tokenize.template import QUESTION, ChatTemplate, rewrite
@@ -71,10 +71,7 @@ class Prompter:
 
     def _opened(self, messages: list[Message]) -> list[Message]:
         messages = messages if self.template.takes_inline_thoughts else list(map(with_thought_apart, messages))
-        has_own = any(message["role"] == "system" for message in messages[:1])
-        return [{"role": "system", "content": self._system_prompt}] * bool(
-            self._system_prompt and not has_own
-        ) + messages
+        return with_system_prompt(messages, self._system_prompt)
 
 
 def write_defaults_into_template(run: FinishedRun, tokenizer: PreTrainedTokenizerBase) -> None:

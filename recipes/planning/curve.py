@@ -31,7 +31,7 @@ def curve_steps(run: Run) -> set[int]:
         return set()
     asked, steps = run.config.curve_points, run.steps
     count = min(_MOST_POINTS, steps // _STEPS_A_POINT, _affordable(run)) if asked == "auto" else min(asked, steps - 1)
-    if asked != "auto" or steps <= math.ceil(len(run.data.train) / run.config.train.batch_size):
+    if asked != "auto" or steps <= run.steps_per_epoch:
         return {steps * point // (count + 1) for point in range(1, count + 1)}
     return {math.ceil(steps * (point / (count + 1)) ** _EARLY) for point in range(1, count + 1)}
 
@@ -39,7 +39,7 @@ def curve_steps(run: Run) -> set[int]:
 def _affordable(run: Run) -> int:
     train, held_out, batch_size = run.data.train, run.data.held_out, run.config.train.batch_size
     assert held_out is not None
-    training = _tokens(train, run.recipe.rows) * run.steps / math.ceil(len(train) / batch_size)
+    training = _tokens(train, run.recipe.rows) * run.steps / run.steps_per_epoch
     groups = len(scoring_order(len(held_out), batch_size))
     scoring = _TOKEN_SCORED * _tokens(held_out, run.recipe.rows) + _GROUP_SCORED * groups
     saves_little = run.config.adapter.enabled or run.plan.placement.kind == "cpu"

@@ -9,7 +9,9 @@ from typing import Any
 
 from recipes.core.config import Config
 from recipes.core.errors import UserError
-from recipes.data.examples import BrokenRow, Document
+from recipes.data.examples import BrokenRow
+from recipes.data.formats.prompts import text_in
+from recipes.data.limits import MAX_CHARACTERS_PER_TOKEN
 from recipes.images.references import BadImage
 from recipes.inference.loading import load_models
 from recipes.inference.prompting import Prompter
@@ -18,8 +20,6 @@ from recipes.predict.inputs import WINDOW, InputRow, Result, Rows
 from recipes.predict.journal import Answers, Journal
 from recipes.run_folder.finished_run import FinishedRun
 from recipes.terminal.progress import report_progress
-
-_CHARACTERS_PER_TOKEN = 32  # far more than any text has on average
 
 
 @dataclass(frozen=True)
@@ -96,10 +96,7 @@ class Answerer:
         if isinstance(row.prompt, str):
             raise BrokenRow(row.prompt)
         positions = self._models.max_positions
-        texts = (
-            [row.prompt.text] if isinstance(row.prompt, Document) else [said["content"] for said in row.prompt.messages]
-        )
-        is_vast = positions and sum(map(len, texts)) > _CHARACTERS_PER_TOKEN * positions  # not worth tokenizing
+        is_vast = positions and len(text_in(row.prompt)) > MAX_CHARACTERS_PER_TOKEN * positions  # not worth tokenizing
         ids = () if is_vast else self._prompter.with_images(row.prompt)
         if is_vast or (positions and len(ids) + (self._new_tokens if self._classes else 1) > positions):
             raise BrokenRow(f"the prompt is too long: it leaves no room in the model's {positions:,} positions.")

@@ -108,7 +108,7 @@ def spooled_rows(run: FinishedRun, config: Config, to: Path) -> Iterator[Rows]:
 
 
 def _as_the_runs(run: FinishedRun, config: Config) -> DatasetConfig:
-    given = {key.split(".")[1] for key in config.given if key.startswith("dataset.")}
+    given = config.given_in("dataset")
     if not (config.dataset.path or config.dataset.mix):
         raise UserError("name the rows to answer with dataset.path=FILE.")
     if idle := sorted(key for key in given if key.startswith(_OF_TRAINING)):

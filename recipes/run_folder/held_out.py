@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from pathlib import Path
-from typing import Any
 
 from recipes.core.run import PreparedData
 from recipes.run_folder.durable import PARTIAL, publish_file
@@ -24,15 +23,16 @@ def write_held_out(folder: Path, data: PreparedData) -> None:
 
 
 def read_held_out(folder: Path) -> list[dict[str, list[int]]]:
-    return [{name: ids for name, ids in row.items() if name != _ORIGIN} for row in _stored(folder)]
+    from pyarrow import parquet
+
+    rows = parquet.read_table(folder / HELD_OUT).to_pylist() if (folder / HELD_OUT).is_file() else []
+    return [{name: ids for name, ids in row.items() if name != _ORIGIN} for row in rows]
 
 
 def read_origins(folder: Path) -> list[str]:
     """Where in its file each row is. Earlier releases did not keep that."""
-    return [row[_ORIGIN] for row in _stored(folder) if _ORIGIN in row]
-
-
-def _stored(folder: Path) -> list[dict[str, Any]]:
     from pyarrow import parquet
 
-    return parquet.read_table(folder / HELD_OUT).to_pylist() if (folder / HELD_OUT).is_file() else []
+    if not (file := folder / HELD_OUT).is_file() or _ORIGIN not in parquet.read_schema(file).names:
+        return []
+    return parquet.read_table(file, columns=[_ORIGIN])[_ORIGIN].to_pylist()

@@ -20,6 +20,7 @@ from starlette.exceptions import HTTPException
 from recipes.compat.serving import MIDDLEWARE, ChatServer, get_response_template
 from recipes.core.errors import TunewrightError, UserError, first_line
 from recipes.data.examples import BrokenRow, Document, images_in
+from recipes.data.formats.prompts import text_in
 from recipes.images.references import PromptIds
 from recipes.inference.models import Models, Side
 from recipes.inference.parsing import teach_parsing
@@ -102,7 +103,7 @@ class Api:
             chat = asked.chat()
             if images_in(chat) and not self._models.vision:
                 raise BrokenRow("this run was trained on text, and is served without images.")
-            text = Document("".join(message["content"] for message in chat.messages))
+            text = Document(text_in(chat))
             if ids := self._prompter.with_images(text if self._run.learnt_plain_text else chat):
                 return ids
             raise BrokenRow("the prompt is empty.")

@@ -25,7 +25,6 @@ class CheckpointTimer(TrainerCallback, ExitStack):
     def __init__(self, trainer: Any, run: Run) -> None:
         ExitStack.__init__(self)
         self._trainer, self._run, self._request = trainer, run, StopRequest()
-        self._steps_per_epoch = math.ceil(len(run.data.train) / run.config.train.batch_size)
         self._saved_step, self._saved_at = -1, math.inf
         self._is_due = self._is_stopping = False
 
@@ -45,7 +44,7 @@ class CheckpointTimer(TrainerCallback, ExitStack):
         if self._is_stopping:
             say(f"Stopping after step {state.global_step:,}, once it is saved. A second Ctrl-C ends the run at once.")
         # An epoch's own evaluation comes after its last step, and a run that continued from there would miss it.
-        if state.global_step % self._steps_per_epoch and not control.should_training_stop:
+        if state.global_step % self._run.steps_per_epoch and not control.should_training_stop:
             self._save_if_due(state, control)
 
     def on_epoch_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:

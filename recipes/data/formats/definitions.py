@@ -21,6 +21,7 @@ from recipes.data.examples import (
     TextPair,
     Tools,
     UselessRow,
+    before_reply,
 )
 from recipes.data.formats.cells import Cell
 from recipes.data.formats.columns import Cells
@@ -91,8 +92,7 @@ def _chat_and_rejected(cells: Cells) -> Pair:
     if not _ends_with_reply(chosen):
         raise cells["messages"].broken("does not end on a reply", "Add the chosen one, there or in a column `chosen`.")
     if all(message["role"] != "user" for message in rejected):
-        asked = (at for at, message in enumerate(chosen, 1) if message["role"] != "assistant")
-        rejected = chosen[: max(asked, default=0)] + rejected
+        rejected = before_reply(chosen) + rejected
     return _checked_pair(cells, cells["messages"], *_shared_opening(chosen, rejected))
 
 

@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from recipes.core.config import DatasetConfig
-from recipes.data.examples import BrokenRow, Chat, Document, Marked, Pair, TextPair, Tokens, UselessRow
+from recipes.data.examples import BrokenRow, Chat, Document, Marked, Pair, TextPair, Tokens, UselessRow, before_reply
 from recipes.data.formats.columns import Cells, field_of, match_columns, plain_name
 from recipes.data.formats.detection import CAPTIONS, Reading, detect
 from recipes.data.formats.images import image_column, with_images
@@ -16,6 +16,11 @@ from recipes.data.formats.images import image_column, with_images
 Prompt = Chat | Document  # a chat that awaits its reply, or text to go on from
 _REPLY = "tunewright reply"  # a column that stands in for it
 _OF_THE_REPLY = ("completion", "chosen", "rejected", "reasoning", "label", "label_name", "category", "weight")
+
+
+def text_in(prompt: Prompt) -> str:
+    """Without any template."""
+    return prompt.text if isinstance(prompt, Document) else "".join(said["content"] for said in prompt.messages)
 
 
 class PromptReader:
@@ -29,8 +34,7 @@ class PromptReader:
         cells = Cells({**row, _REPLY: "?"}, reading.columns, [])
         match with_images(reading.format.build(cells), cells, ignores=self._config.images == "ignore"):
             case Chat(messages) as chat:
-                asked = next((at for at in range(len(messages), 0, -1) if messages[at - 1]["role"] != "assistant"), 0)
-                prompt: Prompt = replace(chat, messages=messages[:asked])
+                prompt: Prompt = replace(chat, messages=before_reply(messages))
             case Pair(messages, _, _, tools, options):
                 prompt = Chat(messages, tools, options)
             case Marked(text, spans):
@@ -39,8 +43,7 @@ class PromptReader:
                 prompt = Document(text)
             case Tokens():
                 raise BrokenRow("it is tokenized already. Give the prompt as text.")
-        texts = [prompt.text] if isinstance(prompt, Document) else [said["content"] for said in prompt.messages]
-        if not "".join(texts).strip():
+        if not text_in(prompt).strip():
             raise UselessRow("empty prompt")
         return prompt
 

@@ -24,6 +24,7 @@ from recipes.data.examples import (
     images_in,
 )
 from recipes.data.formats.definitions import Format
+from recipes.data.limits import MAX_CHARACTERS_PER_TOKEN
 from recipes.data.tokenize.labels import TOO_LONG, DoesNotFit, Labeller, Tokenized, has_prompt, is_empty, texts_of
 
 _LOSS_ON = {"replies": "the replies", "last_reply": "the last reply", "all": "all tokens"}
@@ -33,7 +34,6 @@ _OWN_LABELS = ("text", "tokenized", "segments")
 _FLAGS_IGNORED = Remark("dataset.train_on=all puts loss on messages whose flag turns it off", is_warning=True)
 _PART_EMPTY = Remark("an empty reply inside a chat carries no loss")
 _SPLIT_UP = Remark("the chat template rewrites earlier turns, so a chat gives a sequence for each reply")
-_CHARACTERS_PER_TOKEN = 32  # far more than any text has on average
 
 
 class Completions(RowKind):
@@ -79,8 +79,8 @@ class Completions(RowKind):
         return _cut(labeller, [example.columns | {"labels": [NO_LOSS, *example.columns["labels"][1:]]}], set())
 
     def prompt(self, row: Row) -> list[int]:
-        first_learnt = next(index for index, label in enumerate(row["labels"]) if label != NO_LOSS)
-        return row["input_ids"][: first_learnt if first_learnt > 1 else None]
+        start = first_learnt(row)
+        return row["input_ids"][: start if start > 1 else None]
 
     def sequences(self, row: Row) -> list[Row]:
         return [row]
@@ -117,7 +117,7 @@ def _chat(labeller: Labeller, chat: Chat, config: DatasetConfig, remarks: Remark
     if train_on == "all":
         remarks += [_FLAGS_IGNORED] * any("weight" in message for message in chat.messages)
     texts = labeller.renderer(config).chat(
-        chat, replies, remarks, characters=_CHARACTERS_PER_TOKEN * labeller.max_length
+        chat, replies, remarks, characters=MAX_CHARACTERS_PER_TOKEN * labeller.max_length
     )
     remarks += [_SPLIT_UP] * (len(texts) > 1)
     images = images_in(chat)
@@ -185,6 +185,10 @@ def _labelled(ids: list[int], spans: Sequence[Span]) -> TokenRow:
 
 def _taught_length(labels: list[int]) -> int:
     return next((end for end in range(len(labels), 0, -1) if labels[end - 1] != NO_LOSS), 0)
+
+
+def first_learnt(row: Row) -> int:
+    return next(index for index, label in enumerate(row["labels"]) if label != NO_LOSS)
 
 
 def learnt_ids(row: Row) -> list[int]:

@@ -9,7 +9,7 @@ from typing import Any
 from recipes.core.config import DatasetConfig
 from recipes.core.rows import Decode, Row, Section
 from recipes.core.run import NO_LOSS
-from recipes.data.examples import BrokenRow, Chat, Example, Message, Remarks, UselessRow
+from recipes.data.examples import BrokenRow, Chat, Example, Message, Remarks, UselessRow, before_reply
 from recipes.data.formats.columns import Cells
 from recipes.data.formats.definitions import ONLY_A_PROMPT, Format
 from recipes.data.row_kinds.completions import Completions
@@ -104,9 +104,9 @@ def cells_of(row: Row) -> dict[str, Any]:
 
 def _split(chat: Chat) -> tuple[list[Message], str | None]:
     """The messages that await a reply, and the text of the one that follows them."""
-    asked = max((at for at, message in enumerate(chat.messages, 1) if message["role"] != "assistant"), default=0)
-    replies = [message for message in chat.messages[asked:] if not is_empty(message)]
-    return chat.messages[:asked], (replies[-1]["content"] or " ") if replies else None
+    asked = before_reply(chat.messages)
+    replies = [message for message in chat.messages[len(asked) :] if not is_empty(message)]
+    return asked, (replies[-1]["content"] or " ") if replies else None
 
 
 def _asked(chat: Chat, labeller: Labeller, config: DatasetConfig, remarks: Remarks) -> Tokenized:

@@ -24,6 +24,7 @@ from recipes.data.examples import (
     Tokens,
     Tools,
     UselessRow,
+    with_system_prompt,
 )
 from recipes.data.tokenize.encoder import Encoder
 from recipes.data.tokenize.rendering import Renderer
@@ -84,8 +85,7 @@ class Labeller:
         return self._renderers[config.format == "trl"]
 
     def opened(self, messages: list[Message], tools: Tools, config: DatasetConfig, remarks: Remarks) -> list[Message]:
-        if config.system_prompt and all(message["role"] != "system" for message in messages[:1]):
-            messages = [{"role": "system", "content": config.system_prompt}, *messages]
+        messages = with_system_prompt(messages, config.system_prompt)
         remarks += [BRIDGED[feature] for feature in sorted(self.template.bridged(messages, tools))]
         return messages
 

@@ -8,9 +8,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from recipes.core.rows import Row
-from recipes.core.run import NO_LOSS, PAIR_COLUMNS
+from recipes.core.run import PAIR_COLUMNS
 from recipes.data.examples import BrokenRow, Chat, Message
 from recipes.data.row_kinds import COMPLETIONS, PAIRS
+from recipes.data.row_kinds.completions import first_learnt
 from recipes.export.programs import CheckFailed
 from recipes.inference.prompting import Prompter
 from recipes.run_folder.finished_run import FinishedRun, reading_result
@@ -43,9 +44,9 @@ def held_out_samples(run: FinishedRun, prompter: Prompter) -> Samples:
     with reading_result(run.folder / HELD_OUT):
         stored = read_held_out(run.folder) if run.holds_rows_out else []
     every = [(PAIRS if PAIR_COLUMNS[0] in row else COMPLETIONS).sequences(row)[0] for row in stored]
-    short = [row for row in every if _first_learnt(row) < _LONGEST]
+    short = [row for row in every if first_learnt(row) < _LONGEST]
     rows = short[:: -(-len(short) // _MOST_ROWS) or 1]
-    prompts = [row["input_ids"][: _first_learnt(row)] for row in rows]
+    prompts = [row["input_ids"][: first_learnt(row)] for row in rows]
     is_chat = prompter.tokenizer.chat_template and not run.learnt_plain_text
     chats = [chat for ids in prompts if is_chat and (chat := next(_chats_giving(ids, prompter), None))]
     trained_with = run.record["run"].get("template_digest")
@@ -54,7 +55,7 @@ def held_out_samples(run: FinishedRun, prompter: Prompter) -> Samples:
         raise CheckFailed(
             f"the chat template in {run.result} has changed, and no longer gives the prompts of training."
         )
-    ends = [_first_learnt(row) + _MOST_SCORED // len(rows) for row in rows]
+    ends = [first_learnt(row) + _MOST_SCORED // len(rows) for row in rows]
     return Samples(
         [{name: row[name][:end] for name in ("input_ids", "labels")} for row, end in zip(rows, ends, strict=True)],
         chats,
@@ -81,7 +82,3 @@ def _chats_giving(ids: list[int], prompter: Prompter) -> Iterator[Chat]:
 def first_difference(ours: str, theirs: str) -> str:
     start = max(0, len(os.path.commonprefix([ours, theirs])) - 20)  # noqa: RUF071
     return f"training saw {ours[start : start + 80]!r}, and it sees {theirs[start : start + 80]!r}"
-
-
-def _first_learnt(row: Row) -> int:
-    return next(index for index, label in enumerate(row["labels"]) if label != NO_LOSS)
