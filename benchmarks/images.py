@@ -96,9 +96,12 @@ def write_images(path, count):
 
 
 def memory():
+    """The peak lasts only while the processor sizes up an image, so memory is read often."""
     for name in ("files.jsonl", "bytes.parquet", "urls.jsonl"):
         few, many = (
-            measure(Path(f"cache-{count}-{name}"), "ours", write_images(Path(f"{count}-{name}"), count), MODEL)
+            measure(
+                Path(f"cache-{count}-{name}"), "ours", write_images(Path(f"{count}-{name}"), count), MODEL, every=0.005
+            )
             for count in (FEW, 10 * FEW)
         )
         cached = sum(file.stat().st_size for file in Path(f"cache-{10 * FEW}-{name}").rglob("*")) / 2**20

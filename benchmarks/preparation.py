@@ -69,7 +69,7 @@ def theirs(path: str, processes: str) -> float:
     return time.perf_counter() - began
 
 
-def measure(cache: Path, *arguments: object) -> tuple[float, float]:
+def measure(cache: Path, *arguments: object, every: float = 0.2) -> tuple[float, float]:
     """Seconds, and the peak in MiB of the memory that no file backs, over the process and its workers."""
     command, peak = [sys.executable, __file__, *map(str, arguments)], 0
     environment = os.environ | {"HF_DATASETS_CACHE": str(cache), "HF_DATASETS_DISABLE_PROGRESS_BARS": "1"}
@@ -78,7 +78,7 @@ def measure(cache: Path, *arguments: object) -> tuple[float, float]:
             with suppress(OSError, TypeError, psutil.Error):  # one has just ended
                 maps = (Path(f"/proc/{one.pid}/smaps_rollup").read_text() for one in (process, *process.children()))
                 peak = max(peak, sum(int(re.search(r"Pss_Anon: +(\d+)", text)[1]) for text in maps))
-            time.sleep(0.2)
+            time.sleep(every)
         return float(process.stdout.read().splitlines()[-1]), peak / 1024
 
 

@@ -44,7 +44,7 @@ def learning(recipe, file):
         write_rows(json.loads(file.read_text()), recipe)
         data = ["dataset.path=rows.jsonl", "dataset.eval_rows=32", "train.max_completion_length=48"]
     began = time.monotonic()
-    print(tunewright(recipe, *data, "train.batch_size=8", "precision=bf16", *LEARNS[recipe], f"output_dir={recipe}"))
+    print(tunewright(recipe, *data, "train.batch_size=8", *LEARNS[recipe], f"output_dir={recipe}"))
     yield f"{recipe} takes {(minutes := (time.monotonic() - began) / 60):.1f} minutes; target 20", minutes <= 20
     summary = json.loads(Path(recipe, "summary.json").read_text())
     before, after = (summary[when]["loss"] for when in ("eval_before", "eval_after"))
