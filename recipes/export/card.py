@@ -9,6 +9,7 @@ from pathlib import Path
 import jinja2
 import yaml
 
+from recipes.data.examples import with_system_prompt
 from recipes.run_folder.durable import write_whole
 from recipes.run_folder.finished_run import FinishedRun, last_name
 from recipes.run_folder.folder import CARD
@@ -34,7 +35,6 @@ def model_card(run: FinishedRun, facts: Mapping[str, object]) -> str:
     environment = jinja2.Environment(trim_blocks=True, keep_trailing_newline=True, undefined=jinja2.StrictUndefined)
     environment.filters["code"] = _code
     template = environment.from_string(Path(__file__).with_name("card.jinja").read_text(encoding="utf-8"))
-    system = [{"role": "system", "content": run.dataset.system_prompt}] if run.dataset.system_prompt else []
     return template.render(
         header=yaml.safe_dump(header | {"tags": ["tunewright", *[run.recipe] * is_ours]}, sort_keys=False),
         run=run,
@@ -42,7 +42,7 @@ def model_card(run: FinishedRun, facts: Mapping[str, object]) -> str:
         base=run.base_name,
         earlier=last_name(run.model.name) if "+" in record["result"]["model"] else None,
         data=run.dataset.path if data else last_name(run.dataset.path or ""),
-        chat=repr([*system, {"role": "user", "content": "Hello!"}]),
+        chat=repr(with_system_prompt([{"role": "user", "content": "Hello!"}], run.dataset.system_prompt)),
         scores=SCORES.values(),
         **facts,
     )
