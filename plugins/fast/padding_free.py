@@ -24,7 +24,7 @@ from recipes.compat.models import causal_model
 from recipes.compat.patching import replacing_head
 from recipes.core.run import NO_LOSS
 from recipes.images.vision import IMAGE_INPUTS, TOKEN_TYPES
-from recipes.training.transfer import on_host, to_device
+from recipes.system.transfer import on_host, to_device
 
 _OF_THE_BATCH = {"input_ids", "attention_mask", "position_ids", "labels", *ROW_MARKS}
 _HARMLESS = {"use_cache", "fused_lm_head", "output_router_logits"}

@@ -17,7 +17,7 @@ from typing import Any
 import torch
 from torch.nn.utils.rnn import pad_sequence
 
-from recipes.training.transfer import to_device
+from recipes.system.transfer import to_device
 
 _WORTH_SHARING = 8  # tokens; fewer would not repay gathering the keys
 _ALIKE = 2 / 3  # the shortest row of a group, against its longest

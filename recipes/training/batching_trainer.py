@@ -14,11 +14,11 @@ from recipes.config.trl_settings import explaining_refusals
 from recipes.core.rows import Row
 from recipes.core.run import MicroBatchLimit, Run
 from recipes.planning.step_order import StepOrder
+from recipes.system.transfer import to_device
 from recipes.training.images import WithImages, with_images
 from recipes.training.logits import labelled_batch
 from recipes.training.saving import SavingTrainer
 from recipes.training.steps import MicroBatch, Step, StepCollator, StepLoader
-from recipes.training.transfer import to_device
 from recipes.training.weighted_means import WeightedMeans
 
 

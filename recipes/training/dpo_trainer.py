@@ -22,9 +22,9 @@ from recipes.core.run import Run
 from recipes.distributed.group import from_all_ranks
 from recipes.run_folder.durable import write_whole
 from recipes.run_folder.folder import CHECKPOINTS
+from recipes.system.transfer import to_device
 from recipes.training.step_trainer import StepTrainer
 from recipes.training.steps import NUMBER, MicroBatch, Numbered, Step, StepLoader
-from recipes.training.transfer import to_device
 
 _SCORES = "reference_logprobs.json"
 

@@ -21,9 +21,9 @@ from recipes.distributed.watchdog import pulse
 from recipes.planning.micro_batches import split_step
 from recipes.run_folder.durable import write_whole
 from recipes.run_folder.folder import CHECKPOINTS
+from recipes.system.transfer import to_device
 from recipes.terminal.console import warn
 from recipes.training.logits import labelled_batch, learnt_logits
-from recipes.training.transfer import to_device
 
 _LIKELIEST, _LEAST = 32, 1e-6
 _LIMIT = MicroBatchLimit(tokens=256)  # each of its tokens gets a whole vocabulary's logits

@@ -16,7 +16,7 @@ from recipes.core.rows import Row, RowKind
 from recipes.core.run import NO_LOSS
 from recipes.distributed.group import from_all_ranks
 from recipes.images.vision import IMAGE_INPUTS
-from recipes.training.transfer import on_host, to_device
+from recipes.system.transfer import on_host, to_device
 
 # Takes one row's logits and labels, aligned so that logits[i] predicts labels[i], for the tokens that carry loss.
 RowMetric = Callable[[Tensor, Tensor], Any]

@@ -16,8 +16,8 @@ from recipes.data.row_kinds import COMPLETIONS
 from recipes.distributed.group import from_all_ranks
 from recipes.distributed.watchdog import pulse
 from recipes.planning.micro_batches import split_step
+from recipes.system.transfer import to_device
 from recipes.training.logits import labelled_batch
-from recipes.training.transfer import to_device
 
 
 class Scorer:
