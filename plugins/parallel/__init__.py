@@ -44,6 +44,8 @@ class ParallelPlugin(Plugin):
         return {name: value for name, value in defaults.items() if name not in run.config.trainer_settings}
 
     def attach(self, trainer: Trainer, run: Run) -> None:
+        from recipes.compat.ddp import keep_out_of_ddp
+
         def check() -> None:
             if wrong := list(misplaced(trainer.model, run.plan, trainer.args.device)):
                 raise RunError(
@@ -53,6 +55,9 @@ class ParallelPlugin(Plugin):
                 )
 
         trainer.when_ready.append(check)
+        # A launcher gives even one rank a process group. DDP would then keep a second copy of the gradients.
+        if run.plan.layout == SINGLE and trainer.accelerator.distributed_type != "NO":
+            keep_out_of_ddp(trainer)
 
 
 def misplaced(model: torch.nn.Module, plan: Plan, device: torch.device) -> Iterator[str]:

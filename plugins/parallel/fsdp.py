@@ -32,6 +32,8 @@ class _Fsdp(ParallelLayout):
         if quantizer.quantizes and quantizer.can_shard and config.adapter.reads_base_weights:
             weights = f"{quantizer.name.upper()} weights"
             yield f"under parallel=fsdp, {weights} take plain LoRA only. Use adapter=lora with its default start."
+        if config.trainer_settings.get("use_vllm"):  # TRL gathers only the shards of accelerate's own FSDP
+            yield "parallel=fsdp cannot hand its weights to vLLM. Use parallel=ddp, or leave train.use_vllm out."
         if offload and precision == "fp16":  # torch's loss scaler would race the copies
             yield "fp16 cannot scale gradients that parallel=fsdp offloads. Use parallel=zero3 or precision=fp32."
 
@@ -69,6 +71,7 @@ class FsdpPlugin(Plugin):
             register_fsdp_forward_method,
         )
 
+        from recipes.compat.ddp import keep_out_of_ddp
         from recipes.compat.fsdp_lockstep import FsdpLockstep
 
         model, device, dtype = trainer.model, trainer.args.device, compute_dtype(run)
@@ -95,8 +98,7 @@ class FsdpPlugin(Plugin):
         if run.config.adapter.enabled:  # PEFT's passes by the forward that gathers the embeddings and the head
             register_fsdp_forward_method(model, "generate")
         _check_packed_weights(digests)
-        # This adds autocast, and keeps the trainer from wrapping the model in DDP.
-        trainer.accelerator.prepare_model(model, device_placement=False, evaluation_mode=True)
+        keep_out_of_ddp(trainer)
         trainer.shards = FsdpShards()
         if run.plan.replicas == run.plan.context == 1:  # it knows only the collectives of sharding
             trainer.lockstep = FsdpLockstep(modules)

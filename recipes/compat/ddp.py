@@ -1,7 +1,8 @@
-"""Has DDP average the gradients after a step's micro-batches, rather than during the last."""
+"""Decides when DDP averages the gradients, and whether the trainer uses DDP at all."""
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -9,9 +10,19 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 
+def keep_out_of_ddp(trainer: Any) -> None:
+    """Prepare the model now, with autocast but no wrapper. The trainer puts only an unprepared model into DDP."""
+    prepare = trainer.accelerator.prepare_model
+    trainer.model_wrapped = prepare(trainer.model, device_placement=False, evaluation_mode=True)
+
+
 def average_gradients(model: DistributedDataParallel) -> None:
-    """Through a backward pass that adds nothing, so that DDP's buckets, options and hooks all apply."""
-    real, model.module = model.module, _Reach([weight for weight in model.parameters() if weight.grad is not None])
+    """Average the gradients over the ranks, after a step's micro-batches rather than during the last.
+
+    This goes through a backward pass that adds nothing, so that DDP's buckets, options and hooks all apply.
+    """
+    real = model.module
+    model.module = _Reach([weight for weight in real.parameters() if weight.grad is not None], real.buffers())
     try:
         reached = model(None)  # on a GPU, DDP takes no call without an argument
     finally:
@@ -22,9 +33,11 @@ def average_gradients(model: DistributedDataParallel) -> None:
 
 
 class _Reach(nn.Module):
-    def __init__(self, weights: list[nn.Parameter]) -> None:
+    def __init__(self, weights: list[nn.Parameter], buffers: Iterable[Tensor]) -> None:
         super().__init__()
         self._weights = weights
+        for number, buffer in enumerate(buffers):  # DDP looks them up again when it is set to broadcast them
+            self.register_buffer(str(number), buffer)
 
     def forward(self, _: None) -> Tensor:
         return _NoGradient.apply(*self._weights)
