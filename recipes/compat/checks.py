@@ -32,7 +32,8 @@ RELIED_ON = {
     "trl:KTOTrainer": "_prepare_dataset _compute_kl_logps",
     "trl:GRPOTrainer": "_prepare_inputs",
     "trl:DistillationTrainer": "_prepare_inputs",
-    "trl.trainer.utils": "_ChunkedLogProbFunction add_fused_lm_head",
+    "trl.trainer.utils": "_ChunkedLogProbFunction add_fused_lm_head is_triton_available",
+    "trl.kernels.chunked_logprob": "_TRITON_AVAILABLE",
     "peft.utils.transformers_weight_conversion": (
         "convert_peft_config_for_transformers convert_peft_adapter_state_dict_for_transformers"
     ),

@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Literal
 
 from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
 
 from recipes.core.config import Config
 from recipes.core.errors import Interrupted, RunError, TunewrightError, first_line
@@ -23,7 +24,7 @@ from recipes.distributed.spawn import spawn_ranks
 from recipes.models.hub import hub_is_reachable
 from recipes.planning.machine import Machine
 from recipes.planning.placement import place, unused_warnings
-from recipes.planning.torch_support import torch_problem
+from recipes.planning.torch_support import TRITON_NEEDS, torch_problem
 from recipes.terminal.console import command_line
 
 _ENOUGH_DISK_GIB = 20
@@ -56,8 +57,7 @@ def check_machine(config: Config, machine: Machine, placement: Placement) -> Ite
     yield _in_ranks(
         "bitsandbytes", functools.partial(_trial, _nf4_matmul, one.kind), replace(rules, placement=one), fix
     )
-    fix = "On a GPU it compiles with Triton, which needs a C compiler and Python's headers (gcc, python3-dev)."
-    yield _in_ranks("fused head", functools.partial(_trial, _fused_head, one.kind), replace(rules, placement=one), fix)
+    yield _check_fused_head(replace(rules, placement=one))
     if placement.kind != "cuda" and placement.world_size == 1:
         rules = replace(rules, placement=Placement("cpu", 2, "CPU", placement.reason))
     yield _in_ranks("all-reduce", _nothing, rules, "Use parallel=single until the ranks can talk.", as_group=True)
@@ -67,12 +67,14 @@ def check_machine(config: Config, machine: Machine, placement: Placement) -> Ite
 
 
 def _versions() -> Finding:
-    installed = {package.name.lower().replace("_", "-"): package.version for package in metadata.distributions()}
+    installed: dict[str, str] = {}
+    for package in metadata.distributions():  # in the order of `sys.path`, so the first copy is the one imported
+        installed.setdefault(canonicalize_name(package.name), package.version)
     needs = map(Requirement, metadata.requires("tunewright") or () if "tunewright" in installed else ())
     wrong = [
         str(need)
         for need in needs
-        if not need.marker and not need.specifier.contains(installed.get(need.name.replace("_", "-"), "0"), True)
+        if not need.marker and not need.specifier.contains(installed.get(canonicalize_name(need.name), "0"), True)
     ]
     shown = [
         f"Python {platform.python_version()}",
@@ -99,6 +101,19 @@ def _gpus(machine: Machine) -> Iterator[Finding]:
         if gpu.fault:
             detail, fix = f"the driver answered: {gpu.fault}", "Runs skip it. A reboot often brings it back."
         yield Finding(f"GPU {number}", "warning" if fix else "ok", detail, fix)
+
+
+def _check_fused_head(rules: GroupRules) -> Finding:
+    """Try TRL's head as it comes. If that fails on a GPU, try it as a run would then, without Triton."""
+    kind, fix = rules.placement.kind, "Install the versions of torch and TRL that Tunewright asks for."
+    as_it_comes = _in_ranks("fused head", functools.partial(_trial, _fused_head, kind), rules, fix)
+    if as_it_comes.status == "ok" or kind != "cuda":
+        return as_it_comes
+    as_in_a_run = _in_ranks("fused head", functools.partial(_trial, _fused_head_of_a_run, kind), rules, fix)
+    if as_in_a_run.status == "failed":
+        return as_in_a_run
+    detail = f"works only without Triton, so runs are slower: {as_it_comes.detail}"
+    return Finding("fused head", "warning", detail, TRITON_NEEDS)
 
 
 def _in_ranks(name: str, work: Callable[[], None], rules: GroupRules, fix: str, *, as_group: bool = False) -> Finding:
@@ -153,6 +168,15 @@ def _fused_head(device: str) -> None:
     fused.backward()
     if not torch.isclose(fused, plain, atol=1e-2):
         raise ArithmeticError(f"the fused loss is {fused:.3f}, but the plain one {plain:.3f}")
+
+
+def _fused_head_of_a_run(device: str) -> None:
+    import torch
+
+    from recipes.compat.triton import avoid_broken_triton
+
+    avoid_broken_triton(torch.device(device))
+    _fused_head(device)
 
 
 def _hub_cache() -> Path:

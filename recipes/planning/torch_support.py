@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from recipes.compat.library_fields import torch_build
 from recipes.planning.machine import Machine
 
+TRITON_NEEDS = "Triton needs a C compiler and Python's headers; on Debian and Ubuntu, `apt install gcc python3-dev`."
 _WAY_OUT = "To train on the CPU instead, set CUDA_VISIBLE_DEVICES to nothing."
 # From torch 2.11 on, builds for this CUDA or a later one lack the cards before Turing, and earlier ones Blackwell.
 _TURNING_POINT, _TURING, _BLACKWELL = (12, 8), (7, 5), (10, 0)

@@ -9,14 +9,16 @@ from typing import Any
 
 from transformers import PrinterCallback, ProgressCallback, Trainer
 
+from recipes.compat.triton import avoid_broken_triton
 from recipes.core.errors import DIVERGED, RunError
 from recipes.core.run import Outcome, Run
 from recipes.distributed.group import from_all_ranks
 from recipes.models.experts import packed_stacks
+from recipes.planning.torch_support import TRITON_NEEDS
 from recipes.run_folder.durable import PARTIAL, publish
 from recipes.run_folder.folder import METRICS, MODEL
 from recipes.run_folder.metric_names import scores_at
-from recipes.terminal.console import say
+from recipes.terminal.console import say, warn
 from recipes.training.checkpoint_timer import CheckpointTimer
 from recipes.training.checkpoints import as_it_began, last_checkpoint
 from recipes.training.curve import HeldOutCurve
@@ -32,6 +34,7 @@ def fit(run: Run) -> Outcome:
     with ProgressBar(run.steps) as progress, ExitStack() as stack:
         stack.enter_context(explaining_lack_of_memory())
         trainer = run.recipe.build_trainer(run)
+        _do_without_broken_triton(trainer)
         progress.throughput = trainer.throughput
         for callback in (PrinterCallback, ProgressCallback):
             trainer.remove_callback(callback)
@@ -81,6 +84,15 @@ def fit(run: Run) -> Outcome:
         model_step=(takes_best and trainer.state.best_global_step) or steps,
         drift=drifted,
     )
+
+
+def _do_without_broken_triton(trainer: Trainer) -> None:
+    """Nodes may differ, so rank 0 tells of any rank's trouble."""
+    if reason := next(filter(None, from_all_ranks(avoid_broken_triton(trainer.args.device))), None):
+        warn(
+            f"Triton cannot run here ({reason}). The loss and the fast path do without its kernels, which is slower "
+            f"and takes more memory. The result is the same. {TRITON_NEEDS}"
+        )
 
 
 def _is_finite(trainer: Trainer) -> bool:
