@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
@@ -26,10 +27,14 @@ from recipes.terminal.console import say
 from recipes.training.images import prepare_towers
 from recipes.training.memory import note_stage
 
+_DYNAMO_BACKEND = "ACCELERATE_DYNAMO_BACKEND"
+
 
 def trainer_arguments(run: Run, **of_recipe: Any) -> Any:
     """A plugin's argument replaces a default of ours, but must agree with what the command itself says."""
     settings = run.config.trainer_settings
+    if run.config.speed == "auto":
+        settings = _without_compiling(settings)
     of_plugins = {f"the plugin {name}": plugin.trainer_arguments(run) or {} for name, plugin in run.plugins.items()}
     _check_names(of_plugins, run.recipe.config_class)
     fixed = {
@@ -98,6 +103,18 @@ def settle_reference_adapter(run: Run, model: Any, *, is_needed: bool = True) ->
     for name, weight in model.named_parameters():  # its copy misses what belongs to the embeddings
         if name.endswith(".default"):
             model.get_parameter(f"{name.removesuffix('default')}ref").data.copy_(weight.data)
+
+
+def _without_compiling(settings: dict[str, Any]) -> dict[str, Any]:
+    """Leave out `torch.compile`, which cannot trace the fast path, whether the settings or accelerate ask for it."""
+    compiling = {key for key, value in settings.items() if key.startswith("torch_compile") and value}
+    asked_by = f"train.{min(compiling)}" if compiling else None
+    if os.environ.get(_DYNAMO_BACKEND, "no").lower() != "no":
+        asked_by = asked_by or "accelerate's dynamo_backend"
+        os.environ[_DYNAMO_BACKEND] = "NO"
+    if asked_by:
+        say(f"note: {asked_by} gives way to the fast path, and nothing is compiled. To compile instead, add speed=off.")
+    return {key: value for key, value in settings.items() if key not in compiling}
 
 
 def _whole_on_each_rank(run: Run) -> Run:
