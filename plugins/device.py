@@ -9,6 +9,9 @@ from recipes.core.plugin import Plugin
 from recipes.core.run import DeviceKind, Run
 from recipes.terminal.console import command_line
 
+# Apple's GPU builds and keeps a graph for each new shape. From torch 2.13 on, emptying its cache frees them.
+_STEPS_BETWEEN_CLEARING_GRAPHS = 4
+
 
 class DevicePlugin(Plugin):
     def trainer_arguments(self, run: Run) -> dict[str, Any]:
@@ -17,7 +20,10 @@ class DevicePlugin(Plugin):
         kind = run.plan.placement.kind
         if kind == "cuda" and not torch.cuda.is_available():  # the trainer would quietly take the CPU
             raise UserError(f"this machine has a GPU, but CUDA does not start. `{command_line('doctor')}` may say why.")
-        return {"use_cpu": kind == "cpu"}  # without it, every CPU rank takes itself for rank 0
+        arguments: dict[str, Any] = {"use_cpu": kind == "cpu"}  # without it, every CPU rank takes itself for rank 0
+        if kind == "mps" and "torch_empty_cache_steps" not in run.config.trainer_settings:
+            arguments["torch_empty_cache_steps"] = _STEPS_BETWEEN_CLEARING_GRAPHS
+        return arguments
 
     def model_arguments(self, run: Run) -> dict[str, Any]:
         from accelerate import PartialState

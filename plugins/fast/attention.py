@@ -15,7 +15,7 @@ from torch.nn.attention import varlen
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from plugins.fast.context import Context
-from plugins.fast.parts import DoesNotApply
+from plugins.fast.parts import DoesNotApply, Part
 from plugins.fast.varlen import Varlen
 from recipes.compat.models import why_no_attention_by_row
 from recipes.models.mixers import mixers_of
@@ -24,6 +24,8 @@ from recipes.models.mixers import mixers_of
 needs_no_mask = ContextVar("needs_no_mask", default=False)
 _SINK_CHANNELS = 8  # one is used; kernels take heads whose size is a multiple of 8
 _FLASH_HEAD_SIZES = range(8, 257, 8)
+_EFFICIENT_ALIGNMENT = 8  # of a head's size
+_CAUSAL_FROM_THE_LAST_KEY = 2  # the memory-efficient kernel's `CausalFromBottomRight`
 
 
 def take_over_attention(model: Any) -> None:
@@ -41,16 +43,37 @@ def take_over_attention(model: Any) -> None:
 
 
 def check_flash(config: Any, device: torch.device, dtype: torch.dtype) -> None:
+    if reason := _why_no_flash(device, dtype):
+        raise DoesNotApply(reason)
+    _check_plain_scores(config)
+    if (size := getattr(config, "head_dim", None)) and size not in _FLASH_HEAD_SIZES:
+        raise DoesNotApply(f"torch's kernel takes no heads of size {size}")
+
+
+def needs_efficient(device: torch.device, dtype: torch.dtype) -> bool:
+    """Whether this is an NVIDIA GPU that has no flash attention in this precision, as a T4 has none in any."""
+    return device.type == "cuda" and not torch.version.hip and _why_no_flash(device, dtype) is not None
+
+
+def check_efficient(config: Any, *, has_sinks: bool) -> None:
+    _check_plain_scores(config)
+    if has_sinks:
+        raise DoesNotApply("torch's kernel has no attention sinks")
+    if (size := getattr(config, "head_dim", None)) and size % _EFFICIENT_ALIGNMENT:
+        raise DoesNotApply(f"torch's kernel takes no heads of size {size}")
+
+
+def _why_no_flash(device: torch.device, dtype: torch.dtype) -> str | None:
     if torch.cuda.get_device_capability(device) < (8, 0):
-        raise DoesNotApply("it needs an Ampere GPU or newer")
-    if dtype == torch.float32:
-        raise DoesNotApply("it needs 16 bits")
+        return "it needs an Ampere GPU or newer"
+    return "it needs 16 bits" if dtype == torch.float32 else None
+
+
+def _check_plain_scores(config: Any) -> None:
     if getattr(config, "attn_logit_softcapping", None):
         raise DoesNotApply("torch's kernel cannot cap the scores")
     if getattr(config, "attention_dropout", None):
         raise DoesNotApply("torch's kernel has no dropout")
-    if (size := getattr(config, "head_dim", None)) and size not in _FLASH_HEAD_SIZES:
-        raise DoesNotApply(f"torch's kernel takes no heads of size {size}")
 
 
 def _mask(usual: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
@@ -66,7 +89,7 @@ def _attention(
     attention_mask: torch.Tensor | None,
     *,
     varlen: Varlen | None = None,
-    may_use_flash: bool = False,
+    attention_kernel: Part | None = None,
     context: Context | None = None,
     **options: Any,
 ) -> tuple[torch.Tensor, None]:
@@ -84,10 +107,10 @@ def _attention(
     # From here on: tokens, heads, head size.
     query, key, value = (states.squeeze(0).transpose(0, 1).to(value.dtype) for states in (query, key, value))
     if context is None:
-        return _by_row(query, key, value, sinks, varlen, may_use_flash, options)[None], None
+        return _by_row(query, key, value, sinks, varlen, attention_kernel, options)[None], None
     query, key, value = context.whole_rows(query, key, value, varlen.size)
     sinks = None if sinks is None else sinks.chunk(context.size)[context.rank]
-    return context.all_heads(_by_row(query, key, value, sinks, varlen, may_use_flash, options))[None], None
+    return context.all_heads(_by_row(query, key, value, sinks, varlen, attention_kernel, options))[None], None
 
 
 def _by_row(
@@ -96,7 +119,7 @@ def _by_row(
     value: torch.Tensor,
     sinks: torch.Tensor | None,
     layout: Varlen,
-    may_use_flash: bool,
+    kernel: Part | None,
     options: dict[str, Any],
 ) -> torch.Tensor:
     if layout.is_shared:
@@ -105,9 +128,13 @@ def _by_row(
     query, key, value = query.contiguous(), key.contiguous(), value.contiguous()
     scale, window = options.get("scaling") or query.shape[-1] ** -0.5, options.get("sliding_window")
     dropout, cap = options.get("dropout", 0.0), options.get("softcap")
-    if may_use_flash and not (dropout or cap) and value.shape[-1] == query.shape[-1] in _FLASH_HEAD_SIZES:
+    if kernel == Part.FLASH and not (dropout or cap) and value.shape[-1] == query.shape[-1] in _FLASH_HEAD_SIZES:
         flash = functools.partial(_flash, layout=layout, scale=scale, window=window)
         return flash(query, key, value) if sinks is None else _flash_to_sinks(flash, query, key, value, sinks, scale)
+    # This kernel's backward pass is not told of a window, so a row that is longer than the window rules it out.
+    fits_window = not window or window >= max(layout.key_lengths)
+    if kernel == Part.EFFICIENT and not (dropout or cap) and fits_window:
+        return _efficient(query, key, value, layout, scale)
     rows = zip(query.split(layout.query_lengths), *(x.split(layout.key_lengths) for x in (key, value)), strict=True)
     return torch.cat([_one_row(q, k, v, scale, window, dropout, cap, sinks) for q, k, v in rows])
 
@@ -145,6 +172,28 @@ def _flash(
     longest = max(layout.query_lengths), max(layout.key_lengths)
     reach = (window - 1 if window and window < longest[1] else -1, 0)
     return varlen.varlen_attn(query, key, value, *edges, *longest, scale=scale, window_size=reach, **options, **more)
+
+
+def _efficient(
+    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, layout: Varlen, scale: float
+) -> torch.Tensor:
+    """Attend within all rows in one launch of torch's memory-efficient kernel, which takes no grouped heads."""
+    key, value = (states.contiguous() for states in _for_each_head(query, key, value))
+    attended, *_ = torch.ops.aten._efficient_attention_forward(
+        query[None],
+        key[None],
+        value[None],
+        bias=None,
+        cu_seqlens_q=layout.on(query.device, "query_edges"),
+        cu_seqlens_k=layout.on(query.device, "key_edges"),
+        max_seqlen_q=max(layout.query_lengths),
+        max_seqlen_k=max(layout.key_lengths),
+        dropout_p=0.0,
+        custom_mask_type=_CAUSAL_FROM_THE_LAST_KEY,
+        compute_log_sumexp=torch.is_grad_enabled(),
+        scale=scale,
+    )
+    return attended.squeeze(0)
 
 
 def _flash_to_sinks(

@@ -67,10 +67,16 @@ class Frozen:
         self.widths, self.inputs = [shape_of(layer)[0] for layer in layers], shape_of(layers[0])[1]
         self._scales: dict[bool, Tensor] = {}  # of the matrix's rows and of its columns, for FP8
 
-    def forward(self, x: Operand, narrow: Tensor, bs: Sequence[Tensor]) -> Sequence[Tensor]:
-        """Each layer's result, with its columns of `narrow` times its B added."""
+    def forward(self, x: Operand, narrow: Tensor, bs: Sequence[Tensor], *, decodes: bool = False) -> Sequence[Tensor]:
+        """Each layer's result, with its columns of `narrow` times its B added.
+
+        While a model `decodes`, `x` has one token of each row, which would not repay unpacking or casting a weight.
+        """
         ranks, rank = [b.shape[1] for b in bs], narrow.shape[1]
-        if self._is_fp8:
+        ys: Sequence[Tensor]
+        if decodes and narrow.is_cuda:
+            ys = [_product_as_stored(x.pieces[0], layer) for layer in self._layers]
+        elif self._is_fp8:
             ys = self._split(self._fp8_product(x.joined(), self._bias(), back=False))
         elif self._carries(rank):
             matrix, starts = _aligned(narrow, sum(self.widths), self.inputs + rank), itertools.accumulate([0, *ranks])
@@ -159,6 +165,16 @@ def _weight(layer: nn.Module) -> Tensor:
 
         return dequantize_4bit(layer.weight.data.view(-1, 1), state)
     return layer.weight.T if isinstance(layer, Conv1D) else layer.weight
+
+
+def _product_as_stored(x: Tensor, layer: nn.Module) -> Tensor:
+    """Apply a layer without unpacking its weight first. bitsandbytes has a kernel that reads the 4 bits."""
+    if (state := _quant_state(layer)) is None:
+        return linear(x, _weight(layer).to(x.dtype), layer.bias)
+    from bitsandbytes import matmul_4bit
+
+    bias = None if layer.bias is None else layer.bias.to(x.dtype)
+    return matmul_4bit(x.contiguous(), layer.weight.data, state, bias=bias)
 
 
 def _aligned(like: Tensor, rows: int, columns: int) -> Tensor:

@@ -77,14 +77,15 @@ class _Group:
         adapted = (layer for layer in self._layers if isinstance(layer, LoraLayer))
         return Part.LORA in self.on and not any(layer.merged or len(layer.active_adapters) > 1 for layer in adapted)
 
-    def projection(self) -> Projection:
-        return Projection(self._frozen, [_adapter(layer) for layer in self._layers])
+    def projection(self, x: Tensor) -> Projection:
+        decodes = x.dim() == 3 and x.shape[1] == 1 and not torch.is_grad_enabled()  # `generate`, after the prompts
+        return Projection(self._frozen, [_adapter(layer) for layer in self._layers], decodes=decodes)
 
     def call(self, usual: Callable[..., Tensor], layer: nn.Module, x: Tensor, *more: Any, **named: Any) -> Tensor:
         if more or named or not self.applies:
             return usual(x, *more, **named)
         if layer not in self._waiting or self._waiting[layer][0] is not x:
-            projection = self.projection()
+            projection = self.projection(x)
             with torch.autocast(x.device.type, enabled=False):
                 ys = _Project.apply(_rows(x, self.dtype), projection, *projection.weights)
             self._waiting = {one: (x, y) for one, y in zip(self._layers, ys, strict=True)}
@@ -106,7 +107,7 @@ def _adapter(layer: nn.Module) -> Adapter | None:
 def _mlp(usual: Callable[[Tensor], Tensor], gate_up: _Group, down: _Group, is_gelu: bool, x: Tensor) -> Tensor:
     if not (gate_up.applies and down.applies):
         return usual(x)
-    first, last, has_kernels = gate_up.projection(), down.projection(), Part.KERNELS in down.on
+    first, last, has_kernels = gate_up.projection(x), down.projection(x), Part.KERNELS in down.on
     with torch.autocast(x.device.type, enabled=False):
         y = _Mlp.apply(_rows(x, down.dtype), first, last, is_gelu, has_kernels, *first.weights, *last.weights)
     return y.unflatten(0, x.shape[:-1])

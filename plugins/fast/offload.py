@@ -11,10 +11,15 @@ from torch import Tensor
 from torch.autograd.graph import saved_tensors_hooks
 from torch.utils.checkpoint import checkpoint
 
+# torch rounds each pinned allocation up to a power of two, and reuses it only for that size. Pieces of one such size
+# waste almost nothing, and serve micro-batches of any length.
+_PIECE_BYTES = 1 << 24
+
 
 @dataclass
 class _Parked:
-    host: Tensor
+    pieces: list[Tensor]  # in pinned host memory
+    shape: torch.Size
     before: _Parked | None  # which the backward pass needs next
     fetched: Tensor | None = None
 
@@ -29,7 +34,7 @@ class Offload:
     def __init__(self, device: torch.device) -> None:
         self._copying, self._computing = torch.cuda.Stream(device), torch.cuda.current_stream(device)
         self._last: _Parked | None = None
-        self._travelling: Tensor | None = None
+        self._travelling: list[Tensor] = []
 
     def checkpoint(self, function: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
         with saved_tensors_hooks(self._park, self._fetch):
@@ -42,8 +47,10 @@ class Offload:
     def _park(self, tensor: Tensor) -> _Parked | Tensor:
         if not tensor.is_cuda:
             return tensor
-        self._last = _Parked(torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=True), self._last)
-        self._start_copy(self._last.host, tensor.detach())
+        on_gpu = _pieces_of(tensor.detach().contiguous())
+        on_host = [torch.empty(len(piece), dtype=piece.dtype, pin_memory=True) for piece in on_gpu]
+        self._start_copy(on_host, on_gpu)
+        self._last = _Parked(on_host, tensor.shape, self._last)
         return self._last
 
     def _fetch(self, parked: _Parked | Tensor) -> Tensor:
@@ -57,17 +64,23 @@ class Offload:
 
     def _send_back(self, parked: _Parked | None) -> None:
         if parked and parked.fetched is None:
-            parked.fetched = torch.empty_like(parked.host, device=self._copying.device)
-            self._start_copy(parked.fetched, parked.host)
+            parked.fetched = torch.empty(parked.shape, dtype=parked.pieces[0].dtype, device=self._copying.device)
+            self._start_copy(_pieces_of(parked.fetched), parked.pieces)
 
-    def _start_copy(self, target: Tensor, source: Tensor) -> None:
+    def _start_copy(self, targets: list[Tensor], sources: list[Tensor]) -> None:
         self._finish_copy()
         self._copying.wait_stream(self._computing)
         with torch.cuda.stream(self._copying):
-            target.copy_(source, non_blocking=True)
-        self._travelling = source if source.is_cuda else target
+            for target, source in zip(targets, sources, strict=True):
+                target.copy_(source, non_blocking=True)
+        self._travelling = sources if sources[0].is_cuda else targets
 
     def _finish_copy(self) -> None:
         """It is the GPU that waits here, not the host."""
         self._computing.wait_stream(self._copying)
-        self._travelling = None
+        self._travelling = []
+
+
+def _pieces_of(tensor: Tensor) -> list[Tensor]:
+    """Cut a contiguous tensor into flat views, each of `_PIECE_BYTES` but the last."""
+    return list(tensor.view(-1).split(_PIECE_BYTES // tensor.itemsize))

@@ -67,7 +67,8 @@ class PaddingFree:
             joined |= {name: context.part_of(joined[name]) for name in ("input_ids", "position_ids")}
             joined["context"] = context
         if Part.ATTENTION in self._on:
-            joined |= {"varlen": layout, "may_use_flash": Part.FLASH in self._on}
+            kernel = next((part for part in (Part.FLASH, Part.EFFICIENT) if part in self._on), None)
+            joined |= {"varlen": layout, "attention_kernel": kernel}
             # Without a mask, transformers would read the positions back to see where rows begin.
             joined["attention_mask"] = torch.ones_like(joined["input_ids"], dtype=torch.bool)
         elif layout.size > (self._max_positions or layout.size):  # GPT-Neo takes no more, even as several rows

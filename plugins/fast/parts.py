@@ -14,6 +14,7 @@ class Part(StrEnum):
     PADDING_FREE = "padding-free"
     ATTENTION = "attention by row"
     FLASH = "flash attention"
+    EFFICIENT = "memory-efficient attention"
     RECURRENT = "recurrent kernels"
     SHARED = "shared prompts"
     LORA = "fused LoRA"
@@ -27,12 +28,14 @@ Parts = set[Part]
 NEEDS = {
     Part.ATTENTION: Part.PADDING_FREE,
     Part.FLASH: Part.ATTENTION,
+    Part.EFFICIENT: Part.ATTENTION,
     Part.RECURRENT: Part.PADDING_FREE,
     Part.SHARED: Part.ATTENTION,
     Part.CONTEXT: Part.ATTENTION,
     Part.FP8: Part.LORA,
 }
-SITUATIONAL = {Part.RECURRENT, Part.TILES, Part.CONTEXT}  # a run that has no use for one does not list it
+# A run that has no use for one of these does not list it.
+SITUATIONAL = {Part.EFFICIENT, Part.RECURRENT, Part.TILES, Part.CONTEXT}
 
 
 class DoesNotApply(Exception):

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from plugins.fast.attention import check_flash, take_over_attention
+from plugins.fast.attention import check_efficient, check_flash, needs_efficient, take_over_attention
 from plugins.fast.check import SelfCheck
 from plugins.fast.checkpointing import Checkpointing
 from plugins.fast.context import Context
@@ -18,6 +18,7 @@ from plugins.fast.padding_free import PaddingFree, backbone_of, decoder_layers
 from plugins.fast.parts import NEEDS, SITUATIONAL, DoesNotApply, Part, Parts
 from plugins.fast.recurrent import keep_rows_apart
 from plugins.fast.tiles import tile_mlps
+from plugins.fast.walks import quicken_walks
 from plugins.precision import compute_dtype
 from recipes.compat.models import causal_model, has_sinks
 from recipes.core.errors import RunError, UserError
@@ -33,8 +34,13 @@ _OF_CONTEXT = (Part.PADDING_FREE, Part.ATTENTION, Part.CONTEXT)
 
 class FastPath:
     def __init__(self, trainer: Any, run: Run, wanted: list[Part], unwanted: dict[Part, str]) -> None:
-        uses = {Part.RECURRENT: mixers_of(causal_model(trainer.model)), Part.TILES: run.plan.tiles_mlp}
-        self._context = uses[Part.CONTEXT] = Context(n, trainer.args.device) if (n := run.plan.context) > 1 else None
+        self._context = Context(run.plan.context, trainer.args.device) if run.plan.context > 1 else None
+        uses = {
+            Part.EFFICIENT: needs_efficient(trainer.args.device, compute_dtype(run)),
+            Part.RECURRENT: mixers_of(causal_model(trainer.model)),
+            Part.TILES: run.plan.tiles_mlp,
+            Part.CONTEXT: self._context,
+        }
         foreign = {part for part in SITUATIONAL if not uses[part]}
         wanted = [part for part in wanted if part not in foreign]
         self._trainer, self._run = trainer, run
@@ -73,6 +79,8 @@ class FastPath:
             self.off = dict.fromkeys(self._placed, "speed=off")
             return
         self._size_micro_batches()
+        if not run.plan.uses_deepspeed:  # whose engine has walks of its own
+            quicken_walks(trainer.model_wrapped)
         if run.plan.placement.kind == "cpu":
             keep_freed_memory()
         if chooses_checkpoints:
@@ -106,6 +114,7 @@ class FastPath:
             Part.PADDING_FREE: lambda: list(map(self._join_rows, models)),
             Part.ATTENTION: lambda: list(map(take_over_attention, map(causal_model, models))),
             Part.FLASH: lambda: check_flash(self._config, trainer.args.device, compute_dtype(run)),
+            Part.EFFICIENT: lambda: check_efficient(self._config, has_sinks=self._has_sinks),
             Part.LORA: lambda: fuse_lora(model, self.on, compute_dtype(run)),
             Part.TILES: lambda: tile_mlps(model, self.on),
             Part.KERNELS: lambda: fuse_elementwise(model, self.on),

@@ -36,7 +36,8 @@ class _Span(NamedTuple):
 class Projection:
     """One call, with the adapters as they were then."""
 
-    def __init__(self, frozen: Frozen, adapters: Sequence[Adapter | None]) -> None:
+    def __init__(self, frozen: Frozen, adapters: Sequence[Adapter | None], *, decodes: bool = False) -> None:
+        self._decodes = decodes
         self._frozen, self._ranks = frozen, [len(one.a) if one else 0 for one in adapters]
         self._adapted = [index for index, one in enumerate(adapters) if one]
         self.weights = [one.a for one in adapters if one] + [one.b for one in adapters if one]
@@ -63,7 +64,7 @@ class Projection:
             inputs, mask = torch.native_dropout(values, dropout, True) if dropout else (values, None)
             matmul_into(narrow[:, columns], inputs, a[columns].T, scale)
             masks.append(mask)
-        return self._frozen.forward(x, narrow, bs), [narrow, a, *bs, *masks]
+        return self._frozen.forward(x, narrow, bs, decodes=self._decodes), [narrow, a, *bs, *masks]
 
     def backward(
         self, dy: Operand, kept: Sequence[Tensor], *, needs_dx: bool = True

@@ -16,7 +16,7 @@ from plugins.fast.parts import Part, Parts
 from plugins.fast.varlen import ROW_MARKS, Varlen
 from recipes.compat.models import wrap_forward
 
-_OF_THE_JOINED_ROWS = {*ROW_MARKS, "varlen", "may_use_flash"}
+_OF_THE_JOINED_ROWS = {*ROW_MARKS, "varlen", "attention_kernel"}
 
 
 def keep_rows_apart(mixers: list[torch.nn.Module], on: Parts, *, calls_once: bool) -> None:

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import os
 import pickle
+import platform
 import signal
 import subprocess
 import sys
@@ -25,12 +26,15 @@ from recipes.core.errors import Interrupted, RunError, TunewrightError, UserErro
 from recipes.core.run import Placement
 from recipes.distributed.group import GroupRules, blaming_first_error, exit_as_rank, joined
 from recipes.distributed.signals import STOP_SIGNALS, StopRequest
+from recipes.system.cpu import usable_cores
 from recipes.system.garbage import collect_seldom
 from recipes.terminal.console import console, exit_now, spell_out_unprintable
 
 T = TypeVar("T")
 _POLL_SECONDS, _LAST_WORDS_SECONDS = 0.05, 15
 _ALLOCATOR_VARIABLES = ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF")
+# Words in the kernel's release on WSL2 and on a Jetson. Their drivers fail the calls that expandable segments make.
+_WITHOUT_EXPANDABLE_SEGMENTS = ("microsoft", "tegra")
 
 
 def rank_log(logs: Path, rank: int) -> Path:
@@ -42,7 +46,8 @@ def device_environment(placement: Placement) -> dict[str, str]:
     environment = {"CUDA_VISIBLE_DEVICES": ",".join(placement.gpus)}
     if "HIP_VISIBLE_DEVICES" in os.environ:  # which ROCm prefers
         environment["HIP_VISIBLE_DEVICES"] = environment["CUDA_VISIBLE_DEVICES"]
-    if placement.gpus and not any(map(os.environ.get, _ALLOCATOR_VARIABLES)):
+    has_segments = not any(word in platform.release().lower() for word in _WITHOUT_EXPANDABLE_SEGMENTS)
+    if placement.gpus and has_segments and not any(map(os.environ.get, _ALLOCATOR_VARIABLES)):
         # No two micro-batches are of one size, so blocks of fixed sizes would soon be fragments.
         environment["PYTORCH_ALLOC_CONF"] = "expandable_segments:True"
     return environment
@@ -115,8 +120,7 @@ def _environment(rank: int, placement: Placement, as_group: bool) -> dict[str, s
         environment |= {"RANK": str(rank), "LOCAL_RANK": str(rank)}
         environment |= {"WORLD_SIZE": str(world_size), "LOCAL_WORLD_SIZE": str(world_size)}
         environment |= {"GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": loopback}
-        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-        environment.setdefault("OMP_NUM_THREADS", str(max(1, cores // world_size)))
+        environment.setdefault("OMP_NUM_THREADS", str(max(1, usable_cores() // world_size)))
     return environment
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import os
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -23,3 +24,8 @@ def this_cpu() -> Cpu:
 def described_cpu(cpuinfo: str) -> Cpu:
     words = set(cpuinfo.split())
     return Cpu(bool(words & {"avx512_bf16", "amx_bf16"}), "avx512f" in words and "GenuineIntel" not in words)
+
+
+def usable_cores() -> int:
+    """How many cores this process may run on."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

@@ -104,7 +104,7 @@ class BatchingTrainer(SavingTrainer):
             reads_ahead=bool(self._run.data.vision),
             num_workers=self.args.dataloader_num_workers,
             prefetch_factor=self.args.dataloader_prefetch_factor,
-            pin_memory=self.args.dataloader_pin_memory and self.args.device.type == "cuda",
+            pin_memory=False,  # it would visit every token of the step's rows; `to_device` pins the tensors
         )
 
     @contextmanager

@@ -50,6 +50,8 @@ class StepTrainer(HeldOutTrainer):
         self.when_short_of_memory: list[Callable[[], bool]] = []
         self.fast_path: FastPathInUse | None = None
         callbacks = [self.throughput, _WhenReady(self.when_ready, self._begin), *arguments.pop("callbacks", ())]
+        # On a CPU the system ends a process that runs out of memory, so a dry run would protect nothing.
+        self.has_dry_run = run.plan.placement.kind != "cpu"
         super().__init__(run, model, callbacks=callbacks, **arguments)
 
     def training_step(self, model: torch.nn.Module, inputs: Step, num_items_in_batch: None = None) -> torch.Tensor:
@@ -138,7 +140,8 @@ class StepTrainer(HeldOutTrainer):
         """Once the plugins are ready."""
         self.state.compute_steps(self.args, self.state.max_steps)  # a checkpoint brings the intervals that it had
         self.find_best_checkpoint()
-        check_memory(self, self._run)
+        if self.has_dry_run:
+            check_memory(self, self._run)
 
 
 class _WhenReady(TrainerCallback):

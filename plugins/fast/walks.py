@@ -1,0 +1,39 @@
+"""Quicker walks through a model's modules, with the same results as torch's.
+
+In every step the trainer calls `train`, and `parameters` twice, while a GPU has nothing to do. torch builds each
+module's name and sets each flag through `__setattr__`, which is over a tenth of the host's time in a small step.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterator
+
+from torch import nn
+
+
+def quicken_walks(model: nn.Module) -> None:
+    model.train = functools.partial(_train, model)
+    model.parameters = functools.partial(_parameters, model)
+
+
+def _train(model: nn.Module, mode: bool = True) -> nn.Module:
+    is_set = all(module.training == mode for module in _modules(model))
+    return model if is_set else type(model).train(model, mode)
+
+
+def _parameters(model: nn.Module, recurse: bool = True) -> Iterator[nn.Parameter]:
+    """Each once, in torch's order."""
+    modules = _modules(model) if recurse else [model]
+    by_identity = {id(one): one for module in modules for one in module._parameters.values() if one is not None}
+    return iter(by_identity.values())
+
+
+def _modules(model: nn.Module) -> list[nn.Module]:
+    """Depth first. A module that is in two places comes twice."""
+    found, waiting = [], [model]
+    while waiting:
+        if (module := waiting.pop()) is not None:
+            found.append(module)
+            waiting.extend(reversed(module._modules.values()))
+    return found
