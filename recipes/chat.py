@@ -29,7 +29,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
-from recipes.cli.tool import RUN_OPTIONS, Option, run_tool
+from recipes.cli.tool import DEVICE_KEYS, RUN_OPTIONS, Option, run_tool
 from recipes.config.compose import compose
 from recipes.config.recipes import DEFAULT_RECIPE
 from recipes.core.errors import UserError
@@ -163,4 +163,4 @@ def _answer(
 
 
 if __name__ == "__main__":
-    sys.exit(run_tool(chat, __doc__, _OPTIONS, sys.argv[1:], overrides=("devices", "precision")))
+    sys.exit(run_tool(chat, __doc__, _OPTIONS, sys.argv[1:], overrides=DEVICE_KEYS))

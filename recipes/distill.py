@@ -10,7 +10,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from recipes.config.plugins import provided
-from recipes.config.sampling import sampling_problems
+from recipes.config.sampling import refuse_added_tokens_under_vllm, sampling_problems, vllm_share
 from recipes.core.config import Config
 from recipes.core.layout import ParallelLayout
 from recipes.core.run import BaseModel, MemoryNeeds, Plan, PreparedData, Recipe, Run
@@ -45,7 +45,9 @@ def check(config: Config) -> Iterator[str]:
         yield f"parallel={layout.name} would part the two heads. Use parallel=fsdp, or teacher.quantization=nf4."
 
 
-def say_whose_replies(config: Config, model: BaseModel, data: PreparedData) -> tuple[Config, PreparedData]:
+def settle_replies(config: Config, model: BaseModel, data: PreparedData) -> tuple[Config, PreparedData]:
+    """Note whose replies the teacher is asked about."""
+    refuse_added_tokens_under_vllm(config, model, data)
     given = set(map(has_reply, data.train.take(min(_ROWS_LOOKED_AT, len(data.train)))))
     if config.teacher.replies == "student" or given == {False}:
         whose = "the student's own samples"
@@ -56,7 +58,7 @@ def say_whose_replies(config: Config, model: BaseModel, data: PreparedData) -> t
 
 def memory(config: Config, plan: Plan) -> MemoryNeeds:
     """Any row may lack a reply."""
-    return MemoryNeeds(sampled_tokens=config.trainer_settings["max_completion_length"])
+    return MemoryNeeds(sampled_tokens=config.trainer_settings["max_completion_length"], engine_share=vllm_share(config))
 
 
 RECIPE = Recipe(
@@ -67,7 +69,7 @@ RECIPE = Recipe(
     defaults="distill",
     own_keys=("teacher", "train.max_completion_length"),
     check=check,
-    settle=say_whose_replies,
+    settle=settle_replies,
     memory=memory,
     for_sample=("teacher.name=HuggingFaceTB/SmolLM2-360M-Instruct", "train.num_train_epochs=2"),
     without={"padding-free": "TRL's distillation calls the layers by itself"},

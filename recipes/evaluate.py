@@ -9,9 +9,9 @@ Usage: python -m recipes.evaluate run=DIR [dataset.path=FILE] [KEY=VALUE ...]
   dataset=, dataset.*   other rows than the run's held-out ones
   generate=100          how many prompts to generate replies to; or 0, or all
   max_new_tokens=N      by default twice the longest reference, from 64 to 1024
-  batch_size=16         prompts that are answered at once
+  batch_size=auto       prompts that are answered at once: what a GPU holds, or else 16
   show=3                replies to print, the wrong ones first
-  devices=, precision=  as in training
+  devices=, precision=  as in training; parallel=split spreads one model's layers over the GPUs
   checkpoint=best       or last, or a step; also of a run that has not finished
   base=DIR              where the base model or the earlier run is, if it has moved
   recipe=FILE           the recipe of your own that trained it
@@ -28,7 +28,7 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from recipes.cli.tool import RUN_OPTIONS, Option, run_tool
+from recipes.cli.tool import DEVICE_KEYS, RUN_OPTIONS, Option, batch_size_of, run_tool
 from recipes.config.compose import compose
 from recipes.config.functions import find_function
 from recipes.core.errors import UserError
@@ -47,8 +47,8 @@ from recipes.run_folder.opening import open_run
 from recipes.terminal.console import say, show_error, warn
 from recipes.terminal.progress import busy
 
-_OPTIONS: dict[str, Option] = {**RUN_OPTIONS, "generate": "100", "max_new_tokens": 0, "batch_size": 16, "show": 3}
-_OPTIONS |= {"recipe": "", "against": "", "metric": "", "tasks": "", "task_rows": 0}
+_OPTIONS: dict[str, Option] = {**RUN_OPTIONS, "generate": "100", "max_new_tokens": 0, "batch_size": "auto"}
+_OPTIONS |= {"show": 3, "recipe": "", "against": "", "metric": "", "tasks": "", "task_rows": 0}
 _FIGURES = {"loss", "perplexity", "token_accuracy", "reward_accuracy", "reward_margin", "replies_ended", "drift"}
 _FIGURES |= {"exact_match", "final_number_match", "accuracy", "macro_f1", "json_valid", "field_accuracy"}
 _FIGURES |= {"tool_accuracy", "argument_accuracy", "teacher_kl", "reward", "ranking_accuracy"}
@@ -56,7 +56,7 @@ _ONE_SEED_EACH = "the intervals cover the choice of rows. Another train.seed wou
 
 
 def evaluate(options: dict[str, str], overrides: list[str]) -> dict[str, Any]:
-    run, prompts = open_run(options), _prompts(options["generate"])
+    run, prompts, batch_size = open_run(options), _prompts(options["generate"]), batch_size_of(options)
     config = compose(recipe := run.trained_by(options["recipe"]), overrides, names_data=True)
     check_rows(run, config)
     if names_rows(config):
@@ -66,7 +66,7 @@ def evaluate(options: dict[str, str], overrides: list[str]) -> dict[str, Any]:
     own_metrics = _own_metrics(options["metric"])
 
     with busy("getting ready"):
-        models, notes = load_models(run, config, with_base=True)
+        models, notes = load_models(run, config, with_base=True, may_replicate=True)
 
         from recipes.evaluation.comparison import compare
         from recipes.evaluation.examination import Asking
@@ -77,7 +77,7 @@ def evaluate(options: dict[str, str], overrides: list[str]) -> dict[str, Any]:
         is_the_runs_own = not (names_rows(config) or rival or {"rewards", "teacher"} & run.record.keys())
         data, rival = fair_rows(run, rival, data, config) if rival else (data, None)
         as_sampled = run.record["train"].get("max_completion_length", 0) * ("rewards" in run.record)
-        limits = int(options["max_new_tokens"]) or as_sampled, max(1, int(options["batch_size"]))
+        limits = int(options["max_new_tokens"]) or as_sampled, batch_size
         measured = compare(run, recipe, models, data, Asking(prompts, *limits, own_metrics, harness), rival)
     if is_the_runs_own and "loss" in measured["metrics"]:
         notes += _unlike_the_runs_own(run, measured["metrics"]["loss"]["tuned"]["value"])
@@ -145,4 +145,4 @@ def _keep(run: FinishedRun, name: str, evaluation: dict[str, Any]) -> None:
 
 
 if __name__ == "__main__":
-    sys.exit(run_tool(evaluate, __doc__, _OPTIONS, sys.argv[1:], overrides=("dataset", "devices", "precision")))
+    sys.exit(run_tool(evaluate, __doc__, _OPTIONS, sys.argv[1:], overrides=("dataset", *DEVICE_KEYS)))

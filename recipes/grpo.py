@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from recipes.config.reference import moves_reference
 from recipes.config.rewards import find_rewards, reward_problems
-from recipes.config.sampling import sampling_problems
+from recipes.config.sampling import refuse_added_tokens_under_vllm, sampling_problems, vllm_share
 from recipes.core.config import Config
 from recipes.core.errors import UserError
 from recipes.core.run import BaseModel, MemoryNeeds, Plan, PreparedData, Recipe, Run
@@ -56,7 +56,8 @@ def check(config: Config) -> Iterator[str]:
         yield f"train.reward_weights needs a number for each of the {len(config.rewards)} rewards."
 
 
-def check_references(config: Config, model: BaseModel, data: PreparedData) -> tuple[Config, PreparedData]:
+def check_rows(config: Config, model: BaseModel, data: PreparedData) -> tuple[Config, PreparedData]:
+    refuse_added_tokens_under_vllm(config, model, data)
     needy = [reward.name for reward in find_rewards(config.rewards) if reward.needs_reference]
     if needy and not any(cells_of(row)["reference"] for row in data.train):
         raise UserError(
@@ -67,8 +68,12 @@ def check_references(config: Config, model: BaseModel, data: PreparedData) -> tu
 
 def memory(config: Config, plan: Plan) -> MemoryNeeds:
     settings = config.trainer_settings
-    samples, tokens = settings["num_generations"], settings["max_completion_length"]
-    return MemoryNeeds(reference=bool(settings["beta"]), samples=samples, sampled_tokens=tokens)
+    return MemoryNeeds(
+        reference=bool(settings["beta"]),
+        samples=settings["num_generations"],
+        sampled_tokens=settings["max_completion_length"],
+        engine_share=vllm_share(config),
+    )
 
 
 RECIPE = Recipe(
@@ -86,7 +91,7 @@ RECIPE = Recipe(
     own_keys=("rewards", "train.max_completion_length"),
     arguments=arguments,
     check=check,
-    settle=check_references,
+    settle=check_rows,
     memory=memory,
     for_sample=("rewards=[length:16]", "train.max_completion_length=48", "train.learning_rate=2e-4"),
 )

@@ -21,6 +21,7 @@ Tool = Callable[[dict[str, str], list[str]], dict[str, Any]]
 Option = tuple[str, ...] | int | float | str
 # What every command takes that opens a finished run.
 RUN_OPTIONS: dict[str, Option] = {"run": "", "checkpoint": "", "base": "", "allow_code": ("false", "true")}
+DEVICE_KEYS = ("devices", "parallel", "precision")  # the config's keys that say where and how its model runs
 _OF_TRAINING = {"model": "run", "model.name": "run", "resume": "run", "output_dir": "to", "quantization": "precision"}
 
 
@@ -63,6 +64,16 @@ def run_tool(
     if as_json:
         print(to_json(report, indent=2))
     return 0 if report.get("ok", True) else 1
+
+
+def batch_size_of(options: Mapping[str, str]) -> int | None:
+    """The option `batch_size` as a number, or None for `auto`."""
+    asked = options["batch_size"]
+    if asked.lower() == "auto":
+        return None
+    if not (asked.isdecimal() and len(asked) < 19):
+        raise UserError(f"batch_size={asked}: expected auto or a whole number.")
+    return max(1, int(asked))
 
 
 def _checked(argument: str, value: str, option: Option) -> str:

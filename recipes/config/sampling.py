@@ -5,7 +5,10 @@ from __future__ import annotations
 import importlib.util
 from collections.abc import Iterator
 
+from recipes.compat.library_fields import field_defaults
 from recipes.core.config import Config
+from recipes.core.errors import UserError
+from recipes.core.run import BaseModel, PreparedData
 
 _OF_ITS_OWN_WAY = (
     "generation_kwargs chat_template_kwargs cache_implementation use_transformers_continuous_batching "
@@ -13,6 +16,7 @@ _OF_ITS_OWN_WAY = (
     "mask_truncated_completions use_adaptive_entropy sync_ref_model vllm_importance_sampling_correction "
     "teacher_model_name_or_path teacher_model_revision teacher_model_init_kwargs"
 )
+_WITHOUT_VLLM = "Leave train.use_vllm out, and the model in training samples by itself."
 
 
 def sampling_problems(config: Config) -> Iterator[str]:
@@ -27,5 +31,29 @@ def sampling_problems(config: Config) -> Iterator[str]:
     for name in ("top_k", "num_generations_eval"):
         if (settings.get(name) or 0) < 0:
             yield f"train.{name}={settings[name]}: expected 0 or more."
-    if settings.get("use_vllm") and not importlib.util.find_spec("vllm"):
+    if settings.get("use_vllm"):
+        yield from _vllm_problems(config)
+
+
+def refuse_added_tokens_under_vllm(config: Config, model: BaseModel, data: PreparedData) -> None:
+    """A chat template or an earlier run may have added tokens too, so this is known only with the rows."""
+    if config.trainer_settings.get("use_vllm") and (data.added_token_ids or model.adapter_token_ids):
+        raise UserError(f"vLLM loads the base model, which lacks the tokens that this run adds. {_WITHOUT_VLLM}")
+
+
+def vllm_share(config: Config) -> float:
+    """The share of each GPU that vLLM takes. A server has GPUs of its own."""
+    settings = config.trainer_settings
+    if not settings.get("use_vllm"):
+        return 0
+    settings = field_defaults("GRPOConfig") | settings
+    return settings["vllm_gpu_memory_utilization"] if settings["vllm_mode"] == "colocate" else 0
+
+
+def _vllm_problems(config: Config) -> Iterator[str]:
+    if not importlib.util.find_spec("vllm"):
         yield "train.use_vllm=true needs vLLM. Install it with `pip install 'trl[vllm]'`, or leave that out."
+    if config.model.trust_remote_code:
+        yield f"vLLM would fetch the model's own code anew, not at the run's commit. {_WITHOUT_VLLM}"
+    if config.quantization.name == "int8":
+        yield "TRL cannot hand int8 weights to vLLM. Use quantization=nf4, or leave train.use_vllm out."

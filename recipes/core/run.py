@@ -75,6 +75,7 @@ class Memory:
     on_host: int = 0  # what is offloaded
     checkpoint: int = 0  # on disk
     beside_layers: int = 0  # the activations and buffers that no activation checkpointing would spare
+    for_sampling: int = 0  # on a GPU, what the replies that are sampled at once may take
 
     @property
     def tensors(self) -> int:
@@ -209,6 +210,7 @@ class MemoryNeeds:
     # Where it trains on replies that it samples: how many to each row, and their most tokens.
     samples: int = 1
     sampled_tokens: int = 0
+    engine_share: float = 0  # of each GPU, which an engine such as vLLM takes to sample them
 
 
 @dataclass(frozen=True)

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from recipes.core.rows import Row, Scored
 from recipes.data.for_scoring import rows_for_drift
 from recipes.evaluation.harness import Figure, Harness
-from recipes.evaluation.likelihood import score
+from recipes.evaluation.likelihood import logit_pieces, score
 from recipes.evaluation.questions import Question, ask, enough_tokens, turns_of
 from recipes.evaluation.tasks.calls import call_finder
 from recipes.evaluation.tasks.own import Metric
@@ -22,6 +21,7 @@ from recipes.terminal.progress import report_progress
 from recipes.training.drift import Anchor, anchors_of, divergences
 
 _GENERAL_TOKENS = 48
+_BATCH_SIZE = 16  # without a GPU, and for the harness's tasks
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,7 @@ class Workload:
     questions: Sequence[Question] = ()
     general_questions: Sequence[Question] = ()
     max_new_tokens: int = 0
-    batch_size: int = 1
+    batch_size: int | None = None
     harness: Harness | None = None
     taught: Sequence[Row] = ()
     of_teacher: Sequence[Anchor] = ()  # for those
@@ -54,7 +54,7 @@ class Results:
 class Asking:
     prompts: int | None  # None is all
     max_new_tokens: int  # 0 goes by the references
-    batch_size: int
+    batch_size: int | None  # None goes by the device
     metrics: Mapping[str, Metric]
     harness: Harness | None
 
@@ -88,18 +88,17 @@ def examine(models: Models, side: Side, name: str, work: Workload, anchors: Sequ
     report_progress(f"loading the {name} model")
     tokenizer, vision = models.tokens.tokenizer, _vision_for(work.sequences, models)
     with models.using(side) as model:
-        answer = functools.partial(
-            ask, model, tokenizer, batch_size=work.batch_size, max_positions=models.max_positions, vision=vision
-        )
         scores = score(model, work.sequences, name, vision)
-        replies = answer(work.questions, name, max_new_tokens=work.max_new_tokens)
-        general_replies = answer(work.general_questions, name, max_new_tokens=min(work.max_new_tokens, _GENERAL_TOKENS))
         if anchors is None:
-            anchors, drift = anchors_of(model, work.general, model.device), [0.0] * len(work.general)
+            anchors, drift = anchors_of(logit_pieces(model, work.general)), [0.0] * len(work.general)
         else:
-            drift = divergences(model, work.general, anchors, model.device)
-        tasks = work.harness.run(model, tokenizer, name, work.batch_size) if work.harness else {}
-        from_teacher = divergences(model, work.taught, work.of_teacher, model.device)
+            drift = divergences(logit_pieces(model, work.general), anchors)
+        tasks = work.harness.run(model, tokenizer, name, work.batch_size or _BATCH_SIZE) if work.harness else {}
+        from_teacher = divergences(logit_pieces(model, work.taught), work.of_teacher)
+    del model  # so that replicas can have its memory
+    limit = models.batch_limit(work.batch_size, without_gpu=_BATCH_SIZE)
+    general_replies = ask(models, side, work.general_questions, name, limit, min(work.max_new_tokens, _GENERAL_TOKENS))
+    replies = ask(models, side, work.questions, name, limit, work.max_new_tokens)
     return Results(scores, replies, general_replies, anchors, drift, tasks, from_teacher)
 
 

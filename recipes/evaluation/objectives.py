@@ -13,6 +13,7 @@ from recipes.core.errors import RunError, UserError, first_line
 from recipes.core.rows import Row
 from recipes.core.run import Teacher
 from recipes.evaluation.intervals import Comparison, Sample
+from recipes.evaluation.likelihood import logit_pieces
 from recipes.inference.models import Models
 from recipes.models.hub import fetch_weights
 from recipes.planning.teacher import find_teacher
@@ -62,7 +63,7 @@ def teachers_anchors(run: FinishedRun, models: Models, rows: Sequence[Row], note
         return []
     report_progress("asking the teacher")
     with models.of_model(teacher.model, teacher.quantizer).using("tuned") as model:
-        return anchors_of(model, rows, model.device)
+        return anchors_of(logit_pieces(model, rows))
 
 
 def _teacher_of(run: FinishedRun) -> Teacher:

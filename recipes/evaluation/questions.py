@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing
 from dataclasses import dataclass
 
 import torch
@@ -15,7 +16,9 @@ from recipes.core.run import NO_LOSS
 from recipes.images.references import IMAGE_REFS, PromptIds, images_of
 from recipes.images.vision import Vision
 from recipes.inference.generation import Reply, generate, reply_of
-from recipes.planning.batching import batches, halving
+from recipes.inference.models import Models, Side
+from recipes.inference.replicas import answer_batches
+from recipes.planning.batching import BatchLimit, batches, halving
 from recipes.terminal.progress import report_progress
 
 _NEW_TOKENS = (64, 1024)  # the least and the most, where the references decide
@@ -68,22 +71,29 @@ def enough_tokens(questions: Sequence[Question]) -> int:
 
 
 def ask(
-    model: torch.nn.Module,
-    tokenizer: PreTrainedTokenizerBase,
-    questions: Sequence[Question],
-    name: str,
-    *,
-    batch_size: int,
-    max_new_tokens: int,
-    max_positions: int | None,
-    vision: Vision | None = None,
+    models: Models, side: Side, questions: Sequence[Question], name: str, limit: BatchLimit, max_new_tokens: int
 ) -> list[Reply]:
+    """Each question's greedy reply. `name` is the model's, for the progress line."""
     lengths, replies = {index: len(one.prompt) for index, one in enumerate(questions)}, dict[int, Reply]()
-    for batch, room in batches(lengths, batch_size, max_new_tokens, max_positions, on_cpu=model.device.type == "cpu"):
-        report_progress(f"asking the {name} model", len(replies) / len(questions))
-        answer = functools.partial(generate, model, tokenizer, max_new_tokens=room, vision=vision)
-        replies |= zip(batch, halving(answer, [questions[index].prompt for index in batch]), strict=True)
+    planned = list(batches(lengths, limit, max_new_tokens, models.max_positions))
+    asked = (([questions[index].prompt for index in batch], room) for batch, room in planned)
+    answer = functools.partial(_replies, models.tokens.tokenizer, models.vision)
+    report_progress(f"asking the {name} model", 0)
+    with closing(answer_batches(models, side, answer, asked, len(questions))) as answered:
+        for (batch, _), of_batch in zip(planned, answered, strict=True):
+            replies |= zip(batch, of_batch, strict=True)
+            report_progress(f"asking the {name} model", len(replies) / len(questions))
     return [replies[index] for index in range(len(questions))]
+
+
+def _replies(
+    tokenizer: PreTrainedTokenizerBase,
+    vision: Vision | None,
+    model: torch.nn.Module,
+    batch: tuple[list[PromptIds], int],
+) -> list[Reply]:
+    prompts, room = batch
+    return halving(functools.partial(generate, model, tokenizer, max_new_tokens=room, vision=vision), prompts)
 
 
 def _learnt_spans(labels: Sequence[int]) -> Iterator[tuple[int, int]]:

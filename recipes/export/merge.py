@@ -13,6 +13,7 @@ from safetensors.torch import save_file
 from torch import nn
 
 from recipes.export.lazy import LazyModel
+from recipes.models.storage import update_after_rounding
 from recipes.terminal.progress import report_progress
 
 _LARGEST_SHARD = 5 * 10**9
@@ -73,15 +74,15 @@ def _sample(weight: torch.Tensor) -> torch.Tensor:
 
 
 class _Rounding:
-    """A change far below a weight's last digit is lost altogether, and DPO's changes are small."""
+    """Adds up, over all weights, how much of the adapter's update survives their rounding."""
 
     def __init__(self, dtype: torch.dtype) -> None:
         self._dtype, self._kept, self._made = dtype, 0.0, 0.0
 
     def note(self, before: torch.Tensor, after: torch.Tensor) -> None:
-        change = after - before
-        self._kept += float(change @ (after.to(self._dtype).float() - before.to(self._dtype).float()))
-        self._made += float(change @ change)
+        kept, made = update_after_rounding(before, after, self._dtype)
+        self._kept += kept
+        self._made += made
 
     @property
     def share_kept(self) -> float | None:

@@ -2,14 +2,21 @@
 
 from __future__ import annotations
 
+import math
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
 import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 from transformers import LogitsProcessor
 
 from recipes.images.references import images_among
 from recipes.images.vision import Vision
 from recipes.models.decoding import padded
+from recipes.system.transfer import to_device
+
+_NO_BRANCH = -1
 
 
 def classify(
@@ -20,7 +27,7 @@ def classify(
 ) -> list[tuple[str, float]]:
     """Decodes greedily among the tokens that lead to some class, so the probabilities of all classes add up to 1."""
     ids, mask = padded(model, prompts)
-    choice = _Choice(classes, len(prompts))
+    choice = _Choice(classes, len(prompts), ids.device)
     model.generate(
         input_ids=ids,
         attention_mask=mask,
@@ -29,26 +36,53 @@ def classify(
         stopping_criteria=[choice.is_made],
         **(vision.inputs(ids, images_among(prompts)) if vision else {}),
     )
-    return [(left[0], probability) for left, probability in zip(choice.left, choice.probabilities, strict=True)]
+    return choice.results()
 
 
 class _Choice(LogitsProcessor):
-    def __init__(self, classes: Mapping[str, Sequence[int]], rows: int) -> None:
-        self._classes, self._step = classes, 0
-        self.left, self.probabilities = [list(classes)] * rows, [1.0] * rows
+    """Walks each row down the tree of the classes' tokens. It is on the device, so no token waits for the host."""
 
-    def __call__(self, input_ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
-        chosen = scores.clone()
-        for row, left in enumerate(self.left):
-            next_tokens = {name: tokens[self._step] for name in left if len(tokens := self._classes[name]) > self._step}
-            if len(next_tokens) > 1:
-                allowed = sorted(set(next_tokens.values()))
-                probability, best = scores[row, allowed].float().softmax(0).max(0)
-                self.left[row] = [name for name, token in next_tokens.items() if token == allowed[best]]
-                self.probabilities[row] *= float(probability)
-                chosen[row, allowed[best]] = torch.inf
-        self._step += 1
-        return chosen
+    def __init__(self, classes: Mapping[str, Sequence[int]], rows: int, device: torch.device) -> None:
+        self._names, branches = _tree_of(classes)
+        tokens, children = [list(one) for one in branches], [list(one.values()) for one in branches]
+        self._tokens, self._children = _table(tokens, 0, device), _table(children, _NO_BRANCH, device)
+        self._nodes = torch.zeros(rows, dtype=torch.long, device=device)
+        self._probabilities: list[Tensor] = []  # of each step's choice
 
-    def is_made(self, input_ids: torch.Tensor, scores: object, **_: object) -> torch.Tensor:
-        return torch.tensor([len(left) == 1 for left in self.left], device=input_ids.device)
+    def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
+        tokens, children = self._tokens[self._nodes], self._children[self._nodes]
+        allowed = scores.gather(1, tokens).float().masked_fill(children == _NO_BRANCH, -torch.inf)
+        probability, best = allowed.softmax(1).max(1, keepdim=True)
+        self._probabilities.append(probability)
+        self._nodes = children.gather(1, best)[:, 0]
+        return scores.scatter(1, tokens.gather(1, best), torch.inf)
+
+    def is_made(self, input_ids: Tensor, scores: object, **_: object) -> Tensor:
+        return self._children[self._nodes][:, 0] == self._nodes
+
+    def results(self) -> list[tuple[str, float]]:
+        nodes, steps = self._nodes.cpu().tolist(), torch.cat(self._probabilities, 1).cpu().tolist()
+        return [(self._names[node], math.prod(of_row)) for node, of_row in zip(nodes, steps, strict=True)]
+
+
+def _tree_of(classes: Mapping[str, Sequence[int]]) -> tuple[list[str], list[dict[int, int]]]:
+    """For each node, the first class that it leads to, and the node that follows each next token.
+
+    Node 0 is the root. A node where no choice is left is its own only child.
+    """
+    nodes, branches = [(0, list(classes))], list[dict[int, int]]()
+    for number, (depth, names) in enumerate(nodes):  # the list grows as it is walked
+        by_token = defaultdict(list)
+        for name in names:
+            if len(classes[name]) > depth:
+                by_token[classes[name][depth]].append(name)
+        if sum(map(len, by_token.values())) < 2:
+            branches.append({0: number})
+            continue
+        branches.append({token: len(nodes) + at for at, token in enumerate(sorted(by_token))})
+        nodes.extend((depth + 1, by_token[token]) for token in sorted(by_token))
+    return [names[0] for _, names in nodes], branches
+
+
+def _table(rows: list[list[int]], padding: int, device: torch.device) -> Tensor:
+    return to_device(pad_sequence(list(map(torch.tensor, rows)), batch_first=True, padding_value=padding), device)

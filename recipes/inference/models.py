@@ -16,31 +16,36 @@ from peft import PeftModel
 from transformers import GenerationConfig
 
 from recipes.compat.patching import keeping_adapter_names, keeping_targets
+from recipes.compat.triton import avoid_broken_triton
 from recipes.core.errors import RunError, UserError
 from recipes.core.quantizer import Quantizer
-from recipes.core.run import BaseModel, Placement
+from recipes.core.run import BaseModel
 from recipes.images.vision import Vision
+from recipes.inference.merging import merge_where_it_survives
 from recipes.models.adapters import loadable
+from recipes.models.decoding import varying_shapes
 from recipes.models.hub import cache_only
 from recipes.models.loading import load_model
 from recipes.models.storage import Storage, dtype_of
+from recipes.planning.batching import BatchLimit
+from recipes.planning.inference import Devices, ModelSize, limit_on_gpu, limit_without_gpu
 from recipes.run_folder.finished_run import FinishedRun, adapter_config, reading_result
 from recipes.run_folder.stored_adapter import with_adapter
 
 Side = Literal["base", "tuned"]
-_MORE_MEMORY = "Give it more GPUs with devices=, or take the CPU with an empty CUDA_VISIBLE_DEVICES."
+_MORE_MEMORY = "Spread it over several GPUs with parallel=split, or take the CPU with an empty CUDA_VISIBLE_DEVICES."
 
 
 class Models:
     """An adapter's two sides share their base weights. Otherwise one is loaded at a time, unless both are kept."""
 
     def __init__(
-        self, run: FinishedRun, placement: Placement, storage: Storage, *, with_base: bool, keeps_both: bool = False
+        self, run: FinishedRun, devices: Devices, storage: Storage, *, with_base: bool, keeps_both: bool = False
     ) -> None:
-        self._run, self._placement, self._storage, self._keeps_both = run, placement, storage, keeps_both
+        self._run, self.devices, self._storage, self._keeps_both = run, devices, storage, keeps_both
         self._sources = {"tuned": run.tuned_model} | ({"base": run.starting_model()} if with_base else {})
         self._loaded: dict[str, torch.nn.Module] = {}
-        self.tokens, self.on_cpu = run.tokens(), placement.kind == "cpu"
+        self.tokens = run.tokens()
         self.max_positions = self._sources["tuned"].max_positions
         self.vision: Vision | None = None
 
@@ -53,27 +58,36 @@ class Models:
 
     def add_base(self) -> None:
         self._sources["base"] = self._run.starting_model()
+        self.unload()  # a model that is loaded already may have its adapter merged
+
+    def batch_limit(self, asked: int | None, *, without_gpu: int) -> BatchLimit:
+        """How many prompts to answer at once: as `asked`, or else what the GPU holds, or else `without_gpu`."""
+        if self.devices.placement.kind != "cuda":
+            return limit_without_gpu(self.devices.placement, asked or without_gpu)
+        size = ModelSize.of(self._sources["tuned"], self._storage, trusted=self._run.model.trust_remote_code)
+        return limit_on_gpu(self.devices, self._storage, size, asked, without_gpu)
 
     def of_run(self, run: FinishedRun) -> Models:
         """Another run's, on these devices and in this precision."""
         storage = dataclasses.replace(run.storage, precision=self._storage.precision)
-        return Models(run, self._placement, storage, with_base=True)
+        return Models(run, self.devices, storage, with_base=True)
 
     def of_model(self, source: BaseModel, quantizer: Quantizer | None = None) -> Models:
         """Whose tuned side is that model, loaded as this run's base is and with this run's tokenizer."""
         storage = dataclasses.replace(self._storage, quantizer=quantizer or self._storage.quantizer)
-        other = Models(self._run, self._placement, storage, with_base=False)
+        other = Models(self._run, self.devices, storage, with_base=False)
         other._sources, other.max_positions = {"tuned": source}, source.max_positions
         return other
 
     def unload(self) -> None:
         self._loaded.clear()
         gc.collect()
+        torch.cuda.empty_cache()
 
     @contextmanager
     def using(self, side: Side) -> Iterator[torch.nn.Module]:
         try:
-            with quiet_libraries():
+            with quiet_libraries(), varying_shapes(self._first_device):
                 if side == "tuned" or not self._run.adapter.shares_base_weights:
                     yield self._model(side)
                 else:
@@ -81,6 +95,11 @@ class Models:
                         yield model
         except torch.OutOfMemoryError as error:
             raise RunError(f"the GPU ran out of memory. {_MORE_MEMORY}") from error
+
+    @property
+    def _first_device(self) -> torch.device:
+        placement = self.devices.placement
+        return torch.device("cuda", 0) if placement.gpus else torch.device(placement.kind)
 
     @contextmanager
     def _as_it_began(self, model: PeftModel) -> Iterator[torch.nn.Module]:
@@ -107,7 +126,8 @@ class Models:
         return self._loaded[side]
 
     def _load(self, source: BaseModel) -> torch.nn.Module:
-        placement, quantizer, dtype = self._placement, self._storage.quantizer, dtype_of(self._storage.precision)
+        placement, quantizer, dtype = self.devices.placement, self._storage.quantizer, dtype_of(self._storage.precision)
+        avoid_broken_triton(self._first_device)  # torch's own kernels then take its place, with the same result
         with reading_result(source.name), _refusing_to_offload():
             model = load_model(
                 dataclasses.replace(source, vision="attached" if self.vision else "dropped"),
@@ -126,6 +146,9 @@ class Models:
             eos_token_id=self._run.stop_token_ids, pad_token_id=self.tokens.tokenizer.pad_token_id, use_cache=True
         )
         model = with_adapter(model, source.adapter)
+        is_also_the_base = "base" in self._sources and self._run.adapter.shares_base_weights
+        if source.adapter and not is_also_the_base:
+            merge_where_it_survives(model)
         if placement.gpus[1:]:  # a head with added tokens passes by the hook through which accelerate would do this
             model.get_output_embeddings().register_forward_pre_hook(_to_own_device)
         return model.eval()

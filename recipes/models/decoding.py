@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch.nn.functional import pad
 from torch.nn.utils.rnn import pad_sequence
 from transformers import StoppingCriteria
+
+from recipes.system.transfer import to_device
 
 _SHED_SHARE = 0.15
 # From the rows' numbers, the place in their replies, and the scores, to the scores of which the highest is taken.
@@ -27,47 +31,73 @@ def decode(
     beside: Beside | None = None,
     **options: Any,
 ) -> list[list[int]]:
-    """A prompt's copies follow each other. A reply has its stop token, if it came to one."""
+    """A prompt's copies follow each other. A reply has its stop token, if it came to one.
+
+    Beyond what `generate` itself does, the host waits for the GPU only to read the tokens that a call of it returns.
+    """
     stops, sheds = model.generation_config.eos_token_id, _can_shed_rows(model) and not options.get("synced_gpus")
     ids, mask = padded(model, prompts)
     if others := beside and beside(ids):  # which fit only the whole batch
         options, sheds = options | others, False
-    of_prompt = torch.arange(len(prompts), device=ids.device).repeat_interleave(copies)
+    of_prompt = torch.arange(len(prompts) * copies, device=ids.device) // copies
     if copies > 1 and sheds and min(map(len, prompts)) > 1:  # each prompt is computed once
         first = model.generate(
             input_ids=ids[:, :-1], attention_mask=mask[:, :-1], max_new_tokens=1, return_dict_in_generate=True
         )
         options |= _cache_of(first, of_prompt)
     ids, mask, width = ids[of_prompt], mask[of_prompt], ids.shape[1]
-    rows, replies = torch.arange(len(ids), device=ids.device), dict[int, list[int]]()
+    rows, replies = list(range(len(ids))), dict[int, list[int]]()
+    rows_on_device, stops_on_device = (to_device(torch.tensor(numbers), ids.device) for numbers in (rows, stops))
     if choose:
-        options["logits_processor"] = [lambda so_far, scores: choose(rows, so_far.shape[1] - width, scores)]
-    while len(rows):  # in rounds, since `generate` would go on computing the rows that have ended
+        options["logits_processor"] = [lambda so_far, scores: choose(rows_on_device, so_far.shape[1] - width, scores)]
+    while True:  # in rounds, since `generate` would go on computing the rows that have ended
         output = model.generate(
             input_ids=ids,
             attention_mask=mask,
             max_new_tokens=width + max_new_tokens - ids.shape[1],
-            stopping_criteria=[_SomeHaveEnded(stops)] if sheds else None,
+            stopping_criteria=[_SomeHaveEnded(stops_on_device)] if sheds else None,
             return_dict_in_generate=True,
             **options,
         )
-        ids, new = output.sequences, output.sequences[:, width:]
-        replies |= dict(zip(rows.tolist(), new.tolist(), strict=True))
-        goes_on = ~torch.isin(new, new.new_tensor(stops)).any(1) & (new.shape[1] < max_new_tokens)
-        mask = pad(mask, (0, ids.shape[1] - mask.shape[1]), value=1)
-        rows, ids, mask = rows[goes_on], ids[goes_on], mask[goes_on]
-        options |= _cache_of(output, goes_on.nonzero()[:, 0]) if len(rows) else {}
-    return [_up_to_a_stop(replies[row], stops) for row in range(len(of_prompt))]
+        so_far = output.sequences[:, width:].cpu().tolist()
+        replies |= dict(zip(rows, so_far, strict=True))
+        unfinished = [at for at, reply in enumerate(so_far) if _goes_on(reply, stops, max_new_tokens)]
+        if not unfinished:
+            return [_up_to_a_stop(replies[row], stops) for row in range(len(of_prompt))]
+        kept = to_device(torch.tensor(unfinished), ids.device)
+        rows, rows_on_device = [rows[at] for at in unfinished], rows_on_device[kept]
+        ids = output.sequences[kept]
+        mask = pad(mask[kept], (0, ids.shape[1] - mask.shape[1]), value=1)
+        options |= _cache_of(output, kept)
 
 
 def padded(model: torch.nn.Module, prompts: Sequence[Sequence[int]]) -> tuple[torch.Tensor, torch.Tensor]:
-    """The ids and the attention mask, on the left."""
-    rows, stop = (
-        [torch.tensor(prompt, device=model.device) for prompt in prompts],
-        model.generation_config.eos_token_id[0],
-    )
+    """The ids and the attention mask, padded on the left and on the model's device."""
+    rows, stop = list(map(torch.tensor, prompts)), model.generation_config.eos_token_id[0]
     ids = pad_sequence(rows, batch_first=True, padding_value=stop, padding_side="left")
-    return ids, pad_sequence(list(map(torch.ones_like, rows)), batch_first=True, padding_side="left")
+    mask = pad_sequence(list(map(torch.ones_like, rows)), batch_first=True, padding_side="left")
+    return to_device(ids, model.device), to_device(mask, model.device)
+
+
+@contextmanager
+def varying_shapes(device: torch.device) -> Iterator[None]:
+    """Run a model on shapes that never repeat, as generation's do, without preparing for each or keeping that.
+
+    cuDNN's attention makes a plan for each new shape. Apple's GPU builds a graph for each, which emptying its cache
+    frees from torch 2.13 on.
+    """
+    had_cudnn = torch.backends.cuda.cudnn_sdp_enabled()
+    torch.backends.cuda.enable_cudnn_sdp(False)
+    try:
+        yield
+    finally:
+        torch.backends.cuda.enable_cudnn_sdp(had_cudnn)
+        if device.type == "mps":
+            torch.mps.empty_cache()
+
+
+def _goes_on(reply: list[int], stops: Sequence[int], max_new_tokens: int) -> bool:
+    return len(reply) < max_new_tokens and not any(stop in reply for stop in stops)
 
 
 def _cache_of(output: Any, rows: torch.Tensor) -> dict[str, Any]:
@@ -87,10 +117,10 @@ def _can_shed_rows(model: torch.nn.Module) -> bool:
 
 
 class _SomeHaveEnded(StoppingCriteria):
-    def __init__(self, stops: Sequence[int]) -> None:
+    def __init__(self, stops: torch.Tensor) -> None:
         self._stops = stops
         self._ended: torch.Tensor | bool = False
 
     def __call__(self, input_ids: torch.Tensor, scores: object, **_: object) -> torch.Tensor:
-        self._ended = ended = torch.isin(input_ids[:, -1], input_ids.new_tensor(self._stops)) | self._ended
-        return (ended.float().mean() >= _SHED_SHARE).expand(len(ended))
+        self._ended = ended = torch.isin(input_ids[:, -1], self._stops) | self._ended
+        return (ended.sum() >= math.ceil(_SHED_SHARE * len(ended))).expand(len(ended))

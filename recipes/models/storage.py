@@ -27,3 +27,14 @@ class Storage:
 
     def round_trip(self, weight: torch.Tensor) -> torch.Tensor:
         return self.quantizer.round_trip(weight.to(dtype_of(self.precision)).contiguous(), self.double_quant)
+
+
+def update_after_rounding(before: torch.Tensor, after: torch.Tensor, dtype: torch.dtype) -> tuple[float, float]:
+    """How much of the update from `before` to `after` is left once both are rounded to `dtype`, and how much it was.
+
+    Both figures are products with the exact update, so their ratio is the share that survives. A change far below a
+    weight's last digit is lost altogether, and DPO's changes are small.
+    """
+    update = (after - before).flatten()
+    rounded = (after.to(dtype).float() - before.to(dtype).float()).flatten()
+    return float(update @ rounded), float(update @ update)

@@ -1,19 +1,54 @@
-"""Where a finished run's model is loaded, and in which precision."""
+"""Where a finished run's model is loaded, in which precision, and how many prompts it answers at once."""
 
 from __future__ import annotations
 
 import dataclasses
 from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
 
+from recipes.compat.models import quantizable_layers
 from recipes.core.config import Config, Precision
 from recipes.core.errors import UserError
-from recipes.core.run import Choice, Placement
+from recipes.core.run import BaseModel, Choice, Placement
+from recipes.models.loading import empty_model, model_config
 from recipes.models.storage import Storage
+from recipes.planning.batching import MOST_ON_A_GPU, BatchLimit, GpuBudget, generation_bytes
 from recipes.planning.machine import Machine
 from recipes.planning.precision import choose_precision
 
 _HEADROOM = 1.3  # for activations, logits and the cache of keys and values
 _SIDE = 4096  # of a usual weight
+_TOKENS_A_PROMPT_ON_A_CPU = 48
+_PROMPTS_WORTH_A_GPU = 512  # fewer are answered in about the time that a further process takes to start
+
+
+@dataclass(frozen=True)
+class Devices:
+    """Where a model is loaded, and where copies of it may answer side by side."""
+
+    machine: Machine
+    placement: Placement  # of this process's model, whose layers are spread if it has several GPUs
+    replicas: tuple[Placement, ...] = ()
+    are_asked_for: bool = False
+
+    def replicas_for(self, prompts: int) -> tuple[Placement, ...]:
+        """Those that are worth starting. If there are none, this process answers by itself."""
+        count = prompts if self.are_asked_for else prompts // _PROMPTS_WORTH_A_GPU
+        return self.replicas[:count] if min(count, len(self.replicas)) > 1 else ()
+
+
+@dataclass(frozen=True)
+class ModelSize:
+    weight_bytes: float
+    text_config: Any
+
+    @classmethod
+    def of(cls, source: BaseModel, storage: Storage, *, trusted: bool) -> ModelSize:
+        """Measure a model as it would be stored, without loading its weights."""
+        shape = empty_model(model_config(source, trusted), trusted)
+        quantizable = sum(layer.weight.numel() for _, layer in quantizable_layers(shape))
+        return cls(weight_bytes(storage, shape.num_parameters(), quantizable), shape.config.get_text_config())
 
 
 def in_the_runs_precision(
@@ -27,12 +62,49 @@ def in_the_runs_precision(
     return choose_precision(config, machine, placement, model_type=model_type)
 
 
-def on_one_gpu_if_it_fits(
-    machine: Machine, placement: Placement, storage: Storage, parameters: int, quantizable: int
-) -> Placement:
-    each = 4 if storage.precision == "fp32" else 2
+def weight_bytes(storage: Storage, parameters: int, quantizable: int) -> float:
+    """What a model with so many parameters holds, of which so many can be quantized."""
+    each = _itemsize(storage)
     quantized = sum(storage.quantizer.stored_bytes(_SIDE, _SIDE, each, storage.double_quant)) / _SIDE**2
-    first = next(gpu for gpu in machine.gpus if gpu.uuid == placement.gpus[0])
-    if _HEADROOM * ((parameters - quantizable) * each + quantizable * quantized) > first.total_bytes - first.used_bytes:
-        return placement
-    return dataclasses.replace(placement, gpus=(first.uuid,))
+    return (parameters - quantizable) * each + quantizable * quantized
+
+
+def choose_devices(
+    config: Config, machine: Machine, placement: Placement, weights: float, *, may_replicate: bool
+) -> Devices:
+    """Put a whole model on each device that can hold one, and otherwise spread its layers over all the GPUs.
+
+    A command that has one prompt at a time may not replicate. It takes several GPUs to mean that the model needs them.
+    """
+    are_asked_for = config.devices != "auto"
+    if config.parallel.name == "split" or (are_asked_for and not may_replicate):
+        return Devices(machine, placement)
+    if placement.kind != "cuda":
+        alone = dataclasses.replace(placement, world_size=1)
+        return Devices(machine, alone, (alone,) * placement.world_size, are_asked_for)
+    free = {gpu.uuid: gpu.total_bytes - gpu.used_bytes for gpu in machine.gpus}
+    roomy = [uuid for uuid in placement.gpus if _HEADROOM * weights <= free[uuid]]
+    if placement.gpus[0] not in roomy:
+        return Devices(machine, placement)
+    each = tuple(dataclasses.replace(placement, world_size=1, gpus=(uuid,)) for uuid in roomy)
+    return Devices(machine, each[0], each if may_replicate else (), are_asked_for)
+
+
+def limit_on_gpu(devices: Devices, storage: Storage, size: ModelSize, asked: int | None, otherwise: int) -> BatchLimit:
+    """As many prompts as the GPUs hold beside the weights, and no more than are `asked` for."""
+    memory = sum(gpu.total_bytes for gpu in devices.machine.gpus if gpu.uuid in devices.placement.gpus)
+    if not memory:  # which a GPU that shares the host's does not report
+        return BatchLimit(asked or otherwise)
+    budget = GpuBudget.of(generation_bytes(memory - size.weight_bytes), size.text_config, _itemsize(storage))
+    return BatchLimit(asked or MOST_ON_A_GPU, budget)
+
+
+def limit_without_gpu(placement: Placement, prompts: int) -> BatchLimit:
+    """On a CPU, a batch with more tokens would only cost memory."""
+    if placement.kind == "cpu":
+        return BatchLimit(prompts, tokens_a_prompt=_TOKENS_A_PROMPT_ON_A_CPU)
+    return BatchLimit(prompts)
+
+
+def _itemsize(storage: Storage) -> int:
+    return 4 if storage.precision == "fp32" else 2

@@ -11,13 +11,13 @@ import torch
 from recipes.compat.models import has_plain_attention, stored_quantization
 from recipes.core.config import Config
 from recipes.core.errors import UserError
-from recipes.core.run import GIB, Memory, MicroBatchLimit, Plan, Recipe
+from recipes.core.run import GIB, Memory, MemoryNeeds, MicroBatchLimit, Plan, Recipe
 from recipes.models.loading import empty_model
 from recipes.models.storage import dtype_of
 from recipes.models.towers import attends_both_ways, detach_towers
 from recipes.planning.activation_checkpointing import MLP_TILE, USABLE_SHARE, WORKING_SHARE, layers_to_checkpoint
 from recipes.planning.activations import Kept, Method, kept_by_a_layer
-from recipes.planning.batching import SAMPLED_AT_ONCE
+from recipes.planning.batching import GpuBudget, generation_bytes, sampling_limit
 from recipes.planning.micro_batches import fullest_micro_batch, width
 from recipes.planning.optimizer_state import optimizer_bytes
 from recipes.planning.skeleton import Skeleton, Weight
@@ -63,6 +63,8 @@ class MemoryModel:
             skeleton, config, plan, method, needs.reference and (workload.continues or not config.adapter.enabled)
         )
         state.weights += workload.teacher_bytes(method.dtype.itemsize)
+        if needs.engine_share and kind == "cuda":
+            state.weights += self._engine_bytes(needs.engine_share, method, capacity)
         if workload.pixel_values or config.adapter.vision:
             state.add_towers(self._towers, config, plan, method)
         one = self.worst_micro_batch(config, plan, workload)
@@ -104,8 +106,10 @@ class MemoryModel:
             working += 5 * min(MLP_TILE, one.tokens) * widest * method.dtype.itemsize
         if kind == "cuda" and settings["optim"] in _WITH_TEMPORARIES:  # by then the activations are gone
             working = max(working, state.gradients - activations)
-        if needs.sampled_tokens:  # sampling comes before the activations
-            working = max(working, _cache_bytes(skeleton, method, workload.sampled(needs), plan) - activations)
+        for_sampling = generation_bytes(capacity - process - state.weights - settled) if kind == "cuda" else 0
+        if needs.sampled_tokens and not needs.engine_share:  # sampling comes before the activations
+            costs = GpuBudget.of(for_sampling, skeleton.config, method.dtype.itemsize)
+            working = max(working, _sampling_bytes(costs, needs, workload, plan) - activations)
         fragments = (settled + activations + working) * (1 / USABLE_SHARE["cuda"] - 1)
         sizes = (
             state.weights,
@@ -116,7 +120,7 @@ class MemoryModel:
             process + fragments,
         )
         on_host, beside_layers = state.on_host + offloads * waiting, state.buffers + ends + head
-        return Memory(*map(int, (*sizes, checkpointed, on_host, state.checkpoint, beside_layers)))
+        return Memory(*map(int, (*sizes, checkpointed, on_host, state.checkpoint, beside_layers, for_sampling)))
 
     def worst_micro_batch(self, config: Config, plan: Plan, workload: Workload) -> MicroBatchShape:
         workload = workload.sampled(self._recipe.memory(config, plan))
@@ -144,6 +148,18 @@ class MemoryModel:
         layers, stacks = self._skeleton(config, workload).adapted
         is_open = stacks and not workload.continues
         return [name for name in layers if is_open and name not in ("gate_proj", "up_proj", "down_proj")]
+
+    def _engine_bytes(self, share: float, method: Method, capacity: float) -> float:
+        """vLLM takes its share of the GPU whatever it needs, and that must hold the weights unquantized."""
+        weights = self.parameters * method.dtype.itemsize
+        if weights > share * capacity:
+            enough = math.ceil(100 * (weights + GIB) / capacity) / 100
+            fix = f"Set train.vllm_gpu_memory_utilization={enough}, or leave" if enough < 1 else "Leave"
+            raise UserError(
+                f"vLLM needs {weights / GIB:.1f} GiB for its copy of the weights, and its share of the GPU is "
+                f"{share * capacity / GIB:.1f}. {fix} train.use_vllm out."
+            )
+        return share * capacity
 
     def _skeleton(self, config: Config, workload: Workload) -> Skeleton:
         if (key := config.adapter.model_dump_json()) not in self._skeletons:
@@ -243,15 +259,12 @@ class _State:
         self.checkpoint += 4 * trained + optimizer
 
 
-def _cache_bytes(skeleton: Skeleton, method: Method, sampled: Workload, plan: Plan) -> float:
-    """The keys and values of the replies that are sampled at once."""
-    shape = skeleton.config
-    heads = getattr(shape, "num_attention_heads", 1)
-    width = (getattr(shape, "num_key_value_heads", None) or heads) * (
-        getattr(shape, "head_dim", None) or shape.hidden_size / heads
-    )
-    replies = min(SAMPLED_AT_ONCE, math.ceil(len(sampled.parts) / plan.data_ranks))
-    return 2 * width * method.dtype.itemsize * skeleton.depth * replies * sampled.longest
+def _sampling_bytes(costs: GpuBudget, needs: MemoryNeeds, workload: Workload, plan: Plan) -> float:
+    """What the replies that a rank samples at once take, if each is as long as it may be."""
+    share = math.ceil(len(workload.parts) / plan.data_ranks)
+    limit = sampling_limit(costs if costs.total else None, share, needs.samples)
+    prompts = limit.prompts_of(workload.longest, needs.sampled_tokens)
+    return prompts * costs.bytes_of(workload.longest, needs.sampled_tokens, needs.samples)
 
 
 def _head_bytes(skeleton: Skeleton, method: Method, tokens: int) -> float:

@@ -6,9 +6,9 @@ Usage: python -m recipes.predict run=DIR dataset.path=FILE to=FILE [KEY=VALUE ..
   dataset.*             how the rows are read; by default, as the run's were
   to=FILE               a new .jsonl, .csv, .tsv, .xlsx or .parquet file: the rows, with a column `prediction`
   max_new_tokens=512
-  batch_size=64         the most rows that are answered at once
+  batch_size=auto       the most rows that are answered at once: what a GPU holds, or else 64
   classes=auto          false lets a run that learnt a closed set of labels answer freely
-  devices=, precision=  as in training
+  devices=, precision=  as in training; parallel=split spreads one model's layers over the GPUs
   checkpoint=best       or last, or a step; also of a run that has not finished
   base=DIR              where the base model or the earlier run is, if it has moved
   allow_code=true       for a model that brings code of its own
@@ -24,7 +24,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from recipes.cli.tool import RUN_OPTIONS, Option, run_tool
+from recipes.cli.tool import DEVICE_KEYS, RUN_OPTIONS, Option, batch_size_of, run_tool
 from recipes.config.compose import compose
 from recipes.config.recipes import DEFAULT_RECIPE
 from recipes.core.config import expand_home
@@ -39,7 +39,7 @@ from recipes.run_folder.opening import open_run
 from recipes.terminal.console import aside, say, warn
 from recipes.terminal.progress import busy
 
-_OPTIONS: dict[str, Option] = RUN_OPTIONS | {"to": "", "max_new_tokens": 512, "batch_size": 64}
+_OPTIONS: dict[str, Option] = RUN_OPTIONS | {"to": "", "max_new_tokens": 512, "batch_size": "auto"}
 _OPTIONS |= {"classes": ("auto", "false")}
 _ADVICE = "Make room, and the same command goes on."
 
@@ -50,7 +50,7 @@ def predict(options: dict[str, str], overrides: list[str]) -> dict[str, Any]:
     if not int(options["max_new_tokens"]):
         raise UserError("max_new_tokens=0: expected a whole number, 1 or more.")
     classes = run.classes if options["classes"] == "auto" else []
-    limits = Limits(max(1, int(options["batch_size"])), int(options["max_new_tokens"]))
+    limits = Limits(batch_size_of(options), int(options["max_new_tokens"]))
 
     with explaining_disk_trouble(to.parent, advice=_ADVICE), spooled_rows(run, config, to) as rows:
         # The batch's size changes no more than the rounding, and may have to be lowered to go on.
@@ -72,4 +72,4 @@ def predict(options: dict[str, str], overrides: list[str]) -> dict[str, Any]:
 
 if __name__ == "__main__":
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    sys.exit(run_tool(predict, __doc__, _OPTIONS, sys.argv[1:], overrides=("dataset", "devices", "precision")))
+    sys.exit(run_tool(predict, __doc__, _OPTIONS, sys.argv[1:], overrides=("dataset", *DEVICE_KEYS)))

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import closing
+from dataclasses import dataclass, field
 from typing import Any
 
 from recipes.core.config import Config
@@ -13,24 +14,38 @@ from recipes.data.examples import BrokenRow
 from recipes.data.formats.prompts import text_in
 from recipes.data.limits import MAX_CHARACTERS_PER_TOKEN
 from recipes.images.references import BadImage
+from recipes.images.vision import Vision
 from recipes.inference.loading import load_models
 from recipes.inference.prompting import Prompter
+from recipes.inference.replicas import answer_batches
 from recipes.planning.batching import batches, halving
-from recipes.predict.inputs import WINDOW, InputRow, Result, Rows
+from recipes.predict.inputs import InputRow, Result, Rows
 from recipes.predict.journal import Answers, Journal
 from recipes.run_folder.finished_run import FinishedRun
 from recipes.terminal.progress import report_progress
 
+_BATCH_SIZE = 64  # without a GPU
+
 
 @dataclass(frozen=True)
 class Limits:
-    batch_size: int
+    batch_size: int | None  # None goes by the device
     max_new_tokens: int
+
+
+@dataclass(frozen=True)
+class _Batch:
+    """Rows of one window, by their place in it: either prompts to answer, or rows that cannot be asked."""
+
+    window: int
+    prompts: Mapping[int, Sequence[int]] = field(default_factory=dict)
+    room: int = 0  # for new tokens
+    errors: Answers = field(default_factory=dict)
 
 
 class Answerer:
     def __init__(self, run: FinishedRun, config: Config, rows: Rows, classes: Sequence[str], limits: Limits) -> None:
-        self._models, self.notes = load_models(run, config, with_base=False)
+        self._models, self.notes = load_models(run, config, with_base=False, may_replicate=True)
         try:
             vision = self._models.take_images() if rows.first_with_image else None
         except BadImage as error:
@@ -43,18 +58,18 @@ class Answerer:
         self.notes += [f"each answer is one of the run's {len(classes)} labels; classes=false frees it"] * bool(classes)
 
     def answer_all(self, journal: Journal) -> None:
-        earlier = journal.windows()
-        for number, window in enumerate(self._rows.windows()):
-            answers = next(earlier, {})
-            if len(answers) < len(window):
-                earlier.close()  # or it would read on into what is added now
-                for new in self._answers(window, frozenset(answers)):
-                    journal.add(number, new)
-                    answers |= new
-                    done = number * WINDOW + len(answers)
-                    report_progress(f"answering: {done:,} of {self._rows.count:,} rows", done / self._rows.count)
+        """Answer the rows that the journal lacks, add them to it, and count the outcomes of all."""
+        answered, total = sum(map(len, journal.windows())), self._rows.count
+        answer = functools.partial(_answer, self._prompter.tokenizer, self._classes, self._models.vision)
+        results = answer_batches(self._models, "tuned", answer, self._batches(journal), total - answered)
+        with closing(results):
+            for window, answers in results:
+                journal.add(window, answers)
+                answered += len(answers)
+                report_progress(f"answering: {answered:,} of {total:,} rows", answered / total)
+        for rows, answers in zip(self._rows.windows(), journal.windows(), strict=True):
             for at in sorted(answers):
-                self._count(window[at], answers[at])
+                self._count(rows[at], answers[at])
 
     def warnings(self) -> Iterator[str]:
         if errors := self.counts["errors"]:
@@ -63,34 +78,27 @@ class Answerer:
         if cut := self.counts["cut_short"]:
             yield f"replies that were cut short, by max_new_tokens or the model's limit: {cut:,}"
 
-    def _answers(self, window: list[InputRow], done: frozenset[int]) -> Iterator[Answers]:
+    def _batches(self, journal: Journal) -> Iterator[_Batch]:
         """The batches are planned as if none were done, so that each row has the company that it would have had."""
-        prompts, errors = {}, {}
-        for at, row in enumerate(window):
-            try:
-                prompts[at] = self._ids(row)
-            except (BrokenRow, BadImage) as error:
-                errors[at] = {"prediction": None, "error": str(error)}
-        if errors.keys() - done:
-            yield errors
-        lengths, models = {at: len(ids) for at, ids in prompts.items()}, self._models
-        for batch, room in batches(
-            lengths, self._limits.batch_size, self._new_tokens, models.max_positions, on_cpu=models.on_cpu
-        ):
-            if batch := [at for at in batch if at not in done]:
-                with models.using("tuned") as model:
-                    results = halving(functools.partial(self._results, model, room), [prompts[at] for at in batch])
-                yield dict(zip(batch, results, strict=True))
-
-    def _results(self, model: Any, room: int, prompts: Sequence[Sequence[int]]) -> list[Result]:
-        from recipes.inference.classes import classify
-        from recipes.inference.generation import generate
-
-        if self._classes:
-            chosen = classify(model, prompts, self._classes, self._models.vision)
-            return [{"prediction": name, "probability": round(probability, 6)} for name, probability in chosen]
-        replies = generate(model, self._prompter.tokenizer, prompts, max_new_tokens=room, vision=self._models.vision)
-        return [{"prediction": reply.text, "cut": not reply.has_ended} for reply in replies]
+        limit = self._models.batch_limit(self._limits.batch_size, without_gpu=_BATCH_SIZE)
+        earlier = journal.windows()
+        for number, window in enumerate(self._rows.windows()):
+            skipped = next(earlier, {}).keys()
+            if len(skipped) == len(window):
+                continue
+            earlier.close()  # or it would read on into what is added now
+            prompts, errors = {}, {}
+            for at, row in enumerate(window):
+                try:
+                    prompts[at] = self._ids(row)
+                except (BrokenRow, BadImage) as error:
+                    errors[at] = {"prediction": None, "error": str(error)}
+            if errors.keys() - skipped:
+                yield _Batch(number, errors=errors)
+            lengths = {at: len(ids) for at, ids in prompts.items()}
+            for places, room in batches(lengths, limit, self._new_tokens, self._models.max_positions):
+                if asked := {at: prompts[at] for at in places if at not in skipped}:
+                    yield _Batch(number, asked, room)
 
     def _ids(self, row: InputRow) -> Sequence[int]:
         if isinstance(row.prompt, str):
@@ -107,3 +115,22 @@ class Answerer:
         self.counts["cut_short"] += bool(result.get("cut"))
         if "error" in result and not self._first_error:
             self._first_error = f"{row.origin}: {result['error']}"
+
+
+def _answer(
+    tokenizer: Any, classes: Mapping[str, Sequence[int]], vision: Vision | None, model: Any, batch: _Batch
+) -> tuple[int, Answers]:
+    """The batch's window, and its rows' results. This may run in another process."""
+    from recipes.inference.classes import classify
+    from recipes.inference.generation import generate
+
+    def results(prompts: Sequence[Sequence[int]]) -> list[Result]:
+        if classes:
+            chosen = classify(model, prompts, classes, vision)
+            return [{"prediction": name, "probability": round(probability, 6)} for name, probability in chosen]
+        replies = generate(model, tokenizer, prompts, max_new_tokens=batch.room, vision=vision)
+        return [{"prediction": reply.text, "cut": not reply.has_ended} for reply in replies]
+
+    if batch.errors:
+        return batch.window, batch.errors
+    return batch.window, dict(zip(batch.prompts, halving(results, list(batch.prompts.values())), strict=True))

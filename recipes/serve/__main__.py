@@ -26,7 +26,7 @@ import sys
 from contextlib import suppress
 from typing import Any
 
-from recipes.cli.tool import RUN_OPTIONS, Option, run_tool
+from recipes.cli.tool import DEVICE_KEYS, RUN_OPTIONS, Option, run_tool
 from recipes.config.compose import compose
 from recipes.config.recipes import DEFAULT_RECIPE
 from recipes.core.errors import UserError
@@ -90,4 +90,4 @@ def _bound(host: str, port: int, *, has_key: bool) -> socket.socket:
 
 if __name__ == "__main__":
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    sys.exit(run_tool(serve, __doc__, _OPTIONS, sys.argv[1:], overrides=("devices", "precision")))
+    sys.exit(run_tool(serve, __doc__, _OPTIONS, sys.argv[1:], overrides=DEVICE_KEYS))

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from safetensors import SafetensorError
@@ -30,6 +31,14 @@ _LIMIT = MicroBatchLimit(tokens=256)  # each of its tokens gets a whole vocabula
 _MOST_RETAINED = 8  # rows in a step
 
 
+class LogitPiece(NamedTuple):
+    """The logits that predict some of a row's tokens with loss."""
+
+    row: int
+    tokens: slice  # among those with loss
+    logits: Tensor
+
+
 @dataclass(frozen=True)
 class Anchor:
     """What the base model expects at each token of a reply: its likeliest tokens, with all others taken as one."""
@@ -51,17 +60,24 @@ class Anchor:
         return (base.exp() * (base - now)).sum()
 
 
-def anchors_of(model: torch.nn.Module, rows: Sequence[Row], device: torch.device) -> list[Anchor]:
-    found = {index: Anchor.of(logits) for index, logits in _logits(model, rows, device)}
-    return [found[index] for index in range(len(rows))]
+def anchors_of(pieces: Iterable[LogitPiece]) -> list[Anchor]:
+    """Each row's anchor, from the base model's logits."""
+    found = defaultdict(list)
+    for piece in pieces:
+        found[piece.row].append(Anchor.of(piece.logits))
+    return [
+        Anchor(torch.cat([one.ids for one in found[row]]), torch.cat([one.log_probs for one in found[row]]))
+        for row in sorted(found)
+    ]
 
 
-def divergences(
-    model: torch.nn.Module, rows: Sequence[Row], anchors: Sequence[Anchor], device: torch.device
-) -> list[float]:
-    """Each row's sum."""
-    found = {index: anchors[index].divergence(logits).item() for index, logits in _logits(model, rows, device)}
-    return [max(found[index], 0.0) for index in range(len(rows))]
+def divergences(pieces: Iterable[LogitPiece], anchors: Sequence[Anchor]) -> list[float]:
+    """For each row, the divergence of these logits from its anchor, summed over its tokens."""
+    totals = defaultdict[int, float](float)
+    for row, tokens, logits in pieces:
+        anchor = Anchor(anchors[row].ids[tokens], anchors[row].log_probs[tokens])
+        totals[row] += anchor.divergence(logits).item()
+    return [max(totals[row], 0.0) for row in sorted(totals)]
 
 
 class Drift:
@@ -90,13 +106,14 @@ class Drift:
         """None for a run that an earlier release began."""
         if not ((rows := self._run.data.drift_rows) and (anchors := self._anchors())):
             return None
-        return sum(divergences(self._model, rows, anchors, self._trainer.args.device)) / sum(map(_learnt, rows))
+        pieces = _logits(self._model, rows, self._trainer.args.device)
+        return sum(divergences(pieces, anchors)) / sum(map(_learnt, rows))
 
     def _ask_the_base(self) -> bytes:
         """For the two sets apart, so that `train.retain` changes no rounding in the measure."""
         sets, device = (self._run.data.drift_rows, self._run.data.retained_rows), self._trainer.args.device
         try:
-            anchors = [anchor for rows in sets for anchor in anchors_of(self._model, rows, device)]
+            anchors = [anchor for rows in sets for anchor in anchors_of(_logits(self._model, rows, device))]
         except (ValueError, NotImplementedError) as error:  # training itself never calls the model's own head
             if self._run.data.retained_rows:
                 raise
@@ -143,13 +160,15 @@ class Retention:
         return labelled_batch({}, [self._rows[index] for index in chosen], COMPLETIONS), loss
 
 
-def _logits(model: torch.nn.Module, rows: Sequence[Row], device: torch.device) -> Iterator[tuple[int, Tensor]]:
+def _logits(model: torch.nn.Module, rows: Sequence[Row], device: torch.device) -> Iterator[LogitPiece]:
+    """Each row whole, through the forward pass that training uses. The general chats are short."""
     for indices in split_step([len(row["input_ids"]) for row in rows], 1, _LIMIT)[0]:
         pulse()
         batch = labelled_batch({}, [rows[index] for index in indices], COMPLETIONS)
         with torch.no_grad():
             found = learnt_logits(model, {name: to_device(one, device) for name, one in batch.items()})
-        yield from zip(indices, (logits for logits, _ in found), strict=True)
+        for index, (logits, _) in zip(indices, found, strict=True):
+            yield LogitPiece(index, slice(None), logits)
 
 
 def _with_the_rest(log_probs: Tensor) -> Tensor:

@@ -23,8 +23,10 @@ from recipes.core.run import NO_LOSS
 from recipes.data.row_kinds.prompts import last_prompt
 from recipes.distributed.group import from_all_ranks
 from recipes.distributed.watchdog import pulse
-from recipes.models.decoding import decode
-from recipes.planning.batching import SAMPLED_AT_ONCE, batches, halving
+from recipes.models.decoding import decode, varying_shapes
+from recipes.models.storage import dtype_of
+from recipes.planning.batching import GpuBudget, batches, halving, sampling_limit
+from recipes.system.transfer import to_device
 from recipes.training.logits import labelled_batch
 from recipes.training.steps import NUMBER
 
@@ -43,13 +45,17 @@ class Sampler:
             ]
         )
         self._in_step = self._run.plan.layout.shards_weights  # the ranks talk at every token
+        self._budget: GpuBudget | None = None
+        if (memory := self._run.plan.memory.value) and memory.for_sampling:
+            shape, itemsize = trainer.model.config.get_text_config(), dtype_of(self._run.plan.precision.value).itemsize
+            self._budget = GpuBudget.of(memory.for_sampling, shape, itemsize)
 
     def replies(self, rows: Sequence[Row], copies: int, step: int | None) -> list[list[list[int]]]:
         """For each row, that many. All ranks call it together and get all. Held-out rows have no step."""
         prompts, ranks, rank = list(map(last_prompt, rows)), self._run.plan.data_ranks, self._trainer.data_rank
-        size = max(1, min(math.ceil(len(rows) / ranks), SAMPLED_AT_ONCE // copies))
-        limits = self._trainer.args.max_completion_length, self._run.model.max_positions
-        planned = list(batches(dict(enumerate(map(len, prompts))), size, *limits, on_cpu=False))
+        limit = sampling_limit(self._budget, math.ceil(len(rows) / ranks), copies)
+        lengths, longest_reply = dict(enumerate(map(len, prompts))), self._trainer.args.max_completion_length
+        planned = list(batches(lengths, limit, longest_reply, self._run.model.max_positions))
         mine, found = planned[rank::ranks], dict[int, list[list[int]]]()
         if self._trainer.use_vllm:  # whose server takes equally many prompts from each rank
             own = [(rank + at * ranks) % len(rows) for at in range(math.ceil(len(rows) / ranks))]
@@ -74,14 +80,14 @@ class Sampler:
     def _sample(self, model: Any, copies: int, room: int, asked: Sequence[Any]) -> list[list[list[int]]]:
         seeds = (xxhash.xxh3_64_intdigest(f"{seed} {copy}".encode()) for _, seed in asked for copy in range(copies))
         starts = [torch.randint(_NOISE, (room,), generator=torch.Generator().manual_seed(seed)) for seed in seeds]
-        choose = functools.partial(self._with_noise, torch.stack(starts))
+        choose = functools.partial(self._with_noise, to_device(torch.stack(starts), model.device))
         prompts = [prompt for prompt, _ in asked]
         return _in_groups(decode(model, prompts, room, copies=copies, choose=choose, synced_gpus=self._in_step), copies)
 
     def _with_noise(self, starts: Tensor, rows: Tensor, place: int, scores: Tensor) -> Tensor:
         pulse()
         stretches = _noise(scores.shape[1], scores.device).unfold(0, scores.shape[1], 1)
-        noise = stretches[starts[rows.cpu(), min(place, starts.shape[1] - 1)].to(scores.device)]
+        noise = stretches[starts[rows, min(place, starts.shape[1] - 1)]]
         return noise.add_(self._filters(None, scores / self._trainer.args.temperature))
 
     @contextmanager
@@ -97,7 +103,7 @@ class Sampler:
         try:
             for owner in owners:
                 owner.generation_config = plain
-            with torch.no_grad(), self._trainer.accelerator.autocast():
+            with torch.no_grad(), self._trainer.accelerator.autocast(), varying_shapes(model.device):
                 yield model
         finally:
             for owner in owners:
@@ -128,4 +134,4 @@ def _in_groups(replies: list[list[int]], copies: int) -> list[list[list[int]]]:
 @functools.lru_cache(1)
 def _noise(words: int, device: torch.device) -> Tensor:
     waits = torch.empty(_NOISE + words, dtype=torch.float64).exponential_(generator=torch.Generator().manual_seed(0))
-    return waits.log_().neg_().float().to(device)
+    return to_device(waits.log_().neg_().float(), device)

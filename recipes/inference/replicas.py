@@ -1,0 +1,63 @@
+"""Answers batches of prompts on several devices at once, each in a process that has its own copy of the model.
+
+Threads would not do, since generation keeps one Python busy with launches.
+"""
+
+from __future__ import annotations
+
+import functools
+import logging
+import os
+import pickle
+from collections.abc import Callable, Generator, Iterable
+from concurrent.futures.process import BrokenProcessPool
+from typing import TYPE_CHECKING, Any
+
+import cloudpickle
+
+from recipes.core.errors import RunError
+from recipes.core.run import Placement
+from recipes.distributed.spawn import device_environment
+from recipes.system.cpu import usable_cores
+from recipes.system.garbage import collect_seldom
+from recipes.system.workers import Item, Result, in_workers
+from recipes.terminal.console import aside
+
+if TYPE_CHECKING:
+    from recipes.inference.models import Models, Side
+
+
+def answer_batches(
+    models: Models, side: Side, answer: Callable[[Any, Item], Result], batches: Iterable[Item], prompts: int
+) -> Generator[Result]:
+    """Yield `answer(model, batch)` for each batch, in order. The number of `prompts` decides how many devices help."""
+    replicas = models.devices.replicas_for(prompts)
+    if not replicas:
+        for batch in batches:
+            yield _answer_with(models, side, answer, batch)
+        return
+    aside(f"note: {len(replicas)} processes answer side by side, on {replicas[0].label}")
+    models.unload()
+    # As bytes, so that a worker imports torch only once it has been given its device.
+    job = cloudpickle.dumps(functools.partial(_answer_with, models, side, answer))
+    try:
+        yield from in_workers(functools.partial(_start_replica, job, replicas), batches, len(replicas), "spawn")
+    except BrokenProcessPool:
+        raise RunError(
+            "a process that answers prompts was killed, perhaps for want of memory. Try devices=1."
+        ) from None
+
+
+def _answer_with(models: Models, side: Side, answer: Callable[[Any, Item], Result], batch: Item) -> Result:
+    with models.using(side) as model:
+        return answer(model, batch)
+
+
+def _start_replica(job: bytes, replicas: tuple[Placement, ...], number: int) -> Callable[[Any], Any]:
+    """In a new process. It sees only its own GPU, and so loads the model there."""
+    os.environ.update(device_environment(replicas[number]))
+    os.environ.setdefault("OMP_NUM_THREADS", str(max(1, usable_cores() // len(replicas))))
+    os.dup2(2, 1)  # standard output may be the command's JSON
+    logging.getLogger("DeepSpeed").disabled = True
+    collect_seldom()
+    return pickle.loads(job)
