@@ -37,7 +37,9 @@ quick: .venv/.installed-dev
 combinations: .venv/.installed-dev
 	$(BIN)/pytest --numprocesses 2 --dist worksteal tests/recipes/test_combinations.py
 
-gpu-test: .venv/.installed-dev
-	$(BIN)/python -c 'import torch; assert torch.cuda.is_available(), "torch finds no GPU"'
-	$(BIN)/tunewright doctor train=true
-	$(BIN)/pytest -m gpu
+# It installs nothing, since a GPU machine may have no network. It needs Tunewright's own libraries and pytest.
+gpu-test: GPU_PYTHON ?= $(if $(wildcard $(BIN)/pytest),$(BIN)/python,$(PYTHON))
+gpu-test:
+	$(GPU_PYTHON) -c 'import torch; assert torch.cuda.is_available(), "torch finds no GPU"'
+	$(GPU_PYTHON) -m recipes.doctor train=true
+	$(GPU_PYTHON) -m pytest -m gpu

@@ -21,6 +21,13 @@ atexit.register(shutil.rmtree, _CACHE, ignore_errors=True)
 _VISIBLE_GPUS = os.environ.get("CUDA_VISIBLE_DEVICES")
 
 
+def pytest_ignore_collect(collection_path, config):
+    """Under `-m gpu`, leave the other files alone. They import the extras, which a GPU machine may lack."""
+    if config.option.markexpr == "gpu" and collection_path.is_file() and collection_path.name != "test_gpu.py":
+        return True
+    return None
+
+
 @pytest.fixture(scope="session", autouse=True)
 def _imports_are_done():
     import tests.support.preloaded  # noqa: F401

@@ -4,6 +4,7 @@ This proves no CUDA kernel's values, no stream's order and no speed. tests/test_
 """
 
 import importlib.util
+import json
 import shutil
 from pathlib import Path
 
@@ -11,12 +12,13 @@ import pytest
 import torch
 
 from plugins.fast.parts import Part
+from tests.support.commands import answer, command
 from tests.support.families import make_published
 from tests.support.pictures import picture_run
 from tests.support.runs import PLAIN_SGD, Result, plugin, reference, train_here
-from tests.support.standin import on_standin, own_waits_in_passes
+from tests.support.standin import command_on_standin, on_standin, own_waits, own_waits_in_passes
 from tests.support.standin.hollow import write_hollow_model
-from tests.support.tiny import make_model, make_tokenizer
+from tests.support.tiny import WORDS, make_model, make_tokenizer, words, write_rows
 
 pytestmark = [
     pytest.mark.processes,
@@ -68,6 +70,7 @@ def test_it_learns_what_the_cpu_does_on_every_part_and_never_waits(
     assert own_waits_in_passes(report["step"]) == []
     assert ("triton _unpack" in report["step"]["launches"]) == (quantization == "nf4")
     assert ("_scaled_mm" in report["step"]["launches"]) == (FP8 not in off)
+    assert ("_efficient_attention_backward" in report["step"]["launches"]) == (FLASH in off)
     assert report["environment"]["PYTORCH_ALLOC_CONF"] == "expandable_segments:True"
 
 
@@ -87,6 +90,75 @@ def test_the_other_recipes_learn_what_the_cpu_does(recipe, more, unpaired_run):
     run = [*unpaired_run[recipe], *PLAIN_SGD, "train.max_steps=2", "dataset.max_rows=3", "precision=fp32", more]
     on_standin(recipe, *run, *plugin("DivergenceInTorch"), "hardware=h100", "output_dir=gpu")
     assert distance(Result(Path("gpu")), train_here(recipe, *run, "speed=off")) < 1e-3
+
+
+@pytest.mark.parametrize(("recipe", "hardware"), [("kto", "h100"), ("distill", "t4")])
+def test_the_other_recipes_train_nf4_in_16_bits(recipe, hardware, unpaired_run, short_run):
+    run = [*unpaired_run[recipe], *short_run["sft"][2:], "quantization=nf4"]
+    run += [short_run["sft"][0]] if recipe == "distill" else []  # rows with replies, so that nothing is sampled
+    report = on_standin(recipe, *run, *plugin("DivergenceInTorch"), f"hardware={hardware}", "output_dir=gpu")
+    assert {Part.LORA, Part.KERNELS} <= set(report["summary"]["fast_path"]["on"])
+    assert distance(Result(Path("gpu")), train_here(recipe, *run, "speed=off")) < 0.05
+
+
+def test_sampling_adds_no_wait_for_a_token_and_unpacks_no_weight_for_one(unpaired_run, short_run):
+    run = [*unpaired_run["grpo"], *short_run["sft"][2:], "quantization=nf4", "precision=fp32"]
+    step = on_standin("grpo", *run, "train.max_completion_length=12", "hardware=h100", "output_dir=gpu")["step"]
+    assert distance(Result(Path("gpu")), train_here("grpo", *run, "train.max_completion_length=12")) < 1e-3
+    assert own_waits(step)["recipes/models/decoding.py"] == 1  # for the replies
+    assert "recipes/training/sampling.py" not in own_waits(step)
+    layers = 2 * 7
+    assert step["launches"]["gemm_4bit"] == 12 * layers
+    assert step["launches"]["triton _unpack"] <= 3 * layers  # for the prompts, and the pass forward and back
+
+
+def test_a_gpu_samples_a_whole_step_at_once(unpaired_run):
+    run = [*unpaired_run["grpo"], "train.num_generations=16", "train.max_steps=1", "train.save_strategy=no"]
+    step = on_standin("grpo", *run, "train.max_completion_length=2", "hardware=h100")["step"]
+    assert step["launches"]["argmax"] == 3  # after the five prompts, and for each token of their 80 replies
+
+
+@pytest.mark.parametrize("speed", ["auto", "off"])
+def test_a_machine_without_a_compiler_trains_and_says_what_it_lost(speed, short_run, tmp_path):
+    slim = {"CC": str(tmp_path / "no-compiler"), "TRITON_CACHE_DIR": str(tmp_path / "triton")}
+    report = on_standin("dpo", *short_run["dpo"], f"speed={speed}", "hardware=h100", "output_dir=gpu", env=slim)
+    assert "Triton cannot run here" in report["printed"]
+    assert "apt install gcc python3-dev" in report["printed"]
+    assert (Part.LORA in report["summary"]["fast_path"]["on"]) == (speed == "auto")
+    assert distance(Result(Path("gpu")), reference("dpo", *short_run["dpo"], "quantization=none", "speed=off")) < 0.05
+
+
+@pytest.mark.parametrize("learnt", ["replies", "labels"])
+def test_predict_answers_as_the_cpu_does_in_one_batch_and_waits_only_for_its_results(learnt, tiny_model):
+    rows = [
+        {"prompt": f"{n} {WORDS[n % 13]}", "completion": words(n % 3 if learnt == "labels" else n, 2)}
+        for n in range(80)
+    ]
+    if learnt == "replies":
+        rows = [row | {"completion": f"{row['completion']} {n}"} for n, row in enumerate(rows)]
+    data = f"dataset.path={write_rows(Path('rows.jsonl'), rows)}"
+    train_here("sft", f"model.name={tiny_model}", data, *PLAIN_SGD, "train.max_steps=2", "output_dir=run")
+    assert bool(answer("predict", "run=run", data, "max_new_tokens=5", "to=cpu.jsonl")["classes"]) == (
+        learnt == "labels"
+    )
+
+    ledger = command_on_standin("predict", "hardware=h100", "run=run", data, "max_new_tokens=5", "to=gpu.jsonl")
+    ours, theirs = (list(map(json.loads, Path(name).read_text().splitlines())) for name in ("gpu.jsonl", "cpu.jsonl"))
+    assert ours == [pytest.approx(row, abs=1e-5) for row in theirs]
+    assert ledger["batches"] == [{"rows": 80, "cudnn": False}]
+    waits = own_waits(ledger)
+    del waits["recipes/models/storage.py"]  # as the adapter is merged
+    assert waits == ({"recipes/inference/classes.py": 2} if learnt == "labels" else {"recipes/models/decoding.py": 1})
+
+
+def test_evaluate_gives_the_figures_of_the_cpu(small_run):
+    train_here("dpo", *small_run["dpo"], *PLAIN_SGD, "output_dir=run")
+    asked = ["run=run", "max_new_tokens=3", "json=true"]
+    on_gpu = json.loads(command_on_standin("evaluate", "hardware=t4", *asked)["printed"])
+    on_cpu = json.loads(command("evaluate", *asked)[0])
+    assert on_gpu["samples"] == on_cpu["samples"]
+    for name in ("loss", "drift"):
+        assert on_gpu["metrics"][name]["tuned"] == pytest.approx(on_cpu["metrics"][name]["tuned"], abs=1e-4)
 
 
 @pytest.mark.parametrize(
@@ -125,6 +197,39 @@ def test_offloaded_inputs_come_back_without_a_wait(short_run, tmp_path):
     assert distance(Result(Path("gpu")), train_here("sft", *run, "speed=off")) < 1e-4
     assert step["arrivals"]["cpu"] >= 3 * 64 * 4 * step["tokens"] / 2  # of three layers, less what rows share
     assert own_waits_in_passes(step) == []
+
+
+def test_tiled_rows_learn_what_the_cpu_does(short_run):
+    report = on_standin("sft", *short_run["sft"], "hardware=h100", *plugin("LongRows"), "output_dir=gpu")
+    assert Part.TILES in report["summary"]["fast_path"]["on"]
+    assert distance(Result(Path("gpu")), reference("sft", *short_run["sft"], "quantization=none", "speed=off")) < 0.05
+    assert own_waits_in_passes(report["step"]) == []
+
+
+def hollow_run(tokens, rows, **shape):
+    """Overrides for steps of so many rows with so many tokens each, on a Llama of that shape that has no weights."""
+    from transformers import LlamaConfig
+
+    config = LlamaConfig(vocab_size=384, max_position_embeddings=8192, **shape)
+    model = write_hollow_model(Path("model"), config, make_tokenizer())
+    data = write_rows(Path("rows.jsonl"), [{"input_ids": [4 + row] * tokens} for row in range(2 * rows)])
+    settings = [f"train.batch_size={rows}", "dataset.eval_fraction=0", "train.save_strategy=no", "output_dir=gpu"]
+    return [f"model.name={model}", f"dataset.path={data}", "train.max_steps=2", "dataset.max_length=8192", *settings]
+
+
+def test_pinning_takes_only_the_tensors_and_little_more_than_their_bytes():
+    run = hollow_run(4200, 1, hidden_size=4096, intermediate_size=64, num_hidden_layers=4)  # inputs of 32.8 MiB
+    probes = [*plugin("ShortOfMemory"), *plugin("CountPinning")]
+    pinned = on_standin("sft", *run, *probes, "hardware=h100", has_values=False)["step"]["pinned"]
+    assert pinned["asked"] == 3 * 4200 * 4096 * 2
+    assert pinned["taken"] < 1.1 * pinned["asked"]
+    assert Path("gpu/visits").read_text() == "0"
+
+
+def test_a_small_model_takes_a_large_step_in_one_micro_batch():
+    run = hollow_run(2048, 8, hidden_size=128, intermediate_size=256, num_hidden_layers=2, num_attention_heads=4)
+    step = on_standin("sft", *run, "hardware=h100", has_values=False)["step"]
+    assert (step["tokens"], step["passes"]) == (16384, 1)
 
 
 def test_a_step_of_32_layers_takes_at_most_3000_launches(short_run):

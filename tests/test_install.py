@@ -98,3 +98,18 @@ def test_the_script_mirrors_the_modules_and_suggests_itself(monkeypatch):
     assert command_line("chat", "run=a b") == f"{sys.executable} -m recipes.chat 'run=a b'"
     monkeypatch.setenv(SCRIPT_VARIABLE, "env/bin/tunewright")
     assert command_line("chat") == "env/bin/tunewright chat"
+
+
+@pytest.mark.processes
+def test_the_gpu_tests_start_without_pip_or_any_extra(tmp_path):
+    absent = ["deepspeed", "fastapi", "hypothesis", "lm_eval", "openai", "pip", "playwright", "sklearn", "submitit"]
+    hide = f"import sys; sys.modules.update(dict.fromkeys({absent})); import pytest; sys.exit(pytest.main())"
+    root = Path(__file__).parents[1]
+    command = [sys.executable, "-c", hide, "-m", "gpu", f"--basetemp={tmp_path}/inner"]
+    no_plugins = os.environ | {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
+    done = subprocess.run(command, cwd=root, env=no_plugins, capture_output=True, text=True, check=False)
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert "no GPU" in done.stdout
+    steps = subprocess.check_output(["make", "--dry-run", "--always-make", "gpu-test"], cwd=root, text=True)
+    assert "pytest -m gpu" in steps
+    assert "pip" not in steps

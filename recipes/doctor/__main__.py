@@ -2,8 +2,9 @@
 
 Usage: python -m recipes.doctor [train=true] [devices=...] [output_dir=DIR] [json=true]
 
-train=true also trains a tiny model on this machine's devices, with no network: in each precision, in NF4, with each
-part of the fast path and in each layout. Each result is held against that of one plain fp32 rank.
+train=true also trains tiny models on this machine's devices, with no network: by each method, on images, in each
+precision, in NF4, with each part of the fast path and in each layout. Each result is held against that of one plain
+fp32 rank. It tries predict too.
 
 output_dir= names the disk whose room is checked. Exits with 1 if a check or a trial fails. A warning is
 something that limits runs without stopping them.
@@ -25,7 +26,7 @@ from recipes.terminal.console import console, plain, say
 from recipes.terminal.progress import busy
 
 _COLOURS = {"ok": "green", "passed": "green", "warning": "yellow", "skipped": "dim", "failed": "bold red"}
-_STATUS_WIDTH, _NAME_WIDTH = 8, 18
+_STATUS_WIDTH, _NAME_WIDTH = 8, 28
 
 
 def doctor(options: dict[str, str], overrides: list[str]) -> dict[str, Any]:
@@ -36,7 +37,7 @@ def doctor(options: dict[str, str], overrides: list[str]) -> dict[str, Any]:
             report["checks"].append(dataclasses.asdict(finding))
             _show(finding.status, finding.name, finding.detail + (f"\nFix: {finding.fix}" if finding.fix else ""))
     if options["train"] == "true":
-        say(f"\nTraining a tiny model on {placement.label}:")
+        say(f"\nTraining tiny models on {placement.label}:")
         report["trials"] = []
         with busy("training"):
             for verdict in try_training(config, machine, placement):

@@ -11,10 +11,13 @@ from typing import Any, Literal
 
 from recipes.core.config import Config
 from recipes.core.run import Placement
+from recipes.doctor.predicting import count_same_replies
 from recipes.doctor.running import folder_of, run_trials
 from recipes.doctor.trials import PARTS, Trial, trials_for
 from recipes.planning.machine import Machine
 from recipes.run_folder.folder import MODEL, finished_summary
+
+_LEAST_LOSS = 0.1  # that a difference is taken as a share of. GRPO's loss is 0 but for rounding
 
 
 @dataclass(frozen=True)
@@ -56,7 +59,9 @@ class _Judge:
     def of_trial(self, trial: Trial, error: str | None) -> Verdict:
         if error:
             return Verdict(trial.name, "failed", error)
-        folder = folder_of(trial, self._scratch)
+        folder = folder_of(trial.name, self._scratch)
+        if trial.predicts:
+            return _of_predictions(trial, folder)
         summary = finished_summary(folder)
         assert summary is not None
         loss, learnt, ranks = summary["train_loss"], _learnt(folder), summary["world_size"]
@@ -65,16 +70,17 @@ class _Judge:
         if not 0 < _size(learnt) < float("inf"):
             return Verdict(trial.name, "failed", f"it learnt nothing{where}. Its run is in {folder}")
         if trial.against is None:
-            self._results[trial.name] = loss, learnt
-            return Verdict(trial.name, "passed", f"loss {loss:.4f}; a reference for the others")
-        if trial.against not in self._results:
+            miss, detail = 0.0, f"it learnt, with a loss of {loss:.4f}"
+        elif trial.against not in self._results:
             return Verdict(trial.name, "skipped", f"{trial.against} failed")
-        their_loss, theirs = self._results[trial.against]
-        miss = max(_size(learnt - theirs) / _size(theirs), abs(loss / their_loss - 1))
-        detail = f"{miss:.3%} from {trial.against}{where}; {trial.tolerance:.1%} is allowed"
-        missing = [part for part in PARTS if part in trial.parts and part not in summary["fast_path"]["on"]]
+        else:
+            their_loss, theirs = self._results[trial.against]
+            of_the_loss = abs(loss - their_loss) / max(abs(their_loss), _LEAST_LOSS)
+            miss = max(_size(learnt - theirs) / _size(theirs), of_the_loss)
+            detail = f"{miss:.3%} from {trial.against}{where}; {trial.tolerance:.1%} is allowed"
+        if missing := [part for part in PARTS if part in trial.parts and part not in summary["fast_path"]["on"]]:
+            detail += f"; ran without {', '.join(missing)}"
         if missing or not miss <= trial.tolerance:
-            detail += f"; ran without {', '.join(missing)}" * bool(missing)
             return Verdict(trial.name, "failed", f"{detail}. Its run is in {folder}")
         self._results[trial.name] = loss, learnt
         return Verdict(trial.name, "passed", detail)
@@ -90,6 +96,14 @@ class _Judge:
                     part, "failed", f"off in {name}: {path['off'].get(part, 'the speed plugin is not there')}"
                 )
         return Verdict(part, "passed", f"on in {len(expected)} trial{'s' * (len(expected) > 1)}")
+
+
+def _of_predictions(trial: Trial, folder: Path) -> Verdict:
+    same, count = count_same_replies(folder)
+    detail = f"{same} of {count} replies are those of plain transformers"
+    if same < count:
+        return Verdict(trial.name, "failed", f"{detail}. Both are in {folder}")
+    return Verdict(trial.name, "passed", detail)
 
 
 def _learnt(folder: Path) -> Any:

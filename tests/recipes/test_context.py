@@ -129,7 +129,6 @@ def test_what_cannot_be_grouped_is_refused_before_loading_with_the_values_that_w
     assert said in " ".join(refusal("plan", *run).split())
 
 
-IN_TILES = "plugins.speed._target_=tests.support.probes.InTiles"
 LLAMA = ["model=llama3_1_8b", "quantization=nf4", "hardware=rtx4090"]
 SMALLER = [*LLAMA[:2], "hardware=16gb"]
 
@@ -161,5 +160,5 @@ def test_auto_shards_inside_a_node_if_that_holds_the_shards(model, replicas):
 
 @pytest.mark.parametrize("adapter", ["lora", "none"])
 def test_mlps_in_tiles_give_the_plain_gradients(adapter, small_run):
-    run = as_plain("sft", *small_run["sft"], f"adapter={adapter}", "train.max_steps=2", fast=[IN_TILES])
+    run = as_plain("sft", *small_run["sft"], f"adapter={adapter}", "train.max_steps=2", fast=plugin("LongRows"))
     assert "tiled MLP" in run.result.summary["fast_path"]["on"]

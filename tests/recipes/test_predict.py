@@ -2,19 +2,25 @@
 
 import csv
 import json
+import multiprocessing
 from pathlib import Path
 
 import pandas
 import pytest
 import torch
 from peft import AutoPeftModelForCausalLM
+from peft.tuners.lora import LoraLayer
 from transformers import AutoTokenizer
 
+from recipes.config.compose import compose
+from recipes.inference import models
+from recipes.inference.loading import load_models
 from recipes.predict import inputs, journal
 from recipes.predict.tables import write_table
+from recipes.run_folder.opening import open_run
 from tests.support.commands import answer, command, refusal
-from tests.support.runs import reference
-from tests.support.tiny import EXAMPLES, WORDS, words, write_rows
+from tests.support.runs import PLAIN_SGD, reference, train_here
+from tests.support.tiny import EXAMPLES, WORDS, make_model, words, write_rows
 
 TICKETS = [{"id": n, "body": words(n, 1 + n % 7), "team": ("sun", "sun moon", "cat")[n % 3]} for n in range(24)]
 
@@ -122,6 +128,52 @@ def test_after_a_kill_the_same_command_ends_with_the_same_file(runs, monkeypatch
     assert sorted(file.name for file in Path().iterdir()) == ["in.jsonl", "out.jsonl", "whole.jsonl"]
 
 
+@pytest.mark.processes
+def test_two_replicas_write_the_file_that_one_process_does(runs, monkeypatch):
+    monkeypatch.setattr(inputs, "WINDOW", 5)
+    rows = [{"prompt": f"{n} {words(n, 400 if n == 6 else 1 + n % 5)}"} for n in range(13)]
+    alone = predicted(runs["free"], rows, "batch_size=2", to="alone.jsonl")
+    monkeypatch.setattr(models, "load_model", None)  # in this process, which must leave the answering to the replicas
+    together = predicted(runs["free"], rows, "batch_size=2", "devices=2")
+    assert together[1] == alone[1]
+    assert (together[0]["answered"], together[0]["errors"]) == (12, 1)
+    assert multiprocessing.active_children() == []
+
+
+def loaded(run, *overrides, with_base=False):
+    """The names of the layers that have an adapter, and the logits of a few tokens."""
+    opened = open_run({"run": str(run), "checkpoint": "", "base": "", "allow_code": "false"})
+    with load_models(opened, compose("sft", overrides), with_base=with_base)[0].using("tuned") as model:
+        adapted = [name for name, layer in model.named_modules() if isinstance(layer, LoraLayer)]
+        return adapted, model(input_ids=torch.arange(20)[None]).logits
+
+
+@pytest.mark.parametrize("adapter", ["lora", "dora"])
+def test_the_adapter_is_merged_unless_the_base_is_needed(adapter, small_run):
+    run = reference("sft", *small_run["sft"], *PLAIN_SGD, f"adapter={adapter}").folder
+    (adapted, logits), (adapted_apart, logits_apart) = loaded(run), loaded(run, with_base=True)
+    assert (len(adapted), len(adapted_apart)) == (0, 14)
+    torch.testing.assert_close(logits, logits_apart, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("setting", "precision", "layers_apart"),
+    [
+        ("train.learning_rate=1e-7", "bf16", 14),
+        ("train.learning_rate=2e-2", "bf16", 0),
+        ("quantization=nf4", "fp32", 14),
+    ],
+)
+def test_an_update_that_rounding_would_lose_stays_apart(setting, precision, layers_apart, small_run, tmp_path, capsys):
+    model = make_model(tmp_path / "stored", dtype="bfloat16")
+    run = train_here("sft", *small_run["sft"], f"model.name={model}", setting).folder
+    adapted, logits = loaded(run, f"precision={precision}")
+    assert len(adapted) == layers_apart
+    assert ("14 of 14 layers keep their adapter apart" in capsys.readouterr().err) == setting.endswith("1e-7")
+    if layers_apart:
+        assert torch.equal(logits, loaded(run, f"precision={precision}", with_base=True)[1])
+
+
 @pytest.mark.parametrize(
     ("arguments", "expected"),
     [
@@ -129,6 +181,7 @@ def test_after_a_kill_the_same_command_ends_with_the_same_file(runs, monkeypatch
         (["dataset.path=in.csv", "to=out.pdf"], ".jsonl, .csv"),
         (["dataset.path=in.csv", "to=out.csv"], "body is not among its columns: text"),
         (["to=out.csv"], "dataset.path=FILE"),
+        (["dataset.path=in.csv", "to=out.csv", "batch_size=many"], "expected auto or a whole number"),
     ],
 )
 def test_mistakes_are_refused_and_leave_nothing(runs, arguments, expected):

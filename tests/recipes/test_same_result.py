@@ -5,7 +5,17 @@ from pathlib import Path
 import pytest
 
 from tests.support import forked
-from tests.support.runs import PLAIN_SGD, Result, assert_same_training, free_port, python, torchrun, train_here
+from tests.support.runs import (
+    PLAIN_SGD,
+    Result,
+    assert_same_training,
+    free_port,
+    plugin,
+    python,
+    reference,
+    torchrun,
+    train_here,
+)
 
 SETTINGS = [*PLAIN_SGD, "train.num_train_epochs=2"]
 
@@ -49,6 +59,70 @@ def test_two_ranks_match_one(launcher, recipe, setting, small_run):
     assert [(rank["rank"], rank["device_map"]) for rank in two.summary["ranks"]] == [(0, {"": "cpu"}), (1, {"": "cpu"})]
     assert (folder / "logs" / "rank1.log").exists()
     assert done.stdout.count("Held-out loss") == done.stdout.count("Tunewright") == 1
+
+
+def one_rank(launcher):
+    """What comes before `-m recipes.NAME`, and the environment."""
+    accelerate = ["-m", "accelerate.commands.launch", "--num_processes=1"]
+    group = {"RANK": "0", "WORLD_SIZE": "1", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
+    slurm = {"SLURM_PROCID": "0", "SLURM_LOCALID": "0", "SLURM_STEP_ID": "0", "SLURM_NTASKS": "1"}
+    return {
+        "torchrun": (torchrun(1), {}),
+        "accelerate": (accelerate, {}),
+        "accelerate_fsdp": ([*accelerate, "--use_fsdp", f"--main_process_port={free_port()}"], {}),
+        "variables": ([], group),
+        "srun": ([], slurm),
+    }[launcher]
+
+
+@pytest.mark.processes
+@pytest.mark.parametrize(
+    ("launcher", "recipe", "asked", "layout"),
+    [
+        ("torchrun", "sft", "auto", "single"),
+        ("torchrun", "dpo", "ddp", "single"),
+        ("torchrun", "sft", "fsdp", "fsdp"),
+        ("accelerate", "dpo", "auto", "single"),
+        ("accelerate_fsdp", "sft", "auto", "fsdp"),
+        ("variables", "sft", "auto", "single"),
+        ("srun", "sft", "auto", "single"),
+    ],
+)
+def test_one_rank_under_a_launcher_matches_no_launcher(launcher, recipe, asked, layout, small_run):
+    overrides, (start, environment) = [*small_run[recipe], *PLAIN_SGD], one_rank(launcher)
+    forked.python(*start, "-m", f"recipes.{recipe}", *overrides, f"parallel={asked}", "output_dir=one", env=environment)
+    launched = Result(Path("one"))
+    assert (launched.summary["parallel"], launched.summary["world_size"]) == (layout, 1)
+    assert_same_training(launched, reference(recipe, *overrides))
+
+
+@pytest.mark.processes
+def test_ddp_may_broadcast_its_buffers(small_run):
+    overrides = [*small_run["sft"], *PLAIN_SGD]
+    forked.python("-m", "recipes.sft", *overrides, "devices=2", "train.ddp_broadcast_buffers=true", "output_dir=two")
+    assert_same_training(Result(Path("two")), reference("sft", *overrides))
+
+
+@pytest.mark.processes
+@pytest.mark.parametrize("asker", ["train.torch_compile", "accelerate's dynamo_backend"])
+def test_compiling_gives_way_to_the_fast_path(asker, small_run):
+    overrides = [*small_run["dpo"], *PLAIN_SGD]
+    if asker == "train.torch_compile":
+        command = ["-m", "recipes.dpo", "train.torch_compile=true"]
+    else:
+        command = [*one_rank("accelerate")[0], "--dynamo_backend=inductor", "-m", "recipes.dpo"]
+    assert f"{asker} gives way to the fast path" in forked.python(*command, *overrides, "output_dir=run").stdout
+    assert "fused LoRA" in Result(Path("run")).summary["fast_path"]["on"]
+    assert_same_training(Result(Path("run")), reference("dpo", *overrides))
+
+
+@pytest.mark.processes
+def test_without_the_fast_path_the_model_is_compiled(small_run):
+    overrides = [*small_run["sft"], *PLAIN_SGD]
+    compiling = ["speed=off", "train.torch_compile_backend=eager", *plugin("CountGraphs")]
+    forked.python(*torchrun(1), "-m", "recipes.sft", *overrides, *compiling, "output_dir=run")
+    assert int(Path("run/graphs").read_text()) > 0
+    assert_same_training(Result(Path("run")), reference("sft", *overrides))
 
 
 @pytest.mark.parametrize("quantization", ["none", "nf4"])

@@ -2,7 +2,7 @@
 
 import atexit
 import gc
-import importlib
+import importlib.util
 
 from recipes.config.compose import compose
 from recipes.models.hub import limit_hub_traffic
@@ -14,7 +14,6 @@ MODULES += ["transformers.models.llama.modeling_llama", "transformers.quantizers
 MODULES += ["recipes.pipeline", "recipes.planning.memory", "recipes.data.split", "recipes.training.build"]
 MODULES += ["recipes.training.fit", "recipes.training.dpo_trainer", "plugins.fast.path"]
 MODULES += ["peft.utils.transformers_weight_conversion", "rich._emoji_codes"]
-MODULES += ["deepspeed"]  # accelerate imports it in every run, if it is installed
 
 limit_hub_traffic()
 memos.install()
@@ -23,7 +22,8 @@ for name in MODULES:
     importlib.import_module(name)
 # What every run would work out again.
 importlib.import_module("transformers.conversion_mapping").get_checkpoint_conversion_mapping("llama")
-importlib.import_module("deepspeed.ops").__compatible_ops__  # noqa: B018
+if importlib.util.find_spec("deepspeed"):  # accelerate then imports it in every run
+    importlib.import_module("deepspeed.ops").__compatible_ops__  # noqa: B018
 for name in ("sft", "dpo"):
     compose(name)
 _defaults()

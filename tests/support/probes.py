@@ -1,6 +1,5 @@
 """Plugins that look into a rank, or make trouble in it."""
 
-import dataclasses
 import functools
 import itertools
 import json
@@ -18,13 +17,19 @@ from recipes import Plugin
 from recipes.compat.models import quantizable_layers
 from recipes.core.layout import ParallelLayout
 from recipes.core.quantizer import Quantizer
-from recipes.doctor.running import ShortOfMemory  # noqa: F401
+from recipes.doctor.conditions import LongRows, ShortOfMemory  # noqa: F401
 
 
 def on(trainer, **hooks):
     from transformers import TrainerCallback
 
-    methods = {name: lambda self, args, state, control, hook=hook, **_: hook(state) for name, hook in hooks.items()}
+    def method_of(hook):
+        def method(self, args, state, control, **_):
+            hook(state)
+
+        return method
+
+    methods = {name: method_of(hook) for name, hook in hooks.items()}
     trainer.add_callback(type("Probe", (TrainerCallback,), methods)())
 
 
@@ -143,6 +148,7 @@ class OutOfMemory(Plugin):
                 raise torch.OutOfMemoryError("out of memory")
 
         trainer.model.get_input_embeddings().register_forward_pre_hook(fail)
+        trainer.has_dry_run = True  # as on a GPU
 
 
 class RunsOut(Plugin):
@@ -304,13 +310,6 @@ class Provider(Plugin):
     )
 
 
-class InTiles(SpeedPlugin):
-    """As if the plan had found that the rows need it."""
-
-    def attach(self, trainer, run):
-        super().attach(trainer, dataclasses.replace(run, plan=dataclasses.replace(run.plan, tiles_mlp=True)))
-
-
 class CountActivations(Plugin):
     """What a forward pass over the first row keeps, beside what the plan says."""
 
@@ -367,3 +366,36 @@ class PositionsOnTheHost(Plugin):
         for module in (module for module in model.modules() if hasattr(type(module), "get_rope_index")):
             module.get_rope_index = functools.partial(on_the_host, module.get_rope_index)
         return model
+
+
+class CountGraphs(Plugin):
+    """Writes how many graphs `torch.compile` has made."""
+
+    def attach(self, trainer, run):
+        from torch._dynamo.utils import counters
+
+        on(trainer, on_train_end=lambda _: (run.folder / "graphs").write_text(str(counters["stats"]["unique_graphs"])))
+
+
+class CountPinning(Plugin):
+    """Writes how many objects torch's loader has visited in search of tensors to pin."""
+
+    def attach(self, trainer, run):
+        from torch.utils.data._utils import pin_memory
+
+        pin_memory.pin_memory = visit = mock.Mock(wraps=pin_memory.pin_memory)
+        on(trainer, on_train_end=lambda _: (run.folder / "visits").write_text(str(visit.call_count)))
+
+
+class CountPasses(Plugin):
+    """Writes how many micro-batches went forward in training."""
+
+    def attach(self, trainer, run):
+        modes = []
+        trainer.model.get_input_embeddings().register_forward_pre_hook(lambda module, _: modes.append(module.training))
+        on(trainer, on_train_end=lambda _: (run.folder / "passes").write_text(str(modes.count(True))))
+
+
+class WithDryRun(Plugin):
+    def attach(self, trainer, run):
+        trainer.has_dry_run = True  # as on a GPU

@@ -8,7 +8,7 @@ import pytest
 
 from tests.support.commands import answer, command, refusal
 from tests.support.runs import PLAIN_SGD, train_here
-from tests.support.tiny import EXAMPLES, PAIRS, make_model, write_rows
+from tests.support.tiny import EXAMPLES, PAIRS, make_model, words, write_rows
 
 
 def assert_reproduces(result, *arguments):
@@ -174,3 +174,31 @@ def test_a_run_that_cannot_be_used_is_refused_with_the_fix(small_run, name, more
 
     Path("model").rename(folder / "model")
     command(name, "run=runs/a/model", "base=moved", *more, *["max_new_tokens=2"] * (name != "export"))
+
+
+def test_a_long_row_is_scored_without_its_whole_logits(tmp_path):
+    """Gemma 2 caps its logits after the head, and every piece of them must be capped."""
+    import torch
+
+    shape = {"vocab_size": 100_000, "head_dim": 16, "intermediate_size": 32, "num_key_value_heads": 2}
+    model = make_model(tmp_path / "wide", "gemma2", final_logit_softcapping=2.0, **shape)
+    long = write_rows(Path("long.jsonl"), [{"prompt": "red", "completion": words(1, 900)}, *EXAMPLES[2:5]])
+    data = [f"dataset.path={write_rows(Path('rows.jsonl'), EXAMPLES[:2])}", f"dataset.eval_path={long}"]
+    result = train_here("sft", f"model.name={model}", *data, *PLAIN_SGD, "dataset.max_length=1024")
+    sizes = []
+
+    def note_size(module, inputs, output):
+        if torch.is_tensor(output):
+            sizes.append(output.numel())
+
+    with torch.nn.modules.module.register_module_forward_hook(note_size):
+        assert_reproduces(result)
+    assert max(sizes) == 671 * 100_000  # of the row's 900 tokens
+
+
+@pytest.mark.processes
+def test_two_replicas_give_the_replies_of_one_process(small_run):
+    run = [f"run={train_here('sft', *small_run['sft'], *PLAIN_SGD).folder}", "max_new_tokens=4", "batch_size=2"]
+    printed, said = command("evaluate", *run, "devices=2", "json=true")
+    assert "2 processes answer side by side" in said
+    assert json.loads(printed) == answer("evaluate", *run)

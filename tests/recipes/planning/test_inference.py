@@ -3,9 +3,12 @@ import pytest
 from recipes.config.compose import compose
 from recipes.config.plugins import provided
 from recipes.core.quantizer import Quantizer
+from recipes.core.run import GIB
 from recipes.models.storage import Storage
+from recipes.planning.batching import BatchLimit, GpuBudget, batches
 from recipes.planning.hardware import described_machine
-from recipes.planning.inference import in_the_runs_precision, on_one_gpu_if_it_fits
+from recipes.planning.inference import ModelSize, choose_devices, in_the_runs_precision, limit_on_gpu, weight_bytes
+from recipes.planning.placement import place
 from tests.support.runs import make_plan
 
 
@@ -34,6 +37,50 @@ def test_the_precision_is_the_runs_where_the_gpu_has_it(hardware, trained_in, fa
 )
 def test_one_gpu_is_taken_if_the_weights_fit_it(quantization, parameters, quantizable, gpus):
     storage = Storage("bf16", provided(Quantizer).get(quantization, Quantizer()))
-    assert (
-        len(on_one_gpu_if_it_fits(*planned("rtx4090")[1:], storage, parameters * 1e9, quantizable * 1e9).gpus) == gpus
-    )
+    weights = weight_bytes(storage, parameters * 1e9, quantizable * 1e9)
+    assert len(choose_devices(*planned("rtx4090"), weights, may_replicate=True).placement.gpus) == gpus
+
+
+def devices_of_four(*overrides, may_replicate=True):
+    machine = described_machine(compose("sft", ["hardware=rtx4090", "devices=4"]))
+    config = compose("sft", overrides)
+    return choose_devices(config, machine, place(config, None, machine, None), 16e9, may_replicate=may_replicate)
+
+
+@pytest.mark.parametrize(
+    ("overrides", "prompts", "replicas"),
+    [([], 1000, 0), ([], 1600, 3), ([], 100_000, 4), (["devices=2"], 10, 2), (["parallel=split"], 100_000, 0)],
+)
+def test_many_prompts_get_a_replica_on_each_gpu(overrides, prompts, replicas):
+    chosen = devices_of_four(*overrides).replicas_for(prompts)
+    assert [one.gpus for one in chosen] == [(f"GPU-{number}",) for number in range(replicas)]
+
+
+def test_layers_are_spread_where_that_is_asked_for():
+    assert len(devices_of_four("parallel=split").placement.gpus) == 4
+    assert len(devices_of_four("devices=2", may_replicate=False).placement.gpus) == 2
+    assert len(devices_of_four(may_replicate=False).placement.gpus) == 1
+
+
+@pytest.mark.parametrize(
+    ("hardware", "prompt_tokens", "asked", "prompts"),
+    [("h100", 100, None, 256), ("h100", 4000, None, 32), ("rtx4090", 100, None, 45), ("h100", 100, 8, 8)],
+)
+def test_a_batch_is_as_large_as_the_card_holds(hardware, prompt_tokens, asked, prompts):
+    """A token's keys and values take 128 KiB in Llama-3.1-8B. Its 15 GiB leave budgets of 32 and 4 GiB."""
+    from transformers import LlamaConfig
+
+    shape = LlamaConfig(intermediate_size=14336, num_key_value_heads=8, vocab_size=128256)
+    devices = choose_devices(*planned(hardware), 15 * GIB, may_replicate=True)
+    limit = limit_on_gpu(devices, Storage("bf16", Quantizer()), ModelSize(15 * GIB, shape), asked, 64)
+    assert limit.prompts_of(prompt_tokens, 512) == prompts
+
+
+@pytest.mark.parametrize(
+    ("on_gpu", "new_tokens", "expected"),
+    [(False, 16, [[0], [1, 2]]), (True, 16, [[0, 1, 2]]), (True, 2, [[0], [1, 2]])],
+)
+def test_a_gpu_pads_short_prompts_rather_than_decode_twice(on_gpu, new_tokens, expected):
+    budget = GpuBudget(GIB, per_token=1, per_prompt_token=1, per_reply=1) if on_gpu else None
+    planned = batches({0: 300, 1: 40, 2: 35}, BatchLimit(8, budget), new_tokens, None)
+    assert [batch for batch, _ in planned] == expected

@@ -8,11 +8,12 @@ from tests.support.runs import PLAIN_SGD, Result, assert_same_training, plugin, 
 
 
 @pytest.mark.parametrize("recipe", ["sft", "dpo"])
-def test_it_leaves_weights_and_random_state_untouched(recipe, small_run, monkeypatch):
+def test_it_leaves_weights_and_random_state_untouched(recipe, small_run):
     overrides = [*small_run[recipe], "adapter.dropout=0.3", *["train.disable_dropout=false"] * (recipe == "dpo")]
-    checked = train_here(recipe, *overrides, "output_dir=with")
-    monkeypatch.setattr("recipes.training.step_trainer.check_memory", lambda *_: None)
-    assert_same_training(checked, train_here(recipe, *overrides, "output_dir=without"), tolerance=0)
+    checked = train_here(recipe, *overrides, *plugin("CountPasses"), *plugin("WithDryRun"), "output_dir=with")
+    on_a_cpu = train_here(recipe, *overrides, *plugin("CountPasses"), "output_dir=without")
+    assert_same_training(checked, on_a_cpu, tolerance=0)
+    assert [int((run.folder / "passes").read_text()) for run in (checked, on_a_cpu)] == [4, 3]
 
 
 @pytest.mark.processes

@@ -187,9 +187,7 @@ def test_samples_follow_the_models_distribution(tiny_model):
     assert due.values[0] > 0.06
 
 
-def test_vllm_is_asked_for_the_samples_where_that_is_set(tiny_model, monkeypatch):
-    import importlib.util
-
+def test_vllm_is_asked_for_the_samples_where_that_is_set(tiny_model, monkeypatch, request):
     from trl.trainer import grpo_trainer
 
     settings = [
@@ -213,15 +211,48 @@ def test_vllm_is_asked_for_the_samples_where_that_is_set(tiny_model, monkeypatch
         def generate(self, prompts, images, num_generations):
             return prompts, [[9] * (1 + at % 2) for at in range(len(prompts))], None, None, None
 
-    monkeypatch.setattr(
-        importlib.util,
-        "find_spec",
-        lambda name, *more, real=importlib.util.find_spec: name == "vllm" or real(name, *more),
-    )
+    request.getfixturevalue("vllm_is_installed")
     monkeypatch.setattr(grpo_trainer, "VLLMGeneration", Absent)
     monkeypatch.setattr(grpo_trainer, "is_vllm_available", lambda **_: True)
     assert train_here("grpo", *settings).metrics[1]["reward"] == 0.75
     assert Absent.synced
+
+
+@pytest.fixture
+def vllm_is_installed(monkeypatch):
+    import importlib.util
+
+    real = importlib.util.find_spec
+    monkeypatch.setattr(importlib.util, "find_spec", lambda name, *more: name == "vllm" or real(name, *more))
+
+
+@pytest.mark.usefixtures("vllm_is_installed")
+@pytest.mark.parametrize("recipe", ["grpo", "distill"])
+@pytest.mark.parametrize(
+    ("setting", "expected"),
+    [
+        ("parallel=fsdp", "parallel=fsdp cannot hand its weights to vLLM"),
+        ("model.add_tokens=['<new>']", "lacks the tokens that this run adds"),
+        ("model.chat_template=llama3", "lacks the tokens that this run adds"),
+        ("model.trust_remote_code=true", "fetch the model's own code anew"),
+        ("quantization=int8", "cannot hand int8 weights to vLLM"),
+    ],
+)
+def test_what_vllm_cannot_serve_is_refused_before_a_run_has_a_folder(recipe, setting, expected, unpaired_run):
+    assert expected in refusal(recipe, *unpaired_run[recipe], "train.use_vllm=true", setting, "output_dir=run")
+    assert not Path("run").exists()
+
+
+@pytest.mark.usefixtures("vllm_is_installed")
+def test_the_plan_counts_the_memory_that_vllm_takes():
+    run = ["recipe=grpo", "model=llama3_1_8b", "rewards=length:9", "train.use_vllm=true"]
+    beside, apart = (
+        answer("plan", *run, "hardware=h100", f"train.vllm_mode={mode}")["memory_gib"]["weights"]
+        for mode in ("colocate", "server")
+    )
+    assert beside - apart == pytest.approx(0.3 * 79.1, abs=0.01)
+    assert "train.vllm_gpu_memory_utilization=0.41" in refusal("plan", *run, "hardware=a100_40gb")
+    assert answer("plan", *run, "hardware=a100_40gb", "train.vllm_gpu_memory_utilization=0.41")["fits"]
 
 
 def test_a_teacher_may_be_a_run_and_quantized_but_not_of_another_vocabulary(small_run):

@@ -32,6 +32,19 @@ def _varlen_attn_backward(grad_out, query, key, value, cu_seq_q, cu_seq_k, scale
         return torch.autograd.grad(attention_by_rows(*states, cu_seq_q, cu_seq_k, scale, window_size), states, grad_out)
 
 
+def _efficient_attention(query, key, value, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, scale, **more):
+    attended = attention_by_rows(query[0], key[0], value[0], cu_seqlens_q, cu_seqlens_k, scale, (-1, 0))[None]
+    places = -(-max_seqlen_q // 32) * 32 if more.get("compute_log_sumexp") else 0
+    lse, seed = torch.zeros(len(cu_seqlens_q) - 1, query.shape[2], places), torch.zeros((), dtype=torch.long)
+    return attended, lse, seed, seed.clone(), max_seqlen_q, max_seqlen_k
+
+
+def _efficient_attention_backward(grad_out_, query, key, value, cu_seqlens_q, cu_seqlens_k, scale, **_):
+    states = (grad_out_[0], query[0], key[0], value[0])
+    gradients = _varlen_attn_backward(*states, cu_seqlens_q, cu_seqlens_k, scale, (-1, 0))
+    return *(one[None] for one in gradients), None
+
+
 def _scaled_mm(self, mat2, scale_a, scale_b, out_dtype, bias=None, **_):
     product = (self.float() * scale_a) @ (mat2.float() * scale_b)
     return (product if bias is None else product + bias).to(out_dtype)
@@ -39,6 +52,10 @@ def _scaled_mm(self, mat2, scale_a, scale_b, out_dtype, bias=None, **_):
 
 def _mm(self, mat2, out_dtype):
     return self.to(out_dtype) @ mat2.to(out_dtype)
+
+
+def _mm_into(self, mat2, out_dtype, out):
+    return out.copy_(_mm(self, mat2, out_dtype))
 
 
 def _addmm(self, mat1, mat2, out_dtype, out):
@@ -51,7 +68,8 @@ def _histc(self, bins=100, min=0, max=0):
 
 # By the operator's name. They take its arguments by name.
 EMULATED = {"aten::mm.dtype": _mm, "aten::addmm.dtype_out": _addmm, "aten::_scaled_mm": _scaled_mm}
-EMULATED |= {"aten::histc": _histc}
+EMULATED |= {"aten::histc": _histc, "aten::_efficient_attention_forward": _efficient_attention}
+EMULATED |= {"aten::mm.dtype_out": _mm_into, "aten::_efficient_attention_backward": _efficient_attention_backward}
 EMULATED |= {"torch_attn::_varlen_attn": _varlen_attn, "torch_attn::_varlen_attn_backward": _varlen_attn_backward}
 
 
@@ -82,5 +100,22 @@ def refusals(name, given, capability):
             "the edges must be int32": all(x.dtype == torch.int32 for x in edges),
             "the edges must end with the states": [int(x[-1]) for x in edges] == [len(x) for x in states[:2]],
             "the longest rows are misstated": [int(x.diff().max()) for x in edges] == [given["max_q"], given["max_k"]],
+        }
+        yield from (rule for rule, holds in rules.items() if not holds)
+    elif name.startswith("_efficient_attention"):
+        states, edges = [given[x] for x in ("query", "key", "value")], (given["cu_seqlens_q"], given["cu_seqlens_k"])
+        longest = [given["max_seqlen_q"], given["max_seqlen_k"]]
+        rules = {
+            "rows with edges must be one batch": all(x.dim() == 4 and len(x) == 1 for x in states),
+            "it takes no grouped heads": len({x.shape[2] for x in states}) == 1,
+            "the states must be of one dtype": len({x.dtype for x in states}) == 1,
+            "this GPU has no bf16": states[0].dtype != torch.bfloat16 or capability >= (8, 0),
+            "each head must be contiguous and aligned": all(x.stride(3) == 1 and x.stride(2) % 8 == 0 for x in states),
+            "the edges must be int32": all(x.dtype == torch.int32 for x in edges),
+            "the edges must end with the states": [int(x[-1]) for x in edges] == [x.shape[1] for x in states[:2]],
+            "the longest rows are misstated": [int(x.diff().max()) for x in edges] == longest,
+            "only the causal mask that ends at the last key is emulated": given["custom_mask_type"] == 2,
+            "autograd hands the backward pass no window": not given.get("window_size"),
+            "the backward pass needs the forward's logsumexp": "logsumexp" not in given or given["logsumexp"].numel(),
         }
         yield from (rule for rule, holds in rules.items() if not holds)

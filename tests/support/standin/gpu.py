@@ -1,10 +1,14 @@
 """A dispatch mode that does on the host what is asked of a GPU, after the checks that CUDA would make."""
 
+import functools
+import math
+
 import torch
 from torch.distributed._functional_collectives import AsyncCollectiveTensor
 from torch.distributed.tensor import DTensor
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map_only
+from triton.runtime.build import compile_module_from_src
 
 from tests.support.standin.cuda_only import EMULATED, refusals
 from tests.support.standin.ledger import Allocations, Ledger
@@ -36,6 +40,8 @@ class Gpu(TorchDispatchMode):
         kwargs, name = dict(kwargs or {}), op.overloadpacket.__name__
         tensors = _tensors(args, kwargs)
         on_gpu, asked = [tensor for tensor in tensors if tensor.is_cuda], kwargs.get("device")
+        if kwargs.get("pin_memory") and name == "empty":
+            self.ledger.pin(math.prod(args[0]) * kwargs["dtype"].itemsize)
         if not on_gpu and getattr(asked, "type", None) != "cuda":
             return op(*args, **kwargs)
         device = asked or (args[0] if name == "copy_" else on_gpu[0]).device
@@ -68,6 +74,7 @@ class Gpu(TorchDispatchMode):
         if len({tensor.device for tensor in tensors}) > 1 or not tensors[0].is_cuda:
             raise ValueError(f"{name} got pointers that are not all on one GPU")
         self.ledger.launch(f"triton {name}", tensors)
+        _build_launcher()
         if self._has_values:
             with as_host_tensors(tensors), _disable_current_modes(), torch.no_grad():
                 kernel(*args, **kwargs)
@@ -101,11 +108,22 @@ class Gpu(TorchDispatchMode):
             return 1.0 if name == "_local_scalar_dense" else True
         if op._schema.is_mutable:
             return kwargs.get("out", args[0]) if op._schema.returns else None
+        if name == "_efficient_attention_backward":  # whose twin on the meta device takes other arguments
+            return *(torch.empty_like(given[states]) for states in ("query", "key", "value")), None
         meta_args, meta_kwargs = tree_map_only(torch.Tensor, _without_values, (args, kwargs))
         shaped = op(*meta_args, **meta_kwargs | ({"device": _META} if "device" in kwargs else {}))
         if not tensors and not shaped.is_floating_point():
             return op(*args, **kwargs)
         return tree_map_only(torch.Tensor, lambda one: _untouched(one, is_read=device.type == "cpu"), shaped)
+
+
+@functools.cache
+def _build_launcher():
+    """On a GPU, Triton first builds a module of C. So this fails as that does, where the compiler is missing."""
+    source = """#include <Python.h>
+    static struct PyModuleDef module = {PyModuleDef_HEAD_INIT, "launcher"};
+    PyMODINIT_FUNC PyInit_launcher(void) { return PyModule_Create(&module); }"""
+    compile_module_from_src(source, "launcher")
 
 
 def _without_values(tensor):

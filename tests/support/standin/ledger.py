@@ -35,6 +35,11 @@ class Ledger:
     def __init__(self):
         self.launches, self.bytes, self.waits = Counter(), Counter(), Counter()
         self.arrivals = defaultdict(int)  # the bytes that each device was sent
+        self.pinned = Counter()  # the bytes of host memory that were "asked" for as such, and that were "taken"
+
+    def pin(self, size):
+        """torch's allocator of pinned memory rounds each block up to a power of two."""
+        self.pinned.update(asked=size, taken=1 << (size - 1).bit_length())
 
     def launch(self, name, read, written=()):
         self.launches[name] += 1
@@ -60,4 +65,5 @@ class Ledger:
             "bytes": dict(self.bytes),
             "waits": waits,
             "arrivals": dict(self.arrivals),
+            "pinned": dict(self.pinned),
         }

@@ -13,6 +13,7 @@ from trl.kernels import chunked_logprob
 
 from recipes import preflight
 from recipes.distributed import group
+from recipes.inference import loading
 from tests.support.standin import shim
 from tests.support.standin.gpu import Gpu
 
@@ -26,7 +27,8 @@ def pretending(machine, *, has_values):
     card, count = machine.gpus[0], len(machine.gpus)
     gpu = Gpu(card.capability, has_values=has_values)
     shim.library().install(count)
-    preflight.inspect_machine, preflight.torch_problem = lambda: machine, lambda *_: None
+    for module in (preflight, loading):
+        module.inspect_machine, module.torch_problem = lambda: machine, lambda *_: None
     _answer_for_cuda(card, count)
     _answer_for_memory(card, gpu.allocations)
     _run_triton_on(gpu)
@@ -64,6 +66,7 @@ def _answer_for_cuda(card, count):
     for name, answer in answers.items():
         for module in (torch.cuda, torch.cuda.random):
             setattr(module, name, lambda *_, answer=answer, **__: answer)
+    torch.Tensor.tolist = _read_back
     torch.cuda.Stream = torch.cuda.Event = _Stream
     torch.UntypedStorage.to = _moved_storage  # for `torch.load`
     torch.UntypedStorage.resize_ = _resize_storage  # for FSDP
@@ -100,6 +103,11 @@ def _let_ranks_talk(mode):
             usual(*arguments)
 
     group._all_reduce = entered
+
+
+def _read_back(tensor, tolist=torch.Tensor.tolist):
+    """`tolist` would copy a GPU's tensor to the host without telling a dispatch mode."""
+    return tolist(tensor.cpu() if tensor.is_cuda else tensor)
 
 
 def _moved_storage(storage, *, device, **_):
