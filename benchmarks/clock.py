@@ -11,7 +11,8 @@ from transformers import TrainerCallback
 
 
 def cap_memory() -> None:
-    if cap := float(os.environ.get("CLOCK_CAP_GIB", 0)):
+    cap = float(os.environ.get("CLOCK_CAP_GIB", 0))
+    if cap and torch.cuda.is_available():
         torch.cuda.set_per_process_memory_fraction(cap * 2**30 / torch.cuda.get_device_properties(0).total_memory)
 
 

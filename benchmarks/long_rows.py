@@ -12,7 +12,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks.speed import LLAMA_8B
+from benchmarks.shapes import config_of
 from recipes.plan import plan
 from tests.support.standin import on_standin
 from tests.support.standin.hollow import write_hollow_model
@@ -23,13 +23,9 @@ RUN += ["train.batch_size=1", "train.max_steps=2", "train.save_strategy=no", "fr
 
 
 def main() -> None:
-    from transformers import LlamaConfig
-
     os.environ["TRITON_INTERPRET"] = "1"  # for the runs
     with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
-        write_hollow_model(
-            Path("model"), LlamaConfig(**LLAMA_8B | {"max_position_embeddings": 2**20}), make_tokenizer()
-        )
+        write_hollow_model(Path("model"), config_of("llama-8b", max_position_embeddings=2**20), make_tokenizer())
         for tokens in map(int, sys.argv[1:] or ["40000", "80000", "130000"]):
             write_rows(Path("rows.jsonl"), [{"prompt": "go", "completion": "red " * (tokens - 32)}])
             run = [*RUN, f"dataset.max_length={tokens}"]

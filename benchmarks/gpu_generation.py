@@ -1,0 +1,93 @@
+"""How fast are GRPO and `predict` on a GPU, beside TRL and transformers? A part of borrowed_gpu.py.
+
+The model has Qwen3-0.6B's shape and random weights, so its replies go on to their limit. As a script, this file is
+the plain loop that `predict` is timed against:
+
+    python benchmarks/gpu_generation.py ADAPTER PROMPTS.jsonl NEW_TOKENS
+"""
+
+import json
+import sys
+from collections.abc import Callable
+from pathlib import Path
+
+from bench import CLOCKED, HERE, Bench, NoResult
+
+_PROMPTS_A_STEP, _REPLIES_A_PROMPT, _PLAIN_BATCH = 8, 8, 64
+
+
+def generation(bench: Bench, file: Path) -> None:
+    new_tokens, prompts = (4, 16) if bench.options.rehearse else (64, 512)
+    of_a_step = _write_prompts(file, bench.scratch / "step.jsonl", _PROMPTS_A_STEP)
+    to_answer = _write_prompts(file, bench.scratch / "prompts.jsonl", prompts)
+    runs = []
+
+    def our_grpo() -> float:
+        run = [f"model.name={bench.model('qwen3-0.6b')}", f"dataset.path={of_a_step}", f"rewards=['{HERE}/reward.py']"]
+        run += [f"train.max_completion_length={new_tokens}", "train.num_train_epochs=3", "precision=bf16"]
+        done = bench.tunewright("grpo", *CLOCKED, *run, "train.learning_rate=2e-4")
+        runs.append(done.folder / "run")
+        return done.read("clock.json")["epoch_seconds"][-1]
+
+    def trls_grpo() -> float:
+        flags = [f"--batch-size={_PROMPTS_A_STEP * _REPLIES_A_PROMPT}", f"--new-tokens={new_tokens}", "--epochs=3"]
+        done = bench.run([sys.executable, HERE / "peer.py", "grpo", bench.model("qwen3-0.6b"), of_a_step, *flags])
+        return done.read("clock.json")["epoch_seconds"][-1]
+
+    def our_predict() -> float:
+        asked = [f"dataset.path={to_answer}", "to=answers.jsonl", f"max_new_tokens={new_tokens}", "precision=bf16"]
+        return bench.tunewright("predict", f"run={trained()}", *asked, "devices=1").seconds
+
+    def plain_loop() -> float:
+        return bench.run([sys.executable, __file__, trained() / "model", to_answer, new_tokens]).seconds
+
+    def trained() -> Path:
+        if not runs:
+            raise NoResult("it answers with GRPO's run, which failed")
+        return runs[0]
+
+    bench.table("Run", "Seconds", "Tunewright's speed, against it")
+    step = f"a GRPO step of 64 replies of {new_tokens} tokens"
+    _compare(bench, step, our_grpo, "TRL", trls_grpo)
+    whole = f"{prompts} replies of {new_tokens} tokens, with the start-up"
+    _compare(bench, whole, our_predict, f"transformers and PEFT, {_PLAIN_BATCH} at a time", plain_loop)
+
+
+def _compare(bench: Bench, title: str, ours: Callable[[], float], peer: str, theirs: Callable[[], float]) -> None:
+    our_seconds = None
+    for who, timed in (("Tunewright", ours), (peer, theirs)):
+        try:
+            seconds = timed()
+        except NoResult as reason:
+            bench.failed(f"{title}: {who}", reason)
+            continue
+        bench.row(f"{title}: {who}", f"{seconds:.2f}", f"{seconds / our_seconds:.2f}x" if our_seconds else "")
+        our_seconds = seconds
+
+
+def _write_prompts(source: Path, target: Path, count: int) -> Path:
+    """As chats, which TRL reads as we do."""
+    texts = (f"{row['instruction']}\n{row['input']}".strip() for row in json.loads(source.read_bytes())[:count])
+    rows = ({"prompt": [{"role": "user", "content": text}]} for text in texts)
+    target.write_text("".join(json.dumps(row) + "\n" for row in rows), encoding="utf-8")
+    return target
+
+
+def answer_plainly(adapter: str, prompts: str, new_tokens: str) -> None:
+    import torch
+    from peft import AutoPeftModelForCausalLM
+    from transformers import AutoTokenizer
+
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    model = AutoPeftModelForCausalLM.from_pretrained(adapter, dtype=torch.bfloat16).to(device)
+    tokenizer = AutoTokenizer.from_pretrained(adapter, padding_side="left")
+    chats = [json.loads(line)["prompt"] for line in Path(prompts).read_bytes().splitlines()]
+    for start in range(0, len(chats), _PLAIN_BATCH):
+        batch = chats[start : start + _PLAIN_BATCH]
+        inputs = tokenizer.apply_chat_template(batch, add_generation_prompt=True, padding=True, return_tensors="pt")
+        replies = model.generate(**inputs.to(device), max_new_tokens=int(new_tokens), do_sample=False)
+        print(json.dumps(tokenizer.batch_decode(replies[:, inputs["input_ids"].shape[1] :])))
+
+
+if __name__ == "__main__":
+    answer_plainly(*sys.argv[1:])
