@@ -4,6 +4,8 @@ import argparse
 import json
 import math
 import os
+import shlex
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -40,10 +42,18 @@ class Finished:
 
 def add_gpu_options(parser: argparse.ArgumentParser) -> None:
     models = Path(tempfile.gettempdir(), "tunewright-shapes")
-    parser.add_argument("--unsloth", help="the command of a Python that has Unsloth")
+    parser.add_argument("--unsloth", type=_command, help="the command of a Python that has Unsloth")
     parser.add_argument("--tokenizer", default=TOKENIZER, help="a hub id or a folder; default %(default)s")
     parser.add_argument("--models", type=Path, default=models, help="where the models are kept; default %(default)s")
     parser.add_argument("--rehearse", action="store_true", help="take tiny models and few rows, as on a CPU")
+
+
+def _command(typed: str) -> list[str]:
+    """With its program's full path, since each trial runs in a folder of its own."""
+    program, *arguments = shlex.split(typed) or [""]
+    if not (found := shutil.which(program)):
+        raise argparse.ArgumentTypeError(f"{program} is not a program")
+    return [str(Path(found).absolute()), *arguments]  # a resolved link would leave its virtual environment
 
 
 class Bench:
@@ -53,7 +63,7 @@ class Bench:
         self, options: argparse.Namespace, scratch: Path, file: Path | None = None, seconds: float = math.inf
     ) -> None:
         self.options, self.scratch, self._file = options, scratch, file
-        self._deadline = time.monotonic() + seconds
+        self._deadline, self._seconds_a_trial = time.monotonic() + seconds, seconds / 2
         self.has_failure = self.has_miss = False
 
     @property
@@ -103,18 +113,23 @@ class Bench:
     def run(
         self, command: Sequence[object], variables: Mapping[str, str] | None = None, output: Path | None = None
     ) -> Finished:
-        """Run a command in a new folder, with cold caches for data and kernels. It prints to `output` as it goes."""
+        """Run a command in a new folder, with cold caches for data and kernels.
+
+        It may take half of the part's time, so that one which hangs leaves some for the others. A command that has its
+        own `output` file prints there as it goes, and may take all the time.
+        """
         if self.seconds_left < _LEAST_SECONDS:
             raise NoResult("this part's time was up before it began")
+        limit = self.seconds_left if output else min(self.seconds_left, self._seconds_a_trial)
         folder = Path(tempfile.mkdtemp(dir=self.scratch))
         output, errors, began = output or folder / "output", folder / "errors", time.time()
         with output.open("ab") as out, errors.open("wb") as err:
             environment = _environment(folder) | dict(variables or {})
             process = subprocess.Popen(list(map(str, command)), cwd=folder, env=environment, stdout=out, stderr=err)
         try:
-            code = process.wait(None if math.isinf(self.seconds_left) else self.seconds_left)
+            code = process.wait(None if math.isinf(limit) else limit)
         except subprocess.TimeoutExpired:
-            raise NoResult("this part's time was up before it ended") from None
+            raise NoResult(f"it was cut off after {limit:.0f} s") from None
         finally:
             _end_with_its_children(process)
         printed = output.read_text(encoding="utf-8", errors="replace")

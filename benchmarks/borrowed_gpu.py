@@ -31,10 +31,15 @@ from gpu_rounding import against_fp32
 from speed import on_gpu
 
 from recipes.planning.machine import inspect_machine
+from recipes.planning.precision import AMPERE
 from recipes.system.cpu import usable_cores
 
 FILES = {"sft": "alpaca_en_demo.json", "dpo": "dpo_en_demo.json"}
 _CORES_A_TEST = 1.5
+
+
+def has_bf16() -> bool:
+    return all(gpu.capability >= AMPERE for gpu in inspect_machine().gpus[:1])
 
 
 def check_correctness(bench: Bench, files: dict[str, Path]) -> None:
@@ -45,7 +50,10 @@ def check_correctness(bench: Bench, files: dict[str, Path]) -> None:
     commands = {"doctor": [sys.executable, "-m", "recipes.doctor", "train=true"], "pytest": tests}
     with ThreadPoolExecutor(len(commands)) as pool:
         outcomes = {name: pool.submit(_outcome_of, bench, name, command) for name, command in commands.items()}
-        against_fp32(bench, files["sft"])
+        if has_bf16():
+            against_fp32(bench, files["sft"])
+        else:
+            bench.write("\nThe rounding is not checked, since this GPU has no bf16.")
         bench.table("Check", "Result")
         for name, outcome in outcomes.items():
             bench.row(name, outcome.result())
@@ -103,6 +111,10 @@ def main() -> int:
         parser.error(f"{missing[0]} does not exist")
     if not (options.rehearse or inspect_machine().gpus):
         parser.error(f"{inspect_machine().why_no_gpu}. --rehearse runs every part on the CPU, at a tiny size")
+    if not has_bf16() and options.parts != ["correctness"]:
+        parser.error("this GPU has no bf16, in which all is timed. Name only the part `correctness`")
+    if options.to.is_file():
+        parser.error(f"--to names a folder, and {options.to} is a file")
     options.to.mkdir(parents=True, exist_ok=True)
 
     exit_code = 0

@@ -11,58 +11,55 @@ import sys
 from collections.abc import Callable
 from pathlib import Path
 
-from bench import CLOCKED, HERE, Bench, NoResult
+from bench import CLOCKED, HERE, Bench, Finished, NoResult
 
 _PROMPTS_A_STEP, _REPLIES_A_PROMPT, _PLAIN_BATCH = 8, 8, 64
 
 
 def generation(bench: Bench, file: Path) -> None:
     new_tokens, prompts = (4, 16) if bench.options.rehearse else (64, 512)
-    of_a_step = _write_prompts(file, bench.scratch / "step.jsonl", _PROMPTS_A_STEP)
-    to_answer = _write_prompts(file, bench.scratch / "prompts.jsonl", prompts)
-    runs = []
-
-    def our_grpo() -> float:
-        run = [f"model.name={bench.model('qwen3-0.6b')}", f"dataset.path={of_a_step}", f"rewards=['{HERE}/reward.py']"]
-        run += [f"train.max_completion_length={new_tokens}", "train.num_train_epochs=3", "precision=bf16"]
-        done = bench.tunewright("grpo", *CLOCKED, *run, "train.learning_rate=2e-4")
-        runs.append(done.folder / "run")
-        return done.read("clock.json")["epoch_seconds"][-1]
-
-    def trls_grpo() -> float:
-        flags = [f"--batch-size={_PROMPTS_A_STEP * _REPLIES_A_PROMPT}", f"--new-tokens={new_tokens}", "--epochs=3"]
-        done = bench.run([sys.executable, HERE / "peer.py", "grpo", bench.model("qwen3-0.6b"), of_a_step, *flags])
-        return done.read("clock.json")["epoch_seconds"][-1]
-
-    def our_predict() -> float:
-        asked = [f"dataset.path={to_answer}", "to=answers.jsonl", f"max_new_tokens={new_tokens}", "precision=bf16"]
-        return bench.tunewright("predict", f"run={trained()}", *asked, "devices=1").seconds
-
-    def plain_loop() -> float:
-        return bench.run([sys.executable, __file__, trained() / "model", to_answer, new_tokens]).seconds
-
-    def trained() -> Path:
-        if not runs:
-            raise NoResult("it answers with GRPO's run, which failed")
-        return runs[0]
-
     bench.table("Run", "Seconds", "Tunewright's speed, against it")
     step = f"a GRPO step of 64 replies of {new_tokens} tokens"
-    _compare(bench, step, our_grpo, "TRL", trls_grpo)
+    of_a_step = _write_prompts(file, bench.scratch / "step.jsonl", _PROMPTS_A_STEP)
+    try:
+        model = bench.model("qwen3-0.6b")
+        grpo = [f"model.name={model}", f"dataset.path={of_a_step}", f"rewards=['{HERE}/reward.py']", "precision=bf16"]
+        grpo += [f"train.max_completion_length={new_tokens}", "train.num_train_epochs=3", "train.learning_rate=2e-4"]
+        trained = bench.tunewright("grpo", *CLOCKED, *grpo)
+    except NoResult as reason:
+        bench.failed(f"{step}, whose run the rest needs: Tunewright", reason)
+        return
+    flags = [f"--batch-size={_PROMPTS_A_STEP * _REPLIES_A_PROMPT}", f"--new-tokens={new_tokens}", "--epochs=3"]
+    _compare(bench, step, trained, "TRL", [HERE / "peer.py", "grpo", model, of_a_step, *flags], _last_epoch)
+
     whole = f"{prompts} replies of {new_tokens} tokens, with the start-up"
-    _compare(bench, whole, our_predict, f"transformers and PEFT, {_PLAIN_BATCH} at a time", plain_loop)
+    run, to_answer = trained.folder / "run", _write_prompts(file, bench.scratch / "prompts.jsonl", prompts)
+    asked = [f"dataset.path={to_answer}", "to=answers.jsonl", f"max_new_tokens={new_tokens}", "precision=bf16"]
+    try:
+        answered = bench.tunewright("predict", f"run={run}", *asked, "devices=1")
+    except NoResult as reason:
+        bench.failed(f"{whole}: Tunewright", reason)
+        return
+    peer = f"transformers and PEFT, {_PLAIN_BATCH} at a time"
+    plain_loop = [__file__, run / "model", to_answer, new_tokens]
+    _compare(bench, whole, answered, peer, plain_loop, lambda done: done.seconds)
 
 
-def _compare(bench: Bench, title: str, ours: Callable[[], float], peer: str, theirs: Callable[[], float]) -> None:
-    our_seconds = None
-    for who, timed in (("Tunewright", ours), (peer, theirs)):
-        try:
-            seconds = timed()
-        except NoResult as reason:
-            bench.failed(f"{title}: {who}", reason)
-            continue
-        bench.row(f"{title}: {who}", f"{seconds:.2f}", f"{seconds / our_seconds:.2f}x" if our_seconds else "")
-        our_seconds = seconds
+def _last_epoch(done: Finished) -> float:
+    return done.read("clock.json")["epoch_seconds"][-1]
+
+
+def _compare(
+    bench: Bench, title: str, ours: Finished, peer: str, script: list[object], seconds_of: Callable[[Finished], float]
+) -> None:
+    """Write our line, run the peer's script, and write its line."""
+    bench.row(f"{title}: Tunewright", f"{seconds_of(ours):.2f}", "")
+    try:
+        seconds = seconds_of(bench.run([sys.executable, *script]))
+    except NoResult as reason:
+        bench.failed(f"{title}: {peer}", reason)
+    else:
+        bench.row(f"{title}: {peer}", f"{seconds:.2f}", f"{seconds / seconds_of(ours):.2f}x")
 
 
 def _write_prompts(source: Path, target: Path, count: int) -> Path:

@@ -55,12 +55,12 @@ def write_model(name: str, folder: Path, tokenizer: str, *, is_tiny: bool) -> No
     import torch
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
+    partial = folder.with_name(f"{folder.name}.partial")
+    AutoTokenizer.from_pretrained(tokenizer, pad_token="<|endoftext|>").save_pretrained(partial)
     torch.manual_seed(0)
     with torch.device("cuda" if torch.cuda.is_available() else "cpu"):
         model = AutoModelForCausalLM.from_config(config_of(name, **TINY if is_tiny else {}), dtype=torch.bfloat16)
-    partial = folder.with_name(f"{folder.name}.partial")
     model.save_pretrained(partial, max_shard_size="4GB")
-    AutoTokenizer.from_pretrained(tokenizer, pad_token="<|endoftext|>").save_pretrained(partial)
     partial.rename(folder)
 
 

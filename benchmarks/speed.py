@@ -10,7 +10,6 @@ method. Exits with 1 if a run fails, a part of the fast path is off, or a target
 
 import argparse
 import json
-import shlex
 import statistics
 import sys
 import tempfile
@@ -29,6 +28,7 @@ from recipes.system.cpu import this_cpu
 _ON_A_CPU = ["model.name=HuggingFaceTB/SmolLM2-135M", "train.batch_size=8", "train.max_steps=5"]
 _ROWS_OF_A_REHEARSAL = 8
 _MAX_LENGTH = 2048
+_TURN = {OURS: 0, UNSLOTH: 0, FP8: 1, TRL: 2}  # most targets need only the first two
 
 
 @dataclass(frozen=True)
@@ -64,7 +64,7 @@ def on_cpu(bench: Bench, recipe: str, file: Path, overrides: Sequence[str]) -> N
 def on_gpu(bench: Bench, names: Sequence[str], files: Mapping[str, Path], overrides: Sequence[str] = ()) -> None:
     """Time these cases, on the file of each one's recipe. What the targets need of every case comes before the rest."""
     runs = [(CASES[name], contender) for name in names for contender in CASES[name].contenders]
-    runs.sort(key=lambda run: {FP8: 1, TRL: 2}.get(run[1].who, 0))
+    runs.sort(key=lambda run: _TURN[run[1].who])
     results = defaultdict(list)
     _begin_table(bench)
     for case, contender in runs:
@@ -106,7 +106,7 @@ def _time(bench: Bench, name: str, case: Case, contender: Contender, file: Path,
             case.recipe, *CLOCKED, *run, *contender.arguments.split(), *overrides, variables=variables
         )
     else:
-        python = shlex.split(bench.options.unsloth) if contender.who == UNSLOTH else [sys.executable]
+        python = bench.options.unsloth if contender.who == UNSLOTH else [sys.executable]
         flags = [f"--epochs={case.epochs}", *contender.arguments.split()]
         flags += ["--nf4"] if case.is_nf4 else []
         flags += ["--unsloth"] if contender.who == UNSLOTH else []

@@ -10,7 +10,7 @@ Usage: python -m recipes.chat run=DIR [prompt=TEXT] [compare=true] [KEY=VALUE ..
   temperature=0         above 0, replies are sampled
   max_new_tokens=512
   mode=auto             chat, or text to go on from what is typed; auto is text after training on plain text
-  devices=, precision=  as in training
+  devices=, precision=  as in training, but several devices share one model's layers
   checkpoint=best       or last, or a step; also of a run that has not finished
   base=DIR              where the base model or the earlier run is, if it has moved
   allow_code=true       for a model that brings code of its own

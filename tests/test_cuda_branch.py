@@ -101,6 +101,16 @@ def test_the_other_recipes_train_nf4_in_16_bits(recipe, hardware, unpaired_run, 
     assert distance(Result(Path("gpu")), train_here(recipe, *run, "speed=off")) < 0.05
 
 
+def test_one_long_row_among_short_ones_is_attended_in_bands(short_run):
+    """The kernel's backward pass would take memory for 16 rows of the longest."""
+    rows = [{"prompt": words(n, 1), "completion": words(n, 100 if n == 5 else 2)} for n in range(16)]
+    run = [*short_run["sft"], f"dataset.path={write_rows(Path('skewed.jsonl'), rows)}", "train.batch_size=16"]
+    step = on_standin("sft", *run, "hardware=t4", "precision=fp32", "output_dir=gpu")["step"]
+    assert step["launches"]["_efficient_attention_backward"] > 2  # the layers
+    assert own_waits_in_passes(step) == []
+    assert distance(Result(Path("gpu")), train_here("sft", *run, "speed=off")) < 1e-4
+
+
 def test_sampling_adds_no_wait_for_a_token_and_unpacks_no_weight_for_one(unpaired_run, short_run):
     run = [*unpaired_run["grpo"], *short_run["sft"][2:], "quantization=nf4", "precision=fp32"]
     step = on_standin("grpo", *run, "train.max_completion_length=12", "hardware=h100", "output_dir=gpu")["step"]

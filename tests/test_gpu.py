@@ -2,7 +2,6 @@
 
 import importlib.util
 import json
-import os
 import subprocess
 import sys
 from pathlib import Path
@@ -10,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from tests.support.pictures import picture_run
-from tests.support.runs import PLAIN_SGD, Result, assert_same_training, free_port, plugin, python, torchrun
+from tests.support.runs import PLAIN_SGD, Result, assert_same_training, free_port, plugin, python, torchrun, with_tests
 
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("gpus")]
 both_recipes = pytest.mark.parametrize("recipe", ["sft", "dpo"])
@@ -109,7 +108,7 @@ def test_two_ranks_that_share_a_gpu_match_one(recipe, context, small_run):
     command = [sys.executable, "-m", f"recipes.{recipe}", *overrides, "train.ddp_backend=gloo", "output_dir=two"]
     command.append(f"parallel.context={context}")
     as_nodes = {"WORLD_SIZE": "2", "LOCAL_RANK": "0", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
-    ranks = [subprocess.Popen(command, env={**os.environ, **as_nodes, "RANK": rank}) for rank in "01"]
+    ranks = [subprocess.Popen(command, env=with_tests(as_nodes | {"RANK": rank})) for rank in "01"]
     try:
         assert [rank.wait(300) for rank in ranks] == [0, 0]
     finally:

@@ -16,7 +16,7 @@ from transformers import AttentionInterface, AttentionMaskInterface
 
 from plugins.fast.context import Context
 from plugins.fast.parts import DoesNotApply, Part
-from plugins.fast.varlen import Varlen
+from plugins.fast.varlen import Band, Varlen
 from recipes.compat.models import why_no_attention_by_row
 from recipes.models.mixers import mixers_of
 
@@ -128,7 +128,8 @@ def _by_row(
     query, key, value = query.contiguous(), key.contiguous(), value.contiguous()
     scale, window = options.get("scaling") or query.shape[-1] ** -0.5, options.get("sliding_window")
     dropout, cap = options.get("dropout", 0.0), options.get("softcap")
-    if kernel == Part.FLASH and not (dropout or cap) and value.shape[-1] == query.shape[-1] in _FLASH_HEAD_SIZES:
+    has_flash_heads = value.shape[-1] == query.shape[-1] and query.shape[-1] in _FLASH_HEAD_SIZES
+    if kernel == Part.FLASH and not (dropout or cap) and has_flash_heads:
         flash = functools.partial(_flash, layout=layout, scale=scale, window=window)
         return flash(query, key, value) if sinks is None else _flash_to_sinks(flash, query, key, value, sinks, scale)
     # This kernel's backward pass is not told of a window, so a row that is longer than the window rules it out.
@@ -177,17 +178,31 @@ def _flash(
 def _efficient(
     query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, layout: Varlen, scale: float
 ) -> torch.Tensor:
-    """Attend within all rows in one launch of torch's memory-efficient kernel, which takes no grouped heads."""
+    """Attend by torch's memory-efficient kernel, which takes no grouped heads.
+
+    Its backward pass takes fp32 memory as if each row were the longest, so rows of very unequal lengths go in bands.
+    """
     key, value = (states.contiguous() for states in _for_each_head(query, key, value))
+    bands = layout.in_bands(query.device)
+    if len(bands) == 1:  # splitting and joining would copy all states
+        return _efficient_band(query, key, value, bands[0], scale)
+    queries = query.split([sum(band.query_lengths) for band in bands])
+    keys, values = (states.split([sum(band.key_lengths) for band in bands]) for states in (key, value))
+    return torch.cat([_efficient_band(*one, scale) for one in zip(queries, keys, values, bands, strict=True)])
+
+
+def _efficient_band(
+    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, band: Band, scale: float
+) -> torch.Tensor:
     attended, *_ = torch.ops.aten._efficient_attention_forward(
         query[None],
         key[None],
         value[None],
         bias=None,
-        cu_seqlens_q=layout.on(query.device, "query_edges"),
-        cu_seqlens_k=layout.on(query.device, "key_edges"),
-        max_seqlen_q=max(layout.query_lengths),
-        max_seqlen_k=max(layout.key_lengths),
+        cu_seqlens_q=band.query_edges,
+        cu_seqlens_k=band.key_edges,
+        max_seqlen_q=max(band.query_lengths),
+        max_seqlen_k=max(band.key_lengths),
         dropout_p=0.0,
         custom_mask_type=_CAUSAL_FROM_THE_LAST_KEY,
         compute_log_sumexp=torch.is_grad_enabled(),

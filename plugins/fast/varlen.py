@@ -12,7 +12,7 @@ from __future__ import annotations
 import itertools
 import os
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.nn.utils.rnn import pad_sequence
@@ -21,7 +21,17 @@ from recipes.system.transfer import to_device
 
 _WORTH_SHARING = 8  # tokens; fewer would not repay gathering the keys
 _ALIKE = 2 / 3  # the shortest row of a group, against its longest
+_MOST_PADDED = 4  # a band's rows times its longest, against the tokens of the whole batch
 ROW_MARKS = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx")
+
+
+class Band(NamedTuple):
+    """Rows that follow each other. Their edges count from the first of them."""
+
+    query_lengths: list[int]
+    key_lengths: list[int]
+    query_edges: torch.Tensor
+    key_edges: torch.Tensor
 
 
 class Varlen:
@@ -52,8 +62,8 @@ class Varlen:
         self._tensors = {
             "input_ids": torch.tensor([ids]),
             "position_ids": torch.tensor([positions]),
-            "query_edges": torch.tensor([0, *itertools.accumulate(self.query_lengths)], dtype=torch.int32),
-            "key_edges": torch.tensor([0, *itertools.accumulate(self.key_lengths)], dtype=torch.int32),
+            "query_edges": _edges(self.query_lengths),
+            "key_edges": _edges(self.key_lengths),
             "keys": torch.tensor(keys),
             "queries": torch.tensor(queries),
             "rows_of_keys": torch.repeat_interleave(torch.tensor(self.key_lengths)).int()[None],
@@ -63,6 +73,7 @@ class Varlen:
         }
         self._copies: dict[tuple[str, torch.device], torch.Tensor] = {}
         self._groups: dict[torch.device, tuple[list[torch.Tensor], torch.Tensor]] = {}
+        self._bands: dict[torch.device, list[Band]] = {}
         # For each token of the batch, its place in the joined sequence.
         self.places = torch.zeros_like(input_ids).masked_scatter_(is_real, torch.tensor(places))
         self.size, self.is_shared = len(ids), len(keys) > len(ids)
@@ -93,6 +104,25 @@ class Varlen:
             tokens = [to_device(self._tensors["keys"][group], device) for group in padded]
             self._groups[device] = tokens, to_device(places, device)
         return self._groups[device]
+
+    def in_bands(self, device: torch.device) -> list[Band]:
+        """Cut the rows for a kernel whose memory goes by their number times the longest. Most batches stay whole."""
+        if device not in self._bands:
+            starts, longest = [0], 0
+            for row, length in enumerate(self.query_lengths):
+                longest = max(longest, length)
+                if (row + 1 - starts[-1]) * longest > _MOST_PADDED * self.size:
+                    starts.append(row)
+                    longest = length
+            self._bands[device] = []
+            for start, end in itertools.pairwise([*starts, len(self.query_lengths)]):
+                lengths = self.query_lengths[start:end], self.key_lengths[start:end]
+                self._bands[device].append(Band(*lengths, *(to_device(_edges(one), device) for one in lengths)))
+        return self._bands[device]
+
+
+def _edges(lengths: Sequence[int]) -> torch.Tensor:
+    return torch.tensor([0, *itertools.accumulate(lengths)], dtype=torch.int32)
 
 
 def _with_shared_lengths(rows: Sequence[tuple[list[int], int]]) -> Iterator[tuple[list[int], int, int]]:

@@ -71,9 +71,9 @@ def batch_size_of(options: Mapping[str, str]) -> int | None:
     asked = options["batch_size"]
     if asked.lower() == "auto":
         return None
-    if not (asked.isdecimal() and len(asked) < 19):
-        raise UserError(f"batch_size={asked}: expected auto or a whole number.")
-    return max(1, int(asked))
+    if not (asked.isdecimal() and len(asked) < 19 and int(asked) > 0):
+        raise UserError(f"batch_size={asked}: expected auto or a whole number from 1 up.")
+    return int(asked)
 
 
 def _checked(argument: str, value: str, option: Option) -> str:

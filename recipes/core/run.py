@@ -110,6 +110,11 @@ class Plan:
     tiles_mlp: bool = False
 
     @property
+    def gpus_with_own_memory(self) -> list[Any]:
+        """Those of the run. A GPU that shares the host's memory reports none."""
+        return [gpu for gpu in self.machine.gpus if gpu.uuid in self.placement.gpus and gpu.total_bytes]
+
+    @property
     def data_ranks(self) -> int:
         """Among how many a step's rows are dealt."""
         return self.placement.world_size // self.context

@@ -36,12 +36,16 @@ class ShortOfMemory(Plugin):
         calls: list[bool] = []  # of the first layer's attention and the last one's: whether it was the first's
         first, *_, last = (module for name, module in trainer.model.named_modules() if name.endswith(".self_attn"))
 
+        def note_call(attention: Any, _: Any) -> None:
+            if attention.training:  # held-out rows are computed only once
+                calls.append(attention is first)
+
         class Watching(TrainerCallback):
             def on_train_begin(self, *_: Any, **__: Any) -> None:
                 while any(save() for save in trainer.when_short_of_memory):
                     pass
                 for attention in (first, last):
-                    attention.register_forward_pre_hook(lambda module, _: calls.append(module is first))
+                    attention.register_forward_pre_hook(note_call)
 
             def on_train_end(self, *_: Any, **__: Any) -> None:
                 if calls.count(True) != 2 * calls.count(False):

@@ -98,7 +98,8 @@ def examine(models: Models, side: Side, name: str, work: Workload, anchors: Sequ
     del model  # so that replicas can have its memory
     limit = models.batch_limit(work.batch_size, without_gpu=_BATCH_SIZE)
     general_replies = ask(models, side, work.general_questions, name, limit, min(work.max_new_tokens, _GENERAL_TOKENS))
-    replies = ask(models, side, work.questions, name, limit, work.max_new_tokens)
+    replicas = models.devices.replicas_for(len(work.questions))
+    replies = ask(models, side, work.questions, name, limit, work.max_new_tokens, replicas)
     return Results(scores, replies, general_replies, anchors, drift, tasks, from_teacher)
 
 

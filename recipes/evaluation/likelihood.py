@@ -76,7 +76,8 @@ def _logits_at(model: torch.nn.Module, batch: dict[str, Tensor], places: Tensor)
     The batch goes through the layers once, and a hook gives the head only the first chunk of their states. Each further
     chunk takes the place of the one token of a further call. So the model's own code scales or caps all the logits.
     """
-    batch = {name: to_device(tensor, model.device) for name, tensor in batch.items()}
+    whole = {name: to_device(tensor, model.device) for name, tensor in batch.items()}
+    one_token = {"input_ids": whole["input_ids"].new_full((1, 1), model.generation_config.eos_token_id[0])}
     head, states = model.get_output_embeddings(), list[Tensor]()
 
     def pick_states(chunk: Tensor, _: torch.nn.Module, inputs: Any) -> Tensor:
@@ -86,9 +87,8 @@ def _logits_at(model: torch.nn.Module, batch: dict[str, Tensor], places: Tensor)
 
     for chunk in places.split(max(1, _LOGITS_AT_ONCE // model.config.get_text_config().vocab_size)):
         with torch.no_grad(), head.register_forward_pre_hook(functools.partial(pick_states, chunk)):
-            logits = model(**batch, use_cache=False).logits.flatten(0, -2)
+            logits = model(**one_token if states else whole, use_cache=False).logits.flatten(0, -2)
         if not states:  # the model uses its head's weight without calling the head
             yield logits[to_device(places, logits.device)]
             return
         yield logits
-        batch = {"input_ids": batch["input_ids"].new_full((1, 1), model.generation_config.eos_token_id[0])}

@@ -12,7 +12,7 @@ import torch
 from transformers import PreTrainedTokenizerBase
 
 from recipes.core.rows import Row
-from recipes.core.run import NO_LOSS
+from recipes.core.run import NO_LOSS, Placement
 from recipes.images.references import IMAGE_REFS, PromptIds, images_of
 from recipes.images.vision import Vision
 from recipes.inference.generation import Reply, generate, reply_of
@@ -71,7 +71,13 @@ def enough_tokens(questions: Sequence[Question]) -> int:
 
 
 def ask(
-    models: Models, side: Side, questions: Sequence[Question], name: str, limit: BatchLimit, max_new_tokens: int
+    models: Models,
+    side: Side,
+    questions: Sequence[Question],
+    name: str,
+    limit: BatchLimit,
+    max_new_tokens: int,
+    replicas: tuple[Placement, ...] = (),
 ) -> list[Reply]:
     """Each question's greedy reply. `name` is the model's, for the progress line."""
     lengths, replies = {index: len(one.prompt) for index, one in enumerate(questions)}, dict[int, Reply]()
@@ -79,7 +85,7 @@ def ask(
     asked = (([questions[index].prompt for index in batch], room) for batch, room in planned)
     answer = functools.partial(_replies, models.tokens.tokenizer, models.vision)
     report_progress(f"asking the {name} model", 0)
-    with closing(answer_batches(models, side, answer, asked, len(questions))) as answered:
+    with closing(answer_batches(models, side, answer, asked, replicas)) as answered:
         for (batch, _), of_batch in zip(planned, answered, strict=True):
             replies |= zip(batch, of_batch, strict=True)
             report_progress(f"asking the {name} model", len(replies) / len(questions))

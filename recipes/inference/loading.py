@@ -6,8 +6,10 @@ import dataclasses
 import os
 from typing import TYPE_CHECKING
 
+from recipes.config.plugins import provided
 from recipes.core.config import Config
 from recipes.core.errors import UserError
+from recipes.core.layout import ParallelLayout
 from recipes.distributed.spawn import device_environment
 from recipes.planning.inference import ModelSize, choose_devices, in_the_runs_precision
 from recipes.planning.machine import inspect_machine
@@ -31,7 +33,7 @@ def load_models(
         raise UserError("precision=fp8 is for training. Use bf16.")
     if config.parallel.name not in ("auto", "split"):
         raise UserError(f"parallel={config.parallel.name} is for training. Leave it out, or use parallel=split.")
-    placement = place(config, None, machine := inspect_machine(), None)
+    placement = place(config, provided(ParallelLayout).get(config.parallel.name), machine := inspect_machine(), None)
     choose_precision(config, machine, placement)  # so that one which the devices lack is refused at once
     if placement.gpus and (problem := torch_problem(machine, placement.gpus)):
         raise UserError(problem)

@@ -28,10 +28,13 @@ if TYPE_CHECKING:
 
 
 def answer_batches(
-    models: Models, side: Side, answer: Callable[[Any, Item], Result], batches: Iterable[Item], prompts: int
+    models: Models,
+    side: Side,
+    answer: Callable[[Any, Item], Result],
+    batches: Iterable[Item],
+    replicas: tuple[Placement, ...],
 ) -> Generator[Result]:
-    """Yield `answer(model, batch)` for each batch, in order. The number of `prompts` decides how many devices help."""
-    replicas = models.devices.replicas_for(prompts)
+    """Yield `answer(model, batch)` for each batch, in order. Without `replicas`, this process answers."""
     if not replicas:
         for batch in batches:
             yield _answer_with(models, side, answer, batch)

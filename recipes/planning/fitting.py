@@ -32,9 +32,9 @@ class Fit:
 
 
 def device_capacity(plan: Plan) -> float:
-    """What the smallest device has free. A GPU that shares the host's memory reports none of its own."""
-    gpus = [gpu for gpu in plan.machine.gpus if gpu.uuid in plan.placement.gpus and gpu.total_bytes]
-    return min((gpu.total_bytes - gpu.used_bytes for gpu in gpus), default=free_host_bytes() / plan.local_ranks)
+    """What the smallest device has free."""
+    free = (gpu.total_bytes - gpu.used_bytes for gpu in plan.gpus_with_own_memory)
+    return min(free, default=free_host_bytes() / plan.local_ranks)
 
 
 def largest_limit(

@@ -34,8 +34,9 @@ class Devices:
 
     def replicas_for(self, prompts: int) -> tuple[Placement, ...]:
         """Those that are worth starting. If there are none, this process answers by itself."""
-        count = prompts if self.are_asked_for else prompts // _PROMPTS_WORTH_A_GPU
-        return self.replicas[:count] if min(count, len(self.replicas)) > 1 else ()
+        least_for_each = 1 if self.are_asked_for else _PROMPTS_WORTH_A_GPU
+        busy = self.replicas[: prompts // least_for_each]
+        return busy if len(busy) > 1 else ()
 
 
 @dataclass(frozen=True)

@@ -106,7 +106,10 @@ class MemoryModel:
             working += 5 * min(MLP_TILE, one.tokens) * widest * method.dtype.itemsize
         if kind == "cuda" and settings["optim"] in _WITH_TEMPORARIES:  # by then the activations are gone
             working = max(working, state.gradients - activations)
-        for_sampling = generation_bytes(capacity - process - state.weights - settled) if kind == "cuda" else 0
+        for_sampling = 0
+        if kind == "cuda":  # by the card's size and not by what is free, so that a resumed run has the same batches
+            size = min((gpu.total_bytes for gpu in plan.gpus_with_own_memory), default=capacity)
+            for_sampling = generation_bytes(size - process - state.weights - settled)
         if needs.sampled_tokens and not needs.engine_share:  # sampling comes before the activations
             costs = GpuBudget.of(for_sampling, skeleton.config, method.dtype.itemsize)
             working = max(working, _sampling_bytes(costs, needs, workload, plan) - activations)

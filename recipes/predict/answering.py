@@ -61,7 +61,8 @@ class Answerer:
         """Answer the rows that the journal lacks, add them to it, and count the outcomes of all."""
         answered, total = sum(map(len, journal.windows())), self._rows.count
         answer = functools.partial(_answer, self._prompter.tokenizer, self._classes, self._models.vision)
-        results = answer_batches(self._models, "tuned", answer, self._batches(journal), total - answered)
+        replicas = self._models.devices.replicas_for(total - answered)
+        results = answer_batches(self._models, "tuned", answer, self._batches(journal), replicas)
         with closing(results):
             for window, answers in results:
                 journal.add(window, answers)

@@ -6,7 +6,7 @@ Usage: python -m recipes.serve run=DIR [port=8000] [KEY=VALUE ...]
   port=8000             0 takes any that is free
   host=127.0.0.1        any other than this machine's own needs a key
   api_key=KEY           which clients must then send; TUNEWRIGHT_API_KEY keeps it out of the list of processes
-  devices=, precision=  as in training
+  devices=, precision=  as in training, but several devices share one model's layers
   checkpoint=best       or last, or a step; also of a run that has not finished
   base=DIR              where the base model or the earlier run is, if it has moved
   allow_code=true       for a model that brings code of its own

@@ -17,7 +17,9 @@ Item = TypeVar("Item")
 Result = TypeVar("Result")
 _POLL_SECONDS = 0.2
 _work: Callable[[Any], Any]
-_between_items = threading.Lock()  # a worker that ended while it sent a result would leave its parent waiting
+# Held whenever a worker is not at work, since it may then be sending a result. If it ended in the middle of one, its
+# parent would wait for the rest.
+_must_not_end = threading.Lock()
 
 
 def in_workers(
@@ -55,22 +57,22 @@ def _start_worker(make_work: Callable[[int], Any], numbers: Any, is_abandoned: A
     global _work
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent answers Ctrl-C
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
-    _between_items.acquire()
+    _must_not_end.acquire()
     threading.Thread(target=_end_when_unwanted, args=[is_abandoned, parent], daemon=True).start()
     _work = make_work(numbers.get())
 
 
 def _end_when_unwanted(is_abandoned: Any, parent: int) -> None:
     while os.getppid() == parent:
-        if is_abandoned.value and _between_items.acquire(blocking=False):
+        if is_abandoned.value and _must_not_end.acquire(blocking=False):
             break
         time.sleep(_POLL_SECONDS)
     os._exit(1)
 
 
 def _do(item: Any) -> Any:
-    _between_items.release()
+    _must_not_end.release()
     try:
         return _work(item)
     finally:
-        _between_items.acquire()
+        _must_not_end.acquire()

@@ -182,6 +182,7 @@ def test_an_update_that_rounding_would_lose_stays_apart(setting, precision, laye
         (["dataset.path=in.csv", "to=out.csv"], "body is not among its columns: text"),
         (["to=out.csv"], "dataset.path=FILE"),
         (["dataset.path=in.csv", "to=out.csv", "batch_size=many"], "expected auto or a whole number"),
+        (["dataset.path=in.csv", "to=out.csv", "batch_size=0"], "expected auto or a whole number from 1 up"),
     ],
 )
 def test_mistakes_are_refused_and_leave_nothing(runs, arguments, expected):
@@ -202,3 +203,9 @@ def test_text_stays_text_in_every_kind_of_file():
     expected = [row["prediction"] for row in rows]
     assert list(pandas.read_excel("out.xlsx", engine="calamine")["prediction"]) == expected
     assert list(pandas.read_parquet("out.parquet")["prediction"]) == expected
+
+
+def test_spreading_the_layers_is_refused_without_several_gpus(runs):
+    write_rows(Path("in.jsonl"), [{"prompt": "red"}])
+    said = refusal("predict", f"run={runs['free']}", "dataset.path=in.jsonl", "to=out.jsonl", "parallel=split")
+    assert "parallel=split needs several GPUs" in said

@@ -32,3 +32,14 @@ def test_every_token_sees_exactly_what_comes_before_it_in_its_row(rows, shares):
         ]
     assert min(layout.query_lengths) > 0
     assert layout.size == len(seen) <= sum(map(len, rows))
+
+
+def test_bands_bound_the_rows_times_the_longest():
+    def bands(lengths):
+        starts = torch.cat([torch.arange(length) == 0 for length in lengths])[None]
+        layout = Varlen(starts.long(), starts, torch.ones_like(starts), shares=False)
+        return [band.query_edges.tolist() for band in layout.in_bands(torch.device("cpu"))]
+
+    assert bands([30, 10, 20]) == [[0, 30, 40, 60]]
+    assert bands([100, *[2] * 6]) == [[0, 100, 102, 104, 106], [0, 2, 4, 6]]
+    assert bands([*[2] * 6, 100, 2]) == [[0, 2, 4, 6, 8, 10, 12], [0, 100, 102]]

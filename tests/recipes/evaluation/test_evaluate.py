@@ -200,5 +200,5 @@ def test_a_long_row_is_scored_without_its_whole_logits(tmp_path):
 def test_two_replicas_give_the_replies_of_one_process(small_run):
     run = [f"run={train_here('sft', *small_run['sft'], *PLAIN_SGD).folder}", "max_new_tokens=4", "batch_size=2"]
     printed, said = command("evaluate", *run, "devices=2", "json=true")
-    assert "2 processes answer side by side" in said
+    assert said.count("2 processes answer side by side") == 2  # for the base model and for the tuned one
     assert json.loads(printed) == answer("evaluate", *run)

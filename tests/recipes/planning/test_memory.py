@@ -10,11 +10,12 @@ from transformers import AutoConfig
 
 from recipes.config.compose import compose
 from recipes.config.recipes import find_recipe
+from recipes.core.run import GIB
 from recipes.models.experts import packed_stacks
 from recipes.planning.hardware import described_machine
 from recipes.planning.memory import MemoryModel
 from recipes.planning.micro_batches import fullest_micro_batch
-from recipes.planning.workload import Workload
+from recipes.planning.workload import Workload, assumed_workload
 from tests.support.families import make_published
 from tests.support.fast import FAMILIES, watched
 from tests.support.forked import python
@@ -162,3 +163,13 @@ def test_peaks_that_were_measured_on_a_gpu(recipe, settings, rows, gib):
         config, make_plan(config, described_machine(config)), Workload(tuple(rows)), 0
     )
     assert memory.tensors / 2**30 == pytest.approx(gib, rel=0.1)
+
+
+def test_what_sampling_may_take_does_not_depend_on_what_is_free(tiny_model):
+    """Or a resumed run would sample in other batches, whose rounding differs."""
+    config, recipe = compose("grpo", ["hardware=h100", "rewards=length:8"]), find_recipe("grpo")
+    model = MemoryModel(recipe, AutoConfig.from_pretrained(tiny_model))
+    plan = make_plan(config, described_machine(config))
+    workload = assumed_workload(config, recipe.rows, 64, continues=False)
+    budgets = [model.estimate(config, plan, workload, free * GIB).for_sampling for free in (79, 60)]
+    assert budgets == [39 * GIB] * 2
