@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -22,7 +21,7 @@ def average_gradients(model: DistributedDataParallel) -> None:
     This goes through a backward pass that adds nothing, so that DDP's buckets, options and hooks all apply.
     """
     real = model.module
-    model.module = _Reach([weight for weight in real.parameters() if weight.grad is not None], real.buffers())
+    model.module = _Reach([weight for weight in real.parameters() if weight.grad is not None])
     try:
         reached = model(None)  # on a GPU, DDP takes no call without an argument
     finally:
@@ -33,11 +32,9 @@ def average_gradients(model: DistributedDataParallel) -> None:
 
 
 class _Reach(nn.Module):
-    def __init__(self, weights: list[nn.Parameter], buffers: Iterable[Tensor]) -> None:
+    def __init__(self, weights: list[nn.Parameter]) -> None:
         super().__init__()
         self._weights = weights
-        for number, buffer in enumerate(buffers):  # DDP looks them up again when it is set to broadcast them
-            self.register_buffer(str(number), buffer)
 
     def forward(self, _: None) -> Tensor:
         return _NoGradient.apply(*self._weights)

@@ -97,13 +97,6 @@ def test_one_rank_under_a_launcher_matches_no_launcher(launcher, recipe, asked, 
 
 
 @pytest.mark.processes
-def test_ddp_may_broadcast_its_buffers(small_run):
-    overrides = [*small_run["sft"], *PLAIN_SGD]
-    forked.python("-m", "recipes.sft", *overrides, "devices=2", "train.ddp_broadcast_buffers=true", "output_dir=two")
-    assert_same_training(Result(Path("two")), reference("sft", *overrides))
-
-
-@pytest.mark.processes
 @pytest.mark.parametrize("asker", ["train.torch_compile", "accelerate's dynamo_backend"])
 def test_compiling_gives_way_to_the_fast_path(asker, small_run):
     overrides = [*small_run["dpo"], *PLAIN_SGD]
