@@ -46,7 +46,8 @@ def check_flash(config: Any, device: torch.device, dtype: torch.dtype) -> None:
     if reason := _why_no_flash(device, dtype):
         raise DoesNotApply(reason)
     _check_plain_scores(config)
-    if (size := getattr(config, "head_dim", None)) and size not in _FLASH_HEAD_SIZES:
+    size = getattr(config, "head_dim", None)
+    if size and size not in _FLASH_HEAD_SIZES:
         raise DoesNotApply(f"torch's kernel takes no heads of size {size}")
 
 
@@ -59,14 +60,17 @@ def check_efficient(config: Any, *, has_sinks: bool) -> None:
     _check_plain_scores(config)
     if has_sinks:
         raise DoesNotApply("torch's kernel has no attention sinks")
-    if (size := getattr(config, "head_dim", None)) and size % _EFFICIENT_ALIGNMENT:
+    size = getattr(config, "head_dim", None)
+    if size and size % _EFFICIENT_ALIGNMENT:
         raise DoesNotApply(f"torch's kernel takes no heads of size {size}")
 
 
 def _why_no_flash(device: torch.device, dtype: torch.dtype) -> str | None:
     if torch.cuda.get_device_capability(device) < (8, 0):
         return "it needs an Ampere GPU or newer"
-    return "it needs 16 bits" if dtype == torch.float32 else None
+    if dtype == torch.float32:
+        return "it needs 16 bits"
+    return None
 
 
 def _check_plain_scores(config: Any) -> None:

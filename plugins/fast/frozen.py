@@ -169,7 +169,8 @@ def _weight(layer: nn.Module) -> Tensor:
 
 def _product_as_stored(x: Tensor, layer: nn.Module) -> Tensor:
     """Apply a layer without unpacking its weight first. bitsandbytes has a kernel that reads the 4 bits."""
-    if (state := _quant_state(layer)) is None:
+    state = _quant_state(layer)
+    if state is None:
         return linear(x, _weight(layer).to(x.dtype), layer.bias)
     from bitsandbytes import matmul_4bit
 

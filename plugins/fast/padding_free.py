@@ -67,8 +67,7 @@ class PaddingFree:
             joined |= {name: context.part_of(joined[name]) for name in ("input_ids", "position_ids")}
             joined["context"] = context
         if Part.ATTENTION in self._on:
-            kernel = next((part for part in (Part.FLASH, Part.EFFICIENT) if part in self._on), None)
-            joined |= {"varlen": layout, "attention_kernel": kernel}
+            joined |= {"varlen": layout, "attention_kernel": self._attention_kernel}
             # Without a mask, transformers would read the positions back to see where rows begin.
             joined["attention_mask"] = torch.ones_like(joined["input_ids"], dtype=torch.bool)
         elif layout.size > (self._max_positions or layout.size):  # GPT-Neo takes no more, even as several rows
@@ -93,6 +92,11 @@ class PaddingFree:
             self._call = _Call(to_device(layout.places, device))
         needs_no_mask.set(Part.ATTENTION in self._on)
         return (), joined
+
+    @property
+    def _attention_kernel(self) -> Part | None:
+        """The one that takes all rows at once, if there is one."""
+        return next((part for part in (Part.FLASH, Part.EFFICIENT) if part in self._on), None)
 
     def _select(self, backbone: Any, arguments: Any, output: Any) -> None:
         if self._call and self._call.slots is not None:

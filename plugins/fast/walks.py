@@ -18,8 +18,9 @@ def quicken_walks(model: nn.Module) -> None:
 
 
 def _train(model: nn.Module, mode: bool = True) -> nn.Module:
-    is_set = all(module.training == mode for module in _modules(model))
-    return model if is_set else type(model).train(model, mode)
+    if all(module.training == mode for module in _modules(model)):
+        return model
+    return type(model).train(model, mode)
 
 
 def _parameters(model: nn.Module, recurse: bool = True) -> Iterator[nn.Parameter]:
@@ -33,7 +34,8 @@ def _modules(model: nn.Module) -> list[nn.Module]:
     """Depth first. A module that is in two places comes twice."""
     found, waiting = [], [model]
     while waiting:
-        if (module := waiting.pop()) is not None:
+        module = waiting.pop()
+        if module is not None:
             found.append(module)
             waiting.extend(reversed(module._modules.values()))
     return found

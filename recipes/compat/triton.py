@@ -18,7 +18,10 @@ from recipes.core.errors import first_line, is_lack_of_memory
 @functools.cache
 def avoid_broken_triton(device: torch.device) -> str | None:
     """If Triton fails on this device, turn it off in TRL and torch for the rest of the process, and return why."""
-    if device.type != "cuda" or (reason := _why_it_fails(device)) is None:
+    if device.type != "cuda":
+        return None
+    reason = _why_it_fails(device)
+    if reason is None:
         return None
     chunked_logprob._TRITON_AVAILABLE = False
     utils.is_triton_available = lambda: False
@@ -31,7 +34,8 @@ def _why_it_fails(device: torch.device) -> str | None:
     try:
         from recipes.compat.triton_trial import write_one
 
-        with torch.cuda.device_of(cell := torch.zeros(1, device=device)):
+        cell = torch.zeros(1, device=device)
+        with torch.cuda.device_of(cell):
             write_one[(1,)](cell)
     except Exception as error:  # of the import, the compiler, the driver, or a GPU that it does not support
         if is_lack_of_memory(error):

@@ -47,7 +47,9 @@ def vllm_share(config: Config) -> float:
     if not settings.get("use_vllm"):
         return 0
     settings = field_defaults("GRPOConfig") | settings
-    return settings["vllm_gpu_memory_utilization"] if settings["vllm_mode"] == "colocate" else 0
+    if settings["vllm_mode"] != "colocate":  # a server has GPUs of its own
+        return 0
+    return settings["vllm_gpu_memory_utilization"]
 
 
 def _vllm_problems(config: Config) -> Iterator[str]:

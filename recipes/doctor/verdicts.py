@@ -78,7 +78,8 @@ class _Judge:
             of_the_loss = abs(loss - their_loss) / max(abs(their_loss), _LEAST_LOSS)
             miss = max(_size(learnt - theirs) / _size(theirs), of_the_loss)
             detail = f"{miss:.3%} from {trial.against}{where}; {trial.tolerance:.1%} is allowed"
-        if missing := [part for part in PARTS if part in trial.parts and part not in summary["fast_path"]["on"]]:
+        missing = [part for part in PARTS if part in trial.parts and part not in summary["fast_path"]["on"]]
+        if missing:
             detail += f"; ran without {', '.join(missing)}"
         if missing or not miss <= trial.tolerance:
             return Verdict(trial.name, "failed", f"{detail}. Its run is in {folder}")

@@ -33,7 +33,8 @@ def load_models(
         raise UserError("precision=fp8 is for training. Use bf16.")
     if config.parallel.name not in ("auto", "split"):
         raise UserError(f"parallel={config.parallel.name} is for training. Leave it out, or use parallel=split.")
-    placement = place(config, provided(ParallelLayout).get(config.parallel.name), machine := inspect_machine(), None)
+    machine = inspect_machine()
+    placement = place(config, provided(ParallelLayout).get(config.parallel.name), machine, None)
     choose_precision(config, machine, placement)  # so that one which the devices lack is refused at once
     if placement.gpus and (problem := torch_problem(machine, placement.gpus)):
         raise UserError(problem)

@@ -99,7 +99,9 @@ class Models:
     @property
     def _first_device(self) -> torch.device:
         placement = self.devices.placement
-        return torch.device("cuda", 0) if placement.gpus else torch.device(placement.kind)
+        if placement.gpus:
+            return torch.device("cuda", 0)
+        return torch.device(placement.kind)
 
     @contextmanager
     def _as_it_began(self, model: PeftModel) -> Iterator[torch.nn.Module]:

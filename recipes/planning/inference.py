@@ -88,7 +88,9 @@ def choose_devices(
     if placement.gpus[0] not in roomy:
         return Devices(machine, placement)
     each = tuple(dataclasses.replace(placement, world_size=1, gpus=(uuid,)) for uuid in roomy)
-    return Devices(machine, each[0], each if may_replicate else (), are_asked_for)
+    if not may_replicate:
+        return Devices(machine, each[0])
+    return Devices(machine, each[0], each, are_asked_for)
 
 
 def limit_on_gpu(devices: Devices, storage: Storage, size: ModelSize, asked: int | None, otherwise: int) -> BatchLimit:

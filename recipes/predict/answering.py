@@ -98,7 +98,8 @@ class Answerer:
                 yield _Batch(number, errors=errors)
             lengths = {at: len(ids) for at, ids in prompts.items()}
             for places, room in batches(lengths, limit, self._new_tokens, self._models.max_positions):
-                if asked := {at: prompts[at] for at in places if at not in skipped}:
+                asked = {at: prompts[at] for at in places if at not in skipped}
+                if asked:
                     yield _Batch(number, asked, room)
 
     def _ids(self, row: InputRow) -> Sequence[int]:

@@ -108,12 +108,12 @@ def settle_reference_adapter(run: Run, model: Any, *, is_needed: bool = True) ->
 def _without_compiling(settings: dict[str, Any]) -> dict[str, Any]:
     """Leave out `torch.compile`, which cannot trace the fast path, whether the settings or accelerate ask for it."""
     compiling = {key for key, value in settings.items() if key.startswith("torch_compile") and value}
-    asked_by = f"train.{min(compiling)}" if compiling else None
+    askers = [f"train.{key}" for key in sorted(compiling)]
     if os.environ.get(_DYNAMO_BACKEND, "no").lower() != "no":
-        asked_by = asked_by or "accelerate's dynamo_backend"
+        askers.append("accelerate's dynamo_backend")
         os.environ[_DYNAMO_BACKEND] = "NO"
-    if asked_by:
-        say(f"note: {asked_by} gives way to the fast path, and nothing is compiled. To compile instead, add speed=off.")
+    if askers:
+        say(f"note: {askers[0]} gives way to the fast path, and nothing is compiled. To compile, add speed=off.")
     return {key: value for key, value in settings.items() if key not in compiling}
 
 

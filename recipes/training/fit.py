@@ -88,10 +88,11 @@ def fit(run: Run) -> Outcome:
 
 def _do_without_broken_triton(trainer: Trainer) -> None:
     """Nodes may differ, so rank 0 tells of any rank's trouble."""
-    if reason := next(filter(None, from_all_ranks(avoid_broken_triton(trainer.args.device))), None):
+    reasons = [reason for reason in from_all_ranks(avoid_broken_triton(trainer.args.device)) if reason]
+    if reasons:
         warn(
-            f"Triton cannot run here ({reason}). The loss and the fast path do without its kernels, which is slower "
-            f"and takes more memory. The result is the same. {TRITON_NEEDS}"
+            f"Triton cannot run here ({reasons[0]}). The loss and the fast path do without its kernels, which is "
+            f"slower and takes more memory. The result is the same. {TRITON_NEEDS}"
         )
 
 

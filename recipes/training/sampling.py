@@ -46,7 +46,8 @@ class Sampler:
         )
         self._in_step = self._run.plan.layout.shards_weights  # the ranks talk at every token
         self._budget: GpuBudget | None = None
-        if (memory := self._run.plan.memory.value) and memory.for_sampling:
+        memory = self._run.plan.memory.value
+        if memory and memory.for_sampling:
             shape, itemsize = trainer.model.config.get_text_config(), dtype_of(self._run.plan.precision.value).itemsize
             self._budget = GpuBudget.of(memory.for_sampling, shape, itemsize)
 

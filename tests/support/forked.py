@@ -107,6 +107,8 @@ def _take_over(arguments, environment):
     tracker = resource_tracker.getfd()  # a lock is announced there, whatever the number has come to mean
     os.closerange(3, tracker)  # among them the pipe by which the parent waits for `exec`
     os.closerange(tracker + 1, 4096)
+    # The parent's streams remember that they were files, and these may be pipes.
+    sys.stdout, sys.stderr = (os.fdopen(descriptor, "w", buffering=1, closefd=False) for descriptor in (1, 2))
     signal.set_wakeup_fd(-1)
     for number in (signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2):
         signal.signal(number, signal.SIG_DFL)

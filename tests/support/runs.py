@@ -118,7 +118,8 @@ def assert_same_training(one, other, tolerance=1e-4):
     import torch
 
     def figures(step):
-        kept = {name: value for name, value in step.items() if not name.endswith(("runtime", "per_second"))}
+        timings = ("runtime", "per_second", "preparation_time")
+        kept = {name: value for name, value in step.items() if not name.endswith(timings)}
         return {name: math.nan if value is None else value for name, value in kept.items()}
 
     for ours, theirs in zip(one.metrics, other.metrics, strict=True):

@@ -41,4 +41,4 @@ def test_less_room_means_more_layers_and_the_same_result(recipe, small_run, tmp_
 @pytest.mark.parametrize("parts", [[], ["KERNELS"]])
 def test_the_users_own_choice_stands(setting, calls, parts, small_run, recomputed):
     watched("sft", *small_run["sft"], f"train.activation_checkpointing={setting}", *also(*parts))
-    assert recomputed == calls * 4  # the rehearsal, and three steps
+    assert recomputed == calls * 3  # steps
