@@ -46,7 +46,7 @@ def check(config: Config) -> Iterator[str]:
 
 
 def settle_replies(config: Config, model: BaseModel, data: PreparedData) -> tuple[Config, PreparedData]:
-    """Note whose replies the teacher is asked about."""
+    """Refuse rows with tokens that vLLM lacks, and note whose replies the teacher is asked about."""
     refuse_added_tokens_under_vllm(config, model, data)
     given = set(map(has_reply, data.train.take(min(_ROWS_LOOKED_AT, len(data.train)))))
     if config.teacher.replies == "student" or given == {False}:

@@ -57,6 +57,7 @@ def check(config: Config) -> Iterator[str]:
 
 
 def check_rows(config: Config, model: BaseModel, data: PreparedData) -> tuple[Config, PreparedData]:
+    """Refuse rows with tokens that vLLM lacks, or without the references that a reward needs."""
     refuse_added_tokens_under_vllm(config, model, data)
     needy = [reward.name for reward in find_rewards(config.rewards) if reward.needs_reference]
     if needy and not any(cells_of(row)["reference"] for row in data.train):

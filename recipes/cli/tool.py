@@ -71,7 +71,7 @@ def batch_size_of(options: Mapping[str, str]) -> int | None:
     asked = options["batch_size"]
     if asked.lower() == "auto":
         return None
-    if not (asked.isdecimal() and len(asked) < 19 and int(asked) > 0):
+    if not _is_whole_number(asked) or int(asked) == 0:
         raise UserError(f"batch_size={asked}: expected auto or a whole number from 1 up.")
     return int(asked)
 
@@ -83,11 +83,16 @@ def _checked(argument: str, value: str, option: Option) -> str:
         if value.lower() not in option:
             raise UserError(f"{argument}: expected {' or '.join(option)}.")
     elif isinstance(option, int):
-        if not (value.isdecimal() and len(value) < 19):
+        if not _is_whole_number(value):
             raise UserError(f"{argument}: expected a whole number, 0 or more.")
     elif not _is_amount(value):
         raise UserError(f"{argument}: expected a number, 0 or more.")
     return value.lower()
+
+
+def _is_whole_number(text: str) -> bool:
+    """Whether it is one from 0 up that fits in 64 bits."""
+    return text.isdecimal() and len(text) < 19
 
 
 def _is_amount(text: str) -> bool:

@@ -42,7 +42,7 @@ def refuse_added_tokens_under_vllm(config: Config, model: BaseModel, data: Prepa
 
 
 def vllm_share(config: Config) -> float:
-    """The share of each GPU that vLLM takes. A server has GPUs of its own."""
+    """The share of each GPU that vLLM takes."""
     settings = config.trainer_settings
     if not settings.get("use_vllm"):
         return 0

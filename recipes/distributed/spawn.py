@@ -26,7 +26,7 @@ from recipes.core.errors import Interrupted, RunError, TunewrightError, UserErro
 from recipes.core.run import Placement
 from recipes.distributed.group import GroupRules, blaming_first_error, exit_as_rank, joined
 from recipes.distributed.signals import STOP_SIGNALS, StopRequest
-from recipes.system.cpu import usable_cores
+from recipes.system.cpu import cores_for_each
 from recipes.system.garbage import collect_seldom
 from recipes.terminal.console import console, exit_now, spell_out_unprintable
 
@@ -120,7 +120,7 @@ def _environment(rank: int, placement: Placement, as_group: bool) -> dict[str, s
         environment |= {"RANK": str(rank), "LOCAL_RANK": str(rank)}
         environment |= {"WORLD_SIZE": str(world_size), "LOCAL_WORLD_SIZE": str(world_size)}
         environment |= {"GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": loopback}
-        environment.setdefault("OMP_NUM_THREADS", str(max(1, usable_cores() // world_size)))
+        environment.setdefault("OMP_NUM_THREADS", str(cores_for_each(world_size)))
     return environment
 
 

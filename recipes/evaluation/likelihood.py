@@ -86,8 +86,9 @@ def _logits_at(model: torch.nn.Module, batch: dict[str, Tensor], places: Tensor)
         return states[0][to_device(chunk, states[0].device)][None]
 
     for chunk in places.split(max(1, _LOGITS_AT_ONCE // model.config.get_text_config().vocab_size)):
+        inputs = one_token if states else whole
         with torch.no_grad(), head.register_forward_pre_hook(functools.partial(pick_states, chunk)):
-            logits = model(**one_token if states else whole, use_cache=False).logits.flatten(0, -2)
+            logits = model(**inputs, use_cache=False).logits.flatten(0, -2)
         if not states:  # the model uses its head's weight without calling the head
             yield logits[to_device(places, logits.device)]
             return

@@ -58,6 +58,7 @@ class _Choice(LogitsProcessor):
         return scores.scatter(1, tokens.gather(1, best), torch.inf)
 
     def is_made(self, input_ids: Tensor, scores: object, **_: object) -> Tensor:
+        """For each row, whether it has come to a node where no choice is left."""
         return self._children[self._nodes][:, 0] == self._nodes
 
     def results(self) -> list[tuple[str, float]]:

@@ -18,7 +18,7 @@ import cloudpickle
 from recipes.core.errors import RunError
 from recipes.core.run import Placement
 from recipes.distributed.spawn import device_environment
-from recipes.system.cpu import usable_cores
+from recipes.system.cpu import cores_for_each
 from recipes.system.garbage import collect_seldom
 from recipes.system.workers import Item, Result, in_workers
 from recipes.terminal.console import aside
@@ -59,7 +59,7 @@ def _answer_with(models: Models, side: Side, answer: Callable[[Any, Item], Resul
 def _start_replica(job: bytes, replicas: tuple[Placement, ...], number: int) -> Callable[[Any], Any]:
     """In a new process. It sees only its own GPU, and so loads the model there."""
     os.environ.update(device_environment(replicas[number]))
-    os.environ.setdefault("OMP_NUM_THREADS", str(max(1, usable_cores() // len(replicas))))
+    os.environ.setdefault("OMP_NUM_THREADS", str(cores_for_each(len(replicas))))
     os.dup2(2, 1)  # standard output may be the command's JSON
     logging.getLogger("DeepSpeed").disabled = True
     collect_seldom()

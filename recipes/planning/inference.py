@@ -12,7 +12,7 @@ from recipes.core.config import Config, Precision
 from recipes.core.errors import UserError
 from recipes.core.run import BaseModel, Choice, Placement
 from recipes.models.loading import empty_model, model_config
-from recipes.models.storage import Storage
+from recipes.models.storage import Storage, dtype_of
 from recipes.planning.batching import MOST_ON_A_GPU, BatchLimit, GpuBudget, generation_bytes
 from recipes.planning.machine import Machine
 from recipes.planning.precision import choose_precision
@@ -65,7 +65,7 @@ def in_the_runs_precision(
 
 def weight_bytes(storage: Storage, parameters: int, quantizable: int) -> float:
     """What a model with so many parameters holds, of which so many can be quantized."""
-    each = _itemsize(storage)
+    each = dtype_of(storage.precision).itemsize
     quantized = sum(storage.quantizer.stored_bytes(_SIDE, _SIDE, each, storage.double_quant)) / _SIDE**2
     return (parameters - quantizable) * each + quantizable * quantized
 
@@ -98,7 +98,8 @@ def limit_on_gpu(devices: Devices, storage: Storage, size: ModelSize, asked: int
     memory = sum(gpu.total_bytes for gpu in devices.machine.gpus if gpu.uuid in devices.placement.gpus)
     if not memory:  # which a GPU that shares the host's does not report
         return BatchLimit(asked or otherwise)
-    budget = GpuBudget.of(generation_bytes(memory - size.weight_bytes), size.text_config, _itemsize(storage))
+    itemsize = dtype_of(storage.precision).itemsize
+    budget = GpuBudget.of(generation_bytes(memory - size.weight_bytes), size.text_config, itemsize)
     return BatchLimit(asked or MOST_ON_A_GPU, budget)
 
 
@@ -107,7 +108,3 @@ def limit_without_gpu(placement: Placement, prompts: int) -> BatchLimit:
     if placement.kind == "cpu":
         return BatchLimit(prompts, tokens_a_prompt=_TOKENS_A_PROMPT_ON_A_CPU)
     return BatchLimit(prompts)
-
-
-def _itemsize(storage: Storage) -> int:
-    return 4 if storage.precision == "fp32" else 2

@@ -31,3 +31,8 @@ def usable_cores() -> int:
     if hasattr(os, "sched_getaffinity"):
         return len(os.sched_getaffinity(0))
     return os.cpu_count() or 1
+
+
+def cores_for_each(processes: int) -> int:
+    """How many threads each of so many processes may take without crowding the others."""
+    return max(1, usable_cores() // processes)
