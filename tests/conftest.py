@@ -22,8 +22,10 @@ _VISIBLE_GPUS = os.environ.get("CUDA_VISIBLE_DEVICES")
 
 
 def pytest_ignore_collect(collection_path, config):
-    """Under `-m gpu`, leave the other files alone. They import the extras, which a GPU machine may lack."""
-    if config.option.markexpr == "gpu" and collection_path.is_file() and collection_path.name != "test_gpu.py":
+    """Under `-m gpu`, import no file that lacks the mark. Some import the extras, which a GPU machine may lack."""
+    if config.option.markexpr != "gpu" or collection_path.suffix != ".py":
+        return None
+    if b"pytest.mark.gpu" not in collection_path.read_bytes():
         return True
     return None
 

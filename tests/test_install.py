@@ -110,6 +110,8 @@ def test_the_gpu_tests_start_without_pip_or_any_extra(tmp_path):
     done = subprocess.run(command, cwd=root, env=no_plugins, capture_output=True, text=True, check=False)
     assert done.returncode == 0, done.stdout + done.stderr
     assert "no GPU" in done.stdout
+    assert "tests/test_gpu.py" in done.stdout
+    assert "tests/plugins/fast/test_rounding.py" in done.stdout
     steps = subprocess.check_output(["make", "--dry-run", "--always-make", "gpu-test"], cwd=root, text=True)
     assert "pytest -m gpu" in steps
     assert "pip" not in steps
