@@ -36,6 +36,7 @@ from recipes.distributed.group import GroupRules, blaming_first_error, from_all_
 from recipes.distributed.launcher import find_launcher, take_over
 from recipes.distributed.node_task import on_this_nodes_ranks, ranks_of_nodes
 from recipes.distributed.rendezvous import Rendezvous
+from recipes.distributed.signals import ignoring_sigterm_when
 from recipes.distributed.spawn import device_environment, rank_log, spawn_ranks
 from recipes.export.card import write_card
 from recipes.models.hub import fetch_weights, limit_hub_traffic
@@ -123,7 +124,7 @@ def execute(
         run = dataclasses.replace(run, folder=claim.folder, folder_is_shared=claim.is_shared)
         summary = claim.finished
         if summary is None:
-            stack.enter_context(ending.recording(run, rendezvous, writes=claim.writes))
+            stack.enter_context(ending.recording(run, writes=claim.writes))
             if claim.writes:
                 (run.folder / folder.LOGS / "prepare.log").write_text(noise, encoding="utf-8")
                 with explaining_disk_trouble(run.folder):
@@ -165,30 +166,34 @@ class _Ending:
         self._writes = False
 
     @contextmanager
-    def recording(self, run: Run, rendezvous: Rendezvous | None, *, writes: bool) -> Iterator[None]:
+    def recording(self, run: Run, *, writes: bool) -> Iterator[None]:
         self._run, self._writes = run, writes
         try:
             yield
         except (Exception, KeyboardInterrupt) as error:
-            # A launcher that has lost a rank ends the others, perhaps while they are telling of that rank's error.
-            told = error.__context__ if isinstance(error, KeyboardInterrupt) else None
-            if isinstance(told, RunError):
-                self._record(rendezvous.first_error(told) if rendezvous else told)
-            else:
-                self._record(error)
+            self._record(error)
             raise
         finally:
             self._run = None
 
     @contextmanager
     def ending_the_rank(self, rendezvous: Rendezvous, *, raises: bool) -> Iterator[None]:
-        try:
-            with blaming_first_error(rendezvous):
-                yield
-        except TunewrightError as error:
-            if rendezvous.world_size > 1 and not raises:
-                self.abort(rendezvous, error)
-            raise
+        """Tell of the run's first error and end the process, or raise that error if `raises` is set.
+
+        A launcher that has lost a rank sends SIGTERM to the others, which would cut them off as they tell of that
+        rank. So they ignore it once the run has failed. The watchdog ends a rank that has not noticed the failure.
+        """
+        if rendezvous.world_size == 1:
+            yield
+            return
+        with ignoring_sigterm_when(rendezvous.has_failed):
+            try:
+                with blaming_first_error(rendezvous):
+                    yield
+            except TunewrightError as error:
+                if not raises:
+                    self.abort(rendezvous, error)
+                raise
 
     def abort(self, rendezvous: Rendezvous, error: TunewrightError) -> NoReturn:
         try:

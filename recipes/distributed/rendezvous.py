@@ -78,7 +78,15 @@ class Rendezvous:
             self.store.compare_set("error", "", json.dumps([kind, own.args]))
             return self.posted_error() or own
         except RuntimeError:  # the store went with its rank
-            return self._first_error or own
+            self._first_error = self._first_error or own
+            return self._first_error
+
+    def has_failed(self) -> bool:
+        """Whether the run is over already: a rank has met an error or has died, or the store has gone."""
+        try:
+            return bool(self.death() or self.posted_error())
+        except RuntimeError:
+            return True
 
     def is_first_to(self, deed: str) -> bool:
         try:
@@ -93,11 +101,20 @@ def ranks_named(ranks: Iterable[int]) -> str:
 
 
 def status_of(process: psutil.Process) -> str:
+    """A process's status, which is "dead" from the moment that it begins to end.
+
+    Linux takes away a process's memory, then closes its connections, and only then lists it as ended. Its peers notice
+    the closed connections at once, so the missing memory is the one sign that comes in time.
+    """
     try:
-        is_alive = process.is_running() and (status := process.status()) != psutil.STATUS_ZOMBIE
-        return status if is_alive else psutil.STATUS_DEAD
+        if not process.is_running() or process.memory_info().vms == 0:
+            return psutil.STATUS_DEAD
+        status = process.status()
     except psutil.NoSuchProcess:
         return psutil.STATUS_DEAD
+    if status == psutil.STATUS_ZOMBIE:
+        return psutil.STATUS_DEAD
+    return status
 
 
 def lost_contact(error: BaseException) -> RunError:

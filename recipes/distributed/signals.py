@@ -4,6 +4,9 @@ from __future__ import annotations
 
 import signal
 import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from types import FrameType
 from typing import Any
 
 # SLURM sends SIGUSR1 ahead of a job's time limit, if the job asks for it.
@@ -33,3 +36,27 @@ class StopRequest:
         if self.is_made and number == signal.SIGINT:
             raise KeyboardInterrupt
         self.is_made = True
+
+
+@contextmanager
+def ignoring_sigterm_when(condition: Callable[[], bool]) -> Iterator[None]:
+    """Ignore a SIGTERM that comes while `condition` holds. Any other SIGTERM has its usual effect."""
+    usual = signal.getsignal(signal.SIGTERM)
+    if usual is None or threading.current_thread() is not threading.main_thread():
+        yield  # Python can neither set a handler outside the main thread, nor put back one that C code has set
+        return
+
+    def handle(number: int, frame: FrameType | None) -> None:
+        if condition():
+            return
+        if callable(usual):
+            usual(number, frame)
+        else:
+            signal.signal(number, usual)
+            signal.raise_signal(number)
+
+    signal.signal(signal.SIGTERM, handle)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, usual)

@@ -21,10 +21,12 @@ from pathlib import Path
 from typing import NoReturn, TypeVar
 
 import cloudpickle
+import psutil
 
 from recipes.core.errors import Interrupted, RunError, TunewrightError, UserError, first_line
 from recipes.core.run import Placement
 from recipes.distributed.group import GroupRules, blaming_first_error, exit_as_rank, joined
+from recipes.distributed.rendezvous import status_of
 from recipes.distributed.signals import STOP_SIGNALS, StopRequest
 from recipes.system.cpu import cores_for_each
 from recipes.system.garbage import collect_seldom
@@ -146,10 +148,22 @@ def _wait(ranks: Sequence[subprocess.Popen[bytes]], request: StopRequest) -> int
                 process.terminate()
         codes = [process.poll() for process in ranks]
         if any(codes):
-            return min((code, rank) for rank, code in enumerate(codes) if code)[1]  # a signal before an exit code
+            return _first_to_fail(ranks)
         if None not in codes:
             return None
         time.sleep(_POLL_SECONDS)
+
+
+def _first_to_fail(ranks: Sequence[subprocess.Popen[bytes]]) -> int:
+    """Return a rank that a signal ended, if there is one, since the others then failed only because of it."""
+    failures = []
+    for rank, process in enumerate(ranks):
+        if process.poll() is None and status_of(psutil.Process(process.pid)) == psutil.STATUS_DEAD:
+            process.wait()  # a large process takes a while to end, and the others may be quicker
+        if process.returncode:
+            failures.append((process.returncode, rank))
+    _, first = min(failures)  # a signal's code is negative
+    return first
 
 
 def _first_error(rank: str, code: int, report: Path, log: str) -> TunewrightError:

@@ -10,6 +10,7 @@ import psutil
 import pytest
 
 from recipes.distributed.rendezvous import status_of
+from tests.support import forked
 from tests.support.forked import Python, finish, python
 from tests.support.runs import Result, free_port, plugin, torchrun
 
@@ -60,6 +61,16 @@ def test_when_one_rank_fails_all_end_and_its_error_is_the_one_shown(launcher, de
     assert error.startswith(expected)
     assert run.returncode == 1
     assert Result(Path("run")).summary["error"].startswith(expected)
+
+
+@pytest.mark.parametrize("moment", ["summarise_stop", "show_error"])
+def test_a_launchers_sigterm_does_not_cut_off_the_rank_that_tells_of_a_death(moment, small_run):
+    trouble = [*plugin("Trouble", deed="die"), *plugin("SignalledWhileFailing", before=moment)]
+    codes, printed = forked.run("sft", [*small_run["sft"], *trouble, "output_dir=run"], ranks=2)
+    assert codes == [1, -signal.SIGKILL]
+    (error,) = our_errors(printed)
+    assert error.startswith("rank 1 died")
+    assert Result(Path("run")).summary["error"] == error
 
 
 @pytest.mark.parametrize(

@@ -399,3 +399,22 @@ class CountPasses(Plugin):
 class WithDryRun(Plugin):
     def attach(self, trainer, run):
         trainer.has_dry_run = True  # as on a GPU
+
+
+class SignalledWhileFailing(Plugin):
+    """Rank 0 gets a launcher's SIGTERM at a bad moment: just before it calls one of the pipeline's functions."""
+
+    def __init__(self, before):
+        self._before = before
+
+    def attach(self, trainer, run):
+        from recipes import pipeline
+
+        usual = getattr(pipeline, self._before)
+
+        def signalled(*arguments):
+            signal.raise_signal(signal.SIGTERM)
+            return usual(*arguments)
+
+        if trainer.args.process_index == 0:
+            setattr(pipeline, self._before, signalled)
