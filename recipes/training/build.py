@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from transformers import set_seed
 
+from recipes.compat.adapters import expose_head_bias
 from recipes.compat.library_fields import imported, library_fields
 from recipes.compat.models import outside_deepspeed
 from recipes.config.plugins import merge_arguments
@@ -90,7 +91,9 @@ def load_teacher(run: Run, student: Any) -> torch.nn.Module:
             head = model.get_output_embeddings().weight.data
             head[known:] = head[:known].mean(0)
         quantizer.mend(model, under_dora=bool(source.adapter))
-        return with_adapter(model, source.adapter).eval().requires_grad_(False)
+        teacher = with_adapter(model, source.adapter)
+    expose_head_bias(teacher)
+    return teacher.eval().requires_grad_(False)
 
 
 def settle_reference_adapter(run: Run, model: Any, *, is_needed: bool = True) -> None:

@@ -51,15 +51,11 @@ class SavingTrainer(HookedTrainer):
         if self.args.should_save:
             if not (is_checkpoint or isinstance(self.model, PeftModel)):
                 weights = (weights or self.model.state_dict()) | left_in_the_files(self._run, self.model)
-            # Once the embeddings have grown, PEFT would save the frozen ones too.
-            is_resized = self._run.data.added_token_ids or self._run.model.resized_to
-            has_tokens = is_resized and isinstance(self.model, PeftModel)
-            trained_only = {"save_embedding_layers": False} if has_tokens else {}
             with cache_only():  # PEFT would ask the hub about the base model at every save
                 # Some families' weights are renamed for the hub. A checkpoint must have the names that resuming looks
                 # for, or those weights would silently stay as they were in the base model.
                 self.model.save_pretrained(
-                    folder, state_dict=weights, save_original_format=not is_checkpoint, **trained_only
+                    folder, state_dict=weights, save_original_format=not is_checkpoint, **self._trained_only()
                 )
                 self.processing_class.save_pretrained(folder)
             if self._run.data.vision:
@@ -68,8 +64,17 @@ class SavingTrainer(HookedTrainer):
                 copy_processor(self._run.model, folder)
             if not (folder / "generation_config.json").exists():  # PEFT saves none, and it names the stop token
                 self.model.generation_config.to_json_file(folder / "generation_config.json")
-            shutil.rmtree(folder / "ref", ignore_errors=True)  # DPO's frozen copy of the adapter that it began with
             (folder / CARD).unlink(missing_ok=True)  # PEFT's, which is a blank form
+
+    def _trained_only(self) -> dict[str, Any]:
+        """Arguments that keep PEFT from saving frozen weights."""
+        if not isinstance(self.model, PeftModel):
+            return {}
+        # The reference of DPO, KTO or GRPO is a frozen copy of the adapter that the run began with.
+        arguments: dict[str, Any] = {"selected_adapters": [name for name in self.model.peft_config if name != "ref"]}
+        if self._run.data.added_token_ids or self._run.model.resized_to:
+            arguments["save_embedding_layers"] = False  # PEFT saves embeddings that have grown, even frozen ones
+        return arguments
 
     def create_model_card(self, *arguments: Any, **options: Any) -> None:
         """TRL writes one at every checkpoint, where only the hub would see it. A run's own comes at its end."""
