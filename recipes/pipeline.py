@@ -15,6 +15,7 @@ import logging
 import os
 import sys
 import tempfile
+import threading
 import time
 import traceback
 from collections.abc import Iterator, Sequence
@@ -164,6 +165,7 @@ class _Ending:
     def __init__(self) -> None:
         self._run: Run | None = None
         self._writes = False
+        self._aborting = threading.Lock()
 
     @contextmanager
     def recording(self, run: Run, *, writes: bool) -> Iterator[None]:
@@ -196,6 +198,7 @@ class _Ending:
                 raise
 
     def abort(self, rendezvous: Rendezvous, error: TunewrightError) -> NoReturn:
+        self._aborting.acquire()  # if both threads come here, the second waits for the first to end the process
         try:
             self._record(error)
             node = os.environ.get("SLURM_NODEID") or rendezvous.rank - int(os.environ.get("LOCAL_RANK", 0))

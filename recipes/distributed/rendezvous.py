@@ -72,6 +72,8 @@ class Rendezvous:
 
     def first_error(self, own: TunewrightError) -> TunewrightError:
         """When one rank fails, the others fail too as their connections break. All should tell of the first."""
+        if self._first_error:
+            return self._first_error
         own = self.death() or own
         try:
             kind = next(name for name, error_class in _ERRORS.items() if isinstance(own, error_class))
