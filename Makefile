@@ -1,8 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
-QUICK := core data planning/test_plan.py test_bad_input.py test_plain_pytorch.py test_pipeline.py test_chat.py
+PYTEST := $(BIN)/pytest --numprocesses 2 --dist worksteal --durations 10
 
-.PHONY: install demo test lint quick combinations gpu-test
+.PHONY: install demo lint quick test test-slow test-all gpu-test
 
 install: .venv/.installed
 
@@ -12,7 +12,7 @@ install: .venv/.installed
 	$(BIN)/pip install --constraint constraints.txt --editable '.$(if $(findstring -dev,$@),[dev])'
 	touch .venv/.installed $@
 
-# The tests of GGUF files run them in these, and skip without them.
+# The slow tests of GGUF files run them in these, and skip without them.
 .venv/ollama: | .venv/.installed-dev
 	-! command -v micromamba || micromamba create -qy --prefix '$(CURDIR)/$@' -c conda-forge 'ollama=0.24*=cpu*'
 
@@ -22,9 +22,6 @@ install: .venv/.installed
 demo: install
 	$(BIN)/tunewright sft
 
-test: lint .venv/llama.cpp .venv/ollama
-	$(BIN)/pytest --numprocesses 2 --dist worksteal -m 'not exhaustive'
-
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -32,10 +29,15 @@ lint: .venv/.installed-dev
 	$(BIN)/lint-imports
 
 quick: .venv/.installed-dev
-	$(BIN)/pytest --numprocesses 2 --dist worksteal -m 'not processes' $(addprefix tests/recipes/,$(QUICK))
+	$(PYTEST) -m 'quick and not slow and not processes'
 
-combinations: .venv/.installed-dev
-	$(BIN)/pytest --numprocesses 2 --dist worksteal tests/recipes/test_combinations.py
+test: lint
+	$(PYTEST) -m 'not slow'
+
+test-slow: .venv/llama.cpp .venv/ollama
+	$(PYTEST) -m slow
+
+test-all: test test-slow
 
 # It installs nothing, since a GPU machine may have no network. It needs Tunewright's own libraries and pytest.
 gpu-test: GPU_PYTHON ?= $(if $(wildcard $(BIN)/pytest),$(BIN)/python,$(PYTHON))

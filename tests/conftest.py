@@ -11,6 +11,8 @@ pytest.register_assert_rewrite("tests.support")
 from tests.support.tiny import ROWS, make_model, write_rows  # noqa: E402
 from tests.support.unpaired import unpaired_run  # noqa: E402, F401
 
+pytest_plugins = ["tests.support.skips", "tests.support.tiers"]
+
 # Libraries read these when they are imported.
 os.environ.update(HF_HUB_OFFLINE="1", OMP_NUM_THREADS="1", TOKENIZERS_PARALLELISM="false")
 os.environ["TRITON_INTERPRET"] = "1"

@@ -46,6 +46,7 @@ def distance(one, other):
     return (ours - theirs).norm() / theirs.norm()
 
 
+@pytest.mark.slow_after(1)
 @pytest.mark.parametrize(
     ("recipe", "machine", "quantization", "off", "tolerance"),
     [
@@ -74,6 +75,7 @@ def test_it_learns_what_the_cpu_does_on_every_part_and_never_waits(
     assert report["environment"]["PYTORCH_ALLOC_CONF"] == "expandable_segments:True"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("recipe", "layout"), [("dpo", "ddp"), ("sft", "fsdp")])
 def test_two_ranks_each_keep_to_their_gpu_and_survive_running_out(recipe, layout, short_run):
     run, failing = [*short_run[recipe], "quantization=nf4"], plugin("RunsOut", where="backward", rank=1, step=2)
@@ -83,6 +85,7 @@ def test_two_ranks_each_keep_to_their_gpu_and_survive_running_out(recipe, layout
     assert distance(Result(Path("gpu")), reference(recipe, *run, "speed=off")) < 0.05
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("recipe", "more"), [("kto", "train.retain=0.5"), ("distill", "train.beta=0.5"), ("grpo", "train.beta=0.5")]
 )
@@ -92,6 +95,7 @@ def test_the_other_recipes_learn_what_the_cpu_does(recipe, more, unpaired_run):
     assert distance(Result(Path("gpu")), train_here(recipe, *run, "speed=off")) < 1e-3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("recipe", "hardware"), [("kto", "h100"), ("distill", "t4")])
 def test_the_other_recipes_train_nf4_in_16_bits(recipe, hardware, unpaired_run, short_run):
     run = [*unpaired_run[recipe], *short_run["sft"][2:], "quantization=nf4"]
@@ -101,6 +105,7 @@ def test_the_other_recipes_train_nf4_in_16_bits(recipe, hardware, unpaired_run, 
     assert distance(Result(Path("gpu")), train_here(recipe, *run, "speed=off")) < 0.05
 
 
+@pytest.mark.slow
 def test_one_long_row_among_short_ones_is_attended_in_bands(short_run):
     """The kernel's backward pass would take memory for 16 rows of the longest."""
     rows = [{"prompt": words(n, 1), "completion": words(n, 100 if n == 5 else 2)} for n in range(16)]
@@ -111,6 +116,7 @@ def test_one_long_row_among_short_ones_is_attended_in_bands(short_run):
     assert distance(Result(Path("gpu")), train_here("sft", *run, "speed=off")) < 1e-4
 
 
+@pytest.mark.slow
 def test_sampling_adds_no_wait_for_a_token_and_unpacks_no_weight_for_one(unpaired_run, short_run):
     run = [*unpaired_run["grpo"], *short_run["sft"][2:], "quantization=nf4", "precision=fp32"]
     step = on_standin("grpo", *run, "train.max_completion_length=12", "hardware=h100", "output_dir=gpu")["step"]
@@ -122,12 +128,14 @@ def test_sampling_adds_no_wait_for_a_token_and_unpacks_no_weight_for_one(unpaire
     assert step["launches"]["triton _unpack"] <= 3 * layers  # for the prompts, and the pass forward and back
 
 
+@pytest.mark.slow
 def test_a_gpu_samples_a_whole_step_at_once(unpaired_run):
     run = [*unpaired_run["grpo"], "train.num_generations=16", "train.max_steps=1", "train.save_strategy=no"]
     step = on_standin("grpo", *run, "train.max_completion_length=2", "hardware=h100")["step"]
     assert step["launches"]["argmax"] == 3  # after the five prompts, and for each token of their 80 replies
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("speed", ["auto", "off"])
 def test_a_machine_without_a_compiler_trains_and_says_what_it_lost(speed, short_run, tmp_path):
     slim = {"CC": str(tmp_path / "no-compiler"), "TRITON_CACHE_DIR": str(tmp_path / "triton")}
@@ -171,6 +179,7 @@ def test_evaluate_gives_the_figures_of_the_cpu(small_run):
         assert on_gpu["metrics"][name]["tuned"] == pytest.approx(on_cpu["metrics"][name]["tuned"], abs=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("recipe", "family", "more", "ranks"),
     [("dpo", "qwen3_vl", "adapter.vision=true", 1), ("sft", "idefics3", "parallel=fsdp", 2)],
@@ -184,6 +193,7 @@ def test_images_and_their_tower_go_to_the_gpu(recipe, family, more, ranks):
     assert distance(Result(Path("gpu")), reference(recipe, *run, *[more] * (ranks == 1), "speed=off")) < 0.05
 
 
+@pytest.mark.slow
 def test_two_gpus_share_each_row(short_run):
     run = [*short_run["dpo"], "quantization=nf4"]
     report = on_standin("dpo", *run, "hardware=h100", "parallel.context=2", "output_dir=gpu", ranks=2)
@@ -192,6 +202,7 @@ def test_two_gpus_share_each_row(short_run):
     assert own_waits_in_passes(report["step"]) == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("family", "off"), [("gpt_oss", {Part.SHARED}), ("qwen3_5", {Part.RECURRENT})])
 def test_sinks_packed_experts_and_hybrids_keep_flash_attention(family, off, short_run):
     model = make_published(Path("base"), family, initializer_range=0.05)
@@ -201,6 +212,7 @@ def test_sinks_packed_experts_and_hybrids_keep_flash_attention(family, off, shor
     assert distance(Result(Path("gpu")), train_here("sft", *run, "speed=off")) < 0.2  # NF4 rounds other bits here
 
 
+@pytest.mark.slow
 def test_offloaded_inputs_come_back_without_a_wait(short_run, tmp_path):
     run = [*short_run["sft"], f"model.name={make_model(tmp_path / 'deep', num_hidden_layers=4)}", "precision=fp32"]
     step = on_standin("sft", *run, "hardware=h100", *plugin("ShortOfMemory"), "output_dir=gpu")["step"]
@@ -209,6 +221,7 @@ def test_offloaded_inputs_come_back_without_a_wait(short_run, tmp_path):
     assert own_waits_in_passes(step) == []
 
 
+@pytest.mark.slow
 def test_tiled_rows_learn_what_the_cpu_does(short_run):
     report = on_standin("sft", *short_run["sft"], "hardware=h100", *plugin("LongRows"), "output_dir=gpu")
     assert Part.TILES in report["summary"]["fast_path"]["on"]
@@ -227,6 +240,7 @@ def hollow_run(tokens, rows, **shape):
     return [f"model.name={model}", f"dataset.path={data}", "train.max_steps=2", "dataset.max_length=8192", *settings]
 
 
+@pytest.mark.slow
 def test_pinning_takes_only_the_tensors_and_little_more_than_their_bytes():
     run = hollow_run(4200, 1, hidden_size=4096, intermediate_size=64, num_hidden_layers=4)  # inputs of 32.8 MiB
     probes = [*plugin("ShortOfMemory"), *plugin("CountPinning")]
@@ -242,6 +256,7 @@ def test_a_small_model_takes_a_large_step_in_one_micro_batch():
     assert (step["tokens"], step["passes"]) == (16384, 1)
 
 
+@pytest.mark.slow
 def test_a_step_of_32_layers_takes_at_most_3000_launches(short_run):
     from transformers import LlamaConfig
 

@@ -32,6 +32,7 @@ def write(files):
         Path(name).write_text(text)
 
 
+@pytest.mark.slow
 @pytest.mark.processes
 def test_the_wheel_trains_beside_a_users_own_conf_plugins_and_recipes(tiny_model, tmp_path, monkeypatch):
     for package in PACKAGES:
@@ -100,6 +101,7 @@ def test_the_script_mirrors_the_modules_and_suggests_itself(monkeypatch):
     assert command_line("chat") == "env/bin/tunewright chat"
 
 
+@pytest.mark.slow
 @pytest.mark.processes
 def test_the_gpu_tests_start_without_pip_or_any_extra(tmp_path):
     absent = ["deepspeed", "fastapi", "hypothesis", "lm_eval", "openai", "pip", "playwright", "sklearn", "submitit"]

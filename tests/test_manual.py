@@ -24,6 +24,7 @@ from tests.support.pictures import picture, seeing_model
 from tests.support.server import served
 from tests.support.tiny import EXAMPLES, LABELLED, PAIRS, WORDS, words, write_rows
 
+pytestmark = pytest.mark.quick
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
 MARK = re.compile(r"# needs .*(GPU|cluster|network|browser|llama.cpp)")
 
@@ -73,6 +74,7 @@ def a_users_folder(tiny_model):
         shutil.rmtree(folder)
 
 
+@pytest.mark.slow
 @pytest.mark.processes
 @pytest.mark.usefixtures("a_users_folder")
 def test_every_command_that_is_not_marked_runs_in_the_order_of_the_manual():

@@ -14,6 +14,8 @@ from tests.support.commands import command
 from tests.support.runs import train_here
 from tests.support.tiny import make_model
 
+pytestmark = pytest.mark.quick
+
 
 class Keep(Plugin):
     def attach(self, trainer, run):
@@ -33,6 +35,7 @@ def test_the_device_map_names_the_ranks_own_device(kind, rank, local_rank, expec
     assert device_map(kind, SimpleNamespace(process_index=rank, local_process_index=local_rank)) == {"": expected}
 
 
+@pytest.mark.slow_after(2)
 @pytest.mark.parametrize(("quantization", "layer"), [("nf4", Linear4bit), ("int8", Linear8bitLt)])
 @pytest.mark.parametrize("adapter", ["lora", "dora"])
 @pytest.mark.parametrize("recipe", ["sft", "dpo"])
@@ -43,6 +46,7 @@ def test_quantized_models_learn(recipe, adapter, quantization, layer, small_run)
     assert result.losses[-1] < result.losses[0] - 0.05
 
 
+@pytest.mark.slow_after(2)
 @pytest.mark.parametrize("setting", ["quantization=nf4", "quantization=none", "adapter=none"])
 @pytest.mark.parametrize("recipe", ["sft", "dpo"])
 def test_trainable_weights_stay_in_fp32_under_bf16(recipe, setting, small_run):

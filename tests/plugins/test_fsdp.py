@@ -8,7 +8,7 @@ import pytest
 from tests.support import forked
 from tests.support.runs import PLAIN_SGD, Result, assert_same_training, plugin, torchrun
 
-pytestmark = pytest.mark.processes
+pytestmark = [pytest.mark.slow, pytest.mark.processes]
 # A layer without an adapter has weights of one dtype, and FSDP then copies them as numbers rather than as bytes.
 RUN = [*PLAIN_SGD, "parallel=fsdp", "quantization=nf4", "precision=bf16", "train.max_steps=1"]
 RUN += ["adapter.target_modules=[q_proj]", "adapter.layers_to_transform=[0]"]

@@ -40,6 +40,7 @@ def test_a_term_moves_the_weights_by_its_gradient_in_plain_pytorch(small_run, ti
     assert with_term.summary["eval_before"]["loss"] == without.summary["eval_before"]["loss"]
 
 
+@pytest.mark.slow_after(1)
 @pytest.mark.processes
 @pytest.mark.parametrize("recipe", ROWS)
 @pytest.mark.parametrize(

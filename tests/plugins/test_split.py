@@ -11,7 +11,7 @@ from plugins.parallel.split import map_of_layers
 from recipes import Plugin, RunError, UserError
 from recipes.config.compose import compose
 from recipes.planning.machine import Machine
-from tests.support.runs import PLAIN_SGD, assert_same_training, make_plan, train_here
+from tests.support.runs import PLAIN_SGD, assert_same_training, make_plan, reference, train_here
 
 
 def skeleton(family, **settings):
@@ -46,7 +46,7 @@ def test_the_hooks_that_move_tensors_between_devices_change_nothing(recipe, smal
             return model
 
     overrides = [*small_run[recipe], *PLAIN_SGD]
-    assert_same_training(train_here(recipe, *overrides, plugins=[Dispatch()]), train_here(recipe, *overrides))
+    assert_same_training(train_here(recipe, *overrides, plugins=[Dispatch()]), reference(recipe, *overrides))
 
 
 def test_a_weight_that_is_not_where_the_layout_says_stops_the_run(small_run):

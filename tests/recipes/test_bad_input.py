@@ -12,6 +12,8 @@ from recipes import UserError
 from tests.support.runs import train_here
 from tests.support.tiny import EXAMPLES, make_model, write_rows
 
+pytestmark = pytest.mark.quick
+
 
 def refusal(recipe, *overrides):
     with pytest.raises(UserError) as caught:

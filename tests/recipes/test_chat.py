@@ -14,6 +14,7 @@ from tests.support.commands import answer, command, refusal
 from tests.support.runs import train_here
 from tests.support.tiny import make_tokenizer, write_rows
 
+pytestmark = pytest.mark.quick
 BY_HEART = ["adapter=none", "train.learning_rate=3e-3", "train.max_steps=100", "dataset.eval_fraction=0"]
 ODD = "[red]星\x1b[2J"
 

@@ -1,6 +1,7 @@
 """A run that finishes can be used, whatever its settings: every pair of their values is tried.
 
-A new feature joins by a line in `AXES`. `make test` tries the first few combinations, and `make combinations` all.
+A new feature joins by a line in `AXES`. `make test` tries the first few combinations, and `make test-all` all of them.
+SHARE=N leaves only a quarter of the slow ones: the one that N, modulo 4, chooses. CI takes N from the commit's hash.
 """
 
 import functools
@@ -20,13 +21,25 @@ from recipes.run_folder.held_out import read_held_out
 from tests.support import forked
 from tests.support.commands import answer
 from tests.support.covering import covering, has_any, pairs_of
-from tests.support.runs import PLAIN_SGD, Result, assert_same_training, train_here
-from tests.support.tiny import CHATML, ROWS, make_model, make_tokenizer, write_rows
+from tests.support.runs import PLAIN_SGD, Result, assert_same_training, plugin, train_here
+from tests.support.tiny import CHATML, EXAMPLES, LABELLED, PAIRS, make_model, make_tokenizer, write_rows
+from tests.support.unpaired import REWARDS
 
-SEED, QUICK = int(os.environ.get("SEED", "0")), 6
+SEED = int(os.environ.get("SEED", "0"))
+FAST_COMBINATIONS = 2
+SHARES = 4
+SAMPLING = ["train.max_completion_length=4"]
+# GRPO's steps are small, and at the others' rate they would hardly change the loss on the rows' replies.
+OF_GRPO = ["rewards=[rewards.py:vowels]", "train.num_generations=3", "train.beta=0.5", "train.learning_rate=0.2"]
 # For each value, its overrides. Those without any are seen to in `Combination`.
 AXES = {
-    "recipe": {"sft": [], "dpo": []},
+    "recipe": {
+        "sft": [],
+        "dpo": [],
+        "kto": ["train.beta=1", *plugin("NoteReplyLoss")],
+        "distill": ["teacher.name=teacher", *SAMPLING, *plugin("NoteReplyLoss")],
+        "grpo": [*OF_GRPO, *SAMPLING, *plugin("NoteReplyLoss")],
+    },
     "embeddings": {"tied": [], "untied": []},
     "adapter": {
         "lora": ["adapter=lora"],
@@ -59,11 +72,13 @@ AXES = {
     # An earlier stage with these settings, which the run inherits or gives again; or one that tuned all weights.
     "earlier": {"first": [], "inherits": [], "repeats": [], "after_full": []},
 }
+# Their own held-out loss is of samples or of a teacher. `evaluate` gives the loss on the rows' replies instead.
+SCORED_ON_SAMPLES = ("distill", "grpo")
 OF_THE_MODEL = ("adapter", "quantization", "tokens", "saved", "template")
 ADDS_TOKENS = ("new_token", "spare_token", "known_token", "chatml", "llama3")
 # Values that cannot go together, one from each list, and what the refusal says.
 REFUSALS = [
-    (["dpo"], ["packed"], "packing"),
+    (["dpo", "kto", "distill", "grpo"], ["packed"], "packing"),
     (["full"], ["nf4", "int8"], "adapter=lora"),
     (["full"], ["head", "embed", "both", "norm"], "modules_to_save"),
     (["fsdp"], ["int8"], "cannot be sharded"),
@@ -79,6 +94,12 @@ REFUSED = {
 }
 WANTED = pairs_of(AXES, triples=[("embeddings", "tokens", "saved")])
 COMBINATIONS = covering(AXES, WANTED, REFUSED, SEED)
+# Faults that take more than two values, so that another SEED or a new axis could lose them.
+ONCE_BROKEN = [
+    ["kto", "head", "fsdp", "inherits"],
+    ["tied", "lora_on_embeddings", "head", "zero3", "inherits"],
+]
+COMBINATIONS += [frozenset((AXIS_OF[value], value) for value in values) for values in ONCE_BROKEN]
 STEPS = [*PLAIN_SGD, "train.batch_size=4", "train.max_steps=2", "train.save_steps=1", "dataset.max_length=96"]
 
 
@@ -89,13 +110,12 @@ class Combination:
         self.recipe, self.ranks = self.of["recipe"], 1 if self.of["layout"] == "single" else 2
 
     def command(self):
-        """Makes the base model, and trains the earlier stage."""
-        make_model(
-            Path("base"),
-            template=CHATML if self.of["template"] == "own_template" else None,
-            vocab_size=384 if self.of["tokens"] == "spare_token" else len(make_tokenizer()),
-            tie_word_embeddings=self.of["embeddings"] == "tied",
-        )
+        """Makes the base model and what else the recipe needs, and trains the earlier stage."""
+        self._make_model("base")
+        if self.recipe == "distill":
+            self._train_teacher()
+        if self.recipe == "grpo":
+            Path("rewards.py").write_text(REWARDS)
         earlier, of_model = self.of["earlier"], self._overrides(OF_THE_MODEL)
         if earlier != "first":
             settings = ["adapter=none"] if earlier == "after_full" else of_model
@@ -108,29 +128,48 @@ class Combination:
         assert codes[0] == code, printed
         return printed
 
+    def _make_model(self, folder, **settings):
+        make_model(
+            Path(folder),
+            template=CHATML if self.of["template"] == "own_template" else None,
+            vocab_size=384 if self.of["tokens"] == "spare_token" else len(make_tokenizer()),
+            tie_word_embeddings=self.of["embeddings"] == "tied",
+            **settings,
+        )
+
+    def _train_teacher(self):
+        """A teacher must know every token that the student adds, so it is a run that has added them too."""
+        self._make_model("wider", hidden_size=96)
+        same_tokens = self._overrides(["tokens", "template"])
+        train_here("sft", *rows_for("sft"), *STEPS, "model.name=wider", *same_tokens, "output_dir=teacher")
+
     def _overrides(self, axes):
         return [override for axis in AXES if axis in axes for override in AXES[axis][self.of[axis]]]
 
 
 def rows_for(recipe):
-    reply = "completion" if recipe == "sft" else "chosen"
-    rows = [row | {reply: f"<tool> {row[reply]}"} for row in ROWS[recipe]]
-    train, held_out = (
-        write_rows(Path(f"{recipe}.jsonl"), rows[:11]),
-        write_rows(Path(f"{recipe}-held.jsonl"), rows[11:]),
-    )
+    """Every recipe's held-out rows have the same prompts and replies."""
+    rows = {"dpo": PAIRS, "kto": LABELLED}.get(recipe, EXAMPLES)
+    reply = "chosen" if recipe == "dpo" else "completion"
+    rows = [row | {reply: f"<tool> {row[reply]}"} for row in rows]
+    if recipe == "distill":  # the student samples a reply for a row that has none
+        rows[:11:2] = [{"prompt": row["prompt"]} for row in rows[:11:2]]
+    train = write_rows(Path(f"{recipe}.jsonl"), rows[:11])
+    held_out = write_rows(Path(f"{recipe}-held.jsonl"), rows[11:])
     return [f"dataset.path={train}", f"dataset.eval_path={held_out}"]
 
 
-def cases(combinations, quick):
-    return [
-        pytest.param(
-            Combination(values),
-            id="-".join(dict(values)[axis] for axis in AXES if axis in dict(values)),
-            marks=[pytest.mark.exhaustive] * (number >= quick),
-        )
-        for number, values in enumerate(combinations)
-    ]
+def cases(combinations, fast):
+    """The first few, which `make test` runs, and of the others all or the share that SHARE names."""
+    first, others = list(combinations)[:fast], list(combinations)[fast:]
+    if share := os.environ.get("SHARE"):
+        others = others[int(share) % SHARES :: SHARES]
+    return [*(case(values) for values in first), *(case(values, pytest.mark.slow) for values in others)]
+
+
+def case(values, *marks):
+    chosen = dict(values)
+    return pytest.param(Combination(values), id="-".join(chosen[axis] for axis in AXES if axis in chosen), marks=marks)
 
 
 def reply_loss(model, folder):
@@ -146,8 +185,15 @@ def reply_loss(model, folder):
     return total / count
 
 
-def reply_length(folder):
-    return statistics.mean(len(row["chosen_ids"]) for row in read_held_out(folder))
+def reply_losses_in_training(run, recipe):
+    """The loss on the held-out replies before the steps and after them, by the model that the trainer held."""
+    first, last = run.metrics[0], run.metrics[-1]
+    if recipe == "sft":
+        return first["eval_loss"], last["eval_loss"]
+    if recipe == "dpo":
+        length = statistics.mean(len(row["chosen_ids"]) for row in read_held_out(run.folder))
+        return -first["eval_logps/chosen"] / length, -last["eval_logps/chosen"] / length
+    return tuple(float((run.folder / f"reply_loss_{moment}").read_text()) for moment in ("before", "after"))
 
 
 def evaluated_loss(run):
@@ -160,7 +206,7 @@ def test_every_pair_is_tried_or_refused():
 
 
 @pytest.mark.processes
-@pytest.mark.parametrize("combination", cases(REFUSED, quick=0))
+@pytest.mark.parametrize("combination", cases(REFUSED, fast=0))
 def test_what_cannot_work_is_refused_before_training(combination):
     printed = combination.train(*combination.command(), "output_dir=run", code=2)
     (words,) = (words for pair, words in REFUSED.items() if pair <= combination.of.items())
@@ -169,12 +215,17 @@ def test_what_cannot_work_is_refused_before_training(combination):
 
 
 @pytest.mark.processes
-@pytest.mark.parametrize("combination", cases(COMBINATIONS, QUICK))
+@pytest.mark.parametrize("combination", cases(COMBINATIONS, FAST_COMBINATIONS))
 def test_a_finished_run_can_be_used(combination, subtests):
     combination.train(*combination.command(), "output_dir=run")
     run, of = Result(Path("run")), combination.of
     assert (run.summary["parallel"], run.summary["world_size"]) == (of["layout"], combination.ranks)
-    assert run.summary["eval_after"]["loss"] != pytest.approx(run.summary["eval_before"]["loss"], abs=2e-4)
+    reply_loss_before, reply_loss_after = reply_losses_in_training(run, combination.recipe)
+    if combination.recipe in SCORED_ON_SAMPLES:
+        loss_before, loss_after = reply_loss_before, reply_loss_after
+    else:
+        loss_before, loss_after = run.summary["eval_before"]["loss"], run.summary["eval_after"]["loss"]
+    assert loss_after != pytest.approx(loss_before, abs=2e-4)
 
     with subtests.test("it resumes"):
         shutil.copytree("run", "resumed", ignore=shutil.ignore_patterns("model", "summary.json", "checkpoint-2"))
@@ -184,16 +235,12 @@ def test_a_finished_run_can_be_used(combination, subtests):
     # int8 also rounds a layer's inputs, in a way that depends on the rows beside them.
     same = functools.partial(pytest.approx, abs=0.02 if of["quantization"] == "int8" else 1e-4)
     with subtests.test("it evaluates to its own score"):
-        assert evaluated_loss(run) == same(run.summary["eval_after"]["loss"])
+        assert evaluated_loss(run) == same(loss_after)
 
     answer("export", "run=run", "to=merged")
     loss = reply_loss(AutoModelForCausalLM.from_pretrained("merged"), run.folder)
     with subtests.test("its export is the model that it trained"):
-        last = run.metrics[-1]
-        own = (
-            last["eval_loss"] if combination.recipe == "sft" else -last["eval_logps/chosen"] / reply_length(run.folder)
-        )
-        assert loss == same(own)
+        assert loss == same(reply_loss_after)
 
     with subtests.test("plain PEFT or transformers loads it"):
         kind, unrounded = AutoModelForCausalLM if of["adapter"] == "full" else AutoPeftModelForCausalLM, loss

@@ -47,6 +47,7 @@ def test_help_and_mistakes_are_answered_without_torch_and_leave_nothing(argument
     assert list(Path().iterdir()) == []
 
 
+@pytest.mark.slow
 def test_a_run_with_awkward_paths_and_a_users_plugin_prints_a_command_that_works(tiny_model, tmp_path):
     token = "hf_" + "x" * 34
     write_rows(tmp_path / "my data" / "a=b 数据[1].jsonl", EXAMPLES)
@@ -98,6 +99,7 @@ assert not {"recipes", "plugins", "trl"} & set(sys.modules)
 """
 
 
+@pytest.mark.slow
 def test_saved_models_load_with_plain_peft_and_transformers(small_run, tmp_path):
     row = EXAMPLES[-1]
     overrides = [*small_run["sft"], *PLAIN_SGD, f"dataset.eval_path={write_rows(tmp_path / 'one.jsonl', [row])}"]

@@ -14,6 +14,8 @@ from recipes.compat.trainer import HookedTrainer
 from recipes.config.presets import ROOT
 from tests.support.runs import train_here
 
+pytestmark = pytest.mark.quick
+
 
 @pytest.mark.parametrize("is_tested", [True, False])
 def test_a_renamed_method_stops_a_run_and_names_the_tested_versions(small_run, monkeypatch, capsys, is_tested):

@@ -59,11 +59,20 @@ def windowed():
 
 @pytest.mark.processes
 def test_two_ranks_that_share_each_row_match_one(small_run, subtests):
-    ddp, fsdp = ([f"parallel={layout}", "parallel.context=2"] for layout in ("ddp", "fsdp"))
-    window, sinks = windowed(), f"model.name={make_published(Path('gpt-oss'), 'gpt_oss')}"
+    ddp = ["parallel=ddp", "parallel.context=2"]
     jobs = {
         "sft": ("sft", [*SGD, *plugin("OwnMetrics"), "train.micro_batch_size=1"], ddp),
         "dpo": ("dpo", SGD, ddp),
+    }
+    on_ranks(2, jobs, small_run, subtests)
+
+
+@pytest.mark.slow
+@pytest.mark.processes
+def test_shared_rows_match_one_rank_with_windows_sinks_shards_and_a_resume(small_run, subtests):
+    ddp, fsdp = ([f"parallel={layout}", "parallel.context=2"] for layout in ("ddp", "fsdp"))
+    window, sinks = windowed(), f"model.name={make_published(Path('gpt-oss'), 'gpt_oss')}"
+    jobs = {
         "window": ("sft", [*SGD, window, "adapter=none", "train.packing=true"], fsdp),
         "dpo-window": ("dpo", [*SGD, window, "quantization=nf4"], fsdp),
         "dpo-full": ("dpo", [*SGD, "adapter=none", "train.activation_checkpointing=true"], ddp),
@@ -74,6 +83,7 @@ def test_two_ranks_that_share_each_row_match_one(small_run, subtests):
     on_ranks(2, jobs, small_run, subtests)
 
 
+@pytest.mark.slow
 @pytest.mark.processes
 def test_four_ranks_match_one_with_shared_rows_and_with_replicas(small_run, subtests):
     context, replicas, window = ["parallel.context=2"], ["parallel.replicas=2"], windowed()
@@ -92,6 +102,7 @@ def test_four_ranks_match_one_with_shared_rows_and_with_replicas(small_run, subt
         assert_same_training(resumed, Result(Path(name)))
 
 
+@pytest.mark.slow
 @pytest.mark.processes
 def test_each_of_two_ranks_keeps_half_of_a_long_row_as_the_plan_says():
     model = make_model(Path("model"), num_hidden_layers=8, max_position_embeddings=4096)
@@ -133,6 +144,7 @@ LLAMA = ["model=llama3_1_8b", "quantization=nf4", "hardware=rtx4090"]
 SMALLER = [*LLAMA[:2], "hardware=16gb"]
 
 
+@pytest.mark.slow
 def test_a_long_row_gets_tiles_and_then_ranks_and_the_plan_says_how_long_it_may_be():
     one = answer("plan", *LLAMA, "dataset.max_length=80000")
     assert (one["fits"], one["context"]) == (True, 1)

@@ -26,6 +26,7 @@ def test_a_sound_machine_passes_and_json_is_all_that_is_printed():
     assert (statuses["GPUs"], statuses["hub"]) == ("warning", "warning")
 
 
+@pytest.mark.slow
 def test_each_failed_check_gives_its_fix():
     Path("bitsandbytes.py").write_text("raise OSError('libcudart.so is missing')")
     Path("file").touch()
@@ -58,6 +59,7 @@ def trials(*overrides, code):
     }
 
 
+@pytest.mark.slow
 def test_every_job_passes_in_every_precision_and_layout_that_a_cpu_has():
     seen = trials(code=0)
     of_a_gpu = {"sft, split, fp32", "flash attention", "memory-efficient attention", "Triton kernels"}
@@ -69,6 +71,7 @@ def test_every_job_passes_in_every_precision_and_layout_that_a_cpu_has():
     assert {*(f"sft, {name}" for name in of_sft), *others, *parts} <= set(seen["passed"])
 
 
+@pytest.mark.slow
 def test_a_part_that_is_off_a_wrong_result_and_a_crash_each_fail(monkeypatch, tmp_path):
     monkeypatch.setenv("TMPDIR", str(tmp_path))  # the runs are kept
     failed = trials(*plugin("Broken"), code=1)["failed"]

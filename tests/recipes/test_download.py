@@ -13,6 +13,7 @@ from tests.support.hub import COMMIT, serving
 from tests.support.runs import python
 
 
+@pytest.mark.slow
 @pytest.mark.processes
 def test_a_cache_miss_prints_the_command_after_which_a_run_touches_no_network(small_run, tiny_model):
     run = ["-m", "recipes.sft", *small_run["sft"][1:], "model.name=owner/tiny"]

@@ -48,6 +48,7 @@ def settings(small_run, recipe, model):
     return [f"model.name={model}", small_run[recipe][1], *ONE_STEP]
 
 
+@pytest.mark.slow_after(2)
 @pytest.mark.parametrize("family", [*FAMILIES, "llava_next"])  # which has a weight beside its towers
 def test_it_trains_as_plain_transformers_does_and_is_exported_whole(family, small_run):
     base = make_published(Path("base"), family)
@@ -69,6 +70,7 @@ def test_it_trains_as_plain_transformers_does_and_is_exported_whole(family, smal
     torch.testing.assert_close(merged(input_ids=ids).logits, adapted(input_ids=ids).logits, atol=1e-4, rtol=0)
 
 
+@pytest.mark.slow
 @pytest.mark.processes
 def test_two_fsdp_ranks_match_one_by_sft_and_by_dpo_and_the_manuals_table_is_true(small_run, subtests):
     runs = {}
@@ -105,6 +107,7 @@ def table_row(family, small_run):
     return f"| {' | '.join(cells)} | by llama.cpp's converter |"
 
 
+@pytest.mark.slow_after(1)
 @pytest.mark.parametrize(
     ("family", "adapter"),
     [("qwen3_5", "lora"), *((name, "none") for name in ("qwen3_5", "gemma3", "mistral3", "llama4"))],

@@ -1,4 +1,4 @@
-"""Every layout, on three real CPU ranks, against one rank.
+"""Every layout, on real CPU ranks, against one rank.
 
 Starting ranks is slow, so each layout's ranks are started once and take all the cases in turn.
 """
@@ -12,7 +12,7 @@ import pytest
 from recipes import UserError
 from tests.support.commands import answer
 from tests.support.forked import python
-from tests.support.runs import PLAIN_SGD, Result, assert_same_training, plugin, reference, torchrun, train_here
+from tests.support.runs import PLAIN_SGD, Result, assert_same_training, copy_of, plugin, reference, torchrun, train_here
 from tests.support.tiny import make_model
 
 pytestmark = pytest.mark.processes
@@ -62,12 +62,12 @@ def tied_model(tmp_path_factory):
     return make_model(tmp_path_factory.mktemp("tied"), tie_word_embeddings=True, dtype="bfloat16")
 
 
-def on_three_ranks(layout, small_run, runs):
+def on_ranks(count, layout, small_run, runs):
     commands = [
         [recipe, *small_run[recipe], *overrides, f"parallel={layout}", f"output_dir={name}"]
         for name, (recipe, *overrides) in runs.items()
     ]
-    python(*torchrun(3), "-m", "tests.support.many_runs", json.dumps(commands))
+    python(*torchrun(count), "-m", "tests.support.many_runs", json.dumps(commands))
 
 
 def rewind(folder, to):
@@ -76,10 +76,25 @@ def rewind(folder, to):
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
+def test_two_ranks_match_one_and_resume(layout, small_run):
+    """SGD shows a wrongly scaled gradient, and Adam a state that is not restored."""
+    runs = {"sft": ["sft", *SGD], "dpo": ["dpo", *SGD], "adam": ["sft", *ADAM, "adapter=none"]}
+    on_ranks(2, layout, small_run, runs)
+    rewind("adam", "resumed")
+    on_ranks(2, layout, small_run, {"resumed": runs["adam"]})
+
+    for name, (recipe, *overrides) in (runs | {"resumed": runs["adam"]}).items():
+        two = Result(Path(name))
+        assert (two.summary["parallel"], two.summary["world_size"]) == (layout, 2)
+        assert_same_training(two, reference(recipe, *small_run[recipe], *overrides))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("layout", LAYOUTS)
 def test_a_layout_matches_one_rank(layout, small_run, tied_model, subtests):
     runs = cases(layout, tied_model)
     one = {
-        name: Result(shutil.copytree(reference(recipe, *small_run[recipe], *rest).folder, Path("one", name)))
+        name: copy_of(reference(recipe, *small_run[recipe], *rest), Path("one", name))
         for name, (recipe, *rest) in runs.items()
     }
     runs["after-sft"] = ["dpo", *SGD, "model.name=one/sft-lora"]
@@ -87,7 +102,7 @@ def test_a_layout_matches_one_rank(layout, small_run, tied_model, subtests):
     if layout != "ddp":
         runs["offload"], one["offload"] = [*runs["sft-full"], "parallel.offload=true"], one["sft-full"]
     in_bf16 = {f"bf16-{name}": [*runs[name], "precision=bf16"] for name in ("sft-lora", "dpo-full")}
-    on_three_ranks(layout, small_run, runs | in_bf16)
+    on_ranks(3, layout, small_run, runs | in_bf16)
 
     for name in runs:
         with subtests.test(name):
@@ -129,7 +144,7 @@ def test_a_layout_matches_one_rank(layout, small_run, tied_model, subtests):
         begun = ["adam", "dpo-adam", *([] if layout.startswith("zero") else ["one/adam", "one/dpo-adam"])]
         for folder in begun:
             rewind(folder, f"resumed/{folder}")
-        on_three_ranks(layout, small_run, {f"resumed/{folder}": runs[Path(folder).name] for folder in begun})
+        on_ranks(3, layout, small_run, {f"resumed/{folder}": runs[Path(folder).name] for folder in begun})
         for folder in begun:
             assert_same_training(Result(Path("resumed", folder)), one[Path(folder).name])
 

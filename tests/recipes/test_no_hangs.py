@@ -73,6 +73,7 @@ def test_a_launchers_sigterm_does_not_cut_off_the_rank_that_tells_of_a_death(mom
     assert Result(Path("run")).summary["error"] == error
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("launcher", "deed", "expected"), [("own", "freeze", "Frozen: rank 1."), ("torchrun", "sleep", "Stuck: rank 1.")]
 )
@@ -86,6 +87,7 @@ def test_a_stalled_run_ends_with_every_ranks_stack(launcher, deed, expected, sma
     assert Result(Path("run")).summary["status"] == "failed"
 
 
+@pytest.mark.slow
 def test_one_ranks_long_download_or_compilation_is_no_stall(small_run):
     python(*OWN_RANKS, *small_run["sft"], *plugin("Trouble", deed="toil"), "parallel.stall_timeout=6", "output_dir=run")
     assert Result(Path("run")).summary["status"] == "finished"
@@ -102,6 +104,7 @@ def test_own_ranks_listen_on_loopback_only_and_end_with_ctrl_c(small_run):
     assert Result(Path("run")).summary["status"] == "interrupted"
 
 
+@pytest.mark.slow_after(1)
 @pytest.mark.parametrize("launcher", ["own", "torchrun"])
 def test_no_rank_outlives_a_launcher_that_is_killed(launcher, small_run):
     with training(launched(launcher), small_run) as (run, ranks):
@@ -120,6 +123,7 @@ def by_hand(rank, port, **env):
     }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("present", "expected"), [(0, "rank 1 of 2 never joined"), (1, "rank 0 never joined")])
 def test_a_rank_that_never_joins_is_named(present, expected, small_run):
     done = python(
@@ -129,6 +133,7 @@ def test_a_rank_that_never_joins_is_named(present, expected, small_run):
     assert not Path("runs").exists()
 
 
+@pytest.mark.slow
 def test_a_broken_link_is_named_with_its_cure_before_weights_load(small_run):
     port, command = free_port(), ["-m", "recipes.sft", *small_run["sft"], "parallel.join_timeout=8"]
     links = enumerate(["lo", "absent0"])

@@ -9,7 +9,7 @@ import pytest
 
 from recipes.run_folder import nodes
 from tests.support.forked import Python, finish, python
-from tests.support.runs import PLAIN_SGD, Result, assert_same_training, free_port, torchrun, train_here
+from tests.support.runs import PLAIN_SGD, Result, assert_same_training, free_port, reference, torchrun
 
 pytestmark = pytest.mark.processes
 
@@ -39,12 +39,13 @@ def srun_environments():
     return [step | {"SLURM_PROCID": node, "SLURM_NODEID": node} for node in "01"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("recipe", "layout"), [("sft", "fsdp"), ("dpo", "zero2"), ("sft", "zero3")])
 def test_two_nodes_without_a_shared_folder_match_one_rank_and_resume(recipe, layout, small_run):
-    overrides = [*small_run[recipe], *PLAIN_SGD, "train.save_steps=2", "output_dir=run"]
-    one = train_here(recipe, *overrides)
+    overrides = [*small_run[recipe], *PLAIN_SGD, "train.save_steps=2"]
+    one = reference(recipe, *overrides)
     for attempt in ("first", "resumed"):
-        outputs = on_two_nodes(torchruns("-m", f"recipes.{recipe}", *overrides, f"parallel={layout}"))
+        outputs = on_two_nodes(torchruns("-m", f"recipes.{recipe}", *overrides, f"parallel={layout}", "output_dir=run"))
         assert [code for _, code in outputs] == [0, 0], outputs
         assert ("Continuing from" in outputs[0][0]) == (attempt == "resumed")
         for node in (Path("a/run"), Path("b/run")):
@@ -59,9 +60,10 @@ def test_srun_tasks_become_ranks_that_share_one_folder(small_run):
     assert [code for _, code in outputs] == [0, 0], outputs
     (folder,) = Path("a/runs").iterdir()
     assert Result(folder).summary["world_size"] == 2
-    assert_same_training(Result(folder), train_here("sft", *overrides))
+    assert_same_training(Result(folder), reference("sft", *overrides))
 
 
+@pytest.mark.slow
 def test_nodes_with_different_configs_are_refused(small_run):
     commands = [["-m", "recipes.sft", *small_run["sft"], f"train.save_steps={steps}"] for steps in (1, 2)]
     for output, code in on_two_nodes(commands, srun_environments()):
@@ -70,6 +72,7 @@ def test_nodes_with_different_configs_are_refused(small_run):
     assert not list(Path().glob("*/runs"))
 
 
+@pytest.mark.slow_after(1)
 @pytest.mark.parametrize(
     ("layout", "config"),
     [
@@ -97,9 +100,10 @@ def test_an_accelerate_config_chooses_the_layout(layout, config, small_run):
         "output_dir=run",
     )
     assert Result(Path("run")).summary["parallel"] == layout
-    assert_same_training(Result(Path("run")), train_here("sft", *overrides))
+    assert_same_training(Result(Path("run")), reference("sft", *overrides))
 
 
+@pytest.mark.slow
 def test_a_sweep_goes_through_submitit(small_run):
     sweep = ["-m", "hydra/launcher=submitit_local", "train.batch_size=4,0", "output_dir=sweep"]
     done = python("-m", "recipes.sft", *small_run["sft"][:-1], *sweep, code=2)
@@ -119,9 +123,10 @@ def test_one_task_a_node_starts_a_rank_for_each_of_its_devices(small_run):
     assert [code for _, code in outputs] == [0, 0], outputs
     assert [Result(Path("a/run")).summary[key] for key in ("world_size", "replicas")] == [3, 3]
     assert "devices: 1" in Path("a/run/config.yaml").read_text()
-    assert_same_training(Result(Path("a/run")), train_here("sft", *overrides))
+    assert_same_training(Result(Path("a/run")), reference("sft", *overrides))
 
 
+@pytest.mark.slow
 def test_a_rank_that_is_still_importing_is_waited_for(small_run):
     Path("slow.py").write_text(
         "import os, time, recipes\ntime.sleep(4 * int(os.environ['RANK']))\nPlugin = recipes.Plugin"

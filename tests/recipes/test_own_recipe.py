@@ -13,7 +13,7 @@ from recipes import UserError
 from recipes.config.presets import ROOT
 from tests.support import forked
 from tests.support.commands import answer, refusal
-from tests.support.runs import PLAIN_SGD, Result, assert_same_training, plugin, python, train_here
+from tests.support.runs import PLAIN_SGD, Result, assert_same_training, plugin, python, reference, train_here
 
 CHANGED = "import dataclasses\nfrom recipes import dpo\nRECIPE = dataclasses.replace(dpo.RECIPE, name='mine', "
 WORKERS = "train.dataloader_num_workers=1"  # which could not send back anything that the file defines
@@ -43,6 +43,7 @@ def test_its_loss_is_simpos(simpo, tiny_model):
     assert trained.losses == [pytest.approx(expected, abs=1e-5)]
 
 
+@pytest.mark.slow
 @pytest.mark.processes
 def test_two_ranks_match_one(simpo):
     one = train_here("simpo.py", *simpo, "speed=off")
@@ -136,7 +137,7 @@ def test_a_plugins_layout_and_quantization_are_planned_by_what_they_say():
 
 
 def test_a_plugins_quantization_is_trained_and_scored_alike(small_run):
-    plain = train_here("sft", *small_run["sft"]).summary
+    plain = reference("sft", *small_run["sft"]).summary
     rounded = train_here("sft", *small_run["sft"], *plugin("Provider"), "quantization.name=rounded", "output_dir=run")
     assert rounded.summary["eval_before"]["loss"] != pytest.approx(plain["eval_before"]["loss"], abs=1e-3)
     assert "allow_code=true" in refusal("evaluate", "run=run")

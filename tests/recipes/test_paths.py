@@ -13,6 +13,7 @@ SHORT = ["train.batch_size=4", "train.max_steps=2", "train.save_steps=1"]
 UNFINISHED = shutil.ignore_patterns("model", "summary.json", "checkpoint-2")
 
 
+@pytest.mark.slow_after(1)
 @pytest.mark.parametrize(
     ("started_in", "model", "data"),
     [
@@ -44,6 +45,7 @@ def test_a_folder_is_named_as_typed_unless_it_is_quoted_twice(small_run, monkeyp
     assert "finished already" in command("sft", "resume=r/n${oc.env:PLACE}x")[0]
 
 
+@pytest.mark.slow_after(1)
 @pytest.mark.parametrize("path", [".", "**/*.json*"])
 def test_a_run_inside_its_data_folder_is_not_read_as_data(tiny_model, path):
     write_rows(Path("rows.jsonl"), EXAMPLES)

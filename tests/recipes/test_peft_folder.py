@@ -33,6 +33,7 @@ def by_peft(base, added=(), **options):
     tokenizer.save_pretrained("twin")
 
 
+@pytest.mark.slow_after(1)
 @pytest.mark.parametrize("options", [{}, {"use_dora": True}, {"use_rslora": True}], ids=str)
 @pytest.mark.parametrize("recipe", ["sft", "dpo"])
 def test_it_is_continued_from_where_it_was(recipe, options, small_run, tiny_model):
@@ -56,6 +57,7 @@ def test_it_is_continued_from_where_it_was(recipe, options, small_run, tiny_mode
     torch.testing.assert_close(merged(ids).logits, ours(ids).logits, atol=1e-4, rtol=0)
 
 
+@pytest.mark.slow
 def test_one_that_was_made_on_a_wrappers_text_alone_stays_so(small_run):
     by_peft(make_published(Path("base"), "qwen3_5"))
     run, twin = (train_here("sft", f"model.name={name}", *small_run["sft"][1:]) for name in ("theirs", "twin"))
@@ -91,6 +93,7 @@ def test_what_cannot_be_continued_is_explained(change, overrides, said, small_ru
         assert re.search(said, " ".join(refusal(name, "run=theirs", *more).split()))
 
 
+@pytest.mark.slow_after(1)
 @pytest.mark.parametrize(("added", "whole"), [(0, None), (2, None), (99, ["embed_tokens", "lm_head"])])
 def test_chat_evaluate_and_export_open_it(added, whole, small_run, tiny_model):
     by_peft(tiny_model, added=["<tool>", *map("<{}>".format, range(99))][:added], modules_to_save=whole)
@@ -129,6 +132,7 @@ def test_one_on_a_base_without_a_chat_template_goes_on_from_text_and_is_exported
     torch.testing.assert_close(*(load_file(f"{folder}/model.safetensors") for folder in ("theirs/merged", "twin")))
 
 
+@pytest.mark.slow
 @pytest.mark.processes
 def test_a_hub_id_is_continued_and_opened_and_then_needs_no_network(small_run, tiny_model):
     by_peft(tiny_model)

@@ -13,6 +13,8 @@ from recipes import Plugin, RunError, UserError
 from tests.support.runs import PLAIN_SGD, Result, assert_same_training, plugin, train_here
 from tests.support.tiny import make_model
 
+pytestmark = pytest.mark.quick
+
 
 class CrashOnRequest(Plugin):
     def attach(self, trainer, run):
@@ -80,6 +82,7 @@ def test_a_folder_with_other_files_or_another_process_is_refused(small_run):
         train_here("sft", *small_run["sft"], "output_dir=busy")
 
 
+@pytest.mark.slow_after(1)
 @pytest.mark.parametrize(("recipe", "after_sft"), [("sft", False), ("dpo", False), ("dpo", True)])
 def test_a_failed_run_continues_as_if_unbroken(recipe, after_sft, small_run, capsys):
     overrides = [

@@ -11,6 +11,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from tests.support.runs import PLAIN_SGD, train_here
 from tests.support.tiny import ROWS
 
+pytestmark = pytest.mark.quick
 IN_ORDER = [*PLAIN_SGD, "train.train_sampling_strategy=sequential"]
 
 

@@ -14,6 +14,7 @@ def planned(overrides, recipe="sft", as_json=True):
     return plan({"recipe": recipe, "json": str(as_json).lower()}, overrides.split())
 
 
+@pytest.mark.slow_after(2)
 @pytest.mark.parametrize(
     ("overrides", "expected"),
     [
@@ -35,6 +36,7 @@ def test_the_verdicts(overrides, expected):
     assert parts.pop("total") == pytest.approx(sum(parts.values()))
 
 
+@pytest.mark.slow_after(1)
 @pytest.mark.parametrize(
     ("recipe", "overrides"),
     [

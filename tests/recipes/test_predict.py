@@ -22,6 +22,7 @@ from tests.support.commands import answer, command, refusal
 from tests.support.runs import PLAIN_SGD, reference, train_here
 from tests.support.tiny import EXAMPLES, WORDS, make_model, words, write_rows
 
+pytestmark = pytest.mark.quick
 TICKETS = [{"id": n, "body": words(n, 1 + n % 7), "team": ("sun", "sun moon", "cat")[n % 3]} for n in range(24)]
 
 
@@ -128,6 +129,7 @@ def test_after_a_kill_the_same_command_ends_with_the_same_file(runs, monkeypatch
     assert sorted(file.name for file in Path().iterdir()) == ["in.jsonl", "out.jsonl", "whole.jsonl"]
 
 
+@pytest.mark.slow
 @pytest.mark.processes
 def test_two_replicas_write_the_file_that_one_process_does(runs, monkeypatch):
     monkeypatch.setattr(inputs, "WINDOW", 5)

@@ -21,6 +21,7 @@ from recipes.preview import preview
 from tests.support.runs import PLAIN_SGD, train_here
 from tests.support.tiny import EXAMPLES, make_tokenizer, write_rows
 
+pytestmark = pytest.mark.quick
 DOCS = Path(__file__).parents[2] / "docs" / "presets.md"
 
 
@@ -121,6 +122,7 @@ def plain_loss(model, rows):
     return total / count
 
 
+@pytest.mark.slow_after(2)
 @pytest.mark.parametrize("preset", presets("model"))
 def test_a_shape_has_the_published_number_of_parameters(preset):
     report, published = planned(f"model={preset}"), (MODELS | RECENT)[preset]
@@ -128,6 +130,7 @@ def test_a_shape_has_the_published_number_of_parameters(preset):
     assert f"| `{preset}` | `{report['model']}` | {published.parameters:,} |" in DOCS.read_text()
 
 
+@pytest.mark.slow_after(2)
 @pytest.mark.parametrize("preset", [name for name, published in RECENT.items() if published.template])
 def test_a_recent_familys_own_template_teaches_the_reply_and_its_end(preset, tiny_model):
     published, file = RECENT[preset], write_rows(Path("rows.jsonl"), EXAMPLES[:4])
@@ -140,6 +143,7 @@ def test_a_recent_familys_own_template_teaches_the_reply_and_its_end(preset, tin
         assert row["trained"].rstrip().endswith(example["completion"] + published.controls[0])
 
 
+@pytest.mark.slow_after(1)
 @pytest.mark.parametrize("preset", MODELS)
 def test_a_model_preset_trains_on_a_tiny_model_of_its_architecture(preset):
     published, file = MODELS[preset], write_rows(Path("rows.jsonl"), EXAMPLES[:4])
@@ -309,6 +313,7 @@ def as_chatml(contents):
     return "\n".join(f"<|im_start|>{said['role']}\n{said['content']}<|im_end|>" for said in chat(*contents))
 
 
+@pytest.mark.slow_after(2)
 @pytest.mark.parametrize("source", ["hub", "clone"])
 @pytest.mark.parametrize("preset", [name for name in presets("dataset") if name != "sample"])
 def test_a_dataset_preset_reads_its_own_part_of_the_real_layout(preset, source, hub, tiny_model):

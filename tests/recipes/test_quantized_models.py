@@ -63,6 +63,7 @@ def assert_alike(small_run, one, other, *more, tolerance=1e-5):
     assert "quantization_config" not in Path("one/merged/config.json").read_text()
 
 
+@pytest.mark.slow_after(1)
 @pytest.mark.parametrize("family", ["qwen3_moe", "gpt_oss", "gemma4", "llama4", "granitemoehybrid"])
 def test_experts_train_in_nf4_and_their_adapter_is_pefts_own(family, small_run):
     of_gemma = {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 32}
@@ -122,6 +123,7 @@ def test_a_run_of_the_first_release_keeps_its_experts_unquantized(small_run, mon
         assert scored == pytest.approx(one.summary["eval_after"]["loss"], abs=1e-4)
 
 
+@pytest.mark.slow_after(1)
 @pytest.mark.parametrize(
     ("family", "options", "name"),
     [
@@ -204,6 +206,7 @@ def stored_and_plain(form):
     return stored, rewritten(base, f"{form}-plain", lambda key, weight: {key: convert(key, weight)[1]})
 
 
+@pytest.mark.slow_after(1)
 @pytest.mark.parametrize(
     ("form", "setting"),
     [
@@ -228,6 +231,7 @@ def test_scales_of_an_unknown_form_are_refused(small_run):
         train_here("sft", *settings(small_run, "sft", stored))
 
 
+@pytest.mark.slow
 @pytest.mark.processes
 def test_sharded_ranks_match_one(small_run, subtests):
     mixture = make_model(Path("mixture"), "mixtral")

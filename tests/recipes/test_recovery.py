@@ -14,6 +14,9 @@ pytestmark = pytest.mark.processes
 RUN = ["train.max_steps=8", "train.learning_rate=1e-3", "adapter.dropout=0.2", *plugin("Mishap")]
 
 
+_UNBROKEN = {}  # by recipe, ranks and overrides
+
+
 class Runs:
     def __init__(self, small_run, recipe, *overrides, ranks=1):
         dropout = ["train.disable_dropout=false"] * (recipe == "dpo")
@@ -25,14 +28,23 @@ class Runs:
         assert codes == [code] * self.ranks, said
         return said
 
+    def unbroken(self):
+        """The run without any mishap. It is trained once for all tests with these settings."""
+        settings = (self.recipe, self.ranks, *self.overrides)
+        if settings not in _UNBROKEN:
+            self.run(folder="whole")
+            _UNBROKEN[settings] = Result(Path("whole").resolve())
+        return _UNBROKEN[settings]
+
     def assert_ends_as_if_unbroken(self, from_step):
         assert f"Continuing from broken/checkpoints/checkpoint-{from_step}." in self.run()
-        self.run(folder="whole")
-        assert_same_training(Result(Path("broken")), Result(Path("whole")), tolerance=1e-6)
-        assert Result(Path("broken")).summary["fast_path"] == Result(Path("whole")).summary["fast_path"]
+        broken, whole = Result(Path("broken")), self.unbroken()
+        assert_same_training(broken, whole, tolerance=1e-6)
+        assert broken.summary["fast_path"] == whole.summary["fast_path"]
         assert not list(Path("broken").rglob("*.partial"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("recipe", ["sft", "dpo"])
 @pytest.mark.parametrize("layout", ["single", "ddp", "fsdp", "zero3"])
 def test_kills_in_a_step_in_a_save_and_at_the_end(layout, recipe, small_run):
@@ -50,6 +62,7 @@ def test_kills_in_a_step_in_a_save_and_at_the_end(layout, recipe, small_run):
     runs.assert_ends_as_if_unbroken(from_step=8)
 
 
+@pytest.mark.slow_after(1)
 @pytest.mark.parametrize(("recipe", "ranks"), [("kto", 1), ("distill", 1), ("grpo", 2)])
 def test_the_other_recipes_survive_a_kill(recipe, ranks, unpaired_run):
     runs = Runs(unpaired_run, recipe, "train.save_steps=2", "train.max_steps=5", ranks=ranks)
@@ -57,6 +70,7 @@ def test_the_other_recipes_survive_a_kill(recipe, ranks, unpaired_run):
     runs.assert_ends_as_if_unbroken(from_step=2)
 
 
+@pytest.mark.slow_after(1)
 @pytest.mark.parametrize(("name", "ranks", "step"), [("SIGTERM,SIGTERM", 2, 4), ("SIGUSR1", 1, 3), ("SIGINT", 1, 8)])
 def test_a_signal_to_any_rank_saves_that_step(name, ranks, step, small_run):
     runs = Runs(small_run, "sft", "train.eval_strategy=epoch", ranks=ranks)
@@ -79,6 +93,7 @@ def test_a_full_disk_harms_no_earlier_checkpoint(small_run):
     runs.assert_ends_as_if_unbroken(from_step=2)
 
 
+@pytest.mark.slow_after(1)
 @pytest.mark.parametrize("damage", ["cut", "flipped", "lost"])
 def test_a_damaged_checkpoint_is_passed_over(damage, small_run):
     runs = Runs(small_run, "sft", "train.save_steps=2")

@@ -11,18 +11,20 @@ import yaml
 
 from recipes import RunError, UserError
 from tests.support.commands import answer
-from tests.support.runs import Result, assert_same_training, plugin, train_here
+from tests.support.runs import Result, assert_same_training, copy_of, plugin, reference, train_here
 from tests.support.tiny import EXAMPLES, write_rows
 
+pytestmark = pytest.mark.quick
 FIXTURES = Path(__file__).parents[1] / "fixtures"
+THE_END = ("model", "summary.json", "checkpoint-4")
 
 
-@pytest.fixture
-def command(tiny_model):
-    write_rows(Path("rows.jsonl"), EXAMPLES)
+@pytest.fixture(scope="session")
+def command(tiny_model, tmp_path_factory):
+    rows = write_rows(tmp_path_factory.mktemp("resume") / "rows.jsonl", EXAMPLES)
     return [
         f"model.name={tiny_model}",
-        "dataset.path=rows.jsonl",
+        f"dataset.path={rows}",
         "train.batch_size=4",
         "train.max_steps=4",
         "train.save_steps=2",
@@ -32,8 +34,8 @@ def command(tiny_model):
 @pytest.fixture
 def unfinished(command):
     """`run` is `whole` as it was after two steps."""
-    whole = train_here("sft", *command, "output_dir=whole")
-    shutil.copytree("whole", "run", ignore=shutil.ignore_patterns("model", "summary.json", "checkpoint-4"))
+    whole = copy_of(reference("sft", *command), "whole")
+    copy_of(whole, "run", without=THE_END)
     return whole
 
 
@@ -78,8 +80,10 @@ def test_a_change_to_the_result_is_refused_and_shown(change, shown, unfinished):
         train_here("sft", "resume=run", change)
 
 
-def test_changed_data_is_refused(unfinished):
-    write_rows(Path("rows.jsonl"), EXAMPLES[::-1])
+def test_changed_data_is_refused(command):
+    rows = write_rows(Path("rows.jsonl"), EXAMPLES)
+    copy_of(train_here("sft", *command, f"dataset.path={rows}"), "run", without=THE_END)
+    write_rows(rows, EXAMPLES[::-1])
     with pytest.raises(UserError, match="the tokenized rows differ"):
         train_here("sft", "resume=run")
 

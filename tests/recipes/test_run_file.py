@@ -50,6 +50,7 @@ def config_of(text, *overrides, recipe="sft"):
     return compose_run(find_recipe(recipe), ["run.yaml", *overrides])
 
 
+@pytest.mark.slow_after(2)
 @pytest.mark.parametrize(
     ("recipe", "rows", "more"),
     [
@@ -181,6 +182,7 @@ def test_what_cannot_be_honoured_is_refused_by_name(text, expected):
         config_of(text)
 
 
+@pytest.mark.slow
 @pytest.mark.processes
 def test_a_sweep_goes_into_its_experiments_folder(small_run):
     Path("conf/experiment").mkdir(parents=True)

@@ -35,6 +35,7 @@ def two_ranks(launcher, recipe):
     }[launcher]
 
 
+@pytest.mark.slow
 @pytest.mark.processes
 @pytest.mark.parametrize(
     ("launcher", "recipe", "setting"),
@@ -75,6 +76,7 @@ def one_rank(launcher):
     }[launcher]
 
 
+@pytest.mark.slow_after(1)
 @pytest.mark.processes
 @pytest.mark.parametrize(
     ("launcher", "recipe", "asked", "layout"),
@@ -96,6 +98,7 @@ def test_one_rank_under_a_launcher_matches_no_launcher(launcher, recipe, asked, 
     assert_same_training(launched, reference(recipe, *overrides))
 
 
+@pytest.mark.slow_after(1)
 @pytest.mark.processes
 @pytest.mark.parametrize("asker", ["train.torch_compile", "accelerate's dynamo_backend"])
 def test_compiling_gives_way_to_the_fast_path(asker, small_run):
@@ -109,6 +112,7 @@ def test_compiling_gives_way_to_the_fast_path(asker, small_run):
     assert_same_training(Result(Path("run")), reference("dpo", *overrides))
 
 
+@pytest.mark.slow
 @pytest.mark.processes
 def test_without_the_fast_path_the_model_is_compiled(small_run):
     overrides = [*small_run["sft"], *PLAIN_SGD]
@@ -118,6 +122,7 @@ def test_without_the_fast_path_the_model_is_compiled(small_run):
     assert_same_training(Result(Path("run")), reference("sft", *overrides))
 
 
+@pytest.mark.slow_after(1)
 @pytest.mark.parametrize("quantization", ["none", "nf4"])
 @pytest.mark.parametrize("recipe", ["sft", "dpo"])
 def test_micro_batches_speed_and_checkpointing_do_not_change_the_result(recipe, quantization, small_run):

@@ -117,6 +117,7 @@ def test_a_client_that_hangs_up_leaves_nothing_generating(small_run):
         assert ask(client, "red", max_tokens=3, timeout=60).usage.completion_tokens == 3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("template", [None, "qwen3"])
 def test_thoughts_and_calls_come_in_their_own_fields(template):
     make_model(Path("base"), max_position_embeddings=1024)

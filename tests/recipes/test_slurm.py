@@ -14,7 +14,11 @@ import pytest
 from tests.support import slurm
 from tests.support.runs import PLAIN_SGD, Result, assert_same_training, plugin, reference
 
-pytestmark = [pytest.mark.processes, pytest.mark.skipif(not slurm.IS_AT_HAND, reason="it needs SLURM, munge and root")]
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.processes,
+    pytest.mark.skipif(not slurm.IS_AT_HAND, reason="it needs SLURM, munge and root"),
+]
 EXAMPLE = Path(__file__).parents[2] / "examples" / "two_nodes.sbatch"
 
 

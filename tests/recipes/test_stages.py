@@ -39,6 +39,7 @@ def first(request, tiny_model):
     return train_here("sft", f"model.name={tiny_model}", rows, *SHORT, f"adapter={request.param}", "output_dir=first")
 
 
+@pytest.mark.slow_after(1)
 def test_no_row_is_held_out_that_any_earlier_stage_trained_on(first):
     second = train_here("sft", "model.name=first", numbered("other.jsonl", range(100, 150)), *SHORT)
     Path("old.jsonl").unlink()
@@ -55,6 +56,7 @@ def test_no_row_is_held_out_that_any_earlier_stage_trained_on(first):
     assert_same_training(train_here("sft", rewound(third)), third)
 
 
+@pytest.mark.slow_after(1)
 def test_seen_rows_are_left_out_of_an_evaluation_file(first, capsys):
     given = numbered("held.jsonl", range(110)).replace("path", "eval_path")
     second = train_here("sft", "model.name=first", numbered("new.jsonl", range(200, 210)), given)
@@ -78,6 +80,7 @@ def test_a_prompts_digest_never_changes(tiny_model):
     assert read_prompts(run.folder).train.tolist() == [xxhash.xxh3_64_intdigest(b"Why?")]
 
 
+@pytest.mark.slow_after(1)
 @pytest.mark.parametrize("own", ["adapter=lora", "dataset.system_prompt=null"])
 def test_a_resumed_stage_keeps_what_it_did_not_inherit(small_run, own):
     train_here("sft", *small_run["sft"], "adapter=none", "dataset.system_prompt=salt", "output_dir=first")
@@ -85,6 +88,7 @@ def test_a_resumed_stage_keeps_what_it_did_not_inherit(small_run, own):
     assert_same_training(train_here("sft", rewound(second)), second)
 
 
+@pytest.mark.slow_after(1)
 def test_new_data_for_a_finished_run_is_answered_with_a_later_stage(first):
     new = numbered("new.jsonl", range(100, 120))
     with pytest.raises(UserError, match="To keep what it has learnt") as refused:
@@ -93,6 +97,7 @@ def test_new_data_for_a_finished_run_is_answered_with_a_later_stage(first):
     assert answer("evaluate", f"run={later.folder}", "generate=0")["base"] == "first"
 
 
+@pytest.mark.slow_after(1)
 def test_an_earlier_stage_that_has_moved_is_asked_for_and_not_downloaded(first):
     second = train_here("sft", "model.name=first", numbered("new.jsonl", range(100, 120)), *SHORT)
     resume = rewound(second)

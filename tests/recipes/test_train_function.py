@@ -8,10 +8,11 @@ import pandas
 import pytest
 
 import recipes
-from tests.support.runs import PLAIN_SGD, Result, assert_same_training, train_here
+from tests.support.runs import PLAIN_SGD, Result, assert_same_training, reference
 from tests.support.tiny import EXAMPLES
 
 
+@pytest.mark.slow
 @pytest.mark.processes
 def test_a_data_frame_and_a_local_plugin_train_on_two_ranks(small_run):
     class NoteRank(recipes.Plugin):  # not importable, like a class in a notebook cell
@@ -28,7 +29,7 @@ def test_a_data_frame_and_a_local_plugin_train_on_two_ranks(small_run):
     assert summary == result.summary
     assert sorted(file.name for file in result.folder.glob("seen-*")) == ["seen-0", "seen-1"]
     assert not {"RANK", "WORLD_SIZE", "ACCELERATE_MIXED_PRECISION"} & (set(os.environ) - set(environment))
-    assert_same_training(result, train_here("sft", *small_run["sft"], *PLAIN_SGD))
+    assert_same_training(result, reference("sft", *small_run["sft"], *PLAIN_SGD))
 
 
 @pytest.mark.parametrize(

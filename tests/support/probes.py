@@ -418,3 +418,30 @@ class SignalledWhileFailing(Plugin):
 
         if trainer.args.process_index == 0:
             setattr(pipeline, self._before, signalled)
+
+
+class NoteReplyLoss(Plugin):
+    """Writes the loss of the model in training on the held-out rows' own replies, before the steps and after them."""
+
+    def attach(self, trainer, run):
+        import torch
+
+        from recipes.data.row_kinds import COMPLETIONS
+        from recipes.training.logits import labelled_batch, learnt_logits
+
+        def note(moment):
+            trainer.model.eval()
+            logits, labels = [], []
+            for row in run.data.held_out:
+                with torch.no_grad():
+                    ((row_logits, row_labels),) = learnt_logits(
+                        trainer.running_model, labelled_batch({}, [row], COMPLETIONS)
+                    )
+                logits.append(row_logits)
+                labels.append(row_labels)
+            loss = torch.nn.functional.cross_entropy(torch.cat(logits), torch.cat(labels))
+            if trainer.args.process_index == 0:
+                (run.folder / f"reply_loss_{moment}").write_text(str(loss.item()))
+
+        trainer.when_ready.append(lambda: note("before"))
+        on(trainer, on_train_end=lambda _: note("after"))

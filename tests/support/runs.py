@@ -1,13 +1,16 @@
 """Ways to start a run, and to read what it left."""
 
 import functools
+import itertools
 import json
 import math
 import os
+import shutil
 import socket
 import subprocess
 import sys
 import tempfile
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -30,6 +33,10 @@ PLAIN_SGD = [
     "train.warmup_steps=0",
     "train.max_grad_norm=0",
 ]
+_PORTS_PER_WORKER = 100
+_WORKER = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw"))
+_FIRST_PORT = 30_000 + _WORKER * _PORTS_PER_WORKER
+_OWN_PORTS = itertools.cycle(range(_FIRST_PORT, _FIRST_PORT + _PORTS_PER_WORKER))
 
 
 @dataclass(frozen=True)
@@ -64,8 +71,14 @@ def train_here(recipe, *overrides, plugins=()):
 
 @functools.cache
 def reference(recipe, *overrides):
-    """A run that several tests compare theirs with. It is trained once, so it may name no file of a single test's."""
+    """A run that is trained once and read by several tests. It may name no file of a single test's."""
     return train_here(recipe, *overrides, f"output_dir={tempfile.mkdtemp(dir=os.environ['HF_DATASETS_CACHE'])}/run")
+
+
+def copy_of(result, folder, without=()):
+    """A copy of a run's folder that a test may change, less the files and folders that `without` names."""
+    shutil.copytree(result.folder, folder, ignore=shutil.ignore_patterns(*without))
+    return Result(Path(folder).resolve())
 
 
 def make_plan(config, machine, launcher=None, model_type=""):
@@ -108,9 +121,16 @@ def python(*arguments, code=0, env=None):
 
 
 def free_port():
-    with socket.socket() as listener:
-        listener.bind(("127.0.0.1", 0))
-        return listener.getsockname()[1]
+    """A port that stays free until the test binds it.
+
+    One that the system chose could meanwhile go to any new connection. These lie below the range that the system
+    chooses from, and each of pytest's workers has its own.
+    """
+    for port in itertools.islice(_OWN_PORTS, _PORTS_PER_WORKER):
+        with socket.socket() as listener, suppress(OSError):
+            listener.bind(("127.0.0.1", port))
+            return port
+    raise OSError("all of this worker's ports are in use")
 
 
 def assert_same_training(one, other, tolerance=1e-4):

@@ -13,6 +13,7 @@ ALL = {Part.PADDING_FREE, Part.ATTENTION, Part.SHARED, Part.LORA}
 BF16 = ["precision=bf16", "train.max_steps=1"]
 
 
+@pytest.mark.slow_after(1)
 @pytest.mark.parametrize("fault", FAULTS)
 def test_a_planted_fault_costs_its_part(fault, small_run, tmp_path):
     part, planted = FAULTS[fault]
@@ -25,6 +26,7 @@ def test_a_planted_fault_costs_its_part(fault, small_run, tmp_path):
     assert path.on == ALL - {part} - ({Part.SHARED} if part == Part.ATTENTION else set())
 
 
+@pytest.mark.slow_after(1)
 @pytest.mark.parametrize("precision", ["bf16", "fp8"])
 def test_a_model_that_magnifies_rounding_keeps_every_part(precision, small_run, tmp_path):
     """Large weights make a deep model chaotic, as training does."""

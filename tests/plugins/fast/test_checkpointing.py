@@ -26,6 +26,7 @@ def recomputed(monkeypatch):
     return calls
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("recipe", ["sft", "dpo"])
 def test_less_room_means_more_layers_and_the_same_result(recipe, small_run, tmp_path, monkeypatch, recomputed):
     overrides, last_passes = [*small_run[recipe], family_model(tmp_path, "llama", num_hidden_layers=6)], []
@@ -37,6 +38,7 @@ def test_less_room_means_more_layers_and_the_same_result(recipe, small_run, tmp_
     assert 0 < len(last_passes[1]) < 5
 
 
+@pytest.mark.slow_after(2)
 @pytest.mark.parametrize(("setting", "calls"), [("true", [0, 1, 1, 0]), ("false", [0, 1])])
 @pytest.mark.parametrize("parts", [[], ["KERNELS"]])
 def test_the_users_own_choice_stands(setting, calls, parts, small_run, recomputed):

@@ -16,6 +16,7 @@ from tests.support.standin.cuda_only import attention_by_rows
 pytest.importorskip("triton")
 
 
+@pytest.mark.slow_after(1)
 @pytest.mark.parametrize(
     ("family", "adapter"), [("llama", "lora"), ("qwen3", "none"), ("gemma3_text", "lora"), ("gemma2", "none")]
 )
@@ -32,6 +33,7 @@ def test_the_kernels_train_as_the_plain_path_does(family, adapter, small_run, tm
     assert launched == {"_norm", "_norm_back", "_rotate", "_gate"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "settings"),
     [
@@ -69,6 +71,7 @@ def test_the_cast_scales_rows_or_columns_and_lays_them_out_anew(transposed):
     torch.testing.assert_close(out, (x / scales).half())
 
 
+@pytest.mark.slow
 @pytest.mark.processes
 def test_the_kernels_compile_for_gpus_and_store_whole_vectors(monkeypatch, tmp_path):
     monkeypatch.delenv("TRITON_INTERPRET")
@@ -95,6 +98,7 @@ def flash(query, key, value, query_edges, key_edges, longest_query, longest_key,
     return attention_by_rows(query, key, value, query_edges, key_edges, scale, window_size, "return_aux" in more)
 
 
+@pytest.mark.slow_after(1)
 @pytest.mark.parametrize("kernel", [flash, flash_of_torch_2_11])
 def test_flash_attention_is_told_of_rows_windows_and_shared_prompts(kernel, small_run, tmp_path, monkeypatch):
     monkeypatch.setattr("torch.nn.attention.varlen.varlen_attn", kernel)
@@ -123,6 +127,7 @@ def test_torchs_flash_kernel_takes_our_arguments():
     assert lse.shape == (4, 11)
 
 
+@pytest.mark.slow_after(1)
 @pytest.mark.parametrize("quantization", ["none", "nf4"])
 def test_fp8_stays_near_and_dpos_reference_is_in_fp8_too(quantization, small_run):
     overrides = [*small_run["dpo"], f"quantization={quantization}", "train.max_steps=1"]

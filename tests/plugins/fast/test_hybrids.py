@@ -21,6 +21,7 @@ def run_of(small_run, recipe, family):
     return [*small_run[recipe], f"model.name={model}", "train.max_steps=2", "train.router_aux_loss_coef=0"]
 
 
+@pytest.mark.slow_after(1)
 @pytest.mark.parametrize(
     ("family", "recipe", "adapter"),
     [

@@ -9,11 +9,13 @@ from tests.support.fast import FAMILIES, as_plain, family_model, watched
 from tests.support.runs import assert_same_training
 from tests.support.tiny import make_model
 
+pytestmark = pytest.mark.quick
 ALL = {Part.PADDING_FREE, Part.ATTENTION, Part.SHARED, Part.LORA}
 LOSSES = "sigmoid hinge ipo exo_pair nca_pair robust bco_pair"
 LOSSES += " aot aot_unpaired apo_zero apo_down discopop sft sigmoid_norm"
 
 
+@pytest.mark.slow_after(2)
 @pytest.mark.parametrize("recipe", ["sft", "dpo"])
 @pytest.mark.parametrize("family", FAMILIES)
 def test_every_family_trains_as_on_the_plain_path(family, recipe, small_run, tmp_path):
@@ -23,6 +25,7 @@ def test_every_family_trains_as_on_the_plain_path(family, recipe, small_run, tmp
     )
 
 
+@pytest.mark.slow_after(2)
 @pytest.mark.parametrize("recipe", ["sft", "dpo"])
 @pytest.mark.parametrize(
     ("setting", "fuses"),
@@ -39,6 +42,7 @@ def test_every_kind_of_weight_trains_as_on_the_plain_path(setting, fuses, recipe
     assert as_plain(recipe, *small_run[recipe], setting).trainer.fast_path.on == (ALL if fuses else ALL - {Part.LORA})
 
 
+@pytest.mark.slow_after(1)
 @pytest.mark.parametrize(
     "settings",
     [
@@ -60,6 +64,7 @@ def test_sfts_variants_keep_the_fast_path(setting, small_run):
     assert as_plain("sft", *small_run["sft"], setting).trainer.fast_path.on == ALL
 
 
+@pytest.mark.slow_after(1)
 @pytest.mark.parametrize("family", FAMILIES)
 def test_changing_one_row_never_changes_anothers_logits(family, small_run, tmp_path):
     model = watched("sft", *small_run["sft"], family_model(tmp_path, family), "train.max_steps=1").trainer.model.eval()
@@ -108,6 +113,7 @@ def test_the_model_still_generates(small_run, tmp_path):
     assert torch.equal(tokens[0, 12:], model.generate(input_ids=ids[:1, 4:], max_new_tokens=3, eos_token_id=-1)[0, 8:])
 
 
+@pytest.mark.slow_after(1)
 @pytest.mark.parametrize(
     ("owner", "name", "faulty", "lost", "said"),
     [
@@ -167,6 +173,7 @@ def test_dpos_reference_passes_do_not_go_through_peft(small_run, monkeypatch):
     assert_same_training(watched("dpo", *small_run["dpo"]).result, plain)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("cpu", [Cpu(), Cpu(has_bf16=True, prefers_onednn=True)], ids=["plain", "wide"])
 def test_each_kind_of_cpu_takes_its_own_matmuls_to_the_same_result(cpu, small_run, tmp_path, monkeypatch):
     monkeypatch.setattr("plugins.fast.matmul.this_cpu", lambda: cpu)

@@ -25,6 +25,7 @@ def assert_rounds_no_worse(train):
         assert (ours - right).norm() <= 2 * (theirs - right).norm()
 
 
+@pytest.mark.slow_after(1)
 @pytest.mark.parametrize("recipe", ["sft", "dpo"])
 def test_on_a_cpu(recipe, small_run):
     assert_rounds_no_worse(lambda *overrides: train_here(recipe, *small_run[recipe], *overrides))

@@ -9,6 +9,7 @@ from recipes.compat.library_fields import library_fields
 from recipes.config.compose import compose
 from recipes.config.presets import CONF
 
+pytestmark = pytest.mark.quick
 PRESETS = [
     f"{file.parent.name}={file.stem}" for file in sorted(CONF.glob("*/*.yaml")) if file.parent.name != "experiment"
 ]

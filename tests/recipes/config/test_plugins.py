@@ -7,6 +7,7 @@ from recipes.config.compose import compose
 from recipes.config.plugins import load_plugins
 from tests.support.runs import train_here
 
+pytestmark = pytest.mark.quick
 EXAMPLES = Path(__file__).parents[3] / "examples"
 
 

@@ -8,6 +8,7 @@ from recipes import Plugin, UserError
 from recipes.data.cache import cache_root, cached
 from tests.support.tiny import EXAMPLES, words, write_rows
 
+pytestmark = pytest.mark.quick
 MANY = [{"prompt": f"{n} {words(n, 2)}", "completion": words(n, n % 5)} for n in range(4000)]
 
 

@@ -8,6 +8,8 @@ from recipes.data.examples import BrokenRow, Chat, Document, Marked, Pair, TextP
 from recipes.data.formats.interpreter import Interpreter
 from recipes.data.row_kinds import COMPLETIONS, PAIRS
 
+pytestmark = pytest.mark.quick
+
 
 def turns(*said):
     return [{"role": role, "content": content} for role, content in zip(said[::2], said[1::2], strict=True)]

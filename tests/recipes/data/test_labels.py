@@ -12,6 +12,7 @@ from recipes.data.tokenize.template import find_template
 from tests.support.labelling import Bench
 from tests.support.tiny import CHATML, words
 
+pytestmark = pytest.mark.quick
 # What each style of template makes of a reply.
 STYLES = {
     "plain": "{}</s>",

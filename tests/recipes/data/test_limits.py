@@ -9,6 +9,7 @@ from recipes import UserError
 from recipes.data.limits import MAX_CHARACTERS
 from tests.support.tiny import EXAMPLES
 
+pytestmark = pytest.mark.quick
 HEADER, ROW = b"prompt,completion\n", b"red,cat\n"
 LOOPS = "{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}"
 
@@ -42,6 +43,7 @@ def test_a_line_that_is_too_long_is_skipped_whole_and_counts_as_one(prepare):
     assert "line 4" in " ".join(data.warnings + data.notes)
 
 
+@pytest.mark.slow_after(2)
 @pytest.mark.parametrize(
     ("name", "start", "filler", "line"),
     [
@@ -63,6 +65,7 @@ def test_the_empty_rows_of_a_whole_excel_sheet_are_passed_over(prepare):
     assert prepare(None, "dataset.path=a.csv").audit.rows_kept == 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("when", ["true", "'salt' in messages[0].content"], ids=["always", "for one row"])
 def test_a_template_that_never_ends_is_stopped_at_its_line(prepare, when):
     messages = "{% for message in messages %}{{ message.role }}: {{ message.content }}</s>{% endfor %}"

@@ -13,6 +13,7 @@ from recipes.data.tokenize.template import find_template
 from tests.support.labelling import Bench
 from tests.support.tiny import CHATML, make_model
 
+pytestmark = pytest.mark.quick
 TEMPLATES = sorted(file.stem for file in (package_folder("trl") / "chat_templates").glob("*.jinja"))
 CITY = {"type": "object", "properties": {"city": {"type": "string", "description": "city"}}, "required": ["city"]}
 TOOLS = [{"type": "function", "function": {"name": "weather", "description": "Looks it up.", "parameters": CITY}}]
@@ -65,6 +66,7 @@ def bench_of(name):
     return Bench(template=find_template(name).read_text())
 
 
+@pytest.mark.slow_after(30)
 @pytest.mark.parametrize("name", TEMPLATES)
 def test_each_piece_is_learnt_once_and_in_place_or_the_row_is_reported(name):
     bench, rng, clean = bench_of(name), random.Random(name), 0

@@ -9,6 +9,8 @@ from recipes.core.run import DataAudit
 from recipes.data.holdout import held_out
 from tests.support.tiny import EXAMPLES, PAIRS, make_model, words, write_rows
 
+pytestmark = pytest.mark.quick
+
 
 def test_every_row_is_accounted_for(prepare):
     odd = [("a", " "), ("a", None), ("", "b"), (words(0, 99), "b"), ("a", words(0, 99))]

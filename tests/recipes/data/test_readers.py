@@ -19,6 +19,7 @@ from recipes.data.readers.hub import cached_files
 from recipes.data.readers.source import Source
 from tests.support.tiny import write_rows
 
+pytestmark = pytest.mark.quick
 ROWS = [{"question": "007", "answer": "NA"}, {"question": 'Say "é",\nplease', "answer": "a\u2028b; null"}]
 FRAME = pandas.DataFrame(ROWS)
 CSV = FRAME.to_csv(index=False)

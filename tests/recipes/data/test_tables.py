@@ -11,6 +11,7 @@ from recipes.core.errors import UserError
 from tests.support.commands import answer, refusal
 from tests.support.runs import train_here
 
+pytestmark = pytest.mark.quick
 TICKETS = [{"subject": "red {body}", "body": "cat", "First Name": "Zoë", "n": 2, "label": "sun"}]
 
 

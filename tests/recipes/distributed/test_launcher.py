@@ -6,6 +6,7 @@ import pytest
 
 from recipes.distributed.launcher import Launcher, find_launcher, take_over
 
+pytestmark = pytest.mark.quick
 STEP = {
     "SLURM_JOB_ID": "42",
     "SLURM_STEP_ID": "0",

@@ -2,10 +2,13 @@ import os
 from pathlib import Path
 
 import psutil
+import pytest
 from torch.distributed import HashStore
 
 from recipes.distributed import watchdog
 from recipes.distributed.rendezvous import Rendezvous
+
+pytestmark = pytest.mark.quick
 
 
 def test_a_growing_file_is_work_where_the_system_counts_no_bytes(monkeypatch):

@@ -18,6 +18,7 @@ def rows(tiny_model):
     return [f"model.name={tiny_model}", f"dataset.path={write_rows(Path('rows.jsonl'), many)}", "dataset.eval_rows=20"]
 
 
+@pytest.mark.slow_after(1)
 @pytest.mark.parametrize("other", ["adapter=none", "dataset.system_prompt=Be brief."])
 def test_a_run_takes_the_base_models_place_with_its_own_scores(rows, other):
     trained = train_here("sft", *rows, *LEARNS, "output_dir=a")
@@ -101,6 +102,7 @@ def test_calls_are_judged_by_their_tool_and_their_arguments(tiny_model):
     ]
 
 
+@pytest.mark.slow
 def test_the_harness_scores_both_models(rows):
     from lm_eval import simple_evaluate
     from lm_eval.models.huggingface import HFLM

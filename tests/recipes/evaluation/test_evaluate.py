@@ -7,8 +7,10 @@ from pathlib import Path
 import pytest
 
 from tests.support.commands import answer, command, refusal
-from tests.support.runs import PLAIN_SGD, train_here
+from tests.support.runs import PLAIN_SGD, copy_of, reference, train_here
 from tests.support.tiny import EXAMPLES, PAIRS, make_model, words, write_rows
+
+pytestmark = pytest.mark.quick
 
 
 def assert_reproduces(result, *arguments):
@@ -18,6 +20,7 @@ def assert_reproduces(result, *arguments):
     assert metrics["loss"]["change"]["value"] != pytest.approx(0, abs=1e-4)
 
 
+@pytest.mark.slow_after(1)
 @pytest.mark.parametrize(
     ("recipe", "overrides"),
     [
@@ -35,6 +38,7 @@ def test_it_reproduces_the_runs_own_scores(small_run, recipe, overrides):
     assert_reproduces(train_here(recipe, *small_run[recipe], *PLAIN_SGD, *overrides))
 
 
+@pytest.mark.slow_after(1)
 @pytest.mark.parametrize("first", ["adapter=lora", "adapter=none", "model.chat_template=llama3"])
 def test_after_sft_the_base_is_the_sft_model_wherever_it_goes(small_run, first):
     train_here("sft", *small_run["sft"], *PLAIN_SGD, first, "output_dir=first")
@@ -126,7 +130,7 @@ def test_other_rows_may_be_shaped_as_the_runs_were_or_otherwise(tiny_model):
 
 
 def test_rows_are_shown_as_text_and_the_result_joins_the_report(small_run):
-    result = train_here("sft", *small_run["sft"])
+    result = copy_of(reference("sft", *small_run["sft"]), "run")
     rows = write_rows(Path("a.jsonl"), [{"prompt": "[bold]a\x1b[2J", "completion": "<script>[/b]"}])
     printed, _ = command("evaluate", f"run={result.folder}", f"dataset.path={rows}", "max_new_tokens=3")
     assert "[bold]a\\x1b[2J" in printed
@@ -137,6 +141,7 @@ def test_rows_are_shown_as_text_and_the_result_joins_the_report(small_run):
     assert "&lt;script&gt;[/b]" in (result.folder / "report.html").read_text()
 
 
+@pytest.mark.slow_after(1)
 @pytest.mark.parametrize(("name", "more"), [("evaluate", []), ("chat", ["prompt=a"]), ("export", ["to=out"])])
 def test_a_run_that_cannot_be_used_is_refused_with_the_fix(small_run, name, more):
     base = make_model(Path("base"))
@@ -176,6 +181,7 @@ def test_a_run_that_cannot_be_used_is_refused_with_the_fix(small_run, name, more
     command(name, "run=runs/a/model", "base=moved", *more, *["max_new_tokens=2"] * (name != "export"))
 
 
+@pytest.mark.slow
 def test_a_long_row_is_scored_without_its_whole_logits(tmp_path):
     """Gemma 2 caps its logits after the head, and every piece of them must be capped."""
     import torch
@@ -196,9 +202,11 @@ def test_a_long_row_is_scored_without_its_whole_logits(tmp_path):
     assert max(sizes) == 671 * 100_000  # of the row's 900 tokens
 
 
+@pytest.mark.slow
 @pytest.mark.processes
 def test_two_replicas_give_the_replies_of_one_process(small_run):
-    run = [f"run={train_here('sft', *small_run['sft'], *PLAIN_SGD).folder}", "max_new_tokens=4", "batch_size=2"]
+    copy_of(reference("sft", *small_run["sft"], *PLAIN_SGD), "run")
+    run = ["run=run", "max_new_tokens=4", "batch_size=2"]
     printed, said = command("evaluate", *run, "devices=2", "json=true")
     assert said.count("2 processes answer side by side") == 2  # for the base model and for the tuned one
     assert json.loads(printed) == answer("evaluate", *run)

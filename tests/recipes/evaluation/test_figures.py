@@ -6,6 +6,8 @@ import pytest
 from recipes.core.answers import ends_in_a_number, final_number
 from recipes.evaluation.intervals import Sample
 
+pytestmark = pytest.mark.quick
+
 
 @pytest.mark.parametrize(
     ("text", "number"),

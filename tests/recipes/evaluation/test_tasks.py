@@ -9,6 +9,8 @@ from recipes.evaluation.intervals import Sample
 from recipes.evaluation.replies import mark
 from recipes.evaluation.tasks.findings import Answered
 
+pytestmark = pytest.mark.quick
+
 
 def marked(rows, classes=(), **own):
     answers = [Answered(f"line {number}", "prompt", *row) for number, row in enumerate(rows, 1)]

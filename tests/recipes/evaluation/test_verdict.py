@@ -77,6 +77,7 @@ def follow(line):
     return command(module.removeprefix("recipes."), *arguments)[0]
 
 
+@pytest.mark.slow_after(1)
 @pytest.mark.parametrize("adapter", ["lora", "none"])
 def test_an_overfitted_run_keeps_its_best_weights_and_every_command_takes_them(noise, adapter, capsys):
     settings = [f"adapter={adapter}", "train.max_steps=60", "train.learning_rate=1e-2", "output_dir=run"]
@@ -137,6 +138,7 @@ def test_the_closing_lines_say_which_step_the_best_model_is_of(noise, capsys):
     assert last["metrics"]["loss"]["tuned"]["value"] == pytest.approx(curve[48], abs=1e-4)
 
 
+@pytest.mark.slow_after(1)
 @pytest.mark.parametrize(
     ("settings", "kind", "changed"),
     [
@@ -169,6 +171,7 @@ def test_a_small_file_with_repeats_is_told_of_both(tiny_model):
     assert share.endswith("dataset.eval_rows=12")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("recipe", ["sft", "dpo"])
 def test_drift_rises_with_the_rate_and_retain_holds_it_down(small_run, recipe):
     def drift(*settings):

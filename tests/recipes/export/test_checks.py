@@ -49,6 +49,7 @@ def test_the_exported_template_has_the_system_prompt_as_its_default(run):
     assert exported.apply_chat_template(own + asked) == trained.apply_chat_template(own + asked)
 
 
+@pytest.mark.slow
 @needs_programs
 @pytest.mark.usefixtures("with_ollama")
 def test_a_quantized_file_is_smaller_is_tried_in_both_and_has_its_cost(run):
@@ -64,6 +65,7 @@ def test_a_quantized_file_is_smaller_is_tried_in_both_and_has_its_cost(run):
     assert small["ollama"]["prompts"] == 6
 
 
+@pytest.mark.slow
 @needs_programs
 @pytest.mark.usefixtures("with_ollama")
 def test_a_template_that_is_broken_fails_the_check(run, monkeypatch):
@@ -80,6 +82,7 @@ def test_a_template_that_is_broken_fails_the_check(run, monkeypatch):
     assert answer("export", f"run={run}", "to=out.gguf", "check=false")["llama_cpp"] is None
 
 
+@pytest.mark.slow
 @needs_programs
 @pytest.mark.usefixtures("with_ollama")
 def test_ollama_gives_the_thought_and_the_call_that_were_learnt(tmp_path):
@@ -120,6 +123,7 @@ def test_ollama_gives_the_thought_and_the_call_that_were_learnt(tmp_path):
     assert [call["function"]["arguments"] for call in said["message"]["tool_calls"]] == [{"cat": "red"}]
 
 
+@pytest.mark.slow
 @needs_programs
 def test_a_reply_whose_letters_take_several_tokens_is_scored(tiny_model):
     write_rows(Path("rows.jsonl"), [row | {"completion": "red 星 90° moon"} for row in EXAMPLES])

@@ -12,8 +12,10 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from recipes import Plugin
 from tests.support.commands import answer, command, refusal
-from tests.support.runs import PLAIN_SGD, python, train_here
+from tests.support.runs import PLAIN_SGD, copy_of, python, reference, train_here
 from tests.support.tiny import make_model
+
+pytestmark = pytest.mark.quick
 
 
 class KeepsModel(Plugin):
@@ -45,6 +47,7 @@ TIED, TOKENS = {"tie_word_embeddings": True}, "model.chat_template=llama3"
 EXPERTS = {"family": "mixtral", "num_local_experts": 4}
 
 
+@pytest.mark.slow_after(4)
 @pytest.mark.parametrize(
     ("shape", "overrides", "stays_tied"),
     [
@@ -89,6 +92,7 @@ assert not {"recipes", "plugins", "trl"} & set(sys.modules)
 """
 
 
+@pytest.mark.slow
 @pytest.mark.processes
 def test_exports_load_in_a_new_process_without_their_runs(small_run, tiny_model):
     kinds = {name: ("sft", f"adapter={name}") for name in ("lora", "dora", "none")}
@@ -137,7 +141,7 @@ def test_it_says_when_16_bits_lose_what_was_learnt(small_run):
 
 @pytest.fixture
 def run(small_run):
-    train_here("sft", *small_run["sft"], *PLAIN_SGD, "dataset.system_prompt=a `b`", "output_dir=run")
+    copy_of(reference("sft", *small_run["sft"], *PLAIN_SGD, "dataset.system_prompt=a `b`"), "run")
     return "run=run"
 
 

@@ -55,6 +55,7 @@ def next_token_error(post, ids):
     return max(abs(one["logprob"] - expected[one["id"]].item()) for one in likeliest)
 
 
+@pytest.mark.slow
 @needs_llama_cpp
 @pytest.mark.parametrize(("family", "shape"), FAMILIES, ids=dict(FAMILIES))
 def test_llama_cpp_computes_what_transformers_does(small_run, family, shape):
@@ -105,6 +106,7 @@ def with_tokenizer(backend):
     tokenizer.save_pretrained("base")
 
 
+@pytest.mark.slow
 @needs_llama_cpp
 @pytest.mark.parametrize("kind", ["first", "always", "llama-bpe", "qwen2", "tekken", "gpt-4o"])
 def test_llama_cpp_cuts_text_as_the_tokenizer_does(small_run, kind):
@@ -129,6 +131,7 @@ def test_the_rules_of_cutting_are_the_ones_that_transformers_knows():
     assert (_SPLITTERS[TikTokenConverter().pattern,], _SPLITTERS[PRETOKENIZE_REGEX,]) == ("llama-bpe", "qwen2")
 
 
+@pytest.mark.slow
 @needs_llama_cpp
 @pytest.mark.parametrize(("precision", "template"), [("bf16", "llama3"), ("fp16", "gemma")])
 def test_it_chats_and_stops_on_a_token_that_the_run_added(tiny_model, precision, template):

@@ -374,6 +374,7 @@ def test_an_image_is_seen_as_a_viewer_shows_it(name):
     assert numpy.array_equal(decoding.decode(make(), name), expected)
 
 
+@pytest.mark.slow
 @pytest.mark.processes
 def test_a_run_on_text_needs_no_image_library(small_run):
     script = "import sys, runpy; sys.modules['PIL'] = None; runpy.run_module('recipes.sft', run_name='__main__')"

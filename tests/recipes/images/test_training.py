@@ -28,6 +28,7 @@ def of_towers(weights):
     return {name: weight for name, weight in weights.items() if set(name.split(".")) & set(TOWERS)}
 
 
+@pytest.mark.slow_after(1)
 @pytest.mark.parametrize("family", FAMILIES)
 def test_each_rows_first_loss_is_the_plain_models(family, tmp_path):
     file, rows = write_pictures(tmp_path, [1, 2, 0, 1])
@@ -44,6 +45,7 @@ def test_each_rows_first_loss_is_the_plain_models(family, tmp_path):
     assert on == ["padding-free", "attention by row"] * (family != "gemma3") + ["fused LoRA"]
 
 
+@pytest.mark.slow_after(1)
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_step_of_dpo_with_the_tower_is_that_of_plain_pytorch(family, tmp_path):
     file, rows = write_pictures(tmp_path, [1, 0, 2])
@@ -70,6 +72,7 @@ def test_wrong_positions_are_caught_at_start_up(monkeypatch):
     assert_same_training(run, right)
 
 
+@pytest.mark.slow_after(1)
 @pytest.mark.parametrize("family", FAMILIES)
 def test_the_towers_are_adapted_only_when_asked(family):
     assert not of_towers(reference("sft", *picture_run(family), *STEPS).weights)
@@ -91,6 +94,7 @@ def test_the_towers_are_adapted_only_when_asked(family):
     assert run.summary["eval_after"]["loss"] == pytest.approx(-torch.cat(scores).mean().item(), abs=1e-4)
 
 
+@pytest.mark.slow_after(1)
 @pytest.mark.parametrize("more", [[], ["adapter.vision=true", "adapter.target_modules=[o_proj]"]])
 def test_nf4_leaves_the_tower_alone(more):
     class Look(Plugin):
@@ -122,6 +126,7 @@ def arguments(name):
     return [recipe, *picture_run(family), *STEPS, *settings]
 
 
+@pytest.mark.slow
 @pytest.mark.processes
 @pytest.mark.parametrize("layout", ["ddp", "fsdp"])
 def test_two_ranks_match_one_also_where_one_has_no_image(layout, subtests):
@@ -136,6 +141,7 @@ def test_two_ranks_match_one_also_where_one_has_no_image(layout, subtests):
             assert_same_training(two, reference(*arguments(name)))
 
 
+@pytest.mark.slow
 @pytest.mark.processes
 @pytest.mark.parametrize(("name", "layout", "ranks"), [("qwen", "single", 1), ("qwen-dpo-tower", "fsdp", 2)])
 def test_a_killed_run_ends_as_an_unbroken_one(name, layout, ranks):
@@ -149,6 +155,7 @@ def test_a_killed_run_ends_as_an_unbroken_one(name, layout, ranks):
     assert_same_training(Result(Path("run")), reference(*arguments(name)), 1e-6 if ranks == 1 else 1e-4)
 
 
+@pytest.mark.slow
 def test_a_text_stage_and_a_stage_on_images_keep_the_towers_adapter(small_run):
     first = reference(*arguments("gemma-tower"))
     second = train_here("sft", *small_run["sft"], f"model.name={first.folder}", "train.max_steps=1")

@@ -36,6 +36,7 @@ def learnt(family):
     return reference("sft", f"model.name={seeing_model(family)}", *data, *BY_HEART, *more[family]), folder
 
 
+@pytest.mark.slow_after(1)
 @pytest.mark.parametrize("family", FAMILIES)
 def test_evaluate_predict_chat_and_the_export_all_see_the_image(family):
     run, folder = learnt(family)
@@ -118,6 +119,7 @@ def test_a_run_is_scored_after_it_has_moved_with_its_images_and_not_after_one_ha
     assert "has changed or gone" in " ".join(refusal("evaluate", "run=run").split())
 
 
+@pytest.mark.slow_after(1)
 @pytest.mark.parametrize("family", ["qwen3_vl", "idefics3"])
 def test_a_later_stage_on_text_still_takes_images_as_the_first_did(family, small_run):
     first, folder = learnt(family)
@@ -153,6 +155,7 @@ def test_what_takes_no_image_says_so(small_run):
     assert "vision tower" in " ".join(refusal("export", f"run={learnt('idefics3')[0].folder}", "format=gguf").split())
 
 
+@pytest.mark.slow_after(1)
 @pytest.mark.parametrize("family", FAMILIES)
 def test_the_plan_counts_the_tower_and_its_tokens(family):
     model = transformers.AutoModelForImageTextToText.from_pretrained(seeing_model(family))

@@ -11,6 +11,8 @@ from recipes.planning.inference import ModelSize, choose_devices, in_the_runs_pr
 from recipes.planning.placement import place
 from tests.support.runs import make_plan
 
+pytestmark = pytest.mark.quick
+
 
 def planned(hardware):
     config = compose("sft", [f"hardware={hardware}", "devices=2"])

@@ -17,6 +17,7 @@ from recipes.planning.machine import Gpu, Machine, inspect_machine
 from recipes.planning.torch_support import torch_problem
 from tests.support.runs import make_plan
 
+pytestmark = pytest.mark.quick
 GIB = 2**30
 T4, A100 = Gpu("GPU-aa", "T4", (7, 5), 16 * GIB, 15 * GIB), Gpu("GPU-bb", "A100", (8, 0), 80 * GIB)
 

@@ -23,6 +23,7 @@ from tests.support.runs import make_plan, plugin
 from tests.support.tiny import make_model, words, write_rows
 from tests.support.tracking import Tracking
 
+pytestmark = pytest.mark.quick
 ADAM = "train.optim=adamw_torch_fused"
 
 
@@ -30,6 +31,7 @@ def size(tensors):
     return sum(storage.nbytes() for storage in {tensor.untyped_storage() for tensor in tensors})
 
 
+@pytest.mark.slow_after(2)
 @pytest.mark.parametrize(
     ("family", "settings"),
     [
@@ -64,6 +66,7 @@ def test_weights_gradients_and_optimizer_state_are_a_real_runs(family, settings,
     assert (memory.weights, memory.gradients, memory.optimizer) == pytest.approx(real, rel=0.02)
 
 
+@pytest.mark.slow
 @pytest.mark.processes
 @pytest.mark.parametrize(
     "settings",
@@ -83,6 +86,7 @@ def test_each_ranks_share_is_a_real_runs(settings, small_run, tmp_path):
     assert predicted == pytest.approx(real, rel=0.02)
 
 
+@pytest.mark.slow_after(2)
 @pytest.mark.parametrize(
     ("recipe", "family", "settings"),
     [
@@ -132,6 +136,7 @@ def test_activations_are_the_tensors_that_a_pass_keeps(recipe, family, settings,
     assert plan.memory.value.activations == pytest.approx(sum(one.nbytes() for one in tracking.storages), rel=0.1)
 
 
+@pytest.mark.slow_after(1)
 @pytest.mark.parametrize("family", ["qwen3_5", "granitemoehybrid", "gemma4", "llama4", "gpt_oss"])
 def test_activations_of_todays_families(family, tmp_path):
     rows = [{"prompt": f"{n}", "completion": words(n, 220)} for n in range(2)]

@@ -1,3 +1,4 @@
+import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
@@ -5,6 +6,7 @@ from recipes.core.run import MicroBatchLimit
 from recipes.planning.micro_batches import largest_divisible_micro_batch, split_step
 from recipes.planning.step_order import StepOrder
 
+pytestmark = pytest.mark.quick
 LIMITS = st.builds(MicroBatchLimit, tokens=st.none() | st.integers(1, 200), rows=st.none() | st.integers(1, 5))
 
 

@@ -13,6 +13,8 @@ from recipes.system.cpu import Cpu, described_cpu
 from tests.support.commands import command
 from tests.support.runs import make_plan
 
+pytestmark = pytest.mark.quick
+
 
 def machine(*used_shares, name="A100", capability=(8, 0)):
     return Machine(tuple(Gpu(f"GPU-{n}a", name, capability, 100, used) for n, used in enumerate(used_shares)))
@@ -161,6 +163,7 @@ def test_a_cpu_stays_in_fp32_and_is_told_of_its_bf16(cpuinfo, has_bf16, prefers_
     assert (precision.value, "precision=bf16" in precision.reason) == ("fp32", has_bf16)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model", ["gemma3_4b", "gemma4_e4b", "qwen3_5_9b"])
 def test_a_family_that_overflows_fp16_gets_fp32_on_a_t4_and_the_plan_says_why(model):
     def said(*more):

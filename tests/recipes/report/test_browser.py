@@ -13,7 +13,11 @@ from tests.support.runs import train_here
 from tests.support.tiny import write_rows
 
 CHROMIUM = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
-pytestmark = [pytest.mark.processes, pytest.mark.skipif(CHROMIUM is None, reason="no Chromium on PATH")]
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.processes,
+    pytest.mark.skipif(CHROMIUM is None, reason="no Chromium on PATH"),
+]
 
 MARKUP = '</script><script>window.ran=1</script><img src=x onerror="window.ran=1"><!-- $$x^2$$ @y {{7*7}}'
 HOSTILE, AS_SHOWN = f"{MARKUP} \x1b[31m \ud800", MARKUP + r" \x1b[31m \ud800"

@@ -18,6 +18,7 @@ from tests.support.folders import logged, write_evaluation, write_run
 from tests.support.runs import plugin, python, train_here
 from tests.support.tiny import EXAMPLES, PAIRS, make_model, write_rows
 
+pytestmark = pytest.mark.quick
 FIXTURE = Path(__file__).parents[2] / "fixtures" / "format_1.tar.gz"
 
 

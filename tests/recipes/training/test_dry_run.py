@@ -4,7 +4,7 @@ import pytest
 
 from recipes import RunError
 from tests.support.forked import python
-from tests.support.runs import PLAIN_SGD, Result, assert_same_training, plugin, train_here
+from tests.support.runs import PLAIN_SGD, Result, assert_same_training, plugin, reference, train_here
 
 
 @pytest.mark.parametrize("recipe", ["sft", "dpo"])
@@ -16,6 +16,7 @@ def test_it_leaves_weights_and_random_state_untouched(recipe, small_run):
     assert [int((run.folder / "passes").read_text()) for run in (checked, on_a_cpu)] == [4, 3]
 
 
+@pytest.mark.slow
 @pytest.mark.processes
 @pytest.mark.parametrize(("recipe", "tokens"), [("sft", 45), ("dpo", 60)])
 def test_when_one_of_two_ranks_runs_out_both_step_down(recipe, tokens, small_run):
@@ -23,7 +24,7 @@ def test_when_one_of_two_ranks_runs_out_both_step_down(recipe, tokens, small_run
     failing = plugin("OutOfMemory", rank=1, tokens=tokens)
     said = python("-m", f"recipes.{recipe}", *overrides, *failing, "devices=2", "output_dir=two").stdout
     assert "micro-batches now take up to" in said  # in the words of rank 0, which had room
-    assert_same_training(Result(Path("two")), train_here(recipe, *overrides))
+    assert_same_training(Result(Path("two")), reference(recipe, *overrides))
 
 
 def test_a_row_that_does_not_fit_alone_stops_the_run_before_its_first_step(small_run):

@@ -21,6 +21,7 @@ def overflows(result):
     ]
 
 
+@pytest.mark.slow_after(1)
 @pytest.mark.parametrize(
     ("recipe", "setting"), [("sft", "quantization=none"), ("sft", "adapter=none"), ("dpo", "adapter=lora")]
 )
@@ -57,6 +58,7 @@ def test_losses_that_stay_infinite_displace_no_checkpoint(small_run):
     assert sorted(one.name[-1] for one in Path("run").glob("checkpoints/checkpoint-*")) == ["1", "2", "5"]
 
 
+@pytest.mark.slow
 @pytest.mark.processes
 def test_all_ranks_skip_a_step_that_overflows(small_run):
     run = [

@@ -17,14 +17,16 @@ RUN = [*PLAIN_SGD, "train.max_steps=4", "train.micro_batch_size=2"]
 CASES = [(recipe, where) for recipe in ("sft", "dpo") for where in ("forward", "backward")]
 
 
+@pytest.mark.slow_after(1)
 @pytest.mark.parametrize(("recipe", "where"), CASES)
 def test_the_step_is_done_again_with_the_same_dropout(recipe, where, small_run, capsys):
     run = [*small_run[recipe], *RUN, "adapter.dropout=0.2", *["train.disable_dropout=false"] * (recipe == "dpo")]
     broken = train_here(recipe, *run, *plugin("RunsOut", where=where, spared=1))
     assert "rank 0 ran out of memory after step 2. The step is done again" in capsys.readouterr().out
-    assert_same_training(broken, train_here(recipe, *run), tolerance=1e-6)
+    assert_same_training(broken, reference(recipe, *run), tolerance=1e-6)
 
 
+@pytest.mark.slow_after(1)
 @pytest.mark.parametrize("workers", [0, 1])
 def test_passes_shrink_until_they_fit_and_stay_so(workers, small_run, capsys):
     run = [*small_run["sft"], *PLAIN_SGD, "train.batch_size=11", "train.max_steps=4"]
@@ -32,14 +34,14 @@ def test_passes_shrink_until_they_fit_and_stay_so(workers, small_run, capsys):
     broken, said = train_here("sft", *run, *failing, f"train.dataloader_num_workers={workers}"), capsys.readouterr().out
     assert "micro-batches now take up to" in said
     assert "out of memory after step 3" not in said
-    assert_same_training(broken, train_here("sft", *run))
+    assert_same_training(broken, reference("sft", *run))
 
 
 def test_held_out_rows_are_scored_again_and_counted_once(small_run, capsys):
     run = [*small_run["dpo"], *RUN]
     broken = train_here("dpo", *run, *plugin("RunsOut", where="scoring", step=5, spared=1))
     assert "ran out of memory after step 4" in capsys.readouterr().out
-    assert_same_training(broken, train_here("dpo", *run), tolerance=1e-6)
+    assert_same_training(broken, reference("dpo", *run), tolerance=1e-6)
 
 
 def test_a_run_that_cannot_shrink_is_saved_and_goes_on_from_there(small_run):
@@ -56,6 +58,7 @@ def test_a_run_that_cannot_shrink_is_saved_and_goes_on_from_there(small_run):
     assert broken.summary["eval_after"] == pytest.approx(whole.summary["eval_after"], abs=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.processes
 @pytest.mark.parametrize("layout", ["ddp", "fsdp"])
 def test_when_one_of_two_ranks_runs_out_both_do_the_step_again(layout, small_run):
@@ -75,6 +78,7 @@ def test_when_one_of_two_ranks_runs_out_both_do_the_step_again(layout, small_run
         assert_same_training(Result(Path(f"{recipe}-{where}")), reference(recipe, *run))
 
 
+@pytest.mark.slow
 @pytest.mark.processes
 @pytest.mark.parametrize(("layout", "saved"), [("fsdp", 2), ("zero2", 1)])
 def test_a_sharded_run_that_cannot_go_on_says_what_it_has(layout, saved, small_run):
@@ -94,7 +98,7 @@ def test_a_sharded_run_that_cannot_go_on_says_what_it_has(layout, saved, small_r
     assert f"The run is saved as of step {saved}." in said
     Path("calm").touch()
     assert forked.run("sft", run, ranks=2)[0] == [0, 0]
-    assert_same_training(Result(Path("run")), train_here("sft", *small_run["sft"], *RUN))
+    assert_same_training(Result(Path("run")), reference("sft", *small_run["sft"], *RUN))
 
 
 @pytest.mark.parametrize("own", [None, "PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"])

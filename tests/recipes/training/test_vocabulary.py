@@ -14,6 +14,7 @@ from tests.support.tiny import make_model, make_tokenizer
 NEW_TEMPLATE = ["model.chat_template=llama3", "train.learning_rate=0.02", "dataset.max_length=128"]
 
 
+@pytest.mark.slow_after(1)
 @pytest.mark.parametrize("adapter", ["lora", "none"])
 @pytest.mark.parametrize("tied", [False, True])
 def test_a_templates_new_tokens_are_trained_and_saved(small_run, tmp_path, adapter, tied):
@@ -49,6 +50,7 @@ def test_dpo_goes_on_training_the_tokens_from_the_same_reference(small_run):
         train_here("dpo", *small_run["dpo"], f"model.name={sft.folder}", "model.add_tokens=['<new>']")
 
 
+@pytest.mark.slow
 @pytest.mark.processes
 @pytest.mark.parametrize("layout", ["ddp", "fsdp"])
 def test_two_ranks_train_added_tokens_as_one_does(small_run, tmp_path, layout):
@@ -58,6 +60,7 @@ def test_two_ranks_train_added_tokens_as_one_does(small_run, tmp_path, layout):
     assert_same_training(train_here("sft", *overrides), Result(tmp_path / "two"))
 
 
+@pytest.mark.slow_after(1)
 @pytest.mark.parametrize("whole", ["lm_head", "embed_tokens", "embed_tokens,lm_head"])
 def test_tied_layers_with_new_tokens_load_and_continue_when_one_is_trained_whole(small_run, tmp_path, whole):
     base = make_model(tmp_path / "base", template=None, vocab_size=len(make_tokenizer()), tie_word_embeddings=True)

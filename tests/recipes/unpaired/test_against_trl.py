@@ -17,6 +17,7 @@ from tests.support.runs import PLAIN_SGD, train_here
 from tests.support.tiny import EXAMPLES, LABELLED, make_model, write_rows
 from tests.support.unpaired import REWARDS
 
+pytestmark = pytest.mark.quick
 STEPS, RATE = 2, 0.05
 OURS = [*PLAIN_SGD, "adapter=none", f"train.max_steps={STEPS}", "dataset.eval_fraction=0", "train.batch_size=4"]
 OURS += ["train.train_sampling_strategy=sequential"]

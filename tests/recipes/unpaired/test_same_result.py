@@ -19,6 +19,8 @@ CASES = {
     "grpo": ["grpo", "train.beta=0.5", "train.top_p=0.9"],
     "grpo-full": ["grpo", "adapter=none", "train.beta=0.5", "train.loss_type=grpo"],
 }
+WITH_ADAPTERS = ["kto", "distill", "grpo"]
+IN_FULL = [name for name in CASES if name not in WITH_ADAPTERS]
 
 
 def arguments(unpaired_run, name):
@@ -26,13 +28,15 @@ def arguments(unpaired_run, name):
     return [recipe, *unpaired_run[recipe], *STEPS, *settings]
 
 
+@pytest.mark.slow_after(1)
 @pytest.mark.processes
-@pytest.mark.parametrize("layout", ["ddp", "fsdp", pytest.param("zero3", marks=pytest.mark.exhaustive)])
-def test_two_ranks_match_one(layout, unpaired_run, subtests):
+@pytest.mark.parametrize("names", [WITH_ADAPTERS, IN_FULL], ids=["lora", "full"])
+@pytest.mark.parametrize("layout", ["ddp", "fsdp", "zero3"])
+def test_two_ranks_match_one(layout, names, unpaired_run, subtests):
     more = [f"parallel={layout}", "train.micro_batch_size=2"]
-    commands = [[*arguments(unpaired_run, name), *more, f"output_dir={name}"] for name in CASES]
+    commands = [[*arguments(unpaired_run, name), *more, f"output_dir={name}"] for name in names]
     python(*torchrun(2), "-m", "tests.support.many_runs", json.dumps(commands))
-    for name in CASES:
+    for name in names:
         with subtests.test(name):
             two, one = Result(Path(name)), reference(*arguments(unpaired_run, name))
             assert (two.summary["parallel"], two.summary["world_size"]) == (layout, 2)

@@ -11,7 +11,7 @@ from recipes.config.rewards import find_rewards
 from recipes.evaluation.intervals import ranking
 from recipes.training.checkpoints import damage_of
 from tests.support.commands import answer, command, refusal
-from tests.support.runs import PLAIN_SGD, train_here
+from tests.support.runs import PLAIN_SGD, assert_same_training, copy_of, reference, train_here
 from tests.support.tiny import EXAMPLES, LABELLED, PAIRS, make_model, write_rows
 
 BRIEFLY = ["train.max_completion_length=5", "train.num_generations=2", "train.batch_size=2"]
@@ -256,7 +256,7 @@ def test_the_plan_counts_the_memory_that_vllm_takes():
 
 
 def test_a_teacher_may_be_a_run_and_quantized_but_not_of_another_vocabulary(small_run):
-    train_here("sft", *small_run["sft"], *PLAIN_SGD, "output_dir=teacher")
+    copy_of(reference("sft", *small_run["sft"], *PLAIN_SGD), "teacher")
     settings = [*small_run["sft"], "teacher.name=teacher", "train.beta=0", "train.max_steps=8"]
     plain = train_here("distill", *settings, "train.learning_rate=2e-3", "output_dir=student").summary
     assert plain["eval_after"]["loss"] < plain["eval_before"]["loss"] / 2
@@ -279,9 +279,17 @@ def test_a_teacher_may_be_a_run_and_quantized_but_not_of_another_vocabulary(smal
         train_here("distill", *small_run["sft"], "teacher.name=stranger")
 
 
+def test_a_teacher_that_added_tokens_teaches_as_its_export_does(small_run):
+    with_tokens = [*small_run["sft"], "model.chat_template=llama3"]
+    train_here("sft", *with_tokens, *PLAIN_SGD, "output_dir=teacher")
+    answer("export", "run=teacher", "to=merged")
+    of_run = train_here("distill", *with_tokens, *PLAIN_SGD, "teacher.name=teacher")
+    assert_same_training(of_run, train_here("distill", *with_tokens, *PLAIN_SGD, "teacher.name=merged"), tolerance=1e-5)
+
+
 @pytest.mark.parametrize(("recipe", "figure"), [("kto", "rewards/chosen"), ("grpo", "kl")])
 def test_after_sft_the_reference_is_the_sft_model(small_run, unpaired_run, recipe, figure):
-    train_here("sft", *small_run["sft"], *PLAIN_SGD, "output_dir=first")
+    copy_of(reference("sft", *small_run["sft"], *PLAIN_SGD), "first")
     result = train_here(recipe, *unpaired_run[recipe], *PLAIN_SGD, "model.name=first", "train.beta=0.5")
     first, second = (abs(entry[figure]) for entry in result.metrics[1:3])
     assert first < 1e-5 < second
