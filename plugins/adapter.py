@@ -85,7 +85,7 @@ def _new(model: nn.Module, run: Run) -> nn.Module:
 def _continued(model: nn.Module, folder: Path, run: Run) -> nn.Module:
     from peft import PeftModel
 
-    from recipes.compat.adapters import loading_into_sharded_embeddings
+    from recipes.compat.adapters import loading_into_shards
 
     whole = run.config.adapter.passed_on.get(_WHOLE) or ()
     if run.model.resized_to and not all(is_among(layer, whole) for layer in vocabulary_layers(model)):
@@ -97,7 +97,7 @@ def _continued(model: nn.Module, folder: Path, run: Run) -> nn.Module:
         earlier.lora_dropout = run.config.adapter.dropout
         if tower := adapted_tower(getattr(model, "detached_towers", ()), files):
             warn(f"this run trains on text, so its adapter leaves out what {run.config.model.name} has for {tower}.")
-        with loading_whole(folder), loading_into_sharded_embeddings(model):
+        with loading_whole(folder), loading_into_shards(model):
             return PeftModel.from_pretrained(model, str(files), config=earlier, is_trainable=True, torch_device="cpu")
 
 

@@ -165,7 +165,7 @@ class _Ending:
     def __init__(self) -> None:
         self._run: Run | None = None
         self._writes = False
-        self._aborting = threading.Lock()
+        self._lock = threading.RLock()
 
     @contextmanager
     def recording(self, run: Run, *, writes: bool) -> Iterator[None]:
@@ -173,7 +173,8 @@ class _Ending:
         try:
             yield
         except (Exception, KeyboardInterrupt) as error:
-            self._record(error)
+            with self._lock:
+                self._record(error)
             raise
         finally:
             self._run = None
@@ -198,7 +199,7 @@ class _Ending:
                 raise
 
     def abort(self, rendezvous: Rendezvous, error: TunewrightError) -> NoReturn:
-        self._aborting.acquire()  # if both threads come here, the second waits for the first to end the process
+        self._lock.acquire()  # never released: the other thread waits for this one to end the process
         try:
             self._record(error)
             node = os.environ.get("SLURM_NODEID") or rendezvous.rank - int(os.environ.get("LOCAL_RANK", 0))

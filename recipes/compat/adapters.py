@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from typing import Any
 
 from peft.tuners.tuners_utils import BaseTunerLayer
@@ -24,24 +24,19 @@ class _TokensWithBias(TrainableTokensWrapper):
 
 
 @contextmanager
-def loading_into_sharded_embeddings(model: Any) -> Iterator[None]:
-    """Let PEFT load the base model's embeddings and head, which it stores with an adapter on the embeddings.
+def loading_into_shards(model: Any) -> Iterator[None]:
+    """Let PEFT load the base model's weights that it stores with some adapters, such as one on the embeddings.
 
     Under ZeRO-3 those weights are sharded already, and PEFT would take them for weights of another shape.
     """
-    layers = [model.get_input_embeddings(), model.get_output_embeddings()]
 
-    def load(layer: Any, stored: dict[str, Any], prefix: str, *_: Any) -> None:
-        name = f"{prefix}weight"
-        whole_shape = getattr(layer.weight, "ds_shape", None)
-        # A layer in `modules_to_save` is a copy that has this hook too, but is not sharded yet.
-        if layer in layers and name in stored and stored[name].shape == whole_shape:
-            with gather_params_ctx(layer.weight):
-                layer.weight.data.copy_(stored.pop(name))
+    def load_sharded_weights(model: Any, stored: dict[str, Any], prefix: str, *_: Any) -> None:
+        for name, weight in model.named_parameters(prefix.removesuffix("."), remove_duplicate=False):
+            if name in stored and stored[name].shape == getattr(weight, "ds_shape", None):
+                with gather_params_ctx(weight):
+                    weight.data.copy_(stored.pop(name))
 
-    with ExitStack() as hooks:
-        for layer in layers:
-            hooks.enter_context(layer.register_load_state_dict_pre_hook(load))
+    with model.register_load_state_dict_pre_hook(load_sharded_weights):
         yield
 
 

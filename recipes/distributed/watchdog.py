@@ -92,16 +92,17 @@ class Watchdog:
             rendezvous.siblings[rank].resume()  # so that it gives its stack, and can be ended
         answers = rendezvous.collect("stall", _STACK_SECONDS)
 
-        stacks = defaultdict(list)
-        for rank, answer in answers.items():
-            stacks[tuple(map(tuple, answer["stack"]))].append(rank)
         frozen = {
             *rendezvous.absent_from(answers),
             *(rank for answer in answers.values() for rank in answer["stopped"]),
         }
+        # A frozen rank was let go before it gave its stack, and may have caught up. It is still listed apart.
+        stacks = defaultdict(list)
+        for rank, answer in answers.items():
+            stacks[tuple(map(tuple, answer["stack"])), rank in frozen].append(rank)
         astray = [
             rank
-            for stack, ranks in stacks.items()
+            for (stack, _), ranks in stacks.items()
             if not _COLLECTIVE_CODE & set(Path(stack[-1][0]).parts)
             for rank in ranks
         ]
@@ -110,7 +111,7 @@ class Watchdog:
             lines.append(f"Frozen: {ranks_named(sorted(frozen))}.")
         elif astray:
             lines.append(f"Stuck: {ranks_named(sorted(astray))}.")
-        for frames, ranks in stacks.items():
+        for (frames, _), ranks in stacks.items():
             lines += [f"Stack of {ranks_named(ranks)}:", *(f"  {file}:{line} in {name}" for file, line, name in frames)]
         return RunError("\n".join([*lines, "If the wait was meant, raise parallel.stall_timeout; 0 turns it off."]))
 

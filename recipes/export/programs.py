@@ -38,7 +38,7 @@ class Programs:
 
     def find(self, name: str) -> str | None:
         own = [str(self.llama_cpp / part) for part in ("", "bin", "build/bin")] if self.llama_cpp else []
-        folders = [*own, *os.get_exec_path(), f"{sys.prefix}/llama.cpp/bin"]  # `make test` puts it there
+        folders = [*own, *os.get_exec_path(), f"{sys.prefix}/llama.cpp/bin"]  # `make test-all` puts it there
         return shutil.which(name, os.F_OK if name == CONVERTER else os.X_OK, os.pathsep.join(folders))
 
     def check_quantization(self, kind: str) -> None:

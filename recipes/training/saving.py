@@ -55,7 +55,7 @@ class SavingTrainer(HookedTrainer):
                 # Some families' weights are renamed for the hub. A checkpoint must have the names that resuming looks
                 # for, or those weights would silently stay as they were in the base model.
                 self.model.save_pretrained(
-                    folder, state_dict=weights, save_original_format=not is_checkpoint, **self._trained_only()
+                    folder, state_dict=weights, save_original_format=not is_checkpoint, **self._peft_save_arguments()
                 )
                 self.processing_class.save_pretrained(folder)
             if self._run.data.vision:
@@ -66,7 +66,7 @@ class SavingTrainer(HookedTrainer):
                 self.model.generation_config.to_json_file(folder / "generation_config.json")
             (folder / CARD).unlink(missing_ok=True)  # PEFT's, which is a blank form
 
-    def _trained_only(self) -> dict[str, Any]:
+    def _peft_save_arguments(self) -> dict[str, Any]:
         """Arguments that keep PEFT from saving frozen weights."""
         if not isinstance(self.model, PeftModel):
             return {}
