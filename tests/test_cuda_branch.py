@@ -46,17 +46,17 @@ def distance(one, other):
     return (ours - theirs).norm() / theirs.norm()
 
 
-@pytest.mark.slow_after(1)
+@pytest.mark.slow_after(2)
 @pytest.mark.parametrize(
     ("recipe", "machine", "quantization", "off", "tolerance"),
     [
         ("sft", "hardware=h100", "nf4", {FP8}, 0.05),
+        ("sft", "hardware=h100 devices=2 parallel=split", "none", {FP8}, 0.05),
         ("dpo", "hardware=h100", "none", {FP8}, 0.05),
         ("sft", "hardware=h100 precision=fp8", "nf4", set(), 0.35),
         ("dpo", "hardware=h100 precision=fp8", "none", set(), 0.35),
         ("sft", "hardware=t4", "none", {FLASH, FP8}, 0.01),
         ("dpo", "hardware=t4", "nf4", {FLASH, FP8}, 0.01),
-        ("sft", "hardware=h100 devices=2 parallel=split", "none", {FP8}, 0.05),
         ("dpo", "hardware=h100 devices=2 parallel=split precision=fp32", "nf4", {FLASH, FP8}, 1e-4),
     ],
 )

@@ -94,12 +94,11 @@ REFUSED = {
 }
 WANTED = pairs_of(AXES, triples=[("embeddings", "tokens", "saved")])
 COMBINATIONS = covering(AXES, WANTED, REFUSED, SEED)
-# Faults that take more than two values, so that another SEED or a new axis could lose them.
-ONCE_BROKEN = [
-    ["kto", "head", "fsdp", "inherits"],
-    ["tied", "lora_on_embeddings", "head", "zero3", "inherits"],
+# Each of these needs more than two values to go wrong. They are tried under every SEED and in every share.
+ALWAYS_TRIED = [
+    {"recipe": "kto", "saved": "head", "layout": "fsdp", "earlier": "inherits"},
+    {"adapter": "lora_on_embeddings", "saved": "head", "layout": "zero3", "earlier": "inherits"},
 ]
-COMBINATIONS += [frozenset((AXIS_OF[value], value) for value in values) for values in ONCE_BROKEN]
 STEPS = [*PLAIN_SGD, "train.batch_size=4", "train.max_steps=2", "train.save_steps=1", "dataset.max_length=96"]
 
 
@@ -215,7 +214,9 @@ def test_what_cannot_work_is_refused_before_training(combination):
 
 
 @pytest.mark.processes
-@pytest.mark.parametrize("combination", cases(COMBINATIONS, FAST_COMBINATIONS))
+@pytest.mark.parametrize(
+    "combination", [*cases(COMBINATIONS, FAST_COMBINATIONS), *(case(one, pytest.mark.slow) for one in ALWAYS_TRIED)]
+)
 def test_a_finished_run_can_be_used(combination, subtests):
     combination.train(*combination.command(), "output_dir=run")
     run, of = Result(Path("run")), combination.of

@@ -83,6 +83,11 @@ def test_shared_rows_match_one_rank_with_windows_sinks_shards_and_a_resume(small
     on_ranks(2, jobs, small_run, subtests)
 
 
+@pytest.mark.processes
+def test_two_replicas_of_two_shards_match_one_rank(small_run, subtests):
+    on_ranks(4, {"replicas": ("sft", SGD, ["parallel.replicas=2"])}, small_run, subtests)
+
+
 @pytest.mark.slow
 @pytest.mark.processes
 def test_four_ranks_match_one_with_shared_rows_and_with_replicas(small_run, subtests):

@@ -20,13 +20,18 @@ OWN_RANKS = ["-m", "recipes.sft", "devices=2"]
 
 @contextmanager
 def training(command, small_run, *overrides):
-    """A run that has taken its first step, with its ranks. On leaving, all of them must be gone."""
+    """A run that has taken its first step, with its ranks. On leaving, all of them must be gone.
+
+    `Trouble` is held back until the ranks are known.
+    """
+    Path("calm").touch()
     run, ranks = Python(*command, *small_run["sft"], "train.max_steps=99999", "output_dir=run", *overrides), []
     try:
         while "\nstep 1/" not in run.stdout:
             assert run.returncode is None, run.stderr
             time.sleep(0.02)
         ranks = psutil.Process(run.pid).children(recursive=True)
+        Path("calm").unlink()
         yield run, ranks
         deadline = time.monotonic() + 45
         while any(status_of(rank) != psutil.STATUS_DEAD for rank in ranks):
@@ -55,7 +60,7 @@ def our_errors(errors):
     ],
 )
 def test_when_one_rank_fails_all_end_and_its_error_is_the_one_shown(launcher, deed, expected, small_run):
-    with training(launched(launcher), small_run, *plugin("Trouble", deed=deed, step=3)) as (run, _):
+    with training(launched(launcher), small_run, *plugin("Trouble", deed=deed, step="any")) as (run, _):
         errors = run.finish(90).stderr
     (error,) = our_errors(errors)
     assert error.startswith(expected)
@@ -73,12 +78,12 @@ def test_a_launchers_sigterm_does_not_cut_off_the_rank_that_tells_of_a_death(mom
     assert Result(Path("run")).summary["error"] == error
 
 
-@pytest.mark.slow
+@pytest.mark.slow_after(1)
 @pytest.mark.parametrize(
     ("launcher", "deed", "expected"), [("own", "freeze", "Frozen: rank 1."), ("torchrun", "sleep", "Stuck: rank 1.")]
 )
 def test_a_stalled_run_ends_with_every_ranks_stack(launcher, deed, expected, small_run):
-    trouble = [*plugin("Trouble", deed=deed, step=3), "parallel.stall_timeout=5"]
+    trouble = [*plugin("Trouble", deed=deed, step="any"), "parallel.stall_timeout=5"]
     with training(launched(launcher), small_run, *trouble) as (run, _):
         errors = run.finish(90).stderr
     assert our_errors(errors) == ["the run made no progress for 5 s."]

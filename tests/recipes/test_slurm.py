@@ -3,10 +3,10 @@
 import os
 import pty
 import re
+import select
 import shlex
 import subprocess
 import sys
-import time
 from pathlib import Path
 
 import pytest
@@ -51,14 +51,25 @@ def test_tasks_are_ranks(environment, small_run):
     assert_same_training(Result(Path("run")), reference("sft", *run))
 
 
+def wait_for_text(descriptor, text):
+    seen = b""
+    while text not in seen:
+        readable, _, _ = select.select([descriptor], [], [], 60)
+        assert readable, seen
+        seen += os.read(descriptor, 4096)
+
+
 def test_a_command_in_an_interactive_shell_waits_for_no_other_task(environment):
     ask = "from recipes.distributed.launcher import find_launcher; print(find_launcher())"
     keyboard, terminal = pty.openpty()
     command = ["srun", "--ntasks=2", "--pty", "bash", "--norc"]
-    with subprocess.Popen(command, env=environment, stdin=terminal, stdout=terminal, stderr=terminal) as shell:
-        time.sleep(2)  # what is typed before it has the terminal is thrown away
-        os.write(
-            keyboard, f"{shlex.join([sys.executable, '-c', ask])} > said; echo $SLURM_NTASKS >> said; exit\n".encode()
-        )
-        shell.wait(60)
+    typed = f"{shlex.join([sys.executable, '-c', ask])} > said; echo $SLURM_NTASKS >> said; exit\n"
+    with_prompt = environment | {"PS1": "ready>"}
+    with subprocess.Popen(command, env=with_prompt, stdin=terminal, stdout=terminal, stderr=terminal) as shell:
+        try:
+            wait_for_text(keyboard, b"ready>")  # what is typed before the shell has the terminal is thrown away
+            os.write(keyboard, typed.encode())
+            shell.wait(60)
+        finally:
+            shell.kill()
     assert Path("said").read_text().split() == ["None", "2"]

@@ -11,7 +11,7 @@ import urllib.request
 
 from tests.support.runs import free_port
 
-# `make test` puts it in the environment's folder.
+# `make test-all` puts it in the environment's folder.
 SERVER = shutil.which("llama-server", path=os.pathsep.join([f"{sys.prefix}/llama.cpp/bin", os.environ["PATH"]]))
 _DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 

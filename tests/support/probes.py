@@ -86,7 +86,7 @@ class FirstRankScores(Plugin):
 
 
 class Trouble(Plugin):
-    """Does a deed on one rank (or on all, for -1) before one step, unless a file named `calm` exists."""
+    """Does a deed on one rank (or on all, for -1) before one step (or "any"), unless a file named `calm` exists."""
 
     def __init__(self, deed, rank=1, step=1):
         self.deed, self.rank, self.step = deed, rank, step
@@ -94,7 +94,7 @@ class Trouble(Plugin):
     def attach(self, trainer, run):
         def act(state):
             if (
-                state.global_step == self.step
+                self.step in (state.global_step, "any")
                 and self.rank in (-1, trainer.args.process_index)
                 and not Path("calm").exists()
             ):
@@ -335,13 +335,20 @@ class SignalsTheJob(Plugin):
     def attach(self, trainer, run):
         from transformers import TrainerCallback
 
+        from recipes.training.checkpoint_timer import CheckpointTimer
+
+        def has_arrived():
+            (timer,) = (one for one in trainer.callback_handler.callbacks if isinstance(one, CheckpointTimer))
+            return timer._request.is_made
+
         class Signalling(TrainerCallback):
             def on_step_end(self, args, state, control, **_):
                 if args.process_index == 0 and state.global_step == 1:
                     subprocess.run(
                         ["scancel", "--signal=USR1", os.environ["SLURM_JOB_ID"]], check=False
                     )  # it may get it too
-                    time.sleep(2)
+                    while not has_arrived():
+                        time.sleep(0.05)
 
         trainer.add_callback(Signalling())
 

@@ -33,10 +33,8 @@ PLAIN_SGD = [
     "train.warmup_steps=0",
     "train.max_grad_norm=0",
 ]
-_PORTS_PER_WORKER = 100
-_WORKER = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw"))
-_FIRST_PORT = 30_000 + _WORKER * _PORTS_PER_WORKER
-_OWN_PORTS = itertools.cycle(range(_FIRST_PORT, _FIRST_PORT + _PORTS_PER_WORKER))
+_PORTS = range(30_000, 32_700)  # below those that the system hands out
+_PORTS_PER_PROCESS = 100
 
 
 @dataclass(frozen=True)
@@ -121,16 +119,24 @@ def python(*arguments, code=0, env=None):
 
 
 def free_port():
-    """A port that stays free until the test binds it.
-
-    One that the system chose could meanwhile go to any new connection. These lie below the range that the system
-    chooses from, and each of pytest's workers has its own.
-    """
-    for port in itertools.islice(_OWN_PORTS, _PORTS_PER_WORKER):
+    """A port that stays free until the test binds it. One that the system chose could go to any new connection."""
+    _, ports = _own_ports()
+    for port in itertools.islice(ports, _PORTS_PER_PROCESS):
         with socket.socket() as listener, suppress(OSError):
             listener.bind(("127.0.0.1", port))
             return port
-    raise OSError("all of this worker's ports are in use")
+    raise OSError("all of this process's ports are in use")
+
+
+@functools.cache
+def _own_ports():
+    """Claim a block of ports by holding its first, so that no other pytest process takes the block."""
+    claim = socket.socket()
+    for first in _PORTS[::_PORTS_PER_PROCESS]:
+        with suppress(OSError):
+            claim.bind(("127.0.0.1", first))
+            return claim, itertools.cycle(range(first + 1, first + _PORTS_PER_PROCESS))
+    raise OSError("every block of ports is taken")
 
 
 def assert_same_training(one, other, tolerance=1e-4):

@@ -4,7 +4,7 @@ import os
 
 import pytest
 
-# What a machine for CI cannot install.
+# Hardware that CI lacks. A program or a library can be installed.
 EXPECTED_REASONS = ("no GPU", "needs two GPUs", "no bf16")
 
 

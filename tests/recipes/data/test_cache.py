@@ -58,6 +58,7 @@ def test_a_damaged_entry_is_built_again(prepare, damage):
     assert prepare(None, "dataset.path=a.jsonl").train[:] == rows
 
 
+@pytest.mark.processes
 def test_workers_give_what_one_process_gives(prepare, monkeypatch, tmp_path):
     results = []
     for workers in (1, 3):

@@ -15,6 +15,7 @@ from tests.support.tiny import CHATML, make_model
 
 pytestmark = pytest.mark.quick
 TEMPLATES = sorted(file.stem for file in (package_folder("trl") / "chat_templates").glob("*.jinja"))
+COMMON = ["llama3_1", "qwen2_5", "qwen3", "qwen3_5_think", "gemma3", "gemma4", "gptoss", "mistral", "phi4", "glm4moe"]
 CITY = {"type": "object", "properties": {"city": {"type": "string", "description": "city"}}, "required": ["city"]}
 TOOLS = [{"type": "function", "function": {"name": "weather", "description": "Looks it up.", "parameters": CITY}}]
 ASKED = {"role": "user", "content": "red?"}
@@ -66,8 +67,8 @@ def bench_of(name):
     return Bench(template=find_template(name).read_text())
 
 
-@pytest.mark.slow_after(30)
-@pytest.mark.parametrize("name", TEMPLATES)
+@pytest.mark.slow_after(len(COMMON))
+@pytest.mark.parametrize("name", [*COMMON, *(name for name in TEMPLATES if name not in COMMON)])
 def test_each_piece_is_learnt_once_and_in_place_or_the_row_is_reported(name):
     bench, rng, clean = bench_of(name), random.Random(name), 0
     template = bench.vocabulary.template

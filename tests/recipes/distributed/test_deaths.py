@@ -15,7 +15,7 @@ from recipes.distributed import spawn
 from recipes.distributed.rendezvous import Rendezvous
 from recipes.distributed.signals import StopRequest
 
-pytestmark = pytest.mark.skipif(not hasattr(os, "memfd_create"), reason="it needs Linux")
+pytestmark = [pytest.mark.processes, pytest.mark.skipif(not hasattr(os, "memfd_create"), reason="it needs Linux")]
 # Linux closes its files one by one. The connection lies between two that take long to free.
 SLOW_TO_END = """
 import os, socket, sys, time

@@ -20,16 +20,16 @@ def assert_reproduces(result, *arguments):
     assert metrics["loss"]["change"]["value"] != pytest.approx(0, abs=1e-4)
 
 
-@pytest.mark.slow_after(1)
+@pytest.mark.slow_after(2)
 @pytest.mark.parametrize(
     ("recipe", "overrides"),
     [
         ("sft", []),
+        ("dpo", []),
         ("sft", ["adapter=dora", "quantization=nf4"]),
         ("sft", ["adapter=none", "model.add_tokens=['<new>']", "dataset.system_prompt=<new>"]),
         ("sft", ["model.chat_template=llama3", "adapter.modules_to_save=[norm]"]),
         ("sft", ["adapter.init_lora_weights=pissa", "dataset.train_on=all"]),
-        ("dpo", []),
         ("dpo", ["adapter=none", "train.loss_type=[ipo,hinge]", "train.loss_weights=[0.01,1]", "train.ld_alpha=0.5"]),
         ("dpo", ["train.loss_type=robust", "train.label_smoothing=0.1", "train.beta=0.5"]),
     ],

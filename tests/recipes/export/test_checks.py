@@ -19,7 +19,7 @@ from tests.support.llama_cpp import SERVER
 from tests.support.runs import reference, train_here
 from tests.support.tiny import CHATML, EXAMPLES, make_model, write_rows
 
-_SEARCHED = os.pathsep.join([f"{sys.prefix}/ollama/bin", os.environ["PATH"]])  # `make test` puts it in the first
+_SEARCHED = os.pathsep.join([f"{sys.prefix}/ollama/bin", os.environ["PATH"]])  # `make test-all` puts it in the first
 OLLAMA = shutil.which("ollama", path=_SEARCHED)
 needs_programs = pytest.mark.skipif(not (SERVER and OLLAMA), reason="llama.cpp or Ollama is not installed")
 SYSTEM = 'Say "salt" \\ {{ 1 }}\n{% now %}"""\nnaïve\u00a0'

@@ -47,7 +47,7 @@ TIED, TOKENS = {"tie_word_embeddings": True}, "model.chat_template=llama3"
 EXPERTS = {"family": "mixtral", "num_local_experts": 4}
 
 
-@pytest.mark.slow_after(4)
+@pytest.mark.slow_after(5)
 @pytest.mark.parametrize(
     ("shape", "overrides", "stays_tied"),
     [
@@ -55,13 +55,13 @@ EXPERTS = {"family": "mixtral", "num_local_experts": 4}
         ({}, ["adapter.use_rslora=true", "adapter.rank_pattern={q_proj:4}", "adapter.modules_to_save=[norm]"], False),
         ({"attention_bias": True}, ["adapter.bias=all", "adapter.init_lora_weights=pissa"], False),
         (TIED, [TOKENS], True),
+        ({}, ["quantization=nf4", "adapter=dora"], False),
         (TIED, [TOKENS, "adapter=none"], True),
         (TIED, ["adapter.modules_to_save=[lm_head]"], False),
         (TIED, ["adapter.target_modules=[embed_tokens,q_proj]"], False),
         (EXPERTS, [], False),
         ({"family": "gpt2"}, ["adapter=dora"], True),
         ({"family": "gpt2"}, ["quantization=nf4"], True),
-        ({}, ["quantization=nf4", "adapter=dora"], False),
     ],
 )
 def test_an_export_gives_the_runs_logits(small_run, shape, overrides, stays_tied):
