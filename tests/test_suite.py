@@ -25,7 +25,7 @@ def outcome(source, *arguments, in_ci=False):
 
 
 @pytest.mark.parametrize(
-    ("source", "in_ci"),
+    ("source", "expected_in_ci"),
     [
         ("def test(): pytest.skip('no GPU')", "1 skipped"),
         ("def test(): pytest.skip('no Chromium')", "1 failed"),
@@ -33,9 +33,9 @@ def outcome(source, *arguments, in_ci=False):
         ("pytest.importorskip('a_missing_library')", "1 error"),
     ],
 )
-def test_in_ci_a_skip_fails_unless_it_is_expected(source, in_ci):
+def test_in_ci_a_skip_fails_unless_it_is_expected(source, expected_in_ci):
     assert outcome(source).startswith("1 skipped")
-    assert outcome(source, in_ci=True).startswith(in_ci)
+    assert outcome(source, in_ci=True).startswith(expected_in_ci)
 
 
 def test_only_the_first_cases_of_a_matrix_are_fast():

@@ -8,7 +8,6 @@ import functools
 import itertools
 import math
 import os
-import shutil
 import statistics
 from pathlib import Path
 
@@ -21,7 +20,7 @@ from recipes.run_folder.held_out import read_held_out
 from tests.support import forked
 from tests.support.commands import answer
 from tests.support.covering import covering, has_any, pairs_of
-from tests.support.runs import PLAIN_SGD, Result, assert_same_training, plugin, train_here
+from tests.support.runs import PLAIN_SGD, Result, assert_same_training, copy_as_unfinished, plugin, train_here
 from tests.support.tiny import CHATML, EXAMPLES, LABELLED, PAIRS, make_model, make_tokenizer, write_rows
 from tests.support.unpaired import REWARDS
 
@@ -229,7 +228,7 @@ def test_a_finished_run_can_be_used(combination, subtests):
     assert loss_after != pytest.approx(loss_before, abs=2e-4)
 
     with subtests.test("it resumes"):
-        shutil.copytree("run", "resumed", ignore=shutil.ignore_patterns("model", "summary.json", "checkpoint-2"))
+        copy_as_unfinished("run", "resumed", without="checkpoint-2")
         assert "Continuing from" in combination.train("resume=resumed", "allow_code=true")
         assert_same_training(Result(Path("resumed")), run, tolerance=1e-5)
 

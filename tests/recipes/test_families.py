@@ -3,7 +3,6 @@
 import json
 import math
 import re
-import shutil
 from dataclasses import replace
 from pathlib import Path
 
@@ -17,7 +16,7 @@ from recipes.export.gguf.families import ELSEWHERE
 from tests.support import forked
 from tests.support.commands import answer, refusal
 from tests.support.families import make_published, published_class
-from tests.support.runs import PLAIN_SGD, Result, assert_same_training, torchrun, train_here
+from tests.support.runs import PLAIN_SGD, Result, assert_same_training, copy_as_unfinished, torchrun, train_here
 
 FAMILIES = {
     "qwen3_5": "Qwen3.5",
@@ -141,7 +140,7 @@ def test_an_adapter_whose_names_peft_would_spoil_resumes_and_is_exported(small_r
         "train.save_steps=1",
     ]
     whole = train_here("sft", *run, "output_dir=whole")
-    shutil.copytree("whole", "again", ignore=shutil.ignore_patterns("summary.json", "model", "checkpoint-2"))
+    copy_as_unfinished("whole", "again", without="checkpoint-2")
     assert_same_training(train_here("sft", *run, "output_dir=again"), whole, 1e-7)
     answer("export", "run=whole", "precision=fp32")
     before, after = (load_file(f"{folder}/model.safetensors") for folder in ("base", "whole/merged"))

@@ -4,7 +4,6 @@ Starting ranks is slow, so each layout's ranks are started once and take all the
 """
 
 import json
-import shutil
 from pathlib import Path
 
 import pytest
@@ -12,7 +11,17 @@ import pytest
 from recipes import UserError
 from tests.support.commands import answer
 from tests.support.forked import python
-from tests.support.runs import PLAIN_SGD, Result, assert_same_training, copy_of, plugin, reference, torchrun, train_here
+from tests.support.runs import (
+    PLAIN_SGD,
+    Result,
+    assert_same_training,
+    copy_as_unfinished,
+    copy_of,
+    plugin,
+    reference,
+    torchrun,
+    train_here,
+)
 from tests.support.tiny import make_model
 
 pytestmark = pytest.mark.processes
@@ -67,12 +76,12 @@ def on_ranks(count, layout, small_run, runs):
         [recipe, *small_run[recipe], *overrides, f"parallel={layout}", f"output_dir={name}"]
         for name, (recipe, *overrides) in runs.items()
     ]
-    python(*torchrun(count), "-m", "tests.support.many_runs", json.dumps(commands))
+    return python(*torchrun(count), "-m", "tests.support.many_runs", json.dumps(commands))
 
 
 def rewind(folder, to):
     """A copy of a finished run as it was when its first checkpoint had been taken."""
-    shutil.copytree(folder, to, ignore=shutil.ignore_patterns("model", "summary.json", "checkpoint-4"))
+    copy_as_unfinished(folder, to, without="checkpoint-4")
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
@@ -81,7 +90,7 @@ def test_two_ranks_match_one_and_resume(layout, small_run):
     runs = {"sft": ["sft", *SGD], "dpo": ["dpo", *SGD], "adam": ["sft", *ADAM, "adapter=none"]}
     on_ranks(2, layout, small_run, runs)
     rewind("adam", "resumed")
-    on_ranks(2, layout, small_run, {"resumed": runs["adam"]})
+    assert "Continuing from" in on_ranks(2, layout, small_run, {"resumed": runs["adam"]}).stdout
 
     for name, (recipe, *overrides) in (runs | {"resumed": runs["adam"]}).items():
         two = Result(Path(name))

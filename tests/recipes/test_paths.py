@@ -6,11 +6,10 @@ from pathlib import Path
 import pytest
 
 from tests.support.commands import answer, command
-from tests.support.runs import Result, assert_same_training, train_here
+from tests.support.runs import Result, assert_same_training, copy_as_unfinished, train_here
 from tests.support.tiny import EXAMPLES, write_rows
 
 SHORT = ["train.batch_size=4", "train.max_steps=2", "train.save_steps=1"]
-UNFINISHED = shutil.ignore_patterns("model", "summary.json", "checkpoint-2")
 
 
 @pytest.mark.slow_after(1)
@@ -33,7 +32,7 @@ def test_a_run_opens_from_anywhere(tiny_model, tmp_path, monkeypatch, started_in
     monkeypatch.chdir(tmp_path)
     loss = answer("evaluate", "run=run", "generate=0")["metrics"]["loss"]["tuned"]["value"]
     assert loss == pytest.approx(run.summary["eval_after"]["loss"], abs=1e-5)
-    shutil.copytree("run", "begun", ignore=UNFINISHED)
+    copy_as_unfinished("run", "begun", without="checkpoint-2")
     assert_same_training(train_here("sft", "resume=begun"), run)
 
 
@@ -52,6 +51,6 @@ def test_a_run_inside_its_data_folder_is_not_read_as_data(tiny_model, path):
     same_command = [f"model.name={tiny_model}", f"dataset.path={path}", *SHORT]
     whole = train_here("sft", *same_command)
     answer("export", f"run={whole.folder}", "to=exported")
-    shutil.copytree(whole.folder, "out", ignore=UNFINISHED)
+    copy_as_unfinished(whole.folder, "out", without="checkpoint-2")
     train_here("sft", *same_command, "output_dir=out")
     assert_same_training(Result(Path("out")), whole)

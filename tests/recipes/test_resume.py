@@ -11,12 +11,11 @@ import yaml
 
 from recipes import RunError, UserError
 from tests.support.commands import answer
-from tests.support.runs import Result, assert_same_training, copy_of, plugin, reference, train_here
+from tests.support.runs import Result, assert_same_training, copy_as_unfinished, copy_of, plugin, reference, train_here
 from tests.support.tiny import EXAMPLES, write_rows
 
 pytestmark = pytest.mark.quick
 FIXTURES = Path(__file__).parents[1] / "fixtures"
-THE_END = ("model", "summary.json", "checkpoint-4")
 
 
 @pytest.fixture(scope="session")
@@ -35,7 +34,7 @@ def command(tiny_model, tmp_path_factory):
 def unfinished(command):
     """`run` is `whole` as it was after two steps."""
     whole = copy_of(reference("sft", *command), "whole")
-    copy_of(whole, "run", without=THE_END)
+    copy_as_unfinished("whole", "run", without="checkpoint-4")
     return whole
 
 
@@ -82,7 +81,8 @@ def test_a_change_to_the_result_is_refused_and_shown(change, shown, unfinished):
 
 def test_changed_data_is_refused(command):
     rows = write_rows(Path("rows.jsonl"), EXAMPLES)
-    copy_of(train_here("sft", *command, f"dataset.path={rows}"), "run", without=THE_END)
+    train_here("sft", *command, f"dataset.path={rows}", "output_dir=whole")
+    copy_as_unfinished("whole", "run", without="checkpoint-4")
     write_rows(rows, EXAMPLES[::-1])
     with pytest.raises(UserError, match="the tokenized rows differ"):
         train_here("sft", "resume=run")

@@ -2,7 +2,6 @@
 
 import re
 import shlex
-import shutil
 from pathlib import Path
 
 import pytest
@@ -12,7 +11,7 @@ from recipes import UserError
 from recipes.run_folder.held_out import read_held_out
 from recipes.run_folder.prompts import read_prompts
 from tests.support.commands import answer, refusal
-from tests.support.runs import assert_same_training, train_here
+from tests.support.runs import assert_same_training, copy_as_unfinished, train_here
 from tests.support.tiny import EXAMPLES, PAIRS, words, write_rows
 
 SHORT = ["dataset.eval_fraction=0.2", "train.max_steps=2", "train.save_steps=1"]
@@ -29,7 +28,7 @@ def held_out(run):
 
 
 def rewound(run):
-    shutil.copytree(run.folder, "begun", ignore=shutil.ignore_patterns("model", "summary.json", "checkpoint-2"))
+    copy_as_unfinished(run.folder, "begun", without="checkpoint-2")
     return "resume=begun"
 
 

@@ -86,7 +86,10 @@ class FirstRankScores(Plugin):
 
 
 class Trouble(Plugin):
-    """Does a deed on one rank (or on all, for -1) before one step (or "any"), unless a file named `calm` exists."""
+    """Does a deed on one rank (or on all, for -1) before one step, unless a file named `calm` exists.
+
+    With `step="any"`, that is the first step at which the file is gone.
+    """
 
     def __init__(self, deed, rank=1, step=1):
         self.deed, self.rank, self.step = deed, rank, step

@@ -73,10 +73,15 @@ def reference(recipe, *overrides):
     return train_here(recipe, *overrides, f"output_dir={tempfile.mkdtemp(dir=os.environ['HF_DATASETS_CACHE'])}/run")
 
 
-def copy_of(result, folder, without=()):
-    """A copy of a run's folder that a test may change, less the files and folders that `without` names."""
-    shutil.copytree(result.folder, folder, ignore=shutil.ignore_patterns(*without))
+def copy_of(result, folder):
+    """A copy of a run's folder that a test may change."""
+    shutil.copytree(result.folder, folder)
     return Result(Path(folder).resolve())
+
+
+def copy_as_unfinished(folder, to, *, without):
+    """Copy a finished run without its model, its summary, and the checkpoints that the pattern `without` matches."""
+    return shutil.copytree(folder, to, ignore=shutil.ignore_patterns("model", "summary.json", without))
 
 
 def make_plan(config, machine, launcher=None, model_type=""):

@@ -11,13 +11,13 @@ from safetensors.torch import load_file
 from recipes.run_folder.opening import open_run
 from tests.support.commands import answer, refusal
 from tests.support.families import make_published
-from tests.support.runs import PLAIN_SGD, train_here
+from tests.support.runs import PLAIN_SGD, copy_as_unfinished, train_here
 
 TWO_SAVED = [*PLAIN_SGD, "train.max_steps=2", "train.save_steps=1", "curve_points=1", "output_dir=whole"]
 
 
 def unfinished(whole):
-    return shutil.copytree(whole.folder, Path("cut"), ignore=shutil.ignore_patterns("model", "summary.json", "best-*"))
+    return copy_as_unfinished(whole.folder, Path("cut"), without="best-*")
 
 
 @pytest.mark.parametrize(

@@ -2,14 +2,13 @@
 
 import json
 import math
-import shutil
 from pathlib import Path
 
 import pytest
 import torch
 
 from tests.support import forked
-from tests.support.runs import PLAIN_SGD, Result, assert_same_training, plugin, torchrun, train_here
+from tests.support.runs import PLAIN_SGD, Result, assert_same_training, copy_as_unfinished, plugin, torchrun, train_here
 
 FP16 = ["precision=fp16", "force=true"]
 EVERY_STEP = ["train.save_steps=1", "train.save_total_limit=9", "train.eval_strategy=steps", "train.eval_steps=1"]
@@ -48,7 +47,7 @@ def test_an_overflow_keeps_its_checkpoint_and_evaluation(small_run):
     assert len(list(Path("whole").glob("checkpoints/checkpoint-*"))) == 8
     assert whole.summary["eval_after"]["loss"] < whole.summary["eval_before"]["loss"]
 
-    shutil.copytree("whole", "broken", ignore=shutil.ignore_patterns("summary.json", "model", "checkpoint-[3-8]"))
+    copy_as_unfinished("whole", "broken", without="checkpoint-[3-8]")
     assert_same_training(train_here("sft", *run, "output_dir=broken"), whole, tolerance=1e-6)
 
 

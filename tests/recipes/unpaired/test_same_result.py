@@ -1,13 +1,20 @@
 """KTO, distillation and GRPO on two real ranks against one, and a run that goes on against an unbroken one."""
 
 import json
-import shutil
 from pathlib import Path
 
 import pytest
 
 from tests.support.forked import python
-from tests.support.runs import PLAIN_SGD, Result, assert_same_training, reference, torchrun, train_here
+from tests.support.runs import (
+    PLAIN_SGD,
+    Result,
+    assert_same_training,
+    copy_as_unfinished,
+    reference,
+    torchrun,
+    train_here,
+)
 
 # Four steps reach the short last one of an epoch, and have a point of the curve between them.
 STEPS = [*PLAIN_SGD, "train.max_steps=4", "train.save_steps=2", "curve_points=1"]
@@ -48,7 +55,7 @@ def test_two_ranks_match_one(layout, names, unpaired_run, subtests):
 @pytest.mark.parametrize("name", ["kto", "distill-full", "grpo"])
 def test_a_run_that_goes_on_ends_as_an_unbroken_one(unpaired_run, name):
     whole = reference(*arguments(unpaired_run, name))
-    shutil.copytree(whole.folder, "cut", ignore=shutil.ignore_patterns("model", "summary.json", "checkpoint-4"))
+    copy_as_unfinished(whole.folder, "cut", without="checkpoint-4")
     continued = train_here(CASES[name][0], "resume=cut", "allow_code=true")
     assert_same_training(continued, whole, 1e-6)
     assert continued.summary["verdict"]["text"] == whole.summary["verdict"]["text"]
