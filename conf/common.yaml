@@ -3,8 +3,10 @@
 model:
   name: ???
   revision: null
+  public_name: null  # what an adapter's config calls a local model, in place of a path
   chat_template: null
   add_tokens: []
+  train_end_token: true  # under an adapter, where the model has never learnt the template's
   quantization: none  # what quantization=auto means for this model under an adapter
   shape: null  # lets a preset be planned where its config.json cannot be read
   trust_remote_code: false
@@ -32,12 +34,14 @@ dataset:
   max_pixels: auto
   train_on: replies
   max_length: auto
+  long_replies: drop
   max_prompt_length: null
   max_rows: null
   eval_path: null
   eval_split: null
   eval_rows: null
   eval_fraction: auto
+  eval_overlap: drop
   seed: 0
 
 parallel:
@@ -58,6 +62,8 @@ resume: null
 allow_code: false
 checkpoint_minutes: 5
 curve_points: auto
+final_weights: best
+keep_optimizer: false
 needs: {}  # an experiment names here the keys that its user must give
 
 default_learning_rate: {adapter: 2.0e-4, full: 1.0e-5}

@@ -9,6 +9,7 @@ train:
   num_generations: 8
   num_generations_eval: 2
   max_completion_length: 256
+  mask_truncated_completions: true
   beta: 0.0
   loss_type: dapo
 

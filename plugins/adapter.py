@@ -112,7 +112,7 @@ def _added_tokens(model: nn.Module, run: Run) -> dict[str, Any]:
     if isinstance(adapter.target_modules, list) and is_among(layers[0], adapter.target_modules):
         name = layers[0].rpartition(".")[2]
         raise UserError(
-            f"PEFT cannot train added tokens under an adapter on {name}. "
+            f"PEFT cannot train added tokens, or a new end token, under an adapter on {name}. "
             f"Take that out of adapter.target_modules. To train all of it, add 'adapter.{_WHOLE}=[{name}]'."
         )
     if (twin := tied_twin(model, whole)) and _as_begun(run).get(_WHOLE) != whole:

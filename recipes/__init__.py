@@ -21,7 +21,7 @@ def train(
     `recipe` may also be a `Recipe` of your own, or the .py file that has it.
     `dataset` is a `Dataset`, a data frame or a list of dicts. `plugins` run after those of the config. The ranks
     are processes of their own, so this one never holds a GPU, unless a launcher made it a rank.
-    Raises `UserError` or `RunError`.
+    Raises `UserError` or `RunError`, the latter also for a run that ends far worse than it began.
     """
     from recipes.cli.run_file import compose_run
     from recipes.config.recipes import find_recipe

@@ -8,7 +8,8 @@ Usage: python -m recipes.chat run=DIR [prompt=TEXT] [compare=true] [KEY=VALUE ..
   compare=true          show the base model's reply beside it
   system_prompt=TEXT    instead of the run's own
   temperature=0         above 0, replies are sampled
-  max_new_tokens=512
+  max_new_tokens=auto   512, or twice the longest reply that the run learnt
+  classes=auto          false lets a run that learnt a closed set of labels answer freely
   mode=auto             chat, or text to go on from what is typed; auto is text after training on plain text
   devices=, precision=  as in training, but several devices share one model's layers
   checkpoint=best       or last, or a step; also of a run that has not finished
@@ -27,19 +28,21 @@ import re
 import sys
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from recipes.cli.tool import DEVICE_KEYS, RUN_OPTIONS, Option, run_tool
+from recipes.cli.tool import CLASSES_OPTION, DEVICE_KEYS, RUN_OPTIONS, Option, number_or_auto, run_tool
 from recipes.config.compose import compose
 from recipes.config.recipes import DEFAULT_RECIPE
 from recipes.core.errors import UserError
 from recipes.data.formats.column_templates import IMAGE_MARKER
+from recipes.data.rules_of_run import prompt_rules_of
 from recipes.images.references import Image
 from recipes.images.sources import ImageReader
 from recipes.inference.conversation import Conversation
 from recipes.inference.display import showing_replies
 from recipes.inference.loading import load_models
-from recipes.inference.prompting import Prompter
+from recipes.inference.responder import Responder, token_limit
 from recipes.run_folder.opening import open_run
 from recipes.terminal.console import aside, say, show_error
 from recipes.terminal.progress import busy
@@ -50,32 +53,38 @@ if TYPE_CHECKING:
 _KEYS = "/new starts again, Ctrl-C stops a reply, and /exit or Ctrl-D ends it."
 _NOT_GIVEN = "\0"  # which no command line can hold
 _OPTIONS: dict[str, Option] = RUN_OPTIONS | {"prompt": _NOT_GIVEN, "system_prompt": _NOT_GIVEN, "temperature": 0.0}
-_OPTIONS |= {"image": "", "compare": ("false", "true"), "max_new_tokens": 512, "mode": ("auto", "chat", "text")}
+_OPTIONS |= {"image": "", "compare": ("false", "true"), "max_new_tokens": "auto", "mode": ("auto", "chat", "text")}
+_OPTIONS |= CLASSES_OPTION
+_LEAST_TOKEN_LIMIT = 512
 
 
 def chat(options: dict[str, str], overrides: list[str]) -> dict[str, Any]:
     run, images, compares = open_run(options), _images(options["image"]), options["compare"] == "true"
     question = _only_question(options, has_images=bool(images))
-    config, longest = compose(DEFAULT_RECIPE, overrides, names_data=True), int(options["max_new_tokens"])
-    if not longest:
-        raise UserError("max_new_tokens=0: expected a whole number, 1 or more.")
+    config = compose(DEFAULT_RECIPE, overrides, names_data=True)
+    longest = number_or_auto(options, "max_new_tokens") or token_limit(run, _LEAST_TOKEN_LIMIT)
     is_chat = bool(images) or (not run.learnt_plain_text if options["mode"] == "auto" else options["mode"] == "chat")
-    system = run.dataset.system_prompt if options["system_prompt"] == _NOT_GIVEN else _as_text(options["system_prompt"])
+    rules, takes_classes = prompt_rules_of(run), is_chat and options["classes"] == "auto"
+    if options["system_prompt"] != _NOT_GIVEN:
+        rules = replace(rules, system_prompt=_as_text(options["system_prompt"]))
     sides: tuple[Side, ...] = ("tuned", "base") if compares else ("tuned",)
     with busy("loading the model"):
         models, notes = load_models(run, config, with_base=compares, keeps_both=compares)
-        prompter = Prompter(run, models.tokens.tokenizer, system, models.take_images() if images else models.vision)
-        if is_chat and not prompter.tokenizer.chat_template:
+        if is_chat and not models.tokens.tokenizer.chat_template:
             raise UserError("this model has no chat template. Give it text alone to go on from, with mode=text.")
+        vision = models.take_images() if images else models.vision
+        responder = Responder(run, models.tokens.tokenizer, vision, rules=rules, takes_classes=takes_classes)
         for side in sides:
             with models.using(side):
                 pass
+    if is_chat:
+        notes += responder.notes()
     for note in notes:
         aside(f"note: {note}")
 
     max_prompt = models.max_positions and models.max_positions - min(longest, models.max_positions // 4)
-    conversation = Conversation(prompter, is_chat, max_prompt, images)
-    answer = functools.partial(_answer, models, sides, conversation, longest, float(options["temperature"]))
+    conversation = Conversation(responder.prompter, is_chat, max_prompt, images)
+    answer = functools.partial(_answer, models, responder, sides, conversation, longest, float(options["temperature"]))
     if question is not None:
         return answer(question)
     say(f"{run.folder} {'is listening' if is_chat else 'goes on from your text'}.\n{_KEYS}", "dim")
@@ -136,26 +145,28 @@ def _converse(conversation: Conversation, answer: Callable[[str], object]) -> No
 
 
 def _answer(
-    models: Models, sides: tuple[Side, ...], conversation: Conversation, longest: int, temperature: float, question: str
+    models: Models,
+    responder: Responder,
+    sides: tuple[Side, ...],
+    conversation: Conversation,
+    longest: int,
+    temperature: float,
+    question: str,
 ) -> dict[str, Any]:
     """Both models see the tuned one's earlier replies, so that they answer the same prompt."""
-    from recipes.inference.generation import generate
-
     question = re.sub(rf"\n?{IMAGE_MARKER}\n?", "", question) if conversation.images else question  # they come first
     prompt, left_out = conversation.prompt(question)
     if left_out:
         aside(f"note: the model has no room for the first {left_out} of the earlier turns")
     limit = min(longest, models.max_positions - len(prompt)) if models.max_positions else longest
-    ask = functools.partial(
-        generate, tokenizer=models.tokens.tokenizer, prompts=[prompt], max_new_tokens=limit, vision=models.vision
-    )
+    ask = functools.partial(responder.replies, prompts=[prompt], max_new_tokens=limit, temperature=temperature)
     replies = {}
     with showing_replies(sides) as show:
         for side in sides:
             show(side, "")
             with models.using(side) as model:
-                (replies[side],) = ask(model, temperature=temperature, on_text=functools.partial(show, side))
-    for side in (side for side in sides if conversation.is_chat and not replies[side].has_ended):
+                (replies[side],) = ask(model, freely=side == "base", on_text=functools.partial(show, side))
+    for side in (side for side in sides if not replies[side].has_ended):
         aside(f"note: the {side} model's reply had not ended after {limit:,} tokens")
     conversation.turns.append((question, replies["tuned"].text))
     said: dict[str, Any] = {side: {"reply": reply.text, "ended": reply.has_ended} for side, reply in replies.items()}

@@ -8,7 +8,8 @@ Usage: python -m recipes.evaluate run=DIR [dataset.path=FILE] [KEY=VALUE ...]
   tasks=NAME,...        tasks of lm-evaluation-harness, or their YAML files; task_rows=N limits each
   dataset=, dataset.*   other rows than the run's held-out ones
   generate=100          how many prompts to generate replies to; or 0, or all
-  max_new_tokens=N      by default twice the longest reference, from 64 to 1024
+  max_new_tokens=N      by default twice the longest reference, and at least 64
+  classes=auto          false lets both models answer freely where the run learnt a closed set of labels
   batch_size=auto       prompts that are answered at once: what a GPU holds, or else 16
   show=3                replies to print, the wrong ones first
   devices=, precision=  as in training; parallel=split spreads one model's layers over the GPUs
@@ -28,7 +29,7 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from recipes.cli.tool import DEVICE_KEYS, RUN_OPTIONS, Option, batch_size_of, run_tool
+from recipes.cli.tool import CLASSES_OPTION, DEVICE_KEYS, RUN_OPTIONS, Option, number_or_auto, run_tool
 from recipes.config.compose import compose
 from recipes.config.functions import find_function
 from recipes.core.errors import UserError
@@ -48,7 +49,7 @@ from recipes.terminal.console import say, show_error, warn
 from recipes.terminal.progress import busy
 
 _OPTIONS: dict[str, Option] = {**RUN_OPTIONS, "generate": "100", "max_new_tokens": 0, "batch_size": "auto"}
-_OPTIONS |= {"show": 3, "recipe": "", "against": "", "metric": "", "tasks": "", "task_rows": 0}
+_OPTIONS |= {"show": 3, "recipe": "", "against": "", "metric": "", "tasks": "", "task_rows": 0, **CLASSES_OPTION}
 _FIGURES = {"loss", "perplexity", "token_accuracy", "reward_accuracy", "reward_margin", "replies_ended", "drift"}
 _FIGURES |= {"exact_match", "final_number_match", "accuracy", "macro_f1", "json_valid", "field_accuracy"}
 _FIGURES |= {"tool_accuracy", "argument_accuracy", "teacher_kl", "reward", "ranking_accuracy"}
@@ -56,7 +57,7 @@ _ONE_SEED_EACH = "the intervals cover the choice of rows. Another train.seed wou
 
 
 def evaluate(options: dict[str, str], overrides: list[str]) -> dict[str, Any]:
-    run, prompts, batch_size = open_run(options), _prompts(options["generate"]), batch_size_of(options)
+    run, prompts, batch_size = open_run(options), _prompts(options["generate"]), number_or_auto(options, "batch_size")
     config = compose(recipe := run.trained_by(options["recipe"]), overrides, names_data=True)
     check_rows(run, config)
     if names_rows(config):
@@ -78,7 +79,8 @@ def evaluate(options: dict[str, str], overrides: list[str]) -> dict[str, Any]:
         data, rival = fair_rows(run, rival, data, config) if rival else (data, None)
         as_sampled = run.record["train"].get("max_completion_length", 0) * ("rewards" in run.record)
         limits = int(options["max_new_tokens"]) or as_sampled, batch_size
-        measured = compare(run, recipe, models, data, Asking(prompts, *limits, own_metrics, harness), rival)
+        asking = Asking(prompts, *limits, own_metrics, harness, takes_classes=options["classes"] == "auto")
+        measured = compare(run, recipe, models, data, asking, rival)
     if is_the_runs_own and "loss" in measured["metrics"]:
         notes += _unlike_the_runs_own(run, measured["metrics"]["loss"]["tuned"]["value"])
     settings = differences(run, rival) if rival else {}
@@ -102,6 +104,8 @@ def evaluate(options: dict[str, str], overrides: list[str]) -> dict[str, Any]:
         show_evaluation(evaluation, int(options["show"]))
     if not isinstance(run, ForeignAdapter):
         more = [options[key] for key in ("against", "metric", "tasks") if options[key]]
+        if not asking.takes_classes:
+            more.append("classes=false")
         words = [*[f"step-{run.step}"] * bool(run.step), *[f"against-{last_name(options['against'])}"] * bool(rival)]
         _keep(run, folder_name(data.name, *words, digest=digest_of([data.rows, prompts, limits[0], *more])), evaluation)
     for error in measured["errors"]:

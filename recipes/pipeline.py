@@ -33,6 +33,7 @@ from recipes.core.config import Config
 from recipes.core.errors import Interrupted, RunError, TunewrightError, first_line
 from recipes.core.plugin import Plugin
 from recipes.core.run import Recipe, Run, Summary
+from recipes.data.cache import holding_entries
 from recipes.distributed.group import GroupRules, blaming_first_error, from_all_ranks, joined
 from recipes.distributed.launcher import find_launcher, take_over
 from recipes.distributed.node_task import on_this_nodes_ranks, ranks_of_nodes
@@ -40,17 +41,22 @@ from recipes.distributed.rendezvous import Rendezvous
 from recipes.distributed.signals import ignoring_sigterm_when
 from recipes.distributed.spawn import device_environment, rank_log, spawn_ranks
 from recipes.export.card import write_card
+from recipes.export.run_push import make_repository, push_model
 from recipes.models.hub import fetch_weights, limit_hub_traffic
 from recipes.report.audit import write_audit
 from recipes.report.sweep import close_sweep
 from recipes.report.writing import only_warning, write_report
 from recipes.run_folder import folder
+from recipes.run_folder.checkpoint import tidy_checkpoints
 from recipes.run_folder.durable import explaining_disk_trouble
+from recipes.run_folder.failure import failure_of
 from recipes.run_folder.held_out import write_held_out
 from recipes.run_folder.nodes import check_ranks_agree, claimed_together
 from recipes.run_folder.prompts import write_prompts
 from recipes.run_folder.resume import finished_already
+from recipes.run_folder.set_aside import reading_from
 from recipes.run_folder.summary import summarise, summarise_stop
+from recipes.system.permissions import restoring_umask
 from recipes.system.secrets import hide_in_text
 from recipes.terminal.console import STDERR, STDOUT, diverted, exit_now, say, show_error, warn
 from recipes.terminal.progress import busy
@@ -81,7 +87,28 @@ def execute(
 
     A single rank trains in this process, which saves importing everything twice, unless the process must stay
     free of CUDA and of accelerate's state, as a sweep's and a notebook's must.
+    Raises `RunError` for a run that ended far worse than it began, though its folder is whole.
     """
+    with restoring_umask(), holding_entries():
+        summary = _carry_out(recipe, config, job, table, plugins, keep_process_clean=keep_process_clean)
+    if failure := failure_of(summary):
+        kind = failure.partition(":")[0].lower()
+        raise RunError(
+            f"the run in {summary['output_dir']} ended far worse than it began ({kind}). "
+            "export, serve and model.name= refuse it without force=true."
+        )
+    return summary
+
+
+def _carry_out(
+    recipe: Recipe,
+    config: Config,
+    job: SweepJob | None,
+    table: Any,
+    plugins: Sequence[Plugin],
+    *,
+    keep_process_clean: bool,
+) -> Summary:
     limit_hub_traffic()
     launcher, may_have_cuda = find_launcher(), "torch" in sys.modules  # as a recipe's own file may have started it
     if summary := finished_already(config):  # which needs neither its data nor its base model
@@ -121,21 +148,18 @@ def execute(
         if job:
             record["run"]["swept"] = job.settings
         check_ranks_agree(record)
-        claim = stack.enter_context(claimed_together(run.folder, record, launcher, fresh=config.fresh))
-        run = dataclasses.replace(run, folder=claim.folder, folder_is_shared=claim.is_shared)
+        claim = stack.enter_context(claimed_together(run.folder, record, launcher, _if_taken(config, job)))
+        run = _in_its_folder(run, claim, speaks=speaks)
         summary = claim.finished
         if summary is None:
             stack.enter_context(ending.recording(run, writes=claim.writes))
             if claim.writes:
-                (run.folder / folder.LOGS / "prepare.log").write_text(noise, encoding="utf-8")
-                with explaining_disk_trouble(run.folder):
-                    write_prompts(run.folder, run.data.prompts)
-                    write_held_out(run.folder, run.data)
-                with only_warning(run.folder / folder.AUDIT):
-                    write_audit(run)
+                _write_about_the_data(run, noise)
             if rendezvous:
                 stack.enter_context(blaming_first_error(rendezvous))
+            repository = None
             if speaks:
+                repository = make_repository(run)
                 show_opening(run)
             with preflight.naming_download(recipe, config):
                 for model in (run.model, *([run.teacher.model] if run.teacher else [])):
@@ -147,16 +171,53 @@ def execute(
                     functools.partial(_train_rank, run), rules, run.folder / folder.LOGS, as_group=plan.needs_group
                 )
             summary = from_all_ranks(folder.read_summary(run.folder) if speaks else None)[0]
-            if claim.writes:
-                with only_warning(run.folder / folder.MODEL / folder.CARD):
-                    write_card(run.folder)
-                _report(run)
+            if summary and claim.writes:
+                _close_folder(run, summary, repository)
         elif speaks:
             _show_finished(run.folder)
     assert summary is not None
     if speaks:
         show_closing(recipe, summary, run.folder, suggests=job is None)
     return summary
+
+
+def _if_taken(config: Config, job: SweepJob | None) -> folder.IfTaken:
+    """A fresh run gets the folder that its command names, since the next command of a script reads that."""
+    if not config.fresh:
+        return "continue"
+    is_named = "output_dir" in config.given or (config.output_dir and not config.resume)
+    if is_named and not job:
+        return "set aside"
+    return "go beside"
+
+
+def _in_its_folder(run: Run, claim: folder.Claim, *, speaks: bool) -> Run:
+    run = dataclasses.replace(run, folder=claim.folder, folder_is_shared=claim.is_shared)
+    if claim.set_aside is None:
+        return run
+    if speaks:
+        say(f"The run that was in {run.folder} is now in {claim.set_aside}.")
+    return reading_from(claim.set_aside, run)
+
+
+def _write_about_the_data(run: Run, noise: str) -> None:
+    """`noise` is what the libraries printed while the data was prepared."""
+    (run.folder / folder.LOGS / "prepare.log").write_text(noise, encoding="utf-8")
+    with explaining_disk_trouble(run.folder):
+        write_prompts(run.folder, run.data.prompts)
+        write_held_out(run.folder, run.data)
+    with only_warning(run.folder / folder.AUDIT):
+        write_audit(run)
+
+
+def _close_folder(run: Run, summary: Summary, repository: str | None) -> None:
+    """Once the summary is on the disk, so that nothing goes which a killed run would need."""
+    tidy_checkpoints(run.folder, summary, keeps_optimizer=run.config.keep_optimizer)
+    with only_warning(run.folder / folder.MODEL / folder.CARD):
+        write_card(run.folder)
+    _report(run)
+    if repository and not failure_of(summary):
+        push_model(run, repository)
 
 
 class _Ending:
@@ -241,11 +302,11 @@ def _train_rank(run: Run) -> None:
     streams = [STDERR] if rank == 0 and not run.plan.uses_deepspeed else [STDOUT, STDERR]
     with diverted(log, *streams, speaks=rank == 0):
         try:
-            from recipes.evaluation.conclusion import conclude
+            from recipes.evaluation.conclusion import conclude, final_step
             from recipes.training.fit import fit
 
             with explaining_disk_trouble(run.folder):
-                outcome = fit(run)
+                outcome = fit(run, functools.partial(final_step, run))
                 if (rank if run.folder_is_shared else local_rank) == 0:
                     folder.write_summary(run.folder, summarise(run, outcome) | conclude(run, outcome))
         except TunewrightError:

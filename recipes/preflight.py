@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
@@ -36,7 +36,12 @@ from recipes.planning.workload import real_workload
 from recipes.run_folder import folder
 from recipes.run_folder.earlier_run import Start, find_start
 from recipes.run_folder.identity import RUNS, describe, folder_name
+from recipes.run_folder.migrate import with_released_defaults
+from recipes.run_folder.released_runs import is_released_run
+from recipes.system.permissions import keep_as_private_as
 from recipes.terminal.console import command_line
+
+_EARLIER_DEFAULTS = "an earlier release began this run, so it keeps that release's defaults; fresh=true takes today's"
 
 
 def check(
@@ -90,10 +95,41 @@ def check_without_devices(recipe: Recipe, config: Config) -> tuple[Start, dict[s
 
 
 def prepare(start: Start, planner: Planner, table: Any, job: SweepJob | None) -> tuple[Run, dict[str, Any]]:
-    """The run, and its record for config.yaml. No weights are downloaded yet."""
+    """The run, and its record for config.yaml. No weights are downloaded yet.
+
+    A run that an earlier release began with the same command goes on under that release's defaults. Its folder may be
+    named by a hash of its rows, so the rows are first prepared under those defaults to see whether they lead there.
+    """
+    if any(is_released_run(candidate, start.config) for candidate in _possible_folders(start.config, job)):
+        with suppress(UserError):  # today's defaults meet the same mistake, or else are free of it
+            run, record = _prepare(replace(start, config=_as_released(start.config)), planner, table, job)
+            if is_released_run(run.folder, run.config):
+                record["run"]["defaults_version"] = folder.read_record(run.folder)["run"]["defaults_version"]
+                return replace(run, data=replace(run.data, notes=(*run.data.notes, _EARLIER_DEFAULTS))), record
+    return _prepare(start, planner, table, job)
+
+
+def _as_released(config: Config) -> Config:
+    if config.resume:  # which has the run's recorded settings already
+        return config
+    return with_released_defaults(config)
+
+
+def _possible_folders(config: Config, job: SweepJob | None) -> Iterable[Path]:
+    """The folders of which one may turn out to be this run's."""
+    if job:
+        return job.sweep_folder.glob("*")
+    if config.output_dir:
+        return [Path(config.output_dir)]
+    return RUNS.glob("*")
+
+
+def _prepare(start: Start, planner: Planner, table: Any, job: SweepJob | None) -> tuple[Run, dict[str, Any]]:
     recipe, config, plugins, outline = planner.recipe, start.config, planner.plugins, planner.outline()
     if not are_tested():  # every trainer checks too, but only once the weights have been downloaded
         check_libraries()
+    if start.earlier:  # whose rows this run's weights hold too
+        keep_as_private_as([start.earlier / folder.CONFIG])
     problems = Problems()
     with problems.collecting():
         check_trl_settings(recipe, config, outline.placement.kind)
@@ -103,8 +139,11 @@ def prepare(start: Start, planner: Planner, table: Any, job: SweepJob | None) ->
         if teacher := find_teacher(config, plugins.values()):
             check_vocabulary(config, teacher, data.tokenizer)
         if data.added_token_ids and outline.layout.gathers_on_call:
-            fix = "Use parallel=fsdp, which shards as much."
-            raise UserError(f"parallel={outline.layout.name} cannot train added tokens. {fix}")
+            tokens = " ".join(data.tokenizer.convert_ids_to_tokens(list(data.added_token_ids)))
+            raise UserError(
+                f"parallel={outline.layout.name} cannot train added tokens, and this model has yet to learn {tokens}. "
+                "Use parallel=fsdp, which shards as much."
+            )
         model = with_towers(config, model, data, outline.layout)
         if data.held_out is None and config.trainer_settings.get("eval_strategy", "no") != "no":
             fix = "Set dataset.eval_fraction or dataset.eval_path."

@@ -1,6 +1,7 @@
 import atexit
 import gc
 import os
+import random
 import shutil
 import tempfile
 
@@ -8,7 +9,7 @@ import pytest
 
 pytest.register_assert_rewrite("tests.support")
 
-from tests.support.tiny import ROWS, make_model, write_rows  # noqa: E402
+from tests.support.tiny import ROWS, WORDS, make_model, write_rows  # noqa: E402
 from tests.support.unpaired import unpaired_run  # noqa: E402, F401
 
 pytest_plugins = ["tests.support.skips", "tests.support.tiers"]
@@ -65,6 +66,15 @@ def gpus(monkeypatch):
 @pytest.fixture(scope="session")
 def tiny_model(tmp_path_factory):
     return make_model(tmp_path_factory.mktemp("models") / "tiny")
+
+
+@pytest.fixture(scope="session")
+def noise(tiny_model, tmp_path_factory):
+    """Overrides that train on replies of which only the opening can be learnt, so that a long run overfits."""
+    draw = random.Random(0)
+    rows = [{"prompt": f"#{n}", "completion": "sun sun " + " ".join(draw.choices(WORDS, k=6))} for n in range(24)]
+    file = write_rows(tmp_path_factory.mktemp("noise") / "rows.jsonl", rows)
+    return [f"model.name={tiny_model}", f"dataset.path={file}", "dataset.eval_rows=12", "train.batch_size=6"]
 
 
 @pytest.fixture(scope="session")

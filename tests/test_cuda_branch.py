@@ -163,10 +163,16 @@ def test_predict_answers_as_the_cpu_does_in_one_batch_and_waits_only_for_its_res
     ledger = command_on_standin("predict", "hardware=h100", "run=run", data, "max_new_tokens=5", "to=gpu.jsonl")
     ours, theirs = (list(map(json.loads, Path(name).read_text().splitlines())) for name in ("gpu.jsonl", "cpu.jsonl"))
     assert ours == [pytest.approx(row, abs=1e-5) for row in theirs]
-    assert ledger["batches"] == [{"rows": 80, "cudnn": False}]
     waits = own_waits(ledger)
     del waits["recipes/models/storage.py"]  # as the adapter is merged
-    assert waits == ({"recipes/inference/classes.py": 2} if learnt == "labels" else {"recipes/models/decoding.py": 1})
+    if learnt == "replies":
+        assert ledger["batches"] == [{"rows": 80, "cudnn": False}]
+        assert waits == {"recipes/models/decoding.py": 1}
+    else:  # the prompts, and then at most a walk for each of the three labels
+        walks = len(ledger["batches"]) - 1
+        assert ledger["batches"][:2] == [{"rows": 80, "cudnn": False}] * 2
+        assert walks <= 3
+        assert waits == {"recipes/inference/classes.py": 2 * walks}
 
 
 def test_evaluate_gives_the_figures_of_the_cpu(small_run):

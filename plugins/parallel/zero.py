@@ -118,3 +118,5 @@ class ZeroShards:
         import deepspeed
 
         deepspeed.utils.safe_set_full_fp32_param(parameter, whole.to(parameter.device))
+        with deepspeed.zero.GatheredParameters([parameter], modifier_rank=0):  # the copy that the model computes with
+            parameter.data.copy_(whole)

@@ -8,10 +8,11 @@ from pathlib import Path
 
 from recipes.core.run import Recipe, Summary
 from recipes.run_folder.curve import read_curve
-from recipes.run_folder.folder import BEST, MODEL, REPORT, checkpoint_folder
+from recipes.run_folder.failure import failure_of
+from recipes.run_folder.folder import MODEL, REPORT
 from recipes.terminal.console import command_line, say
 
-_COLOURS = {"learnt": "bold green", "overfitted": "bold red", "diverged": "bold red"}
+_COLOURS = {"learnt": "bold green", "overfitted": "bold red", "diverged": "bold red", "damaged": "bold red"}
 _MOST_POINTS = 12
 _OF_SAMPLES = re.compile(r"rewards/.+/mean|completions/clipped_ratio")
 _IN_WORDS = {"completions/clipped_ratio": "share of replies cut short"}
@@ -19,33 +20,19 @@ _MUCH, _MUCH_DRIFT = 0.5, ". If it must still do other things too, train with tr
 
 
 def show_closing(recipe: Recipe, summary: Summary, folder: Path, *, suggests: bool) -> None:
-    before, after = summary["eval_before"], summary["eval_after"]
-    by_reward, kind = "rewards" in recipe.own_keys, (summary.get("verdict") or {}).get("kind")
-    if before and after and by_reward:
-        for name in filter(_OF_SAMPLES.fullmatch, sorted(before.keys() & after.keys(), reverse=True)):
-            figure = _IN_WORDS.get(name, name.removesuffix("/mean").replace("rewards/", "reward "))
-            say(f"Held-out {figure}: {_number(before[name])} before, {_number(after[name])} after", "bold")
-    elif before and after:
-        say(f"Held-out loss: {_change(before['loss'], after['loss'])}", "bold")
-        if "reward_accuracy" in after:
-            accuracy, pairs = after["reward_accuracy"], summary["data"]["held_out_rows"]
-            say(f"Held-out reward accuracy: {accuracy:.0%} of {pairs:,} pairs are ranked as labelled", "bold")
-    else:
-        say(f"Mean training loss: {_number(summary['train_loss'])}. No rows were held out.", "bold")
+    by_reward, verdict = "rewards" in recipe.own_keys, summary.get("verdict") or {}
+    _show_scores(summary, folder, by_reward=by_reward)
     _show_curve(folder, -1 if by_reward else 1)
     if (drift := summary.get("drift")) is not None:
-        advice = _MUCH_DRIFT * (drift > _MUCH and kind != "diverged")
+        advice = _MUCH_DRIFT * (drift > _MUCH and not failure_of(summary))
         say(f"Drift on general prompts, from the model that this run began with: {drift:.3f} nats a token{advice}")
     peaks = (f"{rank['peak_memory_gib']:.2f}" for rank in summary["ranks"])
     say(f"Peak memory{' by rank' if summary['world_size'] > 1 else ''}: {', '.join(peaks)} GiB")
     say(f"The model is in {folder / MODEL}")
-    if step := summary.get("model_step"):
-        say(f"It has the weights of step {step:,}" + (", the last." if step == summary["steps"] else ", the best."))
-    if best := summary.get("best_step"):
-        say(f"Those of step {best:,} were clearly better, and are kept in {checkpoint_folder(folder, best, BEST)}")
+    _show_steps(summary)
     if suggests and (folder / REPORT).is_file():
         say(f"The report is {folder / REPORT}")
-    if verdict := summary.get("verdict"):
+    if verdict:
         say(f"\n{verdict['text']}", _COLOURS.get(verdict["kind"], "bold"))
         for note in verdict["notes"]:
             say(f"note: {note}")
@@ -53,32 +40,66 @@ def show_closing(recipe: Recipe, summary: Summary, folder: Path, *, suggests: bo
         _suggest(recipe, summary, folder)
 
 
+def _show_scores(summary: Summary, folder: Path, *, by_reward: bool) -> None:
+    """Of the weights in model/."""
+    before, after = summary["eval_before"], summary["eval_after"]
+    if not (before and after):
+        say(f"Mean training loss: {_number(summary['train_loss'])}. No rows were held out.", "bold")
+        return
+    if by_reward:
+        for name in filter(_OF_SAMPLES.fullmatch, sorted(before.keys() & after.keys(), reverse=True)):
+            figure = _IN_WORDS.get(name, name.removesuffix("/mean").replace("rewards/", "reward "))
+            say(f"Held-out {figure}: {_number(before[name])} before, {_number(after[name])} after", "bold")
+        return
+    say(f"Held-out loss: {_change(before['loss'], after['loss'])}", "bold")
+    curve = read_curve(folder)
+    if curve.has_right_answers and {0, summary["model_step"]} <= curve.sums.keys():
+        first, last = curve.exact_match(0), curve.exact_match(summary["model_step"])
+        say(f"Held-out exact match: {first:.0%} before, {last:.0%} after", "bold")
+    if "reward_accuracy" not in after:
+        return
+    if (summary.get("verdict") or {}).get("margins_near_zero"):
+        say(f"Held-out reward margin: {after['reward_margin']:.4f}, too near zero to rank the pairs", "bold")
+    else:
+        accuracy, pairs = after["reward_accuracy"], summary["data"]["held_out_rows"]
+        say(f"Held-out reward accuracy: {accuracy:.0%} of {pairs:,} pairs are ranked as labelled", "bold")
+
+
+def _show_steps(summary: Summary) -> None:
+    step, best, last = summary.get("model_step"), summary.get("best_step"), summary["steps"]
+    if step == last:
+        say(f"It has the weights of step {step:,}, the last.")
+    elif step:
+        chosen_by = summary.get("model_chosen_by", "held-out rows")
+        say(f"It has the weights of step {step:,}, the best: the {chosen_by} chose them. The scores above are theirs.")
+        say(f"checkpoint=last takes those of step {last:,}.")
+    if best and best != step:
+        say(f"Those of step {best:,} scored better on the held-out rows. checkpoint=best takes them.")
+
+
 def _suggest(recipe: Recipe, summary: Summary, folder: Path) -> None:
-    verdict, run = (
-        summary.get("verdict") or {},
-        [f"run={folder}", *["checkpoint=best"] * bool(summary.get("best_step"))],
-    )
-    own = [f"recipe={recipe.file}"] * bool(recipe.file)
-    uses = [command_line("chat", *run), *[command_line("evaluate", *run, *own)] * bool(summary["eval_after"])]
-    is_spoilt = verdict.get("kind") in ("overfitted", "diverged") and summary["model_step"] == summary["steps"]
-    uses += [command_line("export", *run)] * bool(summary.get("best_step") or not is_spoilt)
-    first, *others = dict.fromkeys(filter(None, [verdict.get("next"), *uses]))
+    run, own = f"run={folder}", [f"recipe={recipe.file}"] * bool(recipe.file)
+    commands = [(summary.get("verdict") or {}).get("next"), command_line("chat", run)]
+    if summary["eval_after"]:
+        commands.append(command_line("evaluate", run, *own))
+    if not failure_of(summary):
+        commands.append(command_line("export", run))
+    first, *others = dict.fromkeys(filter(None, commands))
     say("\nNext:")
     say(f"  {first}", "bold cyan")
     say("Or:")
     for command in others:
         say(f"  {command}", "cyan")
-    if recipe.next_step and (summary.get("best_step") or not is_spoilt):
+    if recipe.next_step and not failure_of(summary):
         command, words = recipe.next_step
         say(words)
-        result = checkpoint_folder(folder, best, BEST) if (best := summary.get("best_step")) else folder
-        say("  " + command_line(command, f"model.name={result}"), "cyan")
+        say("  " + command_line(command, f"model.name={folder}"), "cyan")
 
 
 def _show_curve(folder: Path, sign: int) -> None:
     curve = read_curve(folder)
     if len(steps := sorted(curve.sums)) > 2:
-        shown = sorted({*steps[:: math.ceil(len(steps) / _MOST_POINTS)], steps[-1], curve.lowest() or 0})
+        shown = sorted({*steps[:: math.ceil(len(steps) / _MOST_POINTS)], steps[-1], curve.best() or 0})
         say("  by step:  " + "  ".join(f"{step}: {sign * curve.loss(step) + 0:.3f}" for step in shown), "dim")
 
 

@@ -23,6 +23,8 @@ from recipes.run_folder.folder import FORMAT_VERSION, SWEEP_FAILURES, SWEEP_RECO
 from recipes.run_folder.identity import RUNS, digest_of, folder_name
 from recipes.terminal.console import console, plain, show_error
 
+_CHANCE = 0.5
+
 
 @dataclass(frozen=True)
 class SweepJob:
@@ -106,6 +108,8 @@ class Sweep:
             return math.nan
         self._note(hydra.job.num, job, summary)
         score = (summary.get("eval_after") or {}).get(self._ranked_by)
+        if self._ranked_by == "reward_accuracy" and (summary.get("verdict") or {}).get("margins_near_zero"):
+            return _CHANCE
         return math.nan if score is None else score
 
     def conclude(self, close: CloseSweep) -> int:

@@ -10,9 +10,11 @@ from contextlib import nullcontext, redirect_stdout
 from typing import Any
 
 from recipes.core.errors import TunewrightError, UserError, did_you_mean
+from recipes.data.cache import holding_entries
 from recipes.models.hub import limit_hub_traffic
 from recipes.run_folder.folder import to_json
 from recipes.system.garbage import collect_seldom
+from recipes.system.permissions import restoring_umask
 from recipes.terminal.console import say, show_error, spell_out_unprintable
 
 # Takes the command's own options and the other overrides. Returns its report, in which `ok` may be false.
@@ -21,6 +23,7 @@ Tool = Callable[[dict[str, str], list[str]], dict[str, Any]]
 Option = tuple[str, ...] | int | float | str
 # What every command takes that opens a finished run.
 RUN_OPTIONS: dict[str, Option] = {"run": "", "checkpoint": "", "base": "", "allow_code": ("false", "true")}
+CLASSES_OPTION: dict[str, Option] = {"classes": ("auto", "false")}
 DEVICE_KEYS = ("devices", "parallel", "precision")  # the config's keys that say where and how its model runs
 _OF_TRAINING = {"model": "run", "model.name": "run", "resume": "run", "output_dir": "to", "quantization": "precision"}
 
@@ -54,7 +57,7 @@ def run_tool(
             else:
                 raise UserError(_not_an_option(argument, options, overrides))
         as_json = chosen["json"] == "true"
-        with redirect_stdout(sys.stderr) if as_json else nullcontext():
+        with redirect_stdout(sys.stderr) if as_json else nullcontext(), restoring_umask(), holding_entries():
             report = tool(chosen, passed_on)
     except TunewrightError as error:
         show_error(error)
@@ -66,13 +69,13 @@ def run_tool(
     return 0 if report.get("ok", True) else 1
 
 
-def batch_size_of(options: Mapping[str, str]) -> int | None:
-    """The option `batch_size` as a number, or None for `auto`."""
-    asked = options["batch_size"]
+def number_or_auto(options: Mapping[str, str], name: str) -> int | None:
+    """An option such as `batch_size` as a number, or None for `auto`."""
+    asked = options[name]
     if asked.lower() == "auto":
         return None
     if not _is_whole_number(asked) or int(asked) == 0:
-        raise UserError(f"batch_size={asked}: expected auto or a whole number from 1 up.")
+        raise UserError(f"{name}={asked}: expected auto or a whole number from 1 up.")
     return int(asked)
 
 

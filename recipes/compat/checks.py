@@ -14,7 +14,7 @@ from recipes.core.errors import UserError
 TESTED = {"trl": "1.20", "transformers": "5.27", "peft": "0.22", "accelerate": "1.16"}
 RELIED_ON = {
     "transformers:Trainer": (
-        "_get_grad_norm _run_epoch _save_checkpoint _load_from_checkpoint _load_best_model _push_from_checkpoint "
+        "_get_grad_norm _run_epoch _save_checkpoint _load_from_checkpoint _load_best_model "
         "_save_optimizer_and_scheduler _load_optimizer_and_scheduler _maybe_log_save_evaluate get_resumed_dataloader"
     ),
     "transformers:PreTrainedModel": (

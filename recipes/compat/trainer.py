@@ -45,9 +45,6 @@ class HookedTrainer(Trainer):
     def save_checkpoint(self) -> None:
         super()._save_checkpoint(self.model_wrapped, None)
 
-    def push_checkpoint(self, checkpoint: str) -> None:
-        self._push_from_checkpoint(checkpoint)
-
     def load_weights(self, checkpoint: str) -> None:
         super()._load_from_checkpoint(checkpoint)
 

@@ -13,7 +13,7 @@ from recipes.core.run import BaseModel, PreparedData
 _OF_ITS_OWN_WAY = (
     "generation_kwargs chat_template_kwargs cache_implementation use_transformers_continuous_batching "
     "use_transformers_paged log_completions max_tool_calling_iterations generation_batch_size steps_per_generation "
-    "mask_truncated_completions use_adaptive_entropy sync_ref_model vllm_importance_sampling_correction "
+    "use_adaptive_entropy sync_ref_model vllm_importance_sampling_correction "
     "teacher_model_name_or_path teacher_model_revision teacher_model_init_kwargs"
 )
 _WITHOUT_VLLM = "Leave train.use_vllm out, and the model in training samples by itself."

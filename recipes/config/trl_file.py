@@ -56,7 +56,21 @@ _AS_EVER |= {"bnb_4bit_quant_type": "nf4", "truncation_mode": "keep_start", "dat
 _AS_EVER |= dict.fromkeys(("resume_from_checkpoint", "dataloader_drop_last", "dataset_streaming", "streaming"), False)
 _TRACKER = {name: name.upper() for name in ("wandb_entity", "wandb_project", "wandb_run_group")}
 # Our defaults differ from TRL's in these.
-_DEFAULTED = ("learning_rate", "num_train_epochs", "lr_scheduler_type", "warmup_steps", "max_length")
+_DEFAULTED = (
+    "learning_rate",
+    "num_train_epochs",
+    "lr_scheduler_type",
+    "warmup_steps",
+    "max_length",
+    "mask_truncated_completions",
+)
+# What TRL does where it has no setting, in our keys.
+_AS_TRL = {
+    "final_weights": "last",
+    "model.train_end_token": False,
+    "dataset.long_replies": "cut",
+    "dataset.eval_overlap": "keep",
+}
 _PRECISIONS = {"bfloat16": "bf16", "float16": "fp16"}
 
 
@@ -92,7 +106,7 @@ def translate(recipe: Recipe, flat: Mapping[str, Any], *, is_whole: bool, device
             _one_key(recipe, key, value, done)
     problems.raise_if_any()
     if is_whole:
-        done.add("(not given)", dict(_defaults(recipe, flat, done)), "TRL's defaults")
+        done.add("(not given)", dict(_defaults(recipe, flat, done)) | _AS_TRL, "TRL's defaults")
     return done
 
 

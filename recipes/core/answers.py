@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Collection
 from decimal import Decimal
 from typing import Any
 
@@ -11,6 +12,8 @@ _NUMBER = re.compile(
     r"(?P<sign>(?<![\w)])[-\u2212])?[$€£]?(?P<digits>(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|\B\.\d+)"
 )
 _FINAL = re.compile(r"####(?=\W*\d)|\\boxed\{")
+_QUANTITY = re.compile(r"[-+\u2212]?[$€£¥]?\s?[-+]?\.?\d[\d.,/]*\s?(?:[%$€£¥]|[°²³/\w]{1,12})?\.?")
+_MOSTLY = 0.8
 
 
 def is_exact(reply: str, reference: str) -> bool:
@@ -27,6 +30,11 @@ def final_number(text: str) -> Decimal | None:
 
 def ends_in_a_number(reference: str) -> bool:
     return any(map(_NUMBER.search, reference.split()[-3:]))
+
+
+def are_quantities(replies: Collection[str]) -> bool:
+    """Whether most of these different replies are a number, perhaps with a currency or a unit, as `3 days` is."""
+    return sum(bool(_QUANTITY.fullmatch(reply)) for reply in replies) >= _MOSTLY * len(replies)
 
 
 def as_json(text: str) -> dict[str, Any] | list[Any] | None:

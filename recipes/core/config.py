@@ -68,6 +68,8 @@ class ModelConfig(Section):
     add_tokens: list[Annotated[str, Field(pattern=r"\S")]] = Field(
         description="""a list of quoted tokens, as in "model.add_tokens=['<a>','<b>']\""""
     )
+    public_name: str | None = Field(default=None, description="a hub id or a folder")  # for adapter_config.json
+    train_end_token: bool = Field(default=True, description="true or false")
     quantization: str = Field(description="none, nf4 or int8")
     shape: dict[str, Any] | None = Field(
         default=None, exclude=True, description="the fields of a config.json, and the model's `name`"
@@ -104,12 +106,14 @@ class DatasetConfig(Section):
     max_pixels: PositiveInt | Auto = Field(default="auto", description="auto or a number of pixels, such as 262144")
     train_on: Literal["replies", "last_reply", "all", "completion"] = Field(description="replies, last_reply or all")
     max_length: Annotated[int, Field(ge=2)] | Auto = Field(description="auto or a number of tokens, 2 or more")
+    long_replies: Literal["drop", "cut"] = Field(default="drop", description="drop or cut")
     max_prompt_length: PositiveInt | None = Field(default=None, description="a number of tokens, 1 or more")
     max_rows: PositiveInt | None = Field(description="a number of rows, 1 or more")
     eval_path: PathText | None = Field(description="a file, folder, glob or hub id")
     eval_split: str | None = Field(default=None, description="the name of a split")
     eval_rows: PositiveInt | None = Field(default=None, description="a number of rows, 1 or more")
     eval_fraction: Share | Auto = Field(description="auto or a share from 0 to below 1")
+    eval_overlap: Literal["drop", "keep"] = Field(default="drop", description="drop or keep")
     seed: NonNegativeInt = Field(description="a whole number, 0 or more")
 
     @property
@@ -214,6 +218,8 @@ class Config(Section):
     allow_code: bool = Field(description="true or false")
     checkpoint_minutes: Rate = Field(description="a number of minutes, or 0 for no checkpoints by the clock")
     curve_points: NonNegativeInt | Auto = Field(default="auto", description="auto or a number of points, 0 or more")
+    final_weights: Literal["best", "last"] = Field(default="best", description="best or last")
+    keep_optimizer: bool = Field(default=False, description="true or false")
     force: bool = Field(description="true or false")
     fresh: bool = Field(description="true or false")
     needs: dict[str, str] = Field(exclude=True, description="a map from each key that must be given to what it is for")

@@ -200,6 +200,10 @@ class PreparedData:
     prompts: Any = None  # the digests that the run's folder keeps of them
     origins: Origins | None = None
     classes: tuple[str, ...] = ()  # the replies, if they are a closed set
+    system_prompt: str | None = None  # the one that every row has, if there is one
+    # The text around the field of `dataset.prompt`, if that has one field and all rows are built with it.
+    prompt_pieces: tuple[str, ...] = ()
+    longest_reply: int = 0  # in tokens
     # General chats, as `input_ids` and `labels`: those that drift is measured on, and those of `train.retain`.
     drift_rows: Sequence[Row] = ()
     retained_rows: Sequence[Row] = ()

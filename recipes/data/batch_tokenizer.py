@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import functools
+import json
 import pickle
 import re
 from array import array
 from collections import defaultdict
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import xxhash
@@ -15,20 +16,26 @@ import xxhash
 from recipes.core.config import DatasetConfig
 from recipes.core.errors import UserError
 from recipes.core.rows import RowKind
+from recipes.core.run import NO_LOSS
 from recipes.data.examples import (
     BrokenRow,
     Chat,
     Example,
     HasImages,
+    Message,
     OpenQuestion,
     Pair,
     Remarks,
     TokenRow,
     UselessRow,
+    asked_in,
     images_in,
     with_read_images,
+    with_system_prompt,
 )
+from recipes.data.formats.detection import Reading
 from recipes.data.formats.interpreter import Interpreter
+from recipes.data.prompt_rules import PromptRules, PromptTemplate
 from recipes.data.row_counts import BROKEN, RowCounts
 from recipes.data.tokenize.labels import DoesNotFit, Labeller
 from recipes.images.references import BadImage, Image
@@ -63,8 +70,11 @@ class TokenizedBatch:
 
 
 class BatchTokenizer:
-    def __init__(self, labeller: Labeller, config: DatasetConfig, rows: RowKind) -> None:
-        self._labeller, self._config, self._rows = labeller, config, rows
+    def __init__(self, labeller: Labeller, config: DatasetConfig, rows: RowKind, rules: PromptRules | None) -> None:
+        """With `rules`, the rows are put as a finished run is asked, whatever their replies are."""
+        if rules and config.system_prompt:  # a source of a mix may have its own
+            rules = replace(rules, system_prompt=config.system_prompt)
+        self._labeller, self._config, self._rows, self._rules = labeller, config, rows, rules
         self._interpreter = Interpreter(config, rows, has_images=labeller.vision is not None)
 
     def tokenize(self, pickled_batch: bytes) -> TokenizedBatch:
@@ -97,6 +107,8 @@ class BatchTokenizer:
         for column in values:
             counts.columns.add(str(column), origin)
         example, beside = self._interpreter.example(values, reading, remarks, used)
+        if self._rules:
+            example = self._rules.applied(example)
         vision = self._labeller.vision
         if images := images_in(example):
             if vision is None:
@@ -121,14 +133,41 @@ class BatchTokenizer:
             prompt = of_images or _prompt(self._rows, example, sequence)
             batch.keep({**sequence, **beside}, xxhash.xxh3_64_intdigest(prompt), origin)
         counts.answers.update(_short_answer(example))
+        counts.system_prompts.add(_system_prompt(example, self._config))
+        counts.prompt_templates.add(_prompt_template(example, reading))
+        if isinstance(example, Chat | Pair):
+            labels = self._rows.sequences(tokenized.sequences[-1])[0]["labels"]
+            counts.longest_reply = max(counts.longest_reply, len(labels) - labels.count(NO_LOSS))
+
+
+def _system_prompt(example: Example, config: DatasetConfig) -> str:
+    """The one that the row is trained with."""
+    if not (messages := asked_in(example)):
+        return ""
+    first = with_system_prompt(messages, config.system_prompt)[0]
+    return first["content"] if first["role"] == "system" and "images" not in first else ""
+
+
+def _prompt_template(example: Example, reading: Reading) -> str:
+    """The pieces of `dataset.prompt` in JSON, if that has one field and gave the row's last question."""
+    if "prompt" not in reading.columns or not (template := PromptTemplate.of(reading.columns["prompt"].template)):
+        return ""
+    questions = [message["content"] for message in asked_in(example) if message["role"] == "user"]
+    return json.dumps(template.pieces) if questions and template.is_in(questions[-1]) else ""
 
 
 def _short_answer(example: Example) -> list[str]:
-    """The reply, if it could be the name of a class."""
-    if not isinstance(example, Chat) or (reply := example.messages[-1])["role"] != "assistant":
+    """The last reply, if it and every other that the row teaches could be the name of a class."""
+    if not isinstance(example, Chat) or example.messages[-1]["role"] != "assistant":
         return []
-    text, is_plain = reply["content"].strip(), reply.keys().isdisjoint(("tool_calls", "reasoning_content"))
-    return [text] if is_plain and _LIKE_A_CLASS.fullmatch(text) else []
+    taught = example.messages[-example.completion :] if example.completion else example.messages
+    replies = [message for message in taught if message["role"] == "assistant"]
+    return [replies[-1]["content"].strip()] if all(map(_is_like_a_class, replies)) else []
+
+
+def _is_like_a_class(reply: Message) -> bool:
+    is_plain = reply.keys().isdisjoint(("tool_calls", "reasoning_content"))
+    return is_plain and bool(_LIKE_A_CLASS.fullmatch(reply["content"].strip()))
 
 
 def _prompt(rows: RowKind, example: Example, sequence: TokenRow) -> bytes:

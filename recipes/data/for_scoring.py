@@ -17,8 +17,9 @@ from recipes.data.examples import TokenRow
 from recipes.data.formats.images import passed_over
 from recipes.data.general import general_rows
 from recipes.data.history import prepared_again, prompts_of
-from recipes.data.prepare import prepare_data
+from recipes.data.prepare import DEFAULT_MAX_LENGTH, prepare_data
 from recipes.data.row_kinds import COMPLETIONS, PAIRS
+from recipes.data.rules_of_run import prompt_rules_of
 from recipes.data.tokenize.tokenizer import load_vocabulary
 from recipes.images.places import bytes_of
 from recipes.images.references import BadImage, images_of
@@ -142,15 +143,17 @@ def _seen(of_run: Prompts | None, prompts: NDArray[Any] | None) -> tuple[int | N
 def _readings(run: FinishedRun, config: Config) -> Iterator[DatasetConfig]:
     """Rows are most likely shaped as the run's were."""
     given = config.given_in("dataset")
-    # Only the run's own held-out file is cut as it was. A short max_length would take the end off other answers.
-    always = (
-        "system_prompt",
-        "max_pixels",
-        *["images"] * (run.dataset.images == "ignore"),
-        *["max_length"] * _is_same(config.dataset.path, run.dataset.eval_path),
-    )
-    for keys in (always + _OF_THE_FILE, always):
-        inherited = {key: getattr(run.dataset, key) for key in keys if key not in given}
+    # A reference that is cut is still scored by its loss, and no row is learnt from here.
+    always: dict[str, Any] = {"long_replies": "cut", "max_pixels": run.dataset.max_pixels}
+    if run.dataset.images == "ignore":
+        always["images"] = "ignore"
+    if _is_same(config.dataset.path, run.dataset.eval_path):  # the run's own held-out file gives the rows that it gave
+        always |= {"max_length": run.dataset.max_length, "long_replies": run.dataset.long_replies}
+    elif run.dataset.max_length != "auto" and run.dataset.max_length > DEFAULT_MAX_LENGTH:
+        always["max_length"] = run.dataset.max_length
+    of_the_file = {key: getattr(run.dataset, key) for key in _OF_THE_FILE}
+    for settings in (always | of_the_file, always):
+        inherited = {key: value for key, value in settings.items() if key not in given}
         yield config.dataset.model_copy(update=inherited | {"eval_fraction": 0})
 
 
@@ -173,7 +176,8 @@ def _is_same(path: str | None, other: str | None) -> bool:
 
 def _prepared(run: FinishedRun, config: Config, dataset: DatasetConfig, kind: RowKind) -> PreparedData:
     config = config.model_copy(update={"model": _as_saved(run), "dataset": dataset})
-    return prepare_data(config, run.tuned_model, {}, kind, takes_images=kind in (COMPLETIONS, PAIRS))
+    rules, takes_images = prompt_rules_of(run, config), kind in (COMPLETIONS, PAIRS)
+    return prepare_data(config, run.tuned_model, {}, kind, takes_images=takes_images, rules=rules)
 
 
 def _as_saved(run: FinishedRun) -> ModelConfig:

@@ -22,7 +22,8 @@ def general_rows(
 ) -> list[TokenRow]:
     """With the run's template and system prompt. A chat that the model has no room for is left out."""
     labeller = Labeller(vocabulary, model, min(_LONGEST, model.max_positions or _LONGEST))
-    config, rows = config.model_copy(update={"train_on": "replies", "format": "auto"}), []
+    # These rows are compared with the base model token by token, so one that is cut teaches nothing wrong.
+    config, rows = config.model_copy(update={"train_on": "replies", "format": "auto", "long_replies": "cut"}), []
     for chat in map(json.loads, (Path(__file__).with_name("sample") / f"{name}.jsonl").read_bytes().splitlines()):
         messages = [{"role": "user", "content": chat["prompt"]}, {"role": "assistant", "content": chat["completion"]}]
         with suppress(BrokenRow, UselessRow):

@@ -54,7 +54,7 @@ def prepared_again(run: FinishedRun) -> PreparedData | None:
     train = config.train.model_copy(
         update={key: value for key, value in run.record["train"].items() if key in _PACKING}
     )
-    config = config.model_copy(update={"model": run.model, "dataset": dataset, "train": train})
+    config = config.model_copy(update={"model": run.model, "adapter": run.adapter, "dataset": dataset, "train": train})
     data = prepare_data(config, run.starting_model(with_weights=False), {}, recipe.rows)
     return data if data.digest == run.record["run"]["data_fingerprint"] else None
 

@@ -7,7 +7,8 @@ row_kinds/   examples to what a recipe trains on, through tokenize/
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+import json
+from collections.abc import Mapping
 from contextlib import ExitStack
 from typing import Any
 
@@ -22,9 +23,10 @@ from recipes.data.examples import HasImages, Remark
 from recipes.data.formats.detection import check_format
 from recipes.data.formats.images import IF_TEXT_ALONE
 from recipes.data.general import general_rows
+from recipes.data.prompt_rules import PromptRules
 from recipes.data.readers.hub import cached_revision
 from recipes.data.readers.selection import idle_settings, select_sources
-from recipes.data.row_counts import RowCounts
+from recipes.data.row_counts import RowCounts, shared_by_all
 from recipes.data.source_tokenizer import SourceTokenizer
 from recipes.data.tokenize.labels import BRIDGED
 from recipes.data.tokenize.template import template_source
@@ -32,8 +34,10 @@ from recipes.data.tokenize.tokenizer import Vocabulary, load_vocabulary
 from recipes.images.references import BadImage
 from recipes.run_folder.identity import digest_of
 from recipes.run_folder.prompts import Seen
+from recipes.system.permissions import keep_as_private_as
 
-_DEFAULT_MAX_LENGTH = 2048
+DEFAULT_MAX_LENGTH = 2048
+_WITHOUT_TEMPLATE = {"text", "tokenized", "tokenized_pairs", "segments"}
 
 
 def check_data(config: Config, *, has_table: bool) -> None:
@@ -65,19 +69,23 @@ def prepare_data(
     table: Any = None,
     seen: Seen | None = None,
     takes_images: bool = True,
+    rules: PromptRules | None = None,
 ) -> PreparedData:
-    """No row is held out whose prompt earlier stages have `seen`."""
+    """No row is held out whose prompt earlier stages have `seen`. `rules` are those of a run that is to be scored."""
     from recipes.data.split import arrange, packed  # imports `datasets`, which a check should not wait for
 
     max_length = max_length_of(config, model.max_positions)
     selection = select_sources(config.dataset, sample=rows.sample, table=table)
-    sources = SourceTokenizer(load_vocabulary(config.model, model), model, max_length, rows)
+    sources = SourceTokenizer(load_vocabulary(config.model, model), model, max_length, rows, rules)
+    keep_as_private_as(file for source in selection.all for file in source.local_files)
     with ExitStack() as stack:
         contents = [stack.enter_context(content_of(source, plugins)) for source in selection.all]
         try:
             stored = list(map(sources.stored, contents))
         except HasImages as first:  # only now is a processor loaded, which text has no need of
-            sources = SourceTokenizer(_with_vision(config, model, str(first), takes_images), model, max_length, rows)
+            sources = SourceTokenizer(
+                _with_vision(config, model, str(first), takes_images), model, max_length, rows, rules
+            )
             stored = list(map(sources.stored, contents))
     vocabulary, vision = sources.vocabulary, sources.vocabulary.vision
     counts, remarks = RowCounts(), [Remark(note) for note in vocabulary.notes]
@@ -96,8 +104,12 @@ def prepare_data(
     stop = sources.labeller.stop_token_id
     train = sets.train
     remarks += [*audit.about_rows(counts), *audit.about_images(counts, config.dataset, vision), *sets.remarks]
-    if set(counts.formats) - {"text", "tokenized", "tokenized_pairs", "segments"}:
-        remarks += _about_stopping(config, model, vocabulary, stop)
+    added = dict(vocabulary.added)
+    if set(counts.formats) - _WITHOUT_TEMPLATE and _cannot_learn_to_stop(config, model, vocabulary, stop):
+        token = vocabulary.tokenizer.convert_ids_to_tokens(stop)
+        remarks.append(_about_stopping(token, is_trained=config.model.train_end_token))
+        if config.model.train_end_token:
+            added[token] = stop
     if config.trainer_settings.get("packing"):
         train = packed(train, sets.digest, max_length, config.trainer_settings.get("packing_strategy", "bfd"))
         remarks.append(Remark(f"{len(sets.train):,} training rows were packed into {len(train):,} sequences"))
@@ -114,19 +126,22 @@ def prepare_data(
         stop_token_id=stop,
         max_length=max_length,
         audit=audit.summarise(counts),
-        digest=digest_of([sets.digest, vocabulary.tokenizer.chat_template, vocabulary.added, len(train), *of_images]),
+        digest=digest_of([sets.digest, vocabulary.tokenizer.chat_template, added, len(train), *of_images]),
         in_file_order=sets.in_file_order,
         lengths=dict(sorted(counts.lengths.items())),
         prompts=sets.prompts,
         origins=sets.origins,
         classes=counts.classes if rows.imitates else (),
+        system_prompt=shared_by_all(one.counts.system_prompts for one in stored) or None,
+        prompt_pieces=tuple(json.loads(shared_by_all(one.counts.prompt_templates for one in stored) or "[]")),
+        longest_reply=counts.longest_reply,
         drift_rows=general_rows("drift", vocabulary, model, config.dataset),
         retained_rows=retained,
         vision=vision,
         revision=cached_revision(config.dataset.path, config.dataset)
         if config.dataset.path and selection.training[0].is_on_hub
         else None,
-        added_token_ids=tuple(vocabulary.added.values()),
+        added_token_ids=tuple(added.values()),
         template_options=vocabulary.template.thinking.for_inference(counts.notes),
         notes=tuple(dict.fromkeys(remark.text for remark in remarks if not remark.is_warning)),
         warnings=tuple(dict.fromkeys(remark.text for remark in remarks if remark.is_warning)),
@@ -136,7 +151,7 @@ def prepare_data(
 def max_length_of(config: Config, limit: int | None) -> int:
     asked = config.dataset.max_length
     if asked == "auto":
-        return min(_DEFAULT_MAX_LENGTH, limit or _DEFAULT_MAX_LENGTH)
+        return min(DEFAULT_MAX_LENGTH, limit or DEFAULT_MAX_LENGTH)
     is_for_any_model = "dataset.max_length" not in config.given or config.dataset.format == "trl"
     if limit and asked > limit and is_for_any_model:  # as a preset's is, and TRL's
         return limit
@@ -157,14 +172,20 @@ def _with_vision(config: Config, model: BaseModel, origin: str, takes_images: bo
         raise UserError(f"{origin} has an image, but {error}\n{fix} {IF_TEXT_ALONE}") from None
 
 
-def _about_stopping(config: Config, model: BaseModel, vocabulary: Vocabulary, stop: int) -> Iterator[Remark]:
-    """Some base models ship their chat sibling's template, whose end token they have never been taught."""
-    tokenizer = vocabulary.tokenizer
-    learnt = (*model.stop_token_ids, tokenizer.eos_token_id, *vocabulary.added.values())
-    if config.adapter.enabled and not model.adapter and stop not in learnt:
-        token = tokenizer.convert_ids_to_tokens(stop)
-        yield Remark(
-            f"replies end on {token}, which this model does not stop on, and an adapter may never learn. "
-            f"""If it is a base model, train that token too: "model.add_tokens=['{token}']\"""",
-            is_warning=True,
-        )
+def _cannot_learn_to_stop(config: Config, model: BaseModel, vocabulary: Vocabulary, stop: int) -> bool:
+    """Whether replies end on a token that the model has never learnt, and whose row a new adapter would leave frozen.
+
+    Some base models ship the template of their chat sibling, and so its end token.
+    """
+    if not config.adapter.enabled or model.adapter:
+        return False
+    if "lm_head" in (config.adapter.passed_on.get("modules_to_save") or ()):
+        return False
+    return stop not in (*model.stop_token_ids, vocabulary.tokenizer.eos_token_id, *vocabulary.added.values())
+
+
+def _about_stopping(token: str, *, is_trained: bool) -> Remark:
+    unknown = f"replies end on {token}, which this model does not stop on"
+    if is_trained:
+        return Remark(f"{unknown}, so its embeddings are trained too")
+    return Remark(f"{unknown}, and an adapter may never learn. Add model.train_end_token=true.", is_warning=True)

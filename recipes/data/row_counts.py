@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass, field, fields
 from typing import Any
 
@@ -40,6 +41,10 @@ class RowCounts:
     used_columns: set[str] = field(default_factory=set)
     answers: Counter[str] = field(default_factory=Counter)  # short replies, until there are too many to be classes
     image_tokens: Counter[int] = field(default_factory=Counter)  # the number of images that take so many
+    # Of the rows' system messages and prompt templates, enough to tell whether all have the same. "" stands for none.
+    system_prompts: set[str] = field(default_factory=set)
+    prompt_templates: set[str] = field(default_factory=set)  # the pieces of each, in JSON
+    longest_reply: int = 0  # in tokens
 
     @property
     def kept(self) -> int:
@@ -66,21 +71,35 @@ class RowCounts:
         self.lengths.update(other.lengths)
         self.image_tokens.update(other.image_tokens)
         self.used_columns |= other.used_columns
+        self.system_prompts = _two_of(self.system_prompts | other.system_prompts)
+        self.prompt_templates = _two_of(self.prompt_templates | other.prompt_templates)
+        self.longest_reply = max(self.longest_reply, other.longest_reply)
         for name in _BY_KIND:
             for kind, (rows, origin) in getattr(other, name).items():
                 getattr(self, name).add(kind, origin, rows)
 
     def to_json(self) -> dict[str, Any]:
         by_size = {name: list(getattr(self, name).items()) for name in _BY_SIZE}
-        return vars(self) | by_size | {"used_columns": sorted(self.used_columns)}
+        return vars(self) | by_size | {name: sorted(getattr(self, name)) for name in _SETS}
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> RowCounts:
         met = {name: Occurrences({kind: tuple(seen) for kind, seen in stored[name].items()}) for name in _BY_KIND}
         counted = {name: Counter(dict(stored[name])) for name in (*_BY_SIZE, "answers")}
-        values: dict[str, Any] = {**stored, **met, **counted, "used_columns": set(stored["used_columns"])}
+        values: dict[str, Any] = {**stored, **met, **counted, **{name: set(stored[name]) for name in _SETS}}
         return cls(**values)
 
 
+def shared_by_all(texts: Iterable[set[str]]) -> str:
+    """The one text that is in all these sets and alone in each, or else an empty one."""
+    different = set[str]().union(*texts)
+    return different.pop() if len(different) == 1 else ""
+
+
+def _two_of(texts: set[str]) -> set[str]:
+    return set(sorted(texts)[:2])
+
+
+_SETS = ("used_columns", "system_prompts", "prompt_templates")
 _BY_SIZE = ("lengths", "image_tokens")
 _BY_KIND = [entry.name for entry in fields(RowCounts) if entry.default_factory is Occurrences]

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import json
 from contextlib import closing
+from dataclasses import replace
 from importlib import metadata
 from pathlib import Path
 
@@ -17,6 +18,7 @@ from recipes.data.audit import broken_rows
 from recipes.data.batch_tokenizer import BatchTokenizer, TokenizedBatch
 from recipes.data.cache import cached
 from recipes.data.content import Content
+from recipes.data.prompt_rules import PromptRules
 from recipes.data.readers.selection import OF_THE_WHOLE
 from recipes.data.row_counts import RowCounts
 from recipes.data.store import Stored, has_its_images, write_record, write_stamps, write_tokens
@@ -37,10 +39,15 @@ _COPIED = (
 
 
 class SourceTokenizer:
-    def __init__(self, vocabulary: Vocabulary, model: BaseModel, max_length: int, rows: RowKind) -> None:
+    def __init__(
+        self, vocabulary: Vocabulary, model: BaseModel, max_length: int, rows: RowKind, rules: PromptRules | None
+    ) -> None:
+        if rules:  # or each row's own reply would decide whether the model is asked to think
+            rules = replace(rules, switches={**vocabulary.template.usual_switches(), **rules.switches})
+        self._rules = rules
         self.vocabulary, self.labeller, self._rows = vocabulary, Labeller(vocabulary, model, max_length), rows
         of_model = [model.vocabulary_size, model.stop_token_ids]
-        self._method = [_code_digest(), _vocabulary_digest(vocabulary), of_model, max_length, rows.name]
+        self._method = [_code_digest(), _vocabulary_digest(vocabulary), of_model, max_length, rows.name, repr(rules)]
 
     def stored(self, content: Content) -> Stored:
         source = content.source
@@ -55,7 +62,7 @@ class SourceTokenizer:
 
     def _build(self, content: Content, folder: Path) -> None:
         source, places = content.source, Places(folder, known_as=folder.with_suffix(""))
-        counts, of_batches = RowCounts(), BatchTokenizer(self.labeller, source.config, self._rows)
+        counts, of_batches = RowCounts(), BatchTokenizer(self.labeller, source.config, self._rows, self._rules)
 
         def counted(tokenized: TokenizedBatch) -> TokenizedBatch:
             counts.add(tokenized.counts)

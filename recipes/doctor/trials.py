@@ -44,7 +44,13 @@ DISTILL = Job(
 GRPO = Job(
     "grpo, nf4",
     "grpo",
-    (f"rewards=['{SCRATCH}/{materials.REWARD}']", "train.num_generations=3", "train.max_completion_length=8", _NF4),
+    (
+        f"rewards=['{SCRATCH}/{materials.REWARD}']",
+        "train.num_generations=3",
+        "train.max_completion_length=8",
+        "train.mask_truncated_completions=false",  # a random model's replies seldom end, so nothing would be learnt
+        _NF4,
+    ),
 )
 IMAGES = Job(
     "images",

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import functools
 import gc
+import statistics
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict, replace
 from typing import Any
 
 from recipes.compat.library_fields import field_defaults
 from recipes.config.compose import compose
+from recipes.core.margins import NO_GAIN, is_near_zero
 from recipes.core.rows import Scored
 from recipes.core.run import BaseModel, Recipe
 from recipes.data.for_scoring import ScoredRows
@@ -29,6 +31,7 @@ from recipes.run_folder.finished_run import FinishedRun
 from recipes.training.rewarding import Attempt
 
 _FEW_ROWS = 20
+_RANKED_BY = {"reward_margin", "good_reward", "bad_reward"}
 _TIES = "before DPO every pair is a tie, so the change in reward accuracy is counted from chance, 50%"
 
 
@@ -53,7 +56,7 @@ def compare(
     )
     base, tuned, references = _examined(ours, work, theirs, their_work, rival)
 
-    marks, samples = _marked(run, data, questions, (theirs, ours), (base, tuned), asking)
+    marks, samples = _marked(data, questions, (theirs, ours), (base, tuned), asking)
     metrics = dict[str, Comparison]()
     if of_teacher:
         tokens = Sample([tuple(data.kind.prompt(row)) for row in taught], [len(anchor.ids) for anchor in of_teacher])
@@ -63,7 +66,13 @@ def compare(
         metrics |= compare_rewards(rewards_to_give(run, notes), attempts, marks.errors, notes)
     of_recipe = _of_the_recipe(run, recipe, data, zip((base.scores, tuned.scores), references, strict=True))
     metrics |= compare_scores(data.kind, data.rows, base.scores, tuned.scores, of_recipe)
+    if _has_no_margin(run, of_recipe):
+        notes.append(NO_GAIN)
+        for name in metrics.keys() & {"reward_accuracy", "ranking_accuracy", "reward_margin"}:
+            metrics[name] = replace(metrics[name], verdict="within noise")
     metrics |= marks.metrics
+    if not work.answers_freely:
+        marks.not_shown.append("replies_ended")
     if ours.general and len(theirs.general) == len(ours.general):
         metrics["drift"] = _compared_drift(ours, base, tuned)
     metrics |= compare_tasks(base.tasks, tuned.tasks)
@@ -89,8 +98,13 @@ def _of_the_recipe(
     return [recipe_figures(scores, of_reference, len(data.rows), score) for scores, of_reference in sides]
 
 
+def _has_no_margin(run: FinishedRun, of_recipe: Sequence[Sequence[Mapping[str, float]]]) -> bool:
+    """Whether the rewards that rank the rows are near zero for both models."""
+    sizes = [[abs(row[name]) for row in side for name in row.keys() & _RANKED_BY] for side in of_recipe]
+    return any(sizes) and all(is_near_zero(statistics.fmean(side), run.record["train"]) for side in sizes)
+
+
 def _marked(
-    run: FinishedRun,
     data: ScoredRows,
     questions: Sequence[Question],
     readers: tuple[Reader, Reader],
@@ -105,7 +119,8 @@ def _marked(
         for one, before, after in rows
     ]
     whole = [at for at, one in enumerate(questions) if one.reference.has_ended and is_good[at]]
-    marks = mark([answers[at] for at in whole], run.classes, [one.find_calls for one in readers], asking.metrics)
+    classes = list(readers[1].responder.classes)
+    marks = mark([answers[at] for at in whole], classes, [one.find_calls for one in readers], asking.metrics)
     if rows:
         ended = [(before.has_ended, after.has_ended) for _, before, after in rows]
         marks.metrics["replies_ended"] = hits("replies that end", ended)
@@ -113,7 +128,7 @@ def _marked(
     return marks, [
         {"prompt": answers[at].prompt, **_texts(reference=one.reference, base=before, tuned=after)}
         | ({} if is_good[at] else {"reference": None})
-        | {"origin": answers[at].origin, "is_right": is_right.get(at)}
+        | {"origin": answers[at].origin, "is_right": is_right.get(at), "ended": after.has_ended}
         | ({"images": list(map(pictured, one.prompt.images))} if one.prompt.images else {})
         for at, (one, before, after) in enumerate(rows)
     ]
@@ -180,7 +195,10 @@ def _notes(
     yield from ["so few rows can show only a large change"] * (rows < _FEW_ROWS)
     if asked := len(work.questions):
         some = f" of {possible:,} (generate=all asks every one)" * (asked < possible)
-        yield f"replies are greedy, of up to {work.max_new_tokens:,} tokens, to {asked:,} different prompts{some}"
+        how = f"greedy, of up to {work.max_new_tokens:,} tokens"
+        if not work.answers_freely:
+            how = "the likeliest of the run's labels (classes=false frees both models)"
+        yield f"replies are {how}, to {asked:,} different prompts{some}"
     elif not possible:
         yield "no replies were generated, since these rows have loss on every token and so no prompt"
     if cut := sum(not question.reference.has_ended for question in work.questions):

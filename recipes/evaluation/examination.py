@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
@@ -11,11 +12,13 @@ from recipes.evaluation.harness import Figure, Harness
 from recipes.evaluation.likelihood import logit_pieces, score
 from recipes.evaluation.questions import Question, ask, enough_tokens, turns_of
 from recipes.evaluation.tasks.calls import call_finder
+from recipes.evaluation.tasks.findings import MOSTLY
 from recipes.evaluation.tasks.own import Metric
 from recipes.images.references import IMAGE_REFS
 from recipes.images.vision import Vision
 from recipes.inference.generation import Reply
 from recipes.inference.models import Models, Side
+from recipes.inference.responder import Responder
 from recipes.run_folder.finished_run import FinishedRun
 from recipes.terminal.progress import report_progress
 from recipes.training.drift import Anchor, anchors_of, divergences
@@ -30,6 +33,8 @@ class Workload:
 
     sequences: Sequence[Row]
     general: Sequence[Row]
+    responder: Responder | None = None  # for the questions
+    answers_freely: bool = True
     questions: Sequence[Question] = ()
     general_questions: Sequence[Question] = ()
     max_new_tokens: int = 0
@@ -57,15 +62,18 @@ class Asking:
     batch_size: int | None  # None goes by the device
     metrics: Mapping[str, Metric]
     harness: Harness | None
+    takes_classes: bool = True
 
 
 class Reader:
     """A run's view of the rows and the general chats."""
 
     def __init__(self, run: FinishedRun, models: Models, sequences: Sequence[Sequence[Row]]) -> None:
-        self.models, self.find_calls = models, call_finder(run, tokenizer := models.tokens.tokenizer)
+        self.models, tokenizer = models, models.tokens.tokenizer
         self.sequences, self.general = [one for row in sequences for one in row], rows_for_drift(run)
         self._vision = _vision_for(self.sequences, models)
+        self.responder = Responder(run, tokenizer, self._vision)
+        self.find_calls = call_finder(run, self.responder.prompter)
         self.turns = turns_of([row[0] for row in sequences], tokenizer, run.stop_token_ids, self._vision)
         self.general_questions = [
             one for turns in turns_of(self.general, tokenizer, run.stop_token_ids) for one in turns
@@ -81,7 +89,22 @@ class Reader:
     def workload(self, questions: Sequence[Question], asking: Asking) -> Workload:
         own = [self.turns[one.row][min(one.turn, len(self.turns[one.row]) - 1)] for one in questions]
         general, limit = self.general_questions * (asking.prompts != 0), asking.max_new_tokens or enough_tokens(own)
-        return Workload(self.sequences, self.general, own, general, limit, asking.batch_size, asking.harness)
+        return Workload(
+            sequences=self.sequences,
+            general=self.general,
+            responder=self.responder,
+            answers_freely=not (asking.takes_classes and self._are_of_its_classes(own)),
+            questions=own,
+            general_questions=general,
+            max_new_tokens=limit,
+            batch_size=asking.batch_size,
+            harness=asking.harness,
+        )
+
+    def _are_of_its_classes(self, questions: Sequence[Question]) -> bool:
+        """Rows of another task than the run's have other replies."""
+        known = sum(question.reference.text.strip() in self.responder.classes for question in questions)
+        return known > 0 and known >= MOSTLY * len(questions)
 
 
 def examine(models: Models, side: Side, name: str, work: Workload, anchors: Sequence[Anchor] | None = None) -> Results:
@@ -96,11 +119,20 @@ def examine(models: Models, side: Side, name: str, work: Workload, anchors: Sequ
         tasks = work.harness.run(model, tokenizer, name, work.batch_size or _BATCH_SIZE) if work.harness else {}
         from_teacher = divergences(logit_pieces(model, work.taught), work.of_teacher)
     del model  # so that replicas can have its memory
-    limit = models.batch_limit(work.batch_size, without_gpu=_BATCH_SIZE)
-    general_replies = ask(models, side, work.general_questions, name, limit, min(work.max_new_tokens, _GENERAL_TOKENS))
-    replicas = models.devices.replicas_for(len(work.questions))
-    replies = ask(models, side, work.questions, name, limit, work.max_new_tokens, replicas)
+    replies, general_replies = _asked(models, side, name, work)
     return Results(scores, replies, general_replies, anchors, drift, tasks, from_teacher)
+
+
+def _asked(models: Models, side: Side, name: str, work: Workload) -> tuple[list[Reply], list[Reply]]:
+    """The replies to the rows' questions, and to the general ones, which show what the model can still say freely."""
+    if work.responder is None:
+        return [], []
+    limit = models.batch_limit(work.batch_size, without_gpu=_BATCH_SIZE)
+    freely, most = functools.partial(work.responder.replies, freely=True), min(work.max_new_tokens, _GENERAL_TOKENS)
+    general_replies = ask(models, side, freely, work.general_questions, name, limit, most)
+    as_trained = functools.partial(work.responder.replies, freely=work.answers_freely)
+    replicas = models.devices.replicas_for(len(work.questions))
+    return ask(models, side, as_trained, work.questions, name, limit, work.max_new_tokens, replicas), general_replies
 
 
 def _vision_for(sequences: Sequence[Row], models: Models) -> Vision | None:

@@ -67,7 +67,7 @@ def teachers_anchors(run: FinishedRun, models: Models, rows: Sequence[Row], note
 
 
 def _teacher_of(run: FinishedRun) -> Teacher:
-    asked = {"model": run.model, "teacher": TeacherConfig.model_validate(run.record["teacher"])}
+    asked = {"model": run.model, "teacher": TeacherConfig.model_validate(run.record["teacher"]), "force": True}
     teacher = find_teacher(compose(DEFAULT_RECIPE, names_data=True).model_copy(update=asked))
     if teacher is None or teacher.model.digest != run.record["run"]["result"]["teacher"][0]:
         raise UserError("its weights have changed")

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import itertools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
@@ -13,15 +12,17 @@ from transformers import PreTrainedTokenizerBase
 
 from recipes.core.rows import Row
 from recipes.core.run import NO_LOSS, Placement
+from recipes.data.row_kinds.completions import learnt_spans
 from recipes.images.references import IMAGE_REFS, PromptIds, images_of
 from recipes.images.vision import Vision
-from recipes.inference.generation import Reply, generate, reply_of
+from recipes.inference.generation import Reply, reply_of
 from recipes.inference.models import Models, Side
 from recipes.inference.replicas import answer_batches
 from recipes.planning.batching import BatchLimit, batches, halving
 from recipes.terminal.progress import report_progress
 
-_NEW_TOKENS = (64, 1024)  # the least and the most, where the references decide
+_LEAST_NEW_TOKENS = 64
+ReplyTo = Callable[[torch.nn.Module, Sequence[PromptIds], int], list[Reply]]  # also takes the most new tokens
 
 
 @dataclass(frozen=True)
@@ -42,7 +43,7 @@ def turns_of(
         ids = row["input_ids"]
         if row.get(IMAGE_REFS) and row["labels"][1] != NO_LOSS:  # only its images have none
             return
-        for turn, (start, end) in enumerate(span for span in _learnt_spans(row["labels"]) if span[0] > 1):
+        for turn, (start, end) in enumerate(span for span in learnt_spans(row["labels"]) if span[0] > 1):
             prompt = PromptIds(ids[:start], vision.among(ids[:start], images_of(row)) if vision else ())
             yield Question(number, turn, prompt, reply_of(ids[start:end], tokenizer, stops), end - start)
 
@@ -66,24 +67,24 @@ def spread(questions: list[Question], count: int | None) -> list[Question]:
 
 
 def enough_tokens(questions: Sequence[Question]) -> int:
-    least, most = _NEW_TOKENS
-    return max(least, min(most, 2 * max((question.reference_tokens for question in questions), default=0)))
+    return max(_LEAST_NEW_TOKENS, 2 * max((question.reference_tokens for question in questions), default=0))
 
 
 def ask(
     models: Models,
     side: Side,
+    reply_to: ReplyTo,
     questions: Sequence[Question],
     name: str,
     limit: BatchLimit,
     max_new_tokens: int,
     replicas: tuple[Placement, ...] = (),
 ) -> list[Reply]:
-    """Each question's greedy reply. `name` is the model's, for the progress line."""
+    """Each question's reply. `name` is the model's, for the progress line."""
     lengths, replies = {index: len(one.prompt) for index, one in enumerate(questions)}, dict[int, Reply]()
     planned = list(batches(lengths, limit, max_new_tokens, models.max_positions))
     asked = (([questions[index].prompt for index in batch], room) for batch, room in planned)
-    answer = functools.partial(_replies, models.tokens.tokenizer, models.vision)
+    answer = functools.partial(_replies, reply_to)
     report_progress(f"asking the {name} model", 0)
     with closing(answer_batches(models, side, answer, asked, replicas)) as answered:
         for (batch, _), of_batch in zip(planned, answered, strict=True):
@@ -92,19 +93,6 @@ def ask(
     return [replies[index] for index in range(len(questions))]
 
 
-def _replies(
-    tokenizer: PreTrainedTokenizerBase,
-    vision: Vision | None,
-    model: torch.nn.Module,
-    batch: tuple[list[PromptIds], int],
-) -> list[Reply]:
+def _replies(reply_to: ReplyTo, model: torch.nn.Module, batch: tuple[list[PromptIds], int]) -> list[Reply]:
     prompts, room = batch
-    return halving(functools.partial(generate, model, tokenizer, max_new_tokens=room, vision=vision), prompts)
-
-
-def _learnt_spans(labels: Sequence[int]) -> Iterator[tuple[int, int]]:
-    start = 0
-    for has_loss, run in itertools.groupby(labels, NO_LOSS.__ne__):
-        end = start + len(list(run))
-        yield from [(start, end)] * has_loss
-        start = end
+    return halving(lambda some: reply_to(model, some, room), prompts)

@@ -12,15 +12,16 @@ from recipes.core.rows import Row
 from recipes.core.run import NO_LOSS, BaseModel
 from recipes.data.for_scoring import ScoredRows, names_rows, rows_to_score
 from recipes.data.history import prompts_of
-from recipes.models.base_model import check_model_name, resolve_model
+from recipes.data.rules_of_run import prompt_rules_of
+from recipes.models.base_model import KernelNamed, check_model_name, resolve_model
 from recipes.models.hub import fetch_weights, reading_model
 from recipes.models.peft_folder import find_peft_folder
-from recipes.run_folder.finished_run import FinishedRun
+from recipes.run_folder.finished_run import IF_TRUSTED, FinishedRun
 from recipes.run_folder.folder import MODEL, checkpoint_named, flat, is_run_folder
 from recipes.run_folder.opening import open_run
 
 _NEW_ROWS = "Name rows that are new to both with dataset.path=FILE."
-_NOT_SETTINGS = ("run.", "plugins.", "parallel.", "checkpoint_minutes", "curve_points")
+_NOT_SETTINGS = ("run.", "plugins.", "parallel.", "checkpoint_minutes", "curve_points", "keep_optimizer")
 
 
 @dataclass(frozen=True)
@@ -37,7 +38,10 @@ def find_rival(run: FinishedRun, named: str, allow_code: str) -> Rival:
         return Rival(named, open_run({"run": named, "base": "", "allow_code": allow_code}))
     try:
         check_model_name(name := expand_home(named))
-        model = resolve_model(run.model.model_copy(update={"name": name, "revision": None}))
+        asked = run.model.model_copy(update={"name": name, "revision": None})
+        model = resolve_model(asked, allows_kernel=run.allows_code)
+    except KernelNamed:
+        raise UserError(f"the config of {named} names a kernel, which is code. {IF_TRUSTED}") from None
     except UserError as error:
         raise UserError(str(error).replace("model.name", "against")) from None
     return Rival(named, model)
@@ -55,8 +59,12 @@ def fair_rows(run: FinishedRun, rival: Rival, data: ScoredRows, config: Config) 
         raise UserError(f"{rival.name} reads rows in another way, and held none out. {_NEW_ROWS}")
     kind = data.kind if names_rows(config) else other.trained_by().rows
     theirs = rows_to_score(other, config, kind)
-    known = dict(zip(_keys(other, theirs), theirs.rows, strict=True)) if theirs.kind is data.kind else {}
-    shared = {at: known[key] for at, key in enumerate(_keys(run, data)) if key in known}
+    known = (
+        dict(zip(_keys(other, theirs, by_origin=names_rows(config)), theirs.rows, strict=True))
+        if theirs.kind is data.kind
+        else {}
+    )
+    shared = {at: known[key] for at, key in enumerate(_keys(run, data, by_origin=names_rows(config))) if key in known}
     if not shared:
         raise UserError(f"{rival.name} has another tokenizer, template or system prompt, and other rows. {_NEW_ROWS}")
     note = f"each run reads the rows in its own way, and {len(shared):,} of {len(data.rows):,} are the same to both"
@@ -105,24 +113,21 @@ def _unseen(data: ScoredRows, *runs: FinishedRun) -> ScoredRows:
 
 def _reading(run: FinishedRun) -> list[Any]:
     tokenizer = run.tokens().tokenizer
-    return [
-        tokenizer.get_vocab(),
-        tokenizer.chat_template,
-        run.dataset.system_prompt,
-        run.template_options,
-        run.dataset.max_pixels,
-    ]
+    return [tokenizer.get_vocab(), tokenizer.chat_template, prompt_rules_of(run), run.dataset.max_pixels]
 
 
-def _keys(run: FinishedRun, data: ScoredRows) -> list[tuple[Any, ...]]:
-    """What tells a row from others, however it was tokenized: its prompt's digest, and the words of its replies."""
+def _keys(run: FinishedRun, data: ScoredRows, *, by_origin: bool) -> list[tuple[Any, ...]]:
+    """What tells a row from others, however it was tokenized: its prompt's digest, and the words of its replies.
+
+    Two runs may put a prompt into different words, so rows of one file are told apart `by_origin` instead.
+    """
     tokenizer = run.tokens().tokenizer
 
     def words(sequence: Row) -> str:
         learnt = [label for label in sequence["labels"] if label != NO_LOSS]
         return "".join(tokenizer.decode(learnt, skip_special_tokens=True).split())
 
-    prompts = data.origins if data.prompts is None else data.prompts.tolist()
+    prompts = data.origins if by_origin or data.prompts is None else data.prompts.tolist()
     return [(prompt, *map(words, data.kind.sequences(row))) for prompt, row in zip(prompts, data.rows, strict=True)]
 
 

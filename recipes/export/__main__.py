@@ -8,7 +8,9 @@ Usage: python -m recipes.export run=DIR [to=DIR] [format=gguf] [KEY=VALUE ...]
   quantize=TYPE         a smaller GGUF file, by llama.cpp's names: q8_0, q4_k_m, ...
   llama_cpp=DIR         a checkout or a build of llama.cpp, if its programs are not on the PATH
   check=true            try a GGUF file in llama.cpp and Ollama, where they are installed
-  precision=auto        that of the run; or bf16, fp16, fp32
+  precision=auto        the run's, or a finer one where that would lose the update; or bf16, fp16, fp32
+  sampling=false        true keeps the base model's and the servers' own sampling, in place of greedy replies
+  force=true            export a run that ended far worse than it began
   merge_into=auto       after a quantized run: the dequantized weights that it saw, or the original ones
   push=OWNER/NAME       also upload it to the Hugging Face hub
   private=true          or false, to publish it there
@@ -35,7 +37,9 @@ from recipes.export.display import show_export
 from recipes.export.order import Order
 from recipes.export.programs import Programs
 from recipes.export.push import check_push, push
+from recipes.run_folder.failure import refuse_if_failed
 from recipes.run_folder.finished_run import FinishedRun
+from recipes.run_folder.folder import finished_summary
 from recipes.run_folder.opening import open_run
 from recipes.terminal.console import say
 from recipes.terminal.progress import busy
@@ -43,10 +47,13 @@ from recipes.terminal.progress import busy
 _OPTIONS: dict[str, Option] = RUN_OPTIONS | {"to": "", "format": ("auto", "safetensors", "gguf")}
 _OPTIONS |= {"precision": "auto", "merge_into": ("auto", "dequantized", "original")}
 _OPTIONS |= {"push": "", "private": ("true", "false"), "quantize": "", "llama_cpp": "", "check": ("true", "false")}
+_OPTIONS |= {"sampling": ("false", "true"), "force": ("false", "true")}
 
 
 def export(options: dict[str, str], overrides: list[str]) -> dict[str, Any]:
     run, is_private = open_run(options), options["private"] == "true"
+    if options["force"] == "false":
+        refuse_if_failed(run.folder, finished_summary(run.folder), "exported")
     to, kind = _destination(run, options)
     if kind == "gguf" and run.learnt_images:
         raise UserError(
@@ -70,9 +77,9 @@ def export(options: dict[str, str], overrides: list[str]) -> dict[str, Any]:
     if options["push"]:
         check_push(options["push"], private=is_private)
 
-    precision = run.precision.replace("fp8", "bf16") if options["precision"] == "auto" else options["precision"]
+    precision = None if options["precision"] == "auto" else cast(Precision, options["precision"])
     dequantizes, checks = options["merge_into"] != "original", options["check"] == "true"
-    order = Order(to, kind, cast(Precision, precision), dequantizes, quantize or None, checks, programs)
+    order = Order(to, kind, precision, dequantizes, quantize or None, checks, options["sampling"] == "true", programs)
     with busy("getting ready"):
         from recipes.export.exporting import export_run
 

@@ -9,7 +9,8 @@ from pathlib import Path
 import jinja2
 import yaml
 
-from recipes.data.examples import with_system_prompt
+from recipes.data.examples import Chat
+from recipes.data.rules_of_run import prompt_of_several_columns, prompt_rules_of
 from recipes.run_folder.durable import write_whole
 from recipes.run_folder.finished_run import FinishedRun, last_name
 from recipes.run_folder.folder import CARD
@@ -32,6 +33,7 @@ def model_card(run: FinishedRun, facts: Mapping[str, object]) -> str:
     data = {"datasets": [run.dataset.path]} if run.dataset.revision else {}
     library = {"gguf": "gguf", "adapter": "peft"}.get(str(facts["format"]), "transformers")
     header = {**on_hub, **data, "library_name": library, "pipeline_tag": "text-generation"}
+    rules = prompt_rules_of(run)
     environment = jinja2.Environment(trim_blocks=True, keep_trailing_newline=True, undefined=jinja2.StrictUndefined)
     environment.filters["code"] = _code
     template = environment.from_string(Path(__file__).with_name("card.jinja").read_text(encoding="utf-8"))
@@ -42,8 +44,11 @@ def model_card(run: FinishedRun, facts: Mapping[str, object]) -> str:
         base=run.base_name,
         earlier=last_name(run.model.name) if "+" in record["result"]["model"] else None,
         data=run.dataset.path if data else last_name(run.dataset.path or ""),
-        chat=repr(with_system_prompt([{"role": "user", "content": "Hello!"}], run.dataset.system_prompt)),
+        rules=rules,
+        several_columns=prompt_of_several_columns(run),
+        chat=repr(rules.applied(Chat([{"role": "user", "content": "Hello!"}])).messages),
         scores=SCORES.values(),
+        has_no_margin=(run.summary.get("verdict") or {}).get("margins_near_zero"),
         **facts,
     )
 

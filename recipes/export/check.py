@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
+from typing import Any
+
 import torch
 
 from recipes.core.config import Precision
 from recipes.core.errors import RunError
+from recipes.data.examples import BrokenRow, Chat
+from recipes.data.prompt_rules import PromptRules
 from recipes.images.vision import Vision
 from recipes.inference.conversation import Conversation
 from recipes.inference.prompting import Prompter
 from recipes.models.vocabulary import AddedTokens
-from recipes.run_folder.finished_run import FinishedRun
 
 _QUESTION = "Who are you, and what is 12 times 34? Danke, 谢谢!"
 _MOST_TOKENS = 64
@@ -18,16 +22,25 @@ _MOST_TOKENS = 64
 TOLERANCE = {"fp32": 1e-4, "fp16": 2e-2, "bf16": 1e-1}
 
 
-def probe(run: FinishedRun, tokens: AddedTokens, vision: Vision | None) -> tuple[list[int], dict[str, torch.Tensor]]:
-    """A prompt as the run would be given it, with the tokens that the run added; and the inputs of its image."""
+def probe(tokens: AddedTokens, vision: Vision | None) -> tuple[list[int], dict[str, torch.Tensor]]:
+    """A prompt as the export's template writes it, with the tokens that the run added; and the inputs of its image."""
     images = [vision.probe] if vision else []
-    conversation = Conversation(Prompter(run, tokens.tokenizer, None, vision), is_chat=True, images=images)
+    conversation = Conversation(Prompter(tokens.tokenizer, PromptRules(), vision), is_chat=True, images=images)
     ids = [
         *conversation.prompt(_QUESTION)[0][0 if vision else -_MOST_TOKENS :],
         *tokens.ids[:_MOST_TOKENS],
         tokens.stop_token_id,
     ]
     return ids, vision.inputs(torch.tensor([ids]), images) if vision else {}
+
+
+def check_prompts(of_run: Prompter, exported_tokenizer: Any) -> None:
+    """The export's template alone must write a message, bare or inside `dataset.prompt`, as the run's rules do."""
+    of_export, bare = Prompter(exported_tokenizer, PromptRules()), Chat([{"role": "user", "content": _QUESTION}])
+    for chat in (bare, of_run.rules.applied(bare)):
+        with suppress(BrokenRow):  # a template that refuses such a chat refuses it in both
+            if (ours := of_run.text(chat)) != (theirs := of_export.text(chat)):
+                raise RunError(f"the export's template writes {theirs!r} for {ours!r}, so it was not kept.")
 
 
 def checked_difference(of_run: torch.Tensor, of_export: torch.Tensor, precision: Precision) -> dict[str, float]:

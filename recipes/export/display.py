@@ -8,6 +8,8 @@ from typing import Any
 
 from rich.filesize import decimal
 
+from recipes.data.prompt_rules import PromptRules
+from recipes.data.rules_of_run import prompt_rules_of
 from recipes.export.order import Order
 from recipes.export.programs import GET_LLAMA_CPP
 from recipes.run_folder.finished_run import FinishedRun
@@ -25,20 +27,19 @@ def show_export(run: FinishedRun, order: Order, facts: Mapping[str, Any]) -> Non
     whose = "the merged" if order.format == "gguf" else "its"
     error, limit = (f"{100 * facts[name]:.3g}%" for name in ("logit_error", "logit_tolerance"))
     say(f"Checked: {whose} logits on a test prompt are {error} off {against}; {facts['precision']} is allowed {limit}.")
+    if facts["precision_reason"]:
+        say(f"It is in {facts['precision']}, since {facts['precision_reason']}.")
     if facts["share_kept"] is not None and facts["share_kept"] < _MOSTLY:
         warn(
-            f"the adapter's changes are so small that {facts['precision']} keeps only {facts['share_kept']:.0%} of "
+            f"the run's changes are so small that {facts['precision']} keeps only {facts['share_kept']:.0%} of "
             f"them. precision={'fp16 keeps more, and fp32' if facts['precision'] == 'bf16' else 'fp32 keeps'} all."
         )
     if run.plugins:
         warn(f"its plugins were not run, so whatever they did to the model is missing: {', '.join(run.plugins)}")
-    if run.dataset.system_prompt and not run.learnt_plain_text:
-        say(f"Its template gives the run's system prompt to a chat that has none: {run.dataset.system_prompt}")
-    for name, value in run.template_options.items():
-        say(f"Its template has {name}={value} by default, as in training.")
+    _show_defaults(prompt_rules_of(run), order)
     if order.format != "gguf":
         say("For heavy traffic, on a GPU:")
-        say("  " + shlex.join(["vllm", "serve", str(to)]), "cyan")
+        say("  " + shlex.join(_vllm_command(order, facts)), "cyan")
         return
     if facts["llama_cpp"]:
         _show_llama_cpp(run, order, facts["llama_cpp"])
@@ -49,6 +50,27 @@ def show_export(run: FinishedRun, order: Order, facts: Mapping[str, Any]) -> Non
     say("  " + shlex.join(["llama-cli", "--model", str(to / "model.gguf" if to.is_dir() else to)]), "cyan")
     if to.is_dir():
         say("  " + shlex.join(["ollama", "create", "my-model", "--file", str(to / "Modelfile")]), "cyan")
+
+
+def _show_defaults(rules: PromptRules, order: Order) -> None:
+    if rules.system_prompt:
+        say(f"Its template gives the run's system prompt to a chat that has none: {rules.system_prompt}")
+    if rules.template:
+        say(f"Its template puts each message into the run's dataset.prompt: {str(rules.template)!r}")
+    for name, value in rules.switches.items():
+        say(f"Its template has {name}={value} by default, as in training.")
+    if not order.samples:
+        say("Its replies are greedy by default, as in evaluate.")
+
+
+def _vllm_command(order: Order, facts: Mapping[str, Any]) -> list[str]:
+    """vLLM samples whatever `do_sample` says, and rounds fp32 weights to 16 bits."""
+    command = ["vllm", "serve", str(order.to)]
+    if not order.samples:
+        command += ["--override-generation-config", '{"temperature": 0}']
+    if facts["precision"] == "fp32" and facts["precision_reason"]:
+        command += ["--dtype", "float32"]
+    return command
 
 
 def _show_llama_cpp(run: FinishedRun, order: Order, found: Mapping[str, Any]) -> None:

@@ -14,17 +14,19 @@ from typing import Any
 from recipes.compat.checks import check_libraries
 from recipes.core.errors import UserError
 from recipes.export.card import model_card
-from recipes.export.check import TOLERANCE, checked_difference, probe
+from recipes.export.check import TOLERANCE, check_prompts, checked_difference, probe
+from recipes.export.defaults import generation_config, write_rules_into_template
 from recipes.export.destination import staged
 from recipes.export.gguf.exporting import GgufExport
 from recipes.export.gguf.writing import GGUF_FILE
 from recipes.export.lazy import LazyModel
 from recipes.export.merge import write_merged
 from recipes.export.order import Order
+from recipes.export.precision import export_precision
 from recipes.images.decoding import MAX_PIXELS
 from recipes.images.vision import PROCESSOR_FILES, Vision
 from recipes.inference.models import quiet_libraries
-from recipes.inference.prompting import write_defaults_into_template
+from recipes.inference.responder import Responder
 from recipes.models.base_model import resolve_model
 from recipes.models.hub import fetch, files_of
 from recipes.models.loading import model_config
@@ -44,14 +46,16 @@ def export_run(run: FinishedRun, order: Order) -> dict[str, Any]:
     source, tokens, trusted = run.tuned_model, run.tokens(), run.model.trust_remote_code
     began_as = run.starting_model() if run.step and not run.adapter.enabled else None
     storage = run.storage if order.dequantizes else None
+    precision = export_precision(run, order.precision, storage)
     lazy = LazyModel(source, tokens, trusted=trusted, storage=storage, began_as=began_as)
     if type(lazy.model.config) is not type(model_config(source, trusted)):
         warn("the adapter was made on the language model alone, so the export is that model, and takes no images.")
     tokens = dataclasses.replace(tokens, tokenizer=copy.deepcopy(tokens.tokenizer))
-    write_defaults_into_template(run, tokens.tokenizer)
-    gguf = GgufExport(run, order, lazy.model.config, tokens) if order.format == "gguf" else None
-    dtype, vision = dtype_of(order.precision), run.vision if run.learnt_images else None
-    ids, images = probe(run, tokens, vision)
+    responder = Responder(run, run.tokens().tokenizer)
+    write_rules_into_template(responder.prompter.rules, tokens.tokenizer)
+    gguf = GgufExport(run, order, responder.prompter, lazy.model.config, tokens) if order.format == "gguf" else None
+    dtype, vision = dtype_of(precision.value), run.vision if run.learnt_images else None
+    ids, images = probe(tokens, vision)
     size = sum(weight.numel() for weight in set(lazy.weights.values())) * dtype.itemsize * (2 if gguf else 1)
 
     with staged(order.to, size, only=GGUF_FILE if order.is_one_file else None) as staging:
@@ -61,36 +65,40 @@ def export_run(run: FinishedRun, order: Order) -> dict[str, Any]:
         share_kept = write_merged(lazy, folder, dtype)
         del lazy
         gc.collect()
-        _write_the_rest(run, files_of(source), folder, staging)
+        _write_the_rest(run, order, files_of(source), folder, staging)
         tokens.tokenizer.save_pretrained(folder)
         if vision:
             vision.save(folder)
 
-        exported = resolve_model(run.model.model_copy(update={"name": str(folder), "revision": None}))
+        exported = resolve_model(
+            run.model.model_copy(update={"name": str(folder), "revision": None}), allows_kernel=True
+        )
         reread = dataclasses.replace(tokens, tokenizer=saved_tokenizer(folder, trusted))
+        if not run.learnt_plain_text:
+            check_prompts(responder.prompter, reread.tokenizer)
         merged = LazyModel(exported, reread, trusted=trusted)
-        ids, images = probe(run, reread, vision and Vision(exported, reread.tokenizer, MAX_PIXELS, trusted=trusted))
+        ids, images = probe(reread, vision and Vision(exported, reread.tokenizer, MAX_PIXELS, trusted=trusted))
         of_export = merged.logits([ids], "checking the export", **images)[0]
         is_quantized = run.storage.quantizer.quantizes
         facts = {
             "format": order.format,
-            "precision": order.precision,
+            "precision": precision.value,
+            "precision_reason": precision.reason,
             "merged_into": ("dequantized" if order.dequantizes else "original") if is_quantized else None,
-            **checked_difference(of_run, of_export, order.precision),
-            "logit_tolerance": TOLERANCE[order.precision],
-            "share_kept": share_kept,
+            **checked_difference(of_run, of_export, precision.value),
+            "logit_tolerance": TOLERANCE[precision.value],
+            "share_kept": share_kept if run.adapter.enabled else precision.share_kept,
         }
         if gguf:
-            facts |= gguf.finish(merged, folder, staging)
+            facts |= gguf.finish(merged, folder, staging, precision.value)
         (staging / CARD).write_text(model_card(run, facts), encoding="utf-8")
         for file in staging.iterdir():  # safetensors would keep a server's user from reading them
             shutil.copymode(staging / CARD, file)
     return facts
 
 
-def _write_the_rest(run: FinishedRun, source: Path, folder: Path, beside_card: Path) -> None:
-    generation = {key: value for key, value in run.generation_config.items() if key != "_from_model_config"}
-    generation["use_cache"] = True
+def _write_the_rest(run: FinishedRun, order: Order, source: Path, folder: Path, beside_card: Path) -> None:
+    generation = generation_config(run, samples=order.samples)
     (folder / "generation_config.json").write_text(json.dumps(generation, indent=2) + "\n", encoding="utf-8")
     for file in source.glob("*.py") if run.model.trust_remote_code else ():
         shutil.copyfile(file, folder / file.name)

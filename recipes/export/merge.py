@@ -24,16 +24,13 @@ def write_merged(lazy: LazyModel, folder: Path, dtype: torch.dtype) -> float | N
     """Uses the model up. Returns the share of the adapter's change that outlives the rounding, if there is one."""
     sizes = [file.stat().st_size for file in lazy.stored.files]
     shards = _Shards(folder, min(_LARGEST_SHARD, max(sizes)) if sizes[1:] else _LARGEST_SHARD)
-    ties, rounding = _Ties(lazy), _Rounding(dtype)
+    ties, rounding = _Ties(lazy), Rounding(dtype)
     for number, (part, names) in enumerate(lazy.parts.items()):
         report_progress("merging", number / len(lazy.parts))
         shards.start_another_if_full(sum(lazy.weights[name].numel() for name in names) * dtype.itemsize)
-        with lazy.loaded(part, torch.float32 if lazy.is_adapted(part) else dtype):
-            before = {name: _sample(lazy.weights[name]) for name in names}
-            _merge(lazy.model, part, lazy.parts)
-            merged = {name: lazy.current(name) for name in names}
+        before, merged = merged_part(lazy, part, torch.float32 if lazy.is_adapted(part) else dtype)
         for name in names:
-            rounding.note(before[name], _sample(merged[name]))
+            rounding.note(before[name], sample_of(merged[name]))
             merged[name] = merged[name].to(dtype) if isinstance(lazy.weights[name], nn.Parameter) else merged[name]
             if ties.is_written_already(name, merged[name]):
                 del merged[name]
@@ -55,6 +52,16 @@ def write_merged(lazy: LazyModel, folder: Path, dtype: torch.dtype) -> float | N
     return rounding.share_kept
 
 
+def merged_part(
+    lazy: LazyModel, part: str, dtype: torch.dtype
+) -> tuple[dict[str, torch.Tensor], dict[str, torch.Tensor]]:
+    """Use up one part's adapter. Return a sample of each of its weights as it was, and each merged weight."""
+    with lazy.loaded(part, dtype):
+        before = {name: sample_of(lazy.weights[name]) for name in lazy.parts[part]}
+        _merge(lazy.model, part, lazy.parts)
+        return before, {name: lazy.current(name) for name in lazy.parts[part]}
+
+
 def _merge(model: nn.Module, name: str, parts: Container[str]) -> None:
     """What `merge_and_unload` does, for one module and those inside it that are no parts of their own."""
     module = model.get_submodule(name)
@@ -69,11 +76,11 @@ def _merge(model: nn.Module, name: str, parts: Container[str]) -> None:
                 _merge(model, inner, parts)
 
 
-def _sample(weight: torch.Tensor) -> torch.Tensor:
+def sample_of(weight: torch.Tensor) -> torch.Tensor:
     return weight.data.flatten()[::_SAMPLE_STRIDE].to(torch.float32, copy=True)
 
 
-class _Rounding:
+class Rounding:
     """Adds up, over all weights, how much of the adapter's update survives their rounding."""
 
     def __init__(self, dtype: torch.dtype) -> None:

@@ -13,10 +13,11 @@ from recipes.export.programs import Programs
 class Order:
     to: Path
     format: str
-    precision: Precision
+    precision: Precision | None  # None is the run's, or a finer one where that would lose the update
     dequantizes: bool
     quantize: str | None = None  # one of llama.cpp's types
     checks: bool = True  # in the programs that will run it
+    samples: bool = False  # by default, as the base model's publisher has it
     programs: Programs = Programs()  # noqa: RUF009
 
     @property

@@ -31,7 +31,7 @@ def check_push(repo: str, *, private: bool) -> None:
         raise UserError(f"{repo} holds a model already. Name another, or export without push= and use `hf upload`.")
 
 
-def push(export: Path, repo: str, *, private: bool) -> str:
+def push(export: Path, repo: str, *, private: bool, revision: str | None = None) -> str:
     """Returns its address."""
     from huggingface_hub import HfApi
 
@@ -39,10 +39,10 @@ def push(export: Path, repo: str, *, private: bool) -> str:
         api = HfApi()
         address = api.create_repo(repo, private=private, exist_ok=True)
         if export.is_dir():
-            api.upload_folder(repo_id=repo, folder_path=export)
+            api.upload_folder(repo_id=repo, folder_path=export, revision=revision)
         else:
             api.upload_file(repo_id=repo, path_or_fileobj=export, path_in_repo=export.name)
     except Exception as error:
         again = shlex.join(["hf", "upload", repo, str(export), *["."] * export.is_dir(), *["--private"] * private])
-        raise RunError(f"the push failed: {first_line(error)}\nThe export is whole. To try again:\n{again}") from error
+        raise RunError(f"the push failed: {first_line(error)}\n{export} is whole. To try again:\n{again}") from error
     return str(address)

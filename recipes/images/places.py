@@ -16,6 +16,7 @@ from recipes.images.decoding import decode, thumbnail
 from recipes.images.references import BadImage, Image, digest_of_image
 from recipes.images.sources import IN_BASE64, embedded_bytes
 from recipes.system.arrow_files import open_arrow, open_parquet
+from recipes.system.permissions import keep_as_private_as
 
 if TYPE_CHECKING:
     from PIL.Image import Image as Pixels
@@ -61,7 +62,8 @@ def bytes_of(image: Image) -> bytes:
 
 
 def pictured(image: Image) -> dict[str, Any]:
-    """For a report."""
+    """For a report, which is then kept as private as the image's file."""
+    keep_as_private_as(map(Path, filter(None, [image.file])))
     return {"name": image.name, "width": image.width, "height": image.height, "thumbnail": thumbnail(pixels_of(image))}
 
 

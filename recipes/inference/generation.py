@@ -23,21 +23,23 @@ class Reply:
     text: str
     has_ended: bool  # by itself, rather than at the limit
     ids: Sequence[int] = field(default=(), compare=False)
+    probability: float | None = field(default=None, compare=False)  # of a class, among all the classes
 
 
 def generate(
     model: torch.nn.Module,
     tokenizer: PreTrainedTokenizerBase,
     prompts: Sequence[Sequence[int]],
-    *,
     max_new_tokens: int,
     temperature: float = 0.0,
     on_text: Callable[[str], None] | None = None,
     vision: Vision | None = None,
+    **options: Any,
 ) -> list[Reply]:
     """`on_text` hears each new piece of the first prompt's reply. At a temperature of 0 nothing is random."""
     stops = model.generation_config.eos_token_id
-    options: dict[str, Any] = {"do_sample": True, "temperature": temperature} if temperature else {}
+    if temperature:
+        options |= {"do_sample": True, "temperature": temperature}
     if vision:
         options["beside"] = functools.partial(vision.inputs, images=images_among(prompts))
     if on_text:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import json
+import re
 from pathlib import Path
 
 from recipes.core.config import ModelConfig
@@ -15,6 +16,11 @@ from recipes.models.prequantized import check_not_gguf
 
 _SAMPLED_BYTES = 1 << 20
 _GENERATION = "generation_config.json"
+_NAMES_A_KERNEL = re.compile(r'_implementation\w*": (\{[^}]*|"[^"]*)/')
+
+
+class KernelNamed(UserError):
+    """A model's config names a kernel, which transformers would download and run."""
 
 
 def check_model_name(name: str) -> None:
@@ -29,8 +35,8 @@ def check_model_name(name: str) -> None:
         raise UserError(missing_path("model.name", name))
 
 
-def resolve_model(model: ModelConfig, adapter: Path | None = None) -> BaseModel:
-    """Pin the model, and refuse one that cannot be trained as a causal language model."""
+def resolve_model(model: ModelConfig, adapter: Path | None = None, *, allows_kernel: bool = False) -> BaseModel:
+    """Pin the model, and refuse one that cannot be trained as a causal language model, or that would run code."""
     if Path(model.name).is_dir():
         name, revision = str(Path(model.name).resolve()), None
         config_file, digest = Path(name, "config.json"), folder_digest(Path(name))
@@ -45,6 +51,11 @@ def resolve_model(model: ModelConfig, adapter: Path | None = None) -> BaseModel:
         stored = json.loads(config_file.read_text(encoding="utf-8"))
     except ValueError as error:
         raise UserError(f"{config_file} is not valid JSON: {error}. Copy or download the model again.") from None
+    if _NAMES_A_KERNEL.search(json.dumps(stored)) and not (model.trust_remote_code or allows_kernel):
+        raise KernelNamed(
+            f"the config of {model.name} names a kernel on the hub, which is code. "
+            "Read it, then allow it with model.trust_remote_code=true."
+        )
 
     text_config = causal_config(name, revision, stored, model.trust_remote_code).get_text_config()
     rope = getattr(text_config, "rope_parameters", None) or {}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -41,10 +42,7 @@ def decode(
         options, sheds = options | others, False
     of_prompt = torch.arange(len(prompts) * copies, device=ids.device) // copies
     if copies > 1 and sheds and min(map(len, prompts)) > 1:  # each prompt is computed once
-        first = model.generate(
-            input_ids=ids[:, :-1], attention_mask=mask[:, :-1], max_new_tokens=1, return_dict_in_generate=True
-        )
-        options |= _cache_of(first, of_prompt)
+        options |= _cache_of(_before_last_tokens(model, ids, mask), of_prompt)
     ids, mask, width = ids[of_prompt], mask[of_prompt], ids.shape[1]
     rows, replies = list(range(len(ids))), dict[int, list[int]]()
     rows_on_device, stops_on_device = (to_device(torch.tensor(numbers), ids.device) for numbers in (rows, stops))
@@ -71,6 +69,22 @@ def decode(
         options |= _cache_of(output, kept)
 
 
+class ComputedPrompts:
+    """Prompts that are computed once, where the model allows and `shares` is set, and then continued many times."""
+
+    def __init__(self, model: torch.nn.Module, prompts: Sequence[Sequence[int]], *, shares: bool) -> None:
+        self._ids, self._mask = padded(model, prompts)
+        self._computed: dict[str, Any] = {}
+        if shares and _can_shed_rows(model) and min(map(len, prompts)) > 1:
+            self._computed["past_key_values"] = _before_last_tokens(model, self._ids, self._mask).get("past_key_values")
+
+    def inputs_for(self, rows: Sequence[int]) -> dict[str, Any]:
+        """The arguments of `generate` that continue these prompts. One may be among them several times."""
+        places = to_device(torch.tensor(rows), self._ids.device)
+        cache = _cache_of(copy.deepcopy(self._computed), places)
+        return {"input_ids": self._ids[places], "attention_mask": self._mask[places], **cache}
+
+
 def padded(model: torch.nn.Module, prompts: Sequence[Sequence[int]]) -> tuple[torch.Tensor, torch.Tensor]:
     """The ids and the attention mask, padded on the left and on the model's device."""
     rows, stop = list(map(torch.tensor, prompts)), model.generation_config.eos_token_id[0]
@@ -94,6 +108,13 @@ def varying_shapes(device: torch.device) -> Iterator[None]:
         torch.backends.cuda.enable_cudnn_sdp(had_cudnn)
         if device.type == "mps":
             torch.mps.empty_cache()
+
+
+def _before_last_tokens(model: torch.nn.Module, ids: torch.Tensor, mask: torch.Tensor) -> Any:
+    """The output of `generate`, with the cache of all but each prompt's last token."""
+    return model.generate(
+        input_ids=ids[:, :-1], attention_mask=mask[:, :-1], max_new_tokens=1, return_dict_in_generate=True
+    )
 
 
 def _goes_on(reply: list[int], stops: Sequence[int], max_new_tokens: int) -> bool:

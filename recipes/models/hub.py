@@ -13,6 +13,7 @@ from pathlib import Path
 
 from recipes.core.errors import UserError, did_you_mean
 from recipes.core.run import BaseModel
+from recipes.system.permissions import usual_umask
 from recipes.terminal.console import aside
 
 _PROBE_SECONDS = 10
@@ -92,6 +93,7 @@ def fetch(repo: str, filename: str, revision: str | None, *, optional: bool = Fa
             return None if offline and optional else _download(repo, filename, revision)
 
 
+@usual_umask()
 def _download(repo: str, filename: str, revision: str | None) -> Path | None:
     """A mirror says that a file is missing with a bare 404, which the hub's client takes for a lost connection."""
     from huggingface_hub import errors, hf_hub_download

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import os
 import re
 from contextlib import suppress
 from pathlib import Path
@@ -77,3 +78,20 @@ def read_peft_folder(folder: Path, model: ModelConfig, moved: Path | None = None
             "chat, evaluate and export also take base=DIR."
         )
     return adapter, model.model_copy(update={"name": str(base or named), "revision": stored.get("revision")})
+
+
+def hide_local_base(folder: Path, name: str | None = None) -> None:
+    """Replace the absolute path of an adapter's base, since an adapter is handed on and a path names people.
+
+    Without a `name`, it becomes the path from the working folder, where plain PEFT then finds the base. A path that
+    would still name every folder from the root becomes its last name.
+    """
+    file = folder / ADAPTER_CONFIG
+    config = json.loads(file.read_bytes())
+    base = Path(config.get("base_model_name_or_path") or "")
+    if not name and not base.is_absolute():
+        return
+    if not name:
+        is_nearby = Path(os.path.commonpath([base, Path.cwd()])) != Path(base.anchor)
+        name = f"./{os.path.relpath(base) if is_nearby else base.name}"  # with the dot, it is never taken for a hub id
+    file.write_text(json.dumps(config | {"base_model_name_or_path": name}, indent=2) + "\n", encoding="utf-8")

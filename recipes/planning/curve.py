@@ -15,9 +15,10 @@ if TYPE_CHECKING:
 
 _SHARE_OF_THE_RUN, _MOST_POINTS, _STEPS_A_POINT = 0.085, 10, 4
 _EARLY = 1.6  # a run that meets its rows again may turn soon, so its points are closer at the start
+_MANY_EPOCHS, _FEWEST_POINTS = 3, 3
 _GROUPS, _ROWS_MEASURED = 12, 100
 # What things cost, in tokens of training.
-_START, _TOKEN_SCORED, _GROUP_SCORED, _SAVE, _SAVE_OF_ALL_WEIGHTS_FROM_GPUS = 6000, 0.45, 25, 100, 100_000
+_START, _TOKEN_SCORED, _GROUP_SCORED, _SAVE, _SAVE_OF_ALL_WEIGHTS = 6000, 0.45, 25, 100, 100_000
 
 
 def scoring_order(rows: int, batch_size: int) -> StepOrder:
@@ -30,10 +31,17 @@ def curve_steps(run: Run) -> set[int]:
     if run.data.held_out is None or run.config.trainer_settings.get("eval_strategy", "no") != "no":
         return set()
     asked, steps = run.config.curve_points, run.steps
-    count = min(_MOST_POINTS, steps // _STEPS_A_POINT, _affordable(run)) if asked == "auto" else min(asked, steps - 1)
+    count = _usual_count(run) if asked == "auto" else min(asked, steps - 1)
     if asked != "auto" or steps <= run.steps_per_epoch:
         return {steps * point // (count + 1) for point in range(1, count + 1)}
     return {math.ceil(steps * (point / (count + 1)) ** _EARLY) for point in range(1, count + 1)}
+
+
+def _usual_count(run: Run) -> int:
+    count = _affordable(run)
+    if run.steps >= _MANY_EPOCHS * run.steps_per_epoch:  # such a run may overfit, and needs a point to go back to
+        count = max(count, _FEWEST_POINTS)
+    return min(count, _MOST_POINTS, run.steps // _STEPS_A_POINT)
 
 
 def _affordable(run: Run) -> int:
@@ -42,8 +50,10 @@ def _affordable(run: Run) -> int:
     training = _tokens(train, run.recipe.rows) * run.steps / run.steps_per_epoch
     groups = len(scoring_order(len(held_out), batch_size))
     scoring = _TOKEN_SCORED * _tokens(held_out, run.recipe.rows) + _GROUP_SCORED * groups
-    saves_little = run.config.adapter.enabled or run.plan.placement.kind == "cpu"
-    point = scoring + (_SAVE if saves_little else _SAVE_OF_ALL_WEIGHTS_FROM_GPUS)
+    # The points choose the model, so the devices must not change them. Saving all weights is slow beside a GPU's
+    # steps, and is worth that only in a run that meets its rows again.
+    is_save_cheap = run.config.adapter.enabled or run.steps > run.steps_per_epoch
+    point = scoring + (_SAVE if is_save_cheap else _SAVE_OF_ALL_WEIGHTS)
     return int(_SHARE_OF_THE_RUN * (_START + training + 2 * scoring) / point)
 
 

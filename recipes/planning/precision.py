@@ -24,7 +24,7 @@ def choose_precision(
     gpus = [gpu for gpu in machine.gpus if gpu.uuid in placement.gpus]
     old = [gpu.name for gpu in gpus if gpu.capability < AMPERE]
     asked = _asked_precision(config, launcher)
-    overflowing = next((name for start, name in _OVERFLOW_FP16.items() if model_type.startswith(start)), None)
+    overflowing = overflows_fp16(model_type)
     if asked is None:
         if placement.kind != "cuda":
             return Choice("fp32", _WHY_FP32[placement.kind == "cpu" and machine.cpu.has_bf16])
@@ -42,6 +42,11 @@ def choose_precision(
     if asked.value == "fp16" and overflowing:
         return Choice("fp16", f"{asked.reason}, though {overflowing} is known to overflow it; precision=auto is safe")
     return asked
+
+
+def overflows_fp16(model_type: str) -> str | None:
+    """The name of the model's family, if its activations are known to."""
+    return next((name for start, name in _OVERFLOW_FP16.items() if model_type.startswith(start)), None)
 
 
 def _asked_precision(config: Config, launcher: Launcher | None) -> Choice[Precision] | None:

@@ -31,6 +31,7 @@ def find_teacher(config: Config, plugins: Iterable[Plugin] = ()) -> Teacher | No
         ),
         "quantization": QuantizationConfig(name=asked.quantization),
         "adapter": AdapterConfig(name="lora"),
+        "force": config.force or bool(config.resume),  # a run that has begun keeps its teacher
     }
     try:
         start = find_start(config.model_copy(update=as_model | {"given": frozenset(), "resume": None}))

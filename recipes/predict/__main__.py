@@ -5,7 +5,7 @@ Usage: python -m recipes.predict run=DIR dataset.path=FILE to=FILE [KEY=VALUE ..
   run=DIR               or an adapter that plain PEFT made, as a folder or a hub id
   dataset.*             how the rows are read; by default, as the run's were
   to=FILE               a new .jsonl, .csv, .tsv, .xlsx or .parquet file: the rows, with a column `prediction`
-  max_new_tokens=512
+  max_new_tokens=auto   512, or twice the longest reply that the run learnt
   batch_size=auto       the most rows that are answered at once: what a GPU holds, or else 64
   classes=auto          false lets a run that learnt a closed set of labels answer freely
   devices=, precision=  as in training; parallel=split spreads one model's layers over the GPUs
@@ -24,11 +24,12 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from recipes.cli.tool import DEVICE_KEYS, RUN_OPTIONS, Option, batch_size_of, run_tool
+from recipes.cli.tool import CLASSES_OPTION, DEVICE_KEYS, RUN_OPTIONS, Option, number_or_auto, run_tool
 from recipes.config.compose import compose
 from recipes.config.recipes import DEFAULT_RECIPE
 from recipes.core.config import expand_home
-from recipes.core.errors import UserError
+from recipes.data.rules_of_run import classes_of
+from recipes.inference.responder import token_limit
 from recipes.predict.answering import Answerer, Limits
 from recipes.predict.inputs import spooled_rows
 from recipes.predict.journal import opened_journal
@@ -39,30 +40,30 @@ from recipes.run_folder.opening import open_run
 from recipes.terminal.console import aside, say, warn
 from recipes.terminal.progress import busy
 
-_OPTIONS: dict[str, Option] = RUN_OPTIONS | {"to": "", "max_new_tokens": 512, "batch_size": "auto"}
-_OPTIONS |= {"classes": ("auto", "false")}
+_OPTIONS: dict[str, Option] = RUN_OPTIONS | {"to": "", "max_new_tokens": "auto", "batch_size": "auto"}
+_OPTIONS |= CLASSES_OPTION
+_LEAST_TOKEN_LIMIT = 512
 _ADVICE = "Make room, and the same command goes on."
 
 
 def predict(options: dict[str, str], overrides: list[str]) -> dict[str, Any]:
     run, config = open_run(options), compose(DEFAULT_RECIPE, overrides, names_data=True)
     check_destination(to := Path(expand_home(options["to"])))
-    if not int(options["max_new_tokens"]):
-        raise UserError("max_new_tokens=0: expected a whole number, 1 or more.")
-    classes = run.classes if options["classes"] == "auto" else []
-    limits = Limits(batch_size_of(options), int(options["max_new_tokens"]))
+    classes = classes_of(run) if options["classes"] == "auto" else []
+    longest = number_or_auto(options, "max_new_tokens") or token_limit(run, _LEAST_TOKEN_LIMIT)
+    limits = Limits(number_or_auto(options, "batch_size"), longest)
 
     with explaining_disk_trouble(to.parent, advice=_ADVICE), spooled_rows(run, config, to) as rows:
         # The batch's size changes no more than the rounding, and may have to be lowered to go on.
         job = digest_of([run.identity, rows.digest, limits.max_new_tokens, classes, config.precision])
         with opened_journal(to, job) as journal, busy("loading the model"):
-            answerer = Answerer(run, config, rows, classes, limits)
+            answerer = Answerer(run, config, rows, limits, takes_classes=bool(classes))
             for note in (*rows.notes, *answerer.notes, *journal.notes):
                 aside(f"note: {note}")
             answerer.answer_all(journal)
-            added = ["prediction", *["probability"] * bool(classes), *["error"] * bool(answerer.counts["errors"])]
+            added = answerer.added_columns()
             columns = [*rows.columns, *map(rows.column_for, added)]
-            written = write_table(to, columns, lambda: rows.beside(journal.windows()))
+            written = write_table(to, columns, lambda: rows.beside(journal.windows(), added))
     say(f"{answerer.counts['answered']:,} of {rows.count:,} rows are answered, in {to}", "bold")
     for warning in (*answerer.warnings(), *written):
         warn(warning)

@@ -14,10 +14,9 @@ from recipes.data.examples import BrokenRow
 from recipes.data.formats.prompts import text_in
 from recipes.data.limits import MAX_CHARACTERS_PER_TOKEN
 from recipes.images.references import BadImage
-from recipes.images.vision import Vision
 from recipes.inference.loading import load_models
-from recipes.inference.prompting import Prompter
 from recipes.inference.replicas import answer_batches
+from recipes.inference.responder import Responder
 from recipes.planning.batching import batches, halving
 from recipes.predict.inputs import InputRow, Result, Rows
 from recipes.predict.journal import Answers, Journal
@@ -44,23 +43,24 @@ class _Batch:
 
 
 class Answerer:
-    def __init__(self, run: FinishedRun, config: Config, rows: Rows, classes: Sequence[str], limits: Limits) -> None:
+    def __init__(self, run: FinishedRun, config: Config, rows: Rows, limits: Limits, *, takes_classes: bool) -> None:
         self._models, self.notes = load_models(run, config, with_base=False, may_replicate=True)
         try:
             vision = self._models.take_images() if rows.first_with_image else None
         except BadImage as error:
             raise UserError(f"{rows.first_with_image} has an image, but {error} Add dataset.images=ignore.") from None
-        self._prompter = Prompter(run, self._models.tokens.tokenizer, rows.dataset.system_prompt, vision)
-        self._classes = dict(zip(classes, self._prompter.reply_ids(classes), strict=True)) if classes else {}
+        tokenizer = self._models.tokens.tokenizer
+        self._responder = Responder(run, tokenizer, vision, rules=rows.rules, takes_classes=takes_classes)
+        self._classes = self._responder.classes
         self._new_tokens = max(map(len, self._classes.values()), default=limits.max_new_tokens)
         self._rows, self._limits, self._first_error = rows, limits, ""
         self.counts = {"answered": 0, "errors": 0, "cut_short": 0}
-        self.notes += [f"each answer is one of the run's {len(classes)} labels; classes=false frees it"] * bool(classes)
+        self.notes += self._responder.notes_on_replies()
 
     def answer_all(self, journal: Journal) -> None:
         """Answer the rows that the journal lacks, add them to it, and count the outcomes of all."""
         answered, total = sum(map(len, journal.windows())), self._rows.count
-        answer = functools.partial(_answer, self._prompter.tokenizer, self._classes, self._models.vision)
+        answer = functools.partial(_answer, self._responder)
         replicas = self._models.devices.replicas_for(total - answered)
         results = answer_batches(self._models, "tuned", answer, self._batches(journal), replicas)
         with closing(results):
@@ -72,12 +72,24 @@ class Answerer:
             for at in sorted(answers):
                 self._count(rows[at], answers[at])
 
+    def added_columns(self) -> list[str]:
+        """Those that the answers add to the rows' own."""
+        columns = ["prediction"]
+        if self._classes:
+            columns.append("probability")
+        if self.counts["cut_short"]:
+            columns.append("cut")
+        if self.counts["errors"]:
+            columns.append("error")
+        return columns
+
     def warnings(self) -> Iterator[str]:
         if errors := self.counts["errors"]:
             column = self._rows.column_for("error")
             yield f"rows without an answer: {errors:,}. The column {column} says why; first, {self._first_error}"
         if cut := self.counts["cut_short"]:
-            yield f"replies that were cut short, by max_new_tokens or the model's limit: {cut:,}"
+            column = self._rows.column_for("cut")
+            yield f"replies that were cut short, by max_new_tokens or the model's limit: {cut:,}; see column {column}"
 
     def _batches(self, journal: Journal) -> Iterator[_Batch]:
         """The batches are planned as if none were done, so that each row has the company that it would have had."""
@@ -107,7 +119,7 @@ class Answerer:
             raise BrokenRow(row.prompt)
         positions = self._models.max_positions
         is_vast = positions and len(text_in(row.prompt)) > MAX_CHARACTERS_PER_TOKEN * positions  # not worth tokenizing
-        ids = () if is_vast else self._prompter.with_images(row.prompt)
+        ids = () if is_vast else self._responder.prompter.with_images(row.prompt)
         if is_vast or (positions and len(ids) + (self._new_tokens if self._classes else 1) > positions):
             raise BrokenRow(f"the prompt is too long: it leaves no room in the model's {positions:,} positions.")
         return ids
@@ -119,20 +131,14 @@ class Answerer:
             self._first_error = f"{row.origin}: {result['error']}"
 
 
-def _answer(
-    tokenizer: Any, classes: Mapping[str, Sequence[int]], vision: Vision | None, model: Any, batch: _Batch
-) -> tuple[int, Answers]:
+def _answer(responder: Responder, model: Any, batch: _Batch) -> tuple[int, Answers]:
     """The batch's window, and its rows' results. This may run in another process."""
-    from recipes.inference.classes import classify
-    from recipes.inference.generation import generate
-
-    def results(prompts: Sequence[Sequence[int]]) -> list[Result]:
-        if classes:
-            chosen = classify(model, prompts, classes, vision)
-            return [{"prediction": name, "probability": round(probability, 6)} for name, probability in chosen]
-        replies = generate(model, tokenizer, prompts, max_new_tokens=batch.room, vision=vision)
-        return [{"prediction": reply.text, "cut": not reply.has_ended} for reply in replies]
-
     if batch.errors:
         return batch.window, batch.errors
-    return batch.window, dict(zip(batch.prompts, halving(results, list(batch.prompts.values())), strict=True))
+    ask = functools.partial(responder.replies, model, max_new_tokens=batch.room, with_probability=True)
+    results: Answers = {}
+    for at, reply in zip(batch.prompts, halving(ask, list(batch.prompts.values())), strict=True):
+        results[at] = {"prediction": reply.text, "cut": not reply.has_ended}
+        if reply.probability is not None:
+            results[at]["probability"] = round(reply.probability, 6)
+    return batch.window, results

@@ -6,7 +6,7 @@ import functools
 import itertools
 import pickle
 import tempfile
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -22,18 +22,21 @@ from recipes.data.formats.images import passed_over
 from recipes.data.formats.prompts import Prompt, PromptReader
 from recipes.data.limits import check_limits
 from recipes.data.prepare import check_data
+from recipes.data.prompt_rules import PromptRules
 from recipes.data.readers.selection import select_sources
+from recipes.data.rules_of_run import prompt_rules_of
 from recipes.images.references import BadImage
 from recipes.images.sources import ImageReader
 from recipes.predict.tables import check_size
 from recipes.run_folder.finished_run import FinishedRun
+from recipes.system.permissions import keep_as_private_as
 from recipes.terminal.console import warn
 from recipes.terminal.progress import busy, report_progress
 
 WINDOW = 512  # rows that are held at once, and sorted by length among themselves
-_INHERITED = ("system_prompt", "columns", "prompt", "completion")
-_OF_TRAINING = ("eval_", "max_length", "max_prompt_length", "max_pixels", "train_on", "seed")
-Result = dict[str, Any]  # `prediction`, and perhaps `probability`; or `error`
+_INHERITED = ("columns", "prompt", "completion")
+_OF_TRAINING = ("eval_", "max_length", "long_replies", "max_prompt_length", "max_pixels", "train_on", "seed")
+Result = dict[str, Any]  # `prediction`, `cut` and perhaps `probability`; or `error`
 
 
 @dataclass(frozen=True)
@@ -44,9 +47,9 @@ class InputRow:
 
 
 class Rows:
-    def __init__(self, spool: IO[bytes], dataset: DatasetConfig) -> None:
-        self._spool, self._digest = spool, xxhash.xxh3_128(ascii(dataset.system_prompt).encode())
-        self.dataset, self.count, self.first_with_image = dataset, 0, ""
+    def __init__(self, spool: IO[bytes], rules: PromptRules) -> None:
+        self._spool, self._digest = spool, xxhash.xxh3_128(ascii(rules).encode())
+        self.rules, self.count, self.first_with_image = rules, 0, ""
         self.notes: list[str] = []
         self.columns: dict[str, None] = {}
 
@@ -67,11 +70,11 @@ class Rows:
         for _ in range(0, self.count, WINDOW):
             yield pickle.load(self._spool)
 
-    def beside(self, results: Iterable[Mapping[int, Result]]) -> Iterator[list[dict[str, Any]]]:
-        """The output's rows, window by window."""
+    def beside(self, results: Iterable[Mapping[int, Result]], added: Sequence[str]) -> Iterator[list[dict[str, Any]]]:
+        """The output's rows, window by window, with those parts of each result that are among the `added` columns."""
         for window, answers in zip(self.windows(), results, strict=True):
             yield [
-                row.values | {self.column_for(name): value for name, value in answers[at].items() if name != "cut"}
+                row.values | {self.column_for(name): answers[at][name] for name in added if name in answers[at]}
                 for at, row in enumerate(window)
             ]
 
@@ -86,10 +89,11 @@ def spooled_rows(run: FinishedRun, config: Config, to: Path) -> Iterator[Rows]:
     dataset = _as_the_runs(run, config)
     check_data(config, has_table=False)
     to.parent.mkdir(parents=True, exist_ok=True)
+    keep_as_private_as(file for source in select_sources(dataset).training for file in source.local_files)
     with tempfile.TemporaryFile(dir=to.parent) as spool:
-        rows, is_usable = Rows(spool, dataset), False
+        rows, is_usable = Rows(spool, prompt_rules_of(run, config)), False
         with busy("reading the rows"):
-            every = _read(run, dataset, rows.notes)
+            every = _read(run, dataset, rows.rules, rows.notes)
             while window := list(itertools.islice(every, WINDOW)):
                 if not (is_usable := is_usable or any(not isinstance(row.prompt, str) for row in window)):
                     raise UserError(f"{window[0].origin}: {window[0].prompt}")
@@ -120,9 +124,10 @@ def _as_the_runs(run: FinishedRun, config: Config) -> DatasetConfig:
     return config.dataset.model_copy(update={key: value for key, value in inherited.items() if key not in given})
 
 
-def _read(run: FinishedRun, dataset: DatasetConfig, notes: list[str]) -> Iterator[InputRow]:
+def _read(run: FinishedRun, dataset: DatasetConfig, rules: PromptRules, notes: list[str]) -> Iterator[InputRow]:
     for source in select_sources(dataset).training:
-        reader = PromptReader(source.config, learnt="text" if run.learnt_plain_text else run.learnt_format)
+        learnt = "text" if run.learnt_plain_text else run.learnt_format
+        reader = PromptReader(source.config, learnt=learnt, is_templated_later=rules.template is not None)
         if source.config.format != "text":
             source.config = source.config.model_copy(update={"format": ONLY_PROMPTS, "completion": None})
         source.config = source.config.model_copy(update={"skip_broken": True})

@@ -14,12 +14,12 @@ from typing import Any
 
 from recipes.core.errors import UserError
 from recipes.data.formats.cells import Uncomputed
+from recipes.predict.formulas import is_formula
 from recipes.run_folder.durable import PARTIAL, publish_file
 
 Windows = Callable[[], Iterable[list[dict[str, Any]]]]  # gives the rows anew each time
 
 _SHEET_ROWS, _CELL_CHARACTERS = 1_048_575, 32_767
-_LIKE_A_FORMULA = re.compile(r"\s*[=@]|\s*[-+](?![\d.,]*([eE][-+]?\d+)?%?\Z)|[\t\r]")  # but not a number
 _NOT_IN_XML = re.compile(r"[\x00-\x08\x0b-\x1f\ufffe\uffff]|_(?=x[0-9A-Fa-f]{4}_)")
 
 
@@ -61,7 +61,7 @@ def _delimited(separator: str, path: Path, columns: list[str], windows: Windows)
         writer = csv.writer(file, delimiter=separator)
         for cells in _lines(columns, windows):
             texts = list(map(_text, cells))
-            risky = [bool(_LIKE_A_FORMULA.match(text)) for text in texts]
+            risky = list(map(is_formula, texts))
             writer.writerow("'" * is_risky + text for is_risky, text in zip(risky, texts, strict=True))
             guarded += sum(risky)
     if guarded:

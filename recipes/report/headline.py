@@ -23,7 +23,10 @@ def tiles(run: RunRecord, metrics: Mapping[str, Series]) -> Iterator[Tile]:
     final = (results.eval_after if results else None) or {}
     if accuracy and accuracy.steps and accuracy.steps[-1] > 0:
         share = final.get("reward_accuracy")
-        yield Tile("Reward accuracy", f"{accuracy.values[-1] if share is None else share:.1%}", "of held-out pairs")
+        detail = "of held-out pairs"
+        if run.verdict and run.verdict.margins_near_zero:
+            detail = "no gain: the margins are near zero"
+        yield Tile("Reward accuracy", f"{accuracy.values[-1] if share is None else share:.1%}", detail)
     if run.settings.get("rewards") and (rewards := metrics.get("eval_reward", Series())).values:
         yield _held_out_reward(rewards, final.get("reward"))
     elif held_out and held_out.steps:

@@ -10,6 +10,7 @@ from pathlib import Path
 from recipes.cli.sweep import JobOutcome
 from recipes.config.recipes import find_recipe
 from recipes.core.config import RECIPES
+from recipes.core.margins import NO_GAIN
 from recipes.report.records import RunRecord, Stored, read_run, read_stored
 from recipes.run_folder.folder import SWEEP_FAILURES, is_run_folder
 
@@ -38,7 +39,20 @@ class Job:
     def score(self, metric: str) -> float | None:
         results = self.run.results if self.run else None
         score = (results.eval_after or {}).get(metric) if results else None
-        return score if score is not None and math.isfinite(score) else None
+        return score if score is not None and math.isfinite(score) and self.status != "failed" else None
+
+    def standing(self, metric: str) -> tuple[int, float]:
+        """What jobs are sorted by, the least first. An accuracy on margins near zero comes after any other."""
+        score = self.score(metric)
+        if score is None:
+            return 2, _WITHOUT_SCORE.index(self.status) if self.status in _WITHOUT_SCORE else math.inf
+        if metric == "loss":
+            return 0, score
+        return int(self.has_no_margin), -score
+
+    @property
+    def has_no_margin(self) -> bool:
+        return bool(self.run and self.run.verdict and self.run.verdict.margins_near_zero)
 
     def setting(self, key: str) -> str | None:
         settings = self.run.settings if self.run else {}
@@ -59,8 +73,9 @@ class Ranking:
 
     def place(self, job: Job) -> int | None:
         """Jobs with equal scores share one."""
-        scores = [other.score(self.metric) for other in self.jobs]
-        return None if (score := job.score(self.metric)) is None else scores.index(score) + 1
+        if job.score(self.metric) is None:
+            return None
+        return [other.standing(self.metric) for other in self.jobs].index(job.standing(self.metric)) + 1
 
     def shown_score(self, job: Job) -> str:
         score = job.score(self.metric)
@@ -82,13 +97,19 @@ def rank_outcomes(outcomes: Sequence[JobOutcome]) -> Ranking:
 def rank_folder(folder: Path) -> Ranking:
     """All that a sweep's folder holds, from however many commands."""
     runs = [read_run(child) for child in sorted(folder.iterdir()) if is_run_folder(child)]
-    jobs = [Job(run.identity.swept, run.status, run.results.error if run.results else None, run) for run in runs]
+    jobs = list(map(_job_of, runs))
     damage = [f"{run.folder.name}: {note}" for run in runs for note in run.damage]
     listed = read_stored(_Failures, folder / SWEEP_FAILURES, damage)
     for failure in listed.failures if listed else ():
         if not any(_is_run_of(job, failure) for job in jobs):
             jobs.append(Job(failure.settings, "failed", failure.error))
     return _ranked(jobs, damage)
+
+
+def _job_of(run: RunRecord) -> Job:
+    if run.verdict and run.verdict.failed and run.status == "finished":
+        return Job(run.identity.swept, "failed", run.verdict.text, run)
+    return Job(run.identity.swept, run.status, run.results.error if run.results else None, run)
 
 
 def _is_run_of(job: Job, failure: _Failure) -> bool:
@@ -102,13 +123,7 @@ def _ranked(jobs: list[Job], damage: list[str]) -> Ranking:
         run.ranked_by or (find_recipe(run.recipe).ranked_by if run.recipe in RECIPES else "loss") for run in known
     }
     metric = metrics.pop() if len(metrics) == 1 else "loss"
-
-    def order(job: Job) -> tuple[bool, float]:
-        if (score := job.score(metric)) is None:
-            return True, _WITHOUT_SCORE.index(job.status) if job.status in _WITHOUT_SCORE else math.inf
-        return False, score if metric == "loss" else -score
-
-    jobs = sorted(jobs, key=order)
+    jobs = sorted(jobs, key=lambda job: job.standing(metric))
     return Ranking(metric, jobs, _differing(jobs), [*_doubts(jobs, metric), *damage])
 
 
@@ -138,6 +153,9 @@ def _doubts(jobs: Sequence[Job], metric: str) -> Iterator[str]:
     scales = [key for key in _SCALE_THE_LOSS if len({str(run.settings.get(key)) for run in scored}) > 1]
     if scales and metric == "loss":
         yield f"the jobs differ in {scales[0]}, which changes what the loss means. Compare them by `evaluate against=`."
+    without_margin = sum(job.has_no_margin for job in jobs)
+    if without_margin and metric == "reward_accuracy":
+        yield f"in {without_margin} of the jobs {NO_GAIN}. Those come last. A higher train.learning_rate may help."
     if unscored := sum(job.status == "finished" and job.score(metric) is None for job in jobs):
         yield (
             f"{unscored} of the finished jobs {'has' if unscored == 1 else 'have'} no {_LABELS[metric]} to be ranked "

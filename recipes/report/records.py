@@ -65,6 +65,8 @@ class Verdict(Stored):
     kind: str
     text: str
     next: str
+    failed: bool = False
+    margins_near_zero: bool = False
     notes: list[str] = []
 
 
@@ -214,6 +216,10 @@ class RunRecord:
     results: Results | None
     audit: Audit | None
     damage: list[str]
+
+    @property
+    def verdict(self) -> Verdict | None:
+        return self.results.verdict if self.results else None
 
 
 def read_run(folder: Path) -> RunRecord:

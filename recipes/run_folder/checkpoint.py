@@ -20,14 +20,20 @@ from recipes.run_folder.curve import read_curve
 from recipes.run_folder.folder import (
     AUDIT,
     BEST,
+    CHECKPOINTS,
     MODEL,
+    OPTIMIZER,
     SEAL,
     checkpoint_folder,
     checkpoint_steps,
     is_in_use,
+    keep_best,
     read_log,
+    remove,
 )
 from recipes.run_folder.metric_names import scores_at
+
+_OF_THE_OPTIMIZER = (OPTIMIZER, "global_step*")  # the second is DeepSpeed's
 
 
 def saved_weights(folder: Path, finished: Summary | None) -> dict[int, Path]:
@@ -49,7 +55,7 @@ def choose_step(folder: Path, finished: Summary | None, asked: str) -> int:
     if asked.lower() == BEST and finished:
         return step if (step := finished.get("best_step")) in saved else _model_step(finished)
     if asked.lower() == BEST:
-        return read_curve(folder).lowest(among=saved) or max(saved)
+        return read_curve(folder).best(among=saved) or max(saved)
     if asked.isdecimal() and len(asked) < 19 and int(asked) in saved:
         return int(asked)
     raise UserError(
@@ -78,6 +84,17 @@ def held(folder: Path, weights: Path) -> Path:
             only_the_model = shutil.ignore_patterns("*.pt", "*.pth", "global_step*")
             return Path(shutil.copytree(weights, links, True, only_the_model, os.link, dirs_exist_ok=True))
     return weights
+
+
+def tidy_checkpoints(folder: Path, finished: Summary, *, keeps_optimizer: bool) -> None:
+    """Remove what a finished run no longer needs: all kept points but the best, and the state to continue from."""
+    keep_best(folder, [finished.get("best_step")])
+    release_held(folder)
+    if keeps_optimizer:
+        return
+    for pattern in _OF_THE_OPTIMIZER:
+        for path in (folder / CHECKPOINTS).glob(f"checkpoint-*/{pattern}"):
+            remove(path)
 
 
 def release_held(folder: Path) -> None:

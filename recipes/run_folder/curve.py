@@ -1,4 +1,4 @@
-"""curve.json: the held-out loss along a run, group of rows by group, from which a change gets its interval."""
+"""curve.json: the held-out scores along a run, group of rows by group, from which a change gets its interval."""
 
 from __future__ import annotations
 
@@ -11,19 +11,63 @@ from pydantic import BaseModel, ValidationError
 from recipes.run_folder.durable import write_whole
 
 CURVE = "curve.json"
+DAMAGE = math.log(2)  # the rise in the chosen replies' loss at which their perplexity has doubled
+_MANY_EXACT = 0.25  # of the replies. Free text never comes near that
 
 
 class Curve(BaseModel, defer_build=True, ser_json_inf_nan="strings"):
     weights: list[float] = []  # of each group: the tokens or rows that its loss is a mean of
     sums: dict[int, list[float]] = {}  # by step: each group's loss, times its weight
+    # Where a run learns to give the rows' replies:
+    rows: list[float] = []  # of each group
+    exact_matches: dict[int, list[float]] = {}  # by step: each group's rows whose greedy reply is the reference
+    # Where it learns preferences:
+    chosen_losses: dict[int, float] = {}  # by step: the loss of the chosen replies, in nats a token
 
     def loss(self, step: int) -> float:
         return sum(self.sums[step]) / sum(self.weights)
 
+    def exact_match(self, step: int) -> float:
+        return sum(self.exact_matches[step]) / sum(self.rows)
+
+    @property
+    def has_right_answers(self) -> bool:
+        """Whether replies are right or wrong, as labels, fields and numbers are. Exact match then ranks the points."""
+        if self.exact_matches.keys() != self.sums.keys():
+            return False
+        return any(self.exact_match(step) >= _MANY_EXACT for step in self.exact_matches)
+
+    def is_damaged(self, step: int) -> bool:
+        """Whether the chosen replies have become much less likely than they were before the first step."""
+        if not {0, step} <= self.chosen_losses.keys():
+            return False
+        return self.chosen_losses[step] - self.chosen_losses[0] >= DAMAGE
+
+    def ranked(self, among: Container[int] | None = None) -> list[int]:
+        """The sound steps, the best first: by exact match where replies are right or wrong, and then by the loss."""
+        steps = self._sound_by_loss(among)
+        if self.has_right_answers:
+            return sorted(steps, key=lambda step: -self.exact_match(step))
+        return steps
+
+    def best(self, among: Container[int] | None = None) -> int | None:
+        return next(iter(self.ranked(among)), None)
+
     def lowest(self, among: Container[int] | None = None) -> int | None:
-        """The step with the lowest loss that is a number."""
-        steps = (step for step in self.sums if (among is None or step in among) and math.isfinite(self.loss(step)))
-        return min(steps, key=self.loss, default=None)
+        """The sound step with the lowest loss."""
+        return next(iter(self._sound_by_loss(among)), None)
+
+    def forget_after(self, last: int) -> None:
+        for by_step in (self.sums, self.exact_matches, self.chosen_losses):
+            for step in [step for step in by_step if step > last]:
+                del by_step[step]
+
+    def _sound_by_loss(self, among: Container[int] | None) -> list[int]:
+        steps = (step for step in self.sums if among is None or step in among)
+        return sorted((step for step in steps if self._is_sound(step)), key=self.loss)
+
+    def _is_sound(self, step: int) -> bool:
+        return math.isfinite(self.loss(step)) and not self.is_damaged(step)
 
 
 def read_curve(folder: Path) -> Curve:

@@ -11,8 +11,16 @@ from recipes.core.errors import UserError
 from recipes.core.run import BaseModel
 from recipes.models.base_model import folder_digest, resolve_model
 from recipes.models.peft_folder import embedding_rows, find_peft_folder, read_peft_folder
-from recipes.run_folder.folder import MODEL, checkpoint_named, is_run_folder, read_record, reading_record
-from recipes.run_folder.paths import where_now
+from recipes.run_folder.failure import refuse_if_failed
+from recipes.run_folder.folder import (
+    MODEL,
+    checkpoint_named,
+    finished_summary,
+    is_run_folder,
+    read_record,
+    reading_record,
+)
+from recipes.run_folder.paths import follow_runs_set_aside, where_now
 
 
 @dataclass(frozen=True)
@@ -29,9 +37,9 @@ class Start:
         return resolve_with_adapter(self.base, self.adapter)
 
 
-def resolve_with_adapter(base: ModelConfig, adapter: Path | None) -> BaseModel:
+def resolve_with_adapter(base: ModelConfig, adapter: Path | None, *, allows_kernel: bool = False) -> BaseModel:
     """With the tokens that the adapter's run added. One that trains whole layers does not list them itself."""
-    model = resolve_model(base, adapter)
+    model = resolve_model(base, adapter, allows_kernel=allows_kernel)
     if not adapter:
         return model
     if is_run_folder(run := adapter.parent.parent if checkpoint_named(adapter) else adapter.parent):
@@ -40,6 +48,11 @@ def resolve_with_adapter(base: ModelConfig, adapter: Path | None) -> BaseModel:
                 return replace(model, adapter_token_ids=tuple(map(int, added)))
     rows = embedding_rows(adapter)
     return replace(model, resized_to=rows, vocabulary_size=rows) if rows not in (None, model.vocabulary_size) else model
+
+
+def system_prompt_of(record: dict[str, Any]) -> str | None:
+    """The system message that all of a run's rows had, be it their own or `dataset.system_prompt`."""
+    return record["run"].get("system_prompt") or record.get("dataset", {}).get("system_prompt")
 
 
 def find_start(config: Config) -> Start:
@@ -86,6 +99,9 @@ def _with_its_model(config: Config, folder: Path) -> Config:
 def _inherit(config: Config, folder: Path, result: Path) -> Start:
     """The record is read as plain data: nothing in it is resolved, imported or trusted."""
     record = read_record(folder)
+    follow_runs_set_aside(record)
+    if not (config.force or config.resume):
+        refuse_if_failed(folder, finished_summary(folder), "continued")
     earlier = AdapterConfig.model_validate(record["adapter"])
     if "megatron_config" in earlier.passed_on:
         raise ValueError("its adapter would have PEFT import a module")
@@ -94,7 +110,8 @@ def _inherit(config: Config, folder: Path, result: Path) -> Start:
     unset = {"system_prompt": None, "max_pixels": "auto"}
     kept = [key for key in unset if getattr(config.dataset, key) == unset[key] and f"dataset.{key}" not in config.given]
     if not config.resume:
-        dataset = config.dataset.model_dump() | {key: record["dataset"].get(key, unset[key]) for key in kept}
+        of_run = record["dataset"] | {"system_prompt": system_prompt_of(record)}
+        dataset = config.dataset.model_dump() | {key: of_run.get(key, unset[key]) for key in kept}
         inherited["dataset"] = type(config.dataset).model_validate(dataset)
     if config.quantization.name == "auto":
         inherited["quantization"] = QuantizationConfig.model_validate(record["quantization"])

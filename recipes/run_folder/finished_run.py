@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import json
-import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
@@ -24,7 +23,7 @@ from recipes.core.errors import UserError, first_line
 from recipes.core.quantizer import Quantizer
 from recipes.core.run import BaseModel, Recipe, Summary
 from recipes.images.vision import Vision
-from recipes.models.base_model import folder_digest
+from recipes.models.base_model import KernelNamed, folder_digest
 from recipes.models.hub import fetch_weights, files_of, reading_model
 from recipes.models.peft_folder import find_peft_folder
 from recipes.models.storage import Storage
@@ -36,7 +35,6 @@ from recipes.run_folder.paths import where_now
 if TYPE_CHECKING:
     from peft import LoraConfig
 
-_NAMES_A_KERNEL = re.compile(r'_implementation\w*": (\{[^}]*|"[^"]*)/')
 IF_TRUSTED = "If you trust where the folder came from, add allow_code=true."
 
 
@@ -118,11 +116,6 @@ class FinishedRun:
         return self.record["run"].get("template_options", {})
 
     @property
-    def classes(self) -> list[str]:
-        """The replies that it learnt, if they are a closed set."""
-        return list(map(str, self.record["run"].get("classes", ())))
-
-    @property
     def stop_token_ids(self) -> list[int]:
         """The one that it was taught comes first."""
         with reading_result(self.result):
@@ -182,12 +175,12 @@ class FinishedRun:
 
     def _resolved(self, model: ModelConfig, adapter: Path | None = None) -> BaseModel:
         """transformers would load an adapter that lay beside the weights, and a kernel that their config named."""
-        resolved = resolve_with_adapter(model, adapter)
+        try:
+            resolved = resolve_with_adapter(model, adapter, allows_kernel=self.allows_code)
+        except KernelNamed:
+            raise UserError(f"the config of {model.name} names a kernel, which is code. {IF_TRUSTED}") from None
         if (stray := files_of(resolved) / "adapter_config.json").exists():
             raise UserError(f"{stray} lies beside a whole model, and is no part of the run. Move it away.")
-        config = (files_of(resolved) / "config.json").read_text(encoding="utf-8")
-        if _NAMES_A_KERNEL.search(json.dumps(json.loads(config))) and not self.allows_code:
-            raise UserError(f"the config of {model.name} names a kernel, which is code. {IF_TRUSTED}")
         return resolved
 
     def _base_weights(self, *, fetches: bool = True) -> ModelConfig:

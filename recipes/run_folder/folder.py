@@ -8,11 +8,11 @@ import json
 import math
 import shlex
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import yaml
 from filelock import FileLock, Timeout
@@ -20,9 +20,11 @@ from filelock import FileLock, Timeout
 from recipes.core.errors import UserError, first_line
 from recipes.core.run import Summary
 from recipes.run_folder.durable import PARTIAL, discard, explaining_disk_trouble, write_whole
+from recipes.run_folder.migrate import migrate_record
+from recipes.run_folder.set_aside import set_aside
+from recipes.system.permissions import usual_umask
 from recipes.system.secrets import hide_in_tree
 
-AS_FIRST_RELEASED = {"images": "ignore"}  # `dataset` keys that a record may lack, and what its run did then
 FORMAT_VERSION = 1
 CONFIG = "config.yaml"
 METRICS = "metrics.jsonl"
@@ -30,6 +32,7 @@ SUMMARY = "summary.json"
 MODEL = "model"
 CHECKPOINTS = "checkpoints"
 BEST, SEAL = "best", "whole.json"  # a kind of checkpoint, and the file that makes any whole
+OPTIMIZER = "optimizer.pt"  # in a checkpoint
 LOGS = "logs"
 EVALUATIONS = "evaluations"
 SAMPLES = "samples.jsonl"
@@ -47,6 +50,8 @@ _IN_WORDS = {
     "recipe_code": "your recipe's code differs",
     "plugins": "your plugins, their code or their options differ",
 }
+# What a run does whose folder holds one already: it goes on with that, takes NAME-2, or moves that to NAME.old-1.
+IfTaken = Literal["continue", "go beside", "set aside"]
 
 
 @dataclass(frozen=True)
@@ -56,6 +61,7 @@ class Claim:
     finished: Summary | None = None
     writes: bool = True  # whether this process is the one that writes there
     is_shared: bool = True  # whether all nodes see this one folder
+    set_aside: Path | None = None  # where the run that was in the folder is now
 
 
 def is_run_folder(folder: Path) -> bool:
@@ -81,10 +87,11 @@ def is_in_use(folder: Path) -> bool:
 
 
 def read_record(folder: Path) -> dict[str, Any]:
-    """A run's config.yaml."""
+    """A run's config.yaml, with the keys that its release did not record."""
     record = yaml.safe_load((folder / CONFIG).read_text(encoding="utf-8"))
     if (version := record["run"]["format_version"]) > FORMAT_VERSION:
         raise UserError(f"{folder} has format version {version}, from a newer Tunewright. Upgrade to open it.")
+    migrate_record(record)
     return record
 
 
@@ -114,9 +121,9 @@ def checkpoint_named(path: Path) -> tuple[Path, str] | None:
     return (path.parent.parent, step) if is_one and is_run_folder(path.parent.parent) else None
 
 
-def keep_best(folder: Path, step: int | None) -> None:
-    """Removes the weights that were the best at any other step."""
-    for other in set(checkpoint_steps(folder, BEST)) - {step}:
+def keep_best(folder: Path, steps: Iterable[int | None]) -> None:
+    """Remove the weights that were the best at any other step than these."""
+    for other in set(checkpoint_steps(folder, BEST)).difference(steps):
         discard(checkpoint_folder(folder, other, BEST))
 
 
@@ -147,15 +154,31 @@ def to_json(value: Any, indent: int | None = None) -> str:
 
 
 @contextmanager
-def claim(wanted: Path, record: dict[str, Any], *, fresh: bool) -> Iterator[Claim]:
+def claim(wanted: Path, record: dict[str, Any], if_taken: IfTaken) -> Iterator[Claim]:
     """Hold the folder of the run that `record` describes.
 
-    A folder that was made here is taken away again if the run proves to be a mistake before its first step.
+    If the run proves to be a mistake before its first step, all is put back as it was.
     """
-    folder = _unused_variant(wanted) if fresh else wanted
+    if if_taken != "set aside" or not is_run_folder(wanted):
+        with _claim(_unused_variant(wanted) if if_taken == "go beside" else wanted, record) as claimed:
+            yield claimed
+        return
+    with _locked(wanted):
+        aside = set_aside(wanted)
+    try:
+        with _claim(wanted, record) as claimed:
+            yield replace(claimed, set_aside=aside)
+    except UserError:
+        with suppress(OSError):  # the new run has steps, and keeps the folder
+            aside.rename(wanted.resolve())
+        raise
+
+
+@contextmanager
+def _claim(folder: Path, record: dict[str, Any]) -> Iterator[Claim]:
     made = [path for path in (folder, *folder.parents) if not path.exists()]
     was_empty = _is_free(folder)
-    if not was_empty and not _failed_at_once(folder):
+    if not was_empty and not failed_at_once(folder):
         _check_same_run(folder, record)
         if summary := finished_summary(folder):
             yield Claim(folder, summary)
@@ -166,7 +189,7 @@ def claim(wanted: Path, record: dict[str, Any], *, fresh: bool) -> Iterator[Clai
             return
         with explaining_disk_trouble(folder):
             for leftover in folder.glob(f".*{PARTIAL}"):
-                _remove(leftover)
+                remove(leftover)
             write_whole(folder / CONFIG, yaml.safe_dump(hide_in_tree(record), sort_keys=False, allow_unicode=True))
             (folder / LOGS).mkdir(exist_ok=True)
             for outdated in (SUMMARY, REPORT):
@@ -192,7 +215,7 @@ def has_steps(folder: Path) -> bool:
     return '"loss"' in logged or (folder / MODEL).exists() or any((folder / CHECKPOINTS).glob("checkpoint-*"))
 
 
-def _failed_at_once(folder: Path) -> bool:
+def failed_at_once(folder: Path) -> bool:
     """Such a folder holds nothing to lose, so the corrected command may have it."""
     try:
         return (
@@ -218,7 +241,7 @@ def _unused_variant(wanted: Path) -> Path:
 
 
 def _check_same_run(folder: Path, record: dict[str, Any]) -> None:
-    way_out = "Name another output_dir=, or add fresh=true to start a new run beside it."
+    way_out = "Name another output_dir=, or add fresh=true to move that run aside."
     try:
         old, new = read_record(folder)["run"], json.loads(to_json(record["run"]))
         if old["fingerprint"] == new["fingerprint"]:
@@ -229,7 +252,7 @@ def _check_same_run(folder: Path, record: dict[str, Any]) -> None:
         if changed and set(changed) <= _LENGTH and new["steps"] >= reached and not finished_summary(folder):
             return
     except (OSError, KeyError, TypeError, ValueError, AttributeError, yaml.YAMLError):
-        raise UserError(f"{folder} exists and is not a run's folder. {way_out}") from None
+        raise UserError(f"{folder} exists and is not a run's folder. Name another output_dir=.") from None
     shown = "".join(
         f"\n  {_IN_WORDS.get(key) or f'{key} was {before.get(key)}, and is {now.get(key)}'}" for key in changed
     )
@@ -262,10 +285,12 @@ def flat(tree: dict[str, Any], prefix: str = "") -> dict[str, Any]:
 def _locked(folder: Path) -> Iterator[None]:
     lock = FileLock(folder / _LOCK, blocking=False)
     try:
-        folder.mkdir(parents=True, exist_ok=True)
+        with usual_umask():  # other runs lie there too
+            folder.resolve().parent.mkdir(parents=True, exist_ok=True)
+        folder.resolve().mkdir(exist_ok=True)
         lock.acquire()
     except Timeout:
-        raise UserError(f"another process is training in {folder}. Wait for it, or add fresh=true.") from None
+        raise UserError(f"another process is training in {folder}. Wait for it, or name another output_dir=.") from None
     except OSError as error:
         raise UserError(f"cannot write to {folder}: {error.strerror}. Name another output_dir=.") from None
     try:
@@ -276,13 +301,13 @@ def _locked(folder: Path) -> Iterator[None]:
 
 def _clear(folder: Path, made: list[Path]) -> None:
     for entry in folder.iterdir():
-        _remove(entry)
+        remove(entry)
     for path in made:
         with suppress(OSError):  # another run may be using a parent by now
             path.rmdir()
 
 
-def _remove(entry: Path) -> None:
+def remove(entry: Path) -> None:
     if entry.is_dir():
         shutil.rmtree(entry, ignore_errors=True)
     else:

@@ -20,6 +20,7 @@ from recipes.core.config import Config
 from recipes.core.plugin import Plugin
 from recipes.core.run import BaseModel, Plan, PreparedData, Recipe, Teacher
 from recipes.run_folder.folder import FORMAT_VERSION
+from recipes.run_folder.migrate import DEFAULTS_VERSION
 
 RUNS = Path("runs")
 _LIBRARIES = ("tunewright", "torch", "transformers", "trl", "peft", "accelerate", "bitsandbytes", "datasets")
@@ -58,10 +59,12 @@ def describe(
 
     settings = {**config.trainer_settings, "batch_size": config.train.batch_size}
     settings |= {"retain": config.train.retain} if config.train.retain else {}  # so that older runs keep their names
+    if not settings.get("mask_truncated_completions"):  # so that older runs keep their names
+        settings.pop("mask_truncated_completions", None)
     # When the best model is kept, the steps at which models are scored and saved decide which one comes out.
     keeps_best = settings.get("load_best_model_at_end")
     own = own_fields(recipe.config_class)
-    result = {
+    result: dict[str, Any] = {
         "recipe": recipe.name,
         **({"recipe_code": recipe_digest(recipe)} if recipe.file else {}),
         "model": model.digest,
@@ -83,8 +86,11 @@ def describe(
             if not is_built_in(config.plugins.get(name))
         ],
     }
+    if config.final_weights != "last":  # so that older runs keep their names
+        result["final_weights"] = config.final_weights
     run = {
         "format_version": FORMAT_VERSION,
+        "defaults_version": DEFAULTS_VERSION,
         "recipe": recipe.name,
         **({"recipe_file": str(recipe.file), "ranked_by": recipe.ranked_by} if recipe.file else {}),
         "fingerprint": digest_of(result),
@@ -99,6 +105,9 @@ def describe(
         "template_options": dict(data.template_options),
         "template_digest": digest_of(data.tokenizer.chat_template),
         "classes": list(data.classes),
+        "system_prompt": data.system_prompt,
+        "prompt_pieces": list(data.prompt_pieces),
+        "longest_reply": data.longest_reply,
         "versions": {"python": platform.python_version(), **{name: _version(name) for name in _LIBRARIES}},
     }
     return {"run": run, **record}

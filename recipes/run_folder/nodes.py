@@ -53,23 +53,23 @@ def check_ranks_agree(record: dict[str, Any]) -> None:
 
 @contextmanager
 def claimed_together(
-    wanted: Path, record: dict[str, Any], launcher: Launcher | None, *, fresh: bool
+    wanted: Path, record: dict[str, Any], launcher: Launcher | None, if_taken: folder.IfTaken
 ) -> Iterator[folder.Claim]:
     """Rank 0 claims the folder. Where nodes do not share it, the first rank of each claims one of its own."""
     if launcher is None or launcher.world_size == 1:
-        with folder.claim(wanted, record, fresh=fresh) as claim:
+        with folder.claim(wanted, record, if_taken) as claim:
             yield claim
         return
 
     with ExitStack() as stack:
 
         def claim_if(is_mine: bool) -> list[folder.Claim | None]:
-            return from_all_ranks(stack.enter_context(folder.claim(wanted, record, fresh=fresh)) if is_mine else None)
+            return from_all_ranks(stack.enter_context(folder.claim(wanted, record, if_taken)) if is_mine else None)
 
         first = claim_if(launcher.rank == 0)[0]
         assert first is not None
         # fresh=true may have led rank 0 to a numbered folder beside the wanted one.
-        mine = wanted.with_name(first.folder.name) if fresh else wanted
+        mine = wanted.with_name(first.folder.name) if if_taken == "go beside" else wanted
         if first.finished or all(sees := _who_sees(first.folder, mine, launcher.rank)):
             yield dataclasses.replace(first, folder=first.folder if first.finished else mine, writes=launcher.rank == 0)
             return
@@ -82,7 +82,7 @@ def claimed_together(
         claims = [first, *claim_if(launcher.local_rank == 0 and launcher.rank != 0)[1:]]
         of_node = claims[leaders[launcher.rank]]
         assert of_node is not None
-        yield folder.Claim(of_node.folder, writes=launcher.local_rank == 0, is_shared=False)
+        yield dataclasses.replace(of_node, finished=None, writes=launcher.local_rank == 0, is_shared=False)
 
 
 def _who_sees(of_rank_0: Path, mine: Path, rank: int) -> list[bool]:

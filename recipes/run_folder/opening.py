@@ -27,7 +27,6 @@ from recipes.run_folder.checkpoint import choose_step, held, saved_weights, summ
 from recipes.run_folder.curve import read_curve
 from recipes.run_folder.finished_run import IF_TRUSTED, FinishedRun
 from recipes.run_folder.folder import (
-    AS_FIRST_RELEASED,
     CONFIG,
     MODEL,
     checkpoint_named,
@@ -38,6 +37,7 @@ from recipes.run_folder.folder import (
 )
 from recipes.run_folder.foreign_adapter import open_foreign_adapter
 from recipes.run_folder.paths import find_paths
+from recipes.system.permissions import keep_as_private_as
 from recipes.terminal.console import aside, command_line
 
 
@@ -88,6 +88,7 @@ def _find(named: str) -> Path:
 def _read(folder: Path, moved: Path | None, checkpoint: str, *, allows_code: bool) -> FinishedRun:
     record, summary = read_record(folder), finished_summary(folder)
     run = record["run"]
+    keep_as_private_as([folder / CONFIG])
     if run["recipe"] not in RECIPES and "recipe_file" not in run:
         raise ValueError(f"its recipe is {run['recipe']}")
     result, step = folder / MODEL, None
@@ -96,9 +97,9 @@ def _read(folder: Path, moved: Path | None, checkpoint: str, *, allows_code: boo
         if (weights := saved_weights(folder, summary)[chosen]) != result:
             result, step, summary = held(folder, weights), chosen, summary_at(folder, summary, chosen, weights)
         aside(f"note: checkpoint={checkpoint} is {weights}, with the weights of step {chosen:,}")
-        if checkpoint.lower() == "best" and (lowest := read_curve(folder).lowest()) not in (None, chosen):
-            where = f"at step {lowest:,}, whose weights were not kept" if lowest else "before the first step"
-            aside(f"note: the held-out loss was lower {where}")
+        if checkpoint.lower() == "best" and (best := read_curve(folder).best()) not in (None, chosen):
+            where = f"at step {best:,}, whose weights were not kept" if best else "before the first step"
+            aside(f"note: the held-out score was better {where}")
     if summary is None:
         command = command_line(run.get("recipe_file", run["recipe"]), f"resume={folder}")
         saved = saved_weights(folder, None)
@@ -114,7 +115,7 @@ def _read(folder: Path, moved: Path | None, checkpoint: str, *, allows_code: boo
         record=record,
         summary=summary,
         model=ModelConfig.model_validate(_defaults().model.model_dump() | record["model"]),
-        dataset=DatasetConfig.model_validate(_defaults().dataset.model_dump() | AS_FIRST_RELEASED | record["dataset"]),
+        dataset=DatasetConfig.model_validate(_defaults().dataset.model_dump() | record["dataset"]),
         adapter=AdapterConfig.model_validate(record["adapter"]),
         precision=TypeAdapter(Precision).validate_python(record["precision"]),
         quantization=QuantizationConfig.model_validate(record["quantization"]),

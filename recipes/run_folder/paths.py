@@ -8,7 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from recipes.config.rewards import file_in
+from recipes.models.base_model import folder_digest
 from recipes.run_folder.folder import MODEL
+from recipes.run_folder.set_aside import former_occupants
 
 _PATHS = {"model": ("name", "chat_template"), "dataset": ("path", "eval_path")}
 
@@ -26,6 +28,29 @@ def find_paths(record: dict[str, Any], started_in: Path) -> None:
         entry | {"path": _found(entry["path"], started_in)} if isinstance(entry, dict) else _found(entry, started_in)
         for entry in record["dataset"]["mix"]
     ]
+    follow_runs_set_aside(record)
+
+
+def follow_runs_set_aside(record: dict[str, Any]) -> None:
+    """Name the weights that the run began from, or learnt from, where `fresh=true` has moved them since."""
+    run = record["run"]
+    if "teacher" in record:
+        teacher = record["teacher"]
+        teacher["name"] = _with_weights(teacher["name"], run["result"]["teacher"][0])
+    record["model"]["name"] = _with_weights(record["model"]["name"], run["result"]["model"])
+    run["base_model"] = _with_weights(run["base_model"], run["base_digest"])
+
+
+def _with_weights(name: str, digest: str) -> str:
+    """The name itself, unless other weights have taken its place. `digest` is a model's, with that of any adapter."""
+
+    def has_them(folder: Path) -> bool:
+        return any(one.is_dir() and folder_digest(one) == digest.rpartition("+")[2] for one in (folder, folder / MODEL))
+
+    former = list(former_occupants(Path(name)))
+    if not former or has_them(Path(name)):
+        return name
+    return str(next(filter(has_them, former), name))
 
 
 def where_now(run: Path, began_from: Path) -> Path:

@@ -15,7 +15,6 @@ from recipes.core.errors import UserError, missing_path
 from recipes.core.layout import ParallelLayout
 from recipes.core.run import Recipe, Run, Summary
 from recipes.run_folder.folder import (
-    AS_FIRST_RELEASED,
     CHECKPOINTS,
     CONFIG,
     finished_summary,
@@ -23,12 +22,13 @@ from recipes.run_folder.folder import (
     read_record,
     reading_record,
 )
+from recipes.run_folder.migrate import migrate_record
 from recipes.run_folder.paths import find_paths
 from recipes.system.secrets import HIDDEN
 from recipes.terminal.console import command_line
 
 _LEAVE_THE_RESULT = {"resume", "output_dir", "allow_code", "force", "fresh", "checkpoint_minutes"}
-_LEAVE_THE_RESULT |= {"curve_points", "devices", "parallel", "speed", "train.micro_batch_size"}
+_LEAVE_THE_RESULT |= {"curve_points", "keep_optimizer", "devices", "parallel", "speed", "train.micro_batch_size"}
 # With any value but these, a setting runs code or sends something away.
 _HARMLESS: dict[tuple[str, str], tuple[Any, ...]] = {
     ("model", "trust_remote_code"): (False,),
@@ -67,6 +67,7 @@ def resumed(tree: dict[str, Any], recipe: Recipe, given: Collection[str]) -> dic
 
 def repeated(record: dict[str, Any], recipe: Recipe, file: Path, *, allows_code: bool) -> dict[str, Any]:
     """The settings in a config.yaml that is given as the file of a new run."""
+    migrate_record(record)
     for key in record["run"].get("derived", ()):
         record["train"].pop(key, None)
     record = _settings(record, recipe, file)
@@ -110,11 +111,11 @@ def _risky_settings(tree: dict[str, Any]) -> Iterator[str]:
 
 
 def _settings(record: dict[str, Any], recipe: Recipe, origin: Path) -> dict[str, Any]:
-    run = record.pop("run")
+    run = record["run"]
     if (run["recipe"], "recipe_file" in run) != (recipe.name, bool(recipe.file)):
         raise UserError(f"{origin} is a run of {run.get('recipe_file', 'recipes.' + run['recipe'])}. Use that command.")
     find_paths(record, Path(run["started_in"]))
-    record["dataset"] = AS_FIRST_RELEASED | record["dataset"]
+    del record["run"]
     layout = provided(ParallelLayout).get(record["parallel"]["name"])
     if layout and not layout.spreads_model:  # so that the number of devices may change
         record["parallel"]["name"] = "auto"

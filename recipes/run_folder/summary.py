@@ -26,6 +26,7 @@ def summarise(run: Run, outcome: Outcome, status: str = "finished") -> Summary:
         "replicas": run.plan.replicas,
         "predicted_peak_memory_gib": _predicted_peak(run),
         **results,
+        "model_chosen_by": None,
         "best_step": None,
         "verdict": None,
         "ranks": list(results["ranks"]),
@@ -47,7 +48,13 @@ def summarise_stop(run: Run, status: Literal["failed", "interrupted"], error: st
     summary = summarise(run, Outcome(steps), status) | ({"error": error} if error else {})
     if error and DIVERGED in error:
         text = "Diverged: the loss or the weights are no longer finite."
-        summary["verdict"] = {"kind": "diverged", "text": text, "next": with_a_lower_rate(run), "notes": []}
+        summary["verdict"] = {
+            "kind": "diverged",
+            "text": text,
+            "failed": True,
+            "next": with_a_lower_rate(run),
+            "notes": [],
+        }
     return summary
 
 

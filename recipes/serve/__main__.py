@@ -6,6 +6,8 @@ Usage: python -m recipes.serve run=DIR [port=8000] [KEY=VALUE ...]
   port=8000             0 takes any that is free
   host=127.0.0.1        any other than this machine's own needs a key
   api_key=KEY           which clients must then send; TUNEWRIGHT_API_KEY keeps it out of the list of processes
+  classes=auto          false lets a run that learnt a closed set of labels answer freely
+  force=true            serve a run that ended far worse than it began
   devices=, precision=  as in training, but several devices share one model's layers
   checkpoint=best       or last, or a step; also of a run that has not finished
   base=DIR              where the base model or the earlier run is, if it has moved
@@ -26,23 +28,27 @@ import sys
 from contextlib import suppress
 from typing import Any
 
-from recipes.cli.tool import DEVICE_KEYS, RUN_OPTIONS, Option, run_tool
+from recipes.cli.tool import CLASSES_OPTION, DEVICE_KEYS, RUN_OPTIONS, Option, run_tool
 from recipes.config.compose import compose
 from recipes.config.recipes import DEFAULT_RECIPE
 from recipes.core.errors import UserError
 from recipes.inference.loading import load_models
-from recipes.run_folder.folder import to_json
+from recipes.run_folder.failure import refuse_if_failed
+from recipes.run_folder.folder import finished_summary, to_json
 from recipes.run_folder.opening import open_run
 from recipes.terminal.console import aside, say
 from recipes.terminal.progress import busy
 
-_OPTIONS: dict[str, Option] = RUN_OPTIONS | {"port": 8000, "host": "127.0.0.1", "api_key": ""}
+_OPTIONS: dict[str, Option] = RUN_OPTIONS | CLASSES_OPTION | {"port": 8000, "host": "127.0.0.1", "api_key": ""}
+_OPTIONS |= {"force": ("false", "true")}
 _NEEDED = ("fastapi", "openai", "uvicorn")
 _OUTPUT = sys.stdout
 
 
 def serve(options: dict[str, str], overrides: list[str]) -> dict[str, Any]:
     run, config = open_run(options), compose(DEFAULT_RECIPE, overrides, names_data=True)
+    if options["force"] == "false":
+        refuse_if_failed(run.folder, finished_summary(run.folder), "served")
     if not all(map(importlib.util.find_spec, _NEEDED)):
         raise UserError(f"serving needs the extra `serve`. Run `pip install {' '.join(_NEEDED)}`.")
     key = options["api_key"] or os.environ.get("TUNEWRIGHT_API_KEY", "")
@@ -52,7 +58,7 @@ def serve(options: dict[str, str], overrides: list[str]) -> dict[str, Any]:
 
             from recipes.serve.api import Api
 
-            api = Api(run, models, key)
+            api = Api(run, models, key, takes_classes=options["classes"] == "auto")
         for note in (*notes, *api.notes):
             aside(f"note: {note}")
         host, port = listener.getsockname()[:2]

@@ -24,16 +24,17 @@ from recipes.data.formats.prompts import text_in
 from recipes.images.references import PromptIds
 from recipes.inference.models import Models, Side
 from recipes.inference.parsing import teach_parsing
-from recipes.inference.prompting import Prompter
+from recipes.inference.responder import Responder, token_limit
 from recipes.run_folder.finished_run import FinishedRun
 from recipes.serve.requests import ChatRequest
 
 _MOST_BYTES, _MOST_BYTES_WITH_IMAGES = 4 << 20, 32 << 20
 _BASE = "base"
+_LEAST_TOKEN_LIMIT = 1024
 
 
 class Api:
-    def __init__(self, run: FinishedRun, models: Models, key: str) -> None:
+    def __init__(self, run: FinishedRun, models: Models, key: str, *, takes_classes: bool) -> None:
         self._run, self._models, self._key, self.notes = run, models, key, list[str]()
         name = run.exports_to.resolve().name
         self.names: dict[str, Side] = {"tuned" if name == _BASE else name: "tuned"}
@@ -46,9 +47,10 @@ class Api:
         with models.using("tuned") as model:
             self.device, config = model.device, model.config
         tokenizer = models.tokens.tokenizer
-        self._prompter = Prompter(run, tokenizer, run.dataset.system_prompt, vision)
-        is_known = functools.partial(get_response_template, self._prompter.tokenizer, config)
-        self._finds_calls = not run.learnt_plain_text and teach_parsing(self._prompter, run.stop_token_ids, is_known)
+        self._responder = Responder(run, tokenizer, vision, takes_classes=takes_classes)
+        self.notes += self._responder.notes()
+        prompter, is_known = self._responder.prompter, functools.partial(get_response_template, tokenizer, config)
+        self._finds_calls = not run.learnt_plain_text and teach_parsing(prompter, run.stop_token_ids, is_known)
         self._server = ChatServer(self, tokenizer, config)
 
     def serve(self, listener: socket.socket) -> None:
@@ -63,9 +65,11 @@ class Api:
         )
         uvicorn.Server(uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=2)).run([listener])
 
-    def generate(self, side: Side, **arguments: Any) -> torch.Tensor:
+    def generate(self, side: Side, prompt: PromptIds, *, freely: bool, **arguments: Any) -> torch.Tensor:
         """The server calls this, for one request at a time."""
         with self._models.using(side) as model:
+            if not freely:
+                arguments |= self._responder.generation_arguments(model, prompt, samples="temperature" in arguments)
             return model.generate(**arguments)
 
     async def _list(self) -> dict[str, Any]:
@@ -92,7 +96,8 @@ class Api:
         inputs = {"input_ids": torch.tensor([ids]), "attention_mask": torch.ones(1, len(ids), dtype=torch.long)}
         if vision := self._models.vision:
             inputs |= await asyncio.to_thread(vision.inputs, inputs["input_ids"], ids.images)
-        generation = asked.generation(limit and limit - len(ids)) | {"side": side}
+        generation = asked.generation(token_limit(self._run, _LEAST_TOKEN_LIMIT), limit and limit - len(ids))
+        generation |= {"side": side, "prompt": ids, "freely": side == "base" or bool(asked.tools)}
         try:
             return await self._server.respond(request.state.request_id, name, inputs, generation, dict(asked))
         except (ValueError, KeyError, RuntimeError) as error:  # such as a call that is not JSON
@@ -104,7 +109,7 @@ class Api:
             if images_in(chat) and not self._models.vision:
                 raise BrokenRow("this run was trained on text, and is served without images.")
             text = Document(text_in(chat))
-            if ids := self._prompter.with_images(text if self._run.learnt_plain_text else chat):
+            if ids := self._responder.prompter.with_images(text if self._run.learnt_plain_text else chat):
                 return ids
             raise BrokenRow("the prompt is empty.")
         except (BrokenRow, TunewrightError) as error:

@@ -11,7 +11,6 @@ from recipes.data.formats.columns import Cells, Column
 from recipes.data.formats.definitions import conversation
 from recipes.images.sources import ImageReader
 
-_MAX_NEW_TOKENS = 1024
 _Stop = Annotated[str, Field(min_length=1, max_length=200)]
 
 
@@ -45,9 +44,9 @@ class ChatRequest(BaseModel):
         chat = conversation(Cells(row, {name: Column(name) for name in row}, []))
         return with_read_images(chat, ImageReader(opens_files=False).read)
 
-    def generation(self, room: int | None) -> dict[str, Any]:
+    def generation(self, usual_limit: int, room: int | None) -> dict[str, Any]:
         """Arguments for `generate`. Without a temperature, the reply is greedy, as in `chat` and `predict`."""
-        most = self.max_completion_tokens or self.max_tokens or _MAX_NEW_TOKENS
+        most = self.max_completion_tokens or self.max_tokens or usual_limit
         sampling = {"do_sample": True, "temperature": self.temperature, "top_p": self.top_p, "top_k": 0}
         return {
             "max_new_tokens": min(most, room or most),

@@ -23,6 +23,16 @@ def advantages_of(rewards: Tensor, weights: Tensor, args: Any) -> Tensor:
     return (_centred(totals, 1) / scale).nan_to_num()
 
 
+def without_gain_from_cutting(rewards: Tensor, is_cut: Tensor) -> Tensor:
+    """Lower each cut reply's rewards to those of its group's worst whole reply, where they are above that.
+
+    A cut reply gets no loss, but it counts in its group's mean. A reward that it earned by chance would make the whole
+    replies look poor, and so teach the model not to finish.
+    """
+    of_whole = rewards.masked_fill(is_cut[..., None] | rewards.isnan(), torch.inf)
+    return torch.where(is_cut[..., None], rewards.minimum(of_whole.amin(1, keepdim=True)), rewards)
+
+
 def totals_of(rewards: Tensor, weights: Tensor) -> Tensor:
     return (rewards * weights).nansum(-1).masked_fill(rewards.isnan().all(-1), torch.nan)
 

@@ -56,8 +56,9 @@ def trainer_arguments(run: Run, **of_recipe: Any) -> Any:
     if run.steps == 1:  # a warm-up begins at a rate of 0, so a run of one step would learn nothing
         settings["warmup_steps"] = 0
     merged = merge_arguments({"the recipe": fixed, "the command": given, **of_plugins})
+    never_pushes = {"push_to_hub": False}  # the trainer would upload its whole folder, so the pipeline uploads model/
     with explaining_refusals():
-        return imported(run.recipe.config_class)(**defaults | settings | merged)
+        return imported(run.recipe.config_class)(**defaults | settings | merged | never_pushes)
 
 
 def load_model(run: Run) -> torch.nn.Module:

@@ -13,7 +13,7 @@ from recipes.core.run import Run
 from recipes.distributed.group import from_all_ranks
 from recipes.distributed.launcher import find_launcher
 from recipes.run_folder.durable import blocks_of, discard, publish
-from recipes.run_folder.folder import SEAL, checkpoint_folder, checkpoint_steps
+from recipes.run_folder.folder import OPTIMIZER, SEAL, checkpoint_folder, checkpoint_steps
 from recipes.terminal.console import warn
 
 
@@ -44,7 +44,8 @@ def last_checkpoint(run: Run) -> Path | None:
     looks = launcher is None or (launcher.rank if run.folder_is_shared else launcher.local_rank) == 0
     for step in sorted(set().union(*from_all_ranks(set(checkpoint_steps(run.folder)))), reverse=True):
         folder = checkpoint_at(run, step)
-        if damage := next(filter(None, from_all_ranks(looks and damage_of(folder))), None):
+        spared = OPTIMIZER if step == run.steps else None  # no step is left, as when only model/ was lost
+        if damage := next(filter(None, from_all_ranks(looks and damage_of(folder, spared))), None):
             warn(f"{folder} is passed over, since {damage}.")
             continue
         if (needs := json.loads((folder / SEAL).read_bytes()).get("needs")) != _needs(run):
@@ -64,12 +65,15 @@ def as_it_began(run: Run, checkpoint: Path | None) -> Run:
     return replace(run, model=replace(run.model, keeps_towers=True), plan=plan)
 
 
-def damage_of(folder: Path) -> str | None:
+def damage_of(folder: Path, spared: str | None = None) -> str | None:
+    """What is wrong with a checkpoint, if anything. The file `spared` may be missing."""
     if any(folder.glob("*/adapter_*")):  # the trainer would load it, with its config
         return "it holds an adapter that is not this run's"
     name = SEAL
     try:
         for name, digest in json.loads((folder / SEAL).read_bytes())["files"].items():
+            if name == spared and not (folder / name).exists():
+                continue
             if _digest(folder / name) != digest:
                 return f"its {name} has changed or was cut short"
     except (OSError, ValueError, KeyError, TypeError, AttributeError):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable, Collection
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -15,8 +16,9 @@ from recipes.core.run import Outcome, Run
 from recipes.distributed.group import from_all_ranks
 from recipes.models.experts import packed_stacks
 from recipes.planning.torch_support import TRITON_NEEDS
+from recipes.run_folder.curve import Curve
 from recipes.run_folder.durable import PARTIAL, publish
-from recipes.run_folder.folder import METRICS, MODEL
+from recipes.run_folder.folder import BEST, METRICS, MODEL, checkpoint_folder
 from recipes.run_folder.metric_names import scores_at
 from recipes.terminal.console import say, warn
 from recipes.training.checkpoint_timer import CheckpointTimer
@@ -28,8 +30,11 @@ from recipes.training.metrics import LogLastStep, MetricsFile
 from recipes.training.out_of_memory import explaining_lack_of_memory
 from recipes.training.progress import ProgressBar
 
+# Takes the curve, the last step and the steps whose weights were kept. Returns the step to end with.
+ChooseStep = Callable[[Curve, int, Collection[int]], int]
 
-def fit(run: Run) -> Outcome:
+
+def fit(run: Run, choose_step: ChooseStep) -> Outcome:
     run = as_it_began(run, checkpoint := last_checkpoint(run))
     with ProgressBar(run.steps) as progress, ExitStack() as stack:
         stack.enter_context(explaining_lack_of_memory())
@@ -61,13 +66,7 @@ def fit(run: Run) -> Outcome:
         train_loss = _mean_loss(history)
         if not _is_finite(trainer):
             raise RunError(f"{DIVERGED}, and the weights are no longer finite. Lower train.learning_rate.")
-        takes_best = trainer.args.load_best_model_at_end
-        if takes_best:  # the best model's score is not the last step's
-            trainer.remove_callback(MetricsFile)
-            trainer.on_held_out = lambda groups: None
-        if run.data.held_out is not None and (takes_best or steps in curve.steps or not scores_at(history, steps)):
-            trainer.evaluate()
-        trainer.nan_guard.check_end((scores_at(history, steps) or {}).get("loss"))
+        model_step = _settle_final_weights(trainer, run, curve, choose_step)
         progress.show("measuring drift")
         drifted = drift.measure()
         progress.show("saving")
@@ -81,9 +80,35 @@ def fit(run: Run) -> Outcome:
         fast_path=trainer.fast_path.report() if trainer.fast_path else {"on": [], "off": {}},
         quantized_experts=any(map(packed_stacks, trainer.model.modules())),
         ranks=tuple(from_all_ranks(rank_report(trainer))),
-        model_step=(takes_best and trainer.state.best_global_step) or steps,
+        model_step=model_step,
         drift=drifted,
     )
+
+
+def _settle_final_weights(trainer: Trainer, run: Run, curve: HeldOutCurve, choose_step: ChooseStep) -> int:
+    """Leave the model with the weights that model/ is to have, score those, and return their step."""
+    history, steps = trainer.state.log_history, trainer.state.global_step
+    if trainer.args.load_best_model_at_end:  # the trainer has loaded them
+        _score_earlier_weights(trainer)
+    elif run.data.held_out is not None and (steps in curve.steps or not scores_at(history, steps)):
+        trainer.evaluate()
+    trainer.nan_guard.check_end((scores_at(history, steps) or {}).get("loss"))
+    if trainer.args.load_best_model_at_end:
+        return trainer.state.best_global_step or steps
+
+    step = choose_step(curve.curve, steps, curve.kept)
+    if step != steps:
+        trainer.save_between_steps()  # for checkpoint=last
+        trainer.load_kept_weights(checkpoint_folder(run.folder, step, BEST))
+        _score_earlier_weights(trainer)
+    return step
+
+
+def _score_earlier_weights(trainer: Trainer) -> None:
+    """Their scores go into the summary, and must not replace the last step's in metrics.jsonl and the curve."""
+    trainer.remove_callback(MetricsFile)
+    trainer.on_held_out = lambda groups: None
+    trainer.evaluate()
 
 
 def _do_without_broken_triton(trainer: Trainer) -> None:

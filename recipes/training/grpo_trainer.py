@@ -16,13 +16,13 @@ from recipes.core.run import NO_LOSS, Run
 from recipes.data.row_kinds import PROMPTS
 from recipes.distributed.group import from_all_ranks
 from recipes.terminal.console import warn
-from recipes.training.advantages import advantages_of, totals_of
+from recipes.training.advantages import advantages_of, totals_of, without_gain_from_cutting
 from recipes.training.rewarding import Attempt, rewards_of
 from recipes.training.sample_log import SampleLog
 from recipes.training.sampling import answered, as_trl_samples
 from recipes.training.sampling_trainer import SamplingTrainer
 from recipes.training.scoring import Scorer
-from recipes.training.steps import NUMBER, Step
+from recipes.training.steps import MASKED, NUMBER, Step
 from recipes.training.weighted_means import WeightedMeans
 
 _UNLIKELY = -30.0  # as the reference's score of a token without loss, it cannot overflow the KL's exp
@@ -51,18 +51,17 @@ class StepGRPOTrainer(SamplingTrainer, GivenSamplesGRPOTrainer):
         copies, step = (self.num_generations, self.state.global_step) if trains else (self.num_generations_eval, None)
         groups = self._attempts(rows, self.sampler.replies(rows, copies, step), trains=trains)
         rewards = self._rewarded(groups)
-        totals, advantages = (
-            totals_of(rewards, self.reward_weights),
-            advantages_of(rewards, self.reward_weights, self.args),
-        )
+        is_masked = torch.tensor([[self._is_masked(attempt) for attempt in group] for group in groups])
+        totals = totals_of(rewards, self.reward_weights)
+        advantages = advantages_of(without_gain_from_cutting(rewards, is_masked), self.reward_weights, self.args)
         if trains:
             self._samples.note(groups, totals.tolist())
         if step == 0:
-            self._warn_of_no_signal(rewards)
+            self._warn_of_no_signal(rewards, is_masked)
         return [
             [
                 {
-                    **answered(attempt.row, attempt.ids),
+                    **self._answered(attempt),
                     "advantage": advantages[at, copy].item(),
                     "figures": self._figures(
                         attempt, rewards[at, copy], totals[at, copy], advantages[at] if trains else None
@@ -113,6 +112,18 @@ class StepGRPOTrainer(SamplingTrainer, GivenSamplesGRPOTrainer):
             for row, group in zip(rows, replies, strict=True)
         ]
 
+    def _is_cut(self, attempt: Attempt) -> bool:
+        return attempt.ids[-1] not in self.sampler.stops
+
+    def _is_masked(self, attempt: Attempt) -> bool:
+        return self.args.mask_truncated_completions and self._is_cut(attempt)
+
+    def _answered(self, attempt: Attempt) -> Row:
+        """The row to train on. A masked reply needs no computing, so one token stands for it."""
+        if self._is_masked(attempt):
+            return {**answered(attempt.row, attempt.ids[:1]), MASKED: True}
+        return answered(attempt.row, attempt.ids)
+
     def _rewarded(self, groups: list[list[Attempt]]) -> torch.Tensor:
         """By prompt, reply and function. Each rank takes some of the prompts."""
         ranks, rank = self.args.world_size, self.args.process_index
@@ -130,13 +141,19 @@ class StepGRPOTrainer(SamplingTrainer, GivenSamplesGRPOTrainer):
             f"rewards/{one.name}/mean": value for one, value in zip(self._rewards, rewards.tolist(), strict=True)
         }
         figures |= {"reward": total.item(), "completions/mean_length": len(attempt.ids)}
-        figures["completions/clipped_ratio"] = attempt.ids[-1] not in self.sampler.stops
+        figures["completions/clipped_ratio"] = self._is_cut(attempt)
         if of_group is not None:
             figures["frac_reward_zero_std"] = bool(of_group.max() == of_group.min())
         return {name: float(value) for name, value in figures.items() if not math.isnan(value)}
 
-    def _warn_of_no_signal(self, rewards: torch.Tensor) -> None:
+    def _warn_of_no_signal(self, rewards: torch.Tensor, is_masked: torch.Tensor) -> None:
         """Before the first step changes anything."""
+        if is_masked.all():
+            warn(
+                f"none of the first {is_masked.numel()} replies ended within {self.args.max_completion_length} tokens, "
+                "and a reply that is cut off teaches nothing. Raise train.max_completion_length, or learn from such "
+                "replies too with train.mask_truncated_completions=false."
+            )
         for reward, values in zip(self._rewards, rewards.unbind(2), strict=True):
             if values.isnan().all():
                 warn(f"the reward {reward.name} applies to none of the first {len(values)} rows. Check them.")
@@ -158,4 +175,6 @@ def _collate(rows: list[Row]) -> dict[str, Any]:
     batch["ref_per_token_logps"] = torch.full(batch["tool_mask"].shape, _UNLIKELY).masked_scatter(
         batch["tool_mask"].bool(), torch.tensor(scores)
     )
+    batch["tool_mask"][torch.tensor([bool(row.get(MASKED)) for row in rows])] = 0
+    batch["num_items_in_batch"] = batch["tool_mask"].sum().float().clamp(min=1)
     return batch | {"advantages": torch.tensor([row.get("advantage", 0.0) for row in rows])}

@@ -15,11 +15,12 @@ from recipes.core.run import MicroBatchLimit, Run
 from recipes.distributed.group import from_all_ranks
 from recipes.planning.curve import scoring_order
 from recipes.training.batching_trainer import BatchingTrainer
+from recipes.training.exact_match import EXACT_MATCH, exact_matches, noting_likeliest_tokens
 from recipes.training.logits import RowMetric, all_predictions, rows_with_logits, scored
 from recipes.training.metrics import added_by_callbacks
 from recipes.training.out_of_memory import until_it_fits
 from recipes.training.steps import MicroBatch, Step, StepLoader
-from recipes.training.weighted_means import WeightedMeans
+from recipes.training.weighted_means import WeightedMeans, merged
 
 _TOKENS_WITH_LOGITS = 2048  # in a micro-batch, where a metric needs a whole vocabulary's for each
 
@@ -28,9 +29,9 @@ class HeldOutTrainer(BatchingTrainer):
     def __init__(self, run: Run, model: torch.nn.Module, **arguments: Any) -> None:
         self._predictions: dict[tuple[int, int], tuple[torch.Tensor, torch.Tensor]] = {}
         self._steps_scored = 0
-        self._groups: list[tuple[float, float]] = []  # this rank's part of the loss, in each step that is being scored
+        self._groups: list[WeightedMeans] = []  # this rank's part of each step that is being scored
         self._takes_logits = True
-        self.on_held_out: Callable[[list[tuple[float, float]]], object] = lambda groups: None
+        self.on_held_out: Callable[[list[WeightedMeans]], object] = lambda groups: None
         self.row_metrics: dict[str, RowMetric] = {}  # for plugins
         self.scoring_limit = MicroBatchLimit()  # a further one, once held-out rows have run out of memory
         super().__init__(run, model, **arguments)
@@ -47,7 +48,7 @@ class HeldOutTrainer(BatchingTrainer):
         inputs = self._completed(inputs, trains=False)
         means = until_it_fits(self, inputs, functools.partial(self._score_on, model), trains=False)
         self._means["eval"].include(means)
-        self._groups.append(means.total("loss"))
+        self._groups.append(means)
         self._steps_scored += 1
         return None, None, None
 
@@ -77,9 +78,10 @@ class HeldOutTrainer(BatchingTrainer):
         self._groups = []
         output = super().evaluation_loop(loader, *arguments, metric_key_prefix=metric_key_prefix, **more)
         metrics = self._settled("eval")
+        metrics.pop(EXACT_MATCH, None)
         if loader.dataset is self.eval_dataset:
             by_group = zip(*from_all_ranks(self._groups)[:: self._run.plan.context], strict=True)
-            self.on_held_out([(sum(one[0] for one in ranks), sum(one[1] for one in ranks)) for ranks in by_group])
+            self.on_held_out(list(map(merged, by_group)))
         if self.compute_metrics and self._takes_logits:
             metrics |= {
                 name: float(value) for name, value in self.compute_metrics(all_predictions(self._predictions)).items()
@@ -97,9 +99,12 @@ class HeldOutTrainer(BatchingTrainer):
         means = WeightedMeans()
         self._prepare_step(step["micro_batches"])
         for one in step["micro_batches"]:
-            with self._gathering_nothing():
+            with self._gathering_nothing(), noting_likeliest_tokens(self.model) as noted:
                 loss = super().prediction_step(model, self._on_device(one.batch), prediction_loss_only=True)[0]
             means.add(self.take_metrics("eval") | {"loss": loss.item()}, one.weights)
+            if one.positions:
+                for is_exact in exact_matches(self._run.recipe.rows, one.rows, noted):
+                    means.add({EXACT_MATCH: is_exact}, {"loss": 1})
             if self._needs_logits:
                 self._take_logits(model, one, means)
         return means

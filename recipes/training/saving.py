@@ -17,14 +17,15 @@ from recipes.core.run import Run
 from recipes.distributed.group import from_all_ranks
 from recipes.images.vision import copy_processor
 from recipes.models.hub import cache_only
+from recipes.models.peft_folder import hide_local_base
 from recipes.models.towers import towers_of
 from recipes.run_folder.durable import PARTIAL, look_again
-from recipes.run_folder.folder import CARD
+from recipes.run_folder.folder import CARD, OPTIMIZER
 from recipes.training import sharded
 from recipes.training.checkpoints import checkpoint_at, damage_of, remove_old, seal
 from recipes.training.untrained import left_in_the_files
 
-_OPTIMIZER, _SCHEDULER = "optimizer.pt", "scheduler.pt"
+_SCHEDULER = "scheduler.pt"
 
 
 class SavingTrainer(HookedTrainer):
@@ -42,8 +43,6 @@ class SavingTrainer(HookedTrainer):
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
         self.write_model(Path(output_dir or self.args.output_dir), is_checkpoint=_internal_call)
-        if self.args.push_to_hub and not _internal_call:
-            self.push_to_hub(revision=self.args.hub_revision)
 
     def write_model(self, folder: Path, *, is_checkpoint: bool = False) -> None:
         """All ranks call it together."""
@@ -58,6 +57,8 @@ class SavingTrainer(HookedTrainer):
                     folder, state_dict=weights, save_original_format=not is_checkpoint, **self._peft_save_arguments()
                 )
                 self.processing_class.save_pretrained(folder)
+            if isinstance(self.model, PeftModel):
+                hide_local_base(folder, self._run.config.model.public_name)
             if self._run.data.vision:
                 self._run.data.vision.save(folder)
             elif not (is_checkpoint or isinstance(self.model, PeftModel)) and towers_of(self.model):
@@ -77,21 +78,19 @@ class SavingTrainer(HookedTrainer):
         return arguments
 
     def create_model_card(self, *arguments: Any, **options: Any) -> None:
-        """TRL writes one at every checkpoint, where only the hub would see it. A run's own comes at its end."""
-        if self.args.push_to_hub:
-            super().create_model_card(*arguments, **options)
+        """TRL would write one at every checkpoint. A run's own comes at its end."""
 
     def save_checkpoint(self) -> None:
         """The trainer writes under another name, and would remove old checkpoints before the new one is safe."""
         began, args, step = time.monotonic(), self.args, self.state.global_step
-        real, staging = (args.output_dir, args.save_total_limit, args.push_to_hub), Path(args.output_dir, PARTIAL)
+        real, staging = (args.output_dir, args.save_total_limit), Path(args.output_dir, PARTIAL)
         partial = staging / checkpoint_at(self._run, step).name
         if args.should_save:
             shutil.rmtree(staging, ignore_errors=True)
             partial.mkdir(parents=True)
         from_all_ranks(None)
         look_again(partial)
-        args.output_dir, args.save_total_limit, args.push_to_hub = str(staging), None, False
+        args.output_dir, args.save_total_limit = str(staging), None
         try:
             super().save_checkpoint()
             from_all_ranks(None)
@@ -99,15 +98,13 @@ class SavingTrainer(HookedTrainer):
                 self._save_own_state(partial)
                 seal(self._run, partial, checkpoint_at(self._run, step))
         finally:
-            args.output_dir, args.save_total_limit, args.push_to_hub = real
+            args.output_dir, args.save_total_limit = real
             if args.should_save:
                 shutil.rmtree(staging, ignore_errors=True)
         from_all_ranks(None)
         self.find_best_checkpoint()
         if args.should_save:
             remove_old(self._run, step, args.save_total_limit, self.state.best_global_step)
-        if args.push_to_hub:
-            self.push_checkpoint(str(checkpoint_at(self._run, step)))
         self.seconds_to_save = time.monotonic() - began
 
     def save_between_steps(self) -> None:
@@ -131,11 +128,20 @@ class SavingTrainer(HookedTrainer):
 
     def load_best_weights(self) -> None:
         best = Path(self.state.best_model_checkpoint)
-        if damage := next(filter(None, from_all_ranks(self.args.should_save and damage_of(best))), None):
-            raise RunError(f"the best model, in {best}, is lost, since {damage}. Restore it, or add fresh=true.")
+        self._check_whole(best)
         if not (shards := self._own_shards):
             return super().load_best_weights()
         return sharded.load_weights(self.model, shards, best)
+
+    def load_kept_weights(self, folder: Path) -> None:
+        """From a folder that `write_model` wrote as a checkpoint, in any layout. No step may follow."""
+        self._check_whole(folder)
+        look_again(folder)
+        sharded.load_weights(self.model, self.shards or sharded.Unsharded(), folder)
+
+    def _check_whole(self, best: Path) -> None:
+        if damage := next(filter(None, from_all_ranks(self.args.should_save and damage_of(best, OPTIMIZER))), None):
+            raise RunError(f"the best model, in {best}, is lost, since {damage}. Restore it, or add fresh=true.")
 
     def save_optimizer(self, checkpoint: str) -> None:
         if not (shards := self._own_shards):
@@ -143,14 +149,16 @@ class SavingTrainer(HookedTrainer):
             return
         state = sharded.whole_optimizer_state(self.optimizer, shards, keep=self.args.should_save)
         if self.args.should_save:
-            torch.save(state, Path(checkpoint, _OPTIMIZER))
+            torch.save(state, Path(checkpoint, OPTIMIZER))
             torch.save(self.lr_scheduler.state_dict(), Path(checkpoint, _SCHEDULER))
 
     def load_optimizer(self, checkpoint: str) -> None:
         if not (shards := self._own_shards):
             super().load_optimizer(checkpoint)
             return
-        sharded.load_optimizer_state(self.optimizer, shards, Path(checkpoint, _OPTIMIZER))
+        if not Path(checkpoint, OPTIMIZER).exists():  # a finished run's last checkpoint, after which no step comes
+            return
+        sharded.load_optimizer_state(self.optimizer, shards, Path(checkpoint, OPTIMIZER))
         self.lr_scheduler.load_state_dict(torch.load(Path(checkpoint, _SCHEDULER), weights_only=True))
 
     @property

@@ -14,6 +14,16 @@ from recipes.core.errors import RunError
 from recipes.core.layout import Shards
 
 
+class Unsharded:
+    """The `Shards` of a model whose parameters are whole on this rank."""
+
+    def gather(self, parameter: torch.nn.Parameter) -> torch.Tensor:
+        return parameter
+
+    def assign(self, parameter: torch.nn.Parameter, whole: torch.Tensor) -> None:
+        parameter.detach().copy_(whole)
+
+
 def whole_weights(model: torch.nn.Module, shards: Shards, *, keep: bool) -> dict[str, torch.Tensor]:
     """What `save_pretrained` needs. One weight at a time is whole on a device, and only the writer keeps them."""
     gathered: dict[int, torch.Tensor | None] = {}  # by identity, so that tied weights stay tied

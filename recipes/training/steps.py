@@ -18,6 +18,7 @@ from recipes.planning.micro_batches import split_step, width
 from recipes.planning.step_order import StepOrder
 
 NUMBER = "number"  # a row's, where its trainer must tell it from others
+MASKED = "masked"  # true of a row whose tokens count for nothing, though it is one of its step's rows
 
 
 class MicroBatch(NamedTuple):
@@ -70,6 +71,8 @@ class StepCollator:
         return [width(self.kind.parts(row), self.limit.form) for row in rows]
 
     def _weights(self, row: Row) -> dict[str, int]:
+        if row.get(MASKED):
+            return {"loss": int(self.averages_over == "rows"), **dict.fromkeys(self.kind.metric_weights(row), 0)}
         labels = (label for sequence in self.kind.sequences(row) for label in sequence["labels"][1:])
         loss = 1 if self.averages_over == "rows" else sum(label != NO_LOSS for label in labels)
         return {"loss": loss, **self.kind.metric_weights(row)}

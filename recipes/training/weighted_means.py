@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 from recipes.distributed.group import from_all_ranks
 
@@ -39,3 +39,10 @@ class WeightedMeans:
         self._sums.clear()
         self._weights.clear()
         return means
+
+
+def merged(parts: Iterable[WeightedMeans]) -> WeightedMeans:
+    whole = WeightedMeans()
+    for part in parts:
+        whole.include(part)
+    return whole

@@ -6,10 +6,10 @@ from tokenizers.processors import TemplateProcessing
 from transformers import AutoTokenizer
 
 from recipes.core.errors import UserError
+from recipes.data.prompt_rules import PromptRules
 from recipes.inference import generation
 from recipes.inference.conversation import Conversation
 from recipes.inference.prompting import Prompter
-from recipes.run_folder.opening import open_run
 from tests.support.commands import answer, command, refusal
 from tests.support.runs import train_here
 from tests.support.tiny import make_tokenizer, write_rows
@@ -92,11 +92,9 @@ def asked(monkeypatch):
     return prompts
 
 
-def test_the_first_turns_give_way_when_there_is_no_room(run):
+def test_the_first_turns_give_way_when_there_is_no_room():
     tokenizer = make_tokenizer()
-    prompter = Prompter(
-        open_run({"run": run.removeprefix("run="), "base": "", "allow_code": "false"}), tokenizer, "salt"
-    )
+    prompter = Prompter(tokenizer, PromptRules("salt"))
     conversation = Conversation(prompter, True, 45, turns=[("red " * 20, "cat"), ("dog", "bird")])
     ids, left_out = conversation.prompt("sun")
     assert left_out == 1

@@ -30,6 +30,7 @@ SHARES = 4
 SAMPLING = ["train.max_completion_length=4"]
 # GRPO's steps are small, and at the others' rate they would hardly change the loss on the rows' replies.
 OF_GRPO = ["rewards=[rewards.py:vowels]", "train.num_generations=3", "train.beta=0.5", "train.learning_rate=0.2"]
+OF_GRPO += ["train.mask_truncated_completions=false"]
 # For each value, its overrides. Those without any are seen to in `Combination`.
 AXES = {
     "recipe": {
@@ -99,6 +100,7 @@ ALWAYS_TRIED = [
     {"adapter": "lora_on_embeddings", "saved": "head", "layout": "zero3", "earlier": "inherits"},
 ]
 STEPS = [*PLAIN_SGD, "train.batch_size=4", "train.max_steps=2", "train.save_steps=1", "dataset.max_length=96"]
+STEPS += ["keep_optimizer=true"]
 
 
 class Combination:

@@ -60,7 +60,7 @@ def test_it_trains_as_plain_transformers_does_and_is_exported_whole(family, smal
     assert run.losses == [pytest.approx(torch.nn.functional.cross_entropy(logits, labels).item(), abs=1e-4)]
 
     adapted = PeftModel.from_pretrained(plain, "run/model")
-    assert len([name for name in adapted.state_dict() if "lora_" in name]) == len(run.weights)
+    assert sum("lora_" in name for name in adapted.state_dict()) == sum("lora_" in name for name in run.weights)
     assert [name for name in run.weights if re.search(r"vis|projector|\.router\.|\.gate\.", name)] == []
     answer("export", "run=run", "to=merged", "precision=fp32")
     merged, ids = loaded("merged"), torch.tensor([rows[0]["input_ids"]])
@@ -138,6 +138,7 @@ def test_an_adapter_whose_names_peft_would_spoil_resumes_and_is_exported(small_r
         *settings(small_run, "sft", make_published(Path("base"), "laguna")),
         "train.max_steps=2",
         "train.save_steps=1",
+        "keep_optimizer=true",
     ]
     whole = train_here("sft", *run, "output_dir=whole")
     copy_as_unfinished("whole", "again", without="checkpoint-2")

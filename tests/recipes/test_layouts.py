@@ -27,7 +27,7 @@ from tests.support.tiny import make_model
 pytestmark = pytest.mark.processes
 LAYOUTS = ["ddp", "fsdp", "zero2", "zero3"]
 # 11 rows make steps of 5, 5 and 1, so that two ranks have no row in the last.
-STEPS = ["train.batch_size=5", "train.micro_batch_size=1"]
+STEPS = ["train.batch_size=5", "train.micro_batch_size=1", "keep_optimizer=true"]
 SGD = [*STEPS, *PLAIN_SGD]
 EACH_EPOCH = ["train.num_train_epochs=2", "train.eval_strategy=epoch", "train.save_strategy=epoch"]
 # Calling the highest loss the best makes sure that the best model is not the last.

@@ -42,7 +42,7 @@ def srun_environments():
 @pytest.mark.slow
 @pytest.mark.parametrize(("recipe", "layout"), [("sft", "fsdp"), ("dpo", "zero2"), ("sft", "zero3")])
 def test_two_nodes_without_a_shared_folder_match_one_rank_and_resume(recipe, layout, small_run):
-    overrides = [*small_run[recipe], *PLAIN_SGD, "train.save_steps=2"]
+    overrides = [*small_run[recipe], *PLAIN_SGD, "train.save_steps=2", "keep_optimizer=true"]
     one = reference(recipe, *overrides)
     for attempt in ("first", "resumed"):
         outputs = on_two_nodes(torchruns("-m", f"recipes.{recipe}", *overrides, f"parallel={layout}", "output_dir=run"))

@@ -9,7 +9,7 @@ from tests.support.commands import answer, command
 from tests.support.runs import Result, assert_same_training, copy_as_unfinished, train_here
 from tests.support.tiny import EXAMPLES, write_rows
 
-SHORT = ["train.batch_size=4", "train.max_steps=2", "train.save_steps=1"]
+SHORT = ["train.batch_size=4", "train.max_steps=2", "train.save_steps=1", "keep_optimizer=true"]
 
 
 @pytest.mark.slow_after(1)

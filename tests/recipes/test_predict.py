@@ -19,6 +19,7 @@ from recipes.predict import inputs, journal
 from recipes.predict.tables import write_table
 from recipes.run_folder.opening import open_run
 from tests.support.commands import answer, command, refusal
+from tests.support.likelihood import log_probability
 from tests.support.runs import PLAIN_SGD, reference, train_here
 from tests.support.tiny import EXAMPLES, WORDS, make_model, words, write_rows
 
@@ -31,6 +32,7 @@ def runs(tiny_model, tmp_path_factory):
     folder = tmp_path_factory.mktemp("rows")
     common = [
         f"model.name={tiny_model}",
+        f"model.public_name={tiny_model}",  # each test loads it from another folder
         "train.learning_rate=5e-3",
         "dataset.system_prompt=salt",
         "train.max_steps=12",
@@ -68,11 +70,10 @@ def test_every_row_gets_the_reply_that_it_gets_alone(runs):
     for text in texts:
         asked = prompt(text)
         ids = model.generate(**asked, max_new_tokens=12, do_sample=False)[0, asked["input_ids"].shape[1] :]
-        alone.append(tokenizer.decode(ids).removesuffix("<|im_end|>"))
-    assert len(set(map(len, alone))) > 2, "some rows must end before others"
-    assert predicted(runs["free"], rows)[1] == [
-        row | {"prediction": said} for row, said in zip(rows, alone, strict=True)
-    ]
+        text = tokenizer.decode(ids)
+        alone.append({"prediction": text.removesuffix("<|im_end|>"), "cut": not text.endswith("<|im_end|>")})
+    assert {answer["cut"] for answer in alone} == {True, False}, "some rows must end before others"
+    assert predicted(runs["free"], rows)[1] == [row | answer for row, answer in zip(rows, alone, strict=True)]
 
 
 def test_a_run_that_learnt_labels_answers_with_one_and_its_probability(runs):
@@ -81,14 +82,10 @@ def test_a_run_that_learnt_labels_answers_with_one_and_its_probability(runs):
     assert report["classes"] == ["cat", "sun", "sun moon"]
     tokens = [tokenizer.encode(f"{name}<|im_end|>") for name in report["classes"]]
     for row in rows:
-        said, asked, expected = tokens[report["classes"].index(row["prediction"])], prompt(f"Sort: {row['body']}"), 1.0
-        with torch.no_grad():
-            logits = model(torch.tensor([asked["input_ids"][0].tolist() + said])).logits[0, -len(said) - 1 :]
-        for at, token in enumerate(said):
-            allowed = sorted({other[at] for other in tokens if other[:at] == said[:at]})
-            assert allowed[logits[at, allowed].argmax()] == token
-            expected *= float(logits[at, allowed].softmax(0).max())
-        assert row["probability"] == pytest.approx(expected, abs=1e-4)
+        asked = prompt(f"Sort: {row['body']}")["input_ids"][0].tolist()
+        shares = torch.tensor([log_probability(model, asked, said) for said in tokens]).softmax(0)
+        assert row["prediction"] == report["classes"][shares.argmax()]
+        assert row["probability"] == pytest.approx(float(shares.max()), abs=2e-4)
 
 
 def test_a_bad_row_has_its_own_error_and_the_others_are_answered(runs):
@@ -102,7 +99,7 @@ def test_a_bad_row_has_its_own_error_and_the_others_are_answered(runs):
     report = answer("predict", f"run={runs['free']}", "dataset.path=in.jsonl", "to=out.csv", "max_new_tokens=4")
     assert (report["rows"], report["answered"], report["errors"]) == (5, 2, 3)
     table = pandas.read_csv("out.csv")
-    assert list(table) == ["prompt", "error", "prediction", "error_2"]
+    assert list(table) == ["prompt", "error", "prediction", "cut", "error_2"]
     assert list(table["error_2"].notna()) == [False, True, True, True, False]
     assert "too long" in table["error_2"][2]
 
@@ -181,14 +178,14 @@ def test_an_update_that_rounding_would_lose_stays_apart(setting, precision, laye
     [
         (["dataset.path=in.csv", "to=in.csv"], "never overwritten"),
         (["dataset.path=in.csv", "to=out.pdf"], ".jsonl, .csv"),
-        (["dataset.path=in.csv", "to=out.csv"], "body is not among its columns: text"),
+        (["dataset.path=in.csv", "to=out.csv"], "body is not among its columns: note"),
         (["to=out.csv"], "dataset.path=FILE"),
         (["dataset.path=in.csv", "to=out.csv", "batch_size=many"], "expected auto or a whole number"),
         (["dataset.path=in.csv", "to=out.csv", "batch_size=0"], "expected auto or a whole number from 1 up"),
     ],
 )
 def test_mistakes_are_refused_and_leave_nothing(runs, arguments, expected):
-    Path("in.csv").write_text("text\nred\n")
+    Path("in.csv").write_text("note\nred\n")
     assert expected in refusal("predict", f"run={runs['labels']}", *arguments)
     assert [file.name for file in Path().iterdir()] == ["in.csv"]
 

@@ -27,6 +27,7 @@ def command(tiny_model, tmp_path_factory):
         "train.batch_size=4",
         "train.max_steps=4",
         "train.save_steps=2",
+        "keep_optimizer=true",
     ]
 
 

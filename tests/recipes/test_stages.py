@@ -14,7 +14,7 @@ from tests.support.commands import answer, refusal
 from tests.support.runs import assert_same_training, copy_as_unfinished, train_here
 from tests.support.tiny import EXAMPLES, PAIRS, words, write_rows
 
-SHORT = ["dataset.eval_fraction=0.2", "train.max_steps=2", "train.save_steps=1"]
+SHORT = ["dataset.eval_fraction=0.2", "train.max_steps=2", "train.save_steps=1", "keep_optimizer=true"]
 
 
 def numbered(name, numbers):

@@ -81,6 +81,7 @@ def copy_of(result, folder):
 
 def copy_as_unfinished(folder, to, *, without):
     """Copy a finished run without its model, its summary, and the checkpoints that the pattern `without` matches."""
+    assert "keep_optimizer: true" in Path(folder, "config.yaml").read_text(), "the copy could not be continued"
     return shutil.copytree(folder, to, ignore=shutil.ignore_patterns("model", "summary.json", without))
 
 

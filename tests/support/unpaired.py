@@ -31,6 +31,7 @@ def unpaired_run(tiny_model, tmp_path_factory):
             f"rewards=[{folder}/rewards.py:vowels,{folder}/rewards.py:of_row]",
             "train.max_completion_length=6",
             "train.num_generations=3",
+            "train.mask_truncated_completions=false",  # a random model's replies seldom end
         ],
     }
     return {

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -24,9 +25,12 @@ def text_in(prompt: Prompt) -> str:
 
 
 class PromptReader:
-    def __init__(self, config: DatasetConfig, *, learnt: str) -> None:
-        """`learnt` is the format of the rows that the model was trained on."""
-        self._config, self._learnt = config, learnt
+    def __init__(self, config: DatasetConfig, *, learnt: str, is_templated_later: bool = False) -> None:
+        """`learnt` is the format of the rows that the model was trained on.
+
+        If a question `is_templated_later`, a row may have it in another column than `dataset.prompt` names.
+        """
+        self._config, self._learnt, self._is_templated_later = config, learnt, is_templated_later
         self._reading = functools.lru_cache(1024)(self._detect)
 
     def read(self, row: Mapping[Any, Any]) -> Prompt:
@@ -48,13 +52,22 @@ class PromptReader:
         return prompt
 
     def _detect(self, names: tuple[Any, ...], images: Any) -> Reading:
-        config, present = self._config, set(map(plain_name, names))
+        try:
+            return self._detect_under(self._config, names, images)
+        except BrokenRow:
+            if self._is_templated_later:
+                with suppress(BrokenRow):  # the first error names the column that the run expects
+                    return self._detect_under(self._config.model_copy(update={"prompt": None}), names, images)
+            raise
+
+    def _detect_under(self, config: DatasetConfig, names: tuple[Any, ...], images: Any) -> Reading:
+        present = set(map(plain_name, names))
         columns = {
             field: name
             for field, name in config.columns.items()
             if field_of(field) not in _OF_THE_REPLY and {plain_name(name), plain_name(name.split(".")[0])} & present
         }
-        answers = self._answer_columns(names)
+        answers = self._answer_columns(config, names)
         asking = [name for name in names if name not in answers]
         as_given = config.model_copy(update={"completion": None, "columns": columns})
         answered = as_given.model_copy(update={"completion": f"{{{_REPLY}}}"})
@@ -67,11 +80,11 @@ class PromptReader:
         shown = ", ".join(" ".join(str(name).split())[:40] for name in names[:20])
         raise BrokenRow(f"none of its columns is a prompt: {shown}. Name one, as in dataset.prompt='{{YOURS}}'")
 
-    def _answer_columns(self, names: tuple[Any, ...]) -> set[Any]:
+    def _answer_columns(self, config: DatasetConfig, names: tuple[Any, ...]) -> set[Any]:
         """Where the rows have references, those must not be taken for a part of the prompt."""
-        of_reply = {field: name for field, name in self._config.columns.items() if field_of(field) in _OF_THE_REPLY}
+        of_reply = {field: name for field, name in config.columns.items() if field_of(field) in _OF_THE_REPLY}
         try:
-            found = match_columns(names, of_reply, self._config.templates)
+            found = match_columns(names, of_reply, config.templates)
         except BrokenRow:
             return set()
         asked = set(found["prompt"].names) if "prompt" in found else set()

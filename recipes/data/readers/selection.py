@@ -17,7 +17,7 @@ from recipes.data.readers.source import EVAL_PATH, Source
 SAMPLE = Path(__file__).parents[1] / "sample"
 # The keys that are about the run as a whole. A source in a mix may set any other for itself.
 OF_THE_WHOLE = frozenset(
-    {"mix", "max_length", "max_pixels", "eval_path", "eval_split", "eval_fraction", "eval_rows", "seed"}
+    {"mix", "max_length", "max_pixels", "eval_path", "eval_split", "eval_fraction", "eval_rows", "eval_overlap", "seed"}
 )
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import itertools
 from collections.abc import Collection, Iterator, Sequence
+from typing import NamedTuple
 
 from recipes.core.config import DatasetConfig
 from recipes.core.rows import Decode, Row, RowKind, Section
@@ -25,7 +26,16 @@ from recipes.data.examples import (
 )
 from recipes.data.formats.definitions import Format
 from recipes.data.limits import MAX_CHARACTERS_PER_TOKEN
-from recipes.data.tokenize.labels import TOO_LONG, DoesNotFit, Labeller, Tokenized, has_prompt, is_empty, texts_of
+from recipes.data.tokenize.labels import (
+    REPLY_TOO_LONG,
+    TOO_LONG,
+    DoesNotFit,
+    Labeller,
+    Tokenized,
+    has_prompt,
+    is_empty,
+    texts_of,
+)
 
 _LOSS_ON = {"replies": "the replies", "last_reply": "the last reply", "all": "all tokens"}
 _LOSS_ON["completion"] = "the completion, or on all of a row that has none"
@@ -34,6 +44,11 @@ _OWN_LABELS = ("text", "tokenized", "segments")
 _FLAGS_IGNORED = Remark("dataset.train_on=all puts loss on messages whose flag turns it off", is_warning=True)
 _PART_EMPTY = Remark("an empty reply inside a chat carries no loss")
 _SPLIT_UP = Remark("the chat template rewrites earlier turns, so a chat gives a sequence for each reply")
+
+
+class _Sequence(NamedTuple):
+    row: TokenRow
+    replies: Sequence[Span]
 
 
 class Completions(RowKind):
@@ -72,11 +87,14 @@ class Completions(RowKind):
             case Marked(spans=()):
                 raise UselessRow("no token has loss")
             case Marked() if config.format == "trl" and config.train_on == "all":
-                return _cut(labeller, [_labelled(ids := labeller.framed(example)[0], [(0, len(ids))])], set())
+                ids = labeller.framed(example)[0]
+                row = _labelled(ids, [(0, len(ids))])
             case Marked():
-                return _cut(labeller, [_labelled(*labeller.framed(example))], set())
-        assert isinstance(example, Tokens)
-        return _cut(labeller, [example.columns | {"labels": [NO_LOSS, *example.columns["labels"][1:]]}], set())
+                row = _labelled(*labeller.framed(example))
+            case _:
+                assert isinstance(example, Tokens)
+                row = example.columns | {"labels": [NO_LOSS, *example.columns["labels"][1:]]}
+        return _cut(labeller, [_Sequence(row, _replies_in(row))], config, set())
 
     def prompt(self, row: Row) -> list[int]:
         start = first_learnt(row)
@@ -121,11 +139,11 @@ def _chat(labeller: Labeller, chat: Chat, config: DatasetConfig, remarks: Remark
     )
     remarks += [_SPLIT_UP] * (len(texts) > 1)
     images = images_in(chat)
-    labelled = [
-        _labelled(ids, labeller.beside_images(ids, images) if train_on == "all" else spans)
+    sequences = [
+        _Sequence(_labelled(ids, labeller.beside_images(ids, images) if train_on == "all" else spans), spans)
         for ids, spans in (labeller.encoded(text, images) for text in texts)
     ]
-    return _cut(labeller, labelled, labeller.encoder.controls_in(texts_of(chat.messages)))
+    return _cut(labeller, sequences, config, labeller.encoder.controls_in(texts_of(chat.messages)))
 
 
 def _document(labeller: Labeller, document: Document) -> Tokenized:
@@ -141,16 +159,31 @@ def _document(labeller: Labeller, document: Document) -> Tokenized:
     return Tokenized(sequences, min(len(ids), labeller.max_length), labeller.encoder.controls_in([inner]))
 
 
-def _cut(labeller: Labeller, sequences: list[TokenRow], controls: set[str]) -> Tokenized:
-    """What follows a sequence's last token with loss teaches nothing, so it goes too. So none ends inside an image."""
-    length = max(_taught_length(sequence["labels"]) for sequence in sequences)
+def _cut(labeller: Labeller, sequences: list[_Sequence], config: DatasetConfig, controls: set[str]) -> Tokenized:
+    """Keep what fits max_length. What follows the last token with loss goes too, so no row ends inside an image."""
+    length = max(_taught_length(row["labels"]) for row, _ in sequences)
     if not length:
         raise UselessRow("no token has loss")
-    ends = (_taught_length(sequence["labels"][: labeller.max_length]) for sequence in sequences)
-    kept = [{name: ids[:end] for name, ids in row.items()} for row, end in zip(sequences, ends, strict=True) if end]
-    if not kept:
-        raise DoesNotFit(TOO_LONG, length)
-    return Tokenized(kept, length, controls)
+    kept = []
+    for row, replies in sequences:
+        limit = labeller.max_length
+        if replies and config.long_replies == "drop":  # a reply without its end would teach the model not to stop
+            limit = max((end for _, end in replies if end <= limit), default=0)
+        if end := _taught_length(row["labels"][:limit]):
+            kept.append({name: ids[:end] for name, ids in row.items()})
+    if kept:
+        return Tokenized(kept, length, controls)
+    if any(_taught_length(row["labels"][: labeller.max_length]) for row, _ in sequences):
+        raise DoesNotFit(REPLY_TOO_LONG, length)
+    raise DoesNotFit(TOO_LONG, length)
+
+
+def _replies_in(row: TokenRow) -> list[Span]:
+    """Each stretch of tokens with loss. A row that has loss from its start is plain text, and has no replies."""
+    spans = learnt_spans(row["labels"])
+    if len(spans) == 1 and spans[0][0] <= 1:
+        return []
+    return spans
 
 
 def _replies_to_learn(chat: Chat, train_on: str) -> list[int]:
@@ -193,3 +226,14 @@ def first_learnt(row: Row) -> int:
 
 def learnt_ids(row: Row) -> list[int]:
     return [label for label in row["labels"][1:] if label != NO_LOSS]
+
+
+def learnt_spans(labels: Sequence[int]) -> list[Span]:
+    """Where each stretch of tokens with loss starts and ends."""
+    spans, start = [], 0
+    for has_loss, stretch in itertools.groupby(labels, NO_LOSS.__ne__):
+        end = start + len(list(stretch))
+        if has_loss:
+            spans.append((start, end))
+        start = end
+    return spans

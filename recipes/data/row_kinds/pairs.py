@@ -14,6 +14,7 @@ from recipes.data.formats.definitions import Format
 from recipes.data.row_kinds.completions import COMPLETIONS
 from recipes.data.tokenize.labels import (
     BRIDGED,
+    REPLY_TOO_LONG,
     TOO_LONG,
     DoesNotFit,
     Labeller,
@@ -68,7 +69,7 @@ class Pairs(RowKind):
                 raise UselessRow("a prompt with an image is longer than max_prompt_length")
             remarks.append(Remark("a prompt longer than dataset.max_prompt_length loses its start"))
             sides = _Sides(sides.chosen[excess:], sides.rejected[excess:], sides.start - excess, sides.controls)
-        return _cut_pair(labeller, *sides)
+        return _cut_pair(labeller, sides, config)
 
     def prompt(self, row: Row) -> list[int]:
         return row["prompt_ids"]
@@ -124,7 +125,8 @@ def _text_pair(labeller: Labeller, pair: TextPair) -> _Sides:
     return _Sides(chosen, rejected, min(chosen_spans[0][0], rejected_spans[0][0]), controls)
 
 
-def _cut_pair(labeller: Labeller, chosen: list[int], rejected: list[int], start: int, controls: set[str]) -> Tokenized:
+def _cut_pair(labeller: Labeller, sides: _Sides, config: DatasetConfig) -> Tokenized:
+    chosen, rejected, start, controls = sides
     if chosen == rejected:
         raise UselessRow("chosen equals rejected")
     # A token can straddle the start of a reply on one side only; the prompt is what both sides share.
@@ -134,5 +136,7 @@ def _cut_pair(labeller: Labeller, chosen: list[int], rejected: list[int], start:
     limit, length = labeller.max_length, max(len(chosen), len(rejected))
     if chosen[:limit] == rejected[:limit]:
         raise DoesNotFit(TOO_LONG if start >= limit else SAME_WHEN_CUT, length)
+    if length > limit and config.long_replies == "drop":
+        raise DoesNotFit(REPLY_TOO_LONG, length)
     pair = {"prompt_ids": chosen[:start], "chosen_ids": chosen[start:limit], "rejected_ids": rejected[start:limit]}
     return Tokenized([pair], length, controls)

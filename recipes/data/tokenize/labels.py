@@ -32,6 +32,7 @@ from recipes.data.tokenize.tokenizer import Vocabulary
 from recipes.images.references import Image
 
 TOO_LONG = "the prompt fills max_length"
+REPLY_TOO_LONG = "the reply does not end within max_length"
 BRIDGED = {
     feature: Remark(f"the chat template has no place for {what}. The saved template does the same")
     for feature, what in {

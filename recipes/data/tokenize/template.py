@@ -139,6 +139,12 @@ class ChatTemplate:
         used = {_FEATURES.get(name) for message in messages for name in (message["role"], *message)}
         return self.lacks & (used | {"tools"} if tools else used)
 
+    def usual_switches(self) -> Mapping[str, Any]:
+        """The setting of the thinking switch under which the template writes what it does without one."""
+        if self._probe([QUESTION]) == self._probe([QUESTION], **self.thinking.off):
+            return self.thinking.off
+        return self.thinking.on
+
     def keep_bridge(self) -> None:
         """Make it part of the tokenizer's template."""
         rewrite(self._tokenizer, lambda source: self._bridge + source)

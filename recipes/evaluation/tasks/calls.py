@@ -16,10 +16,11 @@ Calls = list[tuple[str, Any]]  # names and arguments
 FindCalls = Callable[[str, str], Calls]  # from a prompt and its reply
 
 
-def call_finder(run: FinishedRun, tokenizer: Any) -> FindCalls:
+def call_finder(run: FinishedRun, prompter: Prompter) -> FindCalls:
     """It reads replies as `serve` does."""
+    tokenizer = prompter.tokenizer
     is_chat = tokenizer.chat_template and not run.learnt_plain_text
-    if not (is_chat and teach_parsing(Prompter(run, tokenizer, None), run.stop_token_ids)):
+    if not (is_chat and teach_parsing(prompter, run.stop_token_ids)):
         return lambda prompt, reply: []
 
     def find(prompt: str, reply: str) -> Calls:

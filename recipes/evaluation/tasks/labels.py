@@ -9,6 +9,7 @@ from typing import Any
 import numpy
 from numpy.typing import NDArray
 
+from recipes.core.answers import are_quantities
 from recipes.evaluation.intervals import Comparison, Estimate, Sample
 from recipes.evaluation.tasks.findings import MOSTLY, Answered, Findings, hits
 
@@ -40,6 +41,8 @@ def _closed_set(references: Sequence[str], classes: Sequence[str]) -> list[str]:
     if sum(map(set(classes).__contains__, references)) >= MOSTLY * len(references):
         return sorted(met | set(classes))
     are_few = 1 < len(met) <= min(_MOST_LABELS, len(references) / _ROWS_A_LABEL)
+    if len(met) > 2 and are_quantities(met):
+        return []
     return sorted(met) if are_few and all(len(text.split()) <= _MOST_WORDS for text in met) else []
 
 

@@ -9,14 +9,16 @@ from __future__ import annotations
 import json
 import re
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from recipes.data.examples import BrokenRow, Chat, Message
+from recipes.data.prompt_rules import PromptTemplate
 from recipes.data.tokenize.template import TOOL
 from recipes.inference.prompting import Prompter
 
 Glue = dict[tuple[str, str], str]  # by the kinds of the piece before and the piece after
+_CONTENT = "{{ .Content }}"
 _ARGUMENTS = '{"n": "ProbeCall"}'
 _SECOND_TOOL = TOOL | {"function": TOOL["function"] | {"name": "g"}}  # type: ignore[operator]
 _CALL = re.compile(r'\{"name": "f", "(arguments|parameters)": ' + re.escape(_ARGUMENTS) + r"\}")
@@ -38,8 +40,9 @@ class GoTemplate:
     has: list[str] = field(default_factory=list)
 
 
-def go_template(prompter: Prompter, learnt_options: Mapping[str, Any], *, without: str) -> GoTemplate:
+def go_template(of_run: Prompter, *, without: str) -> GoTemplate:
     """`without` is the BOS that Ollama adds by itself."""
+    prompter, learnt_options = Prompter(of_run.tokenizer, replace(of_run.rules, template=None)), of_run.rules.switches
     made, thinking = GoTemplate(), prompter.template.thinking
     channel = thinking.channel if thinking.channel and not (thinking.off and thinking.off == learnt_options) else None
     modes = [thinking.on, thinking.off] if channel and thinking.on else [{}]
@@ -66,7 +69,8 @@ def go_template(prompter: Prompter, learnt_options: Mapping[str, Any], *, withou
         {(a, b): text.removeprefix(without) if "start" in a else text for (a, b), text in glue.items()}
         for glue in glues
     ]
-    bodies = [_body(glue, calls[0] if "tools" in made.has else None) for glue in glues]
+    question = _question(of_run.rules.template)
+    bodies = [_body(glue, question, calls[0] if "tools" in made.has else None) for glue in glues]
     made.text = _hints(glues[0], channel) + (
         f"{{{{ if .Think }}}}{bodies[0]}{{{{ else }}}}{bodies[1]}{{{{ end }}}}" if bodies[1:] else bodies[0]
     )
@@ -122,7 +126,24 @@ def _pieces(chat: Chat) -> Iterator[tuple[str, re.Pattern[str]]]:
         yield from [("call", _CALL)] * len(message.get("tool_calls", ()))
 
 
-def _body(glue: Glue, arguments_key: str | None) -> str:
+def _question(template: PromptTemplate | None) -> str:
+    """A user's message, inside `dataset.prompt` unless it has those words already."""
+    if template is None:
+        return _CONTENT
+    has_ending = " ".join(_has_text(ending, at_end=True) for ending in template.endings)
+    has_words = f"and {_has_text(template.opening, at_end=False)} (or {has_ending})"
+    filled = _CONTENT.join(f"{{{{ {_go(piece)} }}}}" for piece in template.pieces)
+    return f"{{{{ if {has_words} }}}}{_CONTENT}{{{{ else }}}}{filled}{{{{ end }}}}"
+
+
+def _has_text(text: str, *, at_end: bool) -> str:
+    """Go's templates can neither test a string's ends nor subtract. The length of a slice gives the difference."""
+    size = len(text.encode())
+    bounds = f"(len (slice .Content {size}))" if at_end else f"0 {size}"
+    return f"(and (ge (len .Content) {size}) (eq (slice .Content {bounds}) {_go(text)}))"
+
+
+def _body(glue: Glue, question: str, arguments_key: str | None) -> str:
     def piece(kind: str, value: str) -> str:
         cases = [
             f"if eq $last {_go(before)} }}}}{{{{ {_go(text)} }}}}"
@@ -141,7 +162,7 @@ def _body(glue: Glue, arguments_key: str | None) -> str:
     text += "{{ range .Messages }}"
     for role in ("user", "assistant", "tool"):
         condition = f"eq .Role {_go(role)}" if role != "assistant" else 'and (eq .Role "assistant") .Content'
-        text += f"{{{{ if {condition} }}}}" + piece(role, "{{ .Content }}") + "{{ end }}"
+        text += f"{{{{ if {condition} }}}}" + piece(role, question if role == "user" else _CONTENT) + "{{ end }}"
     if arguments_key:
         call = (
             f'{{{{ "{{" }}}}"name": {{{{ json .Function.Name }}}}, "{arguments_key}": {{{{ .Function.Arguments }}}}}}'

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from recipes.core.rows import Row
 from recipes.core.run import PAIR_COLUMNS
@@ -65,9 +65,10 @@ def held_out_samples(run: FinishedRun, prompter: Prompter) -> Samples:
 def _chats_giving(ids: list[int], prompter: Prompter) -> Iterator[Chat]:
     """A run keeps only tokens, so the words are found between what the template writes around them."""
     text = prompter.tokenizer.decode(ids, clean_up_tokenization_spaces=False)
+    bare = Prompter(prompter.tokenizer, replace(prompter.rules, template=None))
     for roles in (["user"], ["system", "user"]):
         try:
-            around = prompter.text(Chat([said(role, _SLOT) for role in roles])).split(_SLOT)
+            around = bare.text(Chat([said(role, _SLOT) for role in roles])).split(_SLOT)
             if match := re.fullmatch("(.*?)".join(map(re.escape, around)), text, re.DOTALL):
                 chat = Chat([said(role, words) for role, words in zip(roles, match.groups(), strict=False)])
                 # A control token among the words is one that the template no longer writes.

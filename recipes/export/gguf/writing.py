@@ -14,6 +14,7 @@ import xxhash
 from gguf import GGMLQuantizationType, LlamaFileType
 
 from recipes.core.errors import RunError
+from recipes.data.prompt_rules import PromptRules
 from recipes.export.gguf.families import Family, Named
 from recipes.export.gguf.vocabulary import GgufVocabulary
 from recipes.export.lazy import LazyModel
@@ -34,10 +35,11 @@ _ALWAYS_FP32 = ("ffn_gate_inp.weight", "position_embd.weight")  # and all vector
 
 
 class GgufWriter:
-    def __init__(self, run: FinishedRun, config: Any, tokens: AddedTokens) -> None:
+    def __init__(self, run: FinishedRun, config: Any, tokens: AddedTokens, *, samples: bool) -> None:
         """Refuses a model that the file cannot describe, before any work is done."""
         self._run, self._tokenizer, self._family = run, tokens.tokenizer, Family(config)
-        prompt, _ = Conversation(Prompter(run, tokens.tokenizer, None), not run.learnt_plain_text).prompt("Hello")
+        self._samples = samples
+        prompt, _ = Conversation(Prompter(tokens.tokenizer, PromptRules()), not run.learnt_plain_text).prompt("Hello")
         self._vocabulary = GgufVocabulary(tokens, run.stop_token_ids, list(prompt), is_chat=not run.learnt_plain_text)
 
     def write(self, merged: LazyModel, folder: Path, dtype: torch.dtype) -> None:
@@ -47,6 +49,9 @@ class GgufWriter:
             writer.add_name(f"{spelt_out(self._run.base_name)} tuned")
             writer.add_file_type(_TYPES[dtype][1])
             writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
+            if not self._samples:  # llama.cpp takes its defaults from the file
+                writer.add_sampling_temp(0.0)
+                writer.add_sampling_penalty_repeat(1.0)
             self._family.describe(writer)
             self._vocabulary.describe(writer, merged.model.config.vocab_size)
             for name, tensor in self._tensors(merged, dtype, shapes_only=True):

@@ -18,7 +18,8 @@ BY_ROW = {Part.PADDING_FREE, Part.ATTENTION}
 
 def run_of(small_run, recipe, family):
     model = make_published(Path("base"), family, initializer_range=0.1)
-    return [*small_run[recipe], f"model.name={model}", "train.max_steps=2", "train.router_aux_loss_coef=0"]
+    settings = ["train.max_steps=2", "train.router_aux_loss_coef=0", "model.train_end_token=false"]
+    return [*small_run[recipe], f"model.name={model}", *settings]
 
 
 @pytest.mark.slow_after(1)

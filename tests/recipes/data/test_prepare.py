@@ -21,16 +21,17 @@ def test_every_row_is_accounted_for(prepare):
     )
 
     dropped = {"empty reply": 2, "empty prompt": 1, "the prompt fills max_length": 1}
-    assert data.audit == DataAudit("prompt_completion", 21, 17, dropped, truncated=1, unused_columns=["id"])
-    assert (len(data.train), len(data.held_out)) == (16, 1)
+    dropped["the reply does not end within max_length"] = 1
+    assert data.audit == DataAudit("prompt_completion", 21, 16, dropped, truncated=0, unused_columns=["id"])
+    assert (len(data.train), len(data.held_out)) == (15, 1)
     assert data.notes == ("unused columns: id",)
     assert f"dataset.max_length={max(data.lengths)} would keep 2 of them whole" in data.warnings[0]
 
 
 def test_the_advised_length_is_the_least_that_keeps_every_row(prepare):
     advised = int(prepare(EXAMPLES, "dataset.max_length=20").warnings[0].split("=")[1].split()[0])
-    assert prepare(EXAMPLES, f"dataset.max_length={advised}").audit.truncated == 0
-    assert prepare(EXAMPLES, f"dataset.max_length={advised - 1}").audit.truncated > 0
+    assert prepare(EXAMPLES, f"dataset.max_length={advised}").audit.dropped == {}
+    assert prepare(EXAMPLES, f"dataset.max_length={advised - 1}").audit.dropped
 
 
 def test_sft_on_pairs_learns_the_chosen_replies_and_says_so(prepare):
@@ -119,12 +120,6 @@ def test_a_mix_has_its_shares_and_leaks_no_repeated_row(prepare):
 def test_a_wrong_mix_says_why(prepare, mix, expected):
     with pytest.raises(UserError, match=expected):
         prepare(None, f"dataset.mix={mix}")
-
-
-def test_an_end_token_that_the_model_has_not_learnt_is_a_warning(prepare, tmp_path):
-    base = f"model.name={make_model(tmp_path / 'base', eos_token_id=1)}"
-    assert "model.add_tokens=['<|im_end|>']" in prepare(EXAMPLES, base).warnings[0]
-    assert prepare(EXAMPLES, base, "model.add_tokens=['<|im_end|>']").warnings == ()
 
 
 def test_a_split_far_from_the_share_asked_for_is_a_warning(prepare):

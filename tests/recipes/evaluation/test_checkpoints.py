@@ -13,7 +13,14 @@ from tests.support.commands import answer, refusal
 from tests.support.families import make_published
 from tests.support.runs import PLAIN_SGD, copy_as_unfinished, train_here
 
-TWO_SAVED = [*PLAIN_SGD, "train.max_steps=2", "train.save_steps=1", "curve_points=1", "output_dir=whole"]
+TWO_SAVED = [
+    *PLAIN_SGD,
+    "train.max_steps=2",
+    "train.save_steps=1",
+    "curve_points=1",
+    "keep_optimizer=true",
+    "output_dir=whole",
+]
 
 
 def unfinished(whole):

@@ -103,16 +103,16 @@ def test_a_runs_short_max_length_cuts_no_answer_off_other_rows(small_run):
 def test_a_batch_that_does_not_fit_is_halved(small_run, monkeypatch):
     import torch
 
-    from recipes.evaluation import questions
+    from recipes.inference import generation
 
-    def generate(model, tokenizer, prompts, real=questions.generate, **options):
+    def generate(model, tokenizer, prompts, *more, real=generation.generate):
         if len(prompts) > 2:
             raise torch.OutOfMemoryError
-        return real(model, tokenizer, prompts, **options)
+        return real(model, tokenizer, prompts, *more)
 
     run = [f"run={train_here('sft', *small_run['sft'], 'train.loss_type=dft').folder}", "max_new_tokens=4"]
     roomy = answer("evaluate", *run)
-    monkeypatch.setattr(questions, "generate", generate)
+    monkeypatch.setattr(generation, "generate", generate)
     assert answer("evaluate", *run)["samples"] == roomy["samples"]
     assert any("the run's own loss was" in note for note in roomy["notes"])
 

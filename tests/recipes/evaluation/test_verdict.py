@@ -1,6 +1,5 @@
 """The curve, the weights that are kept, drift, and the verdict that closes a run."""
 
-import json
 import math
 import random
 import shlex
@@ -10,9 +9,10 @@ import pytest
 import torch
 
 from recipes.evaluation.duplicates import near_duplicates
-from recipes.evaluation.verdict import Course, judge
+from recipes.evaluation.history import TrainingHistory
+from recipes.evaluation.verdict import judge
 from recipes.run_folder.curve import Curve
-from tests.support.commands import answer, command, refusal
+from tests.support.commands import answer, command
 from tests.support.runs import PLAIN_SGD, assert_same_training, train_here
 from tests.support.tiny import WORDS, write_rows
 
@@ -26,7 +26,7 @@ def course(held_out, training=(1.0, 0.5), *, noise=0.01, groups=12, seed=0):
         {"step": step, "loss": first + (last - first) * step / 100, "learning_rate": 1 + math.cos(math.pi * step / 101)}
         for step in range(1, 101)
     ]
-    return Course(Curve(weights=[1.0] * groups, sums=sums), range(groups), log, 100, groups, 1.0)
+    return TrainingHistory(Curve(weights=[1.0] * groups, sums=sums), range(groups), log, 100, groups, 1.0)
 
 
 @pytest.mark.parametrize(
@@ -47,8 +47,7 @@ def course(held_out, training=(1.0, 0.5), *, noise=0.01, groups=12, seed=0):
     ],
 )
 def test_a_curve_gets_its_verdict(run, kind, best):
-    verdict = judge(run)
-    assert (verdict.kind, verdict.best_step) == (kind, best)
+    assert (judge(run).kind, next(iter(run.better_steps()), None)) == (kind, best)
 
 
 def test_a_flat_curves_luckiest_point_is_seldom_taken_for_overfitting():
@@ -63,61 +62,12 @@ def test_a_near_duplicate_is_found_under_a_template_that_all_rows_share():
     assert near_duplicates(held_out, train) == ([1], 100)
 
 
-@pytest.fixture(scope="module")
-def noise(tiny_model, tmp_path_factory):
-    """Replies of which only the opening can be learnt."""
-    draw = random.Random(0)
-    rows = [{"prompt": f"#{n}", "completion": "sun sun " + " ".join(draw.choices(WORDS, k=6))} for n in range(24)]
-    file = write_rows(tmp_path_factory.mktemp("noise") / "rows.jsonl", rows)
-    return [f"model.name={tiny_model}", f"dataset.path={file}", "dataset.eval_rows=12", "train.batch_size=6"]
-
-
 def follow(line):
     _, _, module, *arguments = shlex.split(line)
     return command(module.removeprefix("recipes."), *arguments)[0]
 
 
-@pytest.mark.slow_after(1)
-@pytest.mark.parametrize("adapter", ["lora", "none"])
-def test_an_overfitted_run_keeps_its_best_weights_and_every_command_takes_them(noise, adapter, capsys):
-    settings = [f"adapter={adapter}", "train.max_steps=60", "train.learning_rate=1e-2", "output_dir=run"]
-    result = train_here("sft", *noise, *settings, "curve_points=9")
-    summary, printed = result.summary, capsys.readouterr().out
-    curve = {entry["step"]: entry["eval_loss"] for entry in result.metrics if "eval_loss" in entry}
-    best = min(curve, key=curve.get)
-    assert list(curve) == list(range(0, 61, 6))
-    assert (summary["verdict"]["kind"], summary["best_step"], summary["model_step"]) == ("overfitted", best, 60)
-    assert f"Overfitted after step {best}" in printed
-    assert "recipes.export run=run checkpoint=best" in printed
-    assert f"Overfitted after step {best}" in Path("run/report.html").read_text()
-
-    assert "checkpoint=best" in summary["verdict"]["next"]
-    for asked, step in (("best", best), (best, best), ("last", 60)):
-        found = answer("evaluate", "run=run", f"checkpoint={asked}", "generate=0")
-        assert (found["step"], found["metrics"]["loss"]["tuned"]["value"]) == (
-            step,
-            pytest.approx(curve[step], abs=1e-4),
-        )
-    assert found["metrics"]["drift"]["tuned"]["value"] == pytest.approx(summary["drift"], abs=1e-4)
-    assert f"has: {best}, 60." in refusal("chat", "run=run", "checkpoint=7", "prompt=a")
-
-    kept = f"run/checkpoints/best-{best}"
-    assert answer("evaluate", f"run={kept}", "generate=0")["step"] == best
-    assert f"recipes.dpo model.name={kept}" in printed
-    later = train_here("sft", *noise, f"model.name={kept}", "train.max_steps=1", "dataset.seed=5").summary
-    assert later["data"]["held_out_rows"] < 12  # those that the first stage was trained on are not held out
-
-    exported = answer("export", "run=run", "checkpoint=best")["to"]
-    assert Path(exported).name == f"merged-{best}"
-    same = answer("evaluate", "run=run", "checkpoint=best", f"against={exported}", "generate=0")["metrics"]
-    assert [same["loss"]["change"]["value"], same["drift"]["tuned"]["value"]] == pytest.approx([0, 0], abs=1e-4)
-    command("predict", "run=run", "checkpoint=best", noise[1], "to=out.jsonl", "max_new_tokens=8")
-    first = json.loads(Path("out.jsonl").read_text().splitlines()[0])
-    chat = ["run=run", f"prompt={first['prompt']}", "max_new_tokens=8"]
-    assert first["prediction"] == answer("chat", *chat, "checkpoint=best")["reply"] != answer("chat", *chat)["reply"]
-
-
-def test_the_curve_changes_neither_the_weights_nor_the_folders_name(noise):
+def test_the_curve_changes_neither_the_steps_nor_the_folders_name(noise):
     settings = [*noise, "train.max_steps=12", "adapter.dropout=0.2"]
     with_curve = train_here("sft", *settings)
     without = train_here("sft", *settings, "curve_points=0", "fresh=true")
@@ -143,7 +93,6 @@ def test_the_closing_lines_say_which_step_the_best_model_is_of(noise, capsys):
     ("settings", "kind", "changed"),
     [
         (["train.max_steps=4", "train.learning_rate=2e-3"], "still_learning", "max_steps=12"),
-        (["train.max_steps=4", "train.learning_rate=3", "adapter=none"], "diverged", "learning_rate=1e-05"),
         (["train.max_steps=1", "dataset.eval_fraction=0"], "unclear", "compare=true"),
     ],
 )

@@ -14,6 +14,7 @@ from recipes.export import exporting
 from recipes.export.gguf.exporting import GgufExport
 from recipes.export.gguf.go_template import GoTemplate
 from recipes.export.programs import Programs, run_program, serving
+from tests.support.asking import FRESH, TEMPLATED, extracting_run
 from tests.support.commands import answer, command, refusal
 from tests.support.llama_cpp import SERVER
 from tests.support.runs import reference, train_here
@@ -41,7 +42,7 @@ def run(tmp_path_factory):
 
 
 def test_the_exported_template_has_the_system_prompt_as_its_default(run):
-    assert "vllm serve out" in command("export", f"run={run}", "to=out")[0]
+    assert "vllm serve out --override-generation-config" in command("export", f"run={run}", "to=out")[0]
     trained, exported = (AutoTokenizer.from_pretrained(folder) for folder in (run / "model", "out"))
     asked, own = [{"role": "user", "content": "red"}], [{"role": "system", "content": "cat"}]
     with_default = trained.apply_chat_template([{"role": "system", "content": SYSTEM}, *asked])
@@ -76,7 +77,9 @@ def test_a_template_that_is_broken_fails_the_check(run, monkeypatch):
     monkeypatch.setattr(GgufExport, "_go_template", lambda _: GoTemplate("{{ .Prompt }}", has=["plain chats"]))
     assert "Ollama writes another prompt" in command("export", f"run={run}", "format=gguf", "to=out", code=1)[1]
 
-    monkeypatch.setattr(exporting, "write_defaults_into_template", lambda *_: None)
+    monkeypatch.setattr(exporting, "write_rules_into_template", lambda *_: None)
+    assert "the export's template writes" in command("export", f"run={run}", "to=out", code=1)[1]
+    monkeypatch.setattr(exporting, "check_prompts", lambda *_: None)
     assert "llama.cpp makes other tokens" in command("export", f"run={run}", "to=out.gguf", code=1)[1]
     assert [path.name for path in Path().iterdir()] == ["edited"]
     assert answer("export", f"run={run}", "to=out.gguf", "check=false")["llama_cpp"] is None
@@ -137,3 +140,37 @@ def test_a_quantizer_that_is_missing_is_told_before_any_work(run, monkeypatch):
     monkeypatch.setattr(Programs, "find", lambda *_: None)
     assert "conda install -c conda-forge llama.cpp" in refusal("export", f"run={run}", "quantize=q8_0", "to=out")
     assert not list(Path().iterdir())
+
+
+@pytest.mark.slow
+@needs_programs
+@pytest.mark.usefixtures("with_ollama")
+def test_default_requests_to_llama_server_and_ollama_get_the_replies_of_evaluate(tiny_model, tmp_path):
+    run = f"run={extracting_run(tiny_model).folder}"
+    rows = f"dataset.path={write_rows(Path('fresh.jsonl'), FRESH)}"
+    expected = [sample["tuned"] for sample in answer("evaluate", run, rows)["samples"]]
+    answer("export", run, "format=gguf", "to=out")
+    variables = {"HOME": str(tmp_path), "OLLAMA_MODELS": f"{tmp_path}/models", "OLLAMA_NO_CLOUD": "1"}
+
+    def llama_server(port, _):
+        return [SERVER, "--model", "out/model.gguf", "--host", "127.0.0.1", "--port", port], {}
+
+    def ollama(port, _):
+        variables["OLLAMA_HOST"] = f"127.0.0.1:{port}"
+        return [OLLAMA, "serve"], variables
+
+    def replies(post, route, form):
+        for row in FRESH:
+            message = {"role": "user", "content": form % row["body"]}
+            said = post(route, model="mine", messages=[message], stream=False)
+            yield said.get("choices", [said])[0]["message"]["content"]
+
+    with serving(llama_server, "health") as post:
+        for form in ("%s", TEMPLATED):
+            assert list(replies(post, "v1/chat/completions", form)) == expected
+        assert post("completion", prompt="red", n_predict=1)["generation_settings"]["temperature"] == 0
+    with serving(ollama, "api/version") as post:
+        run_program([OLLAMA, "create", "mine", "--file", "out/Modelfile"], "", variables)
+        for route in ("api/chat", "v1/chat/completions"):
+            for form in ("%s", TEMPLATED):
+                assert list(replies(post, route, form)) == expected

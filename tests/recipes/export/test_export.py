@@ -174,7 +174,7 @@ def test_the_publishers_licence_goes_along_but_no_link_does(small_run):
     config.write_text(json.dumps(json.loads(config.read_text()) | {"attn_implementation": "someone/kernel"}))
     assert "names a kernel" in refusal("export", "run=run")
     Path("run/model/adapter_config.json").write_text("{}")
-    assert "is no part of the run" in refusal("export", "run=run")
+    assert "is no part of the run" in refusal("export", "run=run", "allow_code=true")
     Path("run/model/chat_template.jinja").unlink()
     Path("run/model/chat_template.jinja").symlink_to("../../secret")
     assert "is a link to" in refusal("export", "run=run")
@@ -225,7 +225,7 @@ def hub(monkeypatch):
 def test_a_push_is_private_and_replaces_nothing(run, hub):
     assert answer("export", run, "to=a", "push=me/mine")["pushed_to"] == "the address"
     hub.create_repo.assert_called_once_with("me/mine", private=True, exist_ok=True)
-    hub.upload_folder.assert_called_once_with(repo_id="me/mine", folder_path=Path("a"))
+    hub.upload_folder.assert_called_once_with(repo_id="me/mine", folder_path=Path("a"), revision=None)
 
     hub.upload_folder.side_effect = OSError("the line broke")
     assert "hf upload me/mine b . --private" in command("export", run, "to=b", "push=me/mine", code=1)[1]

@@ -203,7 +203,11 @@ def test_no_token_of_an_image_has_loss_and_no_row_ends_inside_one(folder, family
 
     inside = len(whole["input_ids"]) - whole["input_ids"][::-1].index(data.vision.feature_id) - 1
     (cut,) = prepared(
-        "dataset.path=data/rows.jsonl", "dataset.train_on=all", f"dataset.max_length={inside}", family=family
+        "dataset.path=data/rows.jsonl",
+        "dataset.train_on=all",
+        f"dataset.max_length={inside}",
+        "dataset.long_replies=cut",
+        family=family,
     ).train
     assert images_of(cut) == [first]
     assert cut["input_ids"].count(data.vision.feature_id) == data.vision.expansion(first).features

@@ -32,7 +32,7 @@ def learnt(family):
     rows = write_rows(folder / "rows.jsonl", ROWS)
     more = {"idefics3": ["adapter=none", "train.learning_rate=3e-3"], "qwen3_vl": ["adapter.vision=true"]}
     more["gemma3"] = ["adapter.vision=true", "adapter.modules_to_save=[lm_head]"]
-    data = [f"dataset.path={rows}", f"dataset.eval_path={rows}"]
+    data = [f"dataset.path={rows}", f"dataset.eval_path={rows}", "dataset.eval_overlap=keep"]
     return reference("sft", f"model.name={seeing_model(family)}", *data, *BY_HEART, *more[family]), folder
 
 

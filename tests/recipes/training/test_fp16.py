@@ -39,6 +39,7 @@ def test_an_overflow_keeps_its_checkpoint_and_evaluation(small_run):
         *EVERY_STEP,
         "train.max_steps=8",
         "train.learning_rate=1e-2",
+        "keep_optimizer=true",
         *plugin("LossScale", power=20),
     ]
     whole = train_here("sft", *run, "output_dir=whole")

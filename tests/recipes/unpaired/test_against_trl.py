@@ -12,6 +12,7 @@ import trl
 from datasets import Dataset
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from recipes.training import grpo_trainer
 from recipes.training.sampling import Sampler
 from tests.support.runs import PLAIN_SGD, train_here
 from tests.support.tiny import EXAMPLES, LABELLED, make_model, write_rows
@@ -101,18 +102,23 @@ def test_distillation(tiny_model, sampled, settings):
         {},
         {"loss_type": "grpo", "beta": 0.5, "temperature": 0.8, "scale_rewards": "batch", "reward_weights": [2.0, 0.5]},
         {"loss_type": "dr_grpo", "multi_objective_aggregation": "normalize_then_sum"},
+        {"mask_truncated_completions": True, "max_completion_length": 100, "beta": 0.5},
+        {"mask_truncated_completions": True, "max_completion_length": 100, "loss_type": "grpo", "beta": 0.5},
     ],
 )
-def test_grpo(tiny_model, sampled, settings):
+def test_grpo(tiny_model, sampled, settings, monkeypatch):
+    # The one rule that TRL lacks, which has a test of its own.
+    monkeypatch.setattr(grpo_trainer, "without_gain_from_cutting", lambda rewards, is_cut: rewards)
     rows = [as_chat({"prompt": row["prompt"], "n": n}) for n, row in enumerate(EXAMPLES[:8])]
     Path("mine.py").write_text(code := REWARDS.replace("text.count", "text[0]['content'].count"))
     exec(code, functions := {})
-    settings = settings | {"max_completion_length": 40, "num_generations": 3}
+    settings = {"max_completion_length": 40, "num_generations": 3, "mask_truncated_completions": False} | settings
     given = ["rewards=[mine.py:vowels,mine.py:of_row]", *(f"train.{name}={value}" for name, value in settings.items())]
     ours = train_here(
         "grpo", f"model.name={tiny_model}", f"dataset.path={write_rows(Path('a.jsonl'), rows)}", *OURS, *given
     )
     assert len({len(reply) for step in sampled for group in step for reply in group}) > 1
+    assert 0 < ours.metrics[0]["completions/clipped_ratio"] < 1 or not settings["mask_truncated_completions"]
 
     args = trl.GRPOConfig(per_device_train_batch_size=12, shuffle_dataset=False, **THEIRS | settings)
     trainer = trl.GRPOTrainer(

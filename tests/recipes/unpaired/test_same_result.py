@@ -17,7 +17,7 @@ from tests.support.runs import (
 )
 
 # Four steps reach the short last one of an epoch, and have a point of the curve between them.
-STEPS = [*PLAIN_SGD, "train.max_steps=4", "train.save_steps=2", "curve_points=1"]
+STEPS = [*PLAIN_SGD, "train.max_steps=4", "train.save_steps=2", "curve_points=1", "keep_optimizer=true"]
 CASES = {
     "kto": ["kto", "train.beta=1", "train.retain=0.5"],
     "kto-full": ["kto", "adapter=none"],

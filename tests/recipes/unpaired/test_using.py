@@ -15,6 +15,7 @@ from tests.support.runs import PLAIN_SGD, assert_same_training, copy_of, referen
 from tests.support.tiny import EXAMPLES, LABELLED, PAIRS, make_model, write_rows
 
 BRIEFLY = ["train.max_completion_length=5", "train.num_generations=2", "train.batch_size=2"]
+BRIEFLY += ["train.mask_truncated_completions=false"]
 
 
 def rows_of(tiny_model, rows):

@@ -69,6 +69,7 @@ def _answer_for_cuda(card, count):
     torch.Tensor.tolist = _read_back
     torch.cuda.Stream = torch.cuda.Event = _Stream
     torch.UntypedStorage.to = _moved_storage  # for `torch.load`
+    torch.Tensor.__deepcopy__ = _deep_copy
     torch.UntypedStorage.resize_ = _resize_storage  # for FSDP
     torch.cuda.set_device = lambda device: current.append(torch.cuda._utils._get_device_index(device, optional=True))
     torch.cuda.current_device = torch.accelerator.current_device_index = lambda: current[-1]
@@ -103,6 +104,11 @@ def _let_ranks_talk(mode):
             usual(*arguments)
 
     group._all_reduce = entered
+
+
+def _deep_copy(tensor, memo, real=torch.Tensor.__deepcopy__):
+    """torch would make a new storage on the GPU, which its CPU build cannot."""
+    return tensor.clone() if tensor.is_cuda else real(tensor, memo)
 
 
 def _read_back(tensor, tolist=torch.Tensor.tolist):

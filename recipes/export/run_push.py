@@ -1,0 +1,48 @@
+"""`train.push_to_hub`: a finished run's model/ goes to the Hugging Face hub, and nothing else of its folder."""
+
+from __future__ import annotations
+
+from contextlib import suppress
+
+from recipes.core.errors import UserError, first_line
+from recipes.core.run import Run
+from recipes.export.push import push
+from recipes.run_folder.folder import MODEL
+from recipes.terminal.console import say
+
+
+def make_repository(run: Run) -> str | None:
+    """Create the run's repository before training, so that a missing token is told at once. Return its id.
+
+    It is named as the run's folder is, and private, unless the settings say otherwise. None if the run pushes nothing.
+    """
+    settings = run.config.trainer_settings
+    if not settings.get("push_to_hub"):
+        return None
+    from huggingface_hub import HfApi
+    from huggingface_hub.errors import HfHubHTTPError
+
+    name, api = settings.get("hub_model_id") or run.folder.resolve().name, HfApi()
+    try:
+        with suppress(HfHubHTTPError):  # it exists, or else the next call fails alike
+            return api.create_repo(name, private=_is_private(run)).repo_id
+        repo = api.create_repo(name, private=_is_private(run), exist_ok=True).repo_id
+        is_public = not api.model_info(repo).private
+    except Exception as error:
+        fix = "Check the network, `hf auth login` and train.hub_model_id=OWNER/NAME."
+        raise UserError(f"cannot push to {name}: {first_line(error)}\n{fix}") from error
+    if is_public and _is_private(run):
+        raise UserError(
+            f"{repo} exists and is public. Name another with train.hub_model_id=, "
+            "or add train.hub_private_repo=false to publish the model."
+        )
+    return repo
+
+
+def push_model(run: Run, repo: str) -> None:
+    revision = run.config.trainer_settings.get("hub_revision")
+    say(f"The model is uploaded to {push(run.folder / MODEL, repo, private=_is_private(run), revision=revision)}")
+
+
+def _is_private(run: Run) -> bool:
+    return run.config.trainer_settings.get("hub_private_repo") is not False

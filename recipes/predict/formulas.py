@@ -1,0 +1,33 @@
+"""Which cells of a CSV file a spreadsheet would run, rather than show."""
+
+from __future__ import annotations
+
+import re
+
+_CELL = r"\$?[a-z]{1,3}\$?\d+"
+_NUMBER = r"[\d.,]++(?:e[-+]?\d+)?%?"
+_OPERAND = rf'[-+(\s]*+(?:{_CELL}|{_NUMBER}|"[^"]*+")[)\s]*+'
+_A_SIGNED_NUMBER = re.compile(rf"[-+]\s*{_NUMBER}\s*", re.IGNORECASE)
+_ARITHMETIC = re.compile(rf"{_OPERAND}(?:[-+*/^&:<>=]{{1,2}}+{_OPERAND})*+", re.IGNORECASE)
+_REACHES_OUT = re.compile(
+    rf"""
+      [^\W\d][\d.]{{0,3}}\(                 # a function, as in SUM( or LOG10(
+    | \w\s++\(\s*+(?:"|{_CELL}|\w++\()      # one with a space before arguments that are no prose
+    | !\s*+(?:{_CELL}|['"])                 # a cell of another sheet or file
+    """,
+    re.IGNORECASE | re.VERBOSE,
+)
+
+
+def is_formula(text: str) -> bool:
+    """Whether it starts with `=`, or with `+`, `-` or `@` and then computes something.
+
+    A phone number with spaces, a name such as `@bob`, a bullet and a signed number compute nothing.
+    """
+    text = text.lstrip()
+    if text.startswith("="):
+        return True
+    if not text.startswith(("+", "-", "@")) or _A_SIGNED_NUMBER.fullmatch(text):
+        return False
+    starts_a_program = "!" in text.partition("|")[2]  # DDE, as in cmd|'/c calc'!A0
+    return starts_a_program or bool(_REACHES_OUT.search(text) or _ARITHMETIC.fullmatch(text))
