@@ -78,7 +78,10 @@ def _plan(bench: Bench, model: Path, recipe: str, longest: int, overrides: str) 
     name = f"{recipe}, rows of up to {longest:,} tokens, `{overrides}`"
     rows = bench.scratch / f"memory-{SETTINGS.index((recipe, longest, overrides))}.jsonl"
     _write_rows(rows, recipe, longest // 32 if bench.options.rehearse else longest)
-    of_recipe = {"grpo": [f"rewards=['{HERE}/reward.py']"], "distill": [f"teacher.name={model}"]}.get(recipe, [])
+    of_recipe = {
+        "grpo": [f"rewards=['{HERE}/reward.py']", "train.mask_truncated_completions=false"],
+        "distill": [f"teacher.name={model}"],
+    }.get(recipe, [])
     run = [f"model.name={model}", f"dataset.path={rows}", "model.chat_template=bare", "dataset.eval_fraction=0"]
     run += ["devices=1", "train.max_steps=2", "train.save_strategy=no", *of_recipe, *overrides.split()]
     try:

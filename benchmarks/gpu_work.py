@@ -40,7 +40,11 @@ STEPS = {
     ),
     "small-model": Step("qwen3-0.6b", "sft", "train.batch_size=80", 2700),
     "small-steps": Step("qwen3-0.6b", "sft", "train.batch_size=4", 2225),
-    "grpo": Step("llama-8b", "grpo", "quantization=nf4 rewards=length:8 train.max_completion_length=16"),
+    "grpo": Step(
+        "llama-8b",
+        "grpo",
+        "quantization=nf4 rewards=length:8 train.max_completion_length=16 train.mask_truncated_completions=false",
+    ),
 }
 
 

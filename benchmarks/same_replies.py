@@ -2,8 +2,9 @@
 
     python benchmarks/same_replies.py RUN PROMPTS.jsonl
 
-It asks the first ten prompts. llama.cpp and Ollama must be on PATH. Exits with 1 if any tokens differ. A reply that
-differs is printed with the gap between the two likeliest tokens where it parts, which shows a near tie.
+It asks the first ten prompts, and sets nothing but a reply's length. llama.cpp and Ollama must be on PATH. Exits with 1
+if any tokens differ. A reply that differs is printed with the gap between the two likeliest tokens where it parts,
+which shows a near tie.
 """
 
 import json
@@ -76,7 +77,7 @@ def by_llama_cpp(prompts, folder):
 
     with serving(command, "health") as post:
         texts = [post("apply-template", messages=asking(one))["prompt"] for one in prompts]
-        said = [post("v1/chat/completions", messages=asking(one), temperature=0, max_tokens=LIMIT) for one in prompts]
+        said = [post("v1/chat/completions", messages=asking(one), max_tokens=LIMIT) for one in prompts]
         ids = [post("tokenize", content=text, add_special=True)["tokens"] for text in texts]
     return ids, [one["choices"][0]["message"]["content"] for one in said]
 
@@ -90,7 +91,7 @@ def by_ollama(prompts, folder):
 
     with serving(command, "api/version") as post:
         run_program(["ollama", "create", "mine", "--file", f"{folder}/Modelfile"], "", os.environ | variables)
-        options = {"temperature": 0, "repeat_penalty": 1, "num_predict": LIMIT}
+        options = {"num_predict": LIMIT}
         said = [post("api/generate", model="mine", prompt=one, stream=False, options=options) for one in prompts]
     return [one["context"][: one["prompt_eval_count"]] for one in said], [one["response"] for one in said]
 
@@ -102,7 +103,7 @@ def main():
             subprocess.check_call([sys.executable, "-m", "recipes.export", run, f"to={scratch}/{name}", setting])
         model, tokenizer = (kind.from_pretrained(f"{scratch}/merged") for kind in (AutoModelForCausalLM, AutoTokenizer))
         ids = [tokenizer.apply_chat_template(asking(one), add_generation_prompt=True)["input_ids"] for one in prompts]
-        options = {"max_new_tokens": LIMIT, "do_sample": False, "output_logits": True, "return_dict_in_generate": True}
+        options = {"max_new_tokens": LIMIT, "output_logits": True, "return_dict_in_generate": True}
         expected = [model.generate(torch.tensor([one]), **options) for one in ids]
         found = {
             "chat": by_chat(run, prompts, scratch),

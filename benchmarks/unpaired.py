@@ -63,7 +63,12 @@ def speed(recipe, file):
     own = {
         "kto": [],
         "distill": [f"teacher.name={TEACHER}", *replies],
-        "grpo": ["rewards=[length:12]", f"train.num_generations={GROUP}", *replies],
+        "grpo": [
+            "rewards=[length:12]",
+            f"train.num_generations={GROUP}",
+            "train.mask_truncated_completions=false",
+            *replies,
+        ],
     }
     settings = ["dataset.path=rows.jsonl", "dataset.eval_fraction=0", f"train.batch_size={ROWS}", *own[recipe]]
     seconds = []

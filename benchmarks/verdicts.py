@@ -1,6 +1,7 @@
 """Runs that are made to go well or badly on purpose must be told so.
 
     python benchmarks/verdicts.py verdicts instructions.json    four kinds of run on three seeds, and two comparisons
+    python benchmarks/verdicts.py damage preferences.json       a DPO run whose loss falls while its replies are ruined
     python benchmarks/verdicts.py drift instructions.json       drift by learning rate, and under train.retain
     python benchmarks/verdicts.py cost                          the default curve's share of the demo's time
 
@@ -11,8 +12,10 @@ import csv
 import filecmp
 import json
 import os
+import subprocess
 import sys
 import time
+from contextlib import suppress
 from pathlib import Path
 
 from commands import check_targets, tunewright
@@ -26,8 +29,9 @@ ON_PURPOSE = {
 }
 
 
-def train(folder, *settings):
-    tunewright("sft", f"output_dir={folder}", *settings)
+def train(folder, *settings, recipe="sft"):
+    with suppress(subprocess.CalledProcessError):  # a run that ends far worse exits 1, and has a summary too
+        tunewright(recipe, f"output_dir={folder}", *settings)
     return json.loads(Path(folder, "summary.json").read_text())
 
 
@@ -41,12 +45,21 @@ def verdicts(file):
         for seed in (1, 2, 3):
             verdict = train(f"{kind}-{seed}", *data, *settings, f"train.seed={seed}")["verdict"]
             yield f"{kind}, seed {seed}: {verdict['text']}", verdict["kind"] == kind
-    best, last = (loss("overfitted-1", f"checkpoint={which}")["tuned"]["value"] for which in ("best", "last"))
-    yield f"the overfitted run's loss is {best:.3f} at its best, and {last:.3f} at its end", best < last
+    best, last = (loss("overfitted-1", *which)["tuned"]["value"] for which in ([], ["checkpoint=last"]))
+    yield f"the overfitted run's loss is {best:.3f} in model/, and {last:.3f} at its end", best < last
     train("one-step", *data, "train.max_steps=1")
     for other, due in (("learnt-2", "within noise"), ("learnt-3", "within noise"), ("one-step", "better")):
         found = loss("learnt-1", f"against={other}")
         yield f"against {other}: {found['verdict']}, {found['change']}", found["verdict"] == due
+
+
+def damage(file):
+    """The same pairs and rate, with DPO's loss alone and with the loss that the verdict advises."""
+    data = [f"dataset.path={file}", "dataset.max_rows=320", "dataset.eval_rows=80"]
+    for name, losses, is_damaged in (("alone", "[sigmoid]", True), ("with-sft", "[sigmoid,sft]", False)):
+        settings = ["train.max_steps=60", "train.learning_rate=3e-4", f"train.loss_type={losses}"]
+        verdict = train(name, *data, *settings, recipe="dpo")["verdict"]
+        yield f"{losses}: {verdict['text']}", (verdict["kind"] == "damaged") == is_damaged
 
 
 def drift(file):
