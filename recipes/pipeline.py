@@ -162,8 +162,9 @@ def _carry_out(
                 repository = make_repository(run)
                 show_opening(run)
             with preflight.naming_download(recipe, config):
-                for model in (run.model, *([run.teacher.model] if run.teacher else [])):
-                    fetch_weights(model.name, model.revision)
+                fetch_weights(run.model.name, run.model.revision)
+                if run.teacher:
+                    fetch_weights(run.teacher.model.name, run.teacher.model.revision)
             if trains_here:
                 _train_rank(run)
             else:

@@ -132,11 +132,15 @@ class BatchTokenizer:
         for sequence in tokenized.sequences:
             prompt = of_images or _prompt(self._rows, example, sequence)
             batch.keep({**sequence, **beside}, xxhash.xxh3_64_intdigest(prompt), origin)
+        self._note_how_it_asks(example, reading, tokenized.sequences[-1], counts)
+
+    def _note_how_it_asks(self, example: Example, reading: Reading, last: TokenRow, counts: RowCounts) -> None:
+        """Add to `counts` what the finished run must know of this row to be asked in the same way."""
         counts.answers.update(_short_answer(example))
         counts.system_prompts.add(_system_prompt(example, self._config))
         counts.prompt_templates.add(_prompt_template(example, reading))
         if isinstance(example, Chat | Pair):
-            labels = self._rows.sequences(tokenized.sequences[-1])[0]["labels"]
+            labels = self._rows.sequences(last)[0]["labels"]
             counts.longest_reply = max(counts.longest_reply, len(labels) - labels.count(NO_LOSS))
 
 

@@ -12,20 +12,21 @@ from collections.abc import Mapping
 from contextlib import ExitStack
 from typing import Any
 
-from recipes.core.config import Config
+from recipes.core.config import Config, DatasetConfig
 from recipes.core.errors import Problems, UserError
 from recipes.core.plugin import Plugin
 from recipes.core.rows import RowKind
 from recipes.core.run import BaseModel, PreparedData
 from recipes.data import audit
 from recipes.data.content import content_of
-from recipes.data.examples import HasImages, Remark
+from recipes.data.end_token import end_token_to_train
+from recipes.data.examples import HasImages, Remark, Remarks, TokenRow
 from recipes.data.formats.detection import check_format
 from recipes.data.formats.images import IF_TEXT_ALONE
 from recipes.data.general import general_rows
 from recipes.data.prompt_rules import PromptRules
 from recipes.data.readers.hub import cached_revision
-from recipes.data.readers.selection import idle_settings, select_sources
+from recipes.data.readers.selection import Selection, idle_settings, select_sources
 from recipes.data.row_counts import RowCounts, shared_by_all
 from recipes.data.source_tokenizer import SourceTokenizer
 from recipes.data.tokenize.labels import BRIDGED
@@ -37,7 +38,6 @@ from recipes.run_folder.prompts import Seen
 from recipes.system.permissions import keep_as_private_as
 
 DEFAULT_MAX_LENGTH = 2048
-_WITHOUT_TEMPLATE = {"text", "tokenized", "tokenized_pairs", "segments"}
 
 
 def check_data(config: Config, *, has_table: bool) -> None:
@@ -104,18 +104,10 @@ def prepare_data(
     stop = sources.labeller.stop_token_id
     train = sets.train
     remarks += [*audit.about_rows(counts), *audit.about_images(counts, config.dataset, vision), *sets.remarks]
-    added = dict(vocabulary.added)
-    if set(counts.formats) - _WITHOUT_TEMPLATE and _cannot_learn_to_stop(config, model, vocabulary, stop):
-        token = vocabulary.tokenizer.convert_ids_to_tokens(stop)
-        remarks.append(_about_stopping(token, is_trained=config.model.train_end_token))
-        if config.model.train_end_token:
-            added[token] = stop
+    added = {**vocabulary.added, **end_token_to_train(config, model, vocabulary, stop, counts.formats, remarks)}
     if config.trainer_settings.get("packing"):
         train = packed(train, sets.digest, max_length, config.trainer_settings.get("packing_strategy", "bfd"))
         remarks.append(Remark(f"{len(sets.train):,} training rows were packed into {len(train):,} sequences"))
-    retained = general_rows("retain", vocabulary, model, config.dataset) if config.train.retain else []
-    if config.train.retain and not retained:
-        raise UserError("train.retain needs chats, and none fits this template and system prompt. Leave it out.")
     of_images = [vision.settings] if vision else []
     return PreparedData(
         name=selection.name,
@@ -136,15 +128,13 @@ def prepare_data(
         prompt_pieces=tuple(json.loads(shared_by_all(one.counts.prompt_templates for one in stored) or "[]")),
         longest_reply=counts.longest_reply,
         drift_rows=general_rows("drift", vocabulary, model, config.dataset),
-        retained_rows=retained,
+        retained_rows=_retained_rows(config, vocabulary, model),
         vision=vision,
-        revision=cached_revision(config.dataset.path, config.dataset)
-        if config.dataset.path and selection.training[0].is_on_hub
-        else None,
+        revision=_revision(config.dataset, selection),
         added_token_ids=tuple(added.values()),
         template_options=vocabulary.template.thinking.for_inference(counts.notes),
-        notes=tuple(dict.fromkeys(remark.text for remark in remarks if not remark.is_warning)),
-        warnings=tuple(dict.fromkeys(remark.text for remark in remarks if remark.is_warning)),
+        notes=_texts(remarks, are_warnings=False),
+        warnings=_texts(remarks, are_warnings=True),
     )
 
 
@@ -172,20 +162,21 @@ def _with_vision(config: Config, model: BaseModel, origin: str, takes_images: bo
         raise UserError(f"{origin} has an image, but {error}\n{fix} {IF_TEXT_ALONE}") from None
 
 
-def _cannot_learn_to_stop(config: Config, model: BaseModel, vocabulary: Vocabulary, stop: int) -> bool:
-    """Whether replies end on a token that the model has never learnt, and whose row a new adapter would leave frozen.
-
-    Some base models ship the template of their chat sibling, and so its end token.
-    """
-    if not config.adapter.enabled or model.adapter:
-        return False
-    if "lm_head" in (config.adapter.passed_on.get("modules_to_save") or ()):
-        return False
-    return stop not in (*model.stop_token_ids, vocabulary.tokenizer.eos_token_id, *vocabulary.added.values())
+def _retained_rows(config: Config, vocabulary: Vocabulary, model: BaseModel) -> list[TokenRow]:
+    if not config.train.retain:
+        return []
+    rows = general_rows("retain", vocabulary, model, config.dataset)
+    if not rows:
+        raise UserError("train.retain needs chats, and none fits this template and system prompt. Leave it out.")
+    return rows
 
 
-def _about_stopping(token: str, *, is_trained: bool) -> Remark:
-    unknown = f"replies end on {token}, which this model does not stop on"
-    if is_trained:
-        return Remark(f"{unknown}, so its embeddings are trained too")
-    return Remark(f"{unknown}, and an adapter may never learn. Add model.train_end_token=true.", is_warning=True)
+def _revision(dataset: DatasetConfig, selection: Selection) -> str | None:
+    """The commit that was read, if the rows are from the hub."""
+    if dataset.path and selection.training[0].is_on_hub:
+        return cached_revision(dataset.path, dataset)
+    return None
+
+
+def _texts(remarks: Remarks, *, are_warnings: bool) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(remark.text for remark in remarks if remark.is_warning == are_warnings))

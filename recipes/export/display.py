@@ -37,10 +37,15 @@ def show_export(run: FinishedRun, order: Order, facts: Mapping[str, Any]) -> Non
     if run.plugins:
         warn(f"its plugins were not run, so whatever they did to the model is missing: {', '.join(run.plugins)}")
     _show_defaults(prompt_rules_of(run), order)
-    if order.format != "gguf":
+    if order.format == "gguf":
+        _show_gguf(run, order, facts)
+    else:
         say("For heavy traffic, on a GPU:")
         say("  " + shlex.join(_vllm_command(order, facts)), "cyan")
-        return
+
+
+def _show_gguf(run: FinishedRun, order: Order, facts: Mapping[str, Any]) -> None:
+    to = order.to
     if facts["llama_cpp"]:
         _show_llama_cpp(run, order, facts["llama_cpp"])
     elif order.checks:

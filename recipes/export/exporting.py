@@ -79,12 +79,11 @@ def export_run(run: FinishedRun, order: Order) -> dict[str, Any]:
         merged = LazyModel(exported, reread, trusted=trusted)
         ids, images = probe(reread, vision and Vision(exported, reread.tokenizer, MAX_PIXELS, trusted=trusted))
         of_export = merged.logits([ids], "checking the export", **images)[0]
-        is_quantized = run.storage.quantizer.quantizes
         facts = {
             "format": order.format,
             "precision": precision.value,
             "precision_reason": precision.reason,
-            "merged_into": ("dequantized" if order.dequantizes else "original") if is_quantized else None,
+            "merged_into": _merged_into(run, order),
             **checked_difference(of_run, of_export, precision.value),
             "logit_tolerance": TOLERANCE[precision.value],
             "share_kept": share_kept if run.adapter.enabled else precision.share_kept,
@@ -95,6 +94,15 @@ def export_run(run: FinishedRun, order: Order) -> dict[str, Any]:
         for file in staging.iterdir():  # safetensors would keep a server's user from reading them
             shutil.copymode(staging / CARD, file)
     return facts
+
+
+def _merged_into(run: FinishedRun, order: Order) -> str | None:
+    """Which of a quantized run's base weights the adapter goes into."""
+    if not run.storage.quantizer.quantizes:
+        return None
+    if order.dequantizes:
+        return "dequantized"
+    return "original"
 
 
 def _write_the_rest(run: FinishedRun, order: Order, source: Path, folder: Path, beside_card: Path) -> None:

@@ -22,11 +22,7 @@ def tiles(run: RunRecord, metrics: Mapping[str, Series]) -> Iterator[Tile]:
     # The summary's scores are those of the model that was kept, which need not be the last step's.
     final = (results.eval_after if results else None) or {}
     if accuracy and accuracy.steps and accuracy.steps[-1] > 0:
-        share = final.get("reward_accuracy")
-        detail = "of held-out pairs"
-        if run.verdict and run.verdict.margins_near_zero:
-            detail = "no gain: the margins are near zero"
-        yield Tile("Reward accuracy", f"{accuracy.values[-1] if share is None else share:.1%}", detail)
+        yield _reward_accuracy(run, accuracy, final.get("reward_accuracy"))
     if run.settings.get("rewards") and (rewards := metrics.get("eval_reward", Series())).values:
         yield _held_out_reward(rewards, final.get("reward"))
     elif held_out and held_out.steps:
@@ -49,6 +45,15 @@ def tiles(run: RunRecord, metrics: Mapping[str, Series]) -> Iterator[Tile]:
     if results and results.ranks:
         peak, predicted = max(rank.peak_memory_gib for rank in results.ranks), results.predicted_peak_memory_gib
         yield Tile("Peak memory", f"{peak:.2f} GiB", f"{predicted:.2f} GiB planned" if predicted else "")
+
+
+def _reward_accuracy(run: RunRecord, accuracy: Series, final: float | None) -> Tile:
+    if final is None:
+        final = accuracy.values[-1]
+    detail = "of held-out pairs"
+    if run.verdict and run.verdict.margins_near_zero:
+        detail = "no gain: the margins are near zero"
+    return Tile("Reward accuracy", f"{final:.1%}", detail)
 
 
 def _training_loss(results: Results | None, loss: Series) -> Iterator[Tile]:

@@ -139,8 +139,7 @@ def _differing(jobs: Sequence[Job]) -> list[str]:
     ]
 
 
-def _doubts(jobs: Sequence[Job], metric: str) -> Iterator[str]:
-    scored = [job.run for job in jobs if job.run and job.score(metric) is not None]
+def _doubts_about_rows(scored: Sequence[RunRecord]) -> Iterator[str]:
     digests = {run.audit.held_out_digest if run.audit else None for run in scored}
     hedge = "were"
     if None in digests:  # a folder without an audit has only a digest of all its rows
@@ -150,6 +149,11 @@ def _doubts(jobs: Sequence[Job], metric: str) -> Iterator[str]:
             f"the jobs {hedge} scored on different held-out rows or tokens, so their scores cannot be compared. "
             "Give all one dataset.eval_path, and the same tokenizer, template and max_length."
         )
+
+
+def _doubts(jobs: Sequence[Job], metric: str) -> Iterator[str]:
+    scored = [job.run for job in jobs if job.run and job.score(metric) is not None]
+    yield from _doubts_about_rows(scored)
     scales = [key for key in _SCALE_THE_LOSS if len({str(run.settings.get(key)) for run in scored}) > 1]
     if scales and metric == "loss":
         yield f"the jobs differ in {scales[0]}, which changes what the loss means. Compare them by `evaluate against=`."

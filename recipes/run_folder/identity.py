@@ -57,13 +57,6 @@ def describe(
     if not config.adapter.enabled:
         record["adapter"] = config.adapter.model_dump(include={"name", "vision"})
 
-    settings = {**config.trainer_settings, "batch_size": config.train.batch_size}
-    settings |= {"retain": config.train.retain} if config.train.retain else {}  # so that older runs keep their names
-    if not settings.get("mask_truncated_completions"):  # so that older runs keep their names
-        settings.pop("mask_truncated_completions", None)
-    # When the best model is kept, the steps at which models are scored and saved decide which one comes out.
-    keeps_best = settings.get("load_best_model_at_end")
-    own = own_fields(recipe.config_class)
     result: dict[str, Any] = {
         "recipe": recipe.name,
         **({"recipe_code": recipe_digest(recipe)} if recipe.file else {}),
@@ -72,11 +65,7 @@ def describe(
         **({"teacher": [teacher.model.digest, teacher.quantizer.name, config.teacher.replies]} if teacher else {}),
         **({"rewards": list(map(reward_digest, config.rewards))} if config.rewards else {}),
         **{key: record[key] for key in ("quantization", "adapter", "precision")},
-        "train": {
-            key: value
-            for key, value in settings.items()
-            if key in own or not _NEUTRAL.fullmatch(key) or (keeps_best and key.startswith(("save", "eval")))
-        },
+        "train": _settings_that_matter(recipe, config),
         "plugins": [
             [
                 code_digest(plugin),
@@ -111,6 +100,23 @@ def describe(
         "versions": {"python": platform.python_version(), **{name: _version(name) for name in _LIBRARIES}},
     }
     return {"run": run, **record}
+
+
+def _settings_that_matter(recipe: Recipe, config: Config) -> dict[str, Any]:
+    """The `train.*` that can change the result. A newer key counts only when set, so older runs keep their names."""
+    settings = {**config.trainer_settings, "batch_size": config.train.batch_size}
+    if config.train.retain:
+        settings["retain"] = config.train.retain
+    if not settings.get("mask_truncated_completions"):
+        settings.pop("mask_truncated_completions", None)
+    # When the best model is kept, the steps at which models are scored and saved decide which one comes out.
+    keeps_best = settings.get("load_best_model_at_end")
+    own = own_fields(recipe.config_class)
+    return {
+        key: value
+        for key, value in settings.items()
+        if key in own or not _NEUTRAL.fullmatch(key) or (keeps_best and key.startswith(("save", "eval")))
+    }
 
 
 def digest_of(value: Any) -> str:
