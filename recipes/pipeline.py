@@ -91,10 +91,9 @@ def execute(
     """
     with restoring_umask(), holding_entries():
         summary = _carry_out(recipe, config, job, table, plugins, keep_process_clean=keep_process_clean)
-    if failure := failure_of(summary):
-        kind = failure.partition(":")[0].lower()
+    if failure_of(summary):
         raise RunError(
-            f"the run in {summary['output_dir']} ended far worse than it began ({kind}). "
+            f"the run in {summary['output_dir']} ended far worse than it began ({summary['verdict']['kind']}). "
             "export, serve and model.name= refuse it without force=true."
         )
     return summary

@@ -18,6 +18,7 @@ from recipes.core.errors import Problems, UserError
 from recipes.core.layout import ParallelLayout
 from recipes.core.plugin import Plugin
 from recipes.core.run import BaseModel, Placement, PreparedData, Recipe, Run
+from recipes.data.earlier_prompt import with_earlier_prompt
 from recipes.data.history import seen_before
 from recipes.data.prepare import check_data, prepare_data
 from recipes.distributed.launcher import Launcher
@@ -41,7 +42,7 @@ from recipes.run_folder.released_runs import is_released_run
 from recipes.system.permissions import keep_as_private_as
 from recipes.terminal.console import command_line
 
-_EARLIER_DEFAULTS = "an earlier release began this run, so it keeps that release's defaults; fresh=true takes today's"
+_EARLIER_DEFAULTS = "an earlier release began this run, so it keeps that release's defaults"
 
 
 def check(
@@ -178,7 +179,7 @@ def settled_rows(
         seen=seen_before(start),
         takes_images=recipe.takes_images,
     )
-    config, data = with_enough_steps(start.config, data)
+    config, data = with_enough_steps(start.config, with_earlier_prompt(start, data, recipe.rows))
     return recipe.settle(config, model, data) if recipe.settle else (config, data)
 
 

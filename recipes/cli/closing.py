@@ -12,7 +12,7 @@ from recipes.run_folder.failure import failure_of
 from recipes.run_folder.folder import MODEL, REPORT
 from recipes.terminal.console import command_line, say
 
-_COLOURS = {"learnt": "bold green", "overfitted": "bold red", "diverged": "bold red", "damaged": "bold red"}
+_COLOURS = {"learnt": "bold green", **dict.fromkeys(("overfitted", "unstable", "diverged", "damaged"), "bold red")}
 _MOST_POINTS = 12
 _OF_SAMPLES = re.compile(r"rewards/.+/mean|completions/clipped_ratio")
 _IN_WORDS = {"completions/clipped_ratio": "share of replies cut short"}

@@ -57,13 +57,16 @@ class TokenizedBatch:
     sizes: dict[str, array[int]] = field(default_factory=lambda: defaultdict(_ids))
     # A digest of each sequence's prompt, by which those that share one stay on one side of the split.
     prompts: array[int] = field(default_factory=lambda: array("Q"))
+    # And one of all that comes before its last reply, by which a held-out row is known to be a training row.
+    contexts: array[int] = field(default_factory=lambda: array("Q"))
     origins: list[str] = field(default_factory=list)
     images: list[list[Image]] = field(default_factory=list)  # each sequence's, in a run that has any
     stamps: dict[str, Stamp] = field(default_factory=dict)  # of the image files that were looked for
 
-    def keep(self, sequence: TokenRow, prompt: int, origin: str) -> None:
+    def keep(self, sequence: TokenRow, prompt: bytes, context: bytes, origin: str) -> None:
         self.origins.append(origin)
-        self.prompts.append(prompt)
+        self.prompts.append(xxhash.xxh3_64_intdigest(prompt))
+        self.contexts.append(xxhash.xxh3_64_intdigest(context))
         for name, ids in sequence.items():
             self.ids[name].fromlist(ids)
             self.sizes[name].append(len(ids))
@@ -130,8 +133,9 @@ class BatchTokenizer:
         # Images stand for the prompt. Many rows ask the same of different ones, and answers on one give others away.
         of_images = "".join(image.digest for image in images).encode() if images else b""
         for sequence in tokenized.sequences:
-            prompt = of_images or _prompt(self._rows, example, sequence)
-            batch.keep({**sequence, **beside}, xxhash.xxh3_64_intdigest(prompt), origin)
+            prompt = _prompt(self._rows, example, sequence)
+            context = of_images + (_context(example) or prompt)
+            batch.keep({**sequence, **beside}, of_images or prompt, context, origin)
         self._note_how_it_asks(example, reading, tokenized.sequences[-1], counts)
 
     def _note_how_it_asks(self, example: Example, reading: Reading, last: TokenRow, counts: RowCounts) -> None:
@@ -184,3 +188,11 @@ def _prompt(rows: RowKind, example: Example, sequence: TokenRow) -> bytes:
         question = next((message for message in messages if message["role"] == "user"), messages[0])
         return question["content"].strip().encode()
     return array("i", rows.prompt(sequence)).tobytes()
+
+
+def _context(example: Example) -> bytes:
+    """The words of a chat's messages before its last reply."""
+    messages = asked_in(example)
+    if isinstance(example, Chat) and messages[-1]["role"] == "assistant":
+        messages = messages[:-1]
+    return "\0".join(message["content"].strip() for message in messages).encode()

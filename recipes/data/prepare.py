@@ -7,8 +7,9 @@ row_kinds/   examples to what a recipe trains on, through tokenize/
 
 from __future__ import annotations
 
+import functools
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from typing import Any
 
@@ -19,12 +20,12 @@ from recipes.core.rows import RowKind
 from recipes.core.run import BaseModel, PreparedData
 from recipes.data import audit
 from recipes.data.content import content_of
-from recipes.data.end_token import end_token_to_train
+from recipes.data.end_token import end_token_of, end_token_to_train
 from recipes.data.examples import HasImages, Remark, Remarks, TokenRow
 from recipes.data.formats.detection import check_format
 from recipes.data.formats.images import IF_TEXT_ALONE
 from recipes.data.general import general_rows
-from recipes.data.prompt_rules import PromptRules
+from recipes.data.prompt_rules import PromptRules, adds_words
 from recipes.data.readers.hub import cached_revision
 from recipes.data.readers.selection import Selection, idle_settings, select_sources
 from recipes.data.row_counts import RowCounts, shared_by_all
@@ -76,7 +77,9 @@ def prepare_data(
 
     max_length = max_length_of(config, model.max_positions)
     selection = select_sources(config.dataset, sample=rows.sample, table=table)
-    sources = SourceTokenizer(load_vocabulary(config.model, model), model, max_length, rows, rules)
+    has_own_prompt = any(adds_words(source.config.prompt) for source in selection.training)
+    load = functools.partial(load_vocabulary, config.model, model, has_own_prompt=has_own_prompt)
+    sources = SourceTokenizer(load(), model, max_length, rows, rules)
     keep_as_private_as(file for source in selection.all for file in source.local_files)
     with ExitStack() as stack:
         contents = [stack.enter_context(content_of(source, plugins)) for source in selection.all]
@@ -84,7 +87,7 @@ def prepare_data(
             stored = list(map(sources.stored, contents))
         except HasImages as first:  # only now is a processor loaded, which text has no need of
             sources = SourceTokenizer(
-                _with_vision(config, model, str(first), takes_images), model, max_length, rows, rules
+                _with_vision(config, load, str(first), takes_images), model, max_length, rows, rules
             )
             stored = list(map(sources.stored, contents))
     vocabulary, vision = sources.vocabulary, sources.vocabulary.vision
@@ -101,10 +104,12 @@ def prepare_data(
 
     evaluation = stored.pop() if selection.held_out else None
     sets = arrange(selection.training, stored, evaluation, config.dataset, seen or Seen.nothing())
-    stop = sources.labeller.stop_token_id
+    stop = end_token_of(model, vocabulary, sources.labeller.stop_token_id, counts.formats)
     train = sets.train
     remarks += [*audit.about_rows(counts), *audit.about_images(counts, config.dataset, vision), *sets.remarks]
-    added = {**vocabulary.added, **end_token_to_train(config, model, vocabulary, stop, counts.formats, remarks)}
+    added = dict(vocabulary.added)
+    if rules is None:  # rows that are only scored teach nothing
+        added |= end_token_to_train(config, model, vocabulary, stop, counts.formats, remarks)
     if config.trainer_settings.get("packing"):
         train = packed(train, sets.digest, max_length, config.trainer_settings.get("packing_strategy", "bfd"))
         remarks.append(Remark(f"{len(sets.train):,} training rows were packed into {len(train):,} sequences"))
@@ -150,13 +155,13 @@ def max_length_of(config: Config, limit: int | None) -> int:
     return asked
 
 
-def _with_vision(config: Config, model: BaseModel, origin: str, takes_images: bool) -> Vocabulary:
+def _with_vision(config: Config, load: Callable[..., Vocabulary], origin: str, takes_images: bool) -> Vocabulary:
     if not takes_images:
         raise UserError(f"{origin} has an image, and {config.recipe} takes none. Use sft or dpo. {IF_TEXT_ALONE}")
     for key in (key for key in ("packing", "padding_free") if config.trainer_settings.get(key)):
         raise UserError(f"{origin} has an image, which train.{key} cannot place. Leave that key out.")
     try:
-        return load_vocabulary(config.model, model, config.dataset.max_pixels)
+        return load(config.dataset.max_pixels)
     except BadImage as error:
         fix = "Name a model that takes images, such as model=smolvlm_256m or model=qwen3_vl_8b."
         raise UserError(f"{origin} has an image, but {error}\n{fix} {IF_TEXT_ALONE}") from None

@@ -58,6 +58,16 @@ class PromptTemplate:
         return "{message}".join(self.pieces)
 
 
+def parsed_without_rows(setting: str) -> ColumnTemplate[str]:
+    """A `dataset.prompt`, in which only what looks like a column's name is a field."""
+    return ColumnTemplate.parse(setting, find=str, is_column=lambda name: False)
+
+
+def adds_words(setting: str | None) -> bool:
+    """Whether a `dataset.prompt` does more than name columns."""
+    return bool("".join(parsed_without_rows(setting or "").around or ()).strip())
+
+
 @dataclass(frozen=True)
 class PromptRules:
     system_prompt: str | None = None  # for a chat that has none of its own

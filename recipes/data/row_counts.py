@@ -91,12 +91,13 @@ class RowCounts:
 
 
 def shared_by_all(texts: Iterable[set[str]]) -> str:
-    """The one text that is in all these sets and alone in each, or else an empty one."""
+    """The text that every row of every source has, or "" if they differ. Each set holds one source's texts."""
     different = set[str]().union(*texts)
     return different.pop() if len(different) == 1 else ""
 
 
 def _two_of(texts: set[str]) -> set[str]:
+    """Two are enough to show that the rows differ, and the set stays small."""
     return set(sorted(texts)[:2])
 
 

@@ -50,7 +50,11 @@ def arrange(
     stored, remarks = [*training, *filter(None, [evaluation])], Remarks()
     each = [one.prompts() for one in stored]
     prompts, ends = numpy.concatenate(each), numpy.cumsum([len(one) for one in each[: len(training)]])
-    is_held = _given(prompts, ends[-1], config, seen, remarks) if evaluation else _split(prompts, config, seen, remarks)
+    if evaluation:
+        contexts = numpy.concatenate([one.contexts() for one in stored])
+        is_held = _given(prompts, contexts, ends[-1], config, seen, remarks)
+    else:
+        is_held = _split(prompts, config, seen, remarks)
     train, held = numpy.flatnonzero(~is_held[: ends[-1]]), numpy.flatnonzero(is_held)
     if len(held) and not seen.is_complete:
         remarks.append(_UNKNOWN_PAST)
@@ -81,23 +85,24 @@ def _joined(parts: list[Dataset]) -> Dataset:
     return concatenate_datasets(parts) if parts[1:] else parts[0]
 
 
-def _given(prompts: NDArray[Any], first: int, config: DatasetConfig, seen: Seen, remarks: Remarks) -> NDArray[Any]:
+def _given(
+    prompts: NDArray[Any], contexts: NDArray[Any], first: int, config: DatasetConfig, seen: Seen, remarks: Remarks
+) -> NDArray[Any]:
     """The rows from `first` on are those of `dataset.eval_path`."""
     is_held = numpy.zeros(len(prompts), bool)
     is_held[first:] = ~among(prompts[first:], seen.digests)
     if left_out := len(prompts) - first - is_held.sum():
         which = f"{left_out:,} of the {len(prompts) - first:,} rows of dataset.eval_path are left out"
         remarks.append(Remark(f"{which}, since an earlier stage was trained on their prompts.", is_warning=True))
-    is_shared = is_held & among(prompts, prompts[:first])
-    shared = is_shared.sum()
-    if shared and config.eval_overlap == "keep":
-        leak = f"{shared:,} held-out rows share their prompt with a training row, which flatters the score."
-        remarks.append(Remark(leak, is_warning=True))
-    elif shared:
-        is_held &= ~is_shared
-        which = f"{shared:,} of the {len(prompts) - first:,} rows of dataset.eval_path are left out"
-        why = "since they share their prompt with a training row. dataset.eval_overlap=keep scores them even so."
+    is_trained_on = is_held & among(contexts, contexts[:first])
+    if is_trained_on.any() and config.eval_overlap == "drop":
+        is_held &= ~is_trained_on
+        which = f"{is_trained_on.sum():,} of the {len(prompts) - first:,} rows of dataset.eval_path are left out"
+        why = "since a training row has the same prompt. dataset.eval_overlap=keep scores them even so."
         remarks.append(Remark(f"{which}, {why}", is_warning=True))
+    if shared := among(prompts[is_held], prompts[:first]).sum():
+        leak = f"{shared:,} held-out rows share their first question or image with a training row"
+        remarks.append(Remark(f"{leak}, which may flatter the score.", is_warning=True))
     return is_held
 
 

@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from numpy.typing import NDArray
 
 _TOKENS, _ORIGINS, _PROMPTS, _RECORD = "tokens.arrow", "origins.arrow", "prompts.u64", "record.json"
-_STAMPS = "image_files.jsonl"
+_CONTEXTS, _STAMPS = "contexts.u64", "image_files.jsonl"
 
 
 @dataclass(frozen=True)
@@ -54,6 +54,11 @@ class Stored:
 
         return numpy.fromfile(self.folder / _PROMPTS, numpy.uint64)
 
+    def contexts(self) -> NDArray[Any]:
+        import numpy
+
+        return numpy.fromfile(self.folder / _CONTEXTS, numpy.uint64)
+
 
 def write_tokens(folder: Path, batches: Iterable[TokenizedBatch]) -> str:
     """Returns their digest, which does not depend on where the batches end."""
@@ -62,6 +67,7 @@ def write_tokens(folder: Path, batches: Iterable[TokenizedBatch]) -> str:
     digests: dict[str, xxhash.xxh3_128] = defaultdict(xxhash.xxh3_128)
     with ExitStack() as stack:
         prompts, writer = stack.enter_context((folder / _PROMPTS).open("wb")), None
+        contexts = stack.enter_context((folder / _CONTEXTS).open("wb"))
         schema = pyarrow.schema({"origin": pyarrow.string()})
         origins = stack.enter_context(pyarrow.ipc.new_stream(str(folder / _ORIGINS), schema))
         for tokenized in (tokenized for tokenized in batches if tokenized.prompts):
@@ -73,6 +79,7 @@ def write_tokens(folder: Path, batches: Iterable[TokenizedBatch]) -> str:
             writer.write_batch(batch)
             origins.write_batch(pyarrow.record_batch([list(map(spelt_out, tokenized.origins))], schema))
             prompts.write(tokenized.prompts)
+            contexts.write(tokenized.contexts)
             for images in tokenized.images:
                 digests[IMAGE_REFS].update(ascii([image.digest for image in images]).encode())
             for name, ids in tokenized.ids.items():

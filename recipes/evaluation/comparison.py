@@ -31,7 +31,7 @@ from recipes.run_folder.finished_run import FinishedRun
 from recipes.training.rewarding import Attempt
 
 _FEW_ROWS = 20
-_RANKED_BY = {"reward_margin", "good_reward", "bad_reward"}
+_RANKED_BY = ("reward_margin", "good_reward", "bad_reward")
 _TIES = "before DPO every pair is a tie, so the change in reward accuracy is counted from chance, 50%"
 
 
@@ -99,9 +99,19 @@ def _of_the_recipe(
 
 
 def _has_no_margin(run: FinishedRun, of_recipe: Sequence[Sequence[Mapping[str, float]]]) -> bool:
-    """Whether the rewards that rank the rows are near zero for both models."""
-    sizes = [[abs(row[name]) for row in side for name in row.keys() & _RANKED_BY] for side in of_recipe]
-    return any(sizes) and all(is_near_zero(statistics.fmean(side), run.record["train"]) for side in sizes)
+    """Whether the mean margin is near zero for both models, by the rule that the run's own verdict uses."""
+    margins = list(map(_mean_margin, of_recipe))
+    return bool(margins) and all(one is not None and is_near_zero(one, run.record["train"]) for one in margins)
+
+
+def _mean_margin(rows: Sequence[Mapping[str, float]]) -> float | None:
+    """Of pairs, or else between good rows and bad ones."""
+    margins, good, bad = ([row[name] for row in rows if name in row] for name in _RANKED_BY)
+    if margins:
+        return statistics.fmean(margins)
+    if good and bad:
+        return statistics.fmean(good) - statistics.fmean(bad)
+    return None
 
 
 def _marked(

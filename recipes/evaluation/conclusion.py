@@ -130,6 +130,8 @@ def _next(run: Run, history: TrainingHistory, verdict: Verdict, model_step: int,
     own = [f"recipe={run.recipe.file}"] * bool(run.recipe.file)
     better, has_last_weights = history.better_steps(), model_step == history.steps
     match verdict.kind:
+        case "unstable":
+            return with_a_lower_rate(run)
         case "overfitted" if has_last_weights and best_step in better:
             return command_line("evaluate", f"run={run.folder}", "checkpoint=best", *own)
         case "overfitted" if better[0] == 0:

@@ -10,7 +10,7 @@ from recipes.evaluation.history import WORTH_TELLING, TrainingHistory, is_far_ab
 from recipes.evaluation.intervals import Estimate
 from recipes.run_folder.curve import DAMAGE
 
-Kind = Literal["learnt", "still_learning", "overfitted", "diverged", "damaged", "unclear"]
+Kind = Literal["learnt", "still_learning", "overfitted", "unstable", "diverged", "damaged", "unclear"]
 ENOUGH_ROWS, _FEWEST_ROWS, _FEW_STEPS = 30, 5, 20
 _ROSE = 0.1  # of a loss
 _FAR_DRIFT = 1.0  # nats a token
@@ -89,7 +89,10 @@ def _after_a_rise(history: TrainingHistory, best: int) -> Verdict:
     training = f"the training {history.figure} went from {sign * then:.3g} to {sign * now:.3g}"
     # A loss near 0 can double by chance, so its rise is measured against the loss that the run began with.
     if now - then > _ROSE * max(abs(then), abs(history.training_loss(0))) and rise.value >= _ROSE:
-        return Verdict("diverged", f"Diverged {when}: {worse}, and {training}.")
+        overall = history.loss_change(0, history.steps)
+        if overall.is_clear and overall.value >= _ROSE:
+            return Verdict("diverged", f"Diverged {when}: {worse}, and {training}.")
+        return Verdict("unstable", f"Unstable {when}: {worse}, and {training}.")
     if best or then - now > WORTH_TELLING * abs(then):
         return Verdict("overfitted", f"Overfitted {when}: {worse}, while {training}.")
     return Verdict("unclear", f"Worse, with nothing learnt: {worse}, and {training}. Are the two sets of rows alike?")

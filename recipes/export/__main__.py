@@ -39,7 +39,6 @@ from recipes.export.programs import Programs
 from recipes.export.push import check_push, push
 from recipes.run_folder.failure import refuse_if_failed
 from recipes.run_folder.finished_run import FinishedRun
-from recipes.run_folder.folder import finished_summary
 from recipes.run_folder.opening import open_run
 from recipes.terminal.console import say
 from recipes.terminal.progress import busy
@@ -53,7 +52,7 @@ _OPTIONS |= {"sampling": ("false", "true"), "force": ("false", "true")}
 def export(options: dict[str, str], overrides: list[str]) -> dict[str, Any]:
     run, is_private = open_run(options), options["private"] == "true"
     if options["force"] == "false":
-        refuse_if_failed(run.folder, finished_summary(run.folder), "exported")
+        refuse_if_failed(run.folder, "exported")
     to, kind = _destination(run, options)
     if kind == "gguf" and run.learnt_images:
         raise UserError(

@@ -13,9 +13,9 @@ from typing import Any
 
 from recipes.compat.checks import check_libraries
 from recipes.core.errors import UserError
+from recipes.data.tokenize.preamble import write_rules_into_template
 from recipes.export.card import model_card
 from recipes.export.check import TOLERANCE, check_prompts, checked_difference, probe
-from recipes.export.defaults import generation_config, write_rules_into_template
 from recipes.export.destination import staged
 from recipes.export.gguf.exporting import GgufExport
 from recipes.export.gguf.writing import GGUF_FILE
@@ -37,6 +37,7 @@ from recipes.system.garbage import collect_as_usual
 from recipes.terminal.console import warn
 
 _LICENCES = ("LICENSE", "LICENSE.txt", "LICENSE.md", "NOTICE")
+_TOKEN_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
 
 
 @quiet_libraries()
@@ -105,8 +106,16 @@ def _merged_into(run: FinishedRun, order: Order) -> str | None:
     return "original"
 
 
+def _generation_config(run: FinishedRun, *, samples: bool) -> dict[str, Any]:
+    """Greedy and without penalties, as the run is evaluated. With `samples`, the base model's settings instead."""
+    config = {key: value for key, value in run.generation_config.items() if key != "_from_model_config"}
+    if not samples:
+        config = {key: config[key] for key in _TOKEN_IDS if key in config} | {"do_sample": False}
+    return config | {"use_cache": True}
+
+
 def _write_the_rest(run: FinishedRun, order: Order, source: Path, folder: Path, beside_card: Path) -> None:
-    generation = generation_config(run, samples=order.samples)
+    generation = _generation_config(run, samples=order.samples)
     (folder / "generation_config.json").write_text(json.dumps(generation, indent=2) + "\n", encoding="utf-8")
     for file in source.glob("*.py") if run.model.trust_remote_code else ():
         shutil.copyfile(file, folder / file.name)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 import shlex
 from pathlib import Path
+from typing import Any
 
 from recipes.core.errors import RunError, UserError, first_line
 
@@ -27,8 +28,13 @@ def check_push(repo: str, *, private: bool) -> None:
         ) from error
     if there and private and not there.private:
         raise UserError(f"{repo} exists and is public. Name another, or add private=false to publish the model.")
-    if there and any(file.rfilename.endswith((".safetensors", ".gguf", ".bin")) for file in there.siblings or ()):
+    if there and holds_a_model(there):
         raise UserError(f"{repo} holds a model already. Name another, or export without push= and use `hf upload`.")
+
+
+def holds_a_model(repository: Any) -> bool:
+    """By the hub's `ModelInfo`."""
+    return any(file.rfilename.endswith((".safetensors", ".gguf", ".bin")) for file in repository.siblings or ())
 
 
 def push(export: Path, repo: str, *, private: bool, revision: str | None = None) -> str:

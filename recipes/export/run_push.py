@@ -6,7 +6,7 @@ from contextlib import suppress
 
 from recipes.core.errors import UserError, first_line
 from recipes.core.run import Run
-from recipes.export.push import push
+from recipes.export.push import holds_a_model, push
 from recipes.run_folder.folder import MODEL
 from recipes.terminal.console import say
 
@@ -27,15 +27,17 @@ def make_repository(run: Run) -> str | None:
         with suppress(HfHubHTTPError):  # it exists, or else the next call fails alike
             return api.create_repo(name, private=_is_private(run)).repo_id
         repo = api.create_repo(name, private=_is_private(run), exist_ok=True).repo_id
-        is_public = not api.model_info(repo).private
+        existing = api.model_info(repo)
     except Exception as error:
         fix = "Check the network, `hf auth login` and train.hub_model_id=OWNER/NAME."
         raise UserError(f"cannot push to {name}: {first_line(error)}\n{fix}") from error
-    if is_public and _is_private(run):
+    if not existing.private and _is_private(run):
         raise UserError(
             f"{repo} exists and is public. Name another with train.hub_model_id=, "
             "or add train.hub_private_repo=false to publish the model."
         )
+    if holds_a_model(existing) and not settings.get("hub_model_id"):  # another project may have a folder of this name
+        raise UserError(f"{repo} holds a model already. Name it or another with train.hub_model_id=.")
     return repo
 
 

@@ -46,10 +46,11 @@ class Vision:
         config = model_config(model, trusted)
         if not takes_images(config):
             raise BadImage(f"{model.name} takes only text.")
-        self._folder, self._expansions = fetch_processor(model), dict[tuple[int, int], Expansion]()
+        folder, self._expansions = fetch_processor(model), dict[tuple[int, int], Expansion]()
+        self._published = {name: (folder / name).read_bytes() for name in PROCESSOR_FILES if (folder / name).is_file()}
         try:
             # Its own tokenizer, since it works in another thread.
-            self._processor = image_only_processor(self._folder, config, copy.deepcopy(tokenizer))
+            self._processor = image_only_processor(folder, config, copy.deepcopy(tokenizer))
             self.is_bounded = bound_pixels(
                 self._processor.image_processor, max_pixels if isinstance(max_pixels, int) else None
             )
@@ -144,9 +145,7 @@ class Vision:
 
     def save(self, folder: Path) -> None:
         """The publisher's settings with the run's bound. The template is the tokenizer's."""
-        stored = {
-            name: json.loads(file.read_bytes()) for name in PROCESSOR_FILES if (file := self._folder / name).is_file()
-        }
+        stored = {name: json.loads(text) for name, text in self._published.items()}
         named = {"processor_class": type(self._processor).__name__}
         own = {name: value for name, value in stored.get(PROCESSOR_FILES[0], {}).items() if name != "chat_template"}
         stored |= {

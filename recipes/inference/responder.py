@@ -55,10 +55,12 @@ class Responder:
         from recipes.inference.classes import classify
         from recipes.inference.generation import Reply, generate
 
-        if freely or not self.classes or temperature:
-            options = {} if freely else self.generation_arguments(model, prompts[0], samples=bool(temperature))
-            tokenizer, vision = self.prompter.tokenizer, self._vision
-            return generate(model, tokenizer, prompts, max_new_tokens, temperature, on_text, vision, **options)
+        tokenizer, vision = self.prompter.tokenizer, self._vision
+        if freely or not self.classes:
+            return generate(model, tokenizer, prompts, max_new_tokens, temperature, on_text, vision)
+        if temperature:
+            among_classes = self.generation_arguments(model, prompts[0], samples=True)
+            return generate(model, tokenizer, prompts, max_new_tokens, temperature, on_text, vision, **among_classes)
         chosen = classify(model, prompts, self.classes, self._vision, needs_probability=with_probability)
         if on_text:
             on_text(chosen[0][0])

@@ -84,7 +84,7 @@ def hide_local_base(folder: Path, name: str | None = None) -> None:
     """Replace the absolute path of an adapter's base, since an adapter is handed on and a path names people.
 
     Without a `name`, it becomes the path from the working folder, where plain PEFT then finds the base. A path that
-    would still name every folder from the root becomes its last name.
+    would still name every folder from the root, or someone's home, becomes its last name.
     """
     file = folder / ADAPTER_CONFIG
     config = json.loads(file.read_bytes())
@@ -92,6 +92,6 @@ def hide_local_base(folder: Path, name: str | None = None) -> None:
     if not name and not base.is_absolute():
         return
     if not name:
-        is_nearby = Path(os.path.commonpath([base, Path.cwd()])) != Path(base.anchor)
+        is_nearby = Path(os.path.commonpath([base, Path.cwd()])).name not in ("", "home", "Users")
         name = f"./{os.path.relpath(base) if is_nearby else base.name}"  # with the dot, it is never taken for a hub id
     file.write_text(json.dumps(config | {"base_model_name_or_path": name}, indent=2) + "\n", encoding="utf-8")

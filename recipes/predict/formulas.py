@@ -11,9 +11,10 @@ _A_SIGNED_NUMBER = re.compile(rf"[-+]\s*{_NUMBER}\s*", re.IGNORECASE)
 _ARITHMETIC = re.compile(rf"{_OPERAND}(?:[-+*/^&:<>=]{{1,2}}+{_OPERAND})*+", re.IGNORECASE)
 _REACHES_OUT = re.compile(
     rf"""
-      [^\W\d][\d.]{{0,3}}\(                 # a function, as in SUM( or LOG10(
-    | \w\s++\(\s*+(?:"|{_CELL}|\w++\()      # one with a space before arguments that are no prose
-    | !\s*+(?:{_CELL}|['"])                 # a cell of another sheet or file
+      \A[-+@(]++[^\W\d][\w.]*+\(                    # a function that opens the cell, as in @NOW()
+    | [^\W\d][\d.]{{0,3}}\([^()"\d:]*+[("\d:]       # any other that is given something to work on, unlike item(s)
+    | \w\s++\(\s*+(?:"|{_CELL}|\w++\()              # one with a space before arguments that are no prose
+    | !(?:{_CELL}|['"])                             # a cell of another sheet or file
     """,
     re.IGNORECASE | re.VERBOSE,
 )
@@ -29,5 +30,5 @@ def is_formula(text: str) -> bool:
         return True
     if not text.startswith(("+", "-", "@")) or _A_SIGNED_NUMBER.fullmatch(text):
         return False
-    starts_a_program = "!" in text.partition("|")[2]  # DDE, as in cmd|'/c calc'!A0
+    starts_a_program = "!" in text.partition("|")[2].rstrip().rstrip("!")  # DDE, as in cmd|'/c calc'!A0
     return starts_a_program or bool(_REACHES_OUT.search(text) or _ARITHMETIC.fullmatch(text))

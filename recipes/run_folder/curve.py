@@ -12,6 +12,7 @@ from recipes.run_folder.durable import write_whole
 
 CURVE = "curve.json"
 DAMAGE = math.log(2)  # the rise in the chosen replies' loss at which their perplexity has doubled
+SLIGHT_DAMAGE = math.log(1.25)  # replies are often evasive well before that, so a damaged run goes back this far
 _MANY_EXACT = 0.25  # of the replies. Free text never comes near that
 
 
@@ -39,13 +40,12 @@ class Curve(BaseModel, defer_build=True, ser_json_inf_nan="strings"):
 
     def is_damaged(self, step: int) -> bool:
         """Whether the chosen replies have become much less likely than they were before the first step."""
-        if not {0, step} <= self.chosen_losses.keys():
-            return False
-        return self.chosen_losses[step] - self.chosen_losses[0] >= DAMAGE
+        return self._damage(step) >= DAMAGE
 
     def ranked(self, among: Container[int] | None = None) -> list[int]:
         """The sound steps, the best first: by exact match where replies are right or wrong, and then by the loss."""
-        steps = self._sound_by_loss(among)
+        ends_damaged = self.is_damaged(max(self.sums, default=0))
+        steps = self._sound_by_loss(among, SLIGHT_DAMAGE if ends_damaged else DAMAGE)
         if self.has_right_answers:
             return sorted(steps, key=lambda step: -self.exact_match(step))
         return steps
@@ -53,21 +53,25 @@ class Curve(BaseModel, defer_build=True, ser_json_inf_nan="strings"):
     def best(self, among: Container[int] | None = None) -> int | None:
         return next(iter(self.ranked(among)), None)
 
-    def lowest(self, among: Container[int] | None = None) -> int | None:
-        """The sound step with the lowest loss."""
-        return next(iter(self._sound_by_loss(among)), None)
+    def worth_keeping(self, among: Container[int]) -> set[int]:
+        """The steps that may turn out the best. Only the run's end shows by which of these rules."""
+        rankings = self.ranked(among), self._sound_by_loss(among, DAMAGE), self._sound_by_loss(among, SLIGHT_DAMAGE)
+        return {steps[0] for steps in rankings if steps}
 
     def forget_after(self, last: int) -> None:
         for by_step in (self.sums, self.exact_matches, self.chosen_losses):
             for step in [step for step in by_step if step > last]:
                 del by_step[step]
 
-    def _sound_by_loss(self, among: Container[int] | None) -> list[int]:
+    def _sound_by_loss(self, among: Container[int] | None, most_damage: float) -> list[int]:
         steps = (step for step in self.sums if among is None or step in among)
-        return sorted((step for step in steps if self._is_sound(step)), key=self.loss)
+        sound = (step for step in steps if math.isfinite(self.loss(step)) and self._damage(step) < most_damage)
+        return sorted(sound, key=self.loss)
 
-    def _is_sound(self, step: int) -> bool:
-        return math.isfinite(self.loss(step)) and not self.is_damaged(step)
+    def _damage(self, step: int) -> float:
+        if not {0, step} <= self.chosen_losses.keys():
+            return 0.0
+        return self.chosen_losses[step] - self.chosen_losses[0]
 
 
 def read_curve(folder: Path) -> Curve:

@@ -15,7 +15,6 @@ from recipes.run_folder.failure import refuse_if_failed
 from recipes.run_folder.folder import (
     MODEL,
     checkpoint_named,
-    finished_summary,
     is_run_folder,
     read_record,
     reading_record,
@@ -101,7 +100,7 @@ def _inherit(config: Config, folder: Path, result: Path) -> Start:
     record = read_record(folder)
     follow_runs_set_aside(record)
     if not (config.force or config.resume):
-        refuse_if_failed(folder, finished_summary(folder), "continued")
+        refuse_if_failed(folder, "continued")
     earlier = AdapterConfig.model_validate(record["adapter"])
     if "megatron_config" in earlier.passed_on:
         raise ValueError("its adapter would have PEFT import a module")

@@ -34,7 +34,7 @@ from recipes.config.recipes import DEFAULT_RECIPE
 from recipes.core.errors import UserError
 from recipes.inference.loading import load_models
 from recipes.run_folder.failure import refuse_if_failed
-from recipes.run_folder.folder import finished_summary, to_json
+from recipes.run_folder.folder import to_json
 from recipes.run_folder.opening import open_run
 from recipes.terminal.console import aside, say
 from recipes.terminal.progress import busy
@@ -48,7 +48,7 @@ _OUTPUT = sys.stdout
 def serve(options: dict[str, str], overrides: list[str]) -> dict[str, Any]:
     run, config = open_run(options), compose(DEFAULT_RECIPE, overrides, names_data=True)
     if options["force"] == "false":
-        refuse_if_failed(run.folder, finished_summary(run.folder), "served")
+        refuse_if_failed(run.folder, "served")
     if not all(map(importlib.util.find_spec, _NEEDED)):
         raise UserError(f"serving needs the extra `serve`. Run `pip install {' '.join(_NEEDED)}`.")
     key = options["api_key"] or os.environ.get("TUNEWRIGHT_API_KEY", "")

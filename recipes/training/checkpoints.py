@@ -44,8 +44,9 @@ def last_checkpoint(run: Run) -> Path | None:
     looks = launcher is None or (launcher.rank if run.folder_is_shared else launcher.local_rank) == 0
     for step in sorted(set().union(*from_all_ranks(set(checkpoint_steps(run.folder)))), reverse=True):
         folder = checkpoint_at(run, step)
-        spared = OPTIMIZER if step == run.steps else None  # no step is left, as when only model/ was lost
-        if damage := next(filter(None, from_all_ranks(looks and damage_of(folder, spared))), None):
+        # A finished run keeps no optimizer state. If its model/ is lost, the last checkpoint still restores that.
+        may_lack = OPTIMIZER if step == run.steps else None
+        if damage := next(filter(None, from_all_ranks(looks and damage_of(folder, may_lack))), None):
             warn(f"{folder} is passed over, since {damage}.")
             continue
         if (needs := json.loads((folder / SEAL).read_bytes()).get("needs")) != _needs(run):
@@ -65,14 +66,14 @@ def as_it_began(run: Run, checkpoint: Path | None) -> Run:
     return replace(run, model=replace(run.model, keeps_towers=True), plan=plan)
 
 
-def damage_of(folder: Path, spared: str | None = None) -> str | None:
-    """What is wrong with a checkpoint, if anything. The file `spared` may be missing."""
+def damage_of(folder: Path, may_lack: str | None = None) -> str | None:
+    """What is wrong with a checkpoint, if anything. It `may_lack` one file."""
     if any(folder.glob("*/adapter_*")):  # the trainer would load it, with its config
         return "it holds an adapter that is not this run's"
     name = SEAL
     try:
         for name, digest in json.loads((folder / SEAL).read_bytes())["files"].items():
-            if name == spared and not (folder / name).exists():
+            if name == may_lack and not (folder / name).exists():
                 continue
             if _digest(folder / name) != digest:
                 return f"its {name} has changed or was cut short"

@@ -40,9 +40,9 @@ class HeldOutCurve(TrainerCallback):
         self.curve.forget_after(step)
         if step and not self.curve.sums:  # an earlier release began the run, so there is no start to compare with
             self.steps = set()
-        self.kept = {point for point in self.curve.sums if point}
-        saved = from_all_ranks(checkpoint_steps(self._run.folder, BEST) if args.should_save else self.kept)
-        self.kept = self.kept.intersection(*saved)
+        # Only the ranks that write look at their folders, and a point counts as kept if all of those have it.
+        saved = from_all_ranks(checkpoint_steps(self._run.folder, BEST) if args.should_save else None)
+        self.kept = set(self.curve.sums).intersection(*(steps for steps in saved if steps is not None))
         if args.should_save:
             keep_best(self._run.folder, self.kept)
 
@@ -60,9 +60,7 @@ class HeldOutCurve(TrainerCallback):
             write_curve(self._run.folder, self.curve)
         if not (self._keeps_best and 0 < step < self._trainer.state.max_steps):
             return
-        candidates = {*self.kept, step}
-        # The lowest loss is kept beside the most exact matches, since only the run's end shows which is wanted.
-        wanted = candidates & {self.curve.best(candidates), self.curve.lowest(candidates)}
+        wanted = self.curve.worth_keeping({*self.kept, step})
         if step in wanted and self._write_weights(step):
             self.kept = wanted
             if self._trainer.args.should_save:

@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 from recipes.data.examples import IMAGE, Chat
 from recipes.data.prompt_rules import PromptRules, PromptTemplate
 from recipes.data.rules_of_run import classes_of
-from recipes.export.defaults import write_rules_into_template
+from recipes.data.tokenize.preamble import write_rules_into_template
 from recipes.inference.classes import classify
 from recipes.inference.prompting import Prompter
 from recipes.run_folder.opening import open_run
@@ -173,6 +173,8 @@ def labelled(tiny_model, replies, column="answer"):
         (["$5", "$7.50", "$12"], "label", False),
         (["3 days", "1 day", "2 weeks"], "answer", False),
         (["0", "1", "2"], "label", True),
+        (["2xx", "4xx", "5xx"], "label", True),
+        (["1 star", "2 stars", "3 stars"], "category", True),
         (["0", "1"], "spam", True),
         (["2FA reset", "billing", "404"], "answer", True),
     ],
@@ -223,3 +225,35 @@ def test_a_reply_may_be_as_long_as_its_reference():
     )
     (sample,) = answer("evaluate", f"run={run.folder}", data)["samples"]
     assert len(sample["tuned"].split()) > 1100 < len(predictions(run, [row])[0].split())
+
+
+def test_a_later_stage_is_asked_with_the_earlier_prompt_if_its_rows_have_those_words(tiny_model, capsys):
+    earlier = extracting_run(tiny_model)
+    for text, is_inherited in ((TEMPLATED, True), ("%s", False)):
+        pairs = [{"prompt": text % row["body"], "chosen": row["answer"], "rejected": "cat"} for row in FRESH]
+        data = f"dataset.path={write_rows(Path('pairs.jsonl'), pairs)}"
+        later = train_here("dpo", f"model.name={earlier.folder}", data, "train.max_steps=1")
+        assert ("lack those words" in " ".join(capsys.readouterr().out.split())) != is_inherited
+        raw = [{"prompt": row["body"]} for row in FRESH]
+        assert (predictions(later, raw) == predictions(earlier, raw)) == is_inherited
+
+
+def test_a_new_prompt_replaces_that_of_an_export_which_is_trained_on(tiny_model):
+    answer("export", f"run={extracting_run(tiny_model).folder}", "to=first")
+    data = [f"dataset.path={write_rows(Path('rows.jsonl'), FRESH)}", "dataset.completion={answer}"]
+    later = train_here("sft", "model.name=first", *data, "dataset.prompt=New: {body}", "train.max_steps=1")
+    answer("export", f"run={later.folder}", "to=second")
+    for folder, message in ((later.folder / "model", "New: red"), ("second", "red")):
+        tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+        text = tokenizer.apply_chat_template([said("user", message)], tokenize=False)
+        assert "user\nNew: red<" in text
+        assert SYSTEM in text
+
+
+def test_an_exports_template_puts_the_prompt_around_all_parts_of_a_message_together():
+    tokenizer = make_tokenizer()
+    tokenizer.chat_template = "{% for part in messages[0]['content'] %}{{ part.get('text', '@') }}{% endfor %}"
+    write_rules_into_template(PromptRules(template=PromptTemplate(("Read: ", "?"))), tokenizer)
+    for texts, expected in ((("a", "b"), "@Read: ab?"), (("Read: a", "b?"), "Read: a@b?")):
+        parts = [{"type": "text", "text": texts[0]}, {"type": "image"}, {"type": "text", "text": texts[1]}]
+        assert tokenizer.apply_chat_template([said("user", parts)], tokenize=False) == expected

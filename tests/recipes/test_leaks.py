@@ -23,8 +23,10 @@ from tests.support.tiny import EXAMPLES, make_model, write_rows
 pytestmark = pytest.mark.quick
 SHOWN = ["+44 20 7946 0000", "+44 (0)20 7946 0000", "@bob", "@bob is it 2?", "- item", "- item (note)", "-1.5", "+5%"]
 SHOWN += ["-", "--- a line", "-2e-5", "- buy 2 eggs\n- milk", "a=b", "@bob: wow!"]
+SHOWN += ["- item(s)", "- call foo() first", '- Great! "Thanks"', "- a | b | wow!", "@bob hi! B2 is free"]
 RUN = ["=1+1", " =A1", "\t=A1", "+1+1", "-2+3", "-A1", "+$B$2*2", "@SUM(1,2)", '+HYPERLINK("http://x","y")']
 RUN += ["-2+3+cmd|' /C calc'!A0", '- WEBSERVICE ("http://x")', "+'file.xlsx'!A1", '-"a"&A1', "- a b+LOG10(2)"]
+RUN += ["@now()", '- see webservice("http://x")', "- a sum(B:B)"]
 
 
 @pytest.fixture(autouse=True)
@@ -117,12 +119,16 @@ def test_a_failed_run_is_not_pushed_and_a_public_repository_takes_consent(noise,
             raise HfHubHTTPError("exists", response=mock.Mock(status_code=409))
         return SimpleNamespace(repo_id=name)
 
-    hub.create_repo.side_effect, hub.model_info.return_value = existing, SimpleNamespace(private=False)
+    hub.create_repo.side_effect, hub.model_info.return_value = existing, SimpleNamespace(private=False, siblings=[])
     settings = [*noise, "train.max_steps=1", "train.push_to_hub=true", "train.hub_model_id=me/mine"]
     with pytest.raises(UserError, match="exists and is public"):
         train_here("sft", *settings)
     train_here("sft", *settings, "train.hub_private_repo=false")
     hub.upload_folder.assert_called_once()
+
+    hub.model_info.return_value = SimpleNamespace(private=True, siblings=[SimpleNamespace(rfilename="a.safetensors")])
+    with pytest.raises(UserError, match="holds a model already"):
+        train_here("sft", *settings[:-1], "output_dir=out")
 
 
 def test_only_cells_that_a_spreadsheet_would_run_are_guarded(small_run):

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 from recipes.core.config import ModelConfig
 from recipes.core.errors import UserError, first_line
 from recipes.core.run import BaseModel
+from recipes.data.tokenize.preamble import remove_prompt_from_template
 from recipes.data.tokenize.template import (
     FIXED_DATE,
     QUESTION,
@@ -39,12 +40,16 @@ class Vocabulary:
     vision: Vision | None = None
 
 
-def load_vocabulary(config: ModelConfig, model: BaseModel, max_pixels: int | str | None = None) -> Vocabulary:
-    """With `max_pixels`, it takes images too."""
+def load_vocabulary(
+    config: ModelConfig, model: BaseModel, max_pixels: int | str | None = None, *, has_own_prompt: bool = False
+) -> Vocabulary:
+    """With `max_pixels`, it takes images too. If the run `has_own_prompt`, an export's `dataset.prompt` gives way."""
     tokenizer, notes = load_tokenizer(config, model), []
     vision = Vision(model, tokenizer, max_pixels, trusted=config.trust_remote_code) if max_pixels else None
     if vision and vision.chat_template and not _has_own_tokenizer(model):  # the tokenizer's may know only text
         tokenizer.chat_template = vision.chat_template
+    if has_own_prompt:
+        remove_prompt_from_template(tokenizer)
     own_template = str(tokenizer.chat_template or "")
     if name := config.chat_template or (None if own_template else "plain"):
         tokenizer.chat_template = template_source(name)

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
+import yaml
 
 from recipes import UserError
 from recipes.core.run import NO_LOSS
@@ -69,6 +70,23 @@ def test_an_end_token_that_the_model_has_never_learnt_is_trained(base_that_never
 def test_a_layout_that_cannot_train_the_end_token_is_refused(base_that_never_stops):
     with pytest.raises(UserError, match=r"has yet to learn <\|im_end\|>. Use parallel=fsdp"):
         train_here("sft", *base_that_never_stops, "parallel=zero3")
+
+
+def test_after_plain_text_the_end_token_is_still_known_to_be_new(base_that_never_stops):
+    text = f"dataset.path={write_rows(Path('text.jsonl'), [{'text': words(n, 9)} for n in range(8)])}"
+    train_here("sft", "model.name=base", text, "train.max_steps=1", "output_dir=first")
+    with pytest.raises(UserError, match="the adapter that this run continues does not train it"):
+        train_here("sft", *base_that_never_stops, "model.name=first")
+    answer("export", "run=first", "to=merged")
+    later = train_here("sft", *base_that_never_stops, "model.name=merged", "train.max_steps=1")
+    assert yaml.safe_load((later.folder / "config.yaml").read_text())["run"]["added_token_ids"] == [3]
+
+
+def test_rows_of_eval_path_that_share_only_their_first_question_are_scored(tiny_model):
+    rows = [{"system": words(n, 3), "prompt": "Summarise it.", "completion": words(n, 1)} for n in range(12)]
+    train, test = write_rows(Path("train.jsonl"), rows[:8]), write_rows(Path("test.jsonl"), rows[7:])
+    found = answer("preview", f"model.name={tiny_model}", f"dataset.path={train}", f"dataset.eval_path={test}")
+    assert found["held_out_sequences"] == 4
 
 
 def test_rows_of_eval_path_that_are_trained_on_are_not_scored(tiny_model):

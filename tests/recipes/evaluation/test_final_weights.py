@@ -52,7 +52,7 @@ def history(losses, matches=None, chosen=None):
         pytest.param(history([2, 0.5, 3], [0, 0.6, 0.8]), "learnt", None, False, id="more right at a higher loss"),
         pytest.param(history([2, 0.5, 0.4], [0, 0.8, 0.6]), "overfitted", 10, False, id="fewer right at a lower loss"),
         pytest.param(history([2, 0.5, 0.9], [0, 0.02, 0.05]), "overfitted", 10, False, id="free text"),
-        pytest.param(history([0.7, 0.5, 0.3], chosen=[1.3, 1.5, 2.9]), "damaged", 10, True, id="damaged"),
+        pytest.param(history([0.7, 0.6, 0.4, 0.3], chosen=[1.3, 1.4, 1.8, 3]), "damaged", 10, True, id="damaged"),
         pytest.param(history([0.7, 0.5, 0.3], chosen=[1.3, 1.2, 1.1]), "still_learning", None, False, id="sound"),
     ],
 )
@@ -182,6 +182,14 @@ def test_a_diverged_run_exits_1_and_is_used_only_by_force(noise):
     assert "Held-out loss" in command("sft", *advised)[0]
 
 
+def test_the_checkpoints_of_a_run_that_stopped_on_nan_are_used_only_by_force(noise):
+    with pytest.raises(RunError, match="diverged"):
+        train_here("sft", *noise, "train.learning_rate=1e30", "train.save_steps=1", "output_dir=run")
+    assert "not exported" in refusal("export", "run=run", "checkpoint=last")
+    with pytest.raises(UserError, match="not continued"):
+        train_here("sft", *noise, f"model.name={next(Path('run/checkpoints').glob('checkpoint-*'))}")
+
+
 @pytest.fixture(scope="module")
 def polite(tiny_model, tmp_path_factory):
     """A model that knows the chosen replies, and pairs whose rejected reply differs only in its last word."""
@@ -220,3 +228,8 @@ def test_a_ranking_on_margins_near_zero_is_no_gain(polite, capsys):
     assert found["metrics"]["reward_accuracy"]["change"]["low"] > 0
     assert found["metrics"]["reward_accuracy"]["verdict"] == "within noise"
     assert any("margins are near zero" in note for note in found["notes"])
+
+
+@pytest.mark.quick
+def test_a_point_without_damage_is_kept_until_the_run_ends():
+    assert history([0.7, 0.6, 0.4], chosen=[1.3, 1.4, 1.8]).curve.worth_keeping({10, 20}) == {10, 20}

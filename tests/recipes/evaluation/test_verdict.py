@@ -41,6 +41,7 @@ def course(held_out, training=(1.0, 0.5), *, noise=0.01, groups=12, seed=0):
         (course([1.0, 0.99], noise=1e-4), "unclear", None),
         (course([1.0, 0.5], groups=2, noise=1e-4), "unclear", None),
         (course([1.0, 9.0, 6.0], (1.0, 6.0)), "diverged", 0),
+        (course([3.0, 1.0, 1.3], (0.5, 1.3)), "unstable", 50),
         (course([1.0, 0.5, math.nan]), "diverged", 50),
         (course([1.0, 0.8], noise=0.3, groups=3), "unclear", None),
         (course([1.0, 0.1], groups=1), "unclear", None),

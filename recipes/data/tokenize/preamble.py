@@ -1,31 +1,31 @@
-"""Writes how the run is asked into the export's own files, so that any server asks it that way by default."""
+"""The lines that open an export's chat template, so that any server applies the run's `PromptRules`."""
 
 from __future__ import annotations
 
 import json
 import re
 from pathlib import Path
-from typing import Any
-
-from transformers import PreTrainedTokenizerBase
+from typing import TYPE_CHECKING
 
 from recipes.data.prompt_rules import PromptRules, PromptTemplate
 from recipes.data.tokenize.template import rewrite
-from recipes.run_folder.finished_run import FinishedRun
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
 
 _ESCAPES = str.maketrans({"\\": r"\\", '"': r"\"", "\n": r"\n", "\r": r"\r"})
-_TOKEN_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
+_SOURCE = Path(__file__).with_name("preamble.jinja")
 
 
 def write_rules_into_template(rules: PromptRules, tokenizer: PreTrainedTokenizerBase) -> None:
-    """Open the chat template with lines that apply the run's switches, `dataset.prompt` and system message."""
-    lines = [
-        f"{{%- set {name} = {name} if {name} is defined else {_in_jinja(value)} -%}}"
-        for name, value in rules.switches.items()
-        if name.isidentifier()
-    ]
+    """Open the chat template with lines that apply the run's `dataset.prompt`, switches and system message."""
+    lines = []
     if rules.template:
+        remove_prompt_from_template(tokenizer)
         lines.append(_applying(rules.template))
+    for name, value in rules.switches.items():
+        if name.isidentifier():
+            lines.append(f"{{%- set {name} = {name} if {name} is defined else {_in_jinja(value)} -%}}")
     if rules.system_prompt:
         system = f"{{'role': 'system', 'content': {_in_jinja(rules.system_prompt)}}}"
         has_own = "messages[0]['role'] in ['system', 'developer']"
@@ -34,12 +34,12 @@ def write_rules_into_template(rules: PromptRules, tokenizer: PreTrainedTokenizer
         rewrite(tokenizer, lambda source: "\n".join(lines).removesuffix("-%}") + "%}\n" + source)
 
 
-def generation_config(run: FinishedRun, *, samples: bool) -> dict[str, Any]:
-    """Greedy and without penalties, as the run is evaluated. With `samples`, the base model's settings instead."""
-    config = {key: value for key, value in run.generation_config.items() if key != "_from_model_config"}
-    if not samples:
-        config = {key: config[key] for key in _TOKEN_IDS if key in config} | {"do_sample": False}
-    return config | {"use_cache": True}
+def remove_prompt_from_template(tokenizer: PreTrainedTokenizerBase) -> None:
+    """Take out the lines that apply an exported run's `dataset.prompt`, if the chat template has them."""
+    first, *_, last = _SOURCE.read_text(encoding="utf-8").splitlines()
+    lines = re.compile(rf"{re.escape(first)}.*?\n{re.escape(last.removesuffix('-%}'))}-?%\}}\n", re.DOTALL)
+    if tokenizer.chat_template:
+        rewrite(tokenizer, lambda source: lines.sub("", source))
 
 
 def _applying(template: PromptTemplate) -> str:
@@ -49,7 +49,7 @@ def _applying(template: PromptTemplate) -> str:
         "TRIMMED": _in_jinja(template.endings[-1]),
         "FILLED": " + text + ".join(map(_in_jinja, template.pieces)),
     }
-    source = Path(__file__).with_name("prompt_template.jinja").read_text(encoding="utf-8").strip()
+    source = _SOURCE.read_text(encoding="utf-8").strip()
     return re.sub("|".join(values), lambda name: values[name[0]], source)  # in one pass, as a value may spell a name
 
 
