@@ -165,14 +165,11 @@ def test_predict_answers_as_the_cpu_does_in_one_batch_and_waits_only_for_its_res
     assert ours == [pytest.approx(row, abs=1e-5) for row in theirs]
     waits = own_waits(ledger)
     del waits["recipes/models/storage.py"]  # as the adapter is merged
+    assert ledger["batches"] == [{"rows": 80, "cudnn": False}]
     if learnt == "replies":
-        assert ledger["batches"] == [{"rows": 80, "cudnn": False}]
         assert waits == {"recipes/models/decoding.py": 1}
-    else:  # the prompts, and then at most a walk for each of the three labels
-        walks = len(ledger["batches"]) - 1
-        assert ledger["batches"][:2] == [{"rows": 80, "cudnn": False}] * 2
-        assert walks <= 3
-        assert waits == {"recipes/inference/classes.py": 2 * walks}
+    else:  # twice for each walk, of which there is at most one to each of the three labels
+        assert waits in [{"recipes/inference/classes.py": 2 * walks} for walks in (1, 2, 3)]
 
 
 def test_evaluate_gives_the_figures_of_the_cpu(small_run):

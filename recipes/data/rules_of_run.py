@@ -54,7 +54,7 @@ def prompt_of_several_columns(run: FinishedRun) -> str | None:
 
 def template_of(record: Mapping[str, Any]) -> PromptTemplate | None:
     """The `dataset.prompt` that a run's messages are put into."""
-    pieces, setting = record["run"].get("prompt_pieces"), record["dataset"].get("prompt")
+    pieces, setting = record["run"].get("prompt_pieces"), record.get("dataset", {}).get("prompt")
     if pieces is None and setting:  # release 0.1.0 recorded only the setting
         return PromptTemplate.of(parsed_without_rows(setting))
     if not pieces:

@@ -60,14 +60,15 @@ def test_it_is_continued_from_where_it_was(recipe, options, small_run, tiny_mode
 @pytest.mark.slow
 def test_one_that_was_made_on_a_wrappers_text_alone_stays_so(small_run):
     by_peft(make_published(Path("base"), "qwen3_5"))
-    run, twin = (train_here("sft", f"model.name={name}", *small_run["sft"][1:]) for name in ("theirs", "twin"))
+    settings = [*small_run["sft"][1:], "model.train_end_token=false"]
+    run, twin = (train_here("sft", f"model.name={name}", *settings) for name in ("theirs", "twin"))
     assert run.metrics[0]["eval_loss"] == pytest.approx(twin.metrics[0]["eval_loss"], abs=1e-4)
     assert "takes no images" in " ".join("".join(command("export", "run=theirs")).split())
 
 
 def test_what_it_has_on_a_tower_is_not_dropped_in_silence(small_run, capfd):
     by_peft(make_published(Path("base"), "gemma3"))
-    train_here("sft", "model.name=theirs", *small_run["sft"][1:])
+    train_here("sft", "model.name=theirs", *small_run["sft"][1:], "model.train_end_token=false")
     assert "what theirs has for vision_tower" in " ".join("".join(capfd.readouterr()).split())
 
 
