@@ -7,7 +7,7 @@ import re
 from pathlib import Path
 
 from recipes.core.run import Recipe, Summary
-from recipes.run_folder.curve import read_curve
+from recipes.run_folder.curve import Curve, read_curve
 from recipes.run_folder.failure import failure_of
 from recipes.run_folder.folder import MODEL, REPORT
 from recipes.terminal.console import command_line, say
@@ -29,7 +29,7 @@ def show_closing(recipe: Recipe, summary: Summary, folder: Path, *, suggests: bo
     peaks = (f"{rank['peak_memory_gib']:.2f}" for rank in summary["ranks"])
     say(f"Peak memory{' by rank' if summary['world_size'] > 1 else ''}: {', '.join(peaks)} GiB")
     say(f"The model is in {folder / MODEL}")
-    _show_steps(summary)
+    _show_steps(summary, read_curve(folder))
     if suggests and (folder / REPORT).is_file():
         say(f"The report is {folder / REPORT}")
     if verdict:
@@ -65,16 +65,20 @@ def _show_scores(summary: Summary, folder: Path, *, by_reward: bool) -> None:
         say(f"Held-out reward accuracy: {accuracy:.0%} of {pairs:,} pairs are ranked as labelled", "bold")
 
 
-def _show_steps(summary: Summary) -> None:
+def _show_steps(summary: Summary, curve: Curve) -> None:
     step, best, last = summary.get("model_step"), summary.get("best_step"), summary["steps"]
     if step == last:
         say(f"It has the weights of step {step:,}, the last.")
     elif step:
         chosen_by = summary.get("model_chosen_by", "held-out rows")
-        say(f"It has the weights of step {step:,}, the best: the {chosen_by} chose them. The scores above are theirs.")
+        best_of = "the best that were kept" if failure_of(summary) else "the best"
+        say(f"It has the weights of step {step:,}, {best_of}: the {chosen_by} chose them. The scores above are theirs.")
         say(f"checkpoint=last takes those of step {last:,}.")
     if best and best != step:
-        say(f"Those of step {best:,} scored better on the held-out rows. checkpoint=best takes them.")
+        lead = "scored better"
+        if curve.has_right_answers and curve.exact_match(best) > curve.exact_match(step or last):
+            lead = f"had more exact matches, {curve.exact_match(best):.0%},"
+        say(f"Those of step {best:,} {lead} on the held-out rows. checkpoint=best takes them.")
 
 
 def _suggest(recipe: Recipe, summary: Summary, folder: Path) -> None:

@@ -45,6 +45,8 @@ def conclude(run: Run, outcome: Outcome) -> dict[str, Any]:
     if has_no_margin:
         notes.insert(0, NO_GAIN)
     best_step, failed = _best_step(run, history, model_step), has_failed(history, verdict, model_step)
+    if failed and model_step != history.steps and history.curve.best({0, model_step}) == 0:
+        notes.insert(0, f"the weights of step {model_step:,} are no better than those that the run began with")
     return {
         "model_chosen_by": _chosen_by(run, history, model_step),
         "best_step": best_step,

@@ -93,7 +93,12 @@ def _cell(estimate: Mapping[str, float | None], unit: str, sign: str) -> Text:
     value, ends = estimate["value"], [estimate["low"], estimate["high"]]
     if value is None:
         return plain("none", "dim")
-    fine, coarse = (".1%", ".1%") if unit == "share" else ("#.4g", ".3g")
+    if unit == "share":
+        fine = coarse = ".1%"
+    elif 1e3 <= abs(value) < 1e9:
+        fine = coarse = ",.0f"
+    else:
+        fine, coarse = "#.4g", ".3g"
     interval = "" if None in ends else " to ".join(format(end, sign + coarse) for end in ends)
     return plain(f"{value:{sign}{fine}}\n") + plain(interval, "dim")
 

@@ -10,8 +10,9 @@ import jinja2
 import yaml
 
 from recipes.data.examples import Chat
-from recipes.data.rules_of_run import prompt_of_several_columns, prompt_rules_of
+from recipes.data.rules_of_run import classes_of, prompt_of_several_columns, prompt_rules_of
 from recipes.run_folder.durable import write_whole
+from recipes.run_folder.failure import failure_of, summary_if_failed
 from recipes.run_folder.finished_run import FinishedRun, last_name
 from recipes.run_folder.folder import CARD
 from recipes.run_folder.foreign_adapter import ForeignAdapter
@@ -45,6 +46,8 @@ def model_card(run: FinishedRun, facts: Mapping[str, object]) -> str:
         earlier=last_name(run.model.name) if "+" in record["result"]["model"] else None,
         data=run.dataset.path if data else last_name(run.dataset.path or ""),
         rules=rules,
+        classes=classes_of(run),
+        failure=failure_of(summary_if_failed(run.folder)),
         several_columns=prompt_of_several_columns(run),
         chat=repr(rules.applied(Chat([{"role": "user", "content": "Hello!"}])).messages),
         scores=SCORES.values(),

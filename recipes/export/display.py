@@ -9,11 +9,12 @@ from typing import Any
 from rich.filesize import decimal
 
 from recipes.data.prompt_rules import PromptRules
-from recipes.data.rules_of_run import prompt_rules_of
+from recipes.data.rules_of_run import classes_of, prompt_rules_of
 from recipes.export.order import Order
 from recipes.export.programs import GET_LLAMA_CPP
+from recipes.run_folder.failure import failure_note
 from recipes.run_folder.finished_run import FinishedRun
-from recipes.terminal.console import say, warn
+from recipes.terminal.console import command_line, say, warn
 
 _MOSTLY, _MUCH = 0.9, 0.25
 
@@ -36,7 +37,13 @@ def show_export(run: FinishedRun, order: Order, facts: Mapping[str, Any]) -> Non
         )
     if run.plugins:
         warn(f"its plugins were not run, so whatever they did to the model is missing: {', '.join(run.plugins)}")
+    if failure := failure_note(run.folder):
+        warn(failure)
     _show_defaults(prompt_rules_of(run), order)
+    if classes := classes_of(run):
+        say(f"Other programs do not hold it to the run's {len(classes)} labels. To see what it answers there:")
+        step = [f"checkpoint={run.step}"] if run.step else []
+        say("  " + command_line("evaluate", f"run={run.folder}", *step, "classes=false"), "cyan")
     if order.format == "gguf":
         _show_gguf(run, order, facts)
     else:
@@ -106,7 +113,7 @@ def _show_ollama(found: Mapping[str, Any]) -> None:
         tried = (
             f"Ollama writes {found['prompts']} prompts as training did"
             if found["prompts"]
-            else "It was not tried there"
+            else "It was not tried in Ollama"
         )
         say(f"The Modelfile carries over {', '.join(found['carries'])}. {tried}.")
     if "tools" in found["carries"]:

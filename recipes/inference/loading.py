@@ -16,7 +16,7 @@ from recipes.planning.machine import inspect_machine
 from recipes.planning.placement import place
 from recipes.planning.precision import choose_precision
 from recipes.planning.torch_support import torch_problem
-from recipes.run_folder.failure import failure_of, summary_if_failed
+from recipes.run_folder.failure import failure_note
 from recipes.run_folder.finished_run import FinishedRun
 
 if TYPE_CHECKING:
@@ -53,8 +53,8 @@ def load_models(
     devices = choose_devices(config, machine, placement, weights, may_replicate=may_replicate)
     if precision.value != run.precision:
         notes.append(f"it was trained in {run.precision} and runs in {precision.value}: {precision.reason}")
-    if failure := failure_of(summary_if_failed(run.folder)):
-        notes.append(f"this run ended far worse than it began. {failure}")
+    if failure := failure_note(run.folder):
+        notes.append(failure)
     if run.plugins:
         notes.append(f"no code in a run's folder is run, so its plugins play no part here: {', '.join(run.plugins)}")
     return Models(run, devices, storage, with_base=with_base, keeps_both=keeps_both), notes

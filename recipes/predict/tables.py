@@ -65,7 +65,10 @@ def _delimited(separator: str, path: Path, columns: list[str], windows: Windows)
             writer.writerow("'" * is_risky + text for is_risky, text in zip(risky, texts, strict=True))
             guarded += sum(risky)
     if guarded:
-        yield f"cells that a spreadsheet would run as formulas begin with ': {guarded:,}. .jsonl or .xlsx needs none."
+        yield (
+            f"a ' was put before {guarded:,} of the cells, which a spreadsheet would otherwise run as formulas. "
+            "A .jsonl or .xlsx file keeps them as they are."
+        )
 
 
 def _workbook(path: Path, columns: list[str], windows: Windows) -> Iterator[str]:

@@ -25,15 +25,28 @@ def summary_if_failed(folder: Path) -> Summary | None:
     return None
 
 
+def failure_note(folder: Path) -> str | None:
+    """What to tell a user who goes on with the run in this folder, if that failed."""
+    summary = summary_if_failed(folder)
+    if summary is None:
+        return None
+    return f"this run failed. {_explained(summary)}"
+
+
 def refuse_if_failed(folder: Path, used: str) -> None:
     """`used` says what the command would do with the model, as in "exported"."""
     summary = summary_if_failed(folder)
     if summary is None:
         return
-    way_on = "Add force=true to use its weights anyway"
-    if summary["model_step"] not in (None, summary["steps"]):
-        way_on = f"Its model/ has the weights of step {summary['model_step']:,}. Add force=true to use them"
     raise UserError(
-        f"the run in {folder} failed, so it is not {used}. {failure_of(summary)}\n"
-        f"{way_on}, or train again:\n{summary['verdict']['next']}"
+        f"the run in {folder} failed, so it is not {used}. {_explained(summary)}\n"
+        f"Add force=true to use its weights anyway, or train again:\n{summary['verdict']['next']}"
     )
+
+
+def _explained(summary: Summary) -> str:
+    """The verdict is of the last step, whose weights model/ need not have."""
+    text, step = summary["verdict"]["text"], summary["model_step"]
+    if step in (None, summary["steps"]):
+        return text
+    return f"{text} Its model/ has the weights of step {step:,}, not the last."

@@ -134,8 +134,29 @@ def read_log(folder: Path) -> list[dict[str, Any]]:
 
 
 def read_summary(folder: Path) -> Summary | None:
+    """The run's summary. If its folder has been moved, the summary names the place where it is now."""
     path = folder / SUMMARY
-    return json.loads(path.read_text(encoding="utf-8")) if path.is_file() else None
+    if not path.is_file():
+        return None
+    summary = json.loads(path.read_text(encoding="utf-8"))
+    if summary.get("output_dir") not in (None, str(folder.resolve())):
+        summary["output_dir"] = str(folder.resolve())
+        if verdict := summary.get("verdict"):
+            verdict["next"] = _aimed_at(folder, verdict["next"])
+    return summary
+
+
+def _aimed_at(folder: Path, command: str) -> str:
+    """A command that uses or repeats a run, with this folder as that run's."""
+    words = []
+    for word in shlex.split(command):
+        if word.startswith("run="):
+            words.append(f"run={folder}")
+        elif Path(word).name == CONFIG:
+            words.append(str(folder / CONFIG))
+        else:
+            words.append(word)
+    return shlex.join(words)
 
 
 def write_summary(folder: Path, summary: Summary) -> None:
@@ -206,7 +227,7 @@ def finished_summary(folder: Path) -> Summary | None:
     with suppress(OSError, ValueError, KeyError, TypeError):  # a summary that is damaged is written again
         summary = read_summary(folder)
         if summary and summary["status"] == "finished" and (folder / MODEL).is_dir():
-            return summary | {"output_dir": str(folder.resolve())}  # it may have been moved
+            return summary
     return None
 
 
@@ -269,7 +290,7 @@ def _ways_on(folder: Path, *, is_finished: bool) -> str:
     first = "" if is_finished else f"finish it on its own data and settings with {resumed}, then "
     return (
         f"To keep what it has learnt, {first}train on from its result: give {as_model}, and leave out resume= and "
-        "output_dir=.\nTo start over without what it has learnt, add fresh=true."
+        "output_dir=.\nTo start over, add fresh=true. That keeps this run too."
     )
 
 

@@ -20,7 +20,7 @@ from recipes.inference.classes import classify
 from recipes.inference.prompting import Prompter
 from recipes.run_folder.opening import open_run
 from tests.support.asking import FRESH, SYSTEM, TEMPLATED, extracting_run
-from tests.support.commands import answer
+from tests.support.commands import answer, command, refusal
 from tests.support.families import make_published, published_class
 from tests.support.likelihood import log_probability
 from tests.support.runs import copy_of, train_here
@@ -70,6 +70,15 @@ def test_chat_predict_and_evaluate_give_the_replies_of_the_training_prompt(tiny_
         assert [sample["tuned"] for sample in found["samples"]] == expected
     for message in (bodies[0], TEMPLATED % bodies[0]):
         assert answer("chat", f"run={run.folder}", f"prompt={message}")["reply"] == expected[0]
+
+
+def test_a_message_in_a_column_of_another_name_gets_advice_that_works(tiny_model):
+    run, rows = extracting_run(tiny_model), [{"mail": row["body"], "sender": "cat"} for row in FRESH]
+    data = f"dataset.path={write_rows(Path('mails.jsonl'), rows)}"
+    error = refusal("predict", f"run={run.folder}", data, "to=out.jsonl")
+    assert "dataset.columns.prompt=YOURS" in error
+    assert "tunewright reply" not in error
+    assert predictions(run, rows, "dataset.columns.prompt=mail") == predictions(run, FRESH)
 
 
 @pytest.mark.processes
@@ -203,6 +212,14 @@ def test_a_model_that_has_hardly_learnt_its_classes_answers_with_one_in_every_co
         sampled = {ask(texts[0], temperature=5, seed=seed).choices[0].message.content for seed in range(12)}
     assert len(sampled) > 1
     assert sampled <= {"sun", "sun moon", "cat"}
+
+
+def test_the_export_of_a_classifier_says_that_its_answers_are_free_and_lists_no_label(tiny_model):
+    run, _ = labelled(tiny_model, ["sun", "sun moon", "cat"])
+    assert "classes=false" in command("export", f"run={run.folder}", "to=merged")[0]
+    card = Path("merged/README.md").read_text()
+    assert "one of 3 labels" in card
+    assert "sun moon" not in card
 
 
 def test_a_cut_reply_is_marked(tiny_model):

@@ -235,12 +235,13 @@ def test_scales_of_an_unknown_form_are_refused(small_run):
 @pytest.mark.processes
 def test_sharded_ranks_match_one(small_run, subtests):
     mixture = make_model(Path("mixture"), "mixtral")
+    compressed, _ = stored_and_plain("compressed-tensors")  # which has yet to learn its end token
     runs = {
         "experts": ("sft", mixture, "quantization=nf4", "parallel=fsdp"),
         "continued": ("dpo", "one/experts", "quantization=nf4", "parallel=fsdp"),
         "stored": ("sft", saved_by_bitsandbytes(mixture, "stored", **NF4), "quantization=auto", "parallel=fsdp"),
         "mxfp4": ("sft", stored_and_plain("mxfp4")[0], "quantization=nf4", "parallel=fsdp"),
-        "zero3": ("sft", stored_and_plain("compressed-tensors")[0], "quantization=auto", "parallel=zero3"),
+        "zero3": ("sft", compressed, "quantization=auto", "model.train_end_token=false", "parallel=zero3"),
     }
     jobs = {name: [recipe, *settings(small_run, recipe, model), *rest] for name, (recipe, model, *rest) in runs.items()}
     one = {name: train_here(*job[:-1], f"output_dir=one/{name}") for name, job in jobs.items()}

@@ -54,11 +54,12 @@ class PromptReader:
     def _detect(self, names: tuple[Any, ...], images: Any) -> Reading:
         try:
             return self._detect_under(self._config, names, images)
-        except BrokenRow:
-            if self._is_templated_later:
-                with suppress(BrokenRow):  # the first error names the column that the run expects
-                    return self._detect_under(self._config.model_copy(update={"prompt": None}), names, images)
-            raise
+        except BrokenRow as error:
+            if not self._is_templated_later:
+                raise
+            with suppress(BrokenRow):  # the first error names the column that the run expects
+                return self._detect_under(self._config.model_copy(update={"prompt": None}), names, images)
+            raise BrokenRow(f"{error} Name the column with the message: dataset.columns.prompt=YOURS") from None
 
     def _detect_under(self, config: DatasetConfig, names: tuple[Any, ...], images: Any) -> Reading:
         present = set(map(plain_name, names))
@@ -70,6 +71,7 @@ class PromptReader:
         answers = self._answer_columns(config, names)
         asking = [name for name in names if name not in answers]
         as_given = config.model_copy(update={"completion": None, "columns": columns})
+        match_columns(names, columns, as_given.templates)  # so that an error lists the row's own columns alone
         answered = as_given.model_copy(update={"completion": f"{{{_REPLY}}}"})
         if self._learnt == "text_label" and not config.prompt:  # whose text may stand beside a question
             answered = as_given.model_copy(update={"columns": columns | {"label_name": _REPLY}})

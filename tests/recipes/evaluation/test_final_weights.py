@@ -173,13 +173,17 @@ def test_a_diverged_run_exits_1_and_is_used_only_by_force(noise):
     assert "not served" in refusal("serve", "run=run", "port=0")
     with pytest.raises(UserError, match="not continued"):
         train_here("sft", *noise, "model.name=run")
-    assert "far worse" in command("chat", "run=run", "prompt=a", "max_new_tokens=1")[1]
+    assert "this run failed" in command("chat", "run=run", "prompt=a", "max_new_tokens=1")[1]
 
-    answer("export", "run=run", "force=true")
+    assert "this run failed" in "".join(command("export", "run=run", "to=forced", "force=true"))
+    assert "The run that made it failed" in Path("forced/README.md").read_text()
     train_here("sft", *noise, "model.name=run", "force=true", "train.max_steps=1")
     _, _, _, *advised = shlex.split(Result(Path("run")).summary["verdict"]["next"])
     assert "train.learning_rate=1e-05" in advised
     assert "Held-out loss" in command("sft", *advised)[0]
+
+    Path("run").rename("moved")
+    assert "moved/config.yaml" in refusal("export", "run=moved")
 
 
 def test_the_checkpoints_of_a_run_that_stopped_on_nan_are_used_only_by_force(noise):
