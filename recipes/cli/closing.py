@@ -21,15 +21,16 @@ _MUCH, _MUCH_DRIFT = 0.5, ". If it must still do other things too, train with tr
 
 def show_closing(recipe: Recipe, summary: Summary, folder: Path, *, suggests: bool) -> None:
     by_reward, verdict = "rewards" in recipe.own_keys, summary.get("verdict") or {}
-    _show_scores(summary, folder, by_reward=by_reward)
-    _show_curve(folder, -1 if by_reward else 1)
+    curve = read_curve(folder)
+    _show_scores(summary, curve, by_reward=by_reward)
+    _show_curve(curve, -1 if by_reward else 1)
     if (drift := summary.get("drift")) is not None:
         advice = _MUCH_DRIFT * (drift > _MUCH and not failure_of(summary))
         say(f"Drift on general prompts, from the model that this run began with: {drift:.3f} nats a token{advice}")
     peaks = (f"{rank['peak_memory_gib']:.2f}" for rank in summary["ranks"])
     say(f"Peak memory{' by rank' if summary['world_size'] > 1 else ''}: {', '.join(peaks)} GiB")
     say(f"The model is in {folder / MODEL}")
-    _show_steps(summary, read_curve(folder))
+    _show_steps(summary, curve)
     if suggests and (folder / REPORT).is_file():
         say(f"The report is {folder / REPORT}")
     if verdict:
@@ -40,8 +41,8 @@ def show_closing(recipe: Recipe, summary: Summary, folder: Path, *, suggests: bo
         _suggest(recipe, summary, folder)
 
 
-def _show_scores(summary: Summary, folder: Path, *, by_reward: bool) -> None:
-    """Of the weights in model/."""
+def _show_scores(summary: Summary, curve: Curve, *, by_reward: bool) -> None:
+    """Print the held-out scores from before training, and those of the weights in model/."""
     before, after = summary["eval_before"], summary["eval_after"]
     if not (before and after):
         say(f"Mean training loss: {_number(summary['train_loss'])}. No rows were held out.", "bold")
@@ -52,7 +53,6 @@ def _show_scores(summary: Summary, folder: Path, *, by_reward: bool) -> None:
             say(f"Held-out {figure}: {_number(before[name])} before, {_number(after[name])} after", "bold")
         return
     say(f"Held-out loss: {_change(before['loss'], after['loss'])}", "bold")
-    curve = read_curve(folder)
     if curve.has_right_answers and {0, summary["model_step"]} <= curve.sums.keys():
         first, last = curve.exact_match(0), curve.exact_match(summary["model_step"])
         say(f"Held-out exact match: {first:.0%} before, {last:.0%} after", "bold")
@@ -100,8 +100,7 @@ def _suggest(recipe: Recipe, summary: Summary, folder: Path) -> None:
         say("  " + command_line(command, f"model.name={folder}"), "cyan")
 
 
-def _show_curve(folder: Path, sign: int) -> None:
-    curve = read_curve(folder)
+def _show_curve(curve: Curve, sign: int) -> None:
     if len(steps := sorted(curve.sums)) > 2:
         shown = sorted({*steps[:: math.ceil(len(steps) / _MOST_POINTS)], steps[-1], curve.best() or 0})
         say("  by step:  " + "  ".join(f"{step}: {sign * curve.loss(step) + 0:.3f}" for step in shown), "dim")

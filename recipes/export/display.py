@@ -40,10 +40,7 @@ def show_export(run: FinishedRun, order: Order, facts: Mapping[str, Any]) -> Non
     if failure := failure_note(run.folder):
         warn(failure)
     _show_defaults(prompt_rules_of(run), order)
-    if classes := classes_of(run):
-        say(f"Other programs do not hold it to the run's {len(classes)} labels. To see what it answers there:")
-        step = [f"checkpoint={run.step}"] if run.step else []
-        say("  " + command_line("evaluate", f"run={run.folder}", *step, "classes=false"), "cyan")
+    _show_classes(run)
     if order.format == "gguf":
         _show_gguf(run, order, facts)
     else:
@@ -62,6 +59,18 @@ def _show_gguf(run: FinishedRun, order: Order, facts: Mapping[str, Any]) -> None
     say("  " + shlex.join(["llama-cli", "--model", str(to / "model.gguf" if to.is_dir() else to)]), "cyan")
     if to.is_dir():
         say("  " + shlex.join(["ollama", "create", "my-model", "--file", str(to / "Modelfile")]), "cyan")
+
+
+def _show_classes(run: FinishedRun) -> None:
+    """Say that an exported classifier answers freely, and print the command that scores it that way."""
+    classes = classes_of(run)
+    if not classes:
+        return
+    settings = [f"run={run.folder}"]
+    if run.step:
+        settings.append(f"checkpoint={run.step}")
+    say(f"Other programs do not hold it to the run's {len(classes)} labels. To see what it answers there:")
+    say("  " + command_line("evaluate", *settings, "classes=false"), "cyan")
 
 
 def _show_defaults(rules: PromptRules, order: Order) -> None:

@@ -45,7 +45,7 @@ def refuse_if_failed(folder: Path, used: str) -> None:
 
 
 def _explained(summary: Summary) -> str:
-    """The verdict is of the last step, whose weights model/ need not have."""
+    """The verdict, which judges the last step, and the step of the weights in model/ if that is another."""
     text, step = summary["verdict"]["text"], summary["model_step"]
     if step in (None, summary["steps"]):
         return text

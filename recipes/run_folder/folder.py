@@ -147,7 +147,7 @@ def read_summary(folder: Path) -> Summary | None:
 
 
 def _aimed_at(folder: Path, command: str) -> str:
-    """A command that uses or repeats a run, with this folder as that run's."""
+    """Rewrite a command so that its `run=` and its config.yaml point to this folder."""
     words = []
     for word in shlex.split(command):
         if word.startswith("run="):
