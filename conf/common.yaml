@@ -27,10 +27,13 @@ dataset:
   skip_broken: false
   format: auto
   columns: {}
+  ignore_columns: []
+  explode: null
   prompt: null
   completion: null
   system_prompt: null
   images: auto
+  image_root: null
   max_pixels: auto
   train_on: replies
   max_length: auto

@@ -5,11 +5,14 @@ Each of a step's prompts gets a group of replies, and those that beat their grou
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from recipes.config.reference import moves_reference
-from recipes.config.rewards import find_rewards, reward_problems
+from recipes.config.reward_signatures import signature_problem
+from recipes.config.rewards import Reward, find_rewards, reward_problems
 from recipes.config.sampling import refuse_added_tokens_under_vllm, sampling_problems, vllm_share
 from recipes.core.config import Config
 from recipes.core.errors import UserError
@@ -57,14 +60,34 @@ def check(config: Config) -> Iterator[str]:
 
 
 def check_rows(config: Config, model: BaseModel, data: PreparedData) -> tuple[Config, PreparedData]:
-    """Refuse rows with tokens that vLLM lacks, or without the references that a reward needs."""
+    """Refuse rows with tokens that vLLM lacks, and rewards that cannot be given on these rows."""
     refuse_added_tokens_under_vllm(config, model, data)
-    needy = [reward.name for reward in find_rewards(config.rewards) if reward.needs_reference]
-    if needy and not any(cells_of(row)["reference"] for row in data.train):
-        raise UserError(
-            f"the reward {needy[0]} needs each row's answer. Name its column: dataset.columns.completion=YOURS"
+    references, columns = Counter[str | None](), dict[str, None]()
+    for cells in map(cells_of, data.train.select_columns("cells")):
+        references[cells.pop("reference")] += 1
+        columns |= dict.fromkeys(name for name in cells if name != "prompt")
+    warnings: list[str] = []
+    for reward in find_rewards(config.rewards):
+        if reward.as_written and (problem := signature_problem(reward.name, reward.as_written, columns)):
+            raise UserError(problem)
+        warnings += _rows_passed_over(reward, references)
+    return config, replace(data, warnings=(*data.warnings, *warnings))
+
+
+def _rows_passed_over(reward: Reward, references: Counter[str | None]) -> Iterator[str]:
+    """Warn of the rows whose reference a reward cannot judge by, and refuse the reward if that is all of them."""
+    if reward.applies_to is None:
+        return
+    passed_over = sum(rows for reference, rows in references.items() if not reward.applies_to(reference))
+    if passed_over == references.total():
+        found = ", and none of them is a number" if any(references) else ""
+        fix = "Name its column: dataset.columns.completion=YOURS"
+        raise UserError(f"the reward {reward.name} needs each row's answer{found}. {fix}")
+    if passed_over:
+        yield (
+            f"the reward {reward.name} is not given on {passed_over:,} of {references.total():,} rows, "
+            "whose answer is missing or is not of its kind."
         )
-    return config, data
 
 
 def memory(config: Config, plan: Plan) -> MemoryNeeds:

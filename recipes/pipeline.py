@@ -30,7 +30,7 @@ from recipes.cli.recipe_command import run_command
 from recipes.cli.sweep import SweepJob
 from recipes.config.recipes import find_recipe
 from recipes.core.config import Config
-from recipes.core.errors import Interrupted, RunError, TunewrightError, first_line
+from recipes.core.errors import USER_CODE_FAILURES, Interrupted, RunError, TunewrightError, described
 from recipes.core.plugin import Plugin
 from recipes.core.run import Recipe, Run, Summary
 from recipes.data.cache import holding_entries
@@ -311,12 +311,10 @@ def _train_rank(run: Run) -> None:
                     folder.write_summary(run.folder, summarise(run, outcome) | conclude(run, outcome))
         except TunewrightError:
             raise
-        except Exception as error:
+        except USER_CODE_FAILURES as error:
             with suppress(OSError), log.open("a", encoding="utf-8") as file:
                 file.write(hide_in_text(traceback.format_exc()))
-            raise RunError(
-                f"rank {rank} failed with {type(error).__name__}: {first_line(error)}\nThe traceback is in {log}"
-            ) from error
+            raise RunError(f"rank {rank} failed with {described(error)}\nThe traceback is in {log}") from error
 
 
 def _to_standard_error(record: logging.LogRecord) -> bool:

@@ -12,7 +12,7 @@ from typing import Any
 import cloudpickle
 
 from recipes.core.config import expand_home
-from recipes.core.errors import UserError, first_line, missing_path
+from recipes.core.errors import USER_CODE_FAILURES, UserError, described, missing_path
 
 
 def find_function(key: str, named: str) -> Callable[..., Any]:
@@ -42,7 +42,7 @@ def import_file(file: Path, name: str) -> ModuleType:
     sys.path += [str(file.parent)] * (str(file.parent) not in sys.path)  # for the files beside it
     try:
         spec.loader.exec_module(module)
-    except Exception as error:
-        raise UserError(f"importing {file} failed with {type(error).__name__}: {first_line(error)}") from error
+    except USER_CODE_FAILURES as error:
+        raise UserError(f"importing {file} failed with {described(error)}") from error
     cloudpickle.register_pickle_by_value(module)  # the ranks could not import it by that name
     return module

@@ -21,10 +21,11 @@ from recipes.system.secrets import HUB_TOKEN, is_secret_name
 _OVERRIDE = re.compile(r"(?P<prefix>\+{0,2}|~)(?P<key>[\w$./@-]+)(=(?P<value>.*))?", re.DOTALL)
 # Values of these keys are taken as typed: `007`, `a=b.json`, `data[1].csv` and `数据.jsonl` are all just names.
 _NAMES = {"model.name", "model.revision", "model.chat_template", "dataset.path", "dataset.eval_path", "output_dir"}
-_NAMES |= {"dataset.revision", "resume", "teacher.name", "teacher.revision"}
+_NAMES |= {"dataset.revision", "resume", "teacher.name", "teacher.revision", "dataset.image_root"}
 _MAY_BE_NONE = ("adapter", "quantization")
 _PROSE = {"dataset.system_prompt", "dataset.separator", "dataset.sheet", "dataset.encoding", "hardware"}
 _PROSE |= {"dataset.prompt", "dataset.completion"}
+_LISTS_OF_COLUMNS = ("dataset.completion", "dataset.ignore_columns")
 _NAMING_DATA = {"dataset", "dataset.path", "dataset.mix", "experiment", "resume"}
 
 
@@ -127,9 +128,11 @@ def _value(key: str, value: str, sweep: bool) -> str:
     parsed = _parse(f"key={value}")
     if parsed and (value == "null" or value[:1] in ("'", '"')):
         return value
-    if key == "dataset.completion" and re.fullmatch(r"\[[^{}]+\]", value):  # columns, whatever letters they have
+    if key in _LISTS_OF_COLUMNS and parsed and re.fullmatch(r"\['.*'\]", value, re.DOTALL):
+        return value
+    if key in _LISTS_OF_COLUMNS and re.fullmatch(r"\[[^{}]+\]", value):  # whatever letters their names have
         return "[" + ",".join(literal(name.strip().strip("'\"")) for name in value[1:-1].split(",")) + "]"
-    if key in _PROSE:
+    if key in _PROSE or (key.startswith("dataset.columns.") and not sweep):
         return literal(value)
     if key in _NAMES and (not sweep or _exists(value)):
         return literal(value)

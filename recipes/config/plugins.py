@@ -14,7 +14,7 @@ import cloudpickle
 
 from recipes.config.presets import ROOT, default_plugins, is_built_in
 from recipes.core.config import Config
-from recipes.core.errors import Problems, UserError, did_you_mean, first_line
+from recipes.core.errors import USER_CODE_FAILURES, Problems, UserError, described, did_you_mean, first_line
 from recipes.core.layout import ParallelLayout
 from recipes.core.plugin import HOOKS, Plugin
 from recipes.core.quantizer import Quantizer
@@ -70,10 +70,8 @@ def problems_found_by(plugin: Plugin, config: Config) -> list[str]:
         return [found] if isinstance(found, str) else list(found)
     except UserError:
         raise
-    except Exception as error:
-        raise UserError(
-            f"{type(plugin).__name__}.check failed with {type(error).__name__}: {first_line(error)}"
-        ) from error
+    except USER_CODE_FAILURES as error:
+        raise UserError(f"{type(plugin).__name__}.check failed with {described(error)}") from error
 
 
 def merge_arguments(contributions: Mapping[str, Mapping[str, Any]]) -> dict[str, Any]:
@@ -151,9 +149,9 @@ def plugin_class(key: str, entry: Mapping[str, Any]) -> type[Plugin]:
         importlib.invalidate_caches()
     try:
         module = importlib.import_module(module_name)
-    except Exception as error:
+    except USER_CODE_FAILURES as error:
         raise UserError(
-            f"{key}: importing {module_name} failed with {type(error).__name__}: {first_line(error)}. "
+            f"{key}: importing {module_name} failed with {described(error)}. "
             "A plugin's file must lie in the current folder or on PYTHONPATH, and import cleanly."
         ) from error
     found = getattr(module, class_name, None)

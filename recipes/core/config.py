@@ -97,12 +97,17 @@ class DatasetConfig(Section):
     skip_broken: bool = Field(description="true or false")
     format: str = Field(description="auto or a format's name")
     columns: dict[str, str] = Field(description="a map from our field to your column, such as {prompt:ask}")
+    ignore_columns: list[str] | Literal["all"] = Field(
+        default=[], description="a list of columns such as [notes,rating], or all"
+    )
+    explode: str | None = Field(default=None, description="the keys that lead to lists of rows, such as paragraphs.qas")
     prompt: str | None = Field(default=None, description="text with {column} fields")
     completion: str | Annotated[list[str], Field(min_length=1)] | None = Field(
         default=None, description="text with {column} fields, or a list of columns such as [name,city]"
     )
     system_prompt: str | None = Field(description="text")
     images: Literal["auto", "fetch", "ignore"] = Field(default="auto", description="auto, fetch or ignore")
+    image_root: PathText | None = Field(default=None, description="the folder that the images' paths start from")
     max_pixels: PositiveInt | Auto = Field(default="auto", description="auto or a number of pixels, such as 262144")
     train_on: Literal["replies", "last_reply", "all", "completion"] = Field(description="replies, last_reply or all")
     max_length: Annotated[int, Field(ge=2)] | Auto = Field(description="auto or a number of tokens, 2 or more")
@@ -120,6 +125,10 @@ class DatasetConfig(Section):
     def templates(self) -> dict[str, str | list[str]]:
         """The fields that are built from columns."""
         return {name: text for name, text in (("prompt", self.prompt), ("completion", self.completion)) if text}
+
+    def ignores(self, column: object) -> bool:
+        """Whether the user has said that this column plays no part if it is not used."""
+        return self.ignore_columns == "all" or str(column) in self.ignore_columns
 
 
 class QuantizationConfig(Section):

@@ -8,6 +8,8 @@ from contextlib import contextmanager
 from pathlib import Path
 
 DIVERGED = "training diverged"  # opens such an error. Ranks tell each other only its words
+# A user's function that calls `sys.exit` has failed too. It must not end the run as if all were well.
+USER_CODE_FAILURES = (Exception, SystemExit)
 
 
 class TunewrightError(Exception):
@@ -81,6 +83,13 @@ def did_you_mean(word: str, options: Iterable[str]) -> str:
 def first_line(error: BaseException) -> str:
     """The gist of a library's error, whose message may run to paragraphs."""
     return next((line.strip() for line in str(error).splitlines() if line.strip()), type(error).__name__)
+
+
+def described(error: BaseException) -> str:
+    """The error's type and gist, as in `KeyError: 'answer'`."""
+    if isinstance(error, SystemExit):
+        return f"a call of sys.exit({error.code!r})"
+    return f"{type(error).__name__}: {first_line(error)}"
 
 
 def is_lack_of_memory(error: BaseException) -> bool:

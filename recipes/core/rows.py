@@ -49,10 +49,16 @@ class RowKind(ABC):
     own_formats: tuple[Any, ...] = ()  # which no other kind reads
     imitates: bool = True  # the model learns to give its replies, so a closed set of them is all that it may say
     reads_label: bool = False  # if not, a row whose label is false is a bad example, and is dropped
+    hands_columns_on: bool = False  # to the user's code, so a column that is no field is not lost
+    reply_column: str | None = None  # which counts before the usual ones
 
     def check(self, config: DatasetConfig) -> Iterable[str]:
         """The settings that have no meaning for this kind, each with its fix."""
         return ()
+
+    def with_own_columns(self, row: dict[str, Any]) -> dict[str, Any]:
+        """The row with any columns that only this kind finds inside others."""
+        return row
 
     @abstractmethod
     def prefers(self, row_format: Any, fields: Collection[str]) -> bool:

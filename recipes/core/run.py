@@ -204,6 +204,7 @@ class PreparedData:
     # The text around the field of `dataset.prompt`, if that has one field and all rows are built with it.
     prompt_pieces: tuple[str, ...] = ()
     longest_reply: int = 0  # in tokens
+    has_thoughts: bool = False  # whether any reply that is learnt has one
     # General chats, as `input_ids` and `labels`: those that drift is measured on, and those of `train.retain`.
     drift_rows: Sequence[Row] = ()
     retained_rows: Sequence[Row] = ()

@@ -9,11 +9,14 @@ from collections.abc import Iterator
 from recipes.core.config import DatasetConfig
 from recipes.core.run import DataAudit
 from recipes.data.examples import Remark
-from recipes.data.row_counts import BROKEN, Occurrences, RowCounts
+from recipes.data.formats.advice import listed
+from recipes.data.formats.unused_columns import in_doubt
+from recipes.data.row_counts import BROKEN, MOST_CLASSES, Occurrences, RowCounts
 from recipes.images.vision import Vision
 
 _LARGE_SHARE = 0.1
 _SHOWN = 5
+_AS_IS = "as_is"  # the template for rows that have one already
 
 
 def summarise(counts: RowCounts) -> DataAudit:
@@ -50,7 +53,7 @@ def about_source(source: str, counts: RowCounts, max_length: int, positions: int
         yield Remark(f"{lost:,} of {counts.read:,} rows of {source} were dropped or cut short. {fix}", True)
 
 
-def about_rows(counts: RowCounts) -> Iterator[Remark]:
+def about_rows(counts: RowCounts, chat_template: str | None) -> Iterator[Remark]:
     for occurrences, is_warning in ((counts.notes, False), (counts.warnings, True)):
         for text, (rows, origin) in occurrences.items():
             where = _where(rows, origin) if 0 < rows < counts.kept else ""
@@ -61,11 +64,25 @@ def about_rows(counts: RowCounts) -> Iterator[Remark]:
                 f"the labels {' and '.join(map(repr, labels))} are learnt as different classes. Spell them alike.", True
             )
     if unused := counts.unused_columns:
-        yield Remark(f"unused columns: {', '.join(unused)}")
-    for token, seen in itertools.islice(counts.controls.items(), _SHOWN):
-        yield Remark(f"the text spells {token}, which the model reads as that control token{_where(*seen)}.", True)
+        yield Remark(f"unused columns: {listed(unused)}")
+    if doubtful := in_doubt(counts.left_over):
+        fix = "Name them in dataset.prompt or dataset.completion, or else in dataset.ignore_columns."
+        yield Remark(f"these columns are not used, and could matter: {listed(doubtful)}. {fix}", is_warning=True)
+    if len(counts.answers) > MOST_CLASSES and "text_label" in counts.formats:
+        yield Remark(f"there are over {MOST_CLASSES:,} labels, so replies are free text and not held to them")
+    if chat_template != _AS_IS:
+        yield from _about_control_tokens(counts)
     if counts.broken:
         yield Remark(f"broken rows were skipped, {counts.dropped[BROKEN][0]:,} in all:\n{_listed(counts.broken)}", True)
+
+
+def _about_control_tokens(counts: RowCounts) -> Iterator[Remark]:
+    for token, seen in itertools.islice(counts.controls.items(), _SHOWN):
+        yield Remark(f"the text spells {token}, which the model reads as that control token{_where(*seen)}.", True)
+    in_every_row = [token for token, rows in counts.controls.counts.items() if rows == counts.kept]
+    if in_every_row[1:] and "text" not in counts.formats:
+        fix = f"model.chat_template={_AS_IS} takes them as they are."
+        yield Remark(f"the prompts seem to have a chat template already, and get a second one. {fix}", is_warning=True)
 
 
 def about_images(counts: RowCounts, config: DatasetConfig, vision: Vision | None) -> Iterator[Remark]:

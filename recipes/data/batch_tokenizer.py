@@ -35,9 +35,11 @@ from recipes.data.examples import (
 )
 from recipes.data.formats.detection import Reading
 from recipes.data.formats.interpreter import Interpreter
+from recipes.data.formats.unused_columns import UnusedColumnCounter
 from recipes.data.prompt_rules import PromptRules, PromptTemplate
 from recipes.data.row_counts import BROKEN, RowCounts
 from recipes.data.tokenize.labels import DoesNotFit, Labeller
+from recipes.data.tokenize.thinking import thought_and_text
 from recipes.images.references import BadImage, Image
 from recipes.images.sources import ImageReader, Stamp
 
@@ -79,6 +81,7 @@ class BatchTokenizer:
             rules = replace(rules, system_prompt=config.system_prompt)
         self._labeller, self._config, self._rows, self._rules = labeller, config, rows, rules
         self._interpreter = Interpreter(config, rows, has_images=labeller.vision is not None)
+        self._unused = UnusedColumnCounter(config, rows)
 
     def tokenize(self, pickled_batch: bytes) -> TokenizedBatch:
         batch = TokenizedBatch()
@@ -105,18 +108,21 @@ class BatchTokenizer:
         if isinstance(values, Exception):
             raise values
         counts, remarks = batch.counts, Remarks()
+        values = self._rows.with_own_columns(values)
         reading = self._interpreter.reading(values)
         counts.formats.add(reading.name, origin)
-        for column in values:
-            counts.columns.add(str(column), origin)
-        example, beside = self._interpreter.example(values, reading, remarks, used)
+        counts.columns |= dict.fromkeys(map(str, values))
+        example, beside, unused = self._interpreter.example(values, reading, remarks, used)
+        if unused:
+            remarks += self._unused.look_at(unused, example, reading, origin, counts.left_over)
+        example = self._rows.normalise(example, remarks)
         if self._rules:
             example = self._rules.applied(example)
         vision = self._labeller.vision
         if images := images_in(example):
             if vision is None:
                 raise HasImages(origin)
-            reader = ImageReader(fetches=self._config.images == "fetch", stamps=batch.stamps)
+            reader = replace(ImageReader.of(self._config), stamps=batch.stamps)
             images = images_in(example := with_read_images(example, functools.partial(reader.read, data_file=file)))
             counts.image_tokens.update([vision.expansion(image).tokens for image in images])
         tokenized = self._labeller.tokenize(self._rows, example, self._config, remarks)
@@ -146,6 +152,8 @@ class BatchTokenizer:
         if isinstance(example, Chat | Pair):
             labels = self._rows.sequences(last)[0]["labels"]
             counts.longest_reply = max(counts.longest_reply, len(labels) - labels.count(NO_LOSS))
+            reply = example.messages[-1] if isinstance(example, Chat) else example.chosen[-1]
+            counts.has_thoughts |= bool(thought_and_text(reply)[0])
 
 
 def _system_prompt(example: Example, config: DatasetConfig) -> str:

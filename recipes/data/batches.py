@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import itertools
 import pickle
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from recipes.core.errors import UserError, first_line
+from recipes.core.config import DatasetConfig
+from recipes.core.errors import USER_CODE_FAILURES, UserError, described, first_line
 from recipes.core.plugin import Plugin
 from recipes.data.examples import BrokenRow, UselessRow
 from recipes.data.formats.columns import FIELDS
+from recipes.data.formats.detection import expected_columns
 from recipes.data.limits import check_limits
 from recipes.data.readers.source import Source
 
@@ -31,7 +34,7 @@ def row_plugins(plugins: Mapping[str, Plugin]) -> dict[str, Plugin]:
 def pickled_batches(source: Source, plugins: Mapping[str, Plugin]) -> Iterator[bytes]:
     """Plugins run here, in one process and in file order, so they may keep state."""
     batch: Batch = []
-    size = 0
+    size, columns = 0, dict[Any, None]()
     for origin, values in source.rows():
         if not isinstance(values, Exception):
             try:
@@ -43,10 +46,20 @@ def pickled_batches(source: Source, plugins: Mapping[str, Plugin]) -> Iterator[b
                 values = error
         batch.append((origin, values, source.current_file))
         if len(batch) == _ROWS or size > _CHARACTERS:
-            yield _pickled(batch)
+            yield _pickled(_with_blanks(batch, columns, source.config))
             batch, size = [], 0
     if batch:
-        yield _pickled(batch)
+        yield _pickled(_with_blanks(batch, columns, source.config))
+
+
+def _with_blanks(batch: Batch, columns: dict[Any, None], config: DatasetConfig) -> Batch:
+    """Give each row the expected columns that it lacks, as empty cells. `columns` gathers all that were met so far."""
+    shapes = dict.fromkeys(tuple(values) for _, values, _ in batch if isinstance(values, dict))
+    columns |= dict.fromkeys(itertools.chain(*shapes))
+    blanks = dict.fromkeys(expected_columns(columns, config))
+    if all(blanks.keys() <= set(names) for names in shapes):
+        return batch
+    return [(origin, blanks | values if isinstance(values, dict) else values, file) for origin, values, file in batch]
 
 
 def _transformed(values: dict[str, Any], plugins: Mapping[str, Plugin]) -> dict[str, Any]:
@@ -54,8 +67,8 @@ def _transformed(values: dict[str, Any], plugins: Mapping[str, Plugin]) -> dict[
         hook = f"{type(plugin).__name__}.transform_row"
         try:
             changed = plugin.transform_row(values)
-        except Exception as error:
-            raise BrokenRow(f"{hook} failed on it with {type(error).__name__}: {first_line(error)}") from error
+        except USER_CODE_FAILURES as error:
+            raise BrokenRow(f"{hook} failed on it with {described(error)}") from error
         if changed is None:
             raise UselessRow(f"left out by the plugin {name}")
         if not isinstance(changed, dict):

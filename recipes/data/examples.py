@@ -23,6 +23,7 @@ class Chat:
     options: dict[str, Any] = field(default_factory=dict)  # variables for the chat template
     # How many of the last messages were given as the completion. The replies before them are only context.
     completion: int | None = None
+    opening: str = ""  # of the reply that it awaits, where it is a prompt
 
 
 @dataclass(frozen=True)
@@ -72,6 +73,19 @@ def before_reply(messages: list[Message]) -> list[Message]:
     return messages[: max((at for at, said in enumerate(messages, 1) if said["role"] != "assistant"), default=0)]
 
 
+class SplitChat(NamedTuple):
+    asked: list[Message]  # the messages that await a reply
+    opening: str  # the assistant's words at the end of the row's prompt, which the reply goes on from
+    replies: list[Message]
+
+
+def split_chat(chat: Chat) -> SplitChat:
+    asked = before_reply(chat.messages)
+    first_reply = len(asked) if chat.completion is None else max(len(asked), len(chat.messages) - chat.completion)
+    opening = "".join(message["content"] for message in chat.messages[len(asked) : first_reply])
+    return SplitChat(asked, opening, chat.messages[first_reply:])
+
+
 def with_system_prompt(messages: list[Message], text: str | None) -> list[Message]:
     """Unless they open with one of their own."""
     has_own = messages and messages[0]["role"] == "system"
@@ -107,6 +121,17 @@ class HasImages(Exception):
 
 class BrokenRow(Exception):
     """A row that cannot be understood. Its message follows the row's place in its file."""
+
+
+class PartlyRead(BrokenRow):
+    """A broken row with those of its cells that could be read, which `predict` writes back."""
+
+    def __init__(self, problem: str, cells: dict[str, Any]) -> None:
+        super().__init__(problem, cells)
+        self.cells = cells
+
+    def __str__(self) -> str:
+        return str(self.args[0])
 
 
 class OpenQuestion(Exception):

@@ -106,7 +106,11 @@ def prepare_data(
     sets = arrange(selection.training, stored, evaluation, config.dataset, seen or Seen.nothing())
     stop = end_token_of(model, vocabulary, sources.labeller.stop_token_id, counts.formats)
     train = sets.train
-    remarks += [*audit.about_rows(counts), *audit.about_images(counts, config.dataset, vision), *sets.remarks]
+    remarks += [
+        *audit.about_rows(counts, config.model.chat_template),
+        *audit.about_images(counts, config.dataset, vision),
+        *sets.remarks,
+    ]
     added = dict(vocabulary.added)
     if rules is None:  # rows that are only scored teach nothing
         added |= end_token_to_train(config, model, vocabulary, stop, counts.formats, remarks)
@@ -132,6 +136,7 @@ def prepare_data(
         system_prompt=shared_by_all(one.counts.system_prompts for one in stored) or None,
         prompt_pieces=tuple(json.loads(shared_by_all(one.counts.prompt_templates for one in stored) or "[]")),
         longest_reply=counts.longest_reply,
+        has_thoughts=counts.has_thoughts,
         drift_rows=general_rows("drift", vocabulary, model, config.dataset),
         retained_rows=_retained_rows(config, vocabulary, model),
         vision=vision,

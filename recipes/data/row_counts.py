@@ -4,12 +4,15 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterable
-from dataclasses import dataclass, field, fields
+from dataclasses import asdict, dataclass, field, fields
 from typing import Any
 
+from recipes.data.formats.unused_columns import UnusedColumn
+
 BROKEN = "broken"  # the reason under which dataset.skip_broken drops rows
-_MOST_CLASSES, _NEW_ANSWERS, _ROWS_A_CLASS = 256, 0.02, 4
-_MOST_KINDS = 100  # of remark, column and so on, so that the counts stay small whatever the rows are
+MOST_CLASSES = 10_000  # a run records them all
+_NEW_ANSWERS, _ROWS_A_CLASS = 0.02, 4
+_MOST_KINDS = 100  # of remark, format and so on, so that the counts stay small whatever the rows are
 
 
 class Occurrences(dict[str, tuple[int, str]]):
@@ -37,14 +40,16 @@ class RowCounts:
     notes: Occurrences = field(default_factory=Occurrences)
     warnings: Occurrences = field(default_factory=Occurrences)
     controls: Occurrences = field(default_factory=Occurrences)
-    columns: Occurrences = field(default_factory=Occurrences)
+    columns: dict[str, None] = field(default_factory=dict)  # in the order that they came
     used_columns: set[str] = field(default_factory=set)
+    left_over: dict[str, UnusedColumn] = field(default_factory=dict)  # what some of the others hold
     answers: Counter[str] = field(default_factory=Counter)  # short replies, until there are too many to be classes
     image_tokens: Counter[int] = field(default_factory=Counter)  # the number of images that take so many
     # Of the rows' system messages and prompt templates, enough to tell whether all have the same. "" stands for none.
     system_prompts: set[str] = field(default_factory=set)
     prompt_templates: set[str] = field(default_factory=set)  # the pieces of each, in JSON
     longest_reply: int = 0  # in tokens
+    has_thoughts: bool = False  # whether any reply that is learnt has one
 
     @property
     def kept(self) -> int:
@@ -58,35 +63,41 @@ class RowCounts:
     def classes(self) -> tuple[str, ...]:
         """The replies, if they are a closed set. The share that was seen once tells how often a new one would come."""
         counts = self.answers.values()
-        if not 1 < len(counts) <= _MOST_CLASSES or sum(counts) != self.kept:
+        if not 1 < len(counts) <= MOST_CLASSES or sum(counts) != self.kept:
             return ()
         is_closed = list(counts).count(1) <= _NEW_ANSWERS * self.kept and self.kept >= _ROWS_A_CLASS * len(counts)
         return tuple(sorted(self.answers)) if is_closed or list(self.formats) == ["text_label"] else ()
 
     def add(self, other: RowCounts) -> None:
-        if len(self.answers) <= _MOST_CLASSES:
+        if len(self.answers) <= MOST_CLASSES:
             self.answers.update(other.answers)
         self.read += other.read
         self.truncated += other.truncated
         self.lengths.update(other.lengths)
         self.image_tokens.update(other.image_tokens)
+        self.columns |= other.columns
         self.used_columns |= other.used_columns
+        for name, column in other.left_over.items():
+            self.left_over.setdefault(name, UnusedColumn()).add(column)
         self.system_prompts = _two_of(self.system_prompts | other.system_prompts)
         self.prompt_templates = _two_of(self.prompt_templates | other.prompt_templates)
         self.longest_reply = max(self.longest_reply, other.longest_reply)
+        self.has_thoughts |= other.has_thoughts
         for name in _BY_KIND:
             for kind, (rows, origin) in getattr(other, name).items():
                 getattr(self, name).add(kind, origin, rows)
 
     def to_json(self) -> dict[str, Any]:
         by_size = {name: list(getattr(self, name).items()) for name in _BY_SIZE}
-        return vars(self) | by_size | {name: sorted(getattr(self, name)) for name in _SETS}
+        left_over = {name: asdict(column) for name, column in self.left_over.items()}
+        return vars(self) | by_size | {"left_over": left_over} | {name: sorted(getattr(self, name)) for name in _SETS}
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> RowCounts:
         met = {name: Occurrences({kind: tuple(seen) for kind, seen in stored[name].items()}) for name in _BY_KIND}
         counted = {name: Counter(dict(stored[name])) for name in (*_BY_SIZE, "answers")}
         values: dict[str, Any] = {**stored, **met, **counted, **{name: set(stored[name]) for name in _SETS}}
+        values["left_over"] = {name: UnusedColumn(**column) for name, column in stored["left_over"].items()}
         return cls(**values)
 
 

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from recipes.core.answers import are_quantities
+from recipes.answers.comparing import are_quantities
 from recipes.core.config import Config
 from recipes.data.prompt_rules import PromptRules, PromptTemplate, parsed_without_rows
 from recipes.run_folder.earlier_run import system_prompt_of

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import xxhash
 
+from recipes.core.config import DatasetConfig
 from recipes.core.errors import UserError
 from recipes.core.rows import RowKind
 from recipes.core.run import BaseModel
@@ -18,6 +19,8 @@ from recipes.data.audit import broken_rows
 from recipes.data.batch_tokenizer import BatchTokenizer, TokenizedBatch
 from recipes.data.cache import cached
 from recipes.data.content import Content
+from recipes.data.formats.advice import about_unused_columns
+from recipes.data.formats.unused_columns import must_be_settled
 from recipes.data.prompt_rules import PromptRules
 from recipes.data.readers.selection import OF_THE_WHOLE
 from recipes.data.row_counts import RowCounts
@@ -30,7 +33,8 @@ from recipes.images.places import LARGEST_ROW_GROUP, Places
 from recipes.run_folder.identity import digest_of
 from recipes.terminal.progress import report_progress
 
-_LIBRARIES = ("transformers", "tokenizers", "jinja2", "chardet", "openpyxl", "python-calamine", "pyarrow", "pillow")
+_LIBRARIES = ("transformers", "tokenizers", "jinja2", "chardet", "clevercsv", "openpyxl", "xlrd", "pyarrow", "pillow")
+_ROWS_THAT_SHOW_A_COLUMN = 2000  # from then on a large file need not be read to its end to be refused
 _COPIED = (
     "{:,} images of {} are copied into the cache, as they cannot be read one by one where they are. They can be in "
     "files of their own, in base64 in an uncompressed file, in Arrow, and in Parquet with row groups of up to "
@@ -68,6 +72,8 @@ class SourceTokenizer:
             counts.add(tokenized.counts)
             if counts.broken and not source.config.skip_broken:
                 raise UserError(broken_rows(counts))
+            if counts.read >= _ROWS_THAT_SHOW_A_COLUMN:
+                self._check_unused_columns(counts, source.config)
             tokenized.images = [list(map(places.placed, images)) for images in tokenized.images]
             if tokenized.stamps:
                 write_stamps(folder, tokenized.stamps)
@@ -77,11 +83,17 @@ class SourceTokenizer:
 
         with closing(in_parallel(of_batches.tokenize, content.batches())) as results:
             digest = write_tokens(folder, map(counted, results))
+        self._check_unused_columns(counts, source.config)
         for text, is_warning in source.remarks:
             (counts.warnings if is_warning else counts.notes).add(text, "", rows=0)
         if places.copied and source.config.images != "fetch":
             counts.notes.add(_COPIED.format(places.copied, source), "", rows=0)
         write_record(folder, counts, digest)
+
+    def _check_unused_columns(self, counts: RowCounts, config: DatasetConfig) -> None:
+        """Rows that are only scored teach nothing, so for them a warning will do."""
+        if self._rules is None and (columns := must_be_settled(counts.left_over, config)):
+            raise UserError(about_unused_columns(columns, config, self._rows))
 
 
 def _vocabulary_digest(vocabulary: Vocabulary) -> str:

@@ -25,6 +25,7 @@ from recipes.run_folder.identity import digest_of
 from recipes.run_folder.prompts import Prompts, Seen
 
 _MANY_REPEATS = 4
+_ROWS_A_PROMPT = 10
 _MOST_ROWS = 200_000_000
 _UNKNOWN_PAST = Remark(
     "the rows of an earlier stage are not known, so it may have been trained on some that are held out here. "
@@ -58,6 +59,8 @@ def arrange(
     train, held = numpy.flatnonzero(~is_held[: ends[-1]]), numpy.flatnonzero(is_held)
     if len(held) and not seen.is_complete:
         remarks.append(_UNKNOWN_PAST)
+    for source, one in zip(sources, training, strict=True):
+        remarks += _few_prompts(source, one)
     if len(sources) > 1:
         train = _mixed(sources, numpy.split(train, train.searchsorted(ends[:-1])), config.seed, remarks)
 
@@ -68,6 +71,15 @@ def arrange(
     origins = Origins(*(selected(places, rows, f"{digest}-origins-{side}") for side, rows in enumerate((train, held))))
     of_rows = Prompts(prompts[train], prompts[held], seen)
     return Arrangement(sets[0], sets[1] if len(held) else None, everything, digest, of_rows, origins, remarks)
+
+
+def _few_prompts(source: Source, stored: Stored) -> Remarks:
+    """Many rows on a few prompts are most often labels that were taken for the prompts."""
+    rows, prompts = stored.counts.kept, len(numpy.unique(stored.contexts()))
+    if "prompt_completion" not in stored.counts.formats or rows < _ROWS_A_PROMPT * prompts:
+        return []
+    fix = "If those are labels, the prompt and the reply have changed places."
+    return [Remark(f"the {rows:,} rows of {source} have {prompts:,} different prompts. {fix}", is_warning=True)]
 
 
 def packed(train: Dataset, digest: str, length: int, strategy: str) -> Dataset:

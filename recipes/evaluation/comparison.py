@@ -28,7 +28,7 @@ from recipes.images.places import pictured
 from recipes.inference.generation import Reply
 from recipes.inference.models import Models
 from recipes.run_folder.finished_run import FinishedRun
-from recipes.training.rewarding import Attempt
+from recipes.training.rewarding import Attempt, AttemptReader
 
 _FEW_ROWS = 20
 _RANKED_BY = ("reward_margin", "good_reward", "bad_reward")
@@ -61,9 +61,9 @@ def compare(
     if of_teacher:
         tokens = Sample([tuple(data.kind.prompt(row)) for row in taught], [len(anchor.ids) for anchor in of_teacher])
         metrics["teacher_kl"] = tokens.numbers("KL from the teacher", base.from_teacher, tuned.from_teacher, better=-1)
-    if data.kind is recipe.rows:
-        attempts = [_attempts(data, questions, side) for side in (base, tuned)]
-        metrics |= compare_rewards(rewards_to_give(run, notes), attempts, marks.errors, notes)
+    if data.kind is recipe.rows and (rewards := rewards_to_give(run, notes)):
+        attempts = [_attempts(data, questions, *side) for side in ((theirs, base), (ours, tuned))]
+        metrics |= compare_rewards(rewards, attempts, marks.errors, notes)
     of_recipe = _of_the_recipe(run, recipe, data, zip((base.scores, tuned.scores), references, strict=True))
     metrics |= compare_scores(data.kind, data.rows, base.scores, tuned.scores, of_recipe)
     if _has_no_margin(run, of_recipe):
@@ -83,7 +83,7 @@ def compare(
         "samples": samples,
         "general_samples": _general_samples(ours, base, tuned),
         "errors": marks.errors,
-        "notes": [*_notes(metrics, len(data.rows), work, len(possible), asking), *notes],
+        "notes": [*_notes(metrics, len(data.rows), work, len(possible), asking), *marks.notes, *notes],
     }
 
 
@@ -144,9 +144,10 @@ def _marked(
     ]
 
 
-def _attempts(data: ScoredRows, questions: Sequence[Question], results: Results) -> list[Attempt]:
+def _attempts(data: ScoredRows, questions: Sequence[Question], reader: Reader, results: Results) -> list[Attempt]:
+    read = AttemptReader(reader.models.tokens.tokenizer, reader.run.stop_token_ids, reader.run.dataset).read
     each = zip(questions, results.replies, strict=True)
-    return [Attempt(data.rows[one.row], data.origins[one.row], reply.text, list(reply.ids)) for one, reply in each]
+    return [read(data.rows[one.row], data.origins[one.row], list(reply.ids)) for one, reply in each]
 
 
 def _examined(

@@ -18,7 +18,7 @@ from recipes.images.references import IMAGE_REFS
 from recipes.images.vision import Vision
 from recipes.inference.generation import Reply
 from recipes.inference.models import Models, Side
-from recipes.inference.responder import Responder
+from recipes.inference.responder import Responder, token_limit
 from recipes.run_folder.finished_run import FinishedRun
 from recipes.terminal.progress import report_progress
 from recipes.training.drift import Anchor, anchors_of, divergences
@@ -69,7 +69,7 @@ class Reader:
     """A run's view of the rows and the general chats."""
 
     def __init__(self, run: FinishedRun, models: Models, sequences: Sequence[Sequence[Row]]) -> None:
-        self.models, tokenizer = models, models.tokens.tokenizer
+        self.run, self.models, tokenizer = run, models, models.tokens.tokenizer
         self.sequences, self.general = [one for row in sequences for one in row], rows_for_drift(run)
         self._vision = _vision_for(self.sequences, models)
         self.responder = Responder(run, tokenizer, self._vision)
@@ -88,7 +88,8 @@ class Reader:
 
     def workload(self, questions: Sequence[Question], asking: Asking) -> Workload:
         own = [self.turns[one.row][min(one.turn, len(self.turns[one.row]) - 1)] for one in questions]
-        general, limit = self.general_questions * (asking.prompts != 0), asking.max_new_tokens or enough_tokens(own)
+        general = self.general_questions if asking.prompts != 0 else []
+        limit = asking.max_new_tokens or self._token_limit(own)
         return Workload(
             sequences=self.sequences,
             general=self.general,
@@ -100,6 +101,12 @@ class Reader:
             batch_size=asking.batch_size,
             harness=asking.harness,
         )
+
+    def _token_limit(self, questions: Sequence[Question]) -> int:
+        """A model that learnt to think needs room for that, though the references may have no thoughts."""
+        if self.run.record["run"].get("has_thoughts"):
+            return token_limit(self.run, least=enough_tokens(questions))
+        return enough_tokens(questions)
 
     def _are_of_its_classes(self, questions: Sequence[Question]) -> bool:
         """Rows of another task than the run's have other replies."""

@@ -23,6 +23,7 @@ class Marks:
     details: dict[str, Any] = field(default_factory=dict)
     not_shown: list[str] = field(default_factory=list)  # figures that the JSON always has, and that say nothing here
     errors: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
 
 
 def mark(
@@ -31,8 +32,10 @@ def mark(
     marks = Marks()
     if not answers:
         return marks
-    task = of_calls(answers, *finders) or of_objects(answers) or of_labels(answers, classes) or of_numbers(answers)
-    found = [*filter(None, [task]), texts := of_texts(answers)]
+    known = frozenset(classes)
+    finals = [one.without_thoughts(known) for one in answers]
+    task = of_calls(answers, *finders) or of_objects(finals) or of_labels(finals, classes) or of_numbers(finals)
+    found = [*filter(None, [task]), texts := of_texts(finals)]
     for name, metric in own.items():
         try:
             found.insert(0, of_own(answers, name, metric))
@@ -42,6 +45,7 @@ def mark(
         marks.metrics |= findings.metrics
         marks.is_right = findings.is_right | marks.is_right
         marks.details |= findings.details
+        marks.notes += findings.notes
     if "accuracy" in marks.metrics or not (texts.is_right or texts.metrics["exact_match"].base.value):
         marks.not_shown.append("exact_match")
     return marks

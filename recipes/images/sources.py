@@ -5,12 +5,13 @@ from __future__ import annotations
 import base64
 import os
 import re
+import shlex
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from recipes.core.config import expand_home
+from recipes.core.config import DatasetConfig, expand_home
 from recipes.core.errors import first_line
 from recipes.images.decoding import as_png, decode
 from recipes.images.references import BadImage, Image, digest_of_image
@@ -32,9 +33,14 @@ class ImageReader:
     fetches: bool = False
     opens_files: bool = True
     stamps: dict[str, Stamp] = field(default_factory=dict)  # of every file that was looked for
+    root: str | None = None  # the folder that paths start from, if not that of the file which has the row
+
+    @classmethod
+    def of(cls, dataset: DatasetConfig) -> ImageReader:
+        return cls(fetches=dataset.images == "fetch", root=dataset.image_root)
 
     def read(self, value: Any, data_file: str = "") -> Image:
-        """Decodes all of it, so that damage shows now. A path is relative to the file that has the row."""
+        """Decodes all of it, so that damage shows now."""
         value = _innermost(value)
         if (data := embedded_bytes(value)) is not None:
             return _checked(data, "the image in the row", file=data_file, data=data)
@@ -44,7 +50,7 @@ class ImageReader:
             raise BadImage("an image must be sent as a data URL, as in data:image/png;base64,...")
         if _WEB.match(value := value.strip()):
             return _checked(data := self._fetched(value), value, data=data)
-        path = self._found(value, Path(data_file).parent)
+        path = self._found(value, Path(self.root) if self.root else Path(data_file).parent)
         try:
             _check_size(path.stat().st_size, value)
             return _checked(path.read_bytes(), value, file=str(path))
@@ -58,7 +64,7 @@ class ImageReader:
             self.stamps[str(path)] = stamp_of(path)
             if os.path.isfile(path):  # noqa: PTH113 (Path.is_file fails on a name that is too long)
                 return path
-        fix = f"Paths start from {folder.absolute()}."
+        fix = f"Paths start from {folder.absolute()}. {_other_root(named, folder.absolute())}"
         if re.search(r"\.\w+\s*[,;|]", named):
             fix = 'Give several as a JSON list: ["a.png", "b.png"]'
         raise BadImage(f"there is no image {str(paths[0])[:300]}. {fix if looks_like_an_image(named) else _IF_NONE}")
@@ -74,6 +80,14 @@ class ImageReader:
                 return reply.read(MAX_BYTES + 1)
         except (OSError, ValueError, HTTPException) as error:
             raise BadImage(f"{url[:200]} cannot be fetched: {first_line(error)}.") from None
+
+
+def _other_root(named: str, folder: Path) -> str:
+    """Advise a `dataset.image_root`, with a folder near this one that has the image if there is any."""
+    near = [*folder.parents[:2], Path.cwd(), *sorted(filter(Path.is_dir, folder.glob("*")))]
+    if root := next((one for one in near if stamp_of(one / named)), None):
+        return f"It is found with {shlex.quote(f'dataset.image_root={root}')}"
+    return "dataset.image_root=DIR names another folder."
 
 
 def embedded_bytes(value: Any) -> bytes | None:

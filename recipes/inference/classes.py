@@ -14,7 +14,6 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
 from transformers import LogitsProcessor
 
 from recipes.images.references import images_among
@@ -89,6 +88,7 @@ def classify(
     Without `needs_probability` the search ends once the class is certain, and the probability is only an upper bound.
     """
     tree, computed = ClassTree(classes), ComputedPrompts(model, prompts, shares=vision is None)
+    table = _BranchTable(tree, model.device)
     searches, width = [_Search() for _ in prompts], max(len(prompts), _LEAST_WIDTH)
     while True:
         due = [
@@ -100,7 +100,7 @@ def classify(
             return [search.answer() for search in searches]
         for first in range(0, len(due), width):
             rows, branches = zip(*due[first : first + width], strict=True)
-            walks = _Walks(tree, [branch.path for branch in branches], model.device)
+            walks = _Walks(table, [branch.path for branch in branches], tree.depth)
             inputs = computed.inputs_for(rows)
             if vision:
                 inputs |= vision.inputs(inputs["input_ids"], images_among([prompts[row] for row in rows]))
@@ -130,20 +130,41 @@ class _Step(NamedTuple):
     log_probs: list[float]  # of each of them
 
 
+class _BranchTable:
+    """A tree on a device. All nodes' branches lie end to end, since the root may have thousands and most have one."""
+
+    def __init__(self, tree: ClassTree, device: torch.device) -> None:
+        branches = [of_node or {0: node} for node, of_node in enumerate(tree.branches)]  # a leaf leads to itself
+        self.device = device
+        self._tokens = to_device(torch.tensor([token for of_node in branches for token in of_node]), device)
+        self._children = to_device(torch.tensor([child for of_node in branches for child in of_node.values()]), device)
+        self._counts = to_device(torch.tensor(list(map(len, branches))), device)
+        self._firsts = self._counts.cumsum(0) - self._counts
+        self._columns = torch.arange(max(map(len, branches)), device=device)
+
+    def branches_of(self, nodes: Tensor) -> tuple[Tensor, Tensor]:
+        """For each node, a row of its next tokens and a row of the nodes that they lead to, padded by `_NO_BRANCH`."""
+        is_padding = self._columns >= self._counts[nodes, None]
+        places = (self._firsts[nodes, None] + self._columns).masked_fill(is_padding, 0)
+        return self._tokens[places], self._children[places].masked_fill(is_padding, _NO_BRANCH)
+
+    def is_leaf(self, nodes: Tensor) -> Tensor:
+        return self._children[self._firsts[nodes]] == nodes
+
+
 class _Walks(LogitsProcessor):
     """Takes each row along its path, and from there greedily down the tree. No token waits for the host."""
 
-    def __init__(self, tree: ClassTree, paths: Sequence[tuple[int, ...]], device: torch.device) -> None:
-        branches = [of_node or {0: node} for node, of_node in enumerate(tree.branches)]  # a leaf leads to itself
-        self._tokens = _table([list(of_node) for of_node in branches], 0, device)
-        self._children = _table([list(of_node.values()) for of_node in branches], _NO_BRANCH, device)
-        self._paths = _table([[*path, *[_NO_BRANCH] * (tree.depth - len(path))] for path in paths], 0, device)
-        self._nodes = torch.zeros(len(paths), dtype=torch.long, device=device)
+    def __init__(self, table: _BranchTable, paths: Sequence[tuple[int, ...]], depth: int) -> None:
+        self._table = table
+        padded = [[*path, *[_NO_BRANCH] * (depth - len(path))] for path in paths]
+        self._paths = to_device(torch.tensor(padded), table.device)
+        self._nodes = torch.zeros(len(paths), dtype=torch.long, device=table.device)
         self._taken: list[Tensor] = []
         self._log_probs: list[Tensor] = []
 
     def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
-        tokens, children = self._tokens[self._nodes], self._children[self._nodes]
+        tokens, children = self._table.branches_of(self._nodes)
         log_probs = scores.float().log_softmax(1).gather(1, tokens).nan_to_num(torch.finfo().min)
         log_probs = log_probs.masked_fill(children == _NO_BRANCH, -torch.inf)
         given = self._paths[:, len(self._taken), None]
@@ -154,14 +175,10 @@ class _Walks(LogitsProcessor):
         return scores.scatter(1, tokens.gather(1, taken), torch.inf)
 
     def have_ended(self, input_ids: Tensor, scores: object, **_: object) -> Tensor:
-        return self._children[self._nodes][:, 0] == self._nodes
+        return self._table.is_leaf(self._nodes)
 
     def steps(self) -> Iterator[list[_Step]]:
         """Each row's."""
         taken, log_probs = torch.cat(self._taken, 1).cpu().tolist(), torch.stack(self._log_probs, 1).cpu().tolist()
         for of_row in zip(taken, log_probs, strict=True):
             yield list(map(_Step, *of_row))
-
-
-def _table(rows: list[list[int]], padding: int, device: torch.device) -> Tensor:
-    return to_device(pad_sequence(list(map(torch.tensor, rows)), batch_first=True, padding_value=padding), device)

@@ -44,7 +44,8 @@ class Prompter:
         messages = chat.messages
         if not self.template.takes_inline_thoughts:
             messages = list(map(with_thought_apart, messages))
-        return self.template.render(messages, chat.tools, add_generation_prompt=awaits_reply, **chat.options)
+        text = self.template.render(messages, chat.tools, add_generation_prompt=awaits_reply, **chat.options)
+        return text + chat.opening
 
     def reply_ids(self, texts: Sequence[str], stops: Sequence[int]) -> list[list[int]]:
         """What the model would write to give each of these replies, up to its end token."""

@@ -6,8 +6,9 @@ import functools
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+from recipes.answers.thoughts import END_OF_PROMPT, part_reply
 from recipes.core.config import Config
 from recipes.core.errors import UserError
 from recipes.data.examples import BrokenRow
@@ -22,6 +23,9 @@ from recipes.predict.inputs import InputRow, Result, Rows
 from recipes.predict.journal import Answers, Journal
 from recipes.run_folder.finished_run import FinishedRun
 from recipes.terminal.progress import report_progress
+
+if TYPE_CHECKING:
+    from recipes.inference.generation import Reply
 
 _BATCH_SIZE = 64  # without a GPU
 
@@ -54,6 +58,7 @@ class Answerer:
         self._classes = self._responder.classes
         self._new_tokens = max(map(len, self._classes.values()), default=limits.max_new_tokens)
         self._rows, self._limits, self._first_error = rows, limits, ""
+        self._has_thoughts = False
         self.counts = {"answered": 0, "errors": 0, "cut_short": 0}
         self.notes += self._responder.notes_on_replies()
 
@@ -77,6 +82,8 @@ class Answerer:
         columns = ["prediction"]
         if self._classes:
             columns.append("probability")
+        if self._has_thoughts:
+            columns.append("reasoning")
         if self.counts["cut_short"]:
             columns.append("cut")
         if self.counts["errors"]:
@@ -127,6 +134,7 @@ class Answerer:
     def _count(self, row: InputRow, result: Result) -> None:
         self.counts["errors" if "error" in result else "answered"] += 1
         self.counts["cut_short"] += bool(result.get("cut"))
+        self._has_thoughts |= "reasoning" in result
         if "error" in result and not self._first_error:
             self._first_error = f"{row.origin}: {result['error']}"
 
@@ -138,7 +146,15 @@ def _answer(responder: Responder, model: Any, batch: _Batch) -> tuple[int, Answe
     ask = functools.partial(responder.replies, model, max_new_tokens=batch.room, with_probability=True)
     results: Answers = {}
     for at, reply in zip(batch.prompts, halving(ask, list(batch.prompts.values())), strict=True):
-        results[at] = {"prediction": reply.text, "cut": not reply.has_ended}
-        if reply.probability is not None:
-            results[at]["probability"] = round(reply.probability, 6)
+        results[at] = _result(reply, responder.prompter.tokenizer.decode(list(batch.prompts[at][-END_OF_PROMPT:])))
     return batch.window, results
+
+
+def _result(reply: Reply, end_of_prompt: str) -> Result:
+    if reply.probability is not None:  # it is one of the classes
+        return {"prediction": reply.text, "cut": False, "probability": round(reply.probability, 6)}
+    thought, answer = part_reply(reply.text, end_of_prompt)
+    result = {"prediction": answer, "cut": not reply.has_ended}
+    if thought:
+        result["reasoning"] = thought
+    return result

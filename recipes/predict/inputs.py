@@ -16,7 +16,7 @@ import xxhash
 
 from recipes.core.config import Config, DatasetConfig
 from recipes.core.errors import UserError
-from recipes.data.examples import BrokenRow, UselessRow, images_in, with_read_images
+from recipes.data.examples import BrokenRow, PartlyRead, UselessRow, images_in, with_read_images
 from recipes.data.formats.detection import ONLY_PROMPTS
 from recipes.data.formats.images import passed_over
 from recipes.data.formats.prompts import Prompt, PromptReader
@@ -36,7 +36,7 @@ from recipes.terminal.progress import busy, report_progress
 WINDOW = 512  # rows that are held at once, and sorted by length among themselves
 _INHERITED = ("columns", "prompt", "completion")
 _OF_TRAINING = ("eval_", "max_length", "long_replies", "max_prompt_length", "max_pixels", "train_on", "seed")
-Result = dict[str, Any]  # `prediction`, `cut` and perhaps `probability`; or `error`
+Result = dict[str, Any]  # `prediction`, `cut`, and perhaps `probability` or `reasoning`; or `error`
 
 
 @dataclass(frozen=True)
@@ -95,13 +95,15 @@ def spooled_rows(run: FinishedRun, config: Config, to: Path) -> Iterator[Rows]:
         with busy("reading the rows"):
             every = _read(run, dataset, rows.rules, rows.notes)
             while window := list(itertools.islice(every, WINDOW)):
-                if not (is_usable := is_usable or any(not isinstance(row.prompt, str) for row in window)):
-                    raise UserError(f"{window[0].origin}: {window[0].prompt}")
+                is_usable = is_usable or any(not isinstance(row.prompt, str) for row in window)
                 rows.add(window)
                 check_size(to, rows.count)
                 report_progress(f"reading the rows: {rows.count:,}")
         if not rows.count:
             raise UserError(f"{dataset.path or 'the mix'} has no rows. Check the data.")
+        if not is_usable:
+            first = next(rows.windows())[0]
+            raise UserError(f"{first.origin}: {first.prompt}")
         if (renamed := rows.column_for("prediction")) != "prediction":
             rows.notes.append(f"the rows have a column prediction, so the answers are in {renamed}")
         if dataset.images == "ignore" and "dataset.images" not in config.given:
@@ -131,16 +133,15 @@ def _read(run: FinishedRun, dataset: DatasetConfig, rules: PromptRules, notes: l
         if source.config.format != "text":
             source.config = source.config.model_copy(update={"format": ONLY_PROMPTS, "completion": None})
         source.config = source.config.model_copy(update={"skip_broken": True})
+        source.keeps_every_row, images = True, ImageReader.of(source.config)
         for origin, values in source.rows():
-            kept = {}
+            kept = values.cells if isinstance(values, PartlyRead) else {}
             try:
                 if isinstance(values, Exception):
                     raise values
                 check_limits(values)
                 kept = {str(name): value for name, value in values.items()}
-                read = functools.partial(
-                    ImageReader(source.config.images == "fetch").read, data_file=source.current_file
-                )
+                read = functools.partial(images.read, data_file=source.current_file)
                 yield InputRow(origin, kept, with_read_images(reader.read(values), read))
             except (BrokenRow, UselessRow, BadImage) as error:
                 yield InputRow(origin, kept, str(error))

@@ -97,6 +97,7 @@ def describe(
         "system_prompt": data.system_prompt,
         "prompt_pieces": list(data.prompt_pieces),
         "longest_reply": data.longest_reply,
+        "has_thoughts": data.has_thoughts,
         "versions": {"python": platform.python_version(), **{name: _version(name) for name in _LIBRARIES}},
     }
     return {"run": run, **record}

@@ -14,6 +14,7 @@ _RELEASED_DEFAULTS = {
     "model.train_end_token": False,
     "dataset.long_replies": "cut",
     "dataset.eval_overlap": "keep",
+    "dataset.ignore_columns": "all",
 }
 _RELEASED_GRPO_DEFAULTS = {"train.mask_truncated_completions": False}
 
@@ -22,6 +23,8 @@ def migrate_record(record: dict[str, Any]) -> None:
     """Add the keys that an earlier release did not record, with the values that say what it did."""
     record["run"].setdefault("defaults_version", 1)
     record.setdefault("dataset", {}).setdefault("images", "ignore")  # the first runs passed images over
+    if has_earlier_defaults(record) and _is_a_glob(record["dataset"].get("path")):
+        record["dataset"]["split"] = "all"
     for key, value in _released_defaults(record.get("train", {})).items():
         section, _, name = key.rpartition(".")
         if section:
@@ -37,6 +40,8 @@ def has_earlier_defaults(record: dict[str, Any]) -> bool:
 
 def with_released_defaults(config: Config) -> Config:
     """The config that release 0.1.0 made of the same command."""
+    if _is_a_glob(config.dataset.path):
+        config = config.model_copy(update={"dataset": config.dataset.model_copy(update={"split": "all"})})
     for key, value in _released_defaults(config.trainer_settings).items():
         if key in config.given:
             continue
@@ -52,3 +57,8 @@ def _released_defaults(train: dict[str, Any]) -> dict[str, Any]:
     if "num_generations" in train:
         return _RELEASED_DEFAULTS | _RELEASED_GRPO_DEFAULTS
     return _RELEASED_DEFAULTS
+
+
+def _is_a_glob(path: str | None) -> bool:
+    """Release 0.1.0 read every file that one matched, whatever its split."""
+    return not {"*", "?"}.isdisjoint(path or "")

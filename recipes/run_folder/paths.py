@@ -12,13 +12,13 @@ from recipes.models.base_model import folder_digest
 from recipes.run_folder.folder import MODEL
 from recipes.run_folder.set_aside import former_occupants
 
-_PATHS = {"model": ("name", "chat_template"), "dataset": ("path", "eval_path")}
+_PATHS = {"model": ("name", "chat_template"), "dataset": ("path", "eval_path", "image_root")}
 
 
 def find_paths(record: dict[str, Any], started_in: Path) -> None:
     """A relative path is looked for here, and then where the run was started."""
     for section, keys in _PATHS.items():
-        record[section] |= {key: _found(record[section][key], started_in) for key in keys}
+        record[section] |= {key: _found(record[section][key], started_in) for key in keys if key in record[section]}
     if "teacher" in record:
         record["teacher"]["name"] = _found(record["teacher"]["name"], started_in)
     for index, reward in enumerate(record.get("rewards", ())):

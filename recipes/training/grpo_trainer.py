@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import math
 from typing import Any
 
@@ -17,7 +16,7 @@ from recipes.data.row_kinds import PROMPTS
 from recipes.distributed.group import from_all_ranks
 from recipes.terminal.console import warn
 from recipes.training.advantages import advantages_of, totals_of, without_gain_from_cutting
-from recipes.training.rewarding import Attempt, rewards_of
+from recipes.training.rewarding import Attempt, AttemptReader, rewards_of
 from recipes.training.sample_log import SampleLog
 from recipes.training.sampling import answered, as_trl_samples
 from recipes.training.sampling_trainer import SamplingTrainer
@@ -90,9 +89,12 @@ class StepGRPOTrainer(SamplingTrainer, GivenSamplesGRPOTrainer):
         return {name: value for name, value in super().take_metrics(mode).items() if "clip_ratio" not in name}
 
     def _score_on(self, model: torch.nn.Module, step: Step) -> WeightedMeans:
+        """A reply that got no reward is left out. Only where no held-out reply got one does each count for 0."""
         means = self._means_of(step["rows"])
+        has_rewards = any("reward" in row["figures"] for group in self._held_out for row in group)
         for row in step["rows"] if self.data_rank == 0 else ():
-            means.add({"loss": -row["figures"].get("reward", 0.0)}, {"loss": 1})
+            if "reward" in row["figures"] or not has_rewards:
+                means.add({"loss": -row["figures"].get("reward", 0.0)}, {"loss": 1})
         return means
 
     def _means_of(self, rows: list[Row]) -> WeightedMeans:
@@ -106,9 +108,9 @@ class StepGRPOTrainer(SamplingTrainer, GivenSamplesGRPOTrainer):
         origins = self._run.data.origins
         assert origins
         places = origins.train if trains else origins.held_out
-        decode = functools.partial(self._run.data.tokenizer.decode, skip_special_tokens=True)
+        reader = AttemptReader(self._run.data.tokenizer, self.sampler.stops, self._run.config.dataset)
         return [
-            [Attempt(row, places[min(row[NUMBER], len(places) - 1)]["origin"], decode(ids), ids) for ids in group]
+            [reader.read(row, places[min(row[NUMBER], len(places) - 1)]["origin"], ids) for ids in group]
             for row, group in zip(rows, replies, strict=True)
         ]
 

@@ -6,20 +6,51 @@ import asyncio
 import inspect
 import itertools
 import math
-from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Collection, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
 
+from recipes.answers.thoughts import END_OF_PROMPT, part_reply
 from recipes.config.rewards import Reward
-from recipes.core.errors import RunError, first_line
+from recipes.core.config import DatasetConfig
+from recipes.core.errors import USER_CODE_FAILURES, RunError, described
 from recipes.core.rows import Row
-from recipes.data.row_kinds.prompts import cells_of
+from recipes.data.row_kinds.prompts import cells_of, last_prompt
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+# By the type that a function's error names, what it most likely took a reply for.
+_HINTS = {
+    ("str", "string indices"): "Its replies are text here and not messages, since the rows' prompts are text.",
+    ("list", "'list'"): "Its replies are lists of messages here, since the rows' prompts are. Use reply[0]['content'].",
+}
 
 
 class Attempt(NamedTuple):
     row: Row
     origin: str
     text: str
+    without_thought: str
     ids: list[int]
+
+
+class AttemptReader:
+    """Turns a reply's tokens into what the rewards are given, in training and in `evaluate` alike."""
+
+    def __init__(self, tokenizer: PreTrainedTokenizerBase, stops: Collection[int], dataset: DatasetConfig) -> None:
+        self._tokenizer, self._stops = tokenizer, stops
+        self._hides_control_tokens = dataset.format == "trl"  # as TRL does, for the functions that were written for it
+
+    def read(self, row: Row, origin: str, ids: list[int]) -> Attempt:
+        before_stop = list(itertools.takewhile(lambda token: token not in self._stops, ids))
+        text = self._decoded(before_stop)
+        without_thought = part_reply(text, self._decoded(last_prompt(row)[-END_OF_PROMPT:])).answer
+        if self._hides_control_tokens:
+            text = self._tokenizer.decode(ids, skip_special_tokens=True)
+        return Attempt(row, origin, text, without_thought, ids)
+
+    def _decoded(self, ids: list[int]) -> str:
+        return self._tokenizer.decode(ids, clean_up_tokenization_spaces=False)
 
 
 def rewards_of(rewards: Sequence[Reward], attempts: Sequence[Attempt], **of_trainer: Any) -> list[list[float]]:
@@ -33,28 +64,37 @@ def _named_if_failing(reward: Reward, attempts: Sequence[Attempt], of_trainer: M
     """A function takes many rows at once. If it fails, it gets them one by one, to show which it fails on."""
     try:
         return _values(reward, attempts, of_trainer)
-    except Exception as error:
+    except USER_CODE_FAILURES as error:
         where, cause = f"one of the rows from {attempts[0].origin} on", error
     for origin, group in itertools.groupby(attempts, lambda attempt: attempt.origin):
         try:
             _values(reward, list(group), of_trainer)
-        except Exception as error:
+        except USER_CODE_FAILURES as error:
             where, cause = origin, error
             break
-    raise RunError(
-        f"the reward {reward.name} failed on {where}, with {type(cause).__name__}: {first_line(cause)}"
-    ) from cause
+    lines = [f"the reward {reward.name} failed on {where}, with {described(cause)}", *_hints(cause, attempts[0])]
+    raise RunError("\n".join(lines)) from cause
+
+
+def _hints(error: BaseException, attempt: Attempt) -> list[str]:
+    """For a function that was written for the other form of replies."""
+    form = type(cells_of(attempt.row)["prompt"]).__name__
+    return [hint for (of_form, words), hint in _HINTS.items() if of_form == form and words in str(error)]
 
 
 def _values(reward: Reward, attempts: Sequence[Attempt], of_trainer: Mapping[str, Any]) -> list[float]:
     rows = [cells_of(attempt.row) for attempt in attempts]
     columns = {name: [row.get(name) for row in rows] for name in dict.fromkeys(itertools.chain(*rows))}
     prompts = columns.pop("prompt")
-    completions = [
-        attempt.text if isinstance(prompt, str) else [{"role": "assistant", "content": attempt.text}]
-        for attempt, prompt in zip(attempts, prompts, strict=True)
-    ]
-    of_replies = {"prompts": prompts, "completions": completions, "completion_ids": [one.ids for one in attempts]}
+    of_replies = {
+        "prompts": prompts,
+        "completions": [
+            attempt.text if isinstance(prompt, str) else [{"role": "assistant", "content": attempt.text}]
+            for attempt, prompt in zip(attempts, prompts, strict=True)
+        ],
+        "completions_without_thought": [attempt.without_thought for attempt in attempts],
+        "completion_ids": [attempt.ids for attempt in attempts],
+    }
     unused = {"trainer_state": None, "log_extra": _ignore, "log_metric": _ignore}
     values = reward.function(**columns | unused | dict(of_trainer) | of_replies)
     values = list(asyncio.run(values) if inspect.iscoroutine(values) else values)

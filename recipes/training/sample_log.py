@@ -24,14 +24,11 @@ class SampleLog:
         step, last = self._trainer.state.global_step + 1, self._trainer.state.max_steps
         if not self._trainer.args.should_save or ((step - 1) % math.ceil(last / _MOST) and step != last):
             return
-        ranked = [
-            sorted(
-                (0.0 if math.isnan(total) else total, one.text[:_KEPT])
-                for total, one in zip(of_group, group, strict=True)
-            )
-            for of_group, group in zip(totals, groups, strict=True)
-        ]
-        widest = max(range(len(groups)), key=lambda at: ranked[at][-1][0] - ranked[at][0][0])
+        ranked = list(map(_ranked, groups, totals))
+        rewarded = [at for at, replies in enumerate(ranked) if replies]
+        if not rewarded:
+            return
+        widest = max(rewarded, key=lambda at: ranked[at][-1][0] - ranked[at][0][0])
         prompt, replies = (
             cells_of(groups[widest][0].row)["prompt"],
             {"best": ranked[widest][-1], "worst": ranked[widest][0]},
@@ -49,6 +46,11 @@ class SampleLog:
         with suppress(OSError, ValueError, KeyError, TypeError):
             return [entry for entry in map(json.loads, self._file.read_bytes().splitlines()) if entry["step"] < step]
         return []
+
+
+def _ranked(group: list[Attempt], totals: list[float]) -> list[tuple[float, str]]:
+    """The rewards and texts of the replies that got a reward, the worst first."""
+    return sorted((total, one.text[:_KEPT]) for total, one in zip(totals, group, strict=True) if not math.isnan(total))
 
 
 def _line(text: str) -> str:

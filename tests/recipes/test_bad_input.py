@@ -45,7 +45,7 @@ def refusal(recipe, *overrides):
         ("sft", "adapter=null", "Did you mean none?"),
         ("sft", "plugins.adapter=null", "adapter=lora relies on it"),
         ("sft", "plugins.speed=false", "plugins.speed=false: expected"),
-        ("sft", "train.report_to=wandb", "pip install wandb"),
+        ("sft", "train.report_to=comet_ml", "pip install comet_ml"),
         ("sft", "train.eval_steps=2", "Add train.eval_strategy=steps"),
         ("sft", "train.lr_scheduler_type=cosine_with_min_lr", "min_lr"),
         ("sft", "train.metric_for_best_model=lose", "is not a metric"),

@@ -18,10 +18,28 @@ from recipes.data.examples import BrokenRow, Remark, Remarks
 from recipes.data.limits import TooDeep, check_limits
 
 _TRUTH = {"true": 1.0, "yes": 1.0, "false": 0.0, "no": 0.0}
+_VERDICTS = dict.fromkeys(("true", "yes", "good", "desirable", "1", "1.0", "+1"), True)
+_VERDICTS |= dict.fromkeys(("false", "no", "bad", "undesirable", "0", "0.0", "-1", "-1.0"), False)
 
 
 class Uncomputed(str):
     """Stands for a spreadsheet's formula whose value was never stored."""
+
+
+class SheetError(str):
+    """What a spreadsheet shows where a formula has failed, such as #N/A."""
+
+
+class ShownNumber(str):
+    """A spreadsheet's number as its format shows it, such as $1,200.00."""
+
+    number: float
+
+    @classmethod
+    def of(cls, text: str, number: float) -> ShownNumber:
+        shown = cls(text)
+        shown.number = number
+        return shown
 
 
 @dataclass(slots=True)
@@ -37,6 +55,8 @@ class Cell:
         if isinstance(self.value, Uncomputed):
             fix = "Open the file in Excel or LibreOffice and save it, which stores the values."
             raise self.broken("is a formula without a stored value", fix)
+        if isinstance(self.value, SheetError):
+            raise self.broken(f"is the spreadsheet's error {self.value}", "Mend its formula.")
 
     def holding(self, value: Any, step: str = "") -> Cell:
         return Cell(value, self.column, self.remarks, self.path + step)
@@ -102,6 +122,12 @@ class Cell:
             return None
         return None if math.isnan(number) else number
 
+    def verdict(self) -> bool:
+        """Whether it marks its row's reply as good."""
+        if (verdict := verdict_in(self.value)) is None:
+            raise self.broken("is neither good nor bad", "Write true or false, 1 or 0, yes or no, or good or bad.")
+        return verdict
+
     def _encodable(self, text: str) -> str:
         try:
             text.encode()
@@ -117,6 +143,11 @@ def is_blank(value: Any) -> bool:
     if isinstance(value, str):
         return not value or value.isspace()
     return value is None or _is_nan(value) or (isinstance(value, list | tuple | dict) and not value)
+
+
+def verdict_in(value: Any) -> bool | None:
+    """Whether a value marks a reply as good or as bad. None if it is no such mark."""
+    return None if isinstance(value, list | dict) else _VERDICTS.get(str(value).strip().lower())
 
 
 def parsed(text: str) -> Any:

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Generic, TypeVar
 
 from recipes.data.formats.cells import Cell
+from recipes.data.formats.json_values import JSON_TYPES, json_value
 
 Source = TypeVar("Source")  # where in a row a field's value is
 
@@ -22,6 +23,7 @@ _LIKE_A_NAME = re.compile(r"[\w .-]+|\w+[:!][^\s\"']+")  # the second is Python'
 class ColumnTemplate(Generic[Source]):
     fields: tuple[tuple[str, Source], ...]
     around: tuple[str, ...] | None  # the text before, between and after them; None makes a JSON object
+    types: tuple[str, ...] = ()  # of that object's values. "" leaves a cell as it is
 
     @classmethod
     def parse(
@@ -29,7 +31,8 @@ class ColumnTemplate(Generic[Source]):
     ) -> ColumnTemplate[Source]:
         """Braces around anything but a name stay as they are, so JSON needs no escaping."""
         if not isinstance(template, str):
-            return cls(tuple((name, find(name)) for name in template), None)
+            names, types = zip(*(_name_and_type(entry, is_column) for entry in template), strict=True)
+            return cls(tuple((name, find(name)) for name in names), None, types)
         fields, around = [], [""]
         for is_field, text in _pieces(template, is_column):
             if is_field:
@@ -45,8 +48,8 @@ class ColumnTemplate(Generic[Source]):
         if cells and all(cell.is_blank for cell in cells):
             return ""
         if self.around is None:
-            values = {name: _json_value(cell) for (name, _), cell in zip(self.fields, cells, strict=True)}
-            return json.dumps(values, ensure_ascii=False)
+            values = map(json_value, cells, self.types)
+            return json.dumps(dict(zip((name for name, _ in self.fields), values, strict=True)), ensure_ascii=False)
         return self.around[0] + "".join(cell.text() + text for cell, text in zip(cells, self.around[1:], strict=True))
 
 
@@ -67,7 +70,7 @@ def _pieces(template: str, is_column: Callable[[str], bool]) -> Iterator[tuple[b
     yield False, template[at:]
 
 
-def _json_value(cell: Cell) -> object:
-    if isinstance(cell.value, bool | int | float | list | dict) and (cell.value == [] or not cell.is_blank):
-        return json.loads(cell.json())
-    return cell.text().strip() if isinstance(cell.value, str) or not cell.is_blank else None
+def _name_and_type(entry: str, is_column: Callable[[str], bool]) -> tuple[str, str]:
+    """Part an entry such as `age:number`."""
+    name, _, json_type = entry.rpartition(":")
+    return (name, json_type) if json_type in JSON_TYPES and not is_column(entry) else (entry, "")

@@ -12,6 +12,14 @@ from recipes.data.examples import BrokenRow, Remarks
 from recipes.data.formats.cells import Cell
 from recipes.data.formats.column_templates import IMAGE_MARKER, ColumnTemplate
 
+_REPLIES = "completion output response solution answer reply target targets outputs output_text assistant generation"
+
+
+def _sides(word: str) -> str:
+    """The names of one side of a pair, such as rejected_answer."""
+    return " ".join(f"{word}_{name} {name}_{word}" for name in ("response", *_REPLIES.split(), "messages", "text"))
+
+
 # The likeliest name comes first. A name that two fields share goes to the first that has no better one.
 FIELDS = {
     field: tuple(names.split())
@@ -19,12 +27,10 @@ FIELDS = {
         "messages": "messages conversations conversation contents dialog chat",
         "prompt": "prompt instruction question query problem input inputs input_text user human",
         "context": "input context article",
-        "completion": "completion output response solution answer reply target targets outputs output_text assistant "
-        "generation",
+        "completion": f"{_REPLIES} ground_truth",
         "reasoning": "reasoning reasoning_content thinking cot complex_cot",
-        "chosen": "chosen response_j preferred_output chosen_response response_chosen preferred chosen_messages",
-        "rejected": "rejected response_k non_preferred_output rejected_response response_rejected dispreferred "
-        "rejected_messages",
+        "chosen": f"chosen response_j preferred_output {_sides('chosen')} preferred",
+        "rejected": f"rejected response_k non_preferred_output {_sides('rejected')} dispreferred",
         "scored": "completions",
         "text": "text content document sentence",
         "system": "system system_prompt system_message system_instruction instructions",
@@ -46,7 +52,7 @@ FIELDS = {
         "rejected_ids": "rejected_ids rejected_input_ids",
         "label_name": "label_text label_name",
         "label": "label kto_tag",
-        "category": "category class sentiment intent",
+        "category": "category class sentiment intent intents",
         "weight": "weight sample_weight loss_weight",
     }.items()
 }
@@ -62,6 +68,11 @@ class Column(NamedTuple):
     def names(self) -> list[Any]:
         return [source.name for _, source in self.template.fields] if self.template else [self.name]
 
+    @property
+    def path(self) -> str:
+        """As a setting would name it."""
+        return ".".join([str(self.name), *self.inside])
+
 
 NO_TEXT = ColumnTemplate[Column]((), ("",))  # the prompt of a row that has only an image for one
 
@@ -70,7 +81,7 @@ class Cells:
     """A row's values by our fields' names. It remembers which columns were looked at."""
 
     def __init__(self, values: Mapping[Any, Any], columns: Mapping[str, Column], remarks: Remarks) -> None:
-        self._values, self._columns, self._remarks = values, columns, remarks
+        self.whole_row, self._columns, self._remarks = values, columns, remarks
         self.used: set[Any] = set()
 
     def __contains__(self, field: str) -> bool:
@@ -88,23 +99,20 @@ class Cells:
         column = self._columns[field]
         if column.template:
             name = str(column.name) if column.template == NO_TEXT else f"dataset.{field}"
-            return Cell(column.template.fill(self._cell), name, self._remarks)
-        return self._cell(column)
-
-    def whole_row(self) -> Mapping[Any, Any]:
-        self.used.update(self._values)
-        return self._values
+            return Cell(column.template.fill(functools.partial(self._cell, field)), name, self._remarks)
+        return self._cell(field, column)
 
     def is_class(self, field: str) -> bool:
         return self._columns[field].is_class
 
-    def _cell(self, column: Column) -> Cell:
-        cell = Cell(self._values[column.name], str(column.name), self._remarks)
+    def _cell(self, field: str, column: Column) -> Cell:
+        cell = Cell(self.whole_row[column.name], str(column.name), self._remarks)
         for key in column.inside:
-            cell = _inside(cell.decoded(), key)
+            cell = _inside(cell.decoded(), key, asks=field in ("prompt", "text"))
         return cell
 
 
+@functools.lru_cache(4096)
 def plain_name(column: object) -> str:
     """The same for `System Prompt`, `system_prompt` and `systemPrompt`."""
     return re.sub(r"[\s_\ufeff-]", "", str(column)).lower()
@@ -113,6 +121,7 @@ def plain_name(column: object) -> str:
 _PLAIN_FIELDS = {field: tuple(map(plain_name, names)) for field, names in FIELDS.items()}
 
 
+@functools.lru_cache(4096)
 def field_of(name: str) -> str | None:
     """People also map by a familiar column's name, as in {instruction:ask,input:passage}."""
     if name in FIELDS or name == "input":
@@ -156,8 +165,12 @@ def _named(setting: str, names: list[Any], by_plain_name: Mapping[str, Any], wan
     )
 
 
-def _inside(cell: Cell, key: str) -> Cell:
+def _inside(cell: Cell, key: str, *, asks: bool) -> Cell:
+    """`asks` says that the key leads to a question. Several answers are alike, but each question should be a row."""
     if isinstance(cell.value, list) and re.fullmatch(r"-?\d+", key):
+        if asks and cell.value[1:] and not any(isinstance(item, Mapping) and "role" in item for item in cell.value):
+            flatten = "To learn from each, flatten the rows with dataset.explode"
+            cell.note(f"has several items in a list, of which only one is read. {flatten}", is_warning=True)
         return cell.holding(next(iter(cell.value[int(key) :]), None), f"[{key}]")
     if cell.is_blank or (isinstance(cell.value, Mapping) and key in cell.value):
         return cell.at(key)

@@ -24,7 +24,7 @@ from recipes.data.examples import (
     before_reply,
 )
 from recipes.data.formats.cells import Cell
-from recipes.data.formats.columns import Cells
+from recipes.data.formats.columns import Cells, plain_name
 from recipes.data.formats.messages import (
     as_messages,
     from_transcript,
@@ -41,6 +41,7 @@ _RESERVED = re.compile(
     r"self|messages|conversations?|tools|chat_template|add_generation_prompt|continue_final_message"
     r"|tokenize|tokenizer_kwargs|padding|truncation|max_length|return_\w+|\w+_tokens?|_\w*"
 )
+_OF_A_GRADER = ("target", "targets", "answer", "solution", "groundtruth")  # beside messages that await a reply
 
 
 @dataclass(frozen=True)
@@ -55,11 +56,34 @@ class Format:
 
 
 def conversation(cells: Cells) -> Chat:
-    messages, completion = as_messages(cells["messages"]), None
-    if "completion" in cells and not _ends_with_reply(messages):
-        reply = _reply(cells)
-        messages, completion = messages + reply, len(reply)
-    return Chat(_with_system(cells, messages), _tools(cells, cells["messages"]), _options(cells), completion)
+    messages = as_messages(cells["messages"])
+    if "completion" not in cells or _ends_with_reply(messages):
+        return _chat(cells, messages, reply=[])
+    _note_if_a_graders(cells["completion"])
+    return _chat(cells, messages, _reply(cells))
+
+
+def _chat_and_reference(cells: Cells) -> Chat:
+    """A column that holds the answer is a surer reference than whatever the messages end on."""
+    messages = as_messages(cells["messages"])
+    if cells["completion"].is_blank:
+        return _chat(cells, messages, reply=[])
+    if _ends_with_reply(messages):
+        fix = "If they are the opening of the reply, add dataset.columns.prompt=" + shlex.quote(
+            cells["messages"].column
+        )
+        cells["messages"].note(f"ends on the assistant's words, which are dropped. {fix}", is_warning=True)
+    return _chat(cells, before_reply(messages), _reply(cells))
+
+
+def _chat(cells: Cells, messages: list[Message], reply: list[Message]) -> Chat:
+    tools = _tools(cells, cells["messages"])
+    return Chat(_with_system(cells, messages + reply), tools, _options(cells), len(reply) or None)
+
+
+def _note_if_a_graders(completion: Cell) -> None:
+    if plain_name(completion.column) in _OF_A_GRADER:
+        completion.note("is learnt as the reply. If it is only what a grader checks a reply by, use recipes.grpo")
 
 
 def _exchange(cells: Cells) -> Chat:
@@ -89,11 +113,22 @@ def _chat_and_rejected(cells: Cells) -> Pair:
     if cells["rejected"].is_blank:
         raise UselessRow("empty reply")
     chosen, rejected = as_messages(cells["messages"]), said_by("assistant", cells["rejected"])
+    if not _ends_with_reply(chosen) and "completion" in cells:
+        return _reply_and_rejected(cells)
     if not _ends_with_reply(chosen):
         raise cells["messages"].broken("does not end on a reply", "Add the chosen one, there or in a column `chosen`.")
     if all(message["role"] != "user" for message in rejected):
         rejected = before_reply(chosen) + rejected
     return _checked_pair(cells, cells["messages"], *_shared_opening(chosen, rejected))
+
+
+def _reply_and_rejected(cells: Cells) -> Pair:
+    """The reply under one of its usual names is the chosen one."""
+    if cells["completion"].is_blank or cells["rejected"].is_blank:
+        raise UselessRow("empty reply")
+    chosen, rejected = (said_by("assistant", cells[field]) for field in ("completion", "rejected"))
+    prompt = as_messages(cells["messages"]) if "messages" in cells else as_messages(cells["history"]) + _prompt(cells)
+    return _checked_pair(cells, cells["completion"], prompt, chosen, rejected)
 
 
 def _scored_pair(cells: Cells) -> Pair:
@@ -243,9 +278,10 @@ def _options(cells: Cells) -> dict[str, Any]:
 
 def _question(cells: Cells) -> Chat:
     messages = _with_system(cells, as_messages(cells["history"]) + _prompt(cells))
-    return Chat(messages, _tools(cells, cells["prompt"]), _options(cells))
+    return Chat(messages, _tools(cells, cells["prompt"]), _options(cells), completion=0)
 
 
+CHAT_AND_REFERENCE = Format("messages", ("messages", "completion"), _chat_and_reference)
 ONLY_A_PROMPT = Format("prompts", ("prompt",), _question)
 TEXT = Format("text", ("text",), _document)
 # Where a row fits several, the first that suits the recipe is taken.
@@ -274,6 +310,7 @@ FORMATS = (
         may_build=("prompt",),
     ),
     Format("chat_and_rejected", ("messages", "rejected"), _chat_and_rejected, is_pair=True),
+    Format("reply_and_rejected", ("prompt", "completion", "rejected"), _reply_and_rejected, is_pair=True),
     Format("gemini_pairs", ("messages", "scored"), _scored_pair, is_pair=True),
     Format("segments", ("segments",), _segments),
     TEXT,

@@ -15,9 +15,9 @@ from recipes.data.formats.column_templates import IMAGE_MARKER, names_a_column
 from recipes.data.formats.columns import FIELDS, NO_TEXT, Column, field_of, match_columns, plain_name
 from recipes.data.formats.definitions import FORMATS, Format
 from recipes.data.formats.images import doubtful_columns
-from recipes.data.formats.trl_rows import AS_TRL_READS
+from recipes.data.formats.trl_rows import as_trl_reads
 
-_BY_NAME = {name: shape for shape in FORMATS for name in (shape.name, *shape.known_as.values())}
+FORMATS_BY_NAME = {name: shape for shape in FORMATS for name in (shape.name, *shape.known_as.values())}
 ONLY_PROMPTS = "only prompts"  # as `dataset.format`, has a reader look for a header that need not name a reply
 CAPTIONS = "captions"
 _CLASSES = ("label_name", "label", "category")
@@ -36,6 +36,11 @@ class Reading:
     columns: Mapping[str, Column]
 
     @functools.cached_property
+    def needed_columns(self) -> list[list[Any]]:
+        """For each field that the format needs and that is made of columns, their names."""
+        return [names for field in self.format.needs if (names := self.columns[field].names)]
+
+    @functools.cached_property
     def name(self) -> str:
         """The name that people know these columns by."""
         if any(self.columns[field].is_class for field in self.format.needs):
@@ -50,9 +55,9 @@ class Reading:
 
 
 def check_format(config: DatasetConfig) -> Iterator[str]:
-    if config.format not in ("auto", "trl", *_BY_NAME):
-        hint = did_you_mean(config.format, _BY_NAME)
-        yield f"dataset.format={config.format} is not a format.{hint} The formats are {', '.join(_BY_NAME)}."
+    if config.format not in ("auto", "trl", *FORMATS_BY_NAME):
+        hint = did_you_mean(config.format, FORMATS_BY_NAME)
+        yield f"dataset.format={config.format} is not a format.{hint} The formats are {', '.join(FORMATS_BY_NAME)}."
     if config.train_on == "completion" and config.format != "trl":
         yield "dataset.train_on=completion is TRL's rule, for dataset.format=trl. Use replies, last_reply or all."
     for field, template in config.templates.items():
@@ -76,15 +81,17 @@ def detect(
 
     `images` is a column that was seen to hold one, whatever its name says.
     """
-    found = match_columns(names, config.columns, config.templates)
+    names, mapped = list(names), {*map(field_of, config.columns), *config.templates}
+    mapping = dict(config.columns)
+    if rows and rows.reply_column and rows.reply_column in names and "completion" not in mapped:
+        mapping["completion"] = rows.reply_column
+    found = match_columns(names, mapping, config.templates)
     if images is not None and all(images not in column.names for column in found.values()):
         found.setdefault("images", Column(images))
     if config.images == "ignore":
         found.pop("images", None)
     found = _around_image(_with_class(found, config), config)
-    mapped = {*map(field_of, config.columns), *config.templates}
-    own = rows.own_formats if rows and config.format == "auto" else ()
-    fitting = [shape for shape in (*own, *_candidates(config)) if set(shape.needs) <= set(found)]
+    fitting = [shape for shape in _candidates(config, rows) if set(shape.needs) <= set(found)]
     fitting = [shape for shape in fitting if config.templates.keys() <= {*shape.needs, *shape.may_build}]
     fitting.sort(
         key=lambda shape: (
@@ -129,6 +136,19 @@ def _around_image(found: dict[str, Column], config: DatasetConfig) -> dict[str, 
     return {"prompt": Column(found["images"].name, template=NO_TEXT)} | found
 
 
+def expected_columns(names: Iterable[Any], config: DatasetConfig) -> list[Any]:
+    """Those among a source's columns that a row must be read by: the ones that the user named, and a class's.
+
+    JSON rows often leave a key out where a table would have an empty cell.
+    """
+    try:
+        found = _with_class(match_columns(names, config.columns, config.templates), config)
+    except BrokenRow:
+        return []
+    named = {*map(field_of, config.columns), *config.templates}
+    return [name for field, column in found.items() if field in named or column.is_class for name in column.names]
+
+
 def is_known_shape(names: Iterable[Any], config: DatasetConfig) -> bool:
     names = tuple(names)
     try:
@@ -143,32 +163,8 @@ def is_known_shape(names: Iterable[Any], config: DatasetConfig) -> bool:
         return False
 
 
-def unknown_shape(row: Mapping[Any, Any], config: DatasetConfig, rows: RowKind) -> BrokenRow:
-    named = _BY_NAME.get(config.format)
-    wanted, fields = ([named], named.needs) if named else ([_BY_NAME[name] for name in rows.formats], rows.fields)
-    names = [" ".join(str(name).split())[:40] for name in row]
-    message = (
-        f"its columns are {', '.join(names[:20]) or 'none'}{', ...' * (len(names) > 20)}, but a row needs "
-        f"{', or '.join(' and '.join(shape.needs) for shape in wanted)}. Mend the row, or say which column is which: "
-        f"'dataset.columns={{{','.join(f'{field}:YOURS' for field in fields)}}}'"
-    )
-    if "prompt" in match_columns(row, {}, {}) and not rows.own_formats:
-        message += "\nPrompts without replies are for recipes.grpo and recipes.distill."
-    if list(row) == ["image"]:
-        message += "\nTo train on a folder of images, add a metadata.csv with a column file_name and one of replies."
-    if config.templates:
-        lacking = [field for field in fields if field not in config.templates and field in ("prompt", "completion")]
-        fix = f"Add dataset.{lacking[0]}='{{YOURS}}'" if lacking else f"A row needs {' and '.join(fields)}."
-        built = " and ".join(f"dataset.{field}" for field in config.templates)
-        return BrokenRow(f"its columns are {', '.join(names[:20])}, and with {built} they make no whole row. {fix}")
-    if isinstance(row, HeadedRow):
-        header = [*fields, *(f"unused{number}" for number in range(1, 9))][: len(row)] if len(row) > 1 else ["text"]
-        message += (
-            "\nIf those are a title, name the header's line, as in dataset.header=3. "
-            f"If they are a row of data, name the columns in order: 'dataset.header=[{','.join(header)}]'"
-        )
-    return BrokenRow(message)
-
-
-def _candidates(config: DatasetConfig) -> tuple[Format, ...]:
-    return {"auto": FORMATS, "trl": AS_TRL_READS}.get(config.format) or (_BY_NAME[config.format],)
+def _candidates(config: DatasetConfig, rows: RowKind | None) -> Iterable[Format]:
+    if config.format not in ("auto", "trl"):
+        return [FORMATS_BY_NAME[config.format]]
+    every = (*rows.own_formats, *FORMATS) if rows else FORMATS
+    return map(as_trl_reads, every) if config.format == "trl" else every

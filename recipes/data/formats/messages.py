@@ -33,6 +33,9 @@ _HARMLESS = {"id", "type", "timestamp", "language", "lang", "metadata", "index",
 _PLAIN_ROLES = ("user", "assistant", "system")
 _REPLYING = ("assistant", "call")
 _TEXT_PARTS = (None, "text", "input_text", "output_text", "reasoning_text", "summary_text", "refusal")
+_IMAGE_PARTS = ("image", "image_url", "input_image", "image_path", "image_binary")
+_IMAGE_SOURCES = ["image_url", "image", "url", "path", "base64", "source", "inline_data", "file_data", "value"]
+_IMAGE_SOURCES += ["image_path", "binary", "content"]  # Oumi's
 # The items of OpenAI's Responses that have no role.
 _ITEM = re.compile(r"(?P<call>(function|custom_tool)_call)(?P<result>_output)?|reasoning")
 _TAGGED_CALL = re.compile(r"<tool_call>(.*?)</tool_call>", re.DOTALL)
@@ -257,9 +260,7 @@ def _with_content(message: Message, content: Cell) -> list[Message]:
             if part.at(*_LOSS_FLAGS).value is not None:
                 part.note("has loss flags on parts of messages. Only a whole message's flag counts", is_warning=True)
         elif _is_image(part):
-            source = part.at(
-                "image_url", "image", "url", "path", "base64", "source", "inline_data", "file_data", "value"
-            )
+            source = part.at(*_IMAGE_SOURCES)
             message["images"] = [
                 *message.get("images", []),
                 _image(message["role"], part, source.value or part.at("index").value),
@@ -274,7 +275,7 @@ def _with_content(message: Message, content: Cell) -> list[Message]:
 
 def _is_image(part: Cell) -> bool:
     if kind := part.at("type").value:
-        return kind in ("image", "image_url", "input_image")
+        return kind in _IMAGE_PARTS
     media_type = part.at("inline_data", "file_data").at("mime_type").value
     return str(media_type).startswith("image/") or part.at("image", "image_url").value is not None
 

@@ -9,7 +9,8 @@ from dataclasses import replace
 from typing import Any
 
 from recipes.core.config import DatasetConfig
-from recipes.data.examples import BrokenRow, Chat, Document, Marked, Pair, TextPair, Tokens, UselessRow, before_reply
+from recipes.data.examples import BrokenRow, Chat, Document, Marked, Pair, TextPair, Tokens, UselessRow, split_chat
+from recipes.data.formats.advice import listed
 from recipes.data.formats.columns import Cells, field_of, match_columns, plain_name
 from recipes.data.formats.detection import CAPTIONS, Reading, detect
 from recipes.data.formats.images import image_column, with_images
@@ -37,8 +38,9 @@ class PromptReader:
         reading = self._reading(tuple(row), image_column(row))
         cells = Cells({**row, _REPLY: "?"}, reading.columns, [])
         match with_images(reading.format.build(cells), cells, ignores=self._config.images == "ignore"):
-            case Chat(messages) as chat:
-                prompt: Prompt = replace(chat, messages=before_reply(messages))
+            case Chat() as chat:
+                asked, opening, _ = split_chat(chat)
+                prompt: Prompt = replace(chat, messages=asked, opening=opening)
             case Pair(messages, _, _, tools, options):
                 prompt = Chat(messages, tools, options)
             case Marked(text, spans):
@@ -79,8 +81,7 @@ class PromptReader:
         for tried, settings in reversed(attempts) if self._learnt == "text" else attempts:
             if found := detect(tried, settings, images=images):
                 return found
-        shown = ", ".join(" ".join(str(name).split())[:40] for name in names[:20])
-        raise BrokenRow(f"none of its columns is a prompt: {shown}. Name one, as in dataset.prompt='{{YOURS}}'")
+        raise BrokenRow(f"none of its columns is a prompt: {listed(names)}. Name one, as in dataset.prompt='{{YOURS}}'")
 
     def _answer_columns(self, config: DatasetConfig, names: tuple[Any, ...]) -> set[Any]:
         """Where the rows have references, those must not be taken for a part of the prompt."""

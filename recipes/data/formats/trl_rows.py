@@ -6,18 +6,23 @@ from dataclasses import replace
 
 from recipes.data.examples import Chat, Example, Marked, TextPair
 from recipes.data.formats.columns import Cells
-from recipes.data.formats.definitions import FORMATS, continuations
+from recipes.data.formats.definitions import FORMATS, ONLY_A_PROMPT, Format, continuations
+from recipes.data.formats.messages import holds_messages
 
 _OURS = {shape.name: shape.build for shape in FORMATS}
 
 
 def _exchange(cells: Cells) -> Example:
-    if _is_plain_text(cells, "prompt") and isinstance(cells.peek("completion").value, str):
+    if _is_plain_text(cells, "prompt") and not holds_messages(cells.peek("completion").value):
         prompt, completion = cells["prompt"].text(), cells["completion"].text()
         return Marked(prompt + completion, ((len(prompt), len(prompt + completion)),) if completion else ())
     chat = _OURS["prompt_completion"](cells)
     assert isinstance(chat, Chat)
     return replace(chat, completion=chat.completion or 1)
+
+
+def _question(cells: Cells) -> Example:
+    return Marked(cells["prompt"].text(), ()) if _is_plain_text(cells, "prompt") else ONLY_A_PROMPT.build(cells)
 
 
 def _pair(cells: Cells) -> Example:
@@ -39,5 +44,8 @@ def _is_plain_text(cells: Cells, *fields: str) -> bool:
     return all((cell := cells.peek(name)).column == name and isinstance(cell.value, str) for name in fields)
 
 
-_BUILDS = {"prompt_completion": _exchange, "pairs": _pair, "text": _text}
-AS_TRL_READS = tuple(replace(shape, build=_BUILDS.get(shape.name, shape.build)) for shape in FORMATS)
+_BUILDS = {"prompt_completion": _exchange, "pairs": _pair, "text": _text, ONLY_A_PROMPT.name: _question}
+
+
+def as_trl_reads(shape: Format) -> Format:
+    return replace(shape, build=_BUILDS.get(shape.name, shape.build))

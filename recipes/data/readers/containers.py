@@ -13,7 +13,7 @@ from recipes.data.readers.arrow import read_arrow, read_parquet
 from recipes.data.readers.data_file import COMPRESSED, DataFile, Records
 from recipes.data.readers.delimited import has_header, read_delimited
 from recipes.data.readers.json_rows import begins_as_json, read_json
-from recipes.data.readers.sheets import read_workbook
+from recipes.data.readers.sheets.workbook import read_workbook
 from recipes.data.readers.text import read_text
 from recipes.images.sources import looks_like_an_image
 

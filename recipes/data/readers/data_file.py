@@ -26,11 +26,10 @@ Records = Iterator[tuple[str, Any]]
 COMPRESSED = (".gz", ".bz2", ".xz", ".zst")
 _HEAD_BYTES = _BLOCK = 1 << 20
 _BLANK = ' \t\n\v\f\xa0\ufeff\x00\x1a,;|"'  # with all that a table's empty rows are made of
-_WESTERN = "cp1252"
-_ENCODINGS = [f"cp{page}" for page in (874, 932, 949, *range(1250, 1259))]
-_ENCODINGS += ["gb18030", "big5", "euc-jp", "koi8-r", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-8-sig"]
-# Latin code pages differ in a few letters only, so a short file leaves the detector well below this.
-_SURE = 0.2
+_ENCODINGS = ["ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"]
+_ENCODINGS += [f"cp{page}" for page in (874, 932, 949, *range(1250, 1259))] + ["gb18030", "big5", "euc-jp", "koi8-r"]
+# What follows a beginning in ASCII may not be. And chardet names no encoding for text with control characters.
+_AS_UTF8: dict[str | None, str] = {"ascii": "utf-8", None: "utf-8"}
 
 
 def _zstandard(raw: IO[bytes]) -> IO[bytes]:
@@ -48,8 +47,17 @@ _UNPACKERS: dict[bytes, Callable[[IO[bytes]], Any]] = {
 
 
 class DataFile:
-    def __init__(self, path: Path, config: DatasetConfig, remarks: Remarks, *, held_out: bool = False) -> None:
-        self.path, self.config, self.held_out = path, config, held_out
+    def __init__(
+        self,
+        path: Path,
+        config: DatasetConfig,
+        remarks: Remarks,
+        *,
+        held_out: bool = False,
+        keeps_every_row: bool = False,
+    ) -> None:
+        """A file that `keeps_every_row` gives its empty and hidden ones too."""
+        self.path, self.config, self.held_out, self.keeps_every_row = path, config, held_out, keeps_every_row
         self._remarks, self.absolute = remarks, str(path.absolute())
         self._raw: IO[bytes] | None = None
 
@@ -132,34 +140,17 @@ class DataFile:
 
     @functools.cached_property
     def _encoding(self) -> str:
-        if self.config.encoding == "auto" and _is_mostly_utf8(self.head):
-            return "utf-8-sig"
+        if self.config.encoding != "auto":
+            return "utf-8-sig" if codecs.lookup(self.config.encoding).name == "utf-8" else self.config.encoding
         import chardet
 
-        guess = chardet.detect(self.head, include_encodings=_ENCODINGS, compat_names=False, max_bytes=_HEAD_BYTES)
-        if (name := guess["encoding"]) and guess["confidence"] == 1:  # the file names it by a BOM
-            return name
-        if self.config.encoding != "auto":
-            return self.config.encoding
-        if name is None:
-            raise UserError(f"{self} is not text, nor a kind of data that can be read. Save it as JSONL or CSV.")
-        if name != _WESTERN and guess["confidence"] < _SURE:
-            raise UserError(
-                f"{self} is not UTF-8, and its encoding is unclear. Settle it with one of these, or save it as UTF-8.\n"
-                + "\n".join(f"dataset.encoding={page} reads {self._sample(page)}" for page in (_WESTERN, name))
+        found = chardet.detect(self.head, include_encodings=_ENCODINGS, compat_names=False, max_bytes=_HEAD_BYTES)
+        name = _AS_UTF8.get(found["encoding"], str(found["encoding"]))
+        if not name.startswith("utf-8"):
+            sample = re.search(r".{0,15}[^\x00-\x7f].{0,15}|$", self.head.decode(name, errors="replace"))
+            shown = f', as in "{sample[0].strip()}"' if sample and sample[0] else ""
+            is_a_guess = not name.startswith("utf")  # the code pages differ in a few letters only
+            self.note(
+                f"read as {name}{shown}. If that is wrong, name another with dataset.encoding", is_warning=is_a_guess
             )
-        self.note(f"not UTF-8, so read as {name}: {self._sample(name)}. dataset.encoding names another")
         return name
-
-    def _sample(self, encoding: str) -> str:
-        text = self.head.decode(encoding, errors="replace")
-        found = re.search(r".{0,15}[^\x00-\x7f].{0,15}", text)
-        return f'"{found[0].strip() if found else text[:30]}"'
-
-
-def _is_mostly_utf8(head: bytes) -> bool:
-    """chardet would take one damaged byte for a code page, and a first cell of `BMW` for an image."""
-    text = codecs.getincrementaldecoder("utf-8")("surrogateescape").decode(head)
-    damaged = len(re.findall("[\udc80-\udcff]", text))
-    sound = len(text) - len(text.encode("ascii", errors="ignore")) - damaged
-    return 4 * damaged <= sound and 100 * head.count(0) <= len(head)

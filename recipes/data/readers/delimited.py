@@ -6,32 +6,29 @@ import csv
 import io
 import itertools
 import re
-from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
 from recipes.core.errors import UserError
-from recipes.data.examples import BrokenRow
+from recipes.data.examples import PartlyRead
 from recipes.data.limits import MAX_CHARACTERS, TooLong
 from recipes.data.readers.data_file import DataFile, Records
-from recipes.data.readers.tables import TITLE_LINES, Line, filled, known_header, table_rows
+from recipes.data.readers.tables import TITLE_LINES, Line, SeveralLines, filled, known_header, table_rows
 
-_SEPARATORS = ",\t;|"
-_DECLARED = re.compile(r'"?sep=(.)"?\n')  # Excel's way to name the separator
+_DECLARED = re.compile(r'\A"?sep=(.)"?\n')  # a line that some programs write for Excel
+_SAMPLE = 30_000  # characters that the separator is found in
 _SHORT_TITLE_LINES = 5
 _LINES_TRIED = 20_000
 _PIECE = MAX_CHARACTERS + 2  # over the limit, even if the last is the line's end
+_SHEET_ERRORS = frozenset(("#N/A", "#REF!", "#DIV/0!", "#VALUE!", "#NAME?", "#NUM!", "#NULL!", "#SPILL!", "#ERROR!"))
 
 
 def has_header(file: DataFile) -> bool:
     """Whether a file of any name begins as a table of several columns that we know."""
     if isinstance(file.config.header, list):
         return True
-    if (separator := _separator_of_known_header(file, within=_SHORT_TITLE_LINES)) is None:
-        return False
-    lines = _first_lines(file, separator)
-    width, *widths = (len(cells) if isinstance(cells, list) else 0 for _, cells in lines[known_header(lines, file) :])
-    return 2 * widths.count(width) >= len(widths)  # prose may have such a line too
+    _, (width, *widths) = _by_known_header(file, within=_SHORT_TITLE_LINES)
+    return width > 1 and 2 * widths.count(width) >= len(widths)  # prose may have such a line too
 
 
 def read_delimited(file: DataFile) -> Records:
@@ -45,7 +42,57 @@ def read_delimited(file: DataFile) -> Records:
         dialect = unquoted
     lines = _lines(file.lines(_PIECE), dialect, goes_on=file.config.skip_broken)
     lines = _doubting_quotes(lines, file) if may_be_unquoted else lines
-    yield from table_rows(lines, file, "line")
+    yield from table_rows(_noting_sheet_errors(lines, file), file, "line")
+
+
+def _separator(file: DataFile) -> str:
+    """Return the separator that parts a known header, or else the one that CleverCSV finds most consistent.
+
+    No detector can do without the header: each takes the commas in cells such as `a, b, c` for the separator.
+    """
+    if file.config.separator != "auto":
+        return "\t" if file.config.separator in ("tab", r"\t") else file.config.separator
+    separator, widths = _by_known_header(file, within=TITLE_LINES)
+    if widths[0]:
+        return separator
+    from clevercsv.consistency import ConsistencyDetector
+    from clevercsv.dialect import SimpleDialect
+
+    dialects = [SimpleDialect(one, quotechar='"', escapechar="") for one in _separators_for(file)]
+    scores = ConsistencyDetector(skip=False).compute_consistency_scores(file.text_head[:_SAMPLE], dialects)
+    return max(dialects, key=lambda dialect: scores[dialect].Q).delimiter
+
+
+def _separators_for(file: DataFile) -> str:
+    """The first is taken for a table of one column."""
+    return "\t,;|" if file.path.suffix.lower() == ".tsv" else ",\t;|"
+
+
+def _by_known_header(file: DataFile, within: int) -> tuple[str, list[int]]:
+    """Return the separator that gives the widest header of known names, and the first lines' widths from there on.
+
+    The widths are [0] if no separator gives one.
+    """
+    widths = {}
+    for separator in _separators_for(file):
+        lines = _lines(io.StringIO(file.text_head.rstrip("\n")), {"delimiter": separator, "skipinitialspace": True})
+        first = list(itertools.islice(filled(lines), TITLE_LINES))
+        index = known_header(first[:within], file)
+        from_header = [] if index is None else first[index:]
+        widths[separator] = [len(cells) if isinstance(cells, list) else 0 for _, cells in from_header] or [0]
+    return max(widths.items(), key=lambda item: item[1][0])
+
+
+def _noting_sheet_errors(lines: Iterator[Line], file: DataFile) -> Iterator[Line]:
+    """A CSV file does not tell a failed formula from text that spells its error, so this is only a warning."""
+    for number, cells in lines:
+        yield number, cells
+        if isinstance(cells, list) and (errors := _SHEET_ERRORS.intersection(cells)):
+            file.note(
+                f"line {number} has {min(errors)}, which a spreadsheet shows for a failed formula", is_warning=True
+            )
+            break
+    yield from lines
 
 
 def _doubting_quotes(lines: Iterator[Line], file: DataFile) -> Iterator[Line]:
@@ -61,38 +108,6 @@ def _doubting_quotes(lines: Iterator[Line], file: DataFile) -> Iterator[Line]:
                 "  dataset.quotes=true  they enclose one cell of several lines"
             )
         yield number, cells
-
-
-def _separator(file: DataFile) -> str:
-    if file.config.separator != "auto":
-        return "\t" if file.config.separator in ("tab", r"\t") else file.config.separator
-    if declared := _DECLARED.match(file.text_head):
-        return declared[1]
-    if known := _separator_of_known_header(file, within=TITLE_LINES):
-        return known
-
-    def evenness(separator: str) -> float:
-        """`csv.Sniffer` counts characters by line, and so is misled by cells that have lines of their own."""
-        widths = [len(cells) if isinstance(cells, list) else 0 for _, cells in _first_lines(file, separator)]
-        return max((count / len(widths) for width, count in Counter(widths).items() if width > 1), default=0)
-
-    if known_header(_first_lines(file, ","), file) == 0:  # one column
-        return "\t" if file.path.suffix.lower() == ".tsv" else ","
-    return max("\t;,|", key=evenness)
-
-
-def _separator_of_known_header(file: DataFile, within: int) -> str | None:
-    for separator in _SEPARATORS:
-        lines = _first_lines(file, separator)[:within]
-        index = known_header(lines, file)
-        if index is not None and isinstance(header := lines[index][1], list) and len(header) > 1:
-            return separator
-    return None
-
-
-def _first_lines(file: DataFile, separator: str) -> list[Line]:
-    lines = _lines(io.StringIO(file.text_head.rstrip("\n")), {"delimiter": separator, "skipinitialspace": True})
-    return list(itertools.islice(filled(lines), TITLE_LINES))
 
 
 def _uneven_lines(file: DataFile, dialect: dict[str, Any]) -> int:
@@ -120,8 +135,11 @@ def _lines(text: Iterator[str], dialect: dict[str, Any], *, goes_on: bool = Fals
                 return
             fed.finish_line()
         except csv.Error as error:
-            reach = f" Lines {number} to {fed.lines} were taken for one row." * (fed.lines > number)
-            yield number, BrokenRow(f'it is not valid CSV: {error}.{reach} Quote such a cell, and write its " as "".')
+            problem, fix = f"it is not valid CSV: {error}.", 'Quote such a cell, and write its " as "".'
+            if fed.lines > number:
+                yield number, SeveralLines(f"{problem} Lines {number} to {fed.lines} were taken for one row. {fix}")
+            else:
+                yield number, PartlyRead(f"{problem} {fix}", {"line": fed.last.rstrip("\n")})
         else:
             is_declaration = number == 1 and cells[:1] in (["sep="], [f"sep={dialect['delimiter']}"])
             yield number, [] if is_declaration else cells
@@ -131,11 +149,11 @@ class _Feed(Iterator[str]):
     """Hands `csv` its lines, and stops it in a row that is too long. Its own limit is on a cell."""
 
     def __init__(self, text: Iterator[str]) -> None:
-        self._text, self._last = text, ""
+        self._text, self.last = text, ""
         self.lines = self.size = 0  # so far, and of the current row
 
     def __next__(self) -> str:
-        self._last = line = next(self._text)
+        self.last = line = next(self._text)
         self.lines += 1
         self.size += len(line)
         if self.size - line.endswith("\n") > MAX_CHARACTERS:
@@ -143,5 +161,5 @@ class _Feed(Iterator[str]):
         return line
 
     def finish_line(self) -> None:
-        while not self._last.endswith("\n"):
-            self._last = next(self._text, "\n")
+        while not self.last.endswith("\n"):
+            self.last = next(self._text, "\n")

@@ -62,21 +62,42 @@ def _commit(repo: str, revision: str | None) -> str | None:
 def _load(repo: str, config: DatasetConfig, held_out: bool) -> Any:
     import datasets
 
-    streaming = config.max_rows is not None  # so that a huge set is not downloaded for its first rows
+    source: dict[str, Any] = {
+        "path": repo,
+        "name": config.subset,
+        "data_dir": config.data_dir,
+        "revision": config.revision,
+    }
     try:
         with explaining_hub_errors("dataset", repo), cache_only(not hub_is_reachable()):
-            splits = datasets.load_dataset(
-                repo, config.subset, data_dir=config.data_dir, revision=config.revision, streaming=streaming
-            )
-            tests = [name for name in splits if name.startswith(HELD_OUT_SPLITS)]
-            split = tests[0] if held_out and tests else config.split
-            if split not in splits:
-                hint = did_you_mean(split, splits)
-                raise UserError(f"{repo} has no split {split}.{hint} Set dataset.split to one of {', '.join(splits)}.")
-            rows = splits[split]
-            return datasets.Dataset.from_list(list(itertools.islice(rows, config.max_rows))) if streaming else rows
+            builder = datasets.load_dataset_builder(**source)
+            files = builder.config.data_files or {}  # which are not known of a dataset that only the cache has
+            split = _split_among(list(map(str, files or builder.info.splits or ())), repo, config, held_out)
+            if files and split in files:  # `datasets` would download every split, whichever it is asked for
+                source |= {"data_files": {split: list(files[split])}, "data_dir": None}
+            streaming = config.max_rows is not None  # so that a huge set is not downloaded for its first rows
+            rows = datasets.load_dataset(**source, split=split, streaming=streaming, verification_mode="no_checks")
+            return _first_rows(rows, config.max_rows) if streaming else rows
     except (ValueError, FileNotFoundError, RuntimeError) as error:
         raise UserError(
             f"the dataset {repo} cannot be loaded: {' '.join(str(error).split())}\n"
             "Check dataset.path, dataset.subset and dataset.data_dir."
         ) from error
+
+
+def _split_among(splits: list[str], repo: str, config: DatasetConfig, held_out: bool) -> str:
+    tests = [name for name in splits if name.startswith(HELD_OUT_SPLITS)]
+    split = tests[0] if held_out and tests else config.split
+    if split not in splits:
+        hint = did_you_mean(split, splits)
+        raise UserError(f"{repo} has no split {split}.{hint} Set dataset.split to one of {', '.join(splits)}.")
+    return split
+
+
+def _first_rows(streamed: Any, count: int | None) -> Any:
+    """With the stream's features, which hold the names of its classes."""
+    import datasets
+
+    features = streamed.features
+    rows = list(itertools.islice(streamed.decode(False) if features else streamed, count))
+    return datasets.Dataset.from_list(rows, features=features)

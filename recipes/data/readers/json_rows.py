@@ -8,12 +8,13 @@ from typing import Any
 
 from recipes.core.errors import UserError
 from recipes.data.examples import BrokenRow
+from recipes.data.formats.advice import listed
 from recipes.data.formats.columns import field_of
 from recipes.data.formats.messages import is_message
 from recipes.data.limits import TooLong
 from recipes.data.readers.data_file import DataFile, Records
 from recipes.data.readers.json_scanner import JsonScanner
-from recipes.data.readers.splits import is_other_split
+from recipes.data.readers.splits import is_a_split, is_other_split
 
 _WRAPPERS = ("data", "rows", "examples", "instances", "items", "records", "samples", "dataset", "train")
 
@@ -54,6 +55,8 @@ def _first_object(scanner: JsonScanner, file: DataFile) -> Records:
 def _holds_rows(key: str, first: Any, file: DataFile) -> bool:
     if field_of(key):
         return field_of(key) == "messages" and _is_chat(first)
+    if isinstance(first, list):  # rows without names
+        return key in _WRAPPERS or is_a_split(key)
     return isinstance(first, dict) and (key in _WRAPPERS or file.is_row(first))
 
 
@@ -84,7 +87,7 @@ def _wrapper(scanner: JsonScanner, file: DataFile) -> Records:
         raise UserError(f"{file}, line {scanner.line}: {error}") from None
     scanner.step()
     if unread:
-        file.note(f"not read: {', '.join(unread[:10])}", is_warning=any(map(field_of, unread)))
+        file.note(f"not read: {listed(unread)}", is_warning=any(map(field_of, unread)))
     if not read:
         raise UserError(f"{file} has no list of rows for this split. Save it with one object a line.")
 

@@ -13,7 +13,7 @@ from recipes.core.errors import UserError, missing_path
 from recipes.data.examples import Remark, Remarks
 from recipes.data.readers.containers import READERS, is_image, suffix_of
 from recipes.data.readers.data_file import COMPRESSED
-from recipes.data.readers.splits import HELD_OUT_SPLITS, mentions
+from recipes.data.readers.splits import ALL_SPLITS, HELD_OUT_SPLITS, mentions
 from recipes.models.adapters import ADAPTER_WEIGHTS
 from recipes.models.hub import WEIGHT_FILES, looks_like_hub_id
 from recipes.run_folder.folder import is_run_folder, is_sweep_folder
@@ -24,7 +24,7 @@ _ABOUT_THE_DATA = ("license", "licence", "readme", "dataset_info", "dataset_info
 def find_files(key: str, path: str, split: str | None, remarks: Remarks | None = None) -> list[Path]:
     """The files to read, in order, or none if the path is a hub id. `key` is the config key that named it.
 
-    Without a `split`, a folder gives any that is for evaluation.
+    Without a `split`, a folder or a glob gives any that is for evaluation.
     """
     named = Path(path)
     if named.is_file():
@@ -35,19 +35,19 @@ def find_files(key: str, path: str, split: str | None, remarks: Remarks | None =
         raise UserError(f"{key}={path} is a pipe or a device, which cannot be read twice. Save the rows to a file.")
     elif glob.has_magic(path):
         matches = map(Path, glob.glob(path, recursive=True))  # noqa: PTH207 (Path.glob takes no root)
-        fixed = Path(*itertools.takewhile(lambda part: not glob.has_magic(part), named.parts))
-        root, found = None, [file for file in _not_results(matches, fixed) if _is_data(file, file.parent)]
+        root = Path(*itertools.takewhile(lambda part: not glob.has_magic(part), named.parts))
+        found = [file for file in _not_results(matches, root) if _is_data(file, file.parent)]
     elif looks_like_hub_id(path) and "/" in path and named.suffix.lower() not in (*READERS, *COMPRESSED, ".zip"):
         return []
     else:
         raise UserError(missing_path(key, path))
 
-    is_named = root is None and "*" not in named.suffix and named.suffix  # as in `src/*.py`
+    is_named = not named.is_dir() and "*" not in named.suffix and named.suffix  # as in `src/*.py`
     files = sorted(file for file in found if is_named or suffix_of(file) in READERS)
     files = files or sorted(filter(is_image, found))  # each is a row then
     if not files:
         raise UserError(f"{key}={path} has no {', '.join(READERS)} files. Check the path.")
-    files = _of_split(files, key, root, split) if root else files
+    files = _of_split(files, f"{key}={path}", root, split)
     if remarks is not None:
         remarks.append(Remark(f"files: {_listed(files, root)}"))
         tests = [file for file in files if mentions(file.name, HELD_OUT_SPLITS)]
@@ -91,24 +91,24 @@ def _is_data(file: Path, root: Path) -> bool:
         raise UserError(f"{state} is damaged. Save the dataset again.") from None
 
 
-def _of_split(files: list[Path], key: str, folder: Path, split: str | None) -> list[Path]:
-    """Where a folder's files are named after splits, the test rows must not be trained on."""
+def _of_split(files: list[Path], setting: str, folder: Path, split: str | None) -> list[Path]:
+    """Where files are named after splits, the test rows must not be trained on."""
 
     def named(*splits: str) -> list[Path]:
         return [file for file in files if mentions(str(file.relative_to(folder)), splits)]
 
     has_splits = (folder / "dataset_dict.json").is_file() or (named("train") and named(*HELD_OUT_SPLITS))
-    if split in ("train", None) and not has_splits:
+    if split == ALL_SPLITS or (split in ("train", None) and not has_splits):
         return files
     chosen = named(split) if split else named(*HELD_OUT_SPLITS)
     if not chosen:
         raise UserError(
-            f"{key}={folder} has no file of the split {split or 'test'}: it has {_listed(files, folder)}. "
-            "Set dataset.split, or name the files with a glob."
+            f"{setting} has no file of the split {split or 'test'}: it has {_listed(files, folder)}. "
+            f"Set dataset.split to another, or to {ALL_SPLITS} for every file."
         )
     return chosen
 
 
-def _listed(files: list[Path], root: Path | None) -> str:
-    names = (str(file.relative_to(root)) if root else file.name for file in files[:3])
+def _listed(files: list[Path], root: Path) -> str:
+    names = (str(file.relative_to(root)) for file in files[:3])
     return ", ".join(names) + (f" and {len(files) - 3:,} more" if files[3:] else "")

@@ -11,7 +11,9 @@ from typing import Any, NamedTuple
 
 from recipes.core.config import DatasetConfig
 from recipes.core.errors import UserError
-from recipes.data.examples import BrokenRow, Remarks
+from recipes.data.examples import BrokenRow, PartlyRead, Remarks
+from recipes.data.formats.advice import headers_for
+from recipes.data.formats.nesting import exploded
 from recipes.data.readers.containers import is_workbook, read_file
 from recipes.data.readers.data_file import DataFile
 from recipes.data.readers.hub import cached_files
@@ -33,6 +35,7 @@ class Source:
     config: DatasetConfig
     weight: float | None = None
     table: Any = None
+    keeps_every_row: bool = False  # the empty and the hidden ones too
     # What there is to say of how its files were found, and of how they were read.
     found: Remarks = field(default_factory=list)
     remarks: Remarks = field(default_factory=list)
@@ -80,11 +83,23 @@ class Source:
         return list(map(Path, cached_files(str(self), self.config, held_out=self._takes_any_held_out, refresh=refresh)))
 
     def rows(self) -> Iterator[Row]:
-        for origin, values in itertools.islice(self._records(), self.config.max_rows):
-            if isinstance(values, dict | BrokenRow):
-                yield Row(origin, values)
-            else:
-                yield Row(origin, dict(values) if isinstance(values, Mapping) else BrokenRow(_NOT_A_ROW))
+        rows: Iterator[Row] = (Row(origin, self._as_row(values)) for origin, values in self._records())
+        if path := self.config.explode:
+            rows = (inner for row in rows for inner in _inner_rows(row, path))
+        return itertools.islice(rows, self.config.max_rows)
+
+    def _as_row(self, values: Any) -> dict[str, Any] | Exception:
+        if isinstance(values, dict | Exception):
+            return values
+        if isinstance(values, Mapping):
+            return dict(values)
+        cells = values if isinstance(values, list | tuple) else [values]
+        if isinstance(self.config.header, list) and len(cells) == len(self.config.header):
+            return dict(zip(self.config.header, cells, strict=True))
+        problem = [_NOT_A_ROW]
+        if cells and all(isinstance(cell, str | int | float) for cell in cells):
+            problem += ["Or name its values in order:", *headers_for(cells, ("prompt", "completion"))]
+        return PartlyRead("\n".join(problem), {"value": values})
 
     @property
     def current_file(self) -> str:
@@ -106,7 +121,20 @@ class Source:
         if self.table is not None:
             yield from read_table(self.table)
         for path in self.files:
-            self._current = DataFile(path, self.config, self.remarks, held_out=self._takes_any_held_out)
+            self._current = DataFile(
+                path, self.config, self.remarks, held_out=self._takes_any_held_out, keeps_every_row=self.keeps_every_row
+            )
             name = f"{self} ({path.name})" if self.is_on_hub else str(path)
             yield from ((f"{name}, {place}", values) for place, values in read_file(self._current))
             self._current, self._bytes_done = None, self._bytes_done + path.stat().st_size
+
+
+def _inner_rows(row: Row, path: str) -> list[Row]:
+    if isinstance(row.values, Exception):
+        return [row]
+    try:
+        return [
+            Row(f"{row.origin}, item {number}", inner) for number, inner in enumerate(exploded(row.values, path), 1)
+        ]
+    except BrokenRow as error:
+        return [Row(row.origin, error)]

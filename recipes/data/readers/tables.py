@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from recipes.core.errors import UserError
-from recipes.data.examples import BrokenRow
+from recipes.data.examples import BrokenRow, PartlyRead, UselessRow
 from recipes.data.formats.columns import plain_name
 from recipes.data.formats.detection import HeadedRow
 from recipes.data.readers.data_file import DataFile, Records
@@ -15,6 +15,14 @@ from recipes.data.readers.data_file import DataFile, Records
 # A line's number, with its cells or with what is wrong with it.
 Line = tuple[int, list[str] | BrokenRow]
 TITLE_LINES = 20
+
+
+class HiddenCells(list[str]):
+    """Those of a row that its sheet does not show."""
+
+
+class SeveralLines(BrokenRow):
+    """A quote that is never closed has made one row of what may be many."""
 
 
 def filled(lines: Iterable[Line]) -> Iterator[Line]:
@@ -34,22 +42,45 @@ def known_header(first_lines: list[Line], file: DataFile) -> int | None:
 
 def table_rows(lines: Iterable[Line], file: DataFile, unit: str, *, is_ragged: bool = False) -> Records:
     """`unit` is the word for a line in messages. In a ragged table, a line ends with its last filled cell."""
-    lines = filled(lines)
-    if isinstance(file.config.header, list):
-        header = file.config.header
-    elif found := _take_header(lines, file, unit):
-        header, lines = found
-    else:
+    lines, to_search = itertools.tee(lines)
+    if (found := _find_header(filled(to_search), file, unit)) is None:
         return
+    del to_search  # or it would keep every line
+    header_line, header = found
     names = _column_names(header, file)
+    lines = itertools.dropwhile(lambda line: line[0] <= header_line, lines)
+    lines = _with_empty_rows(lines, header_line, len(names), is_ragged) if file.keeps_every_row else filled(lines)
     for number, cells in lines:
+        if isinstance(cells, SeveralLines) and file.keeps_every_row:
+            raise UserError(f"{file}, {unit} {number}: {cells}")
         if isinstance(cells, BrokenRow):
             yield f"{unit} {number}", cells
-        elif cells[: len(header)] != header:  # files that were joined repeat it
+        elif isinstance(cells, HiddenCells) and not file.keeps_every_row:
+            yield f"{unit} {number}", UselessRow("hidden in the sheet")
+        elif file.keeps_every_row or cells[: len(header)] != header:  # files that were joined repeat it
             yield f"{unit} {number}", _row(names, cells, is_ragged)
 
 
-def _take_header(lines: Iterator[Line], file: DataFile, unit: str) -> tuple[list[str], Iterator[Line]] | None:
+def _with_empty_rows(below: Iterable[Line], header_line: int, width: int, is_ragged: bool) -> Iterator[Line]:
+    """The lines below the header, with the empty rows that a spreadsheet would show among them."""
+    if is_ragged:  # a sheet goes on for ever, so its last row is the last that is filled
+        last = header_line
+        for line in filled(below):
+            yield from ((number, []) for number in range(last + 1, line[0]))
+            yield line
+            last = line[0]
+        return
+    for number, cells in below:
+        if cells != []:
+            yield number, cells
+        elif width == 1:  # in a wider table an empty row has its separators
+            yield number, [""]
+
+
+def _find_header(lines: Iterator[Line], file: DataFile, unit: str) -> tuple[int, list[str]] | None:
+    """Return the number of the header's line, and its cells."""
+    if isinstance(file.config.header, list):
+        return 0, file.config.header
     if isinstance(wanted := file.config.header, int):
         lines = itertools.dropwhile(lambda line: line[0] < wanted, lines)
     first = list(itertools.islice(lines, TITLE_LINES))
@@ -68,7 +99,7 @@ def _take_header(lines: Iterator[Line], file: DataFile, unit: str) -> tuple[list
             f"the header is {unit} {number}, and what is above it is not read. dataset.header names another",
             is_warning=looks_like_data,
         )
-    return header[: _length(header)], itertools.chain(first[index + 1 :], lines)
+    return number, header[: _length(header)]
 
 
 def _column_names(header: list[str], file: DataFile) -> list[str]:
@@ -82,15 +113,15 @@ def _column_names(header: list[str], file: DataFile) -> list[str]:
 
 
 def _row(names: list[str], cells: list[str], is_ragged: bool) -> Any:
-    if is_ragged:  # a sheet's cells cannot slip, so one beyond the header is just a column without a name
-        names = names + [f"column {number + 1}" for number in range(len(names), _length(cells))]
-        cells = cells + [""] * (len(names) - len(cells))
-    if len(cells) < len(names) or _length(cells) > len(names):
-        return BrokenRow(
-            f"it has {len(cells)} cell{'s' * (len(cells) > 1)}, but the header has {len(names)}. "
-            "Put cells that hold the separator or a line break in double quotes."
-        )
-    return HeadedRow(zip(names, cells, strict=False))
+    """A sheet's cells cannot slip, so there one beyond the header is just a column without a name."""
+    if len(cells) == len(names):
+        return HeadedRow(zip(names, cells, strict=True))
+    all_names = names + [f"column {number + 1}" for number in range(len(names), _length(cells))]
+    row = HeadedRow(zip(all_names, itertools.chain(cells, itertools.repeat("")), strict=False))
+    if is_ragged or (len(cells) > len(names) and all_names == names):
+        return row
+    problem = f"it has {len(cells)} cell{'s' * (len(cells) > 1)}, but the header has {len(names)}."
+    return PartlyRead(f"{problem} Put cells that hold the separator or a line break in double quotes.", row)
 
 
 def _width(cells: list[str]) -> int:

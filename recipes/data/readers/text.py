@@ -31,5 +31,7 @@ def read_text(file: DataFile) -> Records:
         if not line or size >= _PIECE or unit == "line" or (unit == "paragraph" and not line.strip()):
             if (document := "".join(parts)).strip():
                 yield f"line {first}", {"text": document if unit == "file" else document.removesuffix("\n")}
+            elif line and unit == "line" and file.keeps_every_row:
+                yield f"line {number}", {"text": ""}
             parts, size = [], 0
         number += line.endswith("\n")

@@ -23,6 +23,7 @@ from recipes.data.examples import (
     Tokens,
     UselessRow,
     images_in,
+    split_chat,
 )
 from recipes.data.formats.definitions import Format
 from recipes.data.limits import MAX_CHARACTERS_PER_TOKEN
@@ -43,6 +44,11 @@ _CHOSEN = {"chosen", "chosen_ids", "scored"}
 _OWN_LABELS = ("text", "tokenized", "segments")
 _FLAGS_IGNORED = Remark("dataset.train_on=all puts loss on messages whose flag turns it off", is_warning=True)
 _PART_EMPTY = Remark("an empty reply inside a chat carries no loss")
+_PROMPT_OPENS_REPLY = Remark(
+    "the prompt ends on the assistant's words, so the reply is learnt as a second turn. If it goes on from them, join "
+    "the two in the reply",
+    is_warning=True,
+)
 _SPLIT_UP = Remark("the chat template rewrites earlier turns, so a chat gives a sequence for each reply")
 
 
@@ -131,6 +137,8 @@ def _chat(labeller: Labeller, chat: Chat, config: DatasetConfig, remarks: Remark
     chat = dataclasses.replace(chat, messages=labeller.opened(chat.messages, chat.tools, config, remarks))
     train_on = "all" if config.train_on == "completion" and not chat.completion else config.train_on
     replies = _replies_to_learn(chat, train_on)
+    if split_chat(chat).opening:
+        remarks.append(_PROMPT_OPENS_REPLY)
     remarks += [_PART_EMPTY] * any(said["role"] == "assistant" and is_empty(said) for said in chat.messages)
     if train_on == "all":
         remarks += [_FLAGS_IGNORED] * any("weight" in message for message in chat.messages)
@@ -151,8 +159,9 @@ def _document(labeller: Labeller, document: Document) -> Tokenized:
     inner = document.text.removeprefix(labeller.edges[0]).removesuffix(labeller.edges[1])
     if not inner.strip():
         raise UselessRow("empty text")
-    ids = labeller.encoder.ids(document.text)
-    ids = labeller.bos * (ids[:1] != labeller.bos) + ids + [labeller.eos] * (ids[-1:] != [labeller.eos])
+    ids = labeller.after_bos(labeller.encoder.ids(document.text))
+    if ids[-1] != labeller.eos:
+        ids.append(labeller.eos)
     stride = labeller.max_length - 1
     blocks = [(labeller.bos or [ids[at - 1]]) + ids[at : at + stride] for at in range(1, len(ids), stride)]
     sequences = [_labelled(block, [(0, len(block))]) for block in blocks]

@@ -15,7 +15,6 @@ from recipes.data.row_kinds.completions import COMPLETIONS, Completions
 from recipes.data.row_kinds.pairs import PAIRS
 from recipes.data.tokenize.labels import Labeller, Tokenized
 
-_WORDS = {"good": 1, "desirable": 1, "bad": 0, "undesirable": 0}
 _FROM_PAIRS = Remark("the rows are pairs, so each gives a good row and a bad one")
 
 
@@ -41,10 +40,7 @@ class Labelled(Completions):
     def beside_tokens(self, example: Example, cells: Cells) -> Row:
         if _is_pair(example):
             return {}
-        label = cells["label"]
-        if (number := _WORDS.get(str(label.value).strip().lower(), label.number())) not in (1, 0, -1):
-            raise label.broken("is neither good nor bad", "Write true or false, 1 or 0, yes or no, or good or bad.")
-        return {"label": [int(number == 1)]}
+        return {"label": [int(cells["label"].verdict())]}
 
     def normalise(self, example: Example, remarks: Remarks) -> Example:
         return (

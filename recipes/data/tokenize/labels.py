@@ -71,7 +71,7 @@ class Labeller:
         self.bos = [id_ for id_ in tokenizer.encode("a")[:1] if id_ == tokenizer.bos_token_id]
 
     def tokenize(self, rows: RowKind, example: Example, config: DatasetConfig, remarks: Remarks) -> Tokenized:
-        if config.system_prompt and not isinstance(example, Chat | Pair):
+        if config.system_prompt and not isinstance(example, Chat | Pair) and not rows.hands_columns_on:
             remarks.append(_NO_SYSTEM)
         if isinstance(example, Tokens):
             self._check_known(example.columns)
@@ -115,8 +115,13 @@ class Labeller:
         ids, spans = self.encoder.with_spans(marked.text, marked.spans)
         if marked.spans[-1][1] == len(marked.text) and self.encoder.control_ids.isdisjoint(ids[-1:]):
             ids, spans = [*ids, self.eos], [*spans, (len(ids), len(ids) + 1)]
-        bos = self.bos * (ids[:1] != self.bos)
-        return bos + ids, [(start + len(bos), end + len(bos)) for start, end in spans]
+        opened = self.after_bos(ids)
+        shift = len(opened) - len(ids)
+        return opened, [(start + shift, end + shift) for start, end in spans]
+
+    def after_bos(self, ids: list[int]) -> list[int]:
+        """The tokens with BOS before them, if the tokenizer adds one and they lack it."""
+        return ids if ids[:1] == self.bos else self.bos + ids
 
     def _check_known(self, row: TokenRow) -> None:
         if (

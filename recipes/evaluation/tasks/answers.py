@@ -4,22 +4,28 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from recipes.core.answers import ends_in_a_number, final_number, is_exact
+from recipes.answers.comparing import has_final_answer_of, is_exact
+from recipes.answers.final_answer import ends_on_an_answer
 from recipes.evaluation.tasks.findings import MOSTLY, Answered, Findings, hits
 
 _FEW_WORDS = 5
 
 
 def of_numbers(answers: Sequence[Answered]) -> Findings | None:
-    numbers = {at: final_number(one.reference) for at, one in enumerate(answers) if ends_in_a_number(one.reference)}
-    if len(numbers) < MOSTLY * len(answers):
+    numeric = {at: one for at, one in enumerate(answers) if ends_on_an_answer(one.reference)}
+    if len(numeric) < MOSTLY * len(answers):
         return None
-    right = {
-        at: (final_number(answers[at].base) == number, final_number(answers[at].tuned) == number)
-        for at, number in numbers.items()
-    }
+    right = {at: _matches(one) for at, one in numeric.items()}
+    notes = []
+    if others := len(answers) - len(numeric):
+        notes.append(f"the final-number match leaves out the references that are no number: {others:,} of them")
     match = hits("final-number match", list(right.values()))
-    return Findings({"final_number_match": match}, {at: tuned for at, (_, tuned) in right.items()})
+    return Findings({"final_number_match": match}, {at: tuned for at, (_, tuned) in right.items()}, notes=notes)
+
+
+def _matches(one: Answered) -> tuple[bool, bool]:
+    base, tuned = (bool(has_final_answer_of(reply, one.reference)) for reply in (one.base, one.tuned))
+    return base, tuned
 
 
 def of_texts(answers: Sequence[Answered]) -> Findings:

@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from typing import Any
 
 import numpy
 from numpy.typing import NDArray
 
-from recipes.core.answers import are_quantities
+from recipes.answers.comparing import are_quantities
 from recipes.evaluation.intervals import Comparison, Estimate, Sample
 from recipes.evaluation.tasks.findings import MOSTLY, Answered, Findings, hits
 
-_MOST_WORDS, _ROWS_A_LABEL, _MOST_LABELS = 5, 3, 256
+_MOST_WORDS, _ROWS_A_LABEL = 5, 3
+_LARGEST_MATRIX = 256  # labels. Its size grows with their square
 _RESAMPLES = 1000
 _DOUBTS = numpy.array([[True, True, False, False], [True, False, True, False]])  # whether each side is right
 
@@ -25,12 +26,11 @@ def of_labels(answers: Sequence[Answered], classes: Sequence[str]) -> Findings |
         return None
     numbers = {name: number for number, name in enumerate(names)}
     true, *sides = (numpy.array([numbers.get(text, len(names)) for text in side]) for side in texts)
-    matrices = [_confusion(true, said, len(names)) for said in sides]
     right = list(zip(*((said == true).tolist() for said in sides), strict=True))
-    details = {
-        "each": {name: _of_one(number, *matrices) for name, number in numbers.items()},
-        "confusion": {"base": matrices[0].tolist(), "tuned": matrices[1].tolist()},
-    }
+    by_side = dict(zip(("base", "tuned"), sides, strict=True))
+    details = {"each": {name: _of_one(number, true, by_side) for name, number in numbers.items()}, "confusion": {}}
+    if len(names) <= _LARGEST_MATRIX:
+        details["confusion"] = {side: _confusion(true, said, len(names)).tolist() for side, said in by_side.items()}
     metrics = {"accuracy": hits("accuracy", right), "macro_f1": _compared_f1(true, numpy.stack(sides), len(names))}
     return Findings(metrics, {at: tuned for at, (_, tuned) in enumerate(right)}, {"labels": details})
 
@@ -40,7 +40,7 @@ def _closed_set(references: Sequence[str], classes: Sequence[str]) -> list[str]:
     met = set(references)
     if sum(map(set(classes).__contains__, references)) >= MOSTLY * len(references):
         return sorted(met | set(classes))
-    are_few = 1 < len(met) <= min(_MOST_LABELS, len(references) / _ROWS_A_LABEL)
+    are_few = 1 < len(met) <= len(references) / _ROWS_A_LABEL
     if len(met) > 2 and are_quantities(met):
         return []
     return sorted(met) if are_few and all(len(text.split()) <= _MOST_WORDS for text in met) else []
@@ -51,18 +51,18 @@ def _confusion(true: NDArray[Any], said: NDArray[Any], labels: int) -> NDArray[A
     return numpy.bincount(true * (labels + 1) + said, minlength=labels * (labels + 1)).reshape(labels, -1)
 
 
-def _of_one(label: int, *matrices: NDArray[Any]) -> dict[str, Any]:
-    def share(right: int, count: int) -> dict[str, float | None]:
-        if not count:
-            return dict.fromkeys(("value", "low", "high"))
-        return asdict(Sample(range(count)).wilson([1] * right + [0] * (count - right)))
-
-    sides = dict(zip(("base", "tuned"), matrices, strict=True))
+def _of_one(label: int, true: NDArray[Any], by_side: Mapping[str, NDArray[Any]]) -> dict[str, Any]:
     return {
-        "rows": int(matrices[0][label].sum()),
-        "precision": {side: share(one[label, label], one[:, label].sum()) for side, one in sides.items()},
-        "recall": {side: share(one[label, label], one[label].sum()) for side, one in sides.items()},
+        "rows": int((true == label).sum()),
+        "precision": {side: _share(true[said == label] == label) for side, said in by_side.items()},
+        "recall": {side: _share(said[true == label] == label) for side, said in by_side.items()},
     }
+
+
+def _share(are_right: NDArray[Any]) -> dict[str, float | None]:
+    if not len(are_right):
+        return dict.fromkeys(("value", "low", "high"))
+    return asdict(Sample(range(len(are_right))).wilson(are_right.astype(int).tolist()))
 
 
 def _macro_f1(true: NDArray[Any], said: NDArray[Any], labels: int) -> float:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any
 
-from recipes.core.answers import as_json
+from recipes.answers.comparing import as_json
 from recipes.evaluation.intervals import Sample
 from recipes.evaluation.tasks.findings import MOSTLY, Answered, Findings, hits
 

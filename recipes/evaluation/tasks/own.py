@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from recipes.core.errors import RunError, first_line
+from recipes.core.errors import USER_CODE_FAILURES, RunError, described
 from recipes.evaluation.intervals import Sample
 from recipes.evaluation.tasks.findings import Answered, Findings
 
@@ -27,7 +27,7 @@ def _value(name: str, metric: Metric, one: Answered, side: str) -> Any:
     try:
         if (value := metric(one.prompt, getattr(one, side), one.reference)) is not None and not math.isfinite(value):
             raise ValueError(f"it returned {value}")
-    except Exception as error:
-        cause = f"{type(error).__name__}: {first_line(error)}"
+    except USER_CODE_FAILURES as error:
+        cause = described(error)
         raise RunError(f"the metric {name} failed on the {side} model's reply to {one.origin}, with {cause}") from error
     return value if value is None else float(value)

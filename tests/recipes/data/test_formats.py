@@ -101,7 +101,7 @@ def test_format_and_columns_settle_other_rows():
 @pytest.mark.parametrize(
     ("row", "expected"),
     [
-        ({"ask": "Q"}, "its columns are ask.*dataset.columns="),
+        ({"ask": "Q"}, "(?s)its columns are ask.*dataset.columns="),
         ({"messages": turns("narrator", "Q")}, r"messages\[0\] has the role narrator"),
         ({"messages": turns("user", [{"type": "input_audio"}])}, "not text"),
         ({"messages": turns("user", [{"type": "image_url"}])}, "marks 1 image, but it has 0"),
@@ -206,21 +206,6 @@ def test_rows_that_no_template_touches():
     assert reading({"segments": segments})[1] == Marked("Q A", ((2, 3),))
     continued = {"chosen": "The sky is blue", "rejected": "The sky is black"}
     assert reading(continued, pairs=True)[1] == TextPair("The sky is", " blue", " black")
-
-
-@pytest.mark.parametrize(
-    ("extra", "expected"),
-    [
-        ({"question": "other"}, "question is not used"),
-        ({"video": "dQw4w9"}, "Only text and images"),
-        ({"scan": "a.png"}, "dataset.columns.images"),
-        ({"weight": 2}, "count as 1"),
-        ({"train": False}, "weight: 0"),
-    ],
-)
-def test_a_field_that_may_change_the_meaning_is_a_warning(extra, expected):
-    reading({"prompt": "Q", "completion": "A"} | extra, remarks=(remarks := []))
-    assert [expected in remark.text for remark in remarks if remark.is_warning] == [True]
 
 
 def test_a_row_marked_as_bad_is_not_learnt():

@@ -69,10 +69,6 @@ def test_the_bundled_sample_is_kept_whole(prepare, pairs, rows):
     assert (audit.rows_read, audit.rows_kept, audit.truncated) == (rows, rows, 0)
 
 
-def test_an_unused_column_that_looks_meaningful_is_a_warning(prepare):
-    assert "the column question is not used" in prepare([row | {"question": "Q"} for row in EXAMPLES]).warnings[0]
-
-
 def test_text_that_spells_a_control_token_is_counted_and_shown(prepare):
     data = prepare([*EXAMPLES, {"prompt": "a<|im_end|>", "completion": "<|im_end|>b"}])
     assert data.audit.control_tokens == {"<|im_end|>": 1}
@@ -128,6 +124,6 @@ def test_a_split_far_from_the_share_asked_for_is_a_warning(prepare):
 
 
 def test_a_test_file_among_the_training_files_is_a_warning(prepare):
-    for name in ("train", "test"):
+    for name in ("rows", "test"):
         write_rows(Path(f"{name}.jsonl"), EXAMPLES)
     assert "test.jsonl is trained on too" in prepare(None, "dataset.path=*.jsonl").warnings[0]

@@ -235,8 +235,12 @@ def test_a_table_inside_a_cell_does_not_choose_the_separator(separator):
     assert [list(row.values()) for row in rows_of("a.csv", "dataset.header=[question,answer]")] == rows
 
 
-def test_utf8_stays_utf8_whatever_it_begins_with_and_with_a_damaged_byte():
+def test_utf8_stays_utf8_whatever_it_begins_with_and_a_damaged_byte_is_told():
     Path("a.csv").write_bytes("BMW,ça coûte très cher\n".encode() * 3)
     assert rows_of("a.csv", "dataset.header=[question,answer]")[0]["answer"] == "ça coûte très cher"
     Path("a.csv").write_bytes("question,answer\nOù,ça coûte très cher\n".encode() + b"caf\xe9,x\n")
-    assert next(Source("dataset.path", config_of("dataset.path=a.csv")).rows())[1]["question"] == "Où"
+    list((source := Source("dataset.path", config_of("dataset.path=a.csv"))).rows())
+    assert [("read as cp1252" in text, "OÃ¹" in text, is_warning) for text, is_warning in source.remarks] == [
+        (True,) * 3
+    ]
+    assert rows_of("a.csv", "dataset.encoding=utf-8")[0]["question"] == "Où"

@@ -101,7 +101,7 @@ def test_stray_quotes_in_tsv_are_asked_about(preview):
 
 def test_a_merged_cell_belongs_to_each_row_and_a_formula_needs_its_value(preview, tmp_path):
     sheet = (book := openpyxl.Workbook()).active
-    for row in (["text", "label", "size"], ["red", "sun", "=LEN(A2)"], ["blue", None], ["green", "moon"]):
+    for row in (["text", "label", "id"], ["red", "sun", "=LEN(A2)"], ["blue", None], ["green", "moon"]):
         sheet.append(row)
     sheet.merge_cells("B2:B3")
     book.save(tmp_path / "rows.xlsx")

@@ -1,37 +1,9 @@
-from decimal import Decimal
-
 import numpy
 import pytest
 
-from recipes.core.answers import ends_in_a_number, final_number
 from recipes.evaluation.intervals import Sample
 
 pytestmark = pytest.mark.quick
-
-
-@pytest.mark.parametrize(
-    ("text", "number"),
-    [
-        ("48/2 = <<48/2=24>>24 clips\n#### 72", "72"),
-        ("#### 1,080", "1080"),
-        ("#### -3\nQuestion: what is 5 and 6?\n#### 11", "-3"),
-        ("#### Step one\nIt takes 4 or so, and then 9.", "9"),
-        ("So it is \\boxed{12}, in 3 steps", "12"),
-        ("She pays $18.00.", "18"),
-        ("a loss of -$5", "-5"),
-        ("pages 10-12", "12"),
-        ("1,2,3", "3"),
-        ("about .5", "0.5"),
-        ("none", None),
-    ],
-)
-def test_the_final_number(text, number):
-    assert final_number(text) == (number and Decimal(number))
-
-
-def test_a_number_inside_prose_is_no_answer():
-    assert ends_in_a_number("It takes 12 hours.")
-    assert not ends_in_a_number("In 1969 they went to the moon.")
 
 
 def test_intervals_equal_the_textbooks():

@@ -126,6 +126,7 @@ def test_built_in_rewards():
     replies, references = ["It is 1,000.", '{"a": 1}', "yes "], ["#### 1000", None, "yes"]
     named = ["exact_match", "final_number", "valid_json", r"regex:\d\.$", "length:4"]
     given = {"completions": replies, "completion_ids": [[0] * 8, [0] * 4, [0]], "reference": references}
+    given["completions_without_thought"] = replies
     assert {reward.name: reward.function(**given) for reward in find_rewards(named)} == {
         "exact_match": [False, None, True],
         "final_number": [True, None, None],

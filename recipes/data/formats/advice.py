@@ -1,0 +1,227 @@
+"""Where it is unclear what a row's columns mean, gives the settings for each likely meaning. Each works as it is."""
+
+from __future__ import annotations
+
+import re
+import shlex
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from recipes.config.overrides import spelt
+from recipes.core.config import DatasetConfig
+from recipes.core.rows import RowKind
+from recipes.data.examples import BrokenRow
+from recipes.data.formats.bookkeeping import is_bookkeeping, is_number
+from recipes.data.formats.cells import is_blank
+from recipes.data.formats.columns import field_of, match_columns
+from recipes.data.formats.detection import FORMATS_BY_NAME, HeadedRow
+from recipes.data.formats.nesting import exploded, path_to_rows, path_to_text
+from recipes.data.formats.unused_columns import UnusedColumn, sample_of
+
+_MOST_NAMED = 20
+_WORDS_IN_A_LABEL = 2
+
+
+class Meaning(NamedTuple):
+    words: str
+    settings: Sequence[str]
+
+    def __str__(self) -> str:
+        return f"  {' '.join(map(shlex.quote, self.settings))}  {self.words}"
+
+
+def listed(names: Iterable[Any]) -> str:
+    """Name some columns, and count the rest."""
+    shown = [sample_of(name) for name in names]
+    rest = f" and {len(shown) - _MOST_NAMED:,} more" if shown[_MOST_NAMED:] else ""
+    return ", ".join(shown[:_MOST_NAMED]) + rest
+
+
+def about_unused_columns(columns: Mapping[str, UnusedColumn], config: DatasetConfig, rows: RowKind) -> str:
+    """The message that stops a run."""
+    first = next(iter(columns.values()))
+    subject = f"the columns {listed(columns)} are" if len(columns) > 1 else f"the column {listed(columns)} is"
+    understood = ", ".join(f"{column} is the {field}" for field, column in first.read_as.items())
+    if "text" in first.read_as:
+        understood = f"{first.read_as['text']} is plain text, with no question and no reply"
+    ignored = [*config.ignore_columns, *columns]
+    meanings = [
+        *_meanings_of_unused(columns, first.read_as, config, rows),
+        Meaning("it plays no part", [f"dataset.ignore_columns={_as_list(ignored)}"]),
+    ]
+    return "\n".join(
+        [
+            f"{first.origin}: {subject} not used, and could change what is asked or learnt.",
+            f"As the rows are read now, {understood}.",
+            *(f"{sample_of(name)} has: {column.sample}" for name, column in list(columns.items())[:5]),
+            "Add the setting that says what is meant:",
+            *map(str, meanings),
+        ]
+    )
+
+
+def _meanings_of_unused(
+    columns: Mapping[str, UnusedColumn], read_as: Mapping[str, str], config: DatasetConfig, rows: RowKind
+) -> Iterator[Meaning]:
+    names, numeric = list(columns), [name for name, column in columns.items() if column.are_numbers]
+    if "text" in read_as:
+        yield from _meanings_beside_text(read_as["text"], names, numeric)
+        return
+    verdicts = [name for name in names if columns[name].are_verdicts]
+    if verdicts and rows.imitates and "chosen" not in read_as:
+        marks = [f"dataset.columns.label={verdicts[0]}", *_ignoring(names, verdicts[0], config)]
+        yield Meaning(f"{verdicts[0]} marks the replies to learn: not those with 0, -1, no, bad or false", marks)
+    if "prompt" in read_as and not config.prompt and "prompt" not in map(field_of, config.columns):
+        asked = r"\n\n".join(f"{{{read_as[field]}}}" for field in ("prompt", "context") if field in read_as)
+        yield Meaning("it is part of the question", [f"dataset.prompt={asked}\\n\\n{_as_text(names)}"])
+    if "completion" in read_as and not config.completion and "completion" not in map(field_of, config.columns):
+        whole = _as_object([read_as["completion"], *names], numeric)
+        yield Meaning("it is part of the reply, which is learnt as JSON", [f"dataset.completion={whole}"])
+    if len(names) == 1 and not verdicts and not numeric:
+        yield Meaning("it is the system prompt", [f"dataset.columns.system={names[0]}"])
+        if "completion" in read_as and rows.imitates:
+            yield Meaning("it is the reasoning before the reply", [f"dataset.columns.reasoning={names[0]}"])
+
+
+def _meanings_beside_text(text: str, names: Sequence[str], numeric: Sequence[str]) -> Iterator[Meaning]:
+    if names[1:]:
+        fields = [f"dataset.prompt={{{text}}}", f"dataset.completion={_as_object(names, numeric)}"]
+        yield Meaning(f"they are the fields of {text}, to give as JSON", fields)
+    yield _reply_to([text], names[-1])
+    yield _reply_to(names, text)
+
+
+def unknown_shape(row: Mapping[Any, Any], config: DatasetConfig, rows: RowKind) -> BrokenRow:
+    """The error of a row whose columns fit no format."""
+    named = FORMATS_BY_NAME.get(config.format)
+    wanted = [named] if named else [FORMATS_BY_NAME[name] for name in rows.formats]
+    fields = named.needs if named else rows.fields
+    if config.templates:
+        return _lacking_beside_templates(row, config, fields)
+    lines = [
+        f"its columns are {listed(row) or 'none'}, but a row needs "
+        f"{', or '.join(' and '.join(shape.needs) for shape in wanted)}."
+    ]
+    as_columns = f"'dataset.columns={{{','.join(f'{field}:YOURS' for field in fields)}}}'"
+    if meanings := list(_meanings_of_row(row, fields)):
+        lines += ["Add the settings that say what is meant:", *map(str, meanings), f"Or name others: {as_columns}"]
+    else:
+        lines[0] += f" Mend the row, or say which column is which: {as_columns}"
+    if "prompt" in match_columns(row, {}, {}) and not rows.own_formats:
+        lines.append("Prompts without replies are for recipes.grpo and recipes.distill.")
+    if list(row) == ["image"]:
+        lines.append("To train on a folder of images, add a metadata.csv with a column file_name and one of replies.")
+    if isinstance(row, HeadedRow):
+        lines.append("If those are a title, name the header's line, as in dataset.header=3.")
+        lines += ["If they are a row of data, name the columns in order:", *headers_for(list(row.values()), fields)]
+    return BrokenRow("\n".join(lines))
+
+
+def headers_for(cells: Sequence[Any], fields: Sequence[str]) -> list[str]:
+    """The lines that offer `dataset.header` for a row without names. A label may come before its text."""
+    if len(cells) == 1:
+        return ["  'dataset.header=[text]'" if fields[1:] else f"  'dataset.header=[{fields[0]}]'"]
+    by_length = sorted(range(len(cells)), key=lambda at: len(str(cells[at])), reverse=True)
+    places = sorted(by_length[: len(fields)])
+    orders = [places]
+    if tuple(fields) == ("prompt", "completion"):
+        first, second = (len(str(cells[at]).split()) for at in places)
+        orders = [places[::-1], places] if first <= _WORDS_IN_A_LABEL and first < second else [places, places[::-1]]
+    lines = []
+    for order in orders:
+        field_at = dict(zip(order, fields, strict=False))
+        header = [field_at.get(at, f"unused{at + 1}") for at in range(len(cells))]
+        words = f'the {fields[0]} is such as "{sample_of(cells[order[0]])}"'
+        lines.append(str(Meaning(words, [f"dataset.header={_as_list(header)}"])))
+    return lines
+
+
+def _lacking_beside_templates(row: Mapping[Any, Any], config: DatasetConfig, fields: Sequence[str]) -> BrokenRow:
+    lacking = [field for field in fields if field not in config.templates and field in ("prompt", "completion")]
+    fix = f"Add dataset.{lacking[0]}='{{YOURS}}'" if lacking else f"A row needs {' and '.join(fields)}."
+    built = " and ".join(f"dataset.{field}" for field in config.templates)
+    return BrokenRow(f"its columns are {listed(row)}, and with {built} they make no whole row. {fix}")
+
+
+def _meanings_of_row(row: Mapping[Any, Any], fields: Sequence[str]) -> Iterator[Meaning]:
+    if path := path_to_rows(row):
+        flatten = f"dataset.explode={path}"
+        inner = list(_meanings_of_row(exploded(row, path)[0], fields)) or [Meaning("its columns are known", [])]
+        yield from (Meaning(f"flatten {path} into rows; {one.words}", [flatten, *one.settings]) for one in inner)
+        return
+    known = {column.name: field for field, column in match_columns(row, {}).items()}
+    content = {
+        str(name): value
+        for name, value in row.items()
+        if not is_blank(value) and (name in known or not is_bookkeeping(name, value, has_reply=False))
+    }
+    if not content or {*fields} <= {*known.values()}:
+        return
+    if tuple(fields) == ("prompt", "completion"):
+        yield from _meanings_as_exchange(content, known)
+    elif tuple(fields) == ("prompt",):
+        yield Meaning("that is the prompt", [f"dataset.prompt={_as_text(_asked_among(content, known))}"])
+    elif "chosen" in fields:
+        yield from _meanings_as_pair(content, known)
+
+
+def _meanings_as_exchange(content: Mapping[str, Any], known: Mapping[Any, str]) -> Iterator[Meaning]:
+    if len(content) == 1:
+        if not known:
+            yield Meaning("it is plain text", [f"dataset.columns.text={next(iter(content))}"])
+        return
+    replies = [name for name in content if known.get(name) in ("completion", "label") or "answer" in name.lower()]
+    reply = replies[0] if replies else [name for name in content if known.get(name) != "prompt"][-1]
+    others = [name for name in content if name != reply and name not in replies]
+    message = _asked_among(content, known)
+    fields = [name for name in content if name not in message]
+    if fields[1:] and not replies:
+        as_object = _as_object(fields, [name for name in fields if is_number(content[name])])
+        settings = [f"dataset.prompt={_as_text(message)}", f"dataset.completion={as_object}"]
+        yield Meaning(f"the others are the fields of {message[0]}, to give as JSON", settings)
+    if others:
+        yield _reply_to(others, ".".join([reply, *path_to_text(content[reply])]))
+    if len(content) == 2 and not known:
+        yield _reply_to([reply], others[0] if others else replies[1])
+
+
+def _meanings_as_pair(content: Mapping[str, Any], known: Mapping[Any, str]) -> Iterator[Meaning]:
+    prompt = next((name for name in content if known.get(name) == "prompt"), next(iter(content)))
+    sides = [name for name in content if name != prompt]
+    if len(sides) != 2:
+        return
+    for chosen, rejected in (sides, sides[::-1]):
+        columns = {"prompt": prompt, "chosen": chosen, "rejected": rejected}
+        yield Meaning(f"{chosen} is the better reply", [f"dataset.columns.{one}={columns[one]}" for one in columns])
+
+
+def _asked_among(content: Mapping[str, Any], known: Mapping[Any, str]) -> list[str]:
+    """The columns that are known to ask, or else the longest."""
+    asking = [name for name in content if known.get(name) in ("prompt", "context")]
+    return asking or [max(content, key=lambda name: len(str(content[name])))]
+
+
+def _reply_to(asking: Sequence[str], reply: str) -> Meaning:
+    settings = [f"dataset.prompt={_as_text(asking)}", f"dataset.completion={{{reply}}}"]
+    return Meaning(f"{reply} is the reply to {listed(asking)}", settings)
+
+
+def _ignoring(names: Sequence[str], used: str, config: DatasetConfig) -> list[str]:
+    others = [name for name in names if name != used]
+    return [f"dataset.ignore_columns={_as_list([*config.ignore_columns, *others])}"] if others else []
+
+
+def _as_text(names: Sequence[str]) -> str:
+    """A template of these columns. Where there are several, each gets a line with its name."""
+    if len(names) == 1:
+        return f"{{{names[0]}}}"
+    return r"\n".join(f"{name}: {{{name}}}" for name in names)
+
+
+def _as_object(names: Sequence[str], numeric: Sequence[str]) -> str:
+    return _as_list([f"{name}:number" if name in numeric else name for name in names])
+
+
+def _as_list(names: Sequence[str]) -> str:
+    is_plain = not any(re.search(r"""[,'"{}\[\]\n]""", name) for name in names)
+    return f"[{','.join(names)}]" if is_plain else spelt(list(names))

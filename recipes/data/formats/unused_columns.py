@@ -1,0 +1,170 @@
+"""What the rows of a source hold in columns that are not used, and whether that must stop the run."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from recipes.core.config import DatasetConfig
+from recipes.core.rows import RowKind
+from recipes.data.examples import Chat, Document, Example, Marked, Pair, Remark, Remarks, TextPair, Tokens
+from recipes.data.formats.bookkeeping import is_bookkeeping, is_number, only_repeats, words_of
+from recipes.data.formats.cells import is_blank, verdict_in
+from recipes.data.formats.columns import FIELDS, field_of, plain_name
+from recipes.data.formats.detection import Reading
+from recipes.images.sources import looks_like_an_image
+
+_TELLING_SHARE = 0.2  # of a column's filled cells. One that repeats the prompt may differ from it in a few rows
+_SAMPLE_LENGTH = 40
+_OF_THE_QUESTION = ("prompt", "context", "messages", "text")
+_OF_A_VERDICT = {"label", "tag", "correct", "good", "ok", "valid", "accepted", "approved", "keep", "helpful", "thumbs"}
+_OF_A_VERDICT |= {"feedback", "vote", "rating", "score", "reward", "quality", "verdict", "passed", "train", "loss"}
+# Where the rewards get every column, only these are taken for a lost part of the question.
+_PART_OF_A_QUESTION = {"choices", "choice", "options", "option", "a", "passage", "passages", "documents", "code"}
+_PART_OF_A_QUESTION |= {"schema", "table", "paragraph", "context", "input", "question", "instruction"}
+_OTHER_FORMS = ("html", "markdown", "md", "raw")
+# No setting can make use of these, so they are a warning.
+_UNUSABLE = {
+    plain_name(name): reason
+    for names, reason in (
+        (("masked", *FIELDS["completion_mask"]), "To turn loss off, give the row or the message weight: 0"),
+        (FIELDS["recordings"], "Only text and images are trained on"),
+        (("position_ids", "seq_lengths"), "Give rows unpacked, with train.packing=true"),
+        (("margin",), "Every pair counts alike"),
+    )
+    for name in names
+}
+_IF_IMAGES = "If it has the images to train on, name it in dataset.columns.images"
+
+
+@dataclass
+class UnusedColumn:
+    filled: int = 0  # cells
+    telling: int = 0  # those that are neither bookkeeping nor a repeat. The fields below are about them
+    origin: str = ""  # of the first
+    sample: str = ""
+    read_as: dict[str, str] = field(default_factory=dict)  # the column of each field that its row was made of
+    are_numbers: bool = True
+    are_verdicts: bool = True  # such as 0 and 1, or yes and no
+    has_bad_verdict: bool = False
+
+    @property
+    def is_in_doubt(self) -> bool:
+        return self.telling > _TELLING_SHARE * self.filled
+
+    def add(self, other: UnusedColumn) -> None:
+        if not self.telling:
+            self.origin, self.sample, self.read_as = other.origin, other.sample, other.read_as
+        self.filled += other.filled
+        self.telling += other.telling
+        self.are_numbers &= other.are_numbers
+        self.are_verdicts &= other.are_verdicts
+        self.has_bad_verdict |= other.has_bad_verdict
+
+
+class UnusedColumnCounter:
+    """Looks at what a row leaves unused."""
+
+    def __init__(self, config: DatasetConfig, rows: RowKind) -> None:
+        self._config, self._rows = config, rows
+
+    def look_at(
+        self,
+        unused: Mapping[Any, Any],
+        example: Example,
+        reading: Reading,
+        origin: str,
+        counts: dict[str, UnusedColumn],
+    ) -> Remarks:
+        """Add these cells to the `counts` of their columns, and return the warnings of those that no setting could use."""
+        remarks = []
+        for name, value in unused.items():
+            if is_blank(value) or self._config.ignores(name):
+                continue
+            if reason := _UNUSABLE.get(plain_name(name)):
+                remarks.append(Remark(f"the column {name} is not used. {reason}", is_warning=True))
+            elif looks_like_an_image(value):
+                if self._config.images != "ignore":
+                    remarks.append(Remark(f"the column {name} is not used. {_IF_IMAGES}", is_warning=True))
+            elif not self._is_accounted_for(name, example, reading):
+                self._count(counts.setdefault(str(name), UnusedColumn()), name, value, example, reading, origin)
+        return remarks
+
+    def _is_accounted_for(self, name: Any, example: Example, reading: Reading) -> bool:
+        if isinstance(example, Tokens):
+            return True
+        words = words_of(name)
+        if self._rows.hands_columns_on:
+            return _PART_OF_A_QUESTION.isdisjoint(words[-1:])
+        # Rows often have a pair and a completion, and each method takes its own.
+        of_other_methods = ("completion", "label") if reading.format.is_pair else ("chosen", "rejected")
+        if field_of(str(name)) in of_other_methods or field_of(str(name)) == "images":
+            return True
+        is_another_form = words[1:] and words[-1] in _OTHER_FORMS  # as answer_html is of answer
+        return bool(is_another_form) and any(words[:-1] == words_of(one.name) for one in reading.columns.values())
+
+    def _count(
+        self, column: UnusedColumn, name: Any, value: Any, example: Example, reading: Reading, origin: str
+    ) -> None:
+        column.filled += 1
+        has_reply = not isinstance(example, Document)  # what is taken from a text repeats a part of it
+        if is_bookkeeping(name, value, has_reply=has_reply) or (has_reply and only_repeats(value, _texts(example))):
+            return
+        if not column.telling:
+            column.origin, column.sample, column.read_as = origin, sample_of(value), _columns_read(reading)
+        column.telling += 1
+        column.are_numbers &= is_number(value)
+        column.are_verdicts &= verdict_in(value) is not None
+        column.has_bad_verdict |= verdict_in(value) is False
+
+
+def in_doubt(columns: Mapping[str, UnusedColumn]) -> dict[str, UnusedColumn]:
+    return {name: column for name, column in columns.items() if column.is_in_doubt}
+
+
+def must_be_settled(columns: Mapping[str, UnusedColumn], config: DatasetConfig) -> dict[str, UnusedColumn]:
+    """The columns that stop a run.
+
+    A user who has said what the question is made of has seen the others. Then only marks of bad replies stop it.
+    """
+    if config.format == "trl":  # the run is to be TRL's
+        return {}
+    named = {*config.templates, *map(field_of, config.columns), config.format}
+    if named.isdisjoint(_OF_THE_QUESTION) or config.format == "messages":
+        return in_doubt(columns)
+    return {name: column for name, column in in_doubt(columns).items() if _marks_bad_replies(name, column)}
+
+
+def sample_of(value: Any) -> str:
+    text = " ".join(str(value)[: 10 * _SAMPLE_LENGTH].split())
+    return text if len(text) <= _SAMPLE_LENGTH else f"{text[:_SAMPLE_LENGTH]}..."
+
+
+def _marks_bad_replies(name: str, column: UnusedColumn) -> bool:
+    is_named_so = not _OF_A_VERDICT.isdisjoint(words_of(name))
+    return is_named_so and column.are_verdicts and column.has_bad_verdict and "text" not in column.read_as
+
+
+def _columns_read(reading: Reading) -> dict[str, str]:
+    fields = (*reading.format.needs, *reading.format.may_build)
+    if "prompt" in fields:
+        fields = ("prompt", "context", *fields)
+    columns = {name: reading.columns[name] for name in fields if name in reading.columns}
+    return {name: column.path for name, column in columns.items() if column.names}
+
+
+def _texts(example: Example) -> list[str]:
+    match example:
+        case Chat():
+            return list(_said_in(example.messages))
+        case Pair():
+            return list(_said_in(example.prompt + example.chosen + example.rejected))
+        case TextPair(prompt, chosen, rejected):
+            return [prompt + chosen, rejected]
+    assert isinstance(example, Marked)
+    return [example.text]
+
+
+def _said_in(messages: list[dict[str, Any]]) -> Iterator[str]:
+    return (message[key] for message in messages for key in ("content", "reasoning_content") if key in message)
