@@ -16,7 +16,7 @@ Usage: python -m recipes.evaluate run=DIR [dataset.path=FILE] [KEY=VALUE ...]
   checkpoint=best       or last, or a step; also of a run that has not finished
   base=DIR              where the base model or the earlier run is, if it has moved
   recipe=FILE           the recipe of your own that trained it
-  allow_code=true       for a model that brings code of its own, or to import the recipe that the run names
+  allow_code=true       for a model's own code, the run's own recipe and rewards, and tasks that run generated code
   json=true             print one JSON object
 
 The result is also kept in the run's evaluations/, and shown in its report.
@@ -73,7 +73,11 @@ def evaluate(options: dict[str, str], overrides: list[str]) -> dict[str, Any]:
         from recipes.evaluation.examination import Asking
         from recipes.evaluation.harness import Harness
 
-        harness = Harness(options["tasks"], int(options["task_rows"])) if options["tasks"] else None
+        harness = (
+            Harness(options["tasks"], int(options["task_rows"]), allows_code=run.allows_code)
+            if options["tasks"]
+            else None
+        )
         data = rows_to_score(run, config, recipe.rows)
         is_the_runs_own = not (names_rows(config) or rival or {"rewards", "teacher"} & run.record.keys())
         data, rival = fair_rows(run, rival, data, config) if rival else (data, None)

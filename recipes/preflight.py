@@ -30,7 +30,13 @@ from recipes.planning.epochs import with_enough_steps
 from recipes.planning.machine import Machine, inspect_machine
 from recipes.planning.placement import place
 from recipes.planning.planner import Planner
-from recipes.planning.teacher import check_vocabulary, find_teacher, teacher_bytes
+from recipes.planning.teacher import (
+    check_vocabulary,
+    end_token_warnings,
+    find_teacher,
+    teacher_bytes,
+    template_for_student,
+)
 from recipes.planning.torch_support import torch_problem
 from recipes.planning.towers import with_towers
 from recipes.planning.workload import real_workload
@@ -39,6 +45,7 @@ from recipes.run_folder.earlier_run import Start, find_start
 from recipes.run_folder.identity import RUNS, describe, folder_name
 from recipes.run_folder.migrate import with_released_defaults
 from recipes.run_folder.released_runs import is_released_run
+from recipes.run_folder.repeating import check_same_rows
 from recipes.system.permissions import keep_as_private_as
 from recipes.terminal.console import command_line
 
@@ -107,7 +114,18 @@ def prepare(start: Start, planner: Planner, table: Any, job: SweepJob | None) ->
             if is_released_run(run.folder, run.config):
                 record["run"]["defaults_version"] = folder.read_record(run.folder)["run"]["defaults_version"]
                 return replace(run, data=replace(run.data, notes=(*run.data.notes, _EARLIER_DEFAULTS))), record
-    return _prepare(start, planner, table, job)
+    return _prepare(with_teachers_template(start), planner, table, job)
+
+
+def with_teachers_template(start: Start) -> Start:
+    """Give a student that has no chat template its teacher's. A run that is continued keeps the one that it had."""
+    if start.config.resume or start.config.model.chat_template or not start.config.teacher.name:
+        return start
+    with suppress(UserError):  # which preparing the run meets again, and tells of beside any others
+        if template := template_for_student(start.config, start.resolve()):
+            model = start.config.model.model_copy(update={"chat_template": template})
+            return replace(start, config=start.config.model_copy(update={"model": model}))
+    return start
 
 
 def _as_released(config: Config) -> Config:
@@ -139,6 +157,7 @@ def _prepare(start: Start, planner: Planner, table: Any, job: SweepJob | None) -
         config, data = settled_rows(recipe, start, model, plugins, table)
         if teacher := find_teacher(config, plugins.values()):
             check_vocabulary(config, teacher, data.tokenizer)
+            data = replace(data, warnings=(*data.warnings, *end_token_warnings(config, teacher, data)))
         if data.added_token_ids and outline.layout.gathers_on_call:
             tokens = " ".join(data.tokenizer.convert_ids_to_tokens(list(data.added_token_ids)))
             raise UserError(
@@ -150,6 +169,7 @@ def _prepare(start: Start, planner: Planner, table: Any, job: SweepJob | None) -
             fix = "Set dataset.eval_fraction or dataset.eval_path."
             raise UserError("\n".join([f"train.eval_strategy needs held-out rows. {fix}", *data.warnings]))
     problems.raise_if_any()
+    check_same_rows(recipe, config, data.digest)
 
     workload = replace(real_workload(config, recipe.rows, model, data), teacher_bytes=teacher_bytes(config, teacher))
     forecast = replace(planner, config=config).plan(model_config(model, start.base.trust_remote_code), workload)

@@ -36,6 +36,7 @@ def preview(options: dict[str, str], overrides: list[str]) -> dict[str, Any]:
         diverted(Path(os.devnull), STDERR),
         preflight.naming_download(recipe, start.config),
     ):
+        start = preflight.with_teachers_template(start)
         data = preflight.settled_rows(recipe, start, start.resolve(), plugins)[1]
     rows = [data.in_file_order[index] for index in range(min(int(options["show"]), len(data.in_file_order)))]
     if options["json"] == "false":

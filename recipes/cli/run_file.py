@@ -5,21 +5,24 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import yaml
 
 from recipes.config.compose import compose
+from recipes.config.deepspeed_file import translate_deepspeed
 from recipes.config.keys import GROUPS, our_keys
 from recipes.config.overrides import key_of, spelt, value_of
-from recipes.config.presets import CONF
+from recipes.config.presets import CONF, own_presets
 from recipes.config.trl_file import Translation, translate
 from recipes.core.config import Config, expand_home
-from recipes.core.errors import UserError, missing_path
+from recipes.core.errors import Problems, UserError, missing_path
 from recipes.core.run import Recipe
-from recipes.distributed.launcher import find_launcher
+from recipes.distributed.launcher import deepspeed_settings, find_launcher
 from recipes.run_folder.folder import reading_record
+from recipes.run_folder.repeating import SAME_ROWS_AS
 from recipes.run_folder.resume import repeated, resumed
 from recipes.system.secrets import HIDDEN
 from recipes.terminal.console import aside
@@ -50,39 +53,86 @@ def compose_run(recipe: Recipe, arguments: Sequence[str], *, names_data: bool = 
 
 
 def with_run_file(recipe: Recipe, arguments: Sequence[str]) -> list[str]:
-    """The overrides that these arguments come to."""
+    """The overrides that these arguments come to, after those of any DeepSpeed file that the launcher was given."""
     files = [argument for argument in arguments if _is_run_file(argument)]
     overrides = [argument for argument in arguments if argument not in files]
-    if not files:
-        return overrides
     if files[1:]:
         raise UserError(f"both {files[0]} and {files[1]} describe the run. Name one, and add overrides after it.")
-    file, given = Path(expand_home(files[0])), {key_of(override): override for override in overrides}
-    tree = _read(file)
+    if files:
+        overrides = [*_of_file(recipe, Path(expand_home(files[0])), overrides), *overrides]
+    return [*_of_deepspeed(set(map(key_of, overrides))), *overrides]
+
+
+def _of_file(recipe: Recipe, file: Path, overrides: Sequence[str]) -> list[str]:
+    given, tree = {key_of(override): override for override in overrides}, _read(file)
     if isinstance(tree.get("run"), dict):
         with reading_record(file.parent):
             allows_code = value_of(given.get("allow_code", "")).lower() == "true"
             tree = _changes(repeated(tree, recipe, file, allows_code=allows_code), recipe)
-    sections = {*GROUPS, *(key.partition(".")[0] for key in our_keys()), "hydra"}
-    theirs = {key: value for key, value in tree.items() if key.partition(".")[0] not in sections}
-    settings = dict(_flat({key: value for key, value in tree.items() if key not in theirs}))
-    if theirs:
-        devices = yaml.safe_load(value_of(given["devices"])) if "devices" in given else settings.get("devices")
-        is_whole = not any(key.startswith(("model", "dataset", "train")) for key in settings)
-        try:
-            translation = translate(recipe, theirs, is_whole=is_whole, devices=devices)
-        except UserError as error:
-            raise UserError(*(f"{file}: {problem}" for problem in error.problems)) from None
-        _show(file, translation)
-        os.environ.update(translation.environment)
-        settings = translation.settings | settings
+        tree[SAME_ROWS_AS] = str(file)
+    problems = Problems()
+    with problems.collecting():
+        settings = _in_our_keys(recipe, file, tree, given)
+    problems.add(_not_presets(tree))
+    with _told_of(file):
+        problems.raise_if_any()
     replaced = {key for one in given for key in (one, *_REPLACES.get(one, ()))}
     if value_of(given.get("adapter", "")) == "none":
         replaced |= {key for key in settings if key.startswith("adapter.")}
     settings = {key: value for key, value in settings.items() if key not in replaced}
     if secrets := [key for key, value in settings.items() if value == HIDDEN]:
         raise UserError(f"{file} keeps no secrets. Give {', '.join(secrets)} again.")
-    return [*(_override(key, value) for key, value in settings.items()), *overrides]
+    return [_override(key, value) for key, value in settings.items()]
+
+
+def _in_our_keys(recipe: Recipe, file: Path, tree: Mapping[str, Any], given: Mapping[str, str]) -> dict[str, Any]:
+    """A file that names its model in TRL's words is TRL's, even if it has some of our keys too."""
+    sections = {*GROUPS, *(key.partition(".")[0] for key in our_keys()), "hydra"}
+    theirs = {key: value for key, value in tree.items() if key.partition(".")[0] not in sections}
+    settings = dict(_flat({key: value for key, value in tree.items() if key not in theirs}))
+    if not theirs:
+        return settings
+    devices = yaml.safe_load(value_of(given["devices"])) if "devices" in given else settings.get("devices")
+    is_whole = "model_name_or_path" in theirs or not any(
+        key.startswith(("model", "dataset", "train")) for key in settings
+    )
+    translation = translate(recipe, theirs, is_whole=is_whole, devices=devices)
+    _show(f"{file} has TRL's keys", translation)
+    os.environ.update(translation.environment)
+    return translation.settings | settings
+
+
+def _not_presets(tree: Mapping[str, Any]) -> Iterator[str]:
+    """Other tools name their data and their models under the keys that choose our presets."""
+    fixes = {
+        "dataset": "Name a file or a hub id with dataset.path, or several with dataset.mix.",
+        "model": "Name a folder or a hub id with model.name.",
+    }
+    for group, fix in fixes.items():
+        option = tree.get(group)
+        folders = filter(None, (CONF, own_presets()))
+        if isinstance(option, str) and not any(os.path.isfile(f"{folder}/{group}/{option}.yaml") for folder in folders):  # noqa: PTH113
+            yield f"{group}: {option} is not a preset. {fix}"
+
+
+def _of_deepspeed(given: set[str]) -> list[str]:
+    """A run that is continued has its own settings."""
+    launcher, found = find_launcher(), deepspeed_settings()
+    if launcher is None or found is None or "resume" in given:
+        return []
+    with _told_of(found.origin):
+        translation = translate_deepspeed(found.settings, launcher.world_size, given)
+    if translation.lines:
+        _show(f"{found.origin} has DeepSpeed's keys", translation)
+    return [_override(key, value) for key, value in translation.settings.items() if key not in given]
+
+
+@contextmanager
+def _told_of(origin: Path | str) -> Iterator[None]:
+    try:
+        yield
+    except UserError as error:
+        raise UserError(*(f"{origin}: {problem}" for problem in error.problems)) from None
 
 
 def _is_run_file(argument: str) -> bool:
@@ -135,9 +185,9 @@ def _override(key: str, value: Any) -> str:
     return f"{key}={spelt(value)}"
 
 
-def _show(file: Path, translation: Translation) -> None:
+def _show(heading: str, translation: Translation) -> None:
     if (launcher := find_launcher()) is None or launcher.rank == 0:
-        aside(f"{file} has TRL's keys, which become:")
+        aside(f"{heading}, which become:")
         for theirs, ours, why in translation.lines:
             shown = " ".join(f"{key}={_shortened(value)}" for key, value in ours.items())
             aside(f"  {theirs} -> " + (f"{shown}  ({why})" if shown and why else shown or f"nothing: {why}"))

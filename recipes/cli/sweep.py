@@ -18,6 +18,7 @@ from recipes.config.compose import compose
 from recipes.config.overrides import is_filled_in, is_sweep, key_of, literal, value_of
 from recipes.core.errors import Interrupted, RunError, TunewrightError, UserError
 from recipes.core.run import Recipe, Summary
+from recipes.distributed.signals import hand_signal_to_submitit
 from recipes.run_folder.durable import write_whole
 from recipes.run_folder.folder import FORMAT_VERSION, SWEEP_FAILURES, SWEEP_RECORD, has_runs, is_run_folder, to_json
 from recipes.run_folder.identity import RUNS, digest_of, folder_name
@@ -98,6 +99,7 @@ class Sweep:
             summary = execute(job) or {}
         except (Interrupted, KeyboardInterrupt):
             self._note(hydra.job.num, job, Interrupted())
+            hand_signal_to_submitit()
             raise KeyboardInterrupt from None  # of the whole sweep, which Hydra would go on with after an error
         except Exception as error:
             if not isinstance(error, TunewrightError):

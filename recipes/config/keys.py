@@ -5,6 +5,7 @@ from __future__ import annotations
 import difflib
 
 from recipes.compat.library_fields import library_fields
+from recipes.config.peer_keys import PEER_KEYS
 from recipes.config.recipes import find_recipe
 from recipes.core.config import RECIPES, Config, Section
 from recipes.core.run import Recipe
@@ -12,6 +13,7 @@ from recipes.core.run import Recipe
 GROUPS = ("model", "dataset", "quantization", "adapter", "parallel", "experiment")
 # Below these, any key may stand.
 _FREE = ("plugins", "hydra", "dataset.columns", "needs")
+_LETTERS_IN_A_SLIP = 2  # that are left out or added. Two that change places are one of each
 _OF_SOME_RECIPES = ("teacher", "rewards")
 
 _BATCH = "train.batch_size, the rows per step over all ranks (train.micro_batch_size limits the rows computed at once)"
@@ -96,14 +98,22 @@ def key_problem(recipe: Recipe, key: str) -> str | None:
     leaf = key.rpartition(".")[2]
     if leaf in _REDIRECTED:
         return f"{key} is not a key here. Use {_REDIRECTED[leaf]}."
+    if leaf in PEER_KEYS and not any(name.endswith(f".{leaf}") for name in known):
+        return f"{key} is not a key here. Use {PEER_KEYS[leaf]}."
     if other := next((name for name in RECIPES if key in library_keys(find_recipe(name))), None):
         return _of_another(recipe, key, other)
     meant = [name for name in sorted(known) if name.rpartition(".")[2] == leaf and leaf != "name"]
-    if not meant:  # a shared section's name would make any two short keys look alike
-        close = difflib.get_close_matches(key, [*known, *GROUPS], n=1, cutoff=0.7)
-        meant = [name for name in close if difflib.get_close_matches(leaf, [name.rpartition(".")[2]], cutoff=0.5)]
+    if not meant:
+        close = difflib.get_close_matches(key, [*known, *GROUPS], n=3, cutoff=0.7)
+        meant = [name for name in close if _is_a_slip_for(leaf, name.rpartition(".")[2])][:1]
     hint = f"Did you mean {' or '.join(meant)}?" if meant else "`--cfg job` lists the keys."
     return f"unknown key {key}. {hint}"
+
+
+def _is_a_slip_for(typed: str, known: str) -> bool:
+    """Whether it is that name cut short or mistyped. A name that merely looks alike has another meaning."""
+    changes = [part for part in difflib.ndiff(typed, known) if not part.startswith(" ")]
+    return len(changes) <= _LETTERS_IN_A_SLIP or known.startswith(typed)
 
 
 def _of_another(recipe: Recipe, key: str, other: str) -> str:

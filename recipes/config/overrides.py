@@ -21,7 +21,7 @@ from recipes.system.secrets import HUB_TOKEN, is_secret_name
 _OVERRIDE = re.compile(r"(?P<prefix>\+{0,2}|~)(?P<key>[\w$./@-]+)(=(?P<value>.*))?", re.DOTALL)
 # Values of these keys are taken as typed: `007`, `a=b.json`, `data[1].csv` and `数据.jsonl` are all just names.
 _NAMES = {"model.name", "model.revision", "model.chat_template", "dataset.path", "dataset.eval_path", "output_dir"}
-_NAMES |= {"dataset.revision", "resume", "teacher.name", "teacher.revision", "dataset.image_root"}
+_NAMES |= {"dataset.revision", "resume", "teacher.name", "teacher.revision", "dataset.image_root", "same_rows_as"}
 _MAY_BE_NONE = ("adapter", "quantization")
 _PROSE = {"dataset.system_prompt", "dataset.separator", "dataset.sheet", "dataset.encoding", "hardware"}
 _PROSE |= {"dataset.prompt", "dataset.completion"}

@@ -62,6 +62,11 @@ def data_settings(keys: Mapping[str, Any], *, evaluates: bool) -> Iterator[tuple
     except ValidationError as error:
         detail = error.errors()[0]
         place = ".".join(map(str, detail["loc"]))
+        if detail["type"] == "extra_forbidden":
+            raise UserError(
+                f"{place} cannot be honoured, so take `{detail['loc'][-1]}` out. The rows' format is told from their "
+                "columns, and dataset.columns names any that are unusual."
+            ) from None
         raise UserError(f"{', '.join(keys)} cannot be honoured: {place}: {detail['msg']}.") from None
     except (TypeError, AttributeError, ValueError):
         raise UserError(f"{', '.join(keys)} cannot be honoured: that is not the shape that TRL takes.") from None

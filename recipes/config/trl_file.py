@@ -8,6 +8,7 @@ from typing import Any
 
 from recipes.compat.library_fields import declared_default, library_fields
 from recipes.config.keys import key_problem, library_keys
+from recipes.config.peer_keys import PEER_KEYS
 from recipes.config.trl_datasets import DATA_KEYS, data_settings
 from recipes.core.errors import Problems, UserError
 from recipes.core.run import Recipe
@@ -26,6 +27,8 @@ _RENAMED = {
     "gradient_checkpointing": "train.activation_checkpointing",
     "hub_model_revision": "train.hub_revision",
     "num_processes": "devices",
+    "system_prompt": "dataset.system_prompt",
+    "dataset_prompt_column": "dataset.columns.prompt",
 }
 _OF_THE_ADAPTER = {
     "lora_r": ("r", 16),
@@ -63,6 +66,7 @@ _DEFAULTED = (
     "warmup_steps",
     "max_length",
     "mask_truncated_completions",
+    "max_completion_length",
 )
 # What TRL does where it has no setting, in our keys.
 _AS_TRL = {
@@ -88,9 +92,11 @@ class Translation:
 def translate(recipe: Recipe, flat: Mapping[str, Any], *, is_whole: bool, devices: Any) -> Translation:
     """A file that `is_whole` TRL's gets TRL's defaults too. `devices` is what the command gives for that key."""
     left, done, problems = {key: value for key, value in flat.items() if value is not None}, Translation(), Problems()
-    for key in flat.keys() - left.keys():
-        done.add(key, {}, "it is null")
-    _batch(left, done, devices or flat.get("num_processes"), is_whole=is_whole)
+    for key in (key for key in flat if key not in left):
+        with problems.collecting():
+            _null(recipe, key, done)
+    with problems.collecting():
+        _batch(recipe, left, done, devices or flat.get("num_processes"), is_whole=is_whole)
     _adapter(left, done, is_whole=is_whole)
     _storage(left, done)
     _loss(recipe, left, done, is_whole=is_whole)
@@ -110,6 +116,16 @@ def translate(recipe: Recipe, flat: Mapping[str, Any], *, is_whole: bool, device
     return done
 
 
+def _null(recipe: Recipe, key: str, done: Translation) -> None:
+    """To TRL, a length of null is no limit."""
+    if _RENAMED.get(key) == "dataset.max_length":
+        done.add(key, {"dataset.max_length": "none"}, "only the model's own limit holds")
+    elif key == "max_completion_length" and f"train.{key}" in recipe.own_keys:
+        raise UserError(f"{key}: null cannot be honoured, as memory is planned for the longest reply. Give a number.")
+    else:
+        done.add(key, {}, "it is null")
+
+
 def _one_key(recipe: Recipe, key: str, value: Any, done: Translation) -> None:
     value = "no" if key.endswith("_strategy") and value is False else value  # as YAML reads it
     value = "bfd" if (key, value) == ("packing_strategy", "ffd") else value  # its old name
@@ -124,6 +140,10 @@ def _one_key(recipe: Recipe, key: str, value: Any, done: Translation) -> None:
         done.add(key, {}, f"sets {', '.join(map(str, variables)) or 'nothing'} in the environment")
     elif f"train.{key}" in library_keys(recipe):
         done.add(key, {f"train.{key}": value})
+    elif key == "reward_funcs" and "rewards" in recipe.own_keys:
+        done.add(key, {"rewards": list(map(_reward, value if isinstance(value, list) else [value]))})
+    elif key in PEER_KEYS:
+        raise UserError(f"{key} cannot be honoured: it is not a key here. Use {PEER_KEYS[key]}.")
     elif key in _AS_EVER:
         raise UserError(f"{key}: {value} cannot be honoured, as it is always {_AS_EVER[key]} here. Take it out.")
     else:
@@ -131,7 +151,18 @@ def _one_key(recipe: Recipe, key: str, value: Any, done: Translation) -> None:
         raise UserError(f"{key} cannot be honoured: {problem.replace(f'train.{key} is', 'it is', 1)}")
 
 
-def _batch(left: dict[str, Any], done: Translation, devices: Any, *, is_whole: bool) -> None:
+def _reward(dotted: Any) -> str:
+    """TRL imports `module.function` from the current folder."""
+    module, _, function = str(dotted).rpartition(".")
+    if not module:
+        raise UserError(
+            f"reward_funcs: {dotted} cannot be honoured. Take it out, and give rewards=FILE.py:FUNCTION. "
+            f"For one of TRL's own, that file needs only the line `from trl.rewards import {dotted}`."
+        )
+    return f"{module.replace('.', '/')}.py:{function}"
+
+
+def _batch(recipe: Recipe, left: dict[str, Any], done: Translation, devices: Any, *, is_whole: bool) -> None:
     factors = {"per_device_train_batch_size": 8, "gradient_accumulation_steps": 1}
     if not is_whole and left.keys().isdisjoint(factors):
         return
@@ -139,8 +170,17 @@ def _batch(left: dict[str, Any], done: Translation, devices: Any, *, is_whole: b
     rows, steps = (_count(key, left.pop(key, default)) for key, default in factors.items())
     ranks = len(devices) if isinstance(devices, list) else devices if isinstance(devices, int) else 0
     why = f"{rows} rows a device x {steps} accumulated x {ranks or 1} device{'s' * (ranks > 1)}"
+    size = rows * steps * (ranks or 1)
+    if usual_group := declared_default(recipe.config_class, "num_generations"):  # then TRL's batch counts replies
+        group = _count("num_generations", left.get("num_generations", usual_group))
+        if size % group:
+            raise UserError(
+                f"a step of {size} replies ({why}) is no whole number of groups of {group}. "
+                "If the file was written for several devices, add devices=N."
+            )
+        size, why = size // group, f"{why}, at {group} replies to a prompt"
     why += "" if ranks else "; if the file was written for several, add devices=N or train.batch_size=ROWS"
-    done.add(given, {"train.batch_size": rows * steps * (ranks or 1)}, why)
+    done.add(given, {"train.batch_size": size}, why)
 
 
 def _adapter(left: dict[str, Any], done: Translation, *, is_whole: bool) -> None:
@@ -195,6 +235,11 @@ def _defaults(recipe: Recipe, flat: Mapping[str, Any], done: Translation) -> Ite
             and (value := declared_default(recipe.config_class, name)) is not None
         ):
             yield ours, value
+    fields = library_fields(recipe.config_class)
+    if "max_length" not in fields and "dataset.max_length" not in done.settings:
+        yield "dataset.max_length", "none"
+    if "num_generations_eval" in fields and "train.num_generations_eval" not in done.settings:
+        yield "train.num_generations_eval", None  # as many as in training
 
 
 def _count(key: str, value: Any) -> int:

@@ -110,7 +110,9 @@ class DatasetConfig(Section):
     image_root: PathText | None = Field(default=None, description="the folder that the images' paths start from")
     max_pixels: PositiveInt | Auto = Field(default="auto", description="auto or a number of pixels, such as 262144")
     train_on: Literal["replies", "last_reply", "all", "completion"] = Field(description="replies, last_reply or all")
-    max_length: Annotated[int, Field(ge=2)] | Auto = Field(description="auto or a number of tokens, 2 or more")
+    max_length: Annotated[int, Field(ge=2)] | Literal["auto", "none"] = Field(
+        description="auto, none or a number of tokens, 2 or more"
+    )
     long_replies: Literal["drop", "cut"] = Field(default="drop", description="drop or cut")
     max_prompt_length: PositiveInt | None = Field(default=None, description="a number of tokens, 1 or more")
     max_rows: PositiveInt | None = Field(description="a number of rows, 1 or more")
@@ -224,6 +226,7 @@ class Config(Section):
     )
     output_dir: PathText | None = Field(description="a folder")
     resume: PathText | None = Field(description="a run's folder")
+    same_rows_as: PathText | None = Field(default=None, exclude=True, description="a run's config.yaml")
     allow_code: bool = Field(description="true or false")
     checkpoint_minutes: Rate = Field(description="a number of minutes, or 0 for no checkpoints by the clock")
     curve_points: NonNegativeInt | Auto = Field(default="auto", description="auto or a number of points, 0 or more")

@@ -42,6 +42,7 @@ from recipes.data.tokenize.labels import DoesNotFit, Labeller
 from recipes.data.tokenize.thinking import thought_and_text
 from recipes.images.references import BadImage, Image
 from recipes.images.sources import ImageReader, Stamp
+from recipes.models.chat_template import watching_templates
 
 _LIKE_A_CLASS = re.compile(r"[^{\[<\n][^\n]{0,79}")
 
@@ -83,6 +84,7 @@ class BatchTokenizer:
         self._interpreter = Interpreter(config, rows, has_images=labeller.vision is not None)
         self._unused = UnusedColumnCounter(config, rows)
 
+    @watching_templates()
     def tokenize(self, pickled_batch: bytes) -> TokenizedBatch:
         batch = TokenizedBatch()
         counts, used = batch.counts, set[Any]()

@@ -149,7 +149,7 @@ def _readings(run: FinishedRun, config: Config) -> Iterator[DatasetConfig]:
         always["images"] = "ignore"
     if _is_same(config.dataset.path, run.dataset.eval_path):  # the run's own held-out file gives the rows that it gave
         always |= {"max_length": run.dataset.max_length, "long_replies": run.dataset.long_replies}
-    elif run.dataset.max_length != "auto" and run.dataset.max_length > DEFAULT_MAX_LENGTH:
+    elif isinstance(run.dataset.max_length, int) and run.dataset.max_length > DEFAULT_MAX_LENGTH:
         always["max_length"] = run.dataset.max_length
     of_the_file = {key: getattr(run.dataset, key) for key in _OF_THE_FILE}
     for settings in (always | of_the_file, always):

@@ -39,6 +39,7 @@ from recipes.run_folder.prompts import Seen
 from recipes.system.permissions import keep_as_private_as
 
 DEFAULT_MAX_LENGTH = 2048
+_NO_LIMIT = 1 << 24  # tokens, for a model without a last position. No row may have more characters
 
 
 def check_data(config: Config, *, has_table: bool) -> None:
@@ -92,7 +93,7 @@ def prepare_data(
             stored = list(map(sources.stored, contents))
     vocabulary, vision = sources.vocabulary, sources.vocabulary.vision
     counts, remarks = RowCounts(), [Remark(note) for note in vocabulary.notes]
-    if config.dataset.max_length not in ("auto", max_length):
+    if config.dataset.max_length not in ("auto", "none", max_length):
         remarks.append(Remark(f"max_length is {max_length:,}, the model's limit, not {config.dataset.max_length:,}"))
     for source, one in zip(selection.all, stored, strict=True):
         if not one.counts.kept:
@@ -152,6 +153,8 @@ def max_length_of(config: Config, limit: int | None) -> int:
     asked = config.dataset.max_length
     if asked == "auto":
         return min(DEFAULT_MAX_LENGTH, limit or DEFAULT_MAX_LENGTH)
+    if asked == "none":
+        return limit or _NO_LIMIT
     is_for_any_model = "dataset.max_length" not in config.given or config.dataset.format == "trl"
     if limit and asked > limit and is_for_any_model:  # as a preset's is, and TRL's
         return limit

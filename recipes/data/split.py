@@ -76,7 +76,7 @@ def arrange(
 def _few_prompts(source: Source, stored: Stored) -> Remarks:
     """Many rows on a few prompts are most often labels that were taken for the prompts."""
     rows, prompts = stored.counts.kept, len(numpy.unique(stored.contexts()))
-    if "prompt_completion" not in stored.counts.formats or rows < _ROWS_A_PROMPT * prompts:
+    if "prompt_completion" not in stored.counts.formats or not 1 < prompts <= rows / _ROWS_A_PROMPT:
         return []
     fix = "If those are labels, the prompt and the reply have changed places."
     return [Remark(f"the {rows:,} rows of {source} have {prompts:,} different prompts. {fix}", is_warning=True)]

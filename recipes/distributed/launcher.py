@@ -8,6 +8,7 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import psutil
 
@@ -39,6 +40,11 @@ class Launcher:
     layout: str | None = None
     offload: bool = False
     is_alone_on_node: bool = False  # srun started one task on each of several nodes
+
+
+class DeepSpeedSettings(NamedTuple):
+    origin: str
+    settings: dict[str, Any]
 
 
 def find_launcher(environ: Mapping[str, str] = os.environ) -> Launcher | None:
@@ -92,18 +98,30 @@ def _asked_sharding(environ: Mapping[str, str]) -> tuple[str | None, bool]:
     if _is_on(environ, "ACCELERATE_USE_FSDP"):
         is_whole = environ.get("FSDP_SHARDING_STRATEGY") in ("NO_SHARD", "3")
         return "ddp" if is_whole else "fsdp", _is_on(environ, "FSDP_OFFLOAD_PARAMS")
-    if not _is_on(environ, "ACCELERATE_USE_DEEPSPEED"):
+    if (found := deepspeed_settings(environ)) is None:
         return None, False
-    stage = environ.get("ACCELERATE_DEEPSPEED_ZERO_STAGE", "2")
-    devices = [environ.get(f"ACCELERATE_DEEPSPEED_OFFLOAD_{part}_DEVICE") for part in ("OPTIMIZER", "PARAM")]
+    zero = found.settings.get("zero_optimization", {})
+    devices = [zero.get(f"offload_{part}", {}).get("device") for part in ("optimizer", "param")]
+    return f"zero{zero.get('stage', 0)}", bool({"cpu", "nvme"} & set(devices))
+
+
+def deepspeed_settings(environ: Mapping[str, str] = os.environ) -> DeepSpeedSettings | None:
+    """What `accelerate launch` was told of DeepSpeed, as DeepSpeed's own file would have it."""
+    if not _is_on(environ, "ACCELERATE_USE_DEEPSPEED"):
+        return None
     if (file := environ.get("ACCELERATE_DEEPSPEED_CONFIG_FILE", "none")) != "none":
         try:
-            zero = json.loads(Path(file).read_text(encoding="utf-8")).get("zero_optimization", {})
-        except (OSError, ValueError) as error:
+            return DeepSpeedSettings(file, dict(json.loads(Path(file).read_bytes())))
+        except (OSError, ValueError, TypeError) as error:
             raise UserError(f"accelerate's deepspeed_config_file {file} cannot be read: {first_line(error)}") from None
-        stage = zero.get("stage", 0)
-        devices = [zero.get(f"offload_{part}", {}).get("device") for part in ("optimizer", "param")]
-    return f"zero{stage}", bool({"cpu", "nvme"} & set(devices))
+    zero: dict[str, Any] = {"stage": environ.get("ACCELERATE_DEEPSPEED_ZERO_STAGE", "2")}
+    for part in ("optimizer", "param"):
+        zero[f"offload_{part}"] = {"device": environ.get(f"ACCELERATE_DEEPSPEED_OFFLOAD_{part.upper()}_DEVICE")}
+    settings: dict[str, Any] = {"zero_optimization": zero}
+    for key in ("gradient_accumulation_steps", "gradient_clipping"):
+        if re.fullmatch(r"\d+(\.\d+)?", value := environ.get(f"ACCELERATE_{key.upper()}", "")):
+            settings[key] = json.loads(value)
+    return DeepSpeedSettings("the accelerate config", settings)
 
 
 def _srun_tasks(environ: Mapping[str, str]) -> int:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import signal
 import threading
 from collections.abc import Callable, Iterator
@@ -9,8 +10,9 @@ from contextlib import contextmanager
 from types import FrameType
 from typing import Any
 
-# SLURM sends SIGUSR1 ahead of a job's time limit, if the job asks for it.
-STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
+# SLURM sends SIGUSR1 ahead of a job's time limit, if the job asks for it. submitit asks for SIGUSR2.
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
+_held_back: set[int] = set()  # the signals that a StopRequest has taken in the place of their handlers
 
 
 class StopRequest:
@@ -36,6 +38,14 @@ class StopRequest:
         if self.is_made and number == signal.SIGINT:
             raise KeyboardInterrupt
         self.is_made = True
+        _held_back.add(number)
+
+
+def hand_signal_to_submitit() -> None:
+    """Once the run is saved, let submitit's own handler have its signal. That requeues the job or ends it."""
+    if signal.SIGUSR2 in _held_back and "SUBMITIT_EXECUTOR" in os.environ:
+        _held_back.clear()
+        signal.raise_signal(signal.SIGUSR2)
 
 
 @contextmanager

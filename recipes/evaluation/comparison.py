@@ -28,7 +28,7 @@ from recipes.images.places import pictured
 from recipes.inference.generation import Reply
 from recipes.inference.models import Models
 from recipes.run_folder.finished_run import FinishedRun
-from recipes.training.rewarding import Attempt, AttemptReader
+from recipes.training.rewarding import Attempt, attempt_of
 
 _FEW_ROWS = 20
 _RANKED_BY = ("reward_margin", "good_reward", "bad_reward")
@@ -145,7 +145,7 @@ def _marked(
 
 
 def _attempts(data: ScoredRows, questions: Sequence[Question], reader: Reader, results: Results) -> list[Attempt]:
-    read = AttemptReader(reader.models.tokens.tokenizer, reader.run.stop_token_ids, reader.run.dataset).read
+    read = functools.partial(attempt_of, tokenizer=reader.models.tokens.tokenizer, stops=reader.run.stop_token_ids)
     each = zip(questions, results.replies, strict=True)
     return [read(data.rows[one.row], data.origins[one.row], list(reply.ids)) for one, reply in each]
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import os
 import statistics
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -12,9 +13,12 @@ from pathlib import Path
 from typing import Any
 
 from recipes.core.config import expand_home
-from recipes.core.errors import UserError, did_you_mean, first_line
+from recipes.core.errors import UserError, described, did_you_mean
 from recipes.evaluation.intervals import Comparison, Estimate, Sample
 from recipes.terminal.progress import report_progress
+
+_CONSENT = "HF_ALLOW_CODE_EVAL"  # which the metric of HumanEval and MBPP asks for
+_RUNS_CODE = "the task {} runs the code that the models write, unconfined. If that is safe here, add allow_code=true."
 
 
 @dataclass(frozen=True)
@@ -25,7 +29,7 @@ class Figure:
 
 
 class Harness:
-    def __init__(self, named: str, rows: int) -> None:
+    def __init__(self, named: str, rows: int, *, allows_code: bool) -> None:
         """Names of the harness's tasks, or YAML files of the user's own. Their data is loaded before any weights."""
         try:
             from lm_eval.tasks import TaskManager
@@ -39,10 +43,18 @@ class Harness:
             raise UserError(
                 f"tasks={unknown} is neither a task of the harness nor a file.{hint} `lm-eval ls` lists them."
             )
+        self._allows_code = allows_code
+        if allows_code:
+            os.environ[_CONSENT] = "1"
         try:
-            self._manager.load(self._tasks)
+            loaded = self._manager.load(self._tasks)["tasks"]
         except Exception as error:
-            raise UserError(f"tasks={named} cannot be loaded: {type(error).__name__}: {first_line(error)}") from error
+            if _CONSENT in str(error):
+                raise UserError(_RUNS_CODE.format(named)) from None
+            raise UserError(f"tasks={named} cannot be loaded: {described(error)}") from error
+        for name, task in loaded.items():
+            if getattr(task, "UNSAFE_CODE", False) and not allows_code:
+                raise UserError(_RUNS_CODE.format(name))
 
     def run(self, model: Any, tokenizer: Any, name: str, batch_size: int) -> dict[str, Figure]:
         """Without a chat template, as the harness's published figures are."""
@@ -52,7 +64,12 @@ class Harness:
         report_progress(f"giving the {name} model the harness's tasks")
         wrapped = HFLM(model, tokenizer=tokenizer, batch_size=batch_size, backend="causal")
         found = simple_evaluate(
-            wrapped, tasks=self._tasks, limit=self._rows, task_manager=self._manager, bootstrap_iters=0
+            wrapped,
+            tasks=self._tasks,
+            limit=self._rows,
+            task_manager=self._manager,
+            bootstrap_iters=0,
+            confirm_run_unsafe_code=self._allows_code,
         )
         values = defaultdict(list)
         for task, documents in found["samples"].items():

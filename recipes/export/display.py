@@ -11,7 +11,7 @@ from rich.filesize import decimal
 from recipes.data.prompt_rules import PromptRules
 from recipes.data.rules_of_run import classes_of, prompt_rules_of
 from recipes.export.order import Order
-from recipes.export.programs import GET_LLAMA_CPP
+from recipes.export.programs import CONVERTER, GET_LLAMA_CPP
 from recipes.run_folder.failure import failure_note
 from recipes.run_folder.finished_run import FinishedRun
 from recipes.terminal.console import command_line, say, warn
@@ -50,6 +50,12 @@ def show_export(run: FinishedRun, order: Order, facts: Mapping[str, Any]) -> Non
 
 def _show_gguf(run: FinishedRun, order: Order, facts: Mapping[str, Any]) -> None:
     to = order.to
+    if facts["converted"]:
+        say(
+            f"llama.cpp's {CONVERTER} wrote the file, since Tunewright's own writer could not: {facts['why_converted']}"
+        )
+    else:
+        say("Tunewright's own writer wrote the file.")
     if facts["llama_cpp"]:
         _show_llama_cpp(run, order, facts["llama_cpp"])
     elif order.checks:

@@ -40,7 +40,7 @@ def choose_layout(
             return Choice(
                 layout, f"{asked.name} on one device is the same" + "; add devices=2" * (placement.kind == "cpu")
             )
-    source = "; from the accelerate config, as are offloading and precision only" * bool(launcher and launcher.layout)
+    source = "; from the accelerate config" if launcher and launcher.layout else ""
     return Choice(layout, layout.meaning + source)
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from recipes.compat.models import quantizable_layers, stored_quantization
@@ -12,7 +12,8 @@ from recipes.core.config import AdapterConfig, Config, QuantizationConfig
 from recipes.core.errors import UserError
 from recipes.core.plugin import Plugin
 from recipes.core.quantizer import Quantizer
-from recipes.core.run import Teacher
+from recipes.core.run import BaseModel, PreparedData, Teacher
+from recipes.data.tokenize.template import TEACHERS_TEMPLATE
 from recipes.data.tokenize.tokenizer import load_tokenizer
 from recipes.models.base_model import check_model_name
 from recipes.models.loading import empty_model, model_config
@@ -57,6 +58,29 @@ def check_vocabulary(config: Config, teacher: Teacher, tokenizer: Any) -> None:
             f"the teacher {config.teacher.name} has another vocabulary: {len(unknown):,} tokens differ, "
             f"such as {unknown[0][1]!r}. Name a teacher of the student's family. Or let this one answer your prompts, "
             "and train on those replies with recipes.sft."
+        )
+
+
+def template_for_student(config: Config, student: BaseModel) -> str | None:
+    """The teacher's chat template, if the student has none. The teacher is asked in it, and ends its replies by it."""
+    own = load_tokenizer(config.model, student)
+    if own.chat_template or (teacher := find_teacher(config)) is None:
+        return None
+    theirs = load_tokenizer(config.model, teacher.model)
+    if not theirs.chat_template:
+        return None
+    with_their_end = "" if theirs.eos_token == own.eos_token else f"{{%- set eos_token = {theirs.eos_token!r} -%}}"
+    return TEACHERS_TEMPLATE + with_their_end + theirs.get_chat_template()
+
+
+def end_token_warnings(config: Config, teacher: Teacher, data: PreparedData) -> Iterator[str]:
+    """A student learns to end its replies as the teacher does, so it must stop on the teacher's end token."""
+    theirs = load_tokenizer(config.model, teacher.model)
+    if theirs.chat_template and data.stop_token_id not in (*teacher.model.stop_token_ids, theirs.eos_token_id):
+        token = data.tokenizer.convert_ids_to_tokens(data.stop_token_id)
+        yield (
+            f"the student's replies end on {token}, which the teacher does not stop on, so the student may never learn "
+            "to stop. Give it the teacher's template with model.chat_template=FILE."
         )
 
 

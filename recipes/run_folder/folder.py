@@ -36,6 +36,7 @@ OPTIMIZER = "optimizer.pt"  # in a checkpoint
 LOGS = "logs"
 EVALUATIONS = "evaluations"
 SAMPLES = "samples.jsonl"
+TRACKER_RUNS = "trackers.json"  # the ids of its runs in MLflow and W&B
 AUDIT = "audit.json"
 REPORT = "report.html"
 SWEEP_FAILURES, SWEEP_RECORD = "failures.json", "multirun.yaml"  # the second is Hydra's

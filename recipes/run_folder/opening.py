@@ -108,7 +108,7 @@ def _read(folder: Path, moved: Path | None, checkpoint: str, *, allows_code: boo
             f"the run in {folder} has no model yet. Wait for it, or if it has stopped, finish it:\n{command}{meanwhile}"
         )
     TypeAdapter(list[str]).validate_python([run["base_model"], run["base_digest"], run["result"]["model"]])
-    find_paths(record, Path(run["started_in"]))
+    find_paths(record, folder)
     return FinishedRun(
         folder=folder,
         result=result,

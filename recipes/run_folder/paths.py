@@ -13,19 +13,25 @@ from recipes.run_folder.folder import MODEL
 from recipes.run_folder.set_aside import former_occupants
 
 _PATHS = {"model": ("name", "chat_template"), "dataset": ("path", "eval_path", "image_root")}
+_LEVELS_UP = 4  # from a run to its project's folder, through a sweep's and runs/
 
 
-def find_paths(record: dict[str, Any], started_in: Path) -> None:
-    """A relative path is looked for here, and then where the run was started."""
+def find_paths(record: dict[str, Any], run: Path) -> None:
+    """A relative path is looked for here, and then where the run was started, wherever that folder is now."""
+    started_in = Path(record["run"]["started_in"])
+
+    def found(path: Any) -> Any:
+        return _after_a_move(_found(path, started_in), started_in, run)
+
     for section, keys in _PATHS.items():
-        record[section] |= {key: _found(record[section][key], started_in) for key in keys if key in record[section]}
+        record[section] |= {key: found(record[section][key]) for key in keys if key in record[section]}
     if "teacher" in record:
-        record["teacher"]["name"] = _found(record["teacher"]["name"], started_in)
+        record["teacher"]["name"] = found(record["teacher"]["name"])
     for index, reward in enumerate(record.get("rewards", ())):
         if file := file_in(reward):
-            record["rewards"][index] = _found(file, started_in) + reward.removeprefix(file)
+            record["rewards"][index] = found(file) + reward.removeprefix(file)
     record["dataset"]["mix"] = [
-        entry | {"path": _found(entry["path"], started_in)} if isinstance(entry, dict) else _found(entry, started_in)
+        entry | {"path": found(entry["path"])} if isinstance(entry, dict) else found(entry)
         for entry in record["dataset"]["mix"]
     ]
     follow_runs_set_aside(record)
@@ -54,9 +60,31 @@ def _with_weights(name: str, digest: str) -> str:
 
 
 def where_now(run: Path, began_from: Path) -> Path:
-    """Where it was, unless it is gone from there and lies beside the run, as when both were moved together."""
-    beside = Path(run.resolve().parent, *began_from.parts[-2 if began_from.name == MODEL else -1 :])
-    return beside if not began_from.exists() and beside.is_dir() and beside != run.resolve() else began_from
+    """Where a model's folder was, unless it is gone from there and lies near the run, as after both have moved.
+
+    The folder that shares the most of the old path's end is taken. Its weights are for the caller to check.
+    """
+    if began_from.exists():
+        return began_from
+    parts, run = began_from.relative_to(began_from.anchor).parts, run.resolve()
+    fewest = 2 if began_from.name == MODEL else 1
+    ends = (parts[start:] for start in range(len(parts) - fewest + 1))
+    near = (Path(above, *end) for end in ends for above in run.parents[:_LEVELS_UP])
+    return next((folder for folder in near if folder.is_dir() and run not in (folder, folder.parent)), began_from)
+
+
+def _after_a_move(path: Any, started_in: Path, run: Path) -> Any:
+    """Where the folder that the run was started in has been renamed, look for the path in those above the run."""
+    if not isinstance(path, str) or started_in.exists() or _exists(path):
+        return path
+    if not (old := started_in / path).is_relative_to(started_in):
+        return path
+    moved = (str(above / old.relative_to(started_in)) for above in run.resolve().parents[:_LEVELS_UP])
+    return next(filter(_exists, moved), path)
+
+
+def _exists(path: str) -> bool:
+    return os.path.exists(path) or _matches(path)  # noqa: PTH110 (Path.exists fails on a name that is too long)
 
 
 def _found(path: Any, started_in: Path) -> Any:

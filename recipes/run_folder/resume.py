@@ -114,7 +114,7 @@ def _settings(record: dict[str, Any], recipe: Recipe, origin: Path) -> dict[str,
     run = record["run"]
     if (run["recipe"], "recipe_file" in run) != (recipe.name, bool(recipe.file)):
         raise UserError(f"{origin} is a run of {run.get('recipe_file', 'recipes.' + run['recipe'])}. Use that command.")
-    find_paths(record, Path(run["started_in"]))
+    find_paths(record, origin if origin.is_dir() else origin.parent)
     del record["run"]
     layout = provided(ParallelLayout).get(record["parallel"]["name"])
     if layout and not layout.spreads_model:  # so that the number of devices may change
@@ -125,7 +125,7 @@ def _settings(record: dict[str, Any], recipe: Recipe, origin: Path) -> dict[str,
 
 def _recorded(tree: dict[str, Any]) -> set[str]:
     """A folder must not be able to allow itself, nor to say where the run writes."""
-    return tree.keys() - {"resume", "allow_code", "output_dir", "fresh", "force", "hardware", "needs"}
+    return tree.keys() - {"resume", "allow_code", "output_dir", "fresh", "force", "hardware", "needs", "same_rows_as"}
 
 
 def _not_given(key: str, value: Any, given: Collection[str]) -> Any:

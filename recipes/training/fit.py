@@ -29,6 +29,7 @@ from recipes.training.memory import MemoryTable, note_stage, rank_report
 from recipes.training.metrics import LogLastStep, MetricsFile
 from recipes.training.out_of_memory import explaining_lack_of_memory
 from recipes.training.progress import ProgressBar
+from recipes.training.trackers import tracker_runs
 
 # Takes the curve, the last step and the steps whose weights were kept. Returns the step to end with.
 ChooseStep = Callable[[Curve, int, Collection[int]], int]
@@ -59,6 +60,7 @@ def fit(run: Run, choose_step: ChooseStep) -> Outcome:
         trainer.is_continued = checkpoint is not None
         trainer.args.eval_on_start = run.data.held_out is not None and checkpoint is None
         stack.enter_context(explaining_lack_of_memory(trainer))
+        stack.enter_context(tracker_runs(trainer.args, run.folder, is_continued=trainer.is_continued))
         with timer:
             trainer.train(resume_from_checkpoint=str(checkpoint) if checkpoint else None)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from typing import Any
 
@@ -16,7 +17,7 @@ from recipes.data.row_kinds import PROMPTS
 from recipes.distributed.group import from_all_ranks
 from recipes.terminal.console import warn
 from recipes.training.advantages import advantages_of, totals_of, without_gain_from_cutting
-from recipes.training.rewarding import Attempt, AttemptReader, rewards_of
+from recipes.training.rewarding import Attempt, attempt_of, rewards_of
 from recipes.training.sample_log import SampleLog
 from recipes.training.sampling import answered, as_trl_samples
 from recipes.training.sampling_trainer import SamplingTrainer
@@ -57,6 +58,7 @@ class StepGRPOTrainer(SamplingTrainer, GivenSamplesGRPOTrainer):
             self._samples.note(groups, totals.tolist())
         if step == 0:
             self._warn_of_no_signal(rewards, is_masked)
+            self._warn_of_hidden_tokens(groups)
         return [
             [
                 {
@@ -108,9 +110,9 @@ class StepGRPOTrainer(SamplingTrainer, GivenSamplesGRPOTrainer):
         origins = self._run.data.origins
         assert origins
         places = origins.train if trains else origins.held_out
-        reader = AttemptReader(self._run.data.tokenizer, self.sampler.stops, self._run.config.dataset)
+        read = functools.partial(attempt_of, tokenizer=self._run.data.tokenizer, stops=self.sampler.stops)
         return [
-            [reader.read(row, places[min(row[NUMBER], len(places) - 1)]["origin"], ids) for ids in group]
+            [read(row, places[min(row[NUMBER], len(places) - 1)]["origin"], ids) for ids in group]
             for row, group in zip(rows, replies, strict=True)
         ]
 
@@ -147,6 +149,14 @@ class StepGRPOTrainer(SamplingTrainer, GivenSamplesGRPOTrainer):
         if of_group is not None:
             figures["frac_reward_zero_std"] = bool(of_group.max() == of_group.min())
         return {name: float(value) for name, value in figures.items() if not math.isnan(value)}
+
+    def _warn_of_hidden_tokens(self, groups: list[list[Attempt]]) -> None:
+        changed = sum(attempt.text != attempt.without_controls for group in groups for attempt in group)
+        if changed and any(reward.as_written for reward in self._rewards):
+            warn(
+                f"{changed} of the first replies have control tokens. As in TRL, those are taken out of the completions "
+                "that your rewards get. completions_without_thought and completion_ids keep them."
+            )
 
     def _warn_of_no_signal(self, rewards: torch.Tensor, is_masked: torch.Tensor) -> None:
         """Before the first step changes anything."""

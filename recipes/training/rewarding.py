@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import functools
 import inspect
 import itertools
 import math
@@ -11,7 +12,6 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from recipes.answers.thoughts import END_OF_PROMPT, part_reply
 from recipes.config.rewards import Reward
-from recipes.core.config import DatasetConfig
 from recipes.core.errors import USER_CODE_FAILURES, RunError, described
 from recipes.core.rows import Row
 from recipes.data.row_kinds.prompts import cells_of, last_prompt
@@ -31,26 +31,19 @@ class Attempt(NamedTuple):
     origin: str
     text: str
     without_thought: str
+    without_controls: str  # as TRL gives it, and so as a user's function expects it
     ids: list[int]
 
 
-class AttemptReader:
-    """Turns a reply's tokens into what the rewards are given, in training and in `evaluate` alike."""
-
-    def __init__(self, tokenizer: PreTrainedTokenizerBase, stops: Collection[int], dataset: DatasetConfig) -> None:
-        self._tokenizer, self._stops = tokenizer, stops
-        self._hides_control_tokens = dataset.format == "trl"  # as TRL does, for the functions that were written for it
-
-    def read(self, row: Row, origin: str, ids: list[int]) -> Attempt:
-        before_stop = list(itertools.takewhile(lambda token: token not in self._stops, ids))
-        text = self._decoded(before_stop)
-        without_thought = part_reply(text, self._decoded(last_prompt(row)[-END_OF_PROMPT:])).answer
-        if self._hides_control_tokens:
-            text = self._tokenizer.decode(ids, skip_special_tokens=True)
-        return Attempt(row, origin, text, without_thought, ids)
-
-    def _decoded(self, ids: list[int]) -> str:
-        return self._tokenizer.decode(ids, clean_up_tokenization_spaces=False)
+def attempt_of(
+    row: Row, origin: str, ids: list[int], tokenizer: PreTrainedTokenizerBase, stops: Collection[int]
+) -> Attempt:
+    """Turn a reply's tokens into what the rewards are given, in training and in `evaluate` alike."""
+    decode = functools.partial(tokenizer.decode, clean_up_tokenization_spaces=False)
+    before_stop = list(itertools.takewhile(lambda token: token not in stops, ids))
+    text = decode(before_stop)
+    without_thought = part_reply(text, decode(last_prompt(row)[-END_OF_PROMPT:])).answer
+    return Attempt(row, origin, text, without_thought, decode(before_stop, skip_special_tokens=True), ids)
 
 
 def rewards_of(rewards: Sequence[Reward], attempts: Sequence[Attempt], **of_trainer: Any) -> list[list[float]]:
@@ -86,11 +79,12 @@ def _values(reward: Reward, attempts: Sequence[Attempt], of_trainer: Mapping[str
     rows = [cells_of(attempt.row) for attempt in attempts]
     columns = {name: [row.get(name) for row in rows] for name in dict.fromkeys(itertools.chain(*rows))}
     prompts = columns.pop("prompt")
+    texts = [attempt.without_controls if reward.as_written else attempt.text for attempt in attempts]
     of_replies = {
         "prompts": prompts,
         "completions": [
-            attempt.text if isinstance(prompt, str) else [{"role": "assistant", "content": attempt.text}]
-            for attempt, prompt in zip(attempts, prompts, strict=True)
+            text if isinstance(prompt, str) else [{"role": "assistant", "content": text}]
+            for text, prompt in zip(texts, prompts, strict=True)
         ],
         "completions_without_thought": [attempt.without_thought for attempt in attempts],
         "completion_ids": [attempt.ids for attempt in attempts],

@@ -303,9 +303,14 @@ DATASETS = {
 @pytest.fixture
 def hub(tmp_path, monkeypatch):
     """A folder of repositories. `datasets` reads one as it reads the hub's, with its card, subsets and splits."""
-    root, load = tmp_path / "hub", datasets.load_dataset
+    root = tmp_path / "hub"
+
+    def from_folder(load):
+        return lambda path, **named: load(str(root / path), **named)
+
     monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", tmp_path / "cache")
-    monkeypatch.setattr("datasets.load_dataset", lambda name, *rest, **named: load(str(root / name), *rest, **named))
+    for name in ("load_dataset", "load_dataset_builder"):
+        monkeypatch.setattr(datasets, name, from_folder(getattr(datasets, name)))
     return root
 
 

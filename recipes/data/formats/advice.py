@@ -74,6 +74,8 @@ def _meanings_of_unused(
     if "prompt" in read_as and not config.prompt and "prompt" not in map(field_of, config.columns):
         asked = r"\n\n".join(f"{{{read_as[field]}}}" for field in ("prompt", "context") if field in read_as)
         yield Meaning("it is part of the question", [f"dataset.prompt={asked}\\n\\n{_as_text(names)}"])
+    if read_as.keys() == {"completion"}:  # an image has been the whole prompt
+        yield Meaning("it is the question", [f"dataset.prompt={_as_text(names)}"])
     if "completion" in read_as and not config.completion and "completion" not in map(field_of, config.columns):
         whole = _as_object([read_as["completion"], *names], numeric)
         yield Meaning("it is part of the reply, which is learnt as JSON", [f"dataset.completion={whole}"])

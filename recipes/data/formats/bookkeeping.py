@@ -59,7 +59,7 @@ def only_repeats(value: Any, texts: Sequence[str]) -> bool:
     """Whether a cell says nothing beyond these texts of its row: it is a part of them, or it is made of them all."""
     if verdict_in(value) is not None:  # a 0 is in many texts
         return False
-    if isinstance(value, str) and all(text.strip() in value for text in texts):
+    if isinstance(value, str) and all(part.strip() in value for text in texts for part in text.split("\n\n")):
         return True
     return all(any(_has_words(text, piece) for text in texts) for piece in _pieces(value))
 

@@ -77,7 +77,7 @@ class UnusedColumnCounter:
         origin: str,
         counts: dict[str, UnusedColumn],
     ) -> Remarks:
-        """Add these cells to the `counts` of their columns, and return the warnings of those that no setting could use."""
+        """Add these cells to their columns' `counts`, and return the warnings of those that no setting could use."""
         remarks = []
         for name, value in unused.items():
             if is_blank(value) or self._config.ignores(name):

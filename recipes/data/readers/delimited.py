@@ -59,7 +59,9 @@ def _separator(file: DataFile) -> str:
     from clevercsv.dialect import SimpleDialect
 
     dialects = [SimpleDialect(one, quotechar='"', escapechar="") for one in _separators_for(file)]
-    scores = ConsistencyDetector(skip=False).compute_consistency_scores(file.text_head[:_SAMPLE], dialects)
+    scores = ConsistencyDetector(skip=False).compute_consistency_scores(
+        file.text_head[:_SAMPLE].replace("\0", ""), dialects
+    )
     return max(dialects, key=lambda dialect: scores[dialect].Q).delimiter
 
 

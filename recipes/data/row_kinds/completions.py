@@ -147,9 +147,13 @@ def _chat(labeller: Labeller, chat: Chat, config: DatasetConfig, remarks: Remark
     )
     remarks += [_SPLIT_UP] * (len(texts) > 1)
     images = images_in(chat)
+    if texts[1:] and not images:
+        encoded = labeller.encoder.each_with_spans(texts)
+    else:
+        encoded = (labeller.encoded(text, images) for text in texts)
     sequences = [
         _Sequence(_labelled(ids, labeller.beside_images(ids, images) if train_on == "all" else spans), spans)
-        for ids, spans in (labeller.encoded(text, images) for text in texts)
+        for ids, spans in encoded
     ]
     return _cut(labeller, sequences, config, labeller.encoder.controls_in(texts_of(chat.messages)))
 

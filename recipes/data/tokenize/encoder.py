@@ -5,11 +5,11 @@ from __future__ import annotations
 import bisect
 import functools
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from operator import itemgetter
 from typing import TYPE_CHECKING, Any
 
-from recipes.data.examples import Span
+from recipes.data.examples import Marked, Span
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -22,8 +22,7 @@ class Encoder:
         self._tokenizer = tokenizer
         controls = {id_: token.content for id_, token in tokenizer.added_tokens_decoder.items() if token.special}
         self.control_ids = frozenset(controls)
-        spellings = sorted(filter(str.strip, controls.values()), key=len, reverse=True)
-        self._control = re.compile("|".join(map(re.escape, spellings)) or "(?!)")
+        self._control = _any_of(controls.values())
 
     def controls_in(self, texts: Iterable[str]) -> set[str]:
         return set(self._control.findall("\0".join(texts)))
@@ -57,6 +56,30 @@ class Encoder:
             found.append((first, bisect.bisect_left(offsets, end, key=itemgetter(0))))
         return ids, found
 
+    def each_with_spans(self, texts: Sequence[Marked]) -> Iterator[tuple[list[int], list[Span]]]:
+        """As `with_spans` for each of a chat's texts, without tokenizing again what one shares with the one before.
+
+        No token reaches across a control token, so the tokens before one hold whatever follows it.
+        """
+        shared, shared_ids = "", list[int]()
+        for marked in texts:
+            first_reply = marked.spans[0][0]
+            if not (marked.text.startswith(shared) and self._border.match(marked.text, len(shared), first_reply)):
+                shared, shared_ids = "", []
+            borders = [border.start() for border in self._border.finditer(marked.text, len(shared), first_reply)]
+            if borders:
+                shared_ids += self.ids(marked.text[len(shared) : borders[-1]])
+                shared = marked.text[: borders[-1]]
+            ids, spans = self.with_spans(marked.text[len(shared) :], _shifted(marked.spans, -len(shared)))
+            yield shared_ids + ids, _shifted(spans, len(shared_ids))
+
+    @functools.cached_property
+    def _border(self) -> re.Pattern[str]:
+        """Finds the control tokens that are matched as they are spelt, whatever stands before them."""
+        tokens = self._tokenizer.added_tokens_decoder.values() if self._backend else ()
+        plain = [one for one in tokens if one.special and not (one.lstrip or one.normalized or one.single_word)]
+        return _any_of(token.content for token in plain)
+
     def _pieces(self, text: str, cuts: list[int]) -> tuple[list[int], list[Span]]:
         ids: list[int] = []
         offsets: list[Span] = []
@@ -81,3 +104,12 @@ class Encoder:
 
 def _straddles(offsets: list[Span], token: int, position: int) -> bool:
     return token < len(offsets) and offsets[token][0] < position
+
+
+def _any_of(spellings: Iterable[str]) -> re.Pattern[str]:
+    longest_first = sorted(filter(str.strip, spellings), key=len, reverse=True)
+    return re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
+
+
+def _shifted(spans: Sequence[Span], by: int) -> list[Span]:
+    return [(start + by, end + by) for start, end in spans]

@@ -6,14 +6,14 @@ that ends the turn. That holds for any template, so none needs markers.
 
 from __future__ import annotations
 
-import itertools
 import os
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
 from recipes.core.errors import UserError
 from recipes.data.examples import BrokenRow, Chat, Marked, Message, Remark, Remarks, Tools
+from recipes.data.tokenize.long_chats import WindowedChat
 from recipes.data.tokenize.pieces import MarkedChat, Outline, changed_words
 from recipes.data.tokenize.template import CALLING, QUESTION, REPLY, RESULT, TOOL, ChatTemplate
 from recipes.data.tokenize.thinking import thought_and_text, with_thought_apart
@@ -32,45 +32,72 @@ class Renderer:
         self._stops = tuple(token for token, id_ in controls.items() if id_ in (*model_stops, tokenizer.eos_token_id))
         self.stop_token: str = _end_of_turn(self._template, controls, self._stops) or tokenizer.eos_token
         self._after_call = _stop_before_result(self._template, self._stops) or self.stop_token
-        self._faults: dict[str, list[Remark]] = {}  # by a chat's outline
+        self._faults: dict[object, list[Remark]] = {}  # by a chat's outline
 
     def chat(self, chat: Chat, replies: Sequence[int], remarks: Remarks, *, characters: int) -> list[Marked]:
         """One text for the replies at these positions, or several if the template rewrites earlier turns.
 
         Past so many characters only the last reply is rendered, which tells how long the chat is.
         """
-        texts: list[Marked] = []
-        for index in replies:
-            if texts and len(texts[-1].text) > characters and index != replies[-1]:
-                continue
-            new = self.reply(chat.messages[:index], chat.messages[index : index + 1], chat.tools, chat.options, remarks)
-            if texts and new.text.startswith(texts[-1].text):
-                new = Marked(new.text, texts.pop().spans + new.spans)
-            texts.append(new)
-        return texts
+        messages, thinks = chat.messages, _turns_have_thoughts(chat.messages)
+
+        def rendered(prompt: list[Message], index: int) -> Marked:
+            return self._checked(prompt, [messages[index]], chat.tools, chat.options, remarks, thinks=thinks[index])
+
+        def from_whole(index: int) -> Marked:
+            return rendered(messages[:index], index)
+
+        if not replies[1:]:
+            return [from_whole(replies[0])]
+        windowed = WindowedChat(messages, replies[0], rendered)
+        texts = _merged([], map(windowed.reply, replies[:-1]), characters)
+        if not windowed.agrees_with_whole():
+            texts = _merged([], map(from_whole, replies[:-1]), characters)
+        return _merged(texts, [from_whole(replies[-1])], characters)
 
     def reply(
         self, prompt: list[Message], reply: list[Message], tools: Tools, options: dict[str, Any], remarks: Remarks
     ) -> Marked:
         """The text ends with the reply's end token."""
-        rendered = self._rendered(prompt, reply, tools, options, remarks)
-        outlines = [Outline.of(message) for message in prompt + reply]
-        if (key := repr((outlines, len(prompt), bool(tools), options))) not in self._faults:
+        return self._checked(prompt, reply, tools, options, remarks, thinks=_turns_have_thoughts(prompt + reply)[-1])
+
+    def _checked(
+        self,
+        prompt: list[Message],
+        reply: list[Message],
+        tools: Tools,
+        options: dict[str, Any],
+        remarks: Remarks,
+        *,
+        thinks: bool,
+    ) -> Marked:
+        """Render a reply, and remark on whatever of it or of its prompt the template loses."""
+        rendered = self._rendered(prompt, reply, tools, options, remarks, thinks=thinks)
+        outlines = tuple(map(Outline.of, prompt + reply))
+        key = (outlines, len(prompt), bool(tools), repr(options), thinks)
+        if key not in self._faults:
             marked = MarkedChat(outlines, len(prompt))
-            faults = marked.faults(self._rendered(marked.prompt, marked.reply, tools and [TOOL], options, []))
+            of_markers = self._rendered(marked.prompt, marked.reply, tools and [TOOL], options, [], thinks=thinks)
             if len(self._faults) == _MOST_OUTLINES:
                 self._faults.clear()
-            self._faults[key] = faults
+            self._faults[key] = marked.faults(of_markers)
         remarks += dict.fromkeys([*self._faults[key], *changed_words(prompt, reply[0], rendered)])
         return rendered
 
     def _rendered(
-        self, prompt: list[Message], reply: list[Message], tools: Tools, options: dict[str, Any], remarks: Remarks
+        self,
+        prompt: list[Message],
+        reply: list[Message],
+        tools: Tools,
+        options: dict[str, Any],
+        remarks: Remarks,
+        *,
+        thinks: bool,
     ) -> Marked:
         template, thinking = self._template, self._template.thinking
         if not template.takes_inline_thoughts:
             prompt, reply = ([with_thought_apart(message) for message in part] for part in (prompt, reply))
-        thought, thinks = thought_and_text(reply[0])[0], _turn_has_thought(prompt + reply)
+        thought = thought_and_text(reply[0])[0]
         mode = options if self._as_trl else {**(thinking.on if thinks else thinking.off), **options}
         opening = template.render(prompt, tools, add_generation_prompt=True, **mode)
         if mode != options and opening != template.render(prompt, tools, add_generation_prompt=True, **options):
@@ -126,7 +153,27 @@ def _in_order(tokens: Collection[str], text: str) -> list[str]:
     return sorted((token for token in tokens if token in text), key=lambda token: (text.index(token), -len(token)))
 
 
-def _turn_has_thought(messages: list[Message]) -> bool:
-    """The switch is set once for a question, and holds through all the calls that answer it."""
-    turn = itertools.takewhile(lambda message: message["role"] != "user", reversed(messages))
-    return any(message["role"] == "assistant" and thought_and_text(message)[0] for message in turn)
+def _merged(texts: list[Marked], more: Iterable[Marked], characters: int) -> list[Marked]:
+    """Add texts until one has over so many characters. One that goes on from the text before it replaces that."""
+    for new in more:
+        if texts and new.text.startswith(texts[-1].text):
+            new = Marked(new.text, texts.pop().spans + new.spans)
+        texts.append(new)
+        if len(new.text) > characters:
+            break
+    return texts
+
+
+def _turns_have_thoughts(messages: list[Message]) -> list[bool]:
+    """For each message, whether a reply has had a thought since the last question.
+
+    The switch is set once for a question, and holds through all the calls that answer it.
+    """
+    so_far, each = False, []
+    for message in messages:
+        if message["role"] == "user":
+            so_far = False
+        elif message["role"] == "assistant" and not so_far:
+            so_far = bool(thought_and_text(message)[0])
+        each.append(so_far)
+    return each

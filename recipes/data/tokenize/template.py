@@ -12,12 +12,13 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from recipes.compat.chat_templates import TemplateRenderer
 from recipes.compat.library_fields import package_folder
 from recipes.core.errors import UserError, did_you_mean, first_line, missing_path
 from recipes.data.examples import IMAGE, BrokenRow, Message, Tools
 from recipes.data.tokenize.thinking import Thinking
 from recipes.images.vision import Vision
-from recipes.models.chat_template import time_limit
+from recipes.models.chat_template import TimeLimit
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -25,6 +26,7 @@ if TYPE_CHECKING:
 FIXED_DATE = datetime.datetime(2025, 1, 1)
 QUESTION: Message = {"role": "user", "content": "ProbeQuestion"}
 REPLY: Message = {"role": "assistant", "content": "ProbeReply"}
+TEACHERS_TEMPLATE = "{#- The teacher's template. -#}"  # opens one that a student has taken over
 
 _OURS = Path(__file__).parents[1] / "templates"
 _OTHER = "Mend the row, or name another template with model.chat_template=."
@@ -89,6 +91,7 @@ def fix_date(tokenizer: PreTrainedTokenizerBase) -> bool:
 class ChatTemplate:
     def __init__(self, tokenizer: PreTrainedTokenizerBase, vision: Vision | None = None) -> None:
         self._tokenizer, self._image_token = tokenizer, vision and vision.token
+        self._renderer = TemplateRenderer(tokenizer)
         self.lacks: frozenset[str] = frozenset()
         parted = [said | {"content": [{"type": "text", "text": said["content"]}]} for said in (QUESTION, REPLY)]
         takes_text, takes_parts = (
@@ -118,12 +121,10 @@ class ChatTemplate:
 
     def render(self, messages: Sequence[Message], tools: Tools = None, **options: Any) -> str:
         bridge = self._bridge if self.bridged(messages, tools) else ""
-        with time_limit(bridge.count("\n")):
+        with TimeLimit(bridge.count("\n")):
             try:
                 source = bridge + self._tokenizer.get_chat_template(tools=tools)
-                text = self._tokenizer.apply_chat_template(
-                    list(map(in_parts, messages)), tools=tools, chat_template=source, tokenize=False, **options
-                )
+                text = self._renderer.render(source, list(map(in_parts, messages)), tools, options)
             except Exception as error:  # a template is a program, and may raise anything
                 raise BrokenRow(f"the chat template refuses it: {first_line(error).rstrip('.')}. {_OTHER}") from error
         if token := self._image_token:

@@ -15,6 +15,7 @@ from recipes.data.tokenize.template import (
     FIXED_DATE,
     QUESTION,
     REPLY,
+    TEACHERS_TEMPLATE,
     ChatTemplate,
     fix_date,
     is_jinja,
@@ -53,8 +54,7 @@ def load_vocabulary(
     own_template = str(tokenizer.chat_template or "")
     if name := config.chat_template or (None if own_template else "plain"):
         tokenizer.chat_template = template_source(name)
-        shown = "the one that was given" if is_jinja(name) else name
-        notes.append(f"chat template: {shown}" + ("" if config.chat_template else ", as the model has none"))
+        notes.append(f"chat template: {_described(name, is_given=bool(config.chat_template))}")
     if fix_date(tokenizer):
         notes.append(f"the chat template's date is fixed at {FIXED_DATE:%Y-%m-%d}, in the saved tokenizer too")
     template = ChatTemplate(tokenizer, vision)
@@ -69,6 +69,14 @@ def load_vocabulary(
     if added:
         notes.append(f"tokens whose embeddings are trained: {' '.join(added)}")
     return Vocabulary(tokenizer, template, added, tuple(notes), vision)
+
+
+def _described(template: str, *, is_given: bool) -> str:
+    if template.startswith(TEACHERS_TEMPLATE):
+        return "the teacher's, as the student has none"
+    if is_jinja(template):
+        return "the one that was given"
+    return template if is_given else f"{template}, as the model has none"
 
 
 def load_tokenizer(config: ModelConfig, model: BaseModel) -> PreTrainedTokenizerBase:

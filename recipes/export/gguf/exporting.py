@@ -10,6 +10,7 @@ from typing import Any
 from recipes.core.config import Precision
 from recipes.core.errors import UserError
 from recipes.data.examples import Chat
+from recipes.export.gguf.families import ELSEWHERE
 from recipes.export.gguf.go_template import GoTemplate, go_template
 from recipes.export.gguf.llama_cpp_check import check_in_llama_cpp, expected_of
 from recipes.export.gguf.modelfile import ollama_parameters, write_modelfile
@@ -33,11 +34,13 @@ class GgufExport:
         `prompter` writes prompts as training did, and `tokens` has the template to export.
         """
         self._run, self._order, self._prompter, self._writer = run, order, prompter, None
+        self._why_converted: str | None = None
         try:
             self._writer = GgufWriter(run, config, tokens, samples=order.samples)
-        except UserError:
+        except UserError as refusal:
             if not order.programs.find(CONVERTER):
                 raise
+            self._why_converted = str(refusal).removesuffix(ELSEWHERE).strip()
         self._samples = held_out_samples(run, self._prompter) if order.checks else Samples([], [])
 
     def finish(self, merged: LazyModel, merged_folder: Path, folder: Path, precision: Precision) -> dict[str, Any]:
@@ -60,6 +63,7 @@ class GgufExport:
         facts: dict[str, Any] = {
             "quantize": order.quantize,
             "converted": not self._writer,
+            "why_converted": self._why_converted,
             "llama_cpp": None,
             "ollama": None,
         }

@@ -19,7 +19,7 @@ _ENDS_THE_VALUE = re.compile(r'"""\s*[\r\n]')
 def ollama_parameters(run: FinishedRun, *, samples: bool) -> dict[str, int]:
     """Those that make a request without options decode as `evaluate` does, and see as long a row as training did."""
     parameters = {} if samples else dict(_GREEDY)
-    if run.dataset.max_length != "auto" and run.dataset.max_length > _OLLAMAS_CONTEXT:
+    if isinstance(run.dataset.max_length, int) and run.dataset.max_length > _OLLAMAS_CONTEXT:
         parameters["num_ctx"] = run.dataset.max_length
     return parameters
 

@@ -174,7 +174,6 @@ def test_a_parts_index_chooses_its_image(tmp_path):
 @pytest.mark.parametrize(
     ("files", "expected"),
     [
-        ({"a.csv": "image,Frage,answer\npictures/a.png,Was?,red"}, "dataset.columns.prompt=Frage"),
         ({"a.csv": "file_name,question,answer\npictures/a.png,cat,red\na.pdf,dog,red"}, "learnt without one"),
         ({"a.csv": "image,question,answer\npictures/a.png,,red"}, "the question is empty"),
         ({"pictures/a.txt": "red", "b.txt": "blue", "b.jpg": ""}, "an image beside it"),
@@ -184,6 +183,15 @@ def test_an_image_or_a_question_that_may_be_lost_is_a_warning(folder, files, exp
     for name, text in files.items():
         (folder / name).write_text(text)
     assert [expected in warning for warning in prepared("dataset.path=data").warnings] == [True]
+
+
+def test_a_question_under_an_unknown_name_is_not_lost(folder):
+    (folder / "a.csv").write_text("image,Frage,answer\npictures/a.png,Was?,red")
+    with pytest.raises(UserError, match=r"'dataset.prompt=\{Frage\}'  it is the question"):
+        prepared("dataset.path=data")
+    data = prepared("dataset.path=data", "dataset.prompt={Frage}")
+    assert "Was?" in data.tokenizer.decode(data.train[0]["input_ids"])
+    assert len(images_of(data.train[0])) == 1
 
 
 def test_a_file_name_that_is_no_image_leaves_text_as_text(tiny_model):
