@@ -77,12 +77,16 @@ def about_rows(counts: RowCounts, chat_template: str | None) -> Iterator[Remark]
 
 
 def _about_control_tokens(counts: RowCounts) -> Iterator[Remark]:
+    in_every_row = [token for token, rows in counts.controls.counts.items() if rows == counts.kept]
+    if in_every_row[1:] and counts.kept > 1 and "text" not in counts.formats:
+        yield Remark(
+            f"every row spells {' and '.join(in_every_row[:_SHOWN])}, so the rows seem to have a chat template "
+            f"already, and they get a second one. model.chat_template={_AS_IS} takes them as they are.",
+            is_warning=True,
+        )
+        return
     for token, seen in itertools.islice(counts.controls.items(), _SHOWN):
         yield Remark(f"the text spells {token}, which the model reads as that control token{_where(*seen)}.", True)
-    in_every_row = [token for token, rows in counts.controls.counts.items() if rows == counts.kept]
-    if in_every_row[1:] and "text" not in counts.formats:
-        fix = f"model.chat_template={_AS_IS} takes them as they are."
-        yield Remark(f"the prompts seem to have a chat template already, and get a second one. {fix}", is_warning=True)
 
 
 def about_images(counts: RowCounts, config: DatasetConfig, vision: Vision | None) -> Iterator[Remark]:

@@ -154,8 +154,8 @@ class StepGRPOTrainer(SamplingTrainer, GivenSamplesGRPOTrainer):
         changed = sum(attempt.text != attempt.without_controls for group in groups for attempt in group)
         if changed and any(reward.as_written for reward in self._rewards):
             warn(
-                f"{changed} of the first replies have control tokens. As in TRL, those are taken out of the completions "
-                "that your rewards get. completions_without_thought and completion_ids keep them."
+                f"{changed} of the first replies have control tokens. As in TRL, those are taken out of the "
+                "completions that your rewards get. completions_without_thought and completion_ids keep them."
             )
 
     def _warn_of_no_signal(self, rewards: torch.Tensor, is_masked: torch.Tensor) -> None:

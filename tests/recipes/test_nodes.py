@@ -8,8 +8,9 @@ from pathlib import Path
 import pytest
 
 from recipes.run_folder import nodes
+from recipes.run_folder.folder import read_record
 from tests.support.forked import Python, finish, python
-from tests.support.runs import PLAIN_SGD, Result, assert_same_training, free_port, reference, torchrun
+from tests.support.runs import PLAIN_SGD, Result, assert_same_training, free_port, plugin, reference, torchrun
 
 pytestmark = pytest.mark.processes
 
@@ -111,6 +112,32 @@ def test_a_sweep_goes_through_submitit(small_run):
     assert "train.batch_size=0 failed" in done.stderr
     (folder,) = Path("sweep").glob("batch*")
     assert Result(folder).summary["steps"] == 3
+
+
+@pytest.mark.slow
+def test_a_submitit_job_saves_on_its_signal_and_goes_on_when_it_is_requeued(small_run):
+    overrides = [*small_run["sft"], *PLAIN_SGD]
+    sweep = ["-m", "hydra/launcher=submitit_local", "output_dir=sweep", *plugin("SignalsSubmitit")]
+    assert "1 of 1 jobs finished" in python("-m", "recipes.sft", *overrides, *sweep).stdout
+    said = "".join(log.read_text() for log in Path("sweep/.submitit").rglob("*.out"))
+    assert "checkpoint-2." in said.partition("Continuing from")[2].replace("\n", "")
+    (summary,) = Path("sweep").glob("*/summary.json")
+    assert_same_training(Result(summary.parent), reference("sft", *overrides))
+
+
+@pytest.mark.slow
+def test_a_deepspeed_file_under_accelerate_gives_its_precision_batch_and_optimizer(small_run):
+    file = {"zero_optimization": {"stage": 2}, "bf16": {"enabled": True}, "gradient_clipping": 0.5}
+    file |= {"train_micro_batch_size_per_gpu": 1, "gradient_accumulation_steps": 3}
+    Path("ds.json").write_text(json.dumps(file | {"optimizer": {"type": "AdamW", "params": {"lr": 0.003}}}))
+    config = {"distributed_type": "DEEPSPEED", "deepspeed_config": {"deepspeed_config_file": "ds.json"}}
+    meeting = {"num_processes": 2, "main_process_ip": "127.0.0.1", "main_process_port": free_port()}
+    Path("accelerate.json").write_text(json.dumps(config | meeting))
+    launch = ["-m", "accelerate.commands.launch", "--config_file=accelerate.json", "-m", "recipes.sft"]
+    python(*launch, *small_run["sft"][:-1], "output_dir=run")
+    record = read_record(Path("run"))
+    assert (record["precision"], record["parallel"]["name"]) == ("bf16", "zero2")
+    assert [record["train"][key] for key in ("batch_size", "max_grad_norm", "learning_rate")] == [6, 0.5, 0.003]
 
 
 def test_one_task_a_node_starts_a_rank_for_each_of_its_devices(small_run):

@@ -208,3 +208,46 @@ def test_spreading_the_layers_is_refused_without_several_gpus(runs):
     write_rows(Path("in.jsonl"), [{"prompt": "red"}])
     said = refusal("predict", f"run={runs['free']}", "dataset.path=in.jsonl", "to=out.jsonl", "parallel=split")
     assert "parallel=split needs several GPUs" in said
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "prompts"),
+    [
+        ("rows.csv", "prompt\n" + '""\n' * 600 + "red\n", [""] * 600 + ["red"]),
+        ("rows.csv", "prompt\n\nred\n\nprompt\n\nblue\n", ["", "red", "", "prompt", "", "blue"]),
+        ("rows.csv", "id,prompt\n1,red\n,\n3,cat,dog\n4\n\n", ["red", "", "cat", ""]),
+        ("rows.txt", "red\n\nblue\n", ["red", "", "blue"]),
+    ],
+    ids=["empty at first", "one column", "ragged", "text"],
+)
+def test_every_row_of_the_input_is_one_row_of_the_output(runs, name, content, prompts):
+    Path(name).write_text(content)
+    facts = answer("predict", f"run={runs['free']}", f"dataset.path={name}", "to=out.csv", "max_new_tokens=2")
+    rows = pandas.read_csv("out.csv", keep_default_na=False, dtype=str)
+    assert (facts["rows"], list(rows["text" if name == "rows.txt" else "prompt"])) == (len(prompts), prompts)
+    if "id" in rows:
+        assert (list(rows["id"]), list(rows["column 3"])) == (["1", "", "3", "4"], ["", "", "dog", ""])
+        assert [bool(error) for error in rows["error"]] == [False, True, True, True]
+
+
+def test_a_sheets_empty_and_hidden_rows_keep_their_places(runs):
+    import openpyxl
+
+    sheet = (book := openpyxl.Workbook()).active
+    sheet["A1"], sheet["A2"], sheet["A4"] = "prompt", "red", "blue"
+    sheet.row_dimensions[2].hidden = True
+    book.save("rows.xlsx")
+    command("predict", f"run={runs['free']}", "dataset.path=rows.xlsx", "to=out.jsonl", "max_new_tokens=2")
+    rows = list(map(json.loads, Path("out.jsonl").read_text().splitlines()))
+    assert [(row["prompt"], "error" in row) for row in rows] == [("red", False), ("", True), ("blue", False)]
+
+
+def test_a_thousand_labels_are_classes_and_get_an_accuracy(tiny_model):
+    rows = [{"text": f"{words(n, 2)} {n}", "label": f"team_{n}"} for n in range(1000)]
+    settings = [f"dataset.path={write_rows(Path('rows.jsonl'), rows)}", "train.max_steps=1", "dataset.eval_rows=4"]
+    train_here("sft", f"model.name={tiny_model}", *settings, "output_dir=run")
+    report = answer("evaluate", "run=run")
+    assert "accuracy" in report["metrics"]
+    assert "final_number_match" not in report["metrics"]
+    assert len(report["labels"]["each"]) == 1000
+    assert {sample["tuned"] for sample in report["samples"]} <= {row["label"] for row in rows}

@@ -10,9 +10,9 @@ import yaml
 from recipes.cli.run_file import compose_run
 from recipes.config.recipes import find_recipe
 from recipes.core.errors import UserError
-from tests.support.commands import command
+from tests.support.commands import answer, command
 from tests.support.runs import Result, train_here
-from tests.support.tiny import CHATML, EXAMPLES, PAIRS, write_rows
+from tests.support.tiny import CHATML, EXAMPLES, PAIRS, make_model, write_rows
 
 
 def said(role, text):
@@ -163,13 +163,91 @@ def test_a_per_device_batch_counts_the_devices_that_are_named():
     assert [config_of(text, *more).train.batch_size for more in ([], ["devices=4"])] == [6, 24]
 
 
+GRPO = "model_name_or_path: a/b\nnum_generations: 4\nper_device_train_batch_size: 4\ngradient_accumulation_steps: 2\n"
+
+
+def test_a_grpo_file_has_trls_batch_and_lengths():
+    config = config_of(GRPO + "reward_funcs: [my.file.polite]\nsystem_prompt: Be brief.", recipe="grpo")
+    theirs = importlib.import_module("trl").GRPOConfig(
+        use_cpu=True, bf16=False, num_generations=4, per_device_train_batch_size=4, gradient_accumulation_steps=2
+    )
+    assert config.train.batch_size == theirs.generation_batch_size // theirs.num_generations == 2
+    for key in ("max_completion_length", "num_generations_eval", "mask_truncated_completions", "learning_rate"):
+        assert config.trainer_settings[key] == getattr(theirs, key)
+    assert (config.rewards, config.dataset.system_prompt) == (["my/file.py:polite"], "Be brief.")
+    with pytest.raises(UserError, match="no whole number of groups of 3"):
+        config_of(GRPO.replace("generations: 4", "generations: 3"), recipe="grpo")
+    with pytest.raises(UserError, match=r"rewards=FILE\.py:FUNCTION"):
+        config_of(GRPO + "reward_funcs: [accuracy_reward]", recipe="grpo")
+
+
+def test_one_of_our_keys_in_trls_file_keeps_trls_defaults():
+    assert config_of(GRPO + "dataset.system_prompt: Be brief.", recipe="grpo").adapter.name == "none"
+
+
+@pytest.mark.parametrize("row", [{"prompt": "red"}, {"prompt": "red", "answer": 5}])
+def test_a_plain_prompt_gets_no_template_in_grpo_either(tiny_model, row):
+    Path("run.yaml").write_text(f"{GRPO}dataset_name: {write_rows(Path('rows.jsonl'), [row])}")
+    (shown,) = answer("preview", "recipe=grpo", "run.yaml", f"model.name={tiny_model}", "rewards=valid_json")["rows"]
+    assert (shown["prompt"], shown["reference"]) == ("red", "5" if "answer" in row else None)
+
+
+def test_a_max_length_of_null_is_no_limit():
+    model, rows = make_model(Path("long"), max_position_embeddings=8192), [{"text": "red cat " * 1500}]
+    text = f"model_name_or_path: {model}\ndataset_name: {write_rows(Path('rows.jsonl'), rows)}\nmax_length: null"
+    Path("run.yaml").write_text(text)
+    report = answer("preview", "run.yaml", "show=0")
+    assert (report["max_length"], report["truncated"]) == (8192, 0)
+
+
+@pytest.fixture
+def under_deepspeed(monkeypatch):
+    variables = {"ACCELERATE_DYNAMO_BACKEND": "NO", "ACCELERATE_USE_DEEPSPEED": "true", "RANK": "0", "WORLD_SIZE": "2"}
+    for name, value in (variables | {"ACCELERATE_DEEPSPEED_CONFIG_FILE": "ds.json"}).items():
+        monkeypatch.setenv(name, value)
+
+    def config_with(file, *overrides):
+        Path("ds.json").write_text(json.dumps({"zero_optimization": {"stage": 2}} | file))
+        return compose_run(find_recipe("sft"), overrides)
+
+    return config_with
+
+
+def test_a_deepspeed_files_settings_are_honoured_and_the_command_has_the_last_word(under_deepspeed):
+    adam = {"type": "AdamW", "params": {"lr": "auto", "betas": [0.8, 0.9], "weight_decay": 0.1}}
+    file = {"bf16": {"enabled": True}, "fp16": {"enabled": "auto"}, "gradient_clipping": 0.5, "optimizer": adam}
+    file |= {"train_batch_size": "auto", "train_micro_batch_size_per_gpu": 3, "gradient_accumulation_steps": 4}
+    config = under_deepspeed(file, "train.max_grad_norm=2")
+    assert (config.precision, config.train.batch_size, config.train.learning_rate) == ("bf16", 24, "auto")
+    assert [config.trainer_settings[key] for key in ("max_grad_norm", "adam_beta1", "weight_decay")] == [2, 0.8, 0.1]
+
+
+@pytest.mark.parametrize(
+    ("file", "setting"),
+    [
+        ({"gradient_accumulation_steps": 4}, "train.batch_size"),
+        ({"optimizer": {"type": "Lamb"}}, "train.optim"),
+        ({"scheduler": {"type": "WarmupDecayLR"}}, "train.lr_scheduler_type"),
+    ],
+)
+def test_a_deepspeed_setting_that_cannot_be_honoured_names_our_key(under_deepspeed, file, setting):
+    with pytest.raises(UserError, match=f"ds.json: .*{setting}="):
+        under_deepspeed(file)
+    assert setting in under_deepspeed(file, f"{setting}={8 if 'batch' in setting else 'linear'}").given
+
+
 @pytest.mark.parametrize(
     ("text", "expected"),
     [
         ("deepspeed: ds.json\nlerning_rate: 1", "(?s)deepspeed cannot be honoured.*parallel=.*lerning_rate cannot"),
         ("bnb_4bit_quant_type: fp4", "bnb_4bit_quant_type: fp4 cannot be honoured"),
         ("dataset_mixer: {a/b: 0.5}", "share 0.5 of a/b cannot be honoured"),
-        ("datasets: [{path: a/b, colums: [x]}]", "colums"),
+        ("datasets: [{path: a/b, type: alpaca}]", "take `type` out"),
+        ("max_samples: 9\nfinetuning_type: lora", "(?s)Use dataset.max_rows.*Use adapter="),
+        ("saves_per_epoch: 1\nevals_per_epoch: 2", "(?s)save_strategy=epoch.*eval_strategy=epoch"),
+        ("micro_batch_size: 2", "Use train.batch_size"),
+        ("save_epochs: 2\nmax_tokens: 9", "(?s)save_epochs. `--cfg job`.*max_tokens. `--cfg job`"),
+        ("dataset: notes,letters", "run.yaml: dataset: notes,letters is not a preset.*dataset.path.*dataset.mix"),
         ("train: {seeed: 1}", "Did you mean train.seed"),
         ("seed: 1\nseed: 2", "seed is given twice"),
         ("a: [", "line 1"),

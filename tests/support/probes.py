@@ -455,3 +455,20 @@ class NoteReplyLoss(Plugin):
 
         trainer.when_ready.append(lambda: note("before"))
         on(trainer, on_train_end=lambda _: note("after"))
+
+
+class SignalsSubmitit(Plugin):
+    """Once, sends the job's own process the signal that submitit has SLURM send, and waits for it to be passed on."""
+
+    def attach(self, trainer, run):
+        from recipes.training.checkpoint_timer import CheckpointTimer
+
+        def act(state):
+            if state.global_step == 1 and not Path("signalled").exists():
+                Path("signalled").touch()
+                os.kill(os.getppid(), signal.SIGUSR2)
+                (timer,) = (one for one in trainer.callback_handler.callbacks if isinstance(one, CheckpointTimer))
+                while not timer._request.is_made:
+                    time.sleep(0.05)
+
+        on(trainer, on_step_begin=act)

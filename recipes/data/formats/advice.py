@@ -11,7 +11,7 @@ from recipes.config.overrides import spelt
 from recipes.core.config import DatasetConfig
 from recipes.core.rows import RowKind
 from recipes.data.examples import BrokenRow
-from recipes.data.formats.bookkeeping import is_bookkeeping, is_number
+from recipes.data.formats.bookkeeping import is_bookkeeping, is_number, words_of
 from recipes.data.formats.cells import is_blank
 from recipes.data.formats.columns import field_of, match_columns
 from recipes.data.formats.detection import FORMATS_BY_NAME, HeadedRow
@@ -19,7 +19,7 @@ from recipes.data.formats.nesting import exploded, path_to_rows, path_to_text
 from recipes.data.formats.unused_columns import UnusedColumn, sample_of
 
 _MOST_NAMED = 20
-_WORDS_IN_A_LABEL = 2
+_WORDS_IN_A_LABEL, _WORDS_IN_A_NAME = 2, 3
 
 
 class Meaning(NamedTuple):
@@ -105,7 +105,7 @@ def unknown_shape(row: Mapping[Any, Any], config: DatasetConfig, rows: RowKind) 
         f"{', or '.join(' and '.join(shape.needs) for shape in wanted)}."
     ]
     as_columns = f"'dataset.columns={{{','.join(f'{field}:YOURS' for field in fields)}}}'"
-    if meanings := list(_meanings_of_row(row, fields)):
+    if not _is_headed_by_data(row) and (meanings := list(_meanings_of_row(row, fields))):
         lines += ["Add the settings that say what is meant:", *map(str, meanings), f"Or name others: {as_columns}"]
     else:
         lines[0] += f" Mend the row, or say which column is which: {as_columns}"
@@ -117,6 +117,13 @@ def unknown_shape(row: Mapping[Any, Any], config: DatasetConfig, rows: RowKind) 
         lines.append("If those are a title, name the header's line, as in dataset.header=3.")
         lines += ["If they are a row of data, name the columns in order:", *headers_for(list(row.values()), fields)]
     return BrokenRow("\n".join(lines))
+
+
+def _is_headed_by_data(row: Mapping[Any, Any]) -> bool:
+    """Whether the line that was taken for a table's header has a sentence, a number or the next row's label."""
+    if not isinstance(row, HeadedRow):
+        return False
+    return any(len(name.split()) > _WORDS_IN_A_NAME or is_number(name) or name == cell for name, cell in row.items())
 
 
 def headers_for(cells: Sequence[Any], fields: Sequence[str]) -> list[str]:
@@ -169,10 +176,13 @@ def _meanings_of_row(row: Mapping[Any, Any], fields: Sequence[str]) -> Iterator[
 
 def _meanings_as_exchange(content: Mapping[str, Any], known: Mapping[Any, str]) -> Iterator[Meaning]:
     if len(content) == 1:
-        if not known:
-            yield Meaning("it is plain text", [f"dataset.columns.text={next(iter(content))}"])
+        ((name, value),) = content.items()
+        if isinstance(value, Mapping):  # as a corpus of translations has its languages
+            yield from _meanings_as_exchange({f"{name}.{key}": inner for key, inner in value.items()}, {})
+        elif not known:
+            yield Meaning("it is plain text", [f"dataset.columns.text={name}"])
         return
-    replies = [name for name in content if known.get(name) in ("completion", "label") or "answer" in name.lower()]
+    replies = [name for name in content if known.get(name) in ("completion", "label") or _names_a_reply(name)]
     reply = replies[0] if replies else [name for name in content if known.get(name) != "prompt"][-1]
     others = [name for name in content if name != reply and name not in replies]
     message = _asked_among(content, known)
@@ -181,8 +191,11 @@ def _meanings_as_exchange(content: Mapping[str, Any], known: Mapping[Any, str]) 
         as_object = _as_object(fields, [name for name in fields if is_number(content[name])])
         settings = [f"dataset.prompt={_as_text(message)}", f"dataset.completion={as_object}"]
         yield Meaning(f"the others are the fields of {message[0]}, to give as JSON", settings)
+    in_reply = ".".join([reply, *path_to_text(content[reply])])
     if others:
-        yield _reply_to(others, ".".join([reply, *path_to_text(content[reply])]))
+        yield _reply_to(others, in_reply)
+    if message != others and reply not in message:
+        yield _reply_to(message, in_reply)
     if len(content) == 2 and not known:
         yield _reply_to([reply], others[0] if others else replies[1])
 
@@ -195,6 +208,11 @@ def _meanings_as_pair(content: Mapping[str, Any], known: Mapping[Any, str]) -> I
     for chosen, rejected in (sides, sides[::-1]):
         columns = {"prompt": prompt, "chosen": chosen, "rejected": rejected}
         yield Meaning(f"{chosen} is the better reply", [f"dataset.columns.{one}={columns[one]}" for one in columns])
+
+
+def _names_a_reply(name: str) -> bool:
+    """As answerKey and canonical_solution do."""
+    return any(word == "answers" or field_of(word) == "completion" for word in words_of(name))
 
 
 def _asked_among(content: Mapping[str, Any], known: Mapping[Any, str]) -> list[str]:

@@ -83,6 +83,8 @@ def _role_of(column: Any, has_reply: bool) -> Role:
         return Role.METADATA
     if words[0] in ("n", "num") or words == ["index", "level"] or (words[1:] and _OF_A_PAIR.intersection(words)):
         return Role.ORIGIN if words[-1] == "model" else Role.MEASURE  # as a side's score is, once the pair is ranked
+    if words[1:] and words[0] in ("language", "lang"):  # language_score
+        return Role.ORIGIN
     if _OF_AN_ANSWER.intersection(words[:-1]) and not has_reply:  # label_id
         return Role.UNKNOWN
     if words[-1] == "name" and _ROLES.get(words[0]) is Role.ORIGIN:  # model_name

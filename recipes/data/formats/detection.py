@@ -45,7 +45,7 @@ class Reading:
         """The name that people know these columns by."""
         if any(self.columns[field].is_class for field in self.format.needs):
             return "text_label"
-        if "completion" in self.format.needs and self.columns["prompt"].template == NO_TEXT:
+        if self.format.needs == ("prompt", "completion") and self.columns["prompt"].template == NO_TEXT:
             return CAPTIONS
         needed = {plain_name(self.columns[field].name) for field in self.format.needs}
         known = (

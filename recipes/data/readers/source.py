@@ -41,6 +41,7 @@ class Source:
     remarks: Remarks = field(default_factory=list)
     _current: DataFile | None = None
     _bytes_done: int = 0
+    _header_advice: list[str] = field(default_factory=list)  # from the first row that needs it, so that it is told once
 
     def __str__(self) -> str:
         return self.config.path or "the table"
@@ -96,10 +97,9 @@ class Source:
         cells = values if isinstance(values, list | tuple) else [values]
         if isinstance(self.config.header, list) and len(cells) == len(self.config.header):
             return dict(zip(self.config.header, cells, strict=True))
-        problem = [_NOT_A_ROW]
-        if cells and all(isinstance(cell, str | int | float) for cell in cells):
-            problem += ["Or name its values in order:", *headers_for(cells, ("prompt", "completion"))]
-        return PartlyRead("\n".join(problem), {"value": values})
+        if not self._header_advice and cells and all(isinstance(cell, str | int | float) for cell in cells):
+            self._header_advice = ["Or name its values in order:", *headers_for(cells, ("prompt", "completion"))]
+        return PartlyRead("\n".join([_NOT_A_ROW, *self._header_advice]), {"value": values})
 
     @property
     def current_file(self) -> str:

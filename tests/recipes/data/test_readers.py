@@ -8,7 +8,7 @@ from pathlib import Path
 import openpyxl
 import pandas
 import pytest
-from datasets import Dataset, DatasetDict
+from datasets import ClassLabel, Dataset, DatasetDict
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
@@ -188,12 +188,25 @@ def test_a_missing_file_is_answered_with_the_closest_name():
         rows_of("data/train.json")
 
 
-def test_a_folders_test_rows_are_not_trained_on():
+@pytest.mark.parametrize("path", ["data", "data/*.jsonl", "*/*"])
+def test_the_test_rows_of_a_folder_or_a_glob_are_not_trained_on(path):
     write_rows(Path("data/train.jsonl"), ROWS[:1])
     write_rows(Path("data/test-0.jsonl"), ROWS[1:])
     Path("data/LICENSE.txt").write_text("Free")
-    assert rows_of("data") == ROWS[:1]
-    assert rows_of("data", key="dataset.eval_path") == ROWS[1:]
+    assert rows_of(path) == ROWS[:1]
+    assert rows_of(path, key="dataset.eval_path") == ROWS[1:]
+    assert rows_of(path, "dataset.split=all") == ROWS[::-1]
+
+
+@pytest.mark.parametrize("max_rows", ["null", "1"], ids=["whole", "streamed"])
+def test_a_hub_dataset_gives_its_classes_by_name_and_only_its_split_is_read(max_rows, tmp_path, monkeypatch):
+    monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", tmp_path / "cache")
+    rows = Dataset.from_list([{"text": "red", "label": 1}]).cast_column("label", ClassLabel(names=["sun", "moon"]))
+    Path("owner/name").mkdir(parents=True)
+    rows.to_parquet("owner/name/train.parquet")
+    Path("owner/name/test.parquet").write_text("This would fail if it were read.")
+    (file,) = cached_files("owner/name", config_of(f"dataset.max_rows={max_rows}"), held_out=False)
+    assert rows_of(file) == [{"text": "red", "label": "moon"}]
 
 
 @pytest.mark.parametrize(("max_rows", "count"), [("null", 2), ("1", 1)], ids=["whole", "streamed"])
@@ -233,6 +246,12 @@ def test_a_table_inside_a_cell_does_not_choose_the_separator(separator):
     with Path("a.csv").open("w", newline="") as file:
         csv.writer(file, delimiter=separator).writerows(rows)
     assert [list(row.values()) for row in rows_of("a.csv", "dataset.header=[question,answer]")] == rows
+
+
+@pytest.mark.parametrize("separator", ";\t|")
+def test_commas_in_every_cell_do_not_choose_the_separator(separator):
+    Path("a.csv").write_text(f"question{separator}answer\n" + f"a, b, c, d{separator}1, 2, 3\n" * 9)
+    assert rows_of("a.csv") == [{"question": "a, b, c, d", "answer": "1, 2, 3"}] * 9
 
 
 def test_utf8_stays_utf8_whatever_it_begins_with_and_a_damaged_byte_is_told():

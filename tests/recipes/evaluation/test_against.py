@@ -128,3 +128,14 @@ def test_the_harness_scores_both_models(rows):
                 alone["results"]["mine"][f"{name},none"], abs=1e-4
             )
     assert metrics["mine/acc_norm"]["change"]["low"] is not None
+
+
+def test_a_task_that_runs_generated_code_needs_consent(rows):
+    task = {"task": "mine", "dataset_path": "json", "test_split": "train", "output_type": "generate_until"}
+    task |= {"dataset_kwargs": {"data_files": str(write_rows(Path("task.jsonl"), [{"q": "red", "a": "b"}]).resolve())}}
+    task |= {"doc_to_text": "q", "doc_to_target": "a", "generation_kwargs": {"max_gen_toks": 2}, "unsafe_code": True}
+    Path("task.yaml").write_text(json.dumps(task | {"metric_list": [{"metric": "exact_match"}]}))
+    train_here("sft", *rows, "train.max_steps=1", "output_dir=run")
+    arguments = ["run=run", "tasks=task.yaml", "generate=0"]
+    assert "add allow_code=true" in refusal("evaluate", *arguments)
+    assert "mine/exact_match" in answer("evaluate", *arguments, "allow_code=true")["metrics"]

@@ -166,3 +166,18 @@ def test_what_gguf_cannot_hold_is_refused(small_run, make, why):
     make()
     assert why in refusal("export", exported(small_run, "train.max_steps=1"), "format=gguf", "to=out")
     assert sorted(path.name for path in Path().iterdir()) == ["base", "plain", "runs"]
+
+
+def test_the_export_says_which_writer_ran_and_why(small_run):
+    """A script that only leaves a file stands in for llama.cpp's converter, which no package has."""
+    Path("checkout").mkdir()
+    Path("checkout/convert_hf_to_gguf.py").write_text("import sys\nopen(sys.argv[3], 'w').write('converted')")
+    told = {}
+    for family in ("llama", "gpt_neox"):
+        model = f"model.name={make_model(Path(family), family, intermediate_size=128)}"
+        result = train_here("sft", *small_run["sft"], model, "train.max_steps=1")
+        options = [f"to={family}.gguf", "llama_cpp=checkout", "check=false"]
+        told[family] = " ".join(command("export", f"run={result.folder}", *options)[0].split())
+    assert "Tunewright's own writer wrote the file" in told["llama"]
+    assert "convert_hf_to_gguf.py wrote the file" in told["gpt_neox"]
+    assert "this model is gpt_neox" in told["gpt_neox"]

@@ -185,6 +185,24 @@ def test_an_image_or_a_question_that_may_be_lost_is_a_warning(folder, files, exp
     assert [expected in warning for warning in prepared("dataset.path=data").warnings] == [True]
 
 
+def test_paths_that_start_from_another_folder_are_found_by_the_setting_that_is_advised(folder):
+    write_rows(folder / "a.jsonl", [ROW | {"image": "data/pictures/a.png"}])
+    with pytest.raises(UserError, match="It is found with") as refused:
+        prepared("dataset.path=data/a.jsonl")
+    assert_is_the_row(prepared("dataset.path=data/a.jsonl", str(refused.value).rpartition(" ")[2]))
+
+
+def test_oumis_parts_have_their_image_as_content(folder):
+    def write(kind, source):
+        write_rows(folder / "a.jsonl", [{"messages": said({"type": kind, "content": source}, TEXT)}])
+
+    write("image_path", "pictures/a.png")
+    assert_is_the_row(prepared("dataset.path=data/a.jsonl"))
+    write("image_url", "https://pictures.invalid/a.png")
+    with pytest.raises(UserError, match=r"dataset\.images=fetch"):
+        prepared("dataset.path=data/a.jsonl")
+
+
 def test_a_question_under_an_unknown_name_is_not_lost(folder):
     (folder / "a.csv").write_text("image,Frage,answer\npictures/a.png,Was?,red")
     with pytest.raises(UserError, match=r"'dataset.prompt=\{Frage\}'  it is the question"):
