@@ -17,6 +17,7 @@ from typing import Any
 from recipes.data.examples import BrokenRow, Remark, Remarks
 from recipes.data.limits import TooDeep, check_limits
 
+_OPENS_AS_JSON = re.compile(r"\s*[\[{]")
 _TRUTH = {"true": 1.0, "yes": 1.0, "false": 0.0, "no": 0.0}
 _VERDICTS = dict.fromkeys(("true", "yes", "good", "desirable", "1", "1.0", "+1"), True)
 _VERDICTS |= dict.fromkeys(("false", "no", "bad", "undesirable", "0", "0.0", "-1", "-1.0"), False)
@@ -50,6 +51,8 @@ class Cell:
     path: str = ""  # within the column, such as "[2].content"
 
     def __post_init__(self) -> None:
+        if type(self.value) is str:  # by far the commonest
+            return
         if hasattr(self.value, "tolist"):  # a plugin or a data frame may hold arrays
             self.value = self.value.tolist()
         if isinstance(self.value, Uncomputed):
@@ -152,7 +155,7 @@ def verdict_in(value: Any) -> bool | None:
 
 def parsed(text: str) -> Any:
     """The list or object that the text spells, or None."""
-    if not re.match(r"\s*[\[{]", text):
+    if not _OPENS_AS_JSON.match(text):
         return None
     try:
         try:

@@ -87,13 +87,14 @@ def _note_if_a_graders(completion: Cell) -> None:
 
 
 def _exchange(cells: Cells) -> Chat:
+    asked = cells["prompt"]
     if cells.is_class("completion"):
-        _check_class(cells["prompt"], cells["completion"])
+        _check_class(asked, cells["completion"])
     prompt, reply = _prompt(cells), _reply(cells)
     if cells.is_class("completion"):
         reply[0]["content"] = reply[0]["content"].strip()
-    messages = _with_system(cells, as_messages(cells["history"]) + prompt + _answering(cells["prompt"], reply))
-    return Chat(messages, _tools(cells, cells["prompt"]), _options(cells), len(reply) if prompt[1:] else None)
+    messages = _with_system(cells, _history(cells) + prompt + _answering(asked, reply))
+    return Chat(messages, _tools(cells, asked), _options(cells), len(reply) if prompt[1:] else None)
 
 
 def _check_class(prompt: Cell, label: Cell) -> None:
@@ -127,7 +128,7 @@ def _reply_and_rejected(cells: Cells) -> Pair:
     if cells["completion"].is_blank or cells["rejected"].is_blank:
         raise UselessRow("empty reply")
     chosen, rejected = (said_by("assistant", cells[field]) for field in ("completion", "rejected"))
-    prompt = as_messages(cells["messages"]) if "messages" in cells else as_messages(cells["history"]) + _prompt(cells)
+    prompt = as_messages(cells["messages"]) if "messages" in cells else _history(cells) + _prompt(cells)
     return _checked_pair(cells, cells["completion"], prompt, chosen, rejected)
 
 
@@ -158,7 +159,7 @@ def _pair(cells: Cells) -> Pair | TextPair:
             prompt = _prompt(cells)
         elif _ends_with_reply(prompt) and prompt[-len(chosen) :] in (chosen, rejected):
             prompt = prompt[: -len(chosen)]
-        prompt = as_messages(cells["history"]) + prompt
+        prompt = _history(cells) + prompt
     return _checked_pair(cells, sides[0], prompt, chosen, rejected)
 
 
@@ -209,10 +210,14 @@ def _segments(cells: Cells) -> Marked:
     return Marked(text, tuple(spans))
 
 
+def _history(cells: Cells) -> list[Message]:
+    return as_messages(cells["history"]) if "history" in cells else []
+
+
 def _prompt(cells: Cells) -> list[Message]:
     prompt = cells["prompt"]
     asked = from_transcript(prompt)[:-1] if _awaits_reply(prompt) else said_by("user", prompt)
-    if (context := cells["context"].text()).strip():
+    if "context" in cells and (context := cells["context"].text()).strip():
         asked[-1]["content"] = "\n\n".join(filter(None, [asked[-1]["content"], context]))
     return asked
 
@@ -239,7 +244,7 @@ def _reply(cells: Cells) -> list[Message]:
             "spells messages in JSON, and is learnt as that text, since the prompt is text", is_warning=True
         )
     reply = [{"role": "assistant", "content": completion.text()}] if is_text else said_by("assistant", completion)
-    if (reasoning := cells["reasoning"].text()).strip():
+    if "reasoning" in cells and (reasoning := cells["reasoning"].text()).strip():
         reply[0].setdefault("reasoning_content", reasoning)
     return reply
 
@@ -260,7 +265,9 @@ def _with_system(cells: Cells, messages: list[Message]) -> list[Message]:
 
 def _tools(cells: Cells, prompt: Cell) -> Tools:
     """OpenAI's pairs keep them beside the prompt's messages."""
-    return as_tools(cells["tools"] if "tools" in cells else prompt.at("tools"))
+    if "tools" in cells:
+        return as_tools(cells["tools"])
+    return None if isinstance(prompt.value, str) else as_tools(prompt.at("tools"))
 
 
 def _options(cells: Cells) -> dict[str, Any]:
@@ -277,7 +284,7 @@ def _options(cells: Cells) -> dict[str, Any]:
 
 
 def _question(cells: Cells) -> Chat:
-    messages = _with_system(cells, as_messages(cells["history"]) + _prompt(cells))
+    messages = _with_system(cells, _history(cells) + _prompt(cells))
     return Chat(messages, _tools(cells, cells["prompt"]), _options(cells), completion=0)
 
 

@@ -56,7 +56,7 @@ def is_known_message(value: Any) -> bool:
 def holds_messages(value: Any) -> bool:
     """Whether a prompt or a reply is given as messages, rather than as text or data that happens to look like one."""
     if isinstance(value, str):
-        items = _listed(parsed(value))
+        items = _listed(stored) if (stored := parsed(value)) else []
         return bool(items) and all(
             (_is_labelled(item) and is_known_message(item)) or _item_kind(item) for item in items
         )

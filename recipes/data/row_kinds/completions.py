@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import itertools
 from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
@@ -134,10 +133,10 @@ COMPLETIONS = Completions()
 
 
 def _chat(labeller: Labeller, chat: Chat, config: DatasetConfig, remarks: Remarks) -> Tokenized:
-    chat = dataclasses.replace(chat, messages=labeller.opened(chat.messages, chat.tools, config, remarks))
+    chat = Chat(labeller.opened(chat.messages, chat.tools, config, remarks), chat.tools, chat.options, chat.completion)
     train_on = "all" if config.train_on == "completion" and not chat.completion else config.train_on
     replies = _replies_to_learn(chat, train_on)
-    if split_chat(chat).opening:
+    if chat.completion and split_chat(chat).opening:
         remarks.append(_PROMPT_OPENS_REPLY)
     remarks += [_PART_EMPTY] * any(said["role"] == "assistant" and is_empty(said) for said in chat.messages)
     if train_on == "all":

@@ -137,8 +137,11 @@ class ChatTemplate:
 
     def bridged(self, messages: Sequence[Message], tools: Tools) -> frozenset[str]:
         """What this chat has that the template has no place for. If nothing, the bridge would change nothing."""
-        used = {_FEATURES.get(name) for message in messages for name in (message["role"], *message)}
-        return self.lacks & (used | {"tools"} if tools else used)
+        names = {"tool"} if tools else set()
+        for message in messages:
+            names.add(message["role"])
+            names.update(message)
+        return self.lacks.intersection(map(_FEATURES.get, names))
 
     def usual_switches(self) -> Mapping[str, Any]:
         """The setting of the thinking switch under which the template writes what it does without one."""
