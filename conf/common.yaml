@@ -28,6 +28,7 @@ dataset:
   format: auto
   columns: {}
   ignore_columns: []
+  keep: {}
   explode: null
   prompt: null
   completion: null

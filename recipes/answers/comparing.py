@@ -11,10 +11,13 @@ from recipes.answers.final_answer import final_answer
 from recipes.answers.numerals import Number, read_number
 
 _QUANTITY = re.compile(r"[-+\u2212]?[$€£¥]?\s?[-+]?\.?\d[\d.,/]*\s?(?:[%$€£¥]|[°²³/\w]{1,12})?\.?")
-_MOSTLY = 0.8
+_MOSTLY, _LONGEST_FORMULA = 0.8, 500
 # math-verify takes the range 3-5 for -2 and the time 10:30 for a third, and drops the base of 52_8.
 _IS_ALGEBRA = re.compile(r"[\\^√π(\[]|[a-z][-+]|[-+]\d*[a-z]|, ")
 _HAS_A_BASE = re.compile(r"\d_")
+_IN_LATEX = str.maketrans(
+    {"π": r"\pi ", "√": r"\sqrt ", "≤": r"\le ", "≥": r"\ge ", "≠": r"\ne ", "±": r"\pm ", "¤": ""}
+)
 _DIGITS_COMPARED, _SECONDS_A_FORMULA = 30, 5
 
 
@@ -39,6 +42,8 @@ def _are_equal(given: str, due: str) -> bool:
         return given_number is not None and _are_equal_numbers(given_number, due_number)
     if given.replace(" ", "") == due.replace(" ", ""):
         return True
+    if max(len(given), len(due)) > _LONGEST_FORMULA:
+        return False
     return bool(_IS_ALGEBRA.search(due)) and not _HAS_A_BASE.search(due + given) and _are_equal_formulas(given, due)
 
 
@@ -57,7 +62,7 @@ def _are_equal_formulas(given: str, due: str) -> bool:
 
     # Its time limit works by a signal, which only the main thread gets.
     seconds = _SECONDS_A_FORMULA if threading.current_thread() is threading.main_thread() else None
-    in_latex = (text.replace("π", r"\pi ").replace("√", r"\sqrt ").replace("¤", "") for text in (due, given))
+    in_latex = (text.translate(_IN_LATEX) for text in (due, given))
     as_box = [LatexExtractionConfig(boxed_match_priority=0)]
     formulas = [parse(rf"\boxed{{{text}}}", as_box, "no_fallback", parsing_timeout=seconds) for text in in_latex]
     return verify(*formulas, _DIGITS_COMPARED, _DIGITS_COMPARED, timeout_seconds=seconds)

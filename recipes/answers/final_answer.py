@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator
 
 from recipes.answers.numerals import CURRENCY, DECIMAL, SCALE, respelt
 
@@ -12,27 +11,42 @@ _LAST_WORDS = 3
 _TAGGED = re.compile(r"<answer>((?:(?!<answer>).)*?)</answer>", re.DOTALL)
 _BOX = re.compile(r"\\(?:boxed|fbox) ?\{")
 _AFTER_HASHES = re.compile(r"#### ?(?P<line>.+)")
+_HEADING = re.compile(r"\d+(?:[.):]| -)? ?[A-Z][a-z]|\d+[.):] \D")  # 1. Add, 1 - Add, 2 Solve
 _WORDS_IN_LATEX = re.compile(r"\\(?:text\w*|math(?:rm|bf)|mbox) ?\{([^{}]*)\}")
 # As in Pandoc, dollars enclose a formula only if they touch it and no digit follows, which tells it from two prices.
 _DELIMITED = re.compile(
-    r"\$\$([^$]+)\$\$|\$(?=\S)([^$\n]+)(?<=\S)\$(?!\d)|\\\((.{1,500}?)\\\)|\\\[((?s:.){1,500}?)\\\]"
+    r"\$\$([^$]+)\$\$ | \$(?=\S)([^$\n]+)(?<=\S)\$(?!\d) | \\\((.{1,500}?)\\\) | \\\[((?s:.){1,500}?)\\\]", re.VERBOSE
 )
-_NOT_OF_A_FORMULA = re.compile(r"[^-+*/^=<>|!&,.%°π√¤()\[\]{}\\_\da-zA-Z ]|[a-zA-Z]{3}|(?<!\S)[a-zA-Z]{2}(?!\S)")
 _COMMAND = re.compile(r"\\(?:begin|end)\{\w+\}|\\[a-zA-Z]+")
+_SIGN_OF_PROSE = re.compile(
+    r"""[^-+*/^=<>≤≥≠±÷|&,.%°π√¤()\[\]{}\\_\da-zA-Z\ ]   # a character that no formula has
+    | [a-zA-Z]{3} | (?<!\S)[a-zA-Z]{2}(?!\S)             # a word, as against the variables in 2xy""",
+    re.VERBOSE,
+)
 _NAME = r"[a-zA-Z][a-zA-Z\d]*(?:(?:[-_.][a-zA-Z\d]+)|[_^]\{[^{}]*\}|\^\d+)*"  # as team_20, GPT-4 and cm^2 are
+_UNKNOWN = re.compile(r"\\?[a-zA-Z]+(?:_\{?\w+\}?)?(?:\(\w+\))?")  # what is solved for: x, x_1, \theta, f(2)
 
 _GROUP = r"\{(?:[^{}]|\{(?:[^{}]|\{[^{}]*\})*\})*\}"
 _TERM = rf"""(?:
       (?<![\w.])(?=\.)\.\d+ | (?=\d){DECIMAL}(?:[.,:]\d+)*            # with the rest of a time, a version or a list
     | \\frac\ ?(?:{_GROUP}|\d)\ ?(?:{_GROUP}|\d) | (?:\\sqrt|√)(?:\[\d\])?(?:{_GROUP}|\ ?\d+|\(\d+\)) | \\pi\b | π
 )(?:[eE][-+]?\d+)?(?:\^(?:{_GROUP}|[-+]?\d+|\([-+]?\d+\)))?"""
-_JOINT = r"(?:[-+*/] | \ [-+*/]\ | \ (?=\d+/\d) | \ ?(?=[\\√π]))"
+_JOINT = r"""(?:
+      [-+*/÷] | \ [-+*/÷]\                 # 3/4 and 2 + 3, but not 5 -3
+    | \ (?=\d+/\d) | \ ?(?=[\\√π])         # 1 1/2 and 2\pi
+)"""
+# What follows a number and changes its meaning. Any other word there is its unit.
+_SUFFIX = (
+    rf"(?:\ (?i:{SCALE})\b | \ ?% | [kKMBxy]\b | \ ?[ap]\.?m\b | \ ?(?:pi\b|[\N{{GREEK SMALL LETTER ALPHA}}-ω](?!\w)))"
+)
 _IN_PROSE = re.compile(
     rf"""{_NAME} | (?P<amount>
-        (?:(?<![\da-zA-Z)])[-+])? (?:{CURRENCY}-?)? {_TERM} (?:{_JOINT}{_TERM})*+ (?:\ (?:{SCALE})\b)? (?:\ ?%)?
+        (?:(?<![\da-zA-Z)])[-+])? (?:{CURRENCY}-?)? {_TERM} (?:{_JOINT}{_TERM})*+ {_SUFFIX}?
     )""",
     re.VERBOSE,
 )
+_OPENS_A_FORMULA = re.compile(r"(?:\S*[\w)][/*^+÷]|\w\(|[≤≥≠±] ?)\Z")  # before the last digits of x/2 or sqrt(2)
+_UNIT = re.compile(r"(?: ?[^\W\d_][^\W\d]*[./]?| ?[$€£°]|\^\{?[23]\}?)*+(?: \(.*\))?")  # and perhaps a remark
 
 
 def final_answer(text: str) -> str | None:
@@ -43,8 +57,9 @@ def final_answer(text: str) -> str | None:
     """
     text = _in_last_tags(respelt(text))
     marked = _marked(text)
-    answer = _last_amount(_unwrapped(text)) if marked is None else _only_amount(_unwrapped(marked))
-    return answer and answer.rpartition("=")[2].strip()
+    if marked is not None:
+        return _whole_of(marked)
+    return _last_amount(_unwrapped(text))
 
 
 def ends_on_an_answer(text: str) -> bool:
@@ -57,7 +72,8 @@ def ends_on_an_answer(text: str) -> bool:
 
 
 def _in_last_tags(text: str) -> str:
-    return [text, *_TAGGED.findall(text)][-1]
+    tagged = _TAGGED.findall(text)
+    return tagged[-1] if tagged else text
 
 
 def _marked(text: str) -> str | None:
@@ -65,9 +81,15 @@ def _marked(text: str) -> str | None:
 
     A model that has not learnt to stop goes on to questions of its own, each with another `####`.
     """
-    if boxes := list(_BOX.finditer(text)):
+    boxes = list(_BOX.finditer(text))
+    if boxes:
         return _up_to_closing_brace(text, boxes[-1].end())
-    return next(_lines_after_hashes(text.rstrip()), None)
+    for hashes in _AFTER_HASHES.finditer(text):
+        line = hashes["line"].strip()
+        is_a_heading = _HEADING.match(line) and text[hashes.end() :].strip()
+        if _opening_amount(line) and not is_a_heading:
+            return line
+    return None
 
 
 def _up_to_closing_brace(text: str, start: int) -> str:
@@ -80,39 +102,57 @@ def _up_to_closing_brace(text: str, start: int) -> str:
     return ""
 
 
-def _lines_after_hashes(text: str) -> Iterator[str]:
-    """Yield those that give a number. A Markdown heading such as `#### 1. Add` has words, and text below it."""
-    for hashes in _AFTER_HASHES.finditer(text):
-        line, is_last = hashes["line"].strip(), hashes.end() == len(text)
-        is_a_heading = not is_last and re.match(r"\d+[.):](?!\d)|\d+ [A-Z]", line)
-        opening = _IN_PROSE.match(line)
-        if opening and opening["amount"] and not is_a_heading:
-            yield line
-
-
-def _unwrapped(text: str) -> str:
-    return _WORDS_IN_LATEX.sub(r" \1", text).replace("  ", " ").strip().rstrip(".")
-
-
-def _only_amount(marked: str) -> str | None:
-    """A mark around several numbers, as in `3 or 4`, gives none of them alone."""
-    return marked if len(_amounts_in(marked)) > 1 else _last_amount(marked)
-
-
-def _amounts_in(text: str) -> list[re.Match[str]]:
-    return [found for found in _IN_PROSE.finditer(text) if found["amount"]]
+def _whole_of(marked: str) -> str | None:
+    """All that is marked is the answer, but for a unit. So `3 or 4` and `not 5` are no plain numbers."""
+    text = _right_of_equals(_unwrapped(marked))
+    has_words = bool(_WORDS_IN_LATEX.search(marked)) or not _is_formula(text) or " (" in text
+    amount = _opening_amount(text)
+    if amount and has_words and _UNIT.fullmatch(text, len(amount)):
+        return amount
+    if _is_formula(text) or _amounts_in(text):
+        return text
+    return None
 
 
 def _last_amount(text: str) -> str | None:
     if _is_formula(text):
-        return text
+        return _right_of_equals(text)
     amounts = _amounts_in(text)
     after_last = amounts[-1].end() if amounts else 0
     for delimited in reversed(list(_DELIMITED.finditer(text))):
         inside = "".join(delimited.groups("")).strip().rstrip(".")
         if delimited.end() > after_last and _is_formula(inside):
-            return inside
-    return amounts[-1]["amount"] if amounts else None
+            return _right_of_equals(inside)
+    if not amounts:
+        return None
+    start = amounts[-1].start()
+    opening = _OPENS_A_FORMULA.search(text, max(0, start - _LONGEST_FORMULA), start)
+    return text[opening.start() if opening else start : after_last]
+
+
+def _right_of_equals(formula: str) -> str:
+    """Return the result of `x = 5` or of `3 + 4 = 7`. An equation such as `x + y = 1` is an answer as a whole."""
+    *sides, result = map(str.strip, formula.split("="))
+    for side in sides:
+        is_a_sum = not re.search(r"[a-zA-Z<>!]|, ", _COMMAND.sub("", side))
+        if not (is_a_sum or _UNKNOWN.fullmatch(side)):
+            return formula
+    return result
+
+
+def _unwrapped(text: str) -> str:
+    """The text without LaTeX's type styles, a full stop, or the brackets or stars around a lone number."""
+    text = re.sub(" +", " ", _WORDS_IN_LATEX.sub(r" \1", text)).strip().rstrip(".")
+    return re.sub(r"\A[(*_](-?[\d.]+)[)*_]\Z", r"\1", text)
+
+
+def _opening_amount(text: str) -> str | None:
+    found = _IN_PROSE.match(text)
+    return found["amount"] if found else None
+
+
+def _amounts_in(text: str) -> list[re.Match[str]]:
+    return [found for found in _IN_PROSE.finditer(text) if found["amount"]]
 
 
 def _is_formula(text: str) -> bool:
@@ -121,4 +161,4 @@ def _is_formula(text: str) -> bool:
         return False
     is_a_name = re.fullmatch(r"[a-zA-Z][\w.-]*", text)
     has_delimiters = re.search(r"\\[(\[]", text)
-    return not (is_a_name or has_delimiters or _NOT_OF_A_FORMULA.search(_COMMAND.sub("\\\\", text)))
+    return not (is_a_name or has_delimiters or _SIGN_OF_PROSE.search(_COMMAND.sub("\\\\", text)))

@@ -15,7 +15,14 @@ _VULGAR_FRACTION = re.compile("[¼-¾⅐-⅞]")
 _RESPELLINGS = [
     (re.compile(pattern), plain)
     for pattern, plain in {
-        "[\N{MINUS SIGN}\N{EN DASH}]": "-",
+        "[\N{MINUS SIGN}\N{HYPHEN}-\N{EN DASH}]": "-",
+        r"\b[Nn]egative (?=\d)": "-",
+        r"\\approx|≈": "=",
+        r"\\leq?\b|<=": "≤",
+        r"\\geq?\b|>=": "≥",
+        r"\\neq?\b|!=": "≠",
+        r"\\pm\b": "±",
+        r"(?<=\d) ?([/^]) ?(?=\d)": r"\1",
         "\N{FRACTION SLASH}": "/",
         r"\{,\}|,\\!": ",",
         r"\\[,;: ]|~": " ",
@@ -48,10 +55,10 @@ _SCIENTIFIC = re.compile(
 _FRACTION = re.compile(r"(?:(?P<whole>\d+) (?=\d+/\d+$))?(?P<above>[^/]+?) ?/ ?(?P<below>[^/]+)")
 _LATEX_FRACTION = re.compile(r"(?P<whole>\d+)? ?\\frac ?(?P<above>\{.+?\}|\d) ?(?P<below>\{.+\}|\d)")
 # Any other letters may be variables, as in 2xy. A unit that is a whole word makes its text prose, and never comes here.
-_SHORT_UNIT = r"\ ?(?:[ckm]m|[km]g|m[lLs]|ft|in|lb|oz|hr)|\ [mgshlL]"
+_SHORT_UNIT = r"\ ?(?:[ckm]m|[km]g|m[lLs]|ft|in|lb|oz|hr)|\ [mgshlLKVWNJ]"
 _AMOUNT = re.compile(
     rf"""(?P<sign>[-+])?\ ?(?:{CURRENCY}\ ?)?(?P<number>.+?)
-    (?:\ (?P<scale>{SCALE}))? \ ?(?P<per_cent>%)?
+    (?:\ (?P<scale>(?i:{SCALE})))? \ ?(?P<per_cent>%)?
     (?: \ ?{CURRENCY} | \ ?°[CF]? | (?:{_SHORT_UNIT})(?:/[sh])?(?:\^\{{?[23]\}}?)? )?""",
     re.VERBOSE,
 )
@@ -80,7 +87,7 @@ def read_number(text: str) -> Number | None:
         return None
     if amount["sign"] == "-":
         value = -value
-    return Number(value * _SCALES.get(amount["scale"], 1), is_per_cent=bool(amount["per_cent"]))
+    return Number(value * _SCALES.get((amount["scale"] or "").lower(), 1), is_per_cent=bool(amount["per_cent"]))
 
 
 def _fraction(text: str) -> Fraction | None:

@@ -30,8 +30,10 @@ def part_reply(reply: str, prompt: str = "") -> PartedReply:
     Some templates open the thought in the prompt, so that the reply begins inside it.
     """
     *thoughts, rest = _CLOSER.split(reply)
-    if _OPENER.match(rest.lstrip()) or (not thoughts and _ends_inside_a_thought(prompt)):
-        thoughts, rest = [*thoughts, rest], ""
+    if not thoughts and _ends_inside_a_thought(prompt):
+        thoughts, rest = [rest], ""
+    rest, *unfinished = _OPENER.split(rest)
+    thoughts += unfinished
     if not thoughts:
         return PartedReply("", reply)
     without_marks = (_OPENER.sub("", thought).removesuffix(_NEXT_MESSAGE).strip() for thought in thoughts)

@@ -97,7 +97,7 @@ def _in_our_keys(recipe: Recipe, file: Path, tree: Mapping[str, Any], given: Map
         key.startswith(("model", "dataset", "train")) for key in settings
     )
     translation = translate(recipe, theirs, is_whole=is_whole, devices=devices)
-    _show(f"{file} has TRL's keys", translation)
+    _show(f"{file} has TRL's keys", translation, overruled={*settings, *given})
     os.environ.update(translation.environment)
     return translation.settings | settings
 
@@ -123,7 +123,7 @@ def _of_deepspeed(given: set[str]) -> list[str]:
     with _told_of(found.origin):
         translation = translate_deepspeed(found.settings, launcher.world_size, given)
     if translation.lines:
-        _show(f"{found.origin} has DeepSpeed's keys", translation)
+        _show(f"{found.origin} has DeepSpeed's keys", translation, overruled=given)
     return [_override(key, value) for key, value in translation.settings.items() if key not in given]
 
 
@@ -185,11 +185,13 @@ def _override(key: str, value: Any) -> str:
     return f"{key}={spelt(value)}"
 
 
-def _show(heading: str, translation: Translation) -> None:
+def _show(heading: str, translation: Translation, overruled: set[str]) -> None:
     if (launcher := find_launcher()) is None or launcher.rank == 0:
         aside(f"{heading}, which become:")
         for theirs, ours, why in translation.lines:
-            shown = " ".join(f"{key}={_shortened(value)}" for key, value in ours.items())
+            shown = " ".join(f"{key}={_shortened(value)}" for key, value in ours.items() if key not in overruled)
+            if ours and not shown:
+                why = f"{' and '.join(ours)} is set otherwise"
             aside(f"  {theirs} -> " + (f"{shown}  ({why})" if shown and why else shown or f"nothing: {why}"))
 
 

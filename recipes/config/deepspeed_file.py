@@ -21,7 +21,7 @@ def translate_deepspeed(file: Mapping[str, Any], ranks: int, given: Collection[s
     """`given` are the keys that the command sets. Those have the last word, as over any file."""
     done = Translation()
     _precision(file, done)
-    if (clipping := _set(file, "gradient_clipping")) is not None:
+    if (clipping := _unless_auto(file, "gradient_clipping")) is not None:
         done.add("gradient_clipping", {"train.max_grad_norm": clipping})
     problems = [
         *_batch(file, ranks, given, done),
@@ -29,12 +29,14 @@ def translate_deepspeed(file: Mapping[str, Any], ranks: int, given: Collection[s
         *_scheduler(file.get("scheduler"), given),
         *_without_a_key({**file, **file.get("zero_optimization", {})}),
     ]
+    if file.get("fp16", {}).get("enabled") and _unless_auto(file["fp16"], "loss_scale"):
+        problems.append("a fixed fp16.loss_scale cannot be honoured, as the scale follows the gradients. Set it to 0.")
     if problems:
         raise UserError(*problems)
     return done
 
 
-def _set(section: Mapping[str, Any], key: str) -> Any:
+def _unless_auto(section: Mapping[str, Any], key: str) -> Any:
     """None for a value that the file leaves to the trainer."""
     return None if section.get(key) == "auto" else section.get(key)
 
@@ -48,7 +50,7 @@ def _precision(file: Mapping[str, Any], done: Translation) -> None:
 
 
 def _batch(file: Mapping[str, Any], ranks: int, given: Collection[str], done: Translation) -> Iterator[str]:
-    whole, rows, steps = (_set(file, key) for key in _BATCH)
+    whole, rows, steps = (_unless_auto(file, key) for key in _BATCH)
     if whole:
         done.add(_BATCH[0], {"train.batch_size": whole})
     elif rows:
@@ -69,8 +71,8 @@ def _optimizer(optimizer: Mapping[str, Any] | None, given: Collection[str], done
     is_adamw = kind.lower() == "adamw" or (kind.lower() == "adam" and parameters.get("adam_w_mode", True))
     if not is_adamw and "train.optim" not in given:
         yield f"the optimizer {kind} cannot be honoured. Name one of transformers' with train.optim=NAME."
-    settings = {ours: _set(parameters, theirs) for theirs, ours in _OF_ADAM.items()}
-    if betas := _set(parameters, "betas"):
+    settings = {ours: _unless_auto(parameters, theirs) for theirs, ours in _OF_ADAM.items()}
+    if betas := _unless_auto(parameters, "betas"):
         settings["train.adam_beta1"], settings["train.adam_beta2"] = betas
     done.add("optimizer", {key: value for key, value in settings.items() if value not in (None, "auto")}, "as AdamW")
 
@@ -82,7 +84,7 @@ def _scheduler(scheduler: Mapping[str, Any] | None, given: Collection[str]) -> I
     kind, parameters = str(scheduler.get("type")), scheduler.get("params", {})
     nearest = [f"train.lr_scheduler_type={_SCHEDULES.get(kind, 'NAME')}"]
     for theirs, ours in (("warmup_num_steps", "train.warmup_steps"), ("warmup_max_lr", "train.learning_rate")):
-        if (value := _set(parameters, theirs)) is not None:
+        if (value := _unless_auto(parameters, theirs)) is not None:
             nearest.append(f"{ours}={value}")
     yield f"the scheduler {kind} cannot be honoured. For the nearest schedule, add {' '.join(nearest)}"
 
@@ -90,5 +92,6 @@ def _scheduler(scheduler: Mapping[str, Any] | None, given: Collection[str]) -> I
 def _without_a_key(settings: Mapping[str, Any]) -> Iterator[str]:
     for key in _WITHOUT_A_KEY:
         value = settings.get(key)
-        if value.get("enabled", True) if isinstance(value, Mapping) and value else value:
+        is_switched_off = isinstance(value, Mapping) and not value.get("enabled", True)
+        if value and not is_switched_off:
             yield f"{key} cannot be honoured, and would change the result. Take it out."

@@ -12,7 +12,8 @@ from recipes.core.run import Recipe
 
 GROUPS = ("model", "dataset", "quantization", "adapter", "parallel", "experiment")
 # Below these, any key may stand.
-_FREE = ("plugins", "hydra", "dataset.columns", "needs")
+_FREE = ("plugins", "hydra", "dataset.columns", "dataset.keep", "needs")
+NO_HINT = "`--cfg job` lists the keys."
 _LETTERS_IN_A_SLIP = 2  # that are left out or added. Two that change places are one of each
 _OF_SOME_RECIPES = ("teacher", "rewards")
 
@@ -45,7 +46,7 @@ _INSTEAD = {
     "adapter.r": "lora_r lora_rank",
     "adapter.alpha": "lora_alpha",
     "adapter.dropout": "lora_dropout",
-    "adapter.target_modules": "lora_target_modules lora_target",
+    "adapter.target_modules": "lora_target_modules",
     "output_dir=": "output_dir logging_dir",
     "fresh=true to start another run": "overwrite_output_dir",
     "the same command again, or resume=DIR": "resume_from_checkpoint",
@@ -106,7 +107,7 @@ def key_problem(recipe: Recipe, key: str) -> str | None:
     if not meant:
         close = difflib.get_close_matches(key, [*known, *GROUPS], n=3, cutoff=0.7)
         meant = [name for name in close if _is_a_slip_for(leaf, name.rpartition(".")[2])][:1]
-    hint = f"Did you mean {' or '.join(meant)}?" if meant else "`--cfg job` lists the keys."
+    hint = f"Did you mean {' or '.join(meant)}?" if meant else NO_HINT
     return f"unknown key {key}. {hint}"
 
 

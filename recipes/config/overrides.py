@@ -38,6 +38,13 @@ def value_of(override: str) -> str:
     return re.sub(r"(\\*)\1\\\$\{", r"\1${", _value_for_hydra(override))
 
 
+def as_typed(override: str) -> str:
+    """Without the prefix and the quotes that `normalise` gave it."""
+    if key_of(override) in _NAMES:
+        return f"{key_of(override)}={value_of(override)}"
+    return override.removeprefix("++")
+
+
 def quote(text: str) -> str:
     return QuotedString(text, Quote.single).with_quotes()
 

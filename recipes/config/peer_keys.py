@@ -26,6 +26,7 @@ _INSTEAD = {
     "train.eval_strategy=epoch for one in each epoch, or curve_points=N for N in the whole run": "evals_per_epoch",
     "quantization=nf4 for 4 bits, or quantization=int8": "quantization_bit quantization_method",
     "adapter.target_modules=all-linear, which is the default": "lora_target_linear",
+    "adapter.target_modules, which is all-linear or a list such as [q_proj,v_proj]": "lora_target",
     "adapter.modules_to_save": "additional_target",
     "model.name, which takes an adapter's folder too": "adapter_name_or_path lora_model_dir",
     "model.add_tokens": "add_tokens add_special_tokens tokens",

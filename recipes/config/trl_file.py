@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from recipes.compat.library_fields import declared_default, library_fields
-from recipes.config.keys import key_problem, library_keys
+from recipes.config.keys import NO_HINT, key_problem, library_keys
 from recipes.config.peer_keys import PEER_KEYS
 from recipes.config.trl_datasets import DATA_KEYS, data_settings
 from recipes.core.errors import Problems, UserError
@@ -148,16 +148,19 @@ def _one_key(recipe: Recipe, key: str, value: Any, done: Translation) -> None:
         raise UserError(f"{key}: {value} cannot be honoured, as it is always {_AS_EVER[key]} here. Take it out.")
     else:
         problem = key_problem(recipe, f"train.{key}") or f"Write it as train.{key}."
-        raise UserError(f"{key} cannot be honoured: {problem.replace(f'train.{key} is', 'it is', 1)}")
+        problem = problem.replace(f"train.{key} is", "it is", 1).replace(
+            f"unknown key train.{key}", "it is not a key here", 1
+        )
+        raise UserError(f"{key} cannot be honoured: {problem.replace(NO_HINT, 'Take it out.')}")
 
 
 def _reward(dotted: Any) -> str:
     """TRL imports `module.function` from the current folder."""
     module, _, function = str(dotted).rpartition(".")
-    if not module:
+    if not module or module.startswith("trl."):
         raise UserError(
             f"reward_funcs: {dotted} cannot be honoured. Take it out, and give rewards=FILE.py:FUNCTION. "
-            f"For one of TRL's own, that file needs only the line `from trl.rewards import {dotted}`."
+            f"For one of TRL's own, that file needs only the line `from trl.rewards import {function}`."
         )
     return f"{module.replace('.', '/')}.py:{function}"
 
@@ -167,7 +170,8 @@ def _batch(recipe: Recipe, left: dict[str, Any], done: Translation, devices: Any
     if not is_whole and left.keys().isdisjoint(factors):
         return
     given = ", ".join(key for key in factors if key in left) or "(not given)"
-    rows, steps = (_count(key, left.pop(key, default)) for key, default in factors.items())
+    factors = {key: left.pop(key, default) for key, default in factors.items()}
+    rows, steps = map(_count, factors, factors.values())
     ranks = len(devices) if isinstance(devices, list) else devices if isinstance(devices, int) else 0
     why = f"{rows} rows a device x {steps} accumulated x {ranks or 1} device{'s' * (ranks > 1)}"
     size = rows * steps * (ranks or 1)

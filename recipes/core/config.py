@@ -100,6 +100,9 @@ class DatasetConfig(Section):
     ignore_columns: list[str] | Literal["all"] = Field(
         default=[], description="a list of columns such as [notes,rating], or all"
     )
+    keep: dict[str, list[str | int | float | bool]] = Field(
+        default={}, description="a map from a column to the values of the rows to keep, such as {stars:[4,5]}"
+    )
     explode: str | None = Field(default=None, description="the keys that lead to lists of rows, such as paragraphs.qas")
     prompt: str | None = Field(default=None, description="text with {column} fields")
     completion: str | Annotated[list[str], Field(min_length=1)] | None = Field(

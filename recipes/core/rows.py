@@ -50,7 +50,7 @@ class RowKind(ABC):
     imitates: bool = True  # the model learns to give its replies, so a closed set of them is all that it may say
     reads_label: bool = False  # if not, a row whose label is false is a bad example, and is dropped
     hands_columns_on: bool = False  # to the user's code, so a column that is no field is not lost
-    reply_column: str | None = None  # which counts before the usual ones
+    reply_columns: tuple[str, ...] = ()  # which count before the usual ones
 
     def check(self, config: DatasetConfig) -> Iterable[str]:
         """The settings that have no meaning for this kind, each with its fix."""

@@ -33,7 +33,7 @@ if TYPE_CHECKING:
 _OWN = "the run's held-out rows"
 _OTHERS = "Name rows to score with dataset.path=FILE."
 _PART = {"split", "subset", "data_dir", "sheet"}
-_OF_THE_FILE = ("format", "columns", "prompt", "completion", "train_on", "ignore_columns", "explode")
+_OF_THE_FILE = ("format", "columns", "prompt", "completion", "train_on", "ignore_columns", "keep", "explode")
 
 
 @dataclass(frozen=True)

@@ -246,7 +246,7 @@ def test_a_deepspeed_setting_that_cannot_be_honoured_names_our_key(under_deepspe
         ("max_samples: 9\nfinetuning_type: lora", "(?s)Use dataset.max_rows.*Use adapter="),
         ("saves_per_epoch: 1\nevals_per_epoch: 2", "(?s)save_strategy=epoch.*eval_strategy=epoch"),
         ("micro_batch_size: 2", "Use train.batch_size"),
-        ("save_epochs: 2\nmax_tokens: 9", "(?s)save_epochs. `--cfg job`.*max_tokens. `--cfg job`"),
+        ("save_epochs: 2\nmax_tokens: 9", "(?s)save_epochs [^.]*. Take it out.*max_tokens [^.]*. Take it out"),
         ("dataset: notes,letters", "run.yaml: dataset: notes,letters is not a preset.*dataset.path.*dataset.mix"),
         ("train: {seeed: 1}", "Did you mean train.seed"),
         ("seed: 1\nseed: 2", "seed is given twice"),

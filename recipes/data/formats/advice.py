@@ -12,13 +12,14 @@ from recipes.core.config import DatasetConfig
 from recipes.core.rows import RowKind
 from recipes.data.examples import BrokenRow
 from recipes.data.formats.bookkeeping import is_bookkeeping, is_number, words_of
-from recipes.data.formats.cells import is_blank
+from recipes.data.formats.cells import verdict_in
 from recipes.data.formats.columns import field_of, match_columns
 from recipes.data.formats.detection import FORMATS_BY_NAME, HeadedRow
 from recipes.data.formats.nesting import exploded, path_to_rows, path_to_text
-from recipes.data.formats.unused_columns import UnusedColumn, sample_of
+from recipes.data.formats.unused_columns import UnusedColumn, is_named_as_a_verdict, sample_of
 
-_MOST_NAMED = 20
+_MOST_NAMED, _MOST_MARKS = 20, 2
+_OF_A_FAULT = {"flagged", "bad", "rejected", "toxic", "unsafe", "harmful", "spam", "error", "wrong", "deleted", "skip"}
 _WORDS_IN_A_LABEL, _WORDS_IN_A_NAME = 2, 3
 
 
@@ -56,6 +57,7 @@ def about_unused_columns(columns: Mapping[str, UnusedColumn], config: DatasetCon
             *(f"{sample_of(name)} has: {column.sample}" for name, column in list(columns.items())[:5]),
             "Add the setting that says what is meant:",
             *map(str, meanings),
+            "To learn only the rows with some values in a column, write as in 'dataset.keep={stars:[4,5]}'.",
         ]
     )
 
@@ -67,10 +69,11 @@ def _meanings_of_unused(
     if "text" in read_as:
         yield from _meanings_beside_text(read_as["text"], names, numeric)
         return
-    verdicts = [name for name in names if columns[name].are_verdicts]
-    if verdicts and rows.imitates and "chosen" not in read_as:
-        marks = [f"dataset.columns.label={verdicts[0]}", *_ignoring(names, verdicts[0], config)]
-        yield Meaning(f"{verdicts[0]} marks the replies to learn: not those with 0, -1, no, bad or false", marks)
+    marks = [name for name in names if columns[name].has_bad_verdicts or is_named_as_a_verdict(name)]
+    for name in (marks or [name for name in names if len(names) == 1])[:_MOST_MARKS]:
+        yield from _meanings_as_mark(name, columns[name], _ignoring(names, name, config), rows)
+    if "chosen" in read_as and marks:  # a judge's verdict is no part of the question
+        return
     if "prompt" in read_as and not config.prompt and "prompt" not in map(field_of, config.columns):
         asked = r"\n\n".join(f"{{{read_as[field]}}}" for field in ("prompt", "context") if field in read_as)
         yield Meaning("it is part of the question", [f"dataset.prompt={asked}\\n\\n{_as_text(names)}"])
@@ -79,10 +82,24 @@ def _meanings_of_unused(
     if "completion" in read_as and not config.completion and "completion" not in map(field_of, config.columns):
         whole = _as_object([read_as["completion"], *names], numeric)
         yield Meaning("it is part of the reply, which is learnt as JSON", [f"dataset.completion={whole}"])
-    if len(names) == 1 and not verdicts and not numeric:
+    if len(names) == 1 and not marks and not numeric:
         yield Meaning("it is the system prompt", [f"dataset.columns.system={names[0]}"])
         if "completion" in read_as and rows.imitates:
             yield Meaning("it is the reasoning before the reply", [f"dataset.columns.reasoning={names[0]}"])
+
+
+def _meanings_as_mark(name: str, column: UnusedColumn, for_others: list[str], rows: RowKind) -> Iterator[Meaning]:
+    """Under a name such as `flagged`, a yes is the bad mark, so there each value is offered."""
+    yes_is_good = _OF_A_FAULT.isdisjoint(words_of(name))
+    if column.has_bad_verdicts and yes_is_good and rows.imitates and "chosen" not in column.read_as:
+        bad = " or ".join(value for value in column.values if not verdict_in(value))
+        yield Meaning(f"the rows whose {name} is {bad} are left out", [f"dataset.columns.label={name}", *for_others])
+    elif column.is_a_choice:
+        for value in sorted(column.values):
+            keep = f"dataset.keep={spelt({name: [value]})}"
+            if not re.search("['\"]", value):  # double quotes need no escaping inside the shell's single ones
+                keep = keep.replace("'", '"')
+            yield Meaning(f"only the rows whose {name} is {value} are learnt", [keep, *for_others])
 
 
 def _meanings_beside_text(text: str, names: Sequence[str], numeric: Sequence[str]) -> Iterator[Meaning]:
@@ -105,18 +122,29 @@ def unknown_shape(row: Mapping[Any, Any], config: DatasetConfig, rows: RowKind) 
         f"{', or '.join(' and '.join(shape.needs) for shape in wanted)}."
     ]
     as_columns = f"'dataset.columns={{{','.join(f'{field}:YOURS' for field in fields)}}}'"
-    if not _is_headed_by_data(row) and (meanings := list(_meanings_of_row(row, fields))):
+    meanings = [] if _is_headed_by_data(row) else list(_meanings_of_row(row, fields))
+    if meanings:
         lines += ["Add the settings that say what is meant:", *map(str, meanings), f"Or name others: {as_columns}"]
     else:
         lines[0] += f" Mend the row, or say which column is which: {as_columns}"
-    if "prompt" in match_columns(row, {}, {}) and not rows.own_formats:
+    if "prompt" in match_columns(row, {}, {}) and not (rows.own_formats or meanings):
         lines.append("Prompts without replies are for recipes.grpo and recipes.distill.")
     if list(row) == ["image"]:
         lines.append("To train on a folder of images, add a metadata.csv with a column file_name and one of replies.")
     if isinstance(row, HeadedRow):
-        lines.append("If those are a title, name the header's line, as in dataset.header=3.")
-        lines += ["If they are a row of data, name the columns in order:", *headers_for(list(row.values()), fields)]
+        lines += _about_the_header(row, fields)
     return BrokenRow("\n".join(lines))
+
+
+def _about_the_header(row: HeadedRow, fields: Sequence[str]) -> Iterator[str]:
+    """Names given in `dataset.header` would make a row of a real header, so they are offered only if it may be none."""
+    yield "If the table's header is further down, name its line, as in dataset.header=3."
+    has_a_known_name = any(field_of(name) or is_bookkeeping(name, "1", has_reply=True) for name in row)
+    if _is_headed_by_data(row) or (len(row) <= 2 and not has_a_known_name):
+        yield "If the table has no header, name its columns in order:"
+        yield from headers_for(list(row.values()), fields)
+    else:
+        yield "If the table has no header, list its columns' names in dataset.header."
 
 
 def _is_headed_by_data(row: Mapping[Any, Any]) -> bool:
@@ -162,42 +190,68 @@ def _meanings_of_row(row: Mapping[Any, Any], fields: Sequence[str]) -> Iterator[
     content = {
         str(name): value
         for name, value in row.items()
-        if not is_blank(value) and (name in known or not is_bookkeeping(name, value, has_reply=False))
+        if name in known or not is_bookkeeping(name, value, has_reply=False)
     }
     if not content or {*fields} <= {*known.values()}:
         return
     if tuple(fields) == ("prompt", "completion"):
-        yield from _meanings_as_exchange(content, known)
+        yield from _with_any_mark(content, known)
     elif tuple(fields) == ("prompt",):
         yield Meaning("that is the prompt", [f"dataset.prompt={_as_text(_asked_among(content, known))}"])
     elif "chosen" in fields:
         yield from _meanings_as_pair(content, known)
 
 
+def _with_any_mark(content: Mapping[str, Any], known: Mapping[Any, str]) -> Iterator[Meaning]:
+    """Beside a column that is named as a reply, a thumb or a rating of 0 says whether to learn that reply."""
+    marks = [name for name, value in content.items() if _is_a_mark_of_good(name) and verdict_in(value) is not None]
+    rest = {name: value for name, value in content.items() if name not in marks[:1]}
+    if not (marks and any(map(_names_a_reply, rest))):
+        yield from _meanings_as_exchange(content, known)
+        return
+    for words, settings in _meanings_as_exchange(rest, known):
+        yield Meaning(f"{words}, unless {marks[0]} marks it as bad", [*settings, f"dataset.columns.label={marks[0]}"])
+
+
+def _is_a_mark_of_good(name: str) -> bool:
+    return is_named_as_a_verdict(name) and _OF_A_FAULT.isdisjoint(words_of(name))
+
+
 def _meanings_as_exchange(content: Mapping[str, Any], known: Mapping[Any, str]) -> Iterator[Meaning]:
     if len(content) == 1:
-        ((name, value),) = content.items()
-        if isinstance(value, Mapping):  # as a corpus of translations has its languages
-            yield from _meanings_as_exchange({f"{name}.{key}": inner for key, inner in value.items()}, {})
-        elif not known:
-            yield Meaning("it is plain text", [f"dataset.columns.text={name}"])
+        yield from _meanings_of_one_column(*next(iter(content.items())), is_known=bool(known))
         return
-    replies = [name for name in content if known.get(name) in ("completion", "label") or _names_a_reply(name)]
-    reply = replies[0] if replies else [name for name in content if known.get(name) != "prompt"][-1]
-    others = [name for name in content if name != reply and name not in replies]
-    message = _asked_among(content, known)
+    asking = _asked_among(content, known)
+    named_as_replies = [name for name in content if known.get(name) in ("completion", "label") or _names_a_reply(name)]
+    if named_as_replies:
+        reply = named_as_replies[0]
+    else:
+        sentences = [name for name, value in content.items() if len(str(value).split()) > _WORDS_IN_A_LABEL]
+        if len(content) > 2 and sentences[1:] and not known:
+            yield _reply_to(sentences[:1], sentences[1])
+        yield from _as_message_and_fields(content, asking)
+        reply = [name for name in content if known.get(name) != "prompt"][-1]
+    all_others = [name for name in content if name not in (reply, *named_as_replies)]
+    for question in dict.fromkeys(map(tuple, (all_others, asking))):
+        if question and reply not in question:
+            yield _reply_to(question, ".".join([reply, *path_to_text(content[reply])]))
+    if len(content) == 2 and not known:  # which may stand in either order
+        yield _reply_to([reply], next(name for name in content if name != reply))
+
+
+def _meanings_of_one_column(name: str, value: Any, *, is_known: bool) -> Iterator[Meaning]:
+    if isinstance(value, Mapping) and len(value) > 1:  # as a corpus of translations has its languages
+        yield from _meanings_as_exchange({f"{name}.{key}": inner for key, inner in value.items()}, {})
+    elif not is_known:
+        yield Meaning("it is plain text", [f"dataset.columns.text={name}"])
+
+
+def _as_message_and_fields(content: Mapping[str, Any], message: Sequence[str]) -> Iterator[Meaning]:
     fields = [name for name in content if name not in message]
-    if fields[1:] and not replies:
+    if len(fields) > 1:
         as_object = _as_object(fields, [name for name in fields if is_number(content[name])])
         settings = [f"dataset.prompt={_as_text(message)}", f"dataset.completion={as_object}"]
         yield Meaning(f"the others are the fields of {message[0]}, to give as JSON", settings)
-    in_reply = ".".join([reply, *path_to_text(content[reply])])
-    if others:
-        yield _reply_to(others, in_reply)
-    if message != others and reply not in message:
-        yield _reply_to(message, in_reply)
-    if len(content) == 2 and not known:
-        yield _reply_to([reply], others[0] if others else replies[1])
 
 
 def _meanings_as_pair(content: Mapping[str, Any], known: Mapping[Any, str]) -> Iterator[Meaning]:

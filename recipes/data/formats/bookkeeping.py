@@ -5,63 +5,67 @@ from __future__ import annotations
 import datetime
 import functools
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping
 from enum import Enum, auto
 from typing import Any
 
-from recipes.data.formats.cells import is_blank, parsed, snake_case, verdict_in
-from recipes.data.formats.messages import is_message
+from recipes.data.formats.cells import snake_case
 
 
 class Role(Enum):
-    """What a column's name says of it."""
+    """What a column's name says of it, and when that makes it bookkeeping."""
 
-    METADATA = auto()  # bookkeeping, whatever it holds
-    ORIGIN = auto()  # which row this is and where it came from: bookkeeping, unless it holds prose
-    MEASURE = auto()  # bookkeeping if it is a number
-    SUBJECT = auto()  # what the row is about: bookkeeping beside a reply, but beside plain text it may be the reply
+    RECORD = auto()  # an id, a date or a link: whatever it holds
+    ORIGIN = auto()  # where the row came from: unless it holds prose
+    SOURCE = auto()  # the same, or else the text to work on: if it holds a name
+    MEASURE = auto()  # if it is a number
+    SUBJECT = auto()  # what the row is about: beside a reply, since beside plain text it may be the reply
     UNKNOWN = auto()
 
 
-_LAST_WORDS = {
-    Role.METADATA: "meta metadata unused",
-    Role.ORIGIN: "id ids uid uuid guid qid pmid doi idx index hash checksum md sha url urls uri link links permalink "
-    "href path file filename date time timestamp datetime at on by created updated modified update published year "
-    "source sources src origin dataset corpus subset split set dump repo site publisher title author authors "
-    "annotator reviewer creator username model generator license licence version revision lang language locale ref",
-    Role.MEASURE: "n no nr num number row line page count length len size tokens words chars turns seed temperature "
-    "latency ms seconds duration cost column level unnamed start end offset",
-    Role.SUBJECT: "category categories subcategory topic topics domain subject tag tags keywords type kind task genre "
-    "difficulty level ability skill group section channel name country region city",
+# The first pattern that matches the whole of a name in snake case gives its role.
+_ROLES = {
+    r"(is|has|should|was|train|target)_.*": Role.UNKNOWN,
+    r"meta(data)?|extra_info|unused|(created|updated|modified|published|posted)(_.*)?": Role.RECORD,
+    r"(n|num)_.*|index_level|.*(chosen|rejected).*_(score|rating|reward)|(score|rating|reward)_.*": Role.MEASURE,
+    r"(lang|language)_.*|(.*_)?(model|file|dataset|source|author|user)_name|(chosen|rejected)_model": Role.ORIGIN,
 }
-_ROLES = {word: role for role, words in _LAST_WORDS.items() for word in words.split()}
-_OF_AN_ANSWER = {"answer", "label", "class", "category", "intent", "correct", "target", "gold"}
-_OF_A_PAIR = {"chosen", "rejected"}
+_LAST_WORDS = {
+    Role.RECORD: "id ids uid uuid guid qid pmid doi pk hash checksum md sha url urls uri link links permalink href "
+    "website date time timestamp datetime ts at update author authors annotator reviewer creator username license "
+    "licence meta metadata",
+    Role.ORIGIN: "idx index no nr number path file filename day year origin dataset corpus subset split set dump repo "
+    "site publisher title by model generator version revision lang language locale ref",
+    Role.SOURCE: "source sources src task",
+    Role.MEASURE: "n num row line page count length len size tokens words chars turns seed temperature latency ms "
+    "seconds duration cost column unnamed start end offset",
+    Role.SUBJECT: "category categories subcategory topic topics domain subject tag tags keywords type kind genre "
+    "difficulty level ability skill group section channel name email country region city",
+}
+_ROLES |= {rf"(.*_)?({'|'.join(words.split())})": role for role, words in _LAST_WORDS.items()}
+_OF_A_LABEL = {"answer", "label", "class", "category", "intent", "correct", "gold"}
 _LIKE_AN_ID = re.compile(
-    r"https?://\S+ | [\da-f]{8}(-[\da-f]{4}){3}-[\da-f]{12} | [\da-f]{24,} | \d{4}-\d\d-\d\d([T ][\d:.+Z -]+)?",
+    r"""(https?://|www\.)\S+ | [\da-f]{8}(-[\da-f]{4}){3}-[\da-f]{12} | [\da-f]{24,} | [a-z]{1,8}-\d{4,}
+    | \d{4}-\d\d-\d\d([T\ ][\d:.+Z\ -]+)? | \d\d?[./]\d\d?[./]\d{4}(\ [\d:]+)?""",
     re.VERBOSE | re.IGNORECASE,
 )
 _WORDS_IN_A_TAG, _LETTERS_IN_A_TAG = 12, 24  # the second is for scripts without spaces
+_SENTENCE_ENDS = (".", "?", "!", "。", "\N{FULLWIDTH QUESTION MARK}", "\N{FULLWIDTH EXCLAMATION MARK}")
 
 
 def is_bookkeeping(column: Any, value: Any, *, has_reply: bool) -> bool:
-    role = _role_of(column, has_reply)
-    if role is Role.METADATA or isinstance(value, datetime.date):
-        return True
-    if role is Role.MEASURE:
-        return is_number(value)
-    if role is Role.ORIGIN or (role is Role.SUBJECT and has_reply):
-        return _is_a_tag(value)
-    return isinstance(value, str) and bool(_LIKE_AN_ID.fullmatch(value.strip()))
-
-
-def only_repeats(value: Any, texts: Sequence[str]) -> bool:
-    """Whether a cell says nothing beyond these texts of its row: it is a part of them, or it is made of them all."""
-    if verdict_in(value) is not None:  # a 0 is in many texts
-        return False
-    if isinstance(value, str) and all(part.strip() in value for text in texts for part in text.split("\n\n")):
-        return True
-    return all(any(_has_words(text, piece) for text in texts) for piece in _pieces(value))
+    match _role_of(column, has_reply):
+        case Role.RECORD:
+            return True
+        case Role.MEASURE:
+            return is_number(value)
+        case Role.SOURCE:
+            return _is_a_tag(value) and _is_a_name(str(value))
+        case Role.ORIGIN:
+            return _is_a_tag(value)
+        case Role.SUBJECT if has_reply:
+            return _is_a_tag(value)
+    return isinstance(value, datetime.date) or (isinstance(value, str) and bool(_LIKE_AN_ID.fullmatch(value.strip())))
 
 
 def is_number(value: Any) -> bool:
@@ -70,26 +74,19 @@ def is_number(value: Any) -> bool:
     return type(value) in (int, float)
 
 
-def words_of(column: Any) -> list[str]:
-    return re.findall("[a-z]+", snake_case(column))
+@functools.lru_cache(1024)
+def words_of(column: Any) -> tuple[str, ...]:
+    return tuple(re.findall("[a-z]+", snake_case(column)))
 
 
 @functools.lru_cache(1024)
 def _role_of(column: Any, has_reply: bool) -> Role:
     words = words_of(column)
-    if not words:
-        return Role.MEASURE if str(column).strip() in ("", "#", "№") else Role.UNKNOWN
-    if words[0] in ("meta", "metadata") or words == ["extra", "info"]:
-        return Role.METADATA
-    if words[0] in ("n", "num") or words == ["index", "level"] or (words[1:] and _OF_A_PAIR.intersection(words)):
-        return Role.ORIGIN if words[-1] == "model" else Role.MEASURE  # as a side's score is, once the pair is ranked
-    if words[1:] and words[0] in ("language", "lang"):  # language_score
-        return Role.ORIGIN
-    if _OF_AN_ANSWER.intersection(words[:-1]) and not has_reply:  # label_id
+    if str(column).strip() in ("", "#", "№"):
+        return Role.MEASURE
+    if not has_reply and _OF_A_LABEL.intersection(words[:-1]):  # label_id may be the reply
         return Role.UNKNOWN
-    if words[-1] == "name" and _ROLES.get(words[0]) is Role.ORIGIN:  # model_name
-        return Role.ORIGIN
-    return _ROLES.get(words[-1], Role.UNKNOWN)
+    return next((role for names, role in _ROLES.items() if re.fullmatch(names, "_".join(words))), Role.UNKNOWN)
 
 
 def _is_a_tag(value: Any) -> bool:
@@ -97,33 +94,17 @@ def _is_a_tag(value: Any) -> bool:
     if isinstance(value, list | tuple):
         return all(map(_is_a_tag, value))
     if not isinstance(value, str):
-        return not isinstance(value, Mapping)
-    words = value.split()
-    if len(words) < 2:
-        return value.isascii() or len(value) <= _LETTERS_IN_A_TAG or bool(_LIKE_AN_ID.match(value))
-    return len(words) <= _WORDS_IN_A_TAG and "\n" not in value.strip() and not words[-1].endswith((".", "?", "!"))
+        return not isinstance(value, Mapping | bool)
+    text = value.strip()
+    if " " not in text and text.isascii():
+        return "\n" not in text
+    is_short = len(text.split()) <= _WORDS_IN_A_TAG and (" " in text or len(text) <= _LETTERS_IN_A_TAG)
+    return is_short and "\n" not in text and not text.endswith(_SENTENCE_ENDS)
 
 
-def _pieces(value: Any) -> Iterator[str]:
-    """The texts inside a value, without the roles of any messages."""
-    if isinstance(value, str):
-        value = parsed(value) or value
-    if isinstance(value, Mapping):
-        is_role = ("role", "from").__contains__ if is_message(value) else ().__contains__
-        value = [item for key, item in value.items() if not is_role(key)]
-    if isinstance(value, list | tuple):
-        for item in value:
-            yield from _pieces(item)
-    elif not is_blank(value):
-        yield str(value).strip()
-
-
-def _has_words(text: str, words: str) -> bool:
-    """Whether they stand in the text, and not merely inside longer words."""
-    at = text.find(words)
-    while at >= 0:
-        beside = text[max(at - 1, 0) : at] + text[at + len(words) : at + len(words) + 1]
-        if not any(letter.isascii() and letter.isalnum() for letter in beside):
-            return True
-        at = text.find(words, at + 1)
-    return False
+def _is_a_name(text: str) -> bool:
+    """As `cn_k12`, `support chat` and `World Health Organization` are, and `The cat sleeps` and `f(x)` are not."""
+    words = text.split()
+    if len(words) <= 2:
+        return not re.search(r"\w\(|[=;{]", text) or bool(_LIKE_AN_ID.fullmatch(text))
+    return 2 * sum(word[0].islower() for word in words) < len(words) - 1 or text.startswith("[")

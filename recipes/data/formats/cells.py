@@ -19,8 +19,10 @@ from recipes.data.limits import TooDeep, check_limits
 
 _OPENS_AS_JSON = re.compile(r"\s*[\[{]")
 _TRUTH = {"true": 1.0, "yes": 1.0, "false": 0.0, "no": 0.0}
-_VERDICTS = dict.fromkeys(("true", "yes", "good", "desirable", "1", "1.0", "+1"), True)
-_VERDICTS |= dict.fromkeys(("false", "no", "bad", "undesirable", "0", "0.0", "-1", "-1.0"), False)
+_GOOD = "true yes 1 1.0 +1 good desirable up thumbs_up 👍 like approved accepted correct pass"
+_BAD = "false no 0 0.0 -1 -1.0 bad undesirable down thumbs_down 👎 dislike rejected incorrect wrong fail"
+_VERDICTS = dict.fromkeys(_GOOD.split(), True) | dict.fromkeys(_BAD.split(), False)
+_LONGEST_VERDICT = 20
 
 
 class Uncomputed(str):
@@ -128,7 +130,9 @@ class Cell:
     def verdict(self) -> bool:
         """Whether it marks its row's reply as good."""
         if (verdict := verdict_in(self.value)) is None:
-            raise self.broken("is neither good nor bad", "Write true or false, 1 or 0, yes or no, or good or bad.")
+            raise self.broken(
+                "is neither good nor bad", "Write true or false, 1 or 0, yes or no, good or bad, or up or down."
+            )
         return verdict
 
     def _encodable(self, text: str) -> str:
@@ -150,7 +154,9 @@ def is_blank(value: Any) -> bool:
 
 def verdict_in(value: Any) -> bool | None:
     """Whether a value marks a reply as good or as bad. None if it is no such mark."""
-    return None if isinstance(value, list | dict) else _VERDICTS.get(str(value).strip().lower())
+    if not isinstance(value, str | int | float) or len(str(value)) > _LONGEST_VERDICT:
+        return None
+    return _VERDICTS.get(str(value).strip().lower().replace(" ", "_"))
 
 
 def parsed(text: str) -> Any:

@@ -154,6 +154,13 @@ def match_columns(
     return found
 
 
+def kept_columns(names: Iterable[Any], kept: Iterable[str]) -> dict[str, Column]:
+    """The columns that `dataset.keep` names."""
+    names = list(names)
+    by_plain_name = {plain_name(name): name for name in names}
+    return {wanted: _named("dataset.keep's column ", names, by_plain_name, wanted) for wanted in kept}
+
+
 def _named(setting: str, names: list[Any], by_plain_name: Mapping[str, Any], wanted: str) -> Column:
     first, *inside = wanted.split(".")
     for name, keys in ((wanted, []), (first, inside)):

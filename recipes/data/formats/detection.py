@@ -12,7 +12,7 @@ from recipes.core.errors import did_you_mean
 from recipes.core.rows import RowKind
 from recipes.data.examples import BrokenRow
 from recipes.data.formats.column_templates import IMAGE_MARKER, names_a_column
-from recipes.data.formats.columns import FIELDS, NO_TEXT, Column, field_of, match_columns, plain_name
+from recipes.data.formats.columns import FIELDS, NO_TEXT, Column, field_of, kept_columns, match_columns, plain_name
 from recipes.data.formats.definitions import FORMATS, Format
 from recipes.data.formats.images import doubtful_columns
 from recipes.data.formats.trl_rows import as_trl_reads
@@ -83,8 +83,9 @@ def detect(
     """
     names, mapped = list(names), {*map(field_of, config.columns), *config.templates}
     mapping = dict(config.columns)
-    if rows and rows.reply_column and rows.reply_column in names and "completion" not in mapped:
-        mapping["completion"] = rows.reply_column
+    replies = [name for name in (rows.reply_columns if rows else ()) if name in names]
+    if replies and "completion" not in mapped:
+        mapping["completion"] = replies[0]
     found = match_columns(names, mapping, config.templates)
     if images is not None and all(images not in column.names for column in found.values()):
         found.setdefault("images", Column(images))
@@ -143,10 +144,12 @@ def expected_columns(names: Iterable[Any], config: DatasetConfig) -> list[Any]:
     """
     try:
         found = _with_class(match_columns(names, config.columns, config.templates), config)
+        deciding = kept_columns(names, config.keep)
     except BrokenRow:
         return []
     named = {*map(field_of, config.columns), *config.templates}
-    return [name for field, column in found.items() if field in named or column.is_class for name in column.names]
+    expected = [column for field, column in found.items() if field in named or column.is_class]
+    return [name for column in (*expected, *deciding.values()) for name in column.names]
 
 
 def is_known_shape(names: Iterable[Any], config: DatasetConfig) -> bool:

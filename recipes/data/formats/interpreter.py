@@ -11,7 +11,7 @@ from recipes.core.rows import Row, RowKind
 from recipes.data.examples import BrokenRow, Example, Remark, Remarks, UselessRow, images_in
 from recipes.data.formats.advice import unknown_shape
 from recipes.data.formats.cells import is_blank
-from recipes.data.formats.columns import NO_TEXT, Cells, field_of
+from recipes.data.formats.columns import NO_TEXT, Cells, field_of, kept_columns
 from recipes.data.formats.definitions import TEXT
 from recipes.data.formats.detection import CAPTIONS, Reading, detect
 from recipes.data.formats.images import doubtful_columns, image_column, with_images
@@ -57,6 +57,7 @@ class Interpreter:
         """Add the columns that it reads to `used`."""
         cells = Cells(row, reading.columns, remarks)
         try:
+            cells.used |= self._check_kept(row, used)
             self._check_wanted(cells, reading)
             example = with_images(reading.format.build(cells), cells, ignores=self._config.images == "ignore")
             beside = self._rows.beside_tokens(example, cells)
@@ -84,6 +85,18 @@ class Interpreter:
             and (may_be_text or other.name not in (TEXT.name, CAPTIONS))
         )
         return other if suits else None
+
+    def _check_kept(self, row: Mapping[Any, Any], used: set[Any]) -> set[Any]:
+        """Drop a row that `dataset.keep` does not keep. Return the columns that decide it, and add them to `used`."""
+        if not self._config.keep:
+            return set()
+        cells = Cells(row, kept_columns(row, self._config.keep), [])
+        for name, values in self._config.keep.items():
+            is_kept = cells[name].text().strip().lower() in (str(value).lower() for value in values)
+            used |= cells.used
+            if not is_kept:
+                raise UselessRow(f"dataset.keep leaves out its {name}")
+        return cells.used
 
     def _check_wanted(self, cells: Cells, reading: Reading) -> None:
         """Unpaired preference data marks its bad examples, and some tools weigh whole rows."""

@@ -2,27 +2,36 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 from recipes.core.config import DatasetConfig
 from recipes.core.rows import RowKind
-from recipes.data.examples import Chat, Document, Example, Marked, Pair, Remark, Remarks, TextPair, Tokens
-from recipes.data.formats.bookkeeping import is_bookkeeping, is_number, only_repeats, words_of
+from recipes.data.examples import Document, Example, Remark, Remarks, Tokens
+from recipes.data.formats.bookkeeping import is_bookkeeping, is_number, words_of
 from recipes.data.formats.cells import is_blank, verdict_in
 from recipes.data.formats.columns import FIELDS, field_of, plain_name
 from recipes.data.formats.detection import Reading
+from recipes.data.formats.repeats import only_repeats
 from recipes.images.sources import looks_like_an_image
 
 _TELLING_SHARE = 0.2  # of a column's filled cells. One that repeats the prompt may differ from it in a few rows
-_SAMPLE_LENGTH = 40
+_SAMPLE_LENGTH, _MOST_CHOICES = 40, 5
 _OF_THE_QUESTION = ("prompt", "context", "messages", "text")
 _OF_A_VERDICT = {"label", "tag", "correct", "good", "ok", "valid", "accepted", "approved", "keep", "helpful", "thumbs"}
 _OF_A_VERDICT |= {"feedback", "vote", "rating", "score", "reward", "quality", "verdict", "passed", "train", "loss"}
+_OF_A_VERDICT |= {"chosen", "rejected", "bad", "status", "stars", "flagged"}
+_OF_A_WINNER = {"winner", "better", "safer", "preferred", "preference", "choice", "label", "labels"}
+_HEADINGS = ("title", "subject")  # of a text that is to be classified, and so a part of it
 # Where the rewards get every column, only these are taken for a lost part of the question.
-_PART_OF_A_QUESTION = {"choices", "choice", "options", "option", "a", "passage", "passages", "documents", "code"}
-_PART_OF_A_QUESTION |= {"schema", "table", "paragraph", "context", "input", "question", "instruction"}
+_PART_OF_A_QUESTION = re.compile(
+    r"(op|option|choice|ending|answer)?[a-j]|(option|choice|ending)s?\d?|.*(passages?|documents?|code|schema|table)"
+    r"|paragraph|body|story|facts?|context|input|question|instruction"
+)
+# Beside plain text these are most often about it, but they may be what the model should give for it.
+_MAY_BE_A_LABEL = ("title", "language", "lang", "author")
 _OTHER_FORMS = ("html", "markdown", "md", "raw")
 # No setting can make use of these, so they are a warning.
 _UNUSABLE = {
@@ -46,12 +55,22 @@ class UnusedColumn:
     sample: str = ""
     read_as: dict[str, str] = field(default_factory=dict)  # the column of each field that its row was made of
     are_numbers: bool = True
-    are_verdicts: bool = True  # such as 0 and 1, or yes and no
-    has_bad_verdict: bool = False
+    values: list[str] = field(default_factory=list)  # the different ones, up to one more than a choice may have
 
     @property
     def is_in_doubt(self) -> bool:
         return self.telling > _TELLING_SHARE * self.filled
+
+    @property
+    def is_a_choice(self) -> bool:
+        """Whether it has a few short values, by which rows could be kept or left out."""
+        return 1 < len(self.values) <= _MOST_CHOICES and all(len(value) < _SAMPLE_LENGTH for value in self.values)
+
+    @property
+    def has_bad_verdicts(self) -> bool:
+        """Whether all its values are such as 1 and 0, or yes and no, and some are the second."""
+        verdicts = set(map(verdict_in, self.values))
+        return False in verdicts and None not in verdicts
 
     def add(self, other: UnusedColumn) -> None:
         if not self.telling:
@@ -59,8 +78,10 @@ class UnusedColumn:
         self.filled += other.filled
         self.telling += other.telling
         self.are_numbers &= other.are_numbers
-        self.are_verdicts &= other.are_verdicts
-        self.has_bad_verdict |= other.has_bad_verdict
+        self.note_values(other.values)
+
+    def note_values(self, values: list[str]) -> None:
+        self.values = list(dict.fromkeys(self.values + values))[: _MOST_CHOICES + 1]
 
 
 class UnusedColumnCounter:
@@ -79,7 +100,7 @@ class UnusedColumnCounter:
     ) -> Remarks:
         """Add these cells to their columns' `counts`, and return the warnings of those that no setting could use."""
         remarks = []
-        for name, value in unused.items():
+        for name, value in _with_inner_verdicts(unused):
             if is_blank(value) or self._config.ignores(name):
                 continue
             if reason := _UNUSABLE.get(plain_name(name)):
@@ -87,20 +108,32 @@ class UnusedColumnCounter:
             elif looks_like_an_image(value):
                 if self._config.images != "ignore":
                     remarks.append(Remark(f"the column {name} is not used. {_IF_IMAGES}", is_warning=True))
-            elif not self._is_accounted_for(name, example, reading):
+            elif len(unused) == 1 and plain_name(name) in _MAY_BE_A_LABEL and self._may_lack_a_reply(example):
+                fix = f"If it is the reply to the text, add dataset.completion='{{{name}}}'"
+                remarks.append(Remark(f"the column {name} is not used. {fix}", is_warning=True))
+            elif not self._is_accounted_for(name, value, example, reading):
                 self._count(counts.setdefault(str(name), UnusedColumn()), name, value, example, reading, origin)
         return remarks
 
-    def _is_accounted_for(self, name: Any, example: Example, reading: Reading) -> bool:
+    def _may_rank_sides(self, name: Any) -> bool:
+        """Whether the user has called one column the chosen one, though this may say row by row which side won."""
+        return "chosen" in map(field_of, self._config.columns) and not _OF_A_WINNER.isdisjoint(words_of(name))
+
+    def _may_lack_a_reply(self, example: Example) -> bool:
+        return isinstance(example, Document) and self._config.format == "auto"
+
+    def _is_accounted_for(self, name: Any, value: Any, example: Example, reading: Reading) -> bool:
         if isinstance(example, Tokens):
             return True
+        if self._may_rank_sides(name):
+            return False
         words = words_of(name)
         if self._rows.hands_columns_on:
-            return _PART_OF_A_QUESTION.isdisjoint(words[-1:])
+            return not _PART_OF_A_QUESTION.fullmatch(plain_name(name))
         # Rows often have a pair and a completion, and each method takes its own.
         of_other_methods = ("completion", "label") if reading.format.is_pair else ("chosen", "rejected")
-        if field_of(str(name)) in of_other_methods or field_of(str(name)) == "images":
-            return True
+        if field_of(str(name)) in (*of_other_methods, "images"):
+            return reading.format.is_pair or verdict_in(value) is None
         is_another_form = words[1:] and words[-1] in _OTHER_FORMS  # as answer_html is of answer
         return bool(is_another_form) and any(words[:-1] == words_of(one.name) for one in reading.columns.values())
 
@@ -109,14 +142,17 @@ class UnusedColumnCounter:
     ) -> None:
         column.filled += 1
         has_reply = not isinstance(example, Document)  # what is taken from a text repeats a part of it
-        if is_bookkeeping(name, value, has_reply=has_reply) or (has_reply and only_repeats(value, _texts(example))):
-            return
+        is_a_heading = reading.name == "text_label" and plain_name(name) in _HEADINGS
+        if not (is_a_heading or self._may_rank_sides(name)):
+            if is_bookkeeping(name, value, has_reply=has_reply):
+                return
+            if has_reply and only_repeats(name, value, example):
+                return
         if not column.telling:
             column.origin, column.sample, column.read_as = origin, sample_of(value), _columns_read(reading)
         column.telling += 1
         column.are_numbers &= is_number(value)
-        column.are_verdicts &= verdict_in(value) is not None
-        column.has_bad_verdict |= verdict_in(value) is False
+        column.note_values([str(value)[:_SAMPLE_LENGTH].strip()])
 
 
 def in_doubt(columns: Mapping[str, UnusedColumn]) -> dict[str, UnusedColumn]:
@@ -141,9 +177,23 @@ def sample_of(value: Any) -> str:
     return text if len(text) <= _SAMPLE_LENGTH else f"{text[:_SAMPLE_LENGTH]}..."
 
 
+def is_named_as_a_verdict(name: str) -> bool:
+    return not (_OF_A_VERDICT | _OF_A_WINNER).isdisjoint(words_of(name))
+
+
 def _marks_bad_replies(name: str, column: UnusedColumn) -> bool:
-    is_named_so = not _OF_A_VERDICT.isdisjoint(words_of(name))
-    return is_named_so and column.are_verdicts and column.has_bad_verdict and "text" not in column.read_as
+    if "chosen" in column.read_as:
+        return column.is_a_choice and not _OF_A_WINNER.isdisjoint(words_of(name))
+    return is_named_as_a_verdict(name) and column.has_bad_verdicts and "text" not in column.read_as
+
+
+def _with_inner_verdicts(unused: Mapping[Any, Any]) -> Iterator[tuple[Any, Any]]:
+    """The cells, and any marks of good and bad inside them, such as a log's `metadata.feedback`."""
+    for name, value in unused.items():
+        yield name, value
+        for key, inner in value.items() if isinstance(value, Mapping) else ():
+            if is_named_as_a_verdict(key) and verdict_in(inner) is not None:
+                yield f"{name}.{key}", inner
 
 
 def _columns_read(reading: Reading) -> dict[str, str]:
@@ -152,19 +202,3 @@ def _columns_read(reading: Reading) -> dict[str, str]:
         fields = ("prompt", "context", *fields)
     columns = {name: reading.columns[name] for name in fields if name in reading.columns}
     return {name: column.path for name, column in columns.items() if column.names}
-
-
-def _texts(example: Example) -> list[str]:
-    match example:
-        case Chat():
-            return list(_said_in(example.messages))
-        case Pair():
-            return list(_said_in(example.prompt + example.chosen + example.rejected))
-        case TextPair(prompt, chosen, rejected):
-            return [prompt + chosen, rejected]
-    assert isinstance(example, Marked)
-    return [example.text]
-
-
-def _said_in(messages: list[dict[str, Any]]) -> Iterator[str]:
-    return (message[key] for message in messages for key in ("content", "reasoning_content") if key in message)

@@ -43,7 +43,8 @@ class Prompts(CompletionsOrPrompts):
     """A reply is only a reference, for the rewards. They get the row's other columns too."""
 
     name, hands_columns_on = "prompts", True
-    own_formats, reply_column = (CHAT_AND_REFERENCE, ONLY_A_PROMPT), _GROUND_TRUTH
+    own_formats = (CHAT_AND_REFERENCE, ONLY_A_PROMPT)
+    reply_columns = (_GROUND_TRUTH, "answer")  # a worked solution is a poorer reference
 
     def check(self, config: DatasetConfig) -> Iterator[str]:
         yield from super().check(config)

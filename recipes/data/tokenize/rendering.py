@@ -49,7 +49,7 @@ class Renderer:
 
         if not replies[1:]:
             return [from_whole(replies[0])]
-        windowed = WindowedChat(messages, replies[0], rendered)
+        windowed = WindowedChat(messages, replies[0], rendered, thinks)
         texts = _merged([], map(windowed.reply, replies[:-1]), characters)
         if not windowed.agrees_with_whole():
             texts = _merged([], map(from_whole, replies[:-1]), characters)

@@ -14,6 +14,20 @@ from recipes.answers.thoughts import part_reply
 pytestmark = pytest.mark.quick
 
 RIGHT = [
+    (r"\boxed{5 \text{ million}}", "5000000"),
+    (r"\boxed{12\text{ V}}", "12"),
+    (r"\boxed{x \approx 3.14}", "3.14"),
+    (r"\boxed{\text{4:30 p.m.}}", "4:30 p.m."),
+    (r"\boxed{x^2 + y^2 = 1}", "y^2 + x^2 = 1"),
+    ("300 K", "300"),
+    ("18!", "18"),
+    ("*18*", "18"),
+    ("It is (18)", "18"),
+    ("It is negative 5", "-5"),
+    ("It is 3/ 4", "0.75"),
+    ("#### 18 (9 eggs * 2)", "18"),
+    ("#### 18.\n\nQuestion: Tom has 3", "18"),
+    ("#### 1 - Add\nSo\n#### 18", "18"),
     ("48/2 = <<48/2=24>>24 clips\n#### 72", "72"),
     ("#### 1,080", "1080"),
     ("#### -3\nQuestion: what is 5 and 6?\n#### 11", "-3"),
@@ -57,6 +71,16 @@ RIGHT = [
     (r"\boxed{3i + 2}", "2+3i"),
 ]
 WRONG = [
+    (r"\boxed{x=1, x=3}", r"\boxed{x=2, x=3}"),
+    (r"\boxed{x^2+y^2=1}", r"\boxed{x+y=1}"),
+    (r"\boxed{x>=3}", r"\boxed{x<=3}"),
+    (r"\boxed{x=2 \text{ or } x=3}", "3"),
+    (r"\boxed{\text{4:30 p.m.}}", r"\boxed{\text{4:30 a.m.}}"),
+    *(
+        (rf"\boxed{{{inside}}}", "5")
+        for inside in ("x != 5", "x ≤ 5", "±5", r"\text{not 5}", "sqrt(5)", "5 pi", "5θ", "5!")
+    ),
+    *((f"It is {end}", "5") for end in ("(1+2)/5", "x/5", "sqrt(5)", "10 ^ 5", "6 ÷ 5", "5k", "5 Million", "\u20115")),
     (r"\boxed{\frac{1}{3}}", r"\boxed{\frac{1}{2}}"),
     ("3/4", "1/4"),
     ("It is 3/4", "4"),
@@ -178,6 +202,7 @@ def test_equal_values_match_in_any_spelling_and_unequal_ones_never_do(value, ano
         ("", "<think>\nhm\n</think>\n\nyes", "hm", "yes"),
         ("", "<think>\n\n</think>\n\nyes", "", "yes"),
         ("", "<think>\nmaybe 7, or", "maybe 7, or", ""),
+        ("", "Sure.<think>maybe 7", "maybe 7", "Sure."),
         ("assistant\n<think>\n", "hm</think>yes", "hm", "yes"),
         ("assistant\n<think>\n", "maybe 7", "maybe 7", ""),
         ("assistant\n<think>\n\n</think>\n\n", "7", "", "7"),

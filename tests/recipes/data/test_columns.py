@@ -110,6 +110,17 @@ REFUSED = {
         "two",
     ),
     "SNLI": ({"premise": STORY, "hypothesis": PASSAGE, "label": "entailment"}, [STORY, PASSAGE], "entailment"),
+    "AG News": ({"title": "Mill opens", "text": STORY, "label": "local"}, ["Mill opens", STORY], "local"),
+    "a German FAQ": (
+        {"Nr": "1", "Frage": "Wie viele Räder?", "Antwort": "Sie hat zwei Räder.", "Thema": "Mühle"},
+        ["Wie viele"],
+        "Sie hat zwei Räder.",
+    ),
+    "a chat log": (
+        {"session_id": "s0", "user_message": QUESTION, "bot_response": "Two.", "feedback": "thumbs_up"},
+        [QUESTION],
+        "Two.",
+    ),
     "SST-2": ({"idx": 0, "sentence": PASSAGE, "label": 1}, [PASSAGE], "1"),
     "Yelp with stars": ({"text": PASSAGE, "stars": 4}, [PASSAGE], "4"),
     "GoEmotions": ({"text": PASSAGE, "labels": ["joy", "pride"], "id": "eebbq"}, [PASSAGE], '["joy", "pride"]'),
@@ -195,6 +206,50 @@ def test_replies_that_are_marked_as_bad_are_not_learnt(run_on, column, good, bad
 
 
 @pytest.mark.parametrize(
+    ("extra", "good", "bad", "setting"),
+    [
+        (lambda mark: {"flagged": mark}, "no", "yes", 'dataset.keep={flagged:["no"]}'),
+        (lambda mark: {"stars": mark}, 5, 2, 'dataset.keep={stars:["5"]}'),
+        (lambda mark: {"rating": mark}, "👍", "👎", "dataset.columns.label=rating"),
+        (
+            lambda mark: {"metadata": {"feedback": mark}},
+            "thumbs_up",
+            "thumbs_down",
+            "dataset.columns.label=metadata.feedback",
+        ),
+    ],
+)
+def test_marks_of_any_kind_can_choose_the_rows(run_on, extra, good, bad, setting):
+    arguments = run_on(
+        [{"prompt": "red", "completion": reply} | extra(mark) for reply, mark in (("no", bad), ("sun", good))]
+    )
+    assert [setting] in advice_in(refusal("preview", *arguments))
+    assert [row["trained"] for row in answer("preview", *arguments, setting)["rows"]] == ["sun<|im_end|>"]
+
+
+def test_pairs_whose_winner_changes_from_row_to_row_are_not_reversed(run_on):
+    rows = [
+        {"prompt": "red", "a": "sun", "b": "no", "winner": "a"},
+        {"prompt": "blue", "a": "no", "b": "sun", "winner": "b"},
+    ]
+    model, path, *others = run_on(rows)
+    assert "winner is not used" in refusal(
+        "preview", "recipe=dpo", model, path, "dataset.columns={prompt:prompt,chosen:a,rejected:b}"
+    )
+    sources = (
+        f"{{path:rows.jsonl,keep:{{winner:[{won}]}},columns:{{chosen:{won},rejected:{lost}}}}}"
+        for won, lost in ("ab", "ba")
+    )
+    report = answer("preview", "recipe=dpo", model, *others, f"dataset.mix=[{','.join(sources)}]")
+    assert [pair["chosen"] for pair in report["rows"]] == ["sun<|im_end|>"] * 2
+
+
+def test_a_final_answer_is_the_reference_before_a_worked_solution(run_on):
+    report = answer("preview", "recipe=grpo", "rewards=exact_match", *run_on([READ["MATH"][0]]))
+    assert report["rows"][0]["reference"] == "2"
+
+
+@pytest.mark.parametrize(
     "names", [("output", "rejected_output"), ("answer", "rejected_answer"), ("response", "rejected")]
 )
 def test_a_reply_beside_a_rejected_one_is_a_pair(run_on, names):
@@ -202,6 +257,27 @@ def test_a_reply_beside_a_rejected_one_is_a_pair(run_on, names):
     (pair,) = answer("preview", "recipe=dpo", *arguments)["rows"]
     assert (pair["chosen"], pair["rejected"]) == ("sun<|im_end|>", "moon<|im_end|>")
     assert is_read_as(answer("preview", *arguments), ["red"], "sun")
+
+
+@pytest.mark.parametrize(
+    ("extra", "stops"),
+    [
+        *(({"source": text}, True) for text in ("The cat sleeps", "猫在睡觉。", "print(sum(range(9)))")),
+        *(({name: False}, True) for name in ("is_chosen", "chosen", "rejected", "train_on")),
+        ({"target_language": "French"}, True),
+        ({"task": "Translate into French"}, True),
+        ({"choices": ["wood", "iron"]}, True),
+        ({"code": "x = 1"}, True),
+        ({"_id": {"$oid": "65a"}, "createdAt": {"$date": 17}, "row_number": "001", "conversation_no": "C-12"}, False),
+        ({"ticket": "T-1001", "pk": 4, "ts": 1700000000, "day": "01/02/2024", "author": "Smith, J."}, False),
+        ({"source": "World Health Organization", "website": "www.a.com", "final_answer": "x = 1"}, False),
+    ],
+    ids=str,
+)
+def test_which_columns_stop_a_run(run_on, extra, stops):
+    row = {"prompt": "Fix it, with iron or wood.", "completion": "Write x = 1 there."} | extra
+    told = command("preview", *run_on([row]), code=2 if stops else 0)[1]
+    assert ("could change what is asked" in told) == stops
 
 
 def test_a_column_that_few_rows_fill_stops_a_run_too(run_on):
@@ -215,6 +291,7 @@ def test_rewards_get_any_column_but_a_question_does_not_lose_its_choices(run_on)
     grpo = ["recipe=grpo", "rewards=exact_match"]
     assert answer("preview", *grpo, *run_on([{"question": QUESTION, "answer": "B", "tests": "assert 2"}]))["rows_kept"]
     assert "choices is not used" in refusal("preview", *grpo, *run_on([REFUSED["MMLU"][0]]))
+    assert "columns A, B, C, D are not used" in refusal("preview", *grpo, *run_on([REFUSED["MMLU as CSV"][0]]))
 
 
 def test_a_user_who_builds_the_question_is_only_warned(run_on):

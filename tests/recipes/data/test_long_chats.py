@@ -17,7 +17,7 @@ pytestmark = pytest.mark.quick
 NUMBERED = CHATML.replace("{{ message.role }}", "{{ message.role }} {{ loop.index }}").replace(
     "assistant\n{% endif %}", "assistant {{ messages | length + 1 }}\n{% endif %}"
 )
-TEMPLATES = ["qwen3", "numbered", "chatml", "mistral", "plain", "llama2", "llama3_2", "gemma", "gptoss", "glm4moe"]
+TEMPLATES = ["qwen3", "numbered", "glm4moe", "mistral", "chatml", "plain", "llama2", "llama3_2", "gemma", "gptoss"]
 
 
 @functools.cache
@@ -49,6 +49,7 @@ def long_chat(seed, turns, *, calls, thinks):
 def test_the_labels_are_those_of_whole_renderings(name, monkeypatch):
     chats = [long_chat(seed, 14, calls=[0], thinks=seed / 3) for seed in range(3)]
     chats += [long_chat(seed, 4, calls=[0, 1, 12], thinks=seed / 3) for seed in range(4)]
+    chats.append(long_chat(1, 10, calls=[0], thinks=0.5))
     found = list(map(bench_of(name).sequences, chats))
 
     monkeypatch.setattr(long_chats.WindowedChat, "_should_move", lambda self, index: False)

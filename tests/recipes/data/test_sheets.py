@@ -42,6 +42,8 @@ SHOWN = [
     (1.75, "# ?/?", "1 3/4"),
     (0.1 + 0.2, "General", "0.3"),
     (12, "@", "12"),
+    ("abc", '"ID-"@', "ID-abc"),
+    ("abc", "0.00", "abc"),
     (MOMENT, "d mmm yyyy", "2 Jan 2024"),
     (MOMENT, "dd/mm/yy hh:mm:ss", "02/01/24 13:05:09"),
     (MOMENT, "dddd, mmmm d", "Tuesday, January 2"),
@@ -60,7 +62,14 @@ def test_a_value_is_shown_under_its_format(value, number_format, text):
 
 
 def test_a_date_in_the_readers_own_format_is_written_as_iso():
-    assert shown(datetime.datetime(2024, 1, 2), "mm-dd-yy") == "2024-01-02"
+    for number_format in ("mm-dd-yy", 'ggge"年"m', "mmmmm"):
+        assert shown(datetime.datetime(2024, 1, 2), number_format) == "2024-01-02"
+    sheet = (book := openpyxl.Workbook()).active
+    sheet["A1"], sheet["A2"] = "text", 45293
+    sheet["A2"].number_format = "0"
+    sheet["A2"]._style.numFmtId = 31
+    book.save("a.xlsx")
+    assert rows_in("a.xlsx") == [{"text": "2024-01-02"}]
 
 
 @pytest.mark.slow

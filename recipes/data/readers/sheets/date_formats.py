@@ -9,15 +9,18 @@ from recipes.data.readers.sheets.format_tokens import literal
 
 # Excel shows these in the way of its reader's country, which the file does not record.
 _BY_COUNTRY = re.compile(r"mm-dd-yy|m/d/yy( h:mm)?|general|\[\$-(f800|f400|x-sys\w+)\].*", re.IGNORECASE)
+_IS_UNKNOWN = re.compile(r"[abegp]|y|yyy|y{5,}|m{5,}|d{5,}", re.IGNORECASE)  # such as an era, or a month's initial
 _NAMES = {"yy": "%y", "yyyy": "%Y", "mmm": "%b", "mmmm": "%B", "ddd": "%a", "dddd": "%A"}
 _SECONDS_IN = {"h": 3600, "m": 60, "s": 1}
 _DAY_0 = datetime.datetime(1899, 12, 30)
 
 
 def shown_time(value: datetime.date | datetime.time | datetime.timedelta, tokens: list[str]) -> str:
-    """A format that depends on the reader's country gives the ISO form."""
+    """A format that depends on the reader's country or calendar gives the ISO form."""
+    if isinstance(value, datetime.timedelta) and value < datetime.timedelta():
+        return f"-{shown_time(-value, tokens)}"
     moment = _as_moment(value)
-    if _BY_COUNTRY.fullmatch("".join(tokens)):
+    if _BY_COUNTRY.fullmatch("".join(tokens)) or any(map(_IS_UNKNOWN.fullmatch, tokens)):
         return str(moment.date() if isinstance(value, datetime.date) and moment.time() == datetime.time() else value)
     if "0" not in tokens:  # which would show parts of a second
         moment = (moment + datetime.timedelta(milliseconds=500)).replace(microsecond=0)

@@ -31,6 +31,8 @@ def shown(value: Any, number_format: str | None) -> str:
     if isinstance(value, bool):
         return str(value).upper()
     sections = _sections(number_format or "General")
+    if isinstance(value, str):
+        return _text(value, sections[-1])
     if isinstance(value, datetime.date | datetime.time | datetime.timedelta):
         return shown_time(value, sections[0])
     section, sign = _section_for(value, sections)
@@ -48,6 +50,14 @@ def _sections(number_format: str) -> list[list[str]]:
         else:
             sections[-1].append(token)
     return sections
+
+
+def _text(value: str, tokens: list[str]) -> str:
+    """`@` stands for the text. A format without it is for numbers, and leaves text alone."""
+    value = value.replace("\r\n", "\n")
+    if "@" not in tokens or not value:
+        return value
+    return "".join(value if token == "@" else literal(token) for token in tokens if not token.startswith("_"))
 
 
 def _section_for(value: float, sections: Sequence[list[str]]) -> tuple[list[str], str]:

@@ -31,6 +31,8 @@ def read_workbook(file: DataFile) -> Records:
 
 
 def _open(stream: IO[bytes], file: DataFile) -> list[Sheet]:
+    if not file.head:
+        raise UserError(f"{file} is empty. Save or export it again.")
     if not file.head.startswith(b"PK"):
         return xls_sheets(stream)
     archive = zipfile.ZipFile(stream)

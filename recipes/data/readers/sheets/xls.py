@@ -35,8 +35,6 @@ def _text(cell: Any, book: Any) -> str:
 
     if cell.ctype == xlrd.XL_CELL_ERROR:
         return SheetError(xlrd.error_text_from_code[cell.value])
-    if isinstance(cell.value, str):
-        return cell.value.replace("\r\n", "\n")
     number_format = book.format_map[book.xf_list[cell.xf_index].format_key].format_str
     if cell.ctype == xlrd.XL_CELL_DATE:
         is_a_duration = "[h" in (number_format or "").lower()

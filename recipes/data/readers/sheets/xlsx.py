@@ -12,6 +12,8 @@ from recipes.data.formats.cells import SheetError, Uncomputed
 from recipes.data.readers.sheets.number_formats import shown
 from recipes.data.readers.sheets.sheet import Sheet, SheetRow
 
+_EAST_ASIAN_DATES = {*range(27, 37), *range(50, 59)}  # built-in formats, which openpyxl takes for numbers
+
 
 def xlsx_sheets(stream: IO[bytes]) -> list[Sheet]:
     import openpyxl
@@ -35,12 +37,15 @@ def _rows(sheet: Any, layout: _Layout) -> Iterator[SheetRow]:
 
 
 def _text(cell: Any) -> str:
+    from openpyxl.utils.datetime import from_excel
     from openpyxl.utils.escape import unescape
 
     if cell.data_type == "e" and cell.value:
         return SheetError(cell.value)
     if isinstance(cell.value, str):
-        return unescape(cell.value).replace("\r\n", "\n")
+        return shown(unescape(cell.value), cell.number_format)
+    if type(cell.value) in (int, float) and cell.style_array.numFmtId in _EAST_ASIAN_DATES:
+        return shown(from_excel(cell.value, cell.parent.parent.epoch), "General")
     return shown(cell.value, cell.number_format)
 
 
