@@ -72,15 +72,22 @@ class UnusedColumn:
         verdicts = set(map(verdict_in, self.values))
         return False in verdicts and None not in verdicts
 
+    def add_telling(self, value: Any, origin: str, reading: Reading) -> None:
+        if not self.telling:
+            self.origin, self.sample, self.read_as = origin, sample_of(value), _columns_read(reading)
+        self.telling += 1
+        self.are_numbers &= is_number(value)
+        self._note_values([str(value)[:_SAMPLE_LENGTH].strip()])
+
     def add(self, other: UnusedColumn) -> None:
         if not self.telling:
             self.origin, self.sample, self.read_as = other.origin, other.sample, other.read_as
         self.filled += other.filled
         self.telling += other.telling
         self.are_numbers &= other.are_numbers
-        self.note_values(other.values)
+        self._note_values(other.values)
 
-    def note_values(self, values: list[str]) -> None:
+    def _note_values(self, values: list[str]) -> None:
         self.values = list(dict.fromkeys(self.values + values))[: _MOST_CHOICES + 1]
 
 
@@ -111,8 +118,11 @@ class UnusedColumnCounter:
             elif len(unused) == 1 and plain_name(name) in _MAY_BE_A_LABEL and self._may_lack_a_reply(example):
                 fix = f"If it is the reply to the text, add dataset.completion='{{{name}}}'"
                 remarks.append(Remark(f"the column {name} is not used. {fix}", is_warning=True))
-            elif not self._is_accounted_for(name, value, example, reading):
-                self._count(counts.setdefault(str(name), UnusedColumn()), name, value, example, reading, origin)
+            else:
+                column = counts.setdefault(str(name), UnusedColumn())
+                column.filled += 1
+                if self._is_telling(name, value, example, reading):
+                    column.add_telling(value, origin, reading)
         return remarks
 
     def _may_rank_sides(self, name: Any) -> bool:
@@ -137,22 +147,17 @@ class UnusedColumnCounter:
         is_another_form = words[1:] and words[-1] in _OTHER_FORMS  # as answer_html is of answer
         return bool(is_another_form) and any(words[:-1] == words_of(one.name) for one in reading.columns.values())
 
-    def _count(
-        self, column: UnusedColumn, name: Any, value: Any, example: Example, reading: Reading, origin: str
-    ) -> None:
-        column.filled += 1
-        has_reply = not isinstance(example, Document)  # what is taken from a text repeats a part of it
+    def _is_telling(self, name: Any, value: Any, example: Example, reading: Reading) -> bool:
+        """Whether the cell could change what its row asks or teaches."""
+        if self._is_accounted_for(name, value, example, reading):
+            return False
         is_a_heading = reading.name == "text_label" and plain_name(name) in _HEADINGS
-        if not (is_a_heading or self._may_rank_sides(name)):
-            if is_bookkeeping(name, value, has_reply=has_reply):
-                return
-            if has_reply and only_repeats(name, value, example):
-                return
-        if not column.telling:
-            column.origin, column.sample, column.read_as = origin, sample_of(value), _columns_read(reading)
-        column.telling += 1
-        column.are_numbers &= is_number(value)
-        column.note_values([str(value)[:_SAMPLE_LENGTH].strip()])
+        if is_a_heading or self._may_rank_sides(name):
+            return True
+        has_reply = not isinstance(example, Document)  # what is taken from a text repeats a part of it
+        if is_bookkeeping(name, value, has_reply=has_reply):
+            return False
+        return not (has_reply and only_repeats(name, value, example))
 
 
 def in_doubt(columns: Mapping[str, UnusedColumn]) -> dict[str, UnusedColumn]:

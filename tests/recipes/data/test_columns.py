@@ -280,6 +280,11 @@ def test_which_columns_stop_a_run(run_on, extra, stops):
     assert ("could change what is asked" in told) == stops
 
 
+def test_a_side_of_a_pair_that_happens_to_say_false_does_not_stop_sft(run_on):
+    rows = [row | {"chosen": "sun", "rejected": "moon" if n else "False"} for n, row in enumerate(EXAMPLES)]
+    assert answer("preview", *run_on(rows))["rows_kept"] == len(rows)
+
+
 def test_a_column_that_few_rows_fill_stops_a_run_too(run_on):
     rows = [*EXAMPLES, {"prompt": "Explain it.", "code": "print(2)", "completion": "It prints."}]
     told = refusal("preview", *run_on(rows))
