@@ -122,7 +122,8 @@ def with_teachers_template(start: Start) -> Start:
     if start.config.resume or start.config.model.chat_template or not start.config.teacher.name:
         return start
     with suppress(UserError):  # which preparing the run meets again, and tells of beside any others
-        if template := template_for_student(start.config, start.resolve()):
+        template = template_for_student(start.config, start.resolve())
+        if template:
             model = start.config.model.model_copy(update={"chat_template": template})
             return replace(start, config=start.config.model_copy(update={"model": model}))
     return start
@@ -155,7 +156,8 @@ def _prepare(start: Start, planner: Planner, table: Any, job: SweepJob | None) -
     with problems.collecting(), naming_download(recipe, config):
         model = start.resolve()
         config, data = settled_rows(recipe, start, model, plugins, table)
-        if teacher := find_teacher(config, plugins.values()):
+        teacher = find_teacher(config, plugins.values())
+        if teacher:
             check_vocabulary(config, teacher, data.tokenizer)
             data = replace(data, warnings=(*data.warnings, *end_token_warnings(config, teacher, data)))
         if data.added_token_ids and outline.layout.gathers_on_call:
@@ -174,7 +176,8 @@ def _prepare(start: Start, planner: Planner, table: Any, job: SweepJob | None) -
     workload = replace(real_workload(config, recipe.rows, model, data), teacher_bytes=teacher_bytes(config, teacher))
     forecast = replace(planner, config=config).plan(model_config(model, start.base.trust_remote_code), workload)
     record = describe(recipe, config, forecast.plan, model, data, plugins, teacher)
-    if derived := sorted(config.trainer_settings.keys() - start.config.trainer_settings.keys()):
+    derived = sorted(config.trainer_settings.keys() - start.config.trainer_settings.keys())
+    if derived:
         record["run"]["derived"] = derived  # from the rows, so a repeat on others finds them anew
     if data.vision or start.learnt_images:
         record["run"]["has_images"] = True

@@ -29,7 +29,8 @@ from recipes.terminal.progress import busy
 def preview(options: dict[str, str], overrides: list[str]) -> dict[str, Any]:
     recipe = find_recipe(options["recipe"])
     start, plugins = preflight.check_without_devices(recipe, compose_run(recipe, overrides))
-    if missing := preflight.unmet_needs(start.config):
+    missing = preflight.unmet_needs(start.config)
+    if missing:
         raise UserError(*missing)
     with (
         busy("preparing the data"),

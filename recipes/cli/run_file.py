@@ -38,7 +38,8 @@ _REPLACES |= dict.fromkeys(("model.name", "model"), ("model.name", "model.revisi
 class _Loader(yaml.SafeLoader):
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         names = [str(key.value) for key, _ in node.value]
-        if doubled := [name for name in names if names.count(name) > 1]:
+        doubled = [name for name in names if names.count(name) > 1]
+        if doubled:
             raise yaml.MarkedYAMLError(problem=f"{doubled[0]} is given twice", problem_mark=node.start_mark)
         return super().construct_mapping(node, deep)
 
@@ -80,7 +81,8 @@ def _of_file(recipe: Recipe, file: Path, overrides: Sequence[str]) -> list[str]:
     if value_of(given.get("adapter", "")) == "none":
         replaced |= {key for key in settings if key.startswith("adapter.")}
     settings = {key: value for key, value in settings.items() if key not in replaced}
-    if secrets := [key for key, value in settings.items() if value == HIDDEN]:
+    secrets = [key for key, value in settings.items() if value == HIDDEN]
+    if secrets:
         raise UserError(f"{file} keeps no secrets. Give {', '.join(secrets)} again.")
     return [_override(key, value) for key, value in settings.items()]
 
@@ -154,7 +156,8 @@ def _read(file: Path) -> dict[str, Any]:
     level, count = [tree], 0
     while level:  # aliases can make a small file endless
         level = [item for one in level for item in (one.values() if isinstance(one, dict) else one)]
-        if (count := count + len(level)) > _MOST_VALUES:
+        count = count + len(level)
+        if count > _MOST_VALUES:
             raise UserError(f"{file} has over {_MOST_VALUES:,} values. Look for an alias that repeats itself.")
         level = [item for item in level if isinstance(item, dict | list)]
     return {str(key): value for key, value in tree.items()}

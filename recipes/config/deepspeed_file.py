@@ -21,7 +21,8 @@ def translate_deepspeed(file: Mapping[str, Any], ranks: int, given: Collection[s
     """`given` are the keys that the command sets. Those have the last word, as over any file."""
     done = Translation()
     _precision(file, done)
-    if (clipping := _unless_auto(file, "gradient_clipping")) is not None:
+    clipping = _unless_auto(file, "gradient_clipping")
+    if clipping is not None:
         done.add("gradient_clipping", {"train.max_grad_norm": clipping})
     problems = [
         *_batch(file, ranks, given, done),
@@ -43,7 +44,8 @@ def _unless_auto(section: Mapping[str, Any], key: str) -> Any:
 
 def _precision(file: Mapping[str, Any], done: Translation) -> None:
     switches = {key: file[key].get("enabled", False) for key in ("bf16", "bfloat16", "fp16") if key in file}
-    if enabled := [key for key, switch in switches.items() if switch is True]:
+    enabled = [key for key, switch in switches.items() if switch is True]
+    if enabled:
         done.add(enabled[0], {"precision": "fp16" if enabled[0] == "fp16" else "bf16"})
     elif switches.keys() - {"fp16"} and not any(switches.values()):
         done.add(", ".join(switches), {"precision": "fp32"})
@@ -72,7 +74,8 @@ def _optimizer(optimizer: Mapping[str, Any] | None, given: Collection[str], done
     if not is_adamw and "train.optim" not in given:
         yield f"the optimizer {kind} cannot be honoured. Name one of transformers' with train.optim=NAME."
     settings = {ours: _unless_auto(parameters, theirs) for theirs, ours in _OF_ADAM.items()}
-    if betas := _unless_auto(parameters, "betas"):
+    betas = _unless_auto(parameters, "betas")
+    if betas:
         settings["train.adam_beta1"], settings["train.adam_beta2"] = betas
     done.add("optimizer", {key: value for key, value in settings.items() if value not in (None, "auto")}, "as AdamW")
 
@@ -84,7 +87,8 @@ def _scheduler(scheduler: Mapping[str, Any] | None, given: Collection[str]) -> I
     kind, parameters = str(scheduler.get("type")), scheduler.get("params", {})
     nearest = [f"train.lr_scheduler_type={_SCHEDULES.get(kind, 'NAME')}"]
     for theirs, ours in (("warmup_num_steps", "train.warmup_steps"), ("warmup_max_lr", "train.learning_rate")):
-        if (value := _unless_auto(parameters, theirs)) is not None:
+        value = _unless_auto(parameters, theirs)
+        if value is not None:
             nearest.append(f"{ours}={value}")
     yield f"the scheduler {kind} cannot be honoured. For the nearest schedule, add {' '.join(nearest)}"
 

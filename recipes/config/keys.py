@@ -96,12 +96,18 @@ def key_problem(recipe: Recipe, key: str) -> str | None:
         return None
     if any(name.startswith(f"{key}.") for name in known):
         return None
+    return _not_a_key(recipe, key, known)
+
+
+def _not_a_key(recipe: Recipe, key: str, known: set[str]) -> str:
+    """Say what to use in place of a key that this recipe lacks."""
     leaf = key.rpartition(".")[2]
     if leaf in _REDIRECTED:
         return f"{key} is not a key here. Use {_REDIRECTED[leaf]}."
     if leaf in PEER_KEYS and not any(name.endswith(f".{leaf}") for name in known):
         return f"{key} is not a key here. Use {PEER_KEYS[leaf]}."
-    if other := next((name for name in RECIPES if key in library_keys(find_recipe(name))), None):
+    other = next((name for name in RECIPES if key in library_keys(find_recipe(name))), None)
+    if other:
         return _of_another(recipe, key, other)
     meant = [name for name in sorted(known) if name.rpartition(".")[2] == leaf and leaf != "name"]
     if not meant:

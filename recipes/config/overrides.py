@@ -109,7 +109,8 @@ def _normalise(recipe: Recipe, override: str, sweep: bool) -> str:
         return f"+experiment={value}"
     if key in GROUPS or prefix == "~" or "/" in key:
         return override
-    if problem := key_problem(recipe, key):
+    problem = key_problem(recipe, key)
+    if problem:
         raise UserError(problem)
     if sweep and is_secret_name(key) and "${" not in value:
         raise UserError(f"Hydra writes a sweep's overrides to a file. Give the secret as '{key}=${{oc.env:NAME}}'.")

@@ -53,7 +53,9 @@ def signature_problem(name: str, function: RewardFunction, columns: Collection[s
 
 
 def text_of(completion: str | list[dict[str, str]]) -> str:
-    return completion if isinstance(completion, str) else completion[0]["content"]
+    if isinstance(completion, str):
+        return completion
+    return completion[0]["content"]
 
 
 def _reply_by_reply(function: RewardFunction, **given: Any) -> list[Any]:

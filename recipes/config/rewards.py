@@ -55,7 +55,8 @@ def file_in(named: str) -> str | None:
 
 def reward_digest(named: str) -> str:
     """Changes with a file's code, but not with its place."""
-    if (file := file_in(named)) is None:
+    file = file_in(named)
+    if file is None:
         return named
     return hashlib.sha256(Path(expand_home(file)).read_bytes()).hexdigest()[:16] + named.removeprefix(file)
 

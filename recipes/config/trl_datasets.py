@@ -73,7 +73,8 @@ def data_settings(keys: Mapping[str, Any], *, evaluates: bool) -> Iterator[tuple
     sources = [entry.source() for entry in mixture.datasets]
     settings = {"dataset.mix": sources} if sources[1:] else {f"dataset.{key}": part for key, part in sources[0].items()}
     yield ", ".join(keys), settings | ({"dataset.seed": mixture.seed} if mixture.seed is not None else {}), ""
-    if size := mixture.test_split_size:
+    size = mixture.test_split_size
+    if size:
         yield "(held out)", {"dataset.eval_rows" if isinstance(size, int) else "dataset.eval_fraction": size}, ""
     elif not evaluates:
         yield "(held out)", {"dataset.eval_fraction": 0}, "the file evaluates nothing, so all rows are trained on"

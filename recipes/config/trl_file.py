@@ -207,12 +207,14 @@ def _adapter(left: dict[str, Any], done: Translation, *, is_whole: bool) -> None
 
 
 def _storage(left: dict[str, Any], done: Translation) -> None:
-    if types := {key: left.pop(key) for key in ("bf16", "fp16", "dtype", "torch_dtype") if key in left}:
+    types = {key: left.pop(key) for key in ("bf16", "fp16", "dtype", "torch_dtype") if key in left}
+    if types:
         named = [key for key in ("bf16", "fp16") if types.get(key)]
         named += [_PRECISIONS[name] for name in map(str, types.values()) if name in _PRECISIONS]
         done.add(", ".join(types), {"precision": named[0] if named else "fp32" if "bf16" in types else "auto"})
     keys = ("load_in_4bit", "load_in_8bit", "use_bnb_nested_quant")
-    if bits := {key: left.pop(key) for key in keys if key in left}:
+    bits = {key: left.pop(key) for key in keys if key in left}
+    if bits:
         four, eight, is_nested = (bool(bits.get(key)) for key in keys)
         nf4 = {"quantization": "nf4", "quantization.double_quant": is_nested}
         done.add(", ".join(bits), nf4 if four else {"quantization": "int8" if eight else "auto"})

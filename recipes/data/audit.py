@@ -48,7 +48,8 @@ def about_source(source: str, counts: RowCounts, max_length: int, positions: int
     """Shares are taken of each source, so that a large one does not hide a small one."""
     if "text" in counts.formats and len(counts.formats) > 1:
         yield Remark(f"some rows are plain text and others are not{_where(*counts.formats['text'])}. Check them.", True)
-    if (lost := counts.read - counts.kept + counts.truncated) > _LARGE_SHARE * counts.read:
+    lost = counts.read - counts.kept + counts.truncated
+    if lost > _LARGE_SHARE * counts.read:
         fix = _length_advice(counts, max_length, positions) or "Check the reasons above."
         yield Remark(f"{lost:,} of {counts.read:,} rows of {source} were dropped or cut short. {fix}", True)
 
@@ -63,9 +64,11 @@ def about_rows(counts: RowCounts, chat_template: str | None) -> Iterator[Remark]
             yield Remark(
                 f"the labels {' and '.join(map(repr, labels))} are learnt as different classes. Spell them alike.", True
             )
-    if unused := counts.unused_columns:
+    unused = counts.unused_columns
+    if unused:
         yield Remark(f"unused columns: {listed(unused)}")
-    if doubtful := in_doubt(counts.left_over):
+    doubtful = in_doubt(counts.left_over)
+    if doubtful:
         fix = "Name them in dataset.prompt or dataset.completion, or else in dataset.ignore_columns."
         yield Remark(f"these columns are not used, and could matter: {listed(doubtful)}. {fix}", is_warning=True)
     if len(counts.answers) > MOST_CLASSES and "text_label" in counts.formats:

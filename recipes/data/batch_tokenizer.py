@@ -121,7 +121,8 @@ class BatchTokenizer:
         if self._rules:
             example = self._rules.applied(example)
         vision = self._labeller.vision
-        if images := images_in(example):
+        images = images_in(example)
+        if images:
             if vision is None:
                 raise HasImages(origin)
             reader = replace(ImageReader.of(self._config), stamps=batch.stamps)
@@ -160,7 +161,8 @@ class BatchTokenizer:
 
 def _system_prompt(example: Example, config: DatasetConfig) -> str:
     """The one that the row is trained with."""
-    if not (messages := asked_in(example)):
+    messages = asked_in(example)
+    if not messages:
         return ""
     first = with_system_prompt(messages, config.system_prompt)[0]
     return first["content"] if first["role"] == "system" and "images" not in first else ""

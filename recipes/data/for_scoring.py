@@ -61,7 +61,8 @@ def names_rows(config: Config) -> bool:
 def check_rows(run: FinishedRun, config: Config) -> None:
     if names_rows(config) and config.given.isdisjoint(("dataset", "dataset.path", "dataset.mix")):
         raise UserError(f"{_OWN} are scored as they are, so a dataset.* key has no effect. {_OTHERS}")
-    if owned := config.given & {f"dataset.eval_{key}" for key in ("path", "split", "fraction", "rows")}:
+    owned = config.given & {f"dataset.eval_{key}" for key in ("path", "split", "fraction", "rows")}
+    if owned:
         raise UserError(f"{min(owned)} is for training. {_OTHERS}")
     if "dataset.max_pixels" in config.given:
         raise UserError("dataset.max_pixels is for training. Images are scaled as the run's were, so leave it out.")

@@ -103,7 +103,8 @@ def _given(
     """The rows from `first` on are those of `dataset.eval_path`."""
     is_held = numpy.zeros(len(prompts), bool)
     is_held[first:] = ~among(prompts[first:], seen.digests)
-    if left_out := len(prompts) - first - is_held.sum():
+    left_out = len(prompts) - first - is_held.sum()
+    if left_out:
         which = f"{left_out:,} of the {len(prompts) - first:,} rows of dataset.eval_path are left out"
         remarks.append(Remark(f"{which}, since an earlier stage was trained on their prompts.", is_warning=True))
     is_trained_on = is_held & among(contexts, contexts[:first])
@@ -112,7 +113,8 @@ def _given(
         which = f"{is_trained_on.sum():,} of the {len(prompts) - first:,} rows of dataset.eval_path are left out"
         why = "since a training row has the same prompt. dataset.eval_overlap=keep scores them even so."
         remarks.append(Remark(f"{which}, {why}", is_warning=True))
-    if shared := among(prompts[is_held], prompts[:first]).sum():
+    shared = among(prompts[is_held], prompts[:first]).sum()
+    if shared:
         leak = f"{shared:,} held-out rows share their first question or image with a training row"
         remarks.append(Remark(f"{leak}, which may flatter the score.", is_warning=True))
     return is_held
@@ -127,7 +129,8 @@ def _split(prompts: NDArray[Any], config: DatasetConfig, seen: Seen, remarks: Re
     if (is_held & is_seen).any():
         is_held = held_out_instead(prompts, is_held, is_seen, config.seed)
         past = f"an earlier stage was trained on the prompts of {is_seen.sum():,} of the {len(prompts):,} rows"
-        if (fewer := is_held.sum()) < count:
+        fewer = is_held.sum()
+        if fewer < count:
             fix = "For more, give new rows in dataset.eval_path."
             remarks.append(Remark(f"{past}, so {fewer:,} are held out, not {count:,}. {fix}", is_warning=True))
         else:

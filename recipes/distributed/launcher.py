@@ -98,7 +98,8 @@ def _asked_sharding(environ: Mapping[str, str]) -> tuple[str | None, bool]:
     if _is_on(environ, "ACCELERATE_USE_FSDP"):
         is_whole = environ.get("FSDP_SHARDING_STRATEGY") in ("NO_SHARD", "3")
         return "ddp" if is_whole else "fsdp", _is_on(environ, "FSDP_OFFLOAD_PARAMS")
-    if (found := deepspeed_settings(environ)) is None:
+    found = deepspeed_settings(environ)
+    if found is None:
         return None, False
     zero = found.settings.get("zero_optimization", {})
     devices = [zero.get(f"offload_{part}", {}).get("device") for part in ("optimizer", "param")]
@@ -109,7 +110,8 @@ def deepspeed_settings(environ: Mapping[str, str] = os.environ) -> DeepSpeedSett
     """What `accelerate launch` was told of DeepSpeed, as DeepSpeed's own file would have it."""
     if not _is_on(environ, "ACCELERATE_USE_DEEPSPEED"):
         return None
-    if (file := environ.get("ACCELERATE_DEEPSPEED_CONFIG_FILE", "none")) != "none":
+    file = environ.get("ACCELERATE_DEEPSPEED_CONFIG_FILE", "none")
+    if file != "none":
         try:
             return DeepSpeedSettings(file, dict(json.loads(Path(file).read_bytes())))
         except (OSError, ValueError, TypeError) as error:

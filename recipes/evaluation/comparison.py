@@ -204,7 +204,8 @@ def _notes(
 ) -> Iterator[str]:
     yield from [_TIES] * any(metric.label == FROM_CHANCE for metric in metrics.values())
     yield from ["so few rows can show only a large change"] * (rows < _FEW_ROWS)
-    if asked := len(work.questions):
+    asked = len(work.questions)
+    if asked:
         some = f" of {possible:,} (generate=all asks every one)" * (asked < possible)
         how = f"greedy, of up to {work.max_new_tokens:,} tokens"
         if not work.answers_freely:
@@ -212,7 +213,8 @@ def _notes(
         yield f"replies are {how}, to {asked:,} different prompts{some}"
     elif not possible:
         yield "no replies were generated, since these rows have loss on every token and so no prompt"
-    if cut := sum(not question.reference.has_ended for question in work.questions):
+    cut = sum(not question.reference.has_ended for question in work.questions)
+    if cut:
         yield f"matches leave out the references that dataset.max_length cut short: {cut:,} of them"
     if asking.metrics and cut == asked:
         yield "metric= had no reply to judge"

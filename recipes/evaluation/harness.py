@@ -38,7 +38,8 @@ class Harness:
         self._tasks, self._rows = [expand_home(name.strip()) for name in named.strip("[]").split(",")], rows or None
         names = [name for name in self._tasks if not Path(name).is_file()]
         self._manager = TaskManager(include_defaults=bool(names))
-        if unknown := next((name for name in names if name not in self._manager.all_tasks), None):
+        unknown = next((name for name in names if name not in self._manager.all_tasks), None)
+        if unknown:
             hint = did_you_mean(unknown, self._manager.all_tasks)
             raise UserError(
                 f"tasks={unknown} is neither a task of the harness nor a file.{hint} `lm-eval ls` lists them."

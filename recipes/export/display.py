@@ -37,7 +37,8 @@ def show_export(run: FinishedRun, order: Order, facts: Mapping[str, Any]) -> Non
         )
     if run.plugins:
         warn(f"its plugins were not run, so whatever they did to the model is missing: {', '.join(run.plugins)}")
-    if failure := failure_note(run.folder):
+    failure = failure_note(run.folder)
+    if failure:
         warn(failure)
     _show_defaults(prompt_rules_of(run), order)
     _show_classes(run)

@@ -42,7 +42,8 @@ class ImageReader:
     def read(self, value: Any, data_file: str = "") -> Image:
         """Decodes all of it, so that damage shows now."""
         value = _innermost(value)
-        if (data := embedded_bytes(value)) is not None:
+        data = embedded_bytes(value)
+        if data is not None:
             return _checked(data, "the image in the row", file=data_file, data=data)
         if not isinstance(value, str):
             raise BadImage(f"its image is neither a path, a data URL nor bytes. {_IF_NONE}")
@@ -85,7 +86,8 @@ class ImageReader:
 def _other_root(named: str, folder: Path) -> str:
     """Advise a `dataset.image_root`, with a folder near this one that has the image if there is any."""
     near = [*folder.parents[:2], Path.cwd(), *sorted(filter(Path.is_dir, folder.glob("*")))]
-    if root := next((one for one in near if stamp_of(one / named)), None):
+    root = next((one for one in near if stamp_of(one / named)), None)
+    if root:
         return f"It is found with {shlex.quote(f'dataset.image_root={root}')}"
     return "dataset.image_root=DIR names another folder."
 

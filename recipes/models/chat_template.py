@@ -69,7 +69,8 @@ def watching_templates() -> Iterator[None]:
 
 def _look(_: int, frame: FrameType | None) -> None:
     """The timer counts other threads too, so this thread's own time decides."""
-    if (limit := TimeLimit.current) is None:
+    limit = TimeLimit.current
+    if limit is None:
         return
     if limit.first_seen is None:
         limit.first_seen = time.thread_time()

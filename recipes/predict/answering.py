@@ -91,10 +91,12 @@ class Answerer:
         return columns
 
     def warnings(self) -> Iterator[str]:
-        if errors := self.counts["errors"]:
+        errors = self.counts["errors"]
+        if errors:
             column = self._rows.column_for("error")
             yield f"rows without an answer: {errors:,}. The column {column} says why; first, {self._first_error}"
-        if cut := self.counts["cut_short"]:
+        cut = self.counts["cut_short"]
+        if cut:
             column = self._rows.column_for("cut")
             yield f"replies that were cut short, by max_new_tokens or the model's limit: {cut:,}; see column {column}"
 

@@ -104,7 +104,8 @@ def spooled_rows(run: FinishedRun, config: Config, to: Path) -> Iterator[Rows]:
         if not is_usable:
             first = next(rows.windows())[0]
             raise UserError(f"{first.origin}: {first.prompt}")
-        if (renamed := rows.column_for("prediction")) != "prediction":
+        renamed = rows.column_for("prediction")
+        if renamed != "prediction":
             rows.notes.append(f"the rows have a column prediction, so the answers are in {renamed}")
         if dataset.images == "ignore" and "dataset.images" not in config.given:
             rows.notes += passed_over(rows.columns)
@@ -117,7 +118,8 @@ def _as_the_runs(run: FinishedRun, config: Config) -> DatasetConfig:
     given = config.given_in("dataset")
     if not (config.dataset.path or config.dataset.mix):
         raise UserError("name the rows to answer with dataset.path=FILE.")
-    if idle := sorted(key for key in given if key.startswith(_OF_TRAINING)):
+    idle = sorted(key for key in given if key.startswith(_OF_TRAINING))
+    if idle:
         raise UserError(f"dataset.{idle[0]} is for training. Leave it out.")
     inherited = {key: getattr(run.dataset, key) for key in _INHERITED} | {"documents": "line"}
     inherited |= {"format": "trl"} if run.dataset.format == "trl" else {}

@@ -90,7 +90,8 @@ def is_in_use(folder: Path) -> bool:
 def read_record(folder: Path) -> dict[str, Any]:
     """A run's config.yaml, with the keys that its release did not record."""
     record = yaml.safe_load((folder / CONFIG).read_text(encoding="utf-8"))
-    if (version := record["run"]["format_version"]) > FORMAT_VERSION:
+    version = record["run"]["format_version"]
+    if version > FORMAT_VERSION:
         raise UserError(f"{folder} has format version {version}, from a newer Tunewright. Upgrade to open it.")
     migrate_record(record)
     return record
@@ -142,7 +143,8 @@ def read_summary(folder: Path) -> Summary | None:
     summary = json.loads(path.read_text(encoding="utf-8"))
     if summary.get("output_dir") not in (None, str(folder.resolve())):
         summary["output_dir"] = str(folder.resolve())
-        if verdict := summary.get("verdict"):
+        verdict = summary.get("verdict")
+        if verdict:
             verdict["next"] = _aimed_at(folder, verdict["next"])
     return summary
 
@@ -202,7 +204,8 @@ def _claim(folder: Path, record: dict[str, Any]) -> Iterator[Claim]:
     was_empty = _is_free(folder)
     if not was_empty and not failed_at_once(folder):
         _check_same_run(folder, record)
-        if summary := finished_summary(folder):
+        summary = finished_summary(folder)
+        if summary:
             yield Claim(folder, summary)
             return
     with _locked(folder):

@@ -47,7 +47,8 @@ def open_run(options: Mapping[str, str]) -> FinishedRun:
     if moved and not moved.is_dir():
         raise UserError(f"base={moved} is not a folder. Name the one that holds the model which the run began from.")
     checkpoint = options.get("checkpoint", "")
-    if inside := checkpoint_named(Path(named)):
+    inside = checkpoint_named(Path(named))
+    if inside:
         named, checkpoint = str(inside[0]), checkpoint or inside[1]
     allows_code, is_ours = options["allow_code"] == "true", any(map(is_run_folder, (Path(named), Path(named).parent)))
     if named and not is_ours and (theirs := find_peft_folder(named, None)):
@@ -94,7 +95,8 @@ def _read(folder: Path, moved: Path | None, checkpoint: str, *, allows_code: boo
     result, step = folder / MODEL, None
     if checkpoint:
         chosen = choose_step(folder, summary, checkpoint)
-        if (weights := saved_weights(folder, summary)[chosen]) != result:
+        weights = saved_weights(folder, summary)[chosen]
+        if weights != result:
             result, step, summary = held(folder, weights), chosen, summary_at(folder, summary, chosen, weights)
         aside(f"note: checkpoint={checkpoint} is {weights}, with the weights of step {chosen:,}")
         if checkpoint.lower() == "best" and (best := read_curve(folder).best()) not in (None, chosen):

@@ -28,7 +28,8 @@ def find_paths(record: dict[str, Any], run: Path) -> None:
     if "teacher" in record:
         record["teacher"]["name"] = found(record["teacher"]["name"])
     for index, reward in enumerate(record.get("rewards", ())):
-        if file := file_in(reward):
+        file = file_in(reward)
+        if file:
             record["rewards"][index] = found(file) + reward.removeprefix(file)
     record["dataset"]["mix"] = [
         entry | {"path": found(entry["path"])} if isinstance(entry, dict) else found(entry)

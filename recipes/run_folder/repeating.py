@@ -47,7 +47,9 @@ def _repeat_in(config: Config) -> tuple[Path, Sequence[str]] | None:
     """
     keys, typed = list(map(key_of, config.overrides)), list(map(as_typed, config.overrides))
     if SAME_ROWS_AS not in keys:
-        return (Path(config.resume, CONFIG), typed) if config.resume and config.fresh else None
+        if config.resume and config.fresh:
+            return (Path(config.resume, CONFIG), typed)
+        return None
     if config.same_rows_as is None:
         return None
     return Path(config.same_rows_as), [config.same_rows_as, *typed[keys.index(SAME_ROWS_AS) + 1 :]]

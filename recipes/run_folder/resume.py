@@ -105,7 +105,8 @@ def _needs_consent(run: Run) -> bool:
 
 def _risky_settings(tree: dict[str, Any]) -> Iterator[str]:
     for (section, key), harmless in _HARMLESS.items():
-        if (value := tree.get(section, {}).get(key)) not in (None, *harmless):
+        value = tree.get(section, {}).get(key)
+        if value not in (None, *harmless):
             yield f"{section}.{key}={value}"
     yield from (f"the reward {reward}" for reward in tree.get("rewards", ()) if file_in(reward))
 

@@ -7,7 +7,7 @@ import functools
 import inspect
 import itertools
 import math
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from recipes.answers.thoughts import END_OF_PROMPT, part_reply
@@ -18,12 +18,6 @@ from recipes.data.row_kinds.prompts import cells_of, last_prompt
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
-
-# By the type that a function's error names, what it most likely took a reply for.
-_HINTS = {
-    ("str", "string indices"): "Its replies are text here and not messages, since the rows' prompts are text.",
-    ("list", "'list'"): "Its replies are lists of messages here, since the rows' prompts are. Use reply[0]['content'].",
-}
 
 
 class Attempt(NamedTuple):
@@ -69,10 +63,13 @@ def _named_if_failing(reward: Reward, attempts: Sequence[Attempt], of_trainer: M
     raise RunError("\n".join(lines)) from cause
 
 
-def _hints(error: BaseException, attempt: Attempt) -> list[str]:
-    """For a function that was written for the other form of replies."""
-    form = type(cells_of(attempt.row)["prompt"]).__name__
-    return [hint for (of_form, words), hint in _HINTS.items() if of_form == form and words in str(error)]
+def _hints(error: BaseException, attempt: Attempt) -> Iterator[str]:
+    """Tell a function that took text for messages, or messages for text, which form its replies have."""
+    are_text = isinstance(cells_of(attempt.row)["prompt"], str)
+    if are_text and "string indices" in str(error):
+        yield "Its replies are text here and not messages, since the rows' prompts are text."
+    elif not are_text and "'list'" in str(error):
+        yield "Its replies are lists of messages here, since the rows' prompts are. Use reply[0]['content']."
 
 
 def _values(reward: Reward, attempts: Sequence[Attempt], of_trainer: Mapping[str, Any]) -> list[float]:
@@ -94,7 +91,8 @@ def _values(reward: Reward, attempts: Sequence[Attempt], of_trainer: Mapping[str
     values = list(asyncio.run(values) if inspect.iscoroutine(values) else values)
     if len(values) != len(attempts):
         raise ValueError(f"it returned {len(values):,} values for {len(attempts):,} replies")
-    if wrong := [value for value in values if value is not None and not math.isfinite(value)]:
+    wrong = [value for value in values if value is not None and not math.isfinite(value)]
+    if wrong:
         raise ValueError(f"it returned {wrong[0]}. Return None where a reward does not apply")
     return [math.nan if value is None else float(value) for value in values]
 

@@ -70,7 +70,8 @@ def _meanings_of_unused(
         yield from _meanings_beside_text(read_as["text"], names, numeric)
         return
     marks = [name for name in names if columns[name].has_bad_verdicts or is_named_as_a_verdict(name)]
-    for name in (marks or [name for name in names if len(names) == 1])[:_MOST_MARKS]:
+    may_choose_rows = names if len(names) == 1 else marks[:_MOST_MARKS]
+    for name in may_choose_rows:
         yield from _meanings_as_mark(name, columns[name], _ignoring(names, name, config), rows)
     if "chosen" in read_as and marks:  # a judge's verdict is no part of the question
         return
@@ -90,8 +91,7 @@ def _meanings_of_unused(
 
 def _meanings_as_mark(name: str, column: UnusedColumn, for_others: list[str], rows: RowKind) -> Iterator[Meaning]:
     """Under a name such as `flagged`, a yes is the bad mark, so there each value is offered."""
-    yes_is_good = _OF_A_FAULT.isdisjoint(words_of(name))
-    if column.has_bad_verdicts and yes_is_good and rows.imitates and "chosen" not in column.read_as:
+    if column.has_bad_verdicts and not _names_a_fault(name) and rows.imitates and "chosen" not in column.read_as:
         bad = " or ".join(value for value in column.values if not verdict_in(value))
         yield Meaning(f"the rows whose {name} is {bad} are left out", [f"dataset.columns.label={name}", *for_others])
     elif column.is_a_choice:
@@ -181,7 +181,8 @@ def _lacking_beside_templates(row: Mapping[Any, Any], config: DatasetConfig, fie
 
 
 def _meanings_of_row(row: Mapping[Any, Any], fields: Sequence[str]) -> Iterator[Meaning]:
-    if path := path_to_rows(row):
+    path = path_to_rows(row)
+    if path:
         flatten = f"dataset.explode={path}"
         inner = list(_meanings_of_row(exploded(row, path)[0], fields)) or [Meaning("its columns are known", [])]
         yield from (Meaning(f"flatten {path} into rows; {one.words}", [flatten, *one.settings]) for one in inner)
@@ -214,7 +215,11 @@ def _with_any_mark(content: Mapping[str, Any], known: Mapping[Any, str]) -> Iter
 
 
 def _is_a_mark_of_good(name: str) -> bool:
-    return is_named_as_a_verdict(name) and _OF_A_FAULT.isdisjoint(words_of(name))
+    return is_named_as_a_verdict(name) and not _names_a_fault(name)
+
+
+def _names_a_fault(name: str) -> bool:
+    return not _OF_A_FAULT.isdisjoint(words_of(name))
 
 
 def _meanings_as_exchange(content: Mapping[str, Any], known: Mapping[Any, str]) -> Iterator[Meaning]:
@@ -282,7 +287,9 @@ def _reply_to(asking: Sequence[str], reply: str) -> Meaning:
 
 def _ignoring(names: Sequence[str], used: str, config: DatasetConfig) -> list[str]:
     others = [name for name in names if name != used]
-    return [f"dataset.ignore_columns={_as_list([*config.ignore_columns, *others])}"] if others else []
+    if others:
+        return [f"dataset.ignore_columns={_as_list([*config.ignore_columns, *others])}"]
+    return []
 
 
 def _as_text(names: Sequence[str]) -> str:

@@ -129,7 +129,8 @@ class Cell:
 
     def verdict(self) -> bool:
         """Whether it marks its row's reply as good."""
-        if (verdict := verdict_in(self.value)) is None:
+        verdict = verdict_in(self.value)
+        if verdict is None:
             raise self.broken(
                 "is neither good nor bad", "Write true or false, 1 or 0, yes or no, good or bad, or up or down."
             )

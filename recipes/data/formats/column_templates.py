@@ -73,4 +73,6 @@ def _pieces(template: str, is_column: Callable[[str], bool]) -> Iterator[tuple[b
 def _name_and_type(entry: str, is_column: Callable[[str], bool]) -> tuple[str, str]:
     """Part an entry such as `age:number`."""
     name, _, json_type = entry.rpartition(":")
-    return (name, json_type) if json_type in JSON_TYPES and not is_column(entry) else (entry, "")
+    if json_type in JSON_TYPES and not is_column(entry):
+        return (name, json_type)
+    return (entry, "")

@@ -267,7 +267,9 @@ def _tools(cells: Cells, prompt: Cell) -> Tools:
     """OpenAI's pairs keep them beside the prompt's messages."""
     if "tools" in cells:
         return as_tools(cells["tools"])
-    return None if isinstance(prompt.value, str) else as_tools(prompt.at("tools"))
+    if isinstance(prompt.value, str):
+        return None
+    return as_tools(prompt.at("tools"))
 
 
 def _options(cells: Cells) -> dict[str, Any]:

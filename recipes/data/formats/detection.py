@@ -170,4 +170,6 @@ def _candidates(config: DatasetConfig, rows: RowKind | None) -> Iterable[Format]
     if config.format not in ("auto", "trl"):
         return [FORMATS_BY_NAME[config.format]]
     every = (*rows.own_formats, *FORMATS) if rows else FORMATS
-    return map(as_trl_reads, every) if config.format == "trl" else every
+    if config.format == "trl":
+        return map(as_trl_reads, every)
+    return every

@@ -39,7 +39,8 @@ class Interpreter:
             if tuple(row) not in self._unknown:
                 self._unknown = {tuple(row): str(unknown_shape(row, self._config, self._rows))}
             raise BrokenRow(self._unknown[tuple(row)])
-        if refusal := self._rows.refusal(reading.format, reading.columns):
+        refusal = self._rows.refusal(reading.format, reading.columns)
+        if refusal:
             raise BrokenRow(f"it is in the {reading.name} format, but {refusal}")
         if reading.format.name == TEXT.name and is_known_message(row) and self._config.format == "auto":
             raise BrokenRow(

@@ -169,7 +169,8 @@ def _messages(cell: Cell) -> list[Message]:
         return [{"role": role, "content": said.text()} for role, said in zip(_PLAIN_ROLES, cell.items(), strict=False)]
     if not isinstance(item, Mapping):
         raise cell.broken('is not a message such as {"role": "user", "content": "Hello"}')
-    if kind := _item_kind(item):
+    kind = _item_kind(item)
+    if kind:
         return _typed_item(cell, kind)
     cell = cell.holding({snake_case(key): value for key, value in item.items()})
     if (speaker := cell.at(*_ROLE)).value is None:
@@ -206,7 +207,8 @@ def _calls_and_words(content: Cell) -> tuple[list[Cell], Cell]:
     if not isinstance(content.value, str) or parsed(content.value) is not None:
         return content.items(), content.holding(None)
     thought, closer, rest = content.text().rpartition("</think>")
-    if tagged := _TAGGED_CALL.findall(rest):
+    tagged = _TAGGED_CALL.findall(rest)
+    if tagged:
         thought, closer = thought + closer + _TAGGED_CALL.sub("", rest), ""
     calls = [call for text in tagged or [rest] for call in content.holding(text).items()]
     return calls, content.holding((thought + closer).strip())
@@ -226,7 +228,8 @@ def _exchange(cell: Cell) -> list[Message]:
 def _turns_loss_off(flag: Cell, role: str) -> bool:
     if flag.is_blank:
         return False
-    if (weight := flag.number()) is None:
+    weight = flag.number()
+    if weight is None:
         raise flag.broken("is neither true, false nor a number")
     weight = float(not weight) if flag.path.endswith(".masked") else weight
     if weight not in (0, 1):
@@ -274,7 +277,8 @@ def _with_content(message: Message, content: Cell) -> list[Message]:
 
 
 def _is_image(part: Cell) -> bool:
-    if kind := part.at("type").value:
+    kind = part.at("type").value
+    if kind:
         return kind in _IMAGE_PARTS
     media_type = part.at("inline_data", "file_data").at("mime_type").value
     return str(media_type).startswith("image/") or part.at("image", "image_url").value is not None

@@ -25,7 +25,9 @@ def exploded(row: Mapping[Any, Any], path: str) -> list[dict[Any, Any]]:
         raise BrokenRow(f"dataset.explode names {key}, which is no list of objects there.{hint}")
     around = {name: value for name, value in row.items() if name != key}
     rows = [around | dict(item) for item in items]
-    return [inner for one in rows for inner in exploded(one, rest)] if rest else rows
+    if rest:
+        return [inner for one in rows for inner in exploded(one, rest)]
+    return rows
 
 
 def path_to_rows(row: Mapping[Any, Any], depth: int = 0) -> str | None:
@@ -37,7 +39,8 @@ def path_to_rows(row: Mapping[Any, Any], depth: int = 0) -> str | None:
             continue
         if _has_prompt(items[0]) and not is_message(items[0]):
             return str(key)
-        if rest := path_to_rows(items[0], depth + 1):
+        rest = path_to_rows(items[0], depth + 1)
+        if rest:
             return f"{key}.{rest}"
     return None
 
@@ -47,7 +50,9 @@ def path_to_text(value: Any) -> list[str]:
     if isinstance(value, list) and value and isinstance(value[0], Mapping) and "text" in value[0]:
         return ["0", "text"]
     if isinstance(value, Mapping) and "text" in value:
-        return ["text", "0"] if isinstance(value["text"], list) else ["text"]
+        if isinstance(value["text"], list):
+            return ["text", "0"]
+        return ["text"]
     return []
 
 

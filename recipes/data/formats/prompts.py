@@ -79,7 +79,8 @@ class PromptReader:
             answered = as_given.model_copy(update={"columns": columns | {"label_name": _REPLY}})
         attempts = [([*asking, _REPLY], answered), (list(names), as_given)]
         for tried, settings in reversed(attempts) if self._learnt == "text" else attempts:
-            if found := detect(tried, settings, images=images):
+            found = detect(tried, settings, images=images)
+            if found:
                 return found
         raise BrokenRow(f"none of its columns is a prompt: {listed(names)}. Name one, as in dataset.prompt='{{YOURS}}'")
 

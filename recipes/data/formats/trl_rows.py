@@ -22,7 +22,9 @@ def _exchange(cells: Cells) -> Example:
 
 
 def _question(cells: Cells) -> Example:
-    return Marked(cells["prompt"].text(), ()) if _is_plain_text(cells, "prompt") else ONLY_A_PROMPT.build(cells)
+    if _is_plain_text(cells, "prompt"):
+        return Marked(cells["prompt"].text(), ())
+    return ONLY_A_PROMPT.build(cells)
 
 
 def _pair(cells: Cells) -> Example:

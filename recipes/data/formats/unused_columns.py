@@ -110,7 +110,8 @@ class UnusedColumnCounter:
         for name, value in _with_inner_verdicts(unused):
             if is_blank(value) or self._config.ignores(name):
                 continue
-            if reason := _UNUSABLE.get(plain_name(name)):
+            reason = _UNUSABLE.get(plain_name(name))
+            if reason:
                 remarks.append(Remark(f"the column {name} is not used. {reason}", is_warning=True))
             elif looks_like_an_image(value):
                 if self._config.images != "ignore":
@@ -179,7 +180,9 @@ def must_be_settled(columns: Mapping[str, UnusedColumn], config: DatasetConfig) 
 
 def sample_of(value: Any) -> str:
     text = " ".join(str(value)[: 10 * _SAMPLE_LENGTH].split())
-    return text if len(text) <= _SAMPLE_LENGTH else f"{text[:_SAMPLE_LENGTH]}..."
+    if len(text) <= _SAMPLE_LENGTH:
+        return text
+    return f"{text[:_SAMPLE_LENGTH]}..."
 
 
 def is_named_as_a_verdict(name: str) -> bool:

@@ -96,7 +96,8 @@ class DataFile:
         with self._text() as text:
             while block := text.read(_BLOCK):
                 waiting.append(block)
-                if content := block.rstrip(_BLANK):
+                content = block.rstrip(_BLANK)
+                if content:
                     line = next_line + content.count("\n") + ("\n" in block[len(content) :])
                     yield from waiting
                     waiting = []
@@ -141,7 +142,9 @@ class DataFile:
     @functools.cached_property
     def _encoding(self) -> str:
         if self.config.encoding != "auto":
-            return "utf-8-sig" if codecs.lookup(self.config.encoding).name == "utf-8" else self.config.encoding
+            if codecs.lookup(self.config.encoding).name == "utf-8":
+                return "utf-8-sig"
+            return self.config.encoding
         import chardet
 
         found = chardet.detect(self.head, include_encodings=_ENCODINGS, compat_names=False, max_bytes=_HEAD_BYTES)

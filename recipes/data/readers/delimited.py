@@ -51,7 +51,9 @@ def _separator(file: DataFile) -> str:
     No detector can do without the header: each takes the commas in cells such as `a, b, c` for the separator.
     """
     if file.config.separator != "auto":
-        return "\t" if file.config.separator in ("tab", r"\t") else file.config.separator
+        if file.config.separator in ("tab", r"\t"):
+            return "\t"
+        return file.config.separator
     separator, widths = _by_known_header(file, within=TITLE_LINES)
     if widths[0]:
         return separator

@@ -77,7 +77,9 @@ def _load(repo: str, config: DatasetConfig, held_out: bool) -> Any:
                 source |= {"data_files": {split: list(files[split])}, "data_dir": None}
             streaming = config.max_rows is not None  # so that a huge set is not downloaded for its first rows
             rows = datasets.load_dataset(**source, split=split, streaming=streaming, verification_mode="no_checks")
-            return _first_rows(rows, config.max_rows) if streaming else rows
+            if streaming:
+                return _first_rows(rows, config.max_rows)
+            return rows
     except (ValueError, FileNotFoundError, RuntimeError) as error:
         raise UserError(
             f"the dataset {repo} cannot be loaded: {' '.join(str(error).split())}\n"

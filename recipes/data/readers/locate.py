@@ -61,7 +61,8 @@ def find_files(key: str, path: str, split: str | None, remarks: Remarks | None =
             fix = "To learn from the images, list them in a metadata.csv with the columns file_name and text."
             remarks.append(Remark(f"each text file has an image beside it, which is not read. {fix}", is_warning=True))
         names_images = any(file.stem == "metadata" for file in files)
-        if others := sorted(file for file in set(found) - set(files) if not (names_images and is_image(file))):
+        others = sorted(file for file in set(found) - set(files) if not (names_images and is_image(file)))
+        if others:
             remarks.append(Remark(f"files that are not read: {_listed(others, root)}"))
     return files
 

@@ -85,7 +85,8 @@ class Source:
 
     def rows(self) -> Iterator[Row]:
         rows: Iterator[Row] = (Row(origin, self._as_row(values)) for origin, values in self._records())
-        if path := self.config.explode:
+        path = self.config.explode
+        if path:
             rows = (inner for row in rows for inner in _inner_rows(row, path))
         return itertools.islice(rows, self.config.max_rows)
 

@@ -43,7 +43,8 @@ def known_header(first_lines: list[Line], file: DataFile) -> int | None:
 def table_rows(lines: Iterable[Line], file: DataFile, unit: str, *, is_ragged: bool = False) -> Records:
     """`unit` is the word for a line in messages. In a ragged table, a line ends with its last filled cell."""
     lines, to_search = itertools.tee(lines)
-    if (found := _find_header(filled(to_search), file, unit)) is None:
+    found = _find_header(filled(to_search), file, unit)
+    if found is None:
         return
     del to_search  # or it would keep every line
     header_line, header = found

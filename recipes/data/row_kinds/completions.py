@@ -181,7 +181,8 @@ def _cut(labeller: Labeller, sequences: list[_Sequence], config: DatasetConfig, 
         limit = labeller.max_length
         if replies and config.long_replies == "drop":  # a reply without its end would teach the model not to stop
             limit = max((end for _, end in replies if end <= limit), default=0)
-        if end := _taught_length(row["labels"][:limit]):
+        end = _taught_length(row["labels"][:limit])
+        if end:
             kept.append({name: ids[:end] for name, ids in row.items()})
     if kept:
         return Tokenized(kept, length, controls)
@@ -215,7 +216,8 @@ def _replies_to_learn(chat: Chat, train_on: str) -> list[int]:
         raise UselessRow("empty reply")
     if train_on == "all":
         return replies[-1:]
-    if replies := [index for index in replies if messages[index].get("weight") != 0]:
+    replies = [index for index in replies if messages[index].get("weight") != 0]
+    if replies:
         return replies
     raise UselessRow("every reply has its loss turned off")
 

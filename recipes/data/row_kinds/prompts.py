@@ -114,13 +114,17 @@ def cells_of(row: Row) -> dict[str, Any]:
 
 def _reference_of(example: Chat | Marked) -> str | None:
     if isinstance(example, Marked):
-        return example.text[example.spans[-1][0] :] if example.spans else None
+        if example.spans:
+            return example.text[example.spans[-1][0] :]
+        return None
     replies = [message for message in split_chat(example).replies if not is_empty(message)]
     return (replies[-1]["content"] or " ") if replies else None
 
 
 def _plain_prompt(marked: Marked) -> str:
-    return marked.text[: marked.spans[-1][0]] if marked.spans else marked.text
+    if marked.spans:
+        return marked.text[: marked.spans[-1][0]]
+    return marked.text
 
 
 def _for_rewards(example: Chat | Marked, cells: Cells) -> Any:
@@ -130,12 +134,15 @@ def _for_rewards(example: Chat | Marked, cells: Cells) -> Any:
     asked, opening, _ = split_chat(example)
     if isinstance(cells.peek("prompt").value, str) and "messages" not in cells and asked and not opening:
         return asked[-1]["content"]
-    return [*asked, {"role": "assistant", "content": opening}] if opening else asked
+    if opening:
+        return [*asked, {"role": "assistant", "content": opening}]
+    return asked
 
 
 def _asked(example: Chat | Marked, labeller: Labeller, config: DatasetConfig, remarks: Remarks) -> Tokenized:
     prompt, controls = _prompt_ids(example, labeller, config, remarks)
-    if (length := len(prompt) + 1) > labeller.max_length:
+    length = len(prompt) + 1
+    if length > labeller.max_length:
         raise DoesNotFit(TOO_LONG, length)
     reply = [*labeller.encoder.ids((_reference_of(example) or "").strip()), labeller.stop_token_id]
     reply = reply[: labeller.max_length - len(prompt)]

@@ -120,7 +120,8 @@ class Renderer:
         return answered[len(header) :]
 
     def _ended(self, reply: str, stop: str) -> str:
-        if (end := reply.rfind(self.stop_token)) >= 0:
+        end = reply.rfind(self.stop_token)
+        if end >= 0:
             return reply if self._as_trl else reply[: end + len(self.stop_token)]
         reply = reply.rstrip()
         return reply if reply.endswith(self._stops) else reply + stop  # a call may have a stop of its own

@@ -127,7 +127,8 @@ class ChatTemplate:
                 text = self._renderer.render(source, list(map(in_parts, messages)), tools, options)
             except Exception as error:  # a template is a program, and may raise anything
                 raise BrokenRow(f"the chat template refuses it: {first_line(error).rstrip('.')}. {_OTHER}") from error
-        if token := self._image_token:
+        token = self._image_token
+        if token:
             images = sum(len(message.get("images", ())) for message in messages)
             if text.count(token) > images:
                 raise BrokenRow(f"its text spells {token}, which this model reads as an image. Take that out.")

@@ -52,7 +52,8 @@ def load_vocabulary(
     if has_own_prompt:
         remove_prompt_from_template(tokenizer)
     own_template = str(tokenizer.chat_template or "")
-    if name := config.chat_template or (None if own_template else "plain"):
+    name = config.chat_template or (None if own_template else "plain")
+    if name:
         tokenizer.chat_template = template_source(name)
         notes.append(f"chat template: {_described(name, is_given=bool(config.chat_template))}")
     if fix_date(tokenizer):
@@ -76,7 +77,9 @@ def _described(template: str, *, is_given: bool) -> str:
         return "the teacher's, as the student has none"
     if is_jinja(template):
         return "the one that was given"
-    return template if is_given else f"{template}, as the model has none"
+    if is_given:
+        return template
+    return f"{template}, as the model has none"
 
 
 def load_tokenizer(config: ModelConfig, model: BaseModel) -> PreTrainedTokenizerBase:
@@ -114,7 +117,8 @@ def _of_earlier_adapter(tokenizer: PreTrainedTokenizerBase, model: BaseModel, as
     named = json.loads((model.adapter / "adapter_config.json").read_bytes()).get("trainable_token_indices") or []
     beyond = {id_ for id_ in model.adapter_token_ids if id_ >= (model.vocabulary_size or 0)}
     ids = sorted(beyond.union(*named.values() if isinstance(named, dict) else [named]))
-    if new := [token for token, id_ in asked.items() if id_ not in (*ids, *model.adapter_token_ids)]:
+    new = [token for token, id_ in asked.items() if id_ not in (*ids, *model.adapter_token_ids)]
+    if new:
         raise UserError(
             f"the adapter that this run continues does not train {' '.join(new)}. Leave out model.add_tokens and "
             "model.chat_template, or merge that run with recipes.export and name the result."

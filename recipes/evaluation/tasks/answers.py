@@ -17,7 +17,8 @@ def of_numbers(answers: Sequence[Answered]) -> Findings | None:
         return None
     right = {at: _matches(one) for at, one in numeric.items()}
     notes = []
-    if others := len(answers) - len(numeric):
+    others = len(answers) - len(numeric)
+    if others:
         notes.append(f"the final-number match leaves out the references that are no number: {others:,} of them")
     match = hits("final-number match", list(right.values()))
     return Findings({"final_number_match": match}, {at: tuned for at, (_, tuned) in right.items()}, notes=notes)

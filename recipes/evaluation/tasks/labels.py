@@ -22,7 +22,8 @@ _DOUBTS = numpy.array([[True, True, False, False], [True, False, True, False]]) 
 def of_labels(answers: Sequence[Answered], classes: Sequence[str]) -> Findings | None:
     """A reply is a label only if it is nothing else."""
     texts = [[_spaced(getattr(one, side)) for one in answers] for side in ("reference", "base", "tuned")]
-    if not (names := _closed_set(texts[0], list(map(_spaced, classes)))):
+    names = _closed_set(texts[0], list(map(_spaced, classes)))
+    if not names:
         return None
     numbers = {name: number for number, name in enumerate(names)}
     true, *sides = (numpy.array([numbers.get(text, len(names)) for text in side]) for side in texts)

@@ -16,7 +16,8 @@ Metric = Callable[[str, str, str], Any]
 def of_own(answers: Sequence[Answered], name: str, metric: Metric) -> Findings:
     """It passes over a row for which it returns None."""
     pairs = {at: [_value(name, metric, one, side) for side in ("base", "tuned")] for at, one in enumerate(answers)}
-    if not (pairs := {at: pair for at, pair in pairs.items() if None not in pair}):
+    pairs = {at: pair for at, pair in pairs.items() if None not in pair}
+    if not pairs:
         raise RunError(f"the metric {name} returned None for every row. It must return a number, or True or False.")
     compared = Sample(list(pairs)).hits_or_numbers(name, *zip(*pairs.values(), strict=True))
     is_right = {at: bool(tuned) for at, (_, tuned) in pairs.items()} if compared.unit == "share" else {}

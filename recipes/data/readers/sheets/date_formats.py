@@ -55,7 +55,9 @@ def _piece(moment: datetime.datetime, tokens: list[str], at: int) -> str:
         "h": (moment.hour % 12 or 12) if "am/pm" in map(str.lower, tokens) else moment.hour,
         "s": moment.second,
     }
-    return str(numbers[token[0]]).zfill(len(token)) if token[0] in numbers else literal(tokens[at])
+    if token[0] in numbers:
+        return str(numbers[token[0]]).zfill(len(token))
+    return literal(tokens[at])
 
 
 def _is_minutes(tokens: list[str], at: int) -> bool:

@@ -86,7 +86,8 @@ def _number(size: float, tokens: list[str]) -> str:
     value = Decimal(general).scaleb(2 * tokens.count("%"))
     if "/" in tokens[places[0] :] and re.search(r"[0#?]/[\d#?]", "".join(tokens)):
         return _fraction(Fraction(value), tokens)
-    if exponents := [at for at, token in enumerate(tokens) if token.upper() in ("E+", "E-")]:
+    exponents = [at for at, token in enumerate(tokens) if token.upper() in ("E+", "E-")]
+    if exponents:
         return _scientific(value, tokens[: exponents[0]], tokens[exponents[0]], tokens[exponents[0] + 1 :])
     return _decimal(value, tokens)
 

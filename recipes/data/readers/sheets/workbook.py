@@ -61,7 +61,8 @@ def _choose(sheets: list[Sheet], file: DataFile) -> Sheet:
             f"{file} has several sheets that could hold the rows: {', '.join(fitting)}. "
             "Choose one with dataset.sheet=NAME, or several with dataset.mix."
         )
-    if others := [name for name in used if name != fitting[0]]:
+    others = [name for name in used if name != fitting[0]]
+    if others:
         file.note(f"the sheet {fitting[0]} is read, and not {', '.join(others)}")
     return by_name[fitting[0]]
 
