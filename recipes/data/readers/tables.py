@@ -8,7 +8,7 @@ from typing import Any
 
 from recipes.core.errors import UserError
 from recipes.data.examples import BrokenRow, PartlyRead, UselessRow
-from recipes.data.formats.columns import plain_name
+from recipes.data.formats.columns import field_of, plain_name
 from recipes.data.formats.detection import HeadedRow
 from recipes.data.readers.data_file import DataFile, Records
 
@@ -31,13 +31,14 @@ def filled(lines: Iterable[Line]) -> Iterator[Line]:
 
 def known_header(first_lines: list[Line], file: DataFile) -> int | None:
     """Which of these lines names columns that we know."""
-    known = [
-        (index, _width(cells))
-        for index, (_, cells) in enumerate(first_lines)
-        if isinstance(cells, list) and file.is_row(cells)
-    ]
+    for index, (_, cells) in enumerate(first_lines):
+        if isinstance(cells, list) and _width(cells) > 1 and file.is_row(cells):
+            return index
     # A lone word such as "Conversations" may be a title or a cell, so it counts only at the top and as a last resort.
-    return next((index for index, width in known if width > 1), 0 if (0, 1) in known else None)
+    top = first_lines[0][1] if first_lines else None
+    if isinstance(top, list) and _width(top) == 1 and (file.is_row(top) or any(map(field_of, top))):
+        return 0
+    return None
 
 
 def table_rows(lines: Iterable[Line], file: DataFile, unit: str, *, is_ragged: bool = False) -> Records:

@@ -132,6 +132,13 @@ def test_a_windows_code_page_is_recognised(encoding, text):
     assert rows_of("a.csv") == rows_of("a.csv", f"dataset.encoding={encoding}") == [{"question": text, "answer": text}]
 
 
+@pytest.mark.parametrize("header", ["text", "prompt", "Question", "completion"])
+def test_the_header_of_a_single_column_is_not_taken_for_a_title(header):
+    cells = ["Near the station, on the left.", "hi, hi", "It is, ten euros.", "You are, welcome."]
+    Path("a.tsv").write_text("\n".join([header, *cells]))
+    assert rows_of("a.tsv") == [{header: cell} for cell in cells]
+
+
 def test_overrides_settle_what_a_file_does_not_say():
     Path("a.csv").write_text("a,b:c\nd:e\n")
     named = rows_of("a.csv", "dataset.separator=:", "dataset.header=[question,answer]")
