@@ -57,6 +57,9 @@ def _separator(file: DataFile) -> str:
     separator, widths = _by_known_header(file, within=TITLE_LINES)
     if widths[0]:
         return separator
+    first_line = file.text_head.lstrip().partition("\n")[0]
+    if _separators_for(file)[0] == "\t" and not any(other in first_line for other in ",;|"):
+        return "\t"  # TSV leaves commas unquoted, so those of a single column would look like separators
     from clevercsv.consistency import ConsistencyDetector
     from clevercsv.dialect import SimpleDialect
 

@@ -132,7 +132,7 @@ def test_a_windows_code_page_is_recognised(encoding, text):
     assert rows_of("a.csv") == rows_of("a.csv", f"dataset.encoding={encoding}") == [{"question": text, "answer": text}]
 
 
-@pytest.mark.parametrize("header", ["text", "prompt", "Question", "completion"])
+@pytest.mark.parametrize("header", ["text", "prompt", "Question", "completion", "Review"])
 def test_the_header_of_a_single_column_is_not_taken_for_a_title(header):
     cells = ["Near the station, on the left.", "hi, hi", "It is, ten euros.", "You are, welcome."]
     Path("a.tsv").write_text("\n".join([header, *cells]))
