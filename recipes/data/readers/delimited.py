@@ -48,6 +48,7 @@ def read_delimited(file: DataFile) -> Records:
 def _separator(file: DataFile) -> str:
     """Return the separator that parts a known header, or else the one that CleverCSV finds most consistent.
 
+    A TSV file whose first line has no other separator keeps the tab.
     No detector can do without the header: each takes the commas in cells such as `a, b, c` for the separator.
     """
     if file.config.separator != "auto":
@@ -57,9 +58,10 @@ def _separator(file: DataFile) -> str:
     separator, widths = _by_known_header(file, within=TITLE_LINES)
     if widths[0]:
         return separator
+    usual, *others = _separators_for(file)
     first_line = file.text_head.lstrip().partition("\n")[0]
-    if _separators_for(file)[0] == "\t" and not any(other in first_line for other in ",;|"):
-        return "\t"  # TSV leaves commas unquoted, so those of a single column would look like separators
+    if usual == "\t" and not any(other in first_line for other in others):
+        return usual  # TSV leaves commas unquoted, so those of a single column would look like separators
     from clevercsv.consistency import ConsistencyDetector
     from clevercsv.dialect import SimpleDialect
 
@@ -70,9 +72,9 @@ def _separator(file: DataFile) -> str:
     return max(dialects, key=lambda dialect: scores[dialect].Q).delimiter
 
 
-def _separators_for(file: DataFile) -> str:
+def _separators_for(file: DataFile) -> list[str]:
     """The first is taken for a table of one column."""
-    return "\t,;|" if file.path.suffix.lower() == ".tsv" else ",\t;|"
+    return ["\t", ",", ";", "|"] if file.path.suffix.lower() == ".tsv" else [",", "\t", ";", "|"]
 
 
 def _by_known_header(file: DataFile, within: int) -> tuple[str, list[int]]:

@@ -139,6 +139,13 @@ def test_the_header_of_a_single_column_is_not_taken_for_a_title(header):
     assert rows_of("a.tsv") == [{header: cell} for cell in cells]
 
 
+@pytest.mark.parametrize("header", ["text", "prompt", "completion"])
+def test_unquoted_commas_under_a_single_known_header_are_refused(header):
+    Path("a.csv").write_text(f"{header}\nNear the station, on the left.\nIt is, ten euros.\nYou are, welcome.\n")
+    with pytest.raises(UserError, match="line 2: it has 2 cells, but the header has 1"):
+        rows_of("a.csv")
+
+
 def test_overrides_settle_what_a_file_does_not_say():
     Path("a.csv").write_text("a,b:c\nd:e\n")
     named = rows_of("a.csv", "dataset.separator=:", "dataset.header=[question,answer]")
