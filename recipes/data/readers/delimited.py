@@ -16,6 +16,7 @@ from recipes.data.readers.data_file import DataFile, Records
 from recipes.data.readers.tables import TITLE_LINES, Line, SeveralLines, filled, known_header, table_rows
 
 _DECLARED = re.compile(r'\A"?sep=(.)"?\n')  # a line that some programs write for Excel
+_OTHER_SEPARATORS = (",", ";", "|")  # that a file named .tsv may have in place of tabs
 _SAMPLE = 30_000  # characters that the separator is found in
 _SHORT_TITLE_LINES = 5
 _LINES_TRIED = 20_000
@@ -48,8 +49,8 @@ def read_delimited(file: DataFile) -> Records:
 def _separator(file: DataFile) -> str:
     """Return the separator that parts a known header, or else the one that CleverCSV finds most consistent.
 
-    A TSV file whose first line has no other separator keeps the tab.
     No detector can do without the header: each takes the commas in cells such as `a, b, c` for the separator.
+    TSV leaves such commas unquoted, so a TSV file whose first line has no other separator keeps the tab.
     """
     if file.config.separator != "auto":
         if file.config.separator in ("tab", r"\t"):
@@ -58,10 +59,9 @@ def _separator(file: DataFile) -> str:
     separator, widths = _by_known_header(file, within=TITLE_LINES)
     if widths[0]:
         return separator
-    usual, *others = _separators_for(file)
     first_line = file.text_head.lstrip().partition("\n")[0]
-    if usual == "\t" and not any(other in first_line for other in others):
-        return usual  # TSV leaves commas unquoted, so those of a single column would look like separators
+    if _is_tsv(file) and not any(other in first_line for other in _OTHER_SEPARATORS):
+        return "\t"
     from clevercsv.consistency import ConsistencyDetector
     from clevercsv.dialect import SimpleDialect
 
@@ -72,9 +72,15 @@ def _separator(file: DataFile) -> str:
     return max(dialects, key=lambda dialect: scores[dialect].Q).delimiter
 
 
+def _is_tsv(file: DataFile) -> bool:
+    return file.path.suffix.lower() == ".tsv"
+
+
 def _separators_for(file: DataFile) -> list[str]:
-    """The first is taken for a table of one column."""
-    return ["\t", ",", ";", "|"] if file.path.suffix.lower() == ".tsv" else [",", "\t", ";", "|"]
+    """Return the separators to try. The first is taken for a table of one column."""
+    if _is_tsv(file):
+        return ["\t", *_OTHER_SEPARATORS]
+    return [",", "\t", ";", "|"]
 
 
 def _by_known_header(file: DataFile, within: int) -> tuple[str, list[int]]:

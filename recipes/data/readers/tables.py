@@ -30,15 +30,22 @@ def filled(lines: Iterable[Line]) -> Iterator[Line]:
 
 
 def known_header(first_lines: list[Line], file: DataFile) -> int | None:
-    """Which of these lines names columns that we know."""
+    """Return the index of the first line that names columns that we know, or None if none does."""
     for index, (_, cells) in enumerate(first_lines):
         if isinstance(cells, list) and _width(cells) > 1 and file.is_row(cells):
             return index
     # A lone word such as "Conversations" may be a title or a cell, so it counts only at the top and as a last resort.
-    top = first_lines[0][1] if first_lines else None
-    if isinstance(top, list) and _width(top) == 1 and (file.is_row(top) or any(map(field_of, top))):
+    if first_lines and _is_lone_column_name(first_lines[0], file):
         return 0
     return None
+
+
+def _is_lone_column_name(line: Line, file: DataFile) -> bool:
+    """Whether the line has one filled cell, which names a whole row, as `text` does, or a field, as `prompt` does."""
+    _, cells = line
+    if not isinstance(cells, list) or _width(cells) != 1:
+        return False
+    return file.is_row(cells) or any(field_of(cell) for cell in cells)
 
 
 def table_rows(lines: Iterable[Line], file: DataFile, unit: str, *, is_ragged: bool = False) -> Records:
