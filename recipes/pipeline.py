@@ -302,7 +302,7 @@ def _train_rank(run: Run) -> None:
     streams = [STDERR] if rank == 0 and not run.plan.uses_deepspeed else [STDOUT, STDERR]
     with diverted(log, *streams, speaks=rank == 0):
         try:
-            from recipes.evaluation.conclusion import conclude, final_step
+            from recipes.evaluate.conclusion import conclude, final_step
             from recipes.training.fit import fit
 
             with explaining_disk_trouble(run.folder):

@@ -21,7 +21,7 @@ from recipes.data.prepare import DEFAULT_MAX_LENGTH, prepare_data
 from recipes.data.row_kinds import COMPLETIONS, PAIRS
 from recipes.data.rules_of_run import prompt_rules_of
 from recipes.data.tokenize.tokenizer import load_vocabulary
-from recipes.images.places import bytes_of
+from recipes.images.locator import bytes_of
 from recipes.images.references import BadImage, images_of
 from recipes.run_folder.finished_run import FinishedRun, reading_result
 from recipes.run_folder.held_out import HELD_OUT, read_held_out, read_origins

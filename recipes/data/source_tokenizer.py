@@ -29,7 +29,7 @@ from recipes.data.tokenize.labels import Labeller
 from recipes.data.tokenize.tokenizer import Vocabulary
 from recipes.data.workers import in_parallel
 from recipes.distributed.watchdog import pulse
-from recipes.images.places import LARGEST_ROW_GROUP, Places
+from recipes.images.locator import LARGEST_ROW_GROUP, ImageLocator
 from recipes.run_folder.identity import digest_of
 from recipes.terminal.progress import report_progress
 
@@ -65,7 +65,7 @@ class SourceTokenizer:
         return Stored.open(cached(digest_of(key), functools.partial(self._build, content), has_its_images))
 
     def _build(self, content: Content, folder: Path) -> None:
-        source, places = content.source, Places(folder, known_as=folder.with_suffix(""))
+        source, places = content.source, ImageLocator(folder, known_as=folder.with_suffix(""))
         counts, of_batches = RowCounts(), BatchTokenizer(self.labeller, source.config, self._rows, self._rules)
 
         def counted(tokenized: TokenizedBatch) -> TokenizedBatch:

@@ -34,7 +34,7 @@ from recipes.core.config import Precision, expand_home
 from recipes.core.errors import UserError, missing_path
 from recipes.export.destination import check_free
 from recipes.export.display import show_export
-from recipes.export.order import Order
+from recipes.export.options import ExportOptions
 from recipes.export.programs import Programs
 from recipes.export.push import check_push, push
 from recipes.run_folder.failure import refuse_if_failed
@@ -78,7 +78,9 @@ def export(options: dict[str, str], overrides: list[str]) -> dict[str, Any]:
 
     precision = None if options["precision"] == "auto" else cast(Precision, options["precision"])
     dequantizes, checks = options["merge_into"] != "original", options["check"] == "true"
-    order = Order(to, kind, precision, dequantizes, quantize or None, checks, options["sampling"] == "true", programs)
+    order = ExportOptions(
+        to, kind, precision, dequantizes, quantize or None, checks, options["sampling"] == "true", programs
+    )
     with busy("getting ready"):
         from recipes.export.exporting import export_run
 

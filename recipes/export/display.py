@@ -10,7 +10,7 @@ from rich.filesize import decimal
 
 from recipes.data.prompt_rules import PromptRules
 from recipes.data.rules_of_run import classes_of, prompt_rules_of
-from recipes.export.order import Order
+from recipes.export.options import ExportOptions
 from recipes.export.programs import CONVERTER, GET_LLAMA_CPP
 from recipes.run_folder.failure import failure_note
 from recipes.run_folder.finished_run import FinishedRun
@@ -19,7 +19,7 @@ from recipes.terminal.console import command_line, say, warn
 _MOSTLY, _MUCH = 0.9, 0.25
 
 
-def show_export(run: FinishedRun, order: Order, facts: Mapping[str, Any]) -> None:
+def show_export(run: FinishedRun, order: ExportOptions, facts: Mapping[str, Any]) -> None:
     to = order.to
     size = sum(file.stat().st_size for file in (to.iterdir() if to.is_dir() else [to]))
     into = f", merged into the {facts['merged_into']} weights" if facts["merged_into"] else ""
@@ -49,7 +49,7 @@ def show_export(run: FinishedRun, order: Order, facts: Mapping[str, Any]) -> Non
         say("  " + shlex.join(_vllm_command(order, facts)), "cyan")
 
 
-def _show_gguf(run: FinishedRun, order: Order, facts: Mapping[str, Any]) -> None:
+def _show_gguf(run: FinishedRun, order: ExportOptions, facts: Mapping[str, Any]) -> None:
     to = order.to
     if facts["converted"]:
         say(
@@ -80,7 +80,7 @@ def _show_classes(run: FinishedRun) -> None:
     say("  " + command_line("evaluate", *settings, "classes=false"), "cyan")
 
 
-def _show_defaults(rules: PromptRules, order: Order) -> None:
+def _show_defaults(rules: PromptRules, order: ExportOptions) -> None:
     if rules.system_prompt:
         say(f"Its template gives the run's system prompt to a chat that has none: {rules.system_prompt}")
     if rules.template:
@@ -91,7 +91,7 @@ def _show_defaults(rules: PromptRules, order: Order) -> None:
         say("Its replies are greedy by default, as in evaluate.")
 
 
-def _vllm_command(order: Order, facts: Mapping[str, Any]) -> list[str]:
+def _vllm_command(order: ExportOptions, facts: Mapping[str, Any]) -> list[str]:
     """vLLM samples whatever `do_sample` says, and rounds fp32 weights to 16 bits."""
     command = ["vllm", "serve", str(order.to)]
     if not order.samples:
@@ -101,7 +101,7 @@ def _vllm_command(order: Order, facts: Mapping[str, Any]) -> list[str]:
     return command
 
 
-def _show_llama_cpp(run: FinishedRun, order: Order, found: Mapping[str, Any]) -> None:
+def _show_llama_cpp(run: FinishedRun, order: ExportOptions, found: Mapping[str, Any]) -> None:
     say(
         f"llama.cpp sees the tokens that training saw in {found['prompts']} prompts, "
         f"{found['held_out_prompts']} of them held out."

@@ -21,7 +21,7 @@ from recipes.export.gguf.exporting import GgufExport
 from recipes.export.gguf.writing import GGUF_FILE
 from recipes.export.lazy import LazyModel
 from recipes.export.merge import write_merged
-from recipes.export.order import Order
+from recipes.export.options import ExportOptions
 from recipes.export.precision import export_precision
 from recipes.images.decoding import MAX_PIXELS
 from recipes.images.vision import PROCESSOR_FILES, Vision
@@ -41,7 +41,7 @@ _TOKEN_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
 
 
 @quiet_libraries()
-def export_run(run: FinishedRun, order: Order) -> dict[str, Any]:
+def export_run(run: FinishedRun, order: ExportOptions) -> dict[str, Any]:
     check_libraries()
     collect_as_usual()
     source, tokens, trusted = run.tuned_model, run.tokens(), run.model.trust_remote_code
@@ -97,7 +97,7 @@ def export_run(run: FinishedRun, order: Order) -> dict[str, Any]:
     return facts
 
 
-def _merged_into(run: FinishedRun, order: Order) -> str | None:
+def _merged_into(run: FinishedRun, order: ExportOptions) -> str | None:
     """Which of a quantized run's base weights the adapter goes into."""
     if not run.storage.quantizer.quantizes:
         return None
@@ -114,7 +114,7 @@ def _generation_config(run: FinishedRun, *, samples: bool) -> dict[str, Any]:
     return config | {"use_cache": True}
 
 
-def _write_the_rest(run: FinishedRun, order: Order, source: Path, folder: Path, beside_card: Path) -> None:
+def _write_the_rest(run: FinishedRun, order: ExportOptions, source: Path, folder: Path, beside_card: Path) -> None:
     generation = _generation_config(run, samples=order.samples)
     (folder / "generation_config.json").write_text(json.dumps(generation, indent=2) + "\n", encoding="utf-8")
     for file in source.glob("*.py") if run.model.trust_remote_code else ():

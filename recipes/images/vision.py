@@ -14,7 +14,7 @@ from recipes.compat.processors import bound_pixels, image_only_processor
 from recipes.core.errors import UserError, first_line
 from recipes.core.run import BaseModel
 from recipes.images.decoding import as_png
-from recipes.images.places import pixels_of
+from recipes.images.locator import pixels_of
 from recipes.images.references import BadImage, Image
 from recipes.images.sources import ImageReader
 from recipes.models.hub import fetch, files_of

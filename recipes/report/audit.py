@@ -9,7 +9,7 @@ import xxhash
 from recipes.cli.preview_view import length_bins, sections_of
 from recipes.core.rows import Row
 from recipes.core.run import Run
-from recipes.images.places import pictured
+from recipes.images.locator import pictured
 from recipes.images.references import IMAGE_REFS, images_of
 from recipes.report.records import Audit, Counts, Example, Picture
 from recipes.run_folder.durable import write_whole

@@ -18,7 +18,7 @@ from recipes.export.gguf.ollama_check import check_in_ollama
 from recipes.export.gguf.samples import ASKED, Samples, held_out_samples
 from recipes.export.gguf.writing import GGUF_FILE, GgufWriter
 from recipes.export.lazy import LazyModel
-from recipes.export.order import Order
+from recipes.export.options import ExportOptions
 from recipes.export.programs import CONVERTER
 from recipes.inference.prompting import Prompter
 from recipes.models.storage import dtype_of
@@ -28,7 +28,9 @@ from recipes.terminal.progress import report_progress
 
 
 class GgufExport:
-    def __init__(self, run: FinishedRun, order: Order, prompter: Prompter, config: Any, tokens: AddedTokens) -> None:
+    def __init__(
+        self, run: FinishedRun, order: ExportOptions, prompter: Prompter, config: Any, tokens: AddedTokens
+    ) -> None:
         """Refuses what can be known to fail, before any work is done.
 
         `prompter` writes prompts as training did, and `tokens` has the template to export.

@@ -22,8 +22,8 @@ from recipes.core.run import NO_LOSS
 from recipes.data.cache import cache_root
 from recipes.data.prepare import prepare_data
 from recipes.data.row_kinds import COMPLETIONS, PAIRS
-from recipes.images import decoding, places
-from recipes.images.places import pixels_of
+from recipes.images import decoding, locator
+from recipes.images.locator import pixels_of
 from recipes.images.references import BadImage, images_of
 from recipes.models.base_model import resolve_model
 from tests.support.commands import answer, command, refusal
@@ -132,7 +132,7 @@ def test_images_inside_a_file_are_read_where_they_are_or_else_copied_with_a_note
 
 
 def test_a_row_group_that_would_be_slow_to_read_is_copied(monkeypatch):
-    monkeypatch.setattr(places, "LARGEST_ROW_GROUP", 100)
+    monkeypatch.setattr(locator, "LARGEST_ROW_GROUP", 100)
     pandas.DataFrame([ROW | {"image": PNG}]).to_parquet("a.parquet")
     assert_is_the_row(data := prepared("dataset.path=a.parquet"))
     assert is_copied(data)

@@ -8,7 +8,7 @@ from sklearn.metrics import roc_auc_score
 
 from recipes import RunError, UserError
 from recipes.config.rewards import find_rewards
-from recipes.evaluation.intervals import ranking
+from recipes.evaluate.intervals import ranking
 from recipes.training.checkpoints import damage_of
 from recipes.training.scoring import Scorer
 from tests.support.commands import answer, command, refusal

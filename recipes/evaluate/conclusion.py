@@ -11,9 +11,9 @@ from recipes.core.margins import NO_GAIN, is_near_zero
 from recipes.core.rows import Row
 from recipes.core.run import Outcome, Run
 from recipes.data.row_kinds.completions import learnt_ids
-from recipes.evaluation.duplicates import near_duplicates
-from recipes.evaluation.history import TrainingHistory
-from recipes.evaluation.verdict import ENOUGH_ROWS, Verdict, has_failed, judge
+from recipes.evaluate.duplicates import near_duplicates
+from recipes.evaluate.history import TrainingHistory
+from recipes.evaluate.verdict import ENOUGH_ROWS, Verdict, has_failed, judge
 from recipes.images.references import IMAGE_REFS
 from recipes.planning.curve import scoring_order
 from recipes.run_folder.curve import DAMAGE, Curve, read_curve

@@ -11,8 +11,8 @@ import torch
 from safetensors.torch import load_file
 
 from recipes import RunError, UserError
-from recipes.evaluation.history import TrainingHistory
-from recipes.evaluation.verdict import has_failed, judge
+from recipes.evaluate.history import TrainingHistory
+from recipes.evaluate.verdict import has_failed, judge
 from recipes.run_folder.curve import Curve
 from tests.support import forked
 from tests.support.commands import answer, command, refusal

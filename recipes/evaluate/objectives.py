@@ -12,8 +12,8 @@ from recipes.core.config import TeacherConfig
 from recipes.core.errors import RunError, UserError, first_line
 from recipes.core.rows import Row
 from recipes.core.run import Teacher
-from recipes.evaluation.intervals import Comparison, Sample
-from recipes.evaluation.likelihood import logit_pieces
+from recipes.evaluate.intervals import Comparison, Sample
+from recipes.evaluate.likelihood import logit_pieces
 from recipes.inference.models import Models
 from recipes.models.hub import fetch_weights
 from recipes.planning.teacher import find_teacher

@@ -8,8 +8,8 @@ from dataclasses import asdict
 from typing import Any
 
 from recipes.answers.comparing import as_json
-from recipes.evaluation.intervals import Sample
-from recipes.evaluation.tasks.findings import MOSTLY, Answered, Findings, hits
+from recipes.evaluate.intervals import Sample
+from recipes.evaluate.tasks.findings import MOSTLY, Answered, Findings, hits
 
 _MOST_FIELDS = 40  # that get a figure of their own
 

@@ -10,8 +10,8 @@ import numpy
 from numpy.typing import NDArray
 
 from recipes.answers.comparing import are_quantities
-from recipes.evaluation.intervals import Comparison, Estimate, Sample
-from recipes.evaluation.tasks.findings import MOSTLY, Answered, Findings, hits
+from recipes.evaluate.intervals import Comparison, Estimate, Sample
+from recipes.evaluate.tasks.findings import MOSTLY, Answered, Findings, hits
 
 _MOST_WORDS, _ROWS_A_LABEL = 5, 3
 _LARGEST_MATRIX = 256  # labels. Its size grows with their square

@@ -14,7 +14,7 @@ from typing import Any
 
 from recipes.core.config import expand_home
 from recipes.core.errors import UserError, described, did_you_mean
-from recipes.evaluation.intervals import Comparison, Estimate, Sample
+from recipes.evaluate.intervals import Comparison, Estimate, Sample
 from recipes.terminal.progress import report_progress
 
 _CONSENT = "HF_ALLOW_CODE_EVAL"  # which the metric of HumanEval and MBPP asks for

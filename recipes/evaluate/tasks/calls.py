@@ -6,8 +6,8 @@ import json
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from recipes.evaluation.tasks.findings import Answered, Findings, hits
-from recipes.evaluation.tasks.objects import is_same
+from recipes.evaluate.tasks.findings import Answered, Findings, hits
+from recipes.evaluate.tasks.objects import is_same
 from recipes.inference.parsing import teach_parsing
 from recipes.inference.prompting import Prompter
 from recipes.run_folder.finished_run import FinishedRun

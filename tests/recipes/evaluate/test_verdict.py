@@ -8,9 +8,9 @@ from pathlib import Path
 import pytest
 import torch
 
-from recipes.evaluation.duplicates import near_duplicates
-from recipes.evaluation.history import TrainingHistory
-from recipes.evaluation.verdict import judge
+from recipes.evaluate.duplicates import near_duplicates
+from recipes.evaluate.history import TrainingHistory
+from recipes.evaluate.verdict import judge
 from recipes.run_folder.curve import Curve
 from tests.support.commands import answer, command
 from tests.support.runs import PLAIN_SGD, assert_same_training, train_here

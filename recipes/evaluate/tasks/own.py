@@ -7,8 +7,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from recipes.core.errors import USER_CODE_FAILURES, RunError, described
-from recipes.evaluation.intervals import Sample
-from recipes.evaluation.tasks.findings import Answered, Findings
+from recipes.evaluate.intervals import Sample
+from recipes.evaluate.tasks.findings import Answered, Findings
 
 Metric = Callable[[str, str, str], Any]
 

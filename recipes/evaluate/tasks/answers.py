@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from recipes.answers.comparing import has_final_answer_of, is_exact
 from recipes.answers.final_answer import ends_on_an_answer
-from recipes.evaluation.tasks.findings import MOSTLY, Answered, Findings, hits
+from recipes.evaluate.tasks.findings import MOSTLY, Answered, Findings, hits
 
 _FEW_WORDS = 5
 

@@ -35,8 +35,8 @@ from recipes.config.functions import find_function
 from recipes.core.errors import UserError
 from recipes.data.for_scoring import check_rows, names_rows, rows_to_score
 from recipes.data.prepare import check_data
-from recipes.evaluation.display import show_evaluation
-from recipes.evaluation.rival import differences, fair_rows, find_rival
+from recipes.evaluate.baseline import differences, fair_rows, find_rival
+from recipes.evaluate.display import show_evaluation
 from recipes.inference.loading import load_models
 from recipes.report.writing import write_report
 from recipes.run_folder.durable import write_whole
@@ -69,9 +69,9 @@ def evaluate(options: dict[str, str], overrides: list[str]) -> dict[str, Any]:
     with busy("getting ready"):
         models, notes = load_models(run, config, with_base=True, may_replicate=True)
 
-        from recipes.evaluation.comparison import compare
-        from recipes.evaluation.examination import Asking
-        from recipes.evaluation.harness import Harness
+        from recipes.evaluate.comparison import compare
+        from recipes.evaluate.examination import EvaluationOptions
+        from recipes.evaluate.harness import Harness
 
         harness = (
             Harness(options["tasks"], int(options["task_rows"]), allows_code=run.allows_code)
@@ -83,7 +83,7 @@ def evaluate(options: dict[str, str], overrides: list[str]) -> dict[str, Any]:
         data, rival = fair_rows(run, rival, data, config) if rival else (data, None)
         as_sampled = run.record["train"].get("max_completion_length", 0) * ("rewards" in run.record)
         limits = int(options["max_new_tokens"]) or as_sampled, batch_size
-        asking = Asking(prompts, *limits, own_metrics, harness, takes_classes=options["classes"] == "auto")
+        asking = EvaluationOptions(prompts, *limits, own_metrics, harness, takes_classes=options["classes"] == "auto")
         measured = compare(run, recipe, models, data, asking, rival)
     if is_the_runs_own and "loss" in measured["metrics"]:
         notes += _unlike_the_runs_own(run, measured["metrics"]["loss"]["tuned"]["value"])

@@ -25,17 +25,17 @@ _NOT_SETTINGS = ("run.", "plugins.", "parallel.", "checkpoint_minutes", "curve_p
 
 
 @dataclass(frozen=True)
-class Rival:
+class Baseline:
     name: str
     source: FinishedRun | BaseModel
     own_rows: list[Row] | None = None  # the same rows, where its tokenizer, template or system prompt gives others
 
 
-def find_rival(run: FinishedRun, named: str, allow_code: str) -> Rival:
+def find_rival(run: FinishedRun, named: str, allow_code: str) -> Baseline:
     path = Path(expand_home(named))
     is_ours = is_run_folder(path) or (path.name == MODEL and is_run_folder(path.parent)) or checkpoint_named(path)
     if is_ours or find_peft_folder(str(path), None):
-        return Rival(named, open_run({"run": named, "base": "", "allow_code": allow_code}))
+        return Baseline(named, open_run({"run": named, "base": "", "allow_code": allow_code}))
     try:
         check_model_name(name := expand_home(named))
         asked = run.model.model_copy(update={"name": name, "revision": None})
@@ -44,10 +44,10 @@ def find_rival(run: FinishedRun, named: str, allow_code: str) -> Rival:
         raise UserError(f"the config of {named} names a kernel, which is code. {IF_TRUSTED}") from None
     except UserError as error:
         raise UserError(str(error).replace("model.name", "against")) from None
-    return Rival(named, model)
+    return Baseline(named, model)
 
 
-def fair_rows(run: FinishedRun, rival: Rival, data: ScoredRows, config: Config) -> tuple[ScoredRows, Rival]:
+def fair_rows(run: FinishedRun, rival: Baseline, data: ScoredRows, config: Config) -> tuple[ScoredRows, Baseline]:
     """Those that neither was trained on, and that both can read."""
     if isinstance(other := rival.source, BaseModel):
         _check_vocabulary(run, rival.name, other)
@@ -71,7 +71,7 @@ def fair_rows(run: FinishedRun, rival: Rival, data: ScoredRows, config: Config) 
     return replace(data.only(list(shared)), notes=(*data.notes, note)), replace(rival, own_rows=list(shared.values()))
 
 
-def differences(run: FinishedRun, rival: Rival) -> dict[str, list[Any]]:
+def differences(run: FinishedRun, rival: Baseline) -> dict[str, list[Any]]:
     """Each setting that differs, with the rival's value and then the run's."""
     if isinstance(rival.source, BaseModel) or not (run.record["train"] and rival.source.record["train"]):
         return {}

@@ -6,8 +6,8 @@ import math
 from dataclasses import dataclass
 from typing import Literal
 
-from recipes.evaluation.history import WORTH_TELLING, TrainingHistory, is_far_above
-from recipes.evaluation.intervals import Estimate
+from recipes.evaluate.history import WORTH_TELLING, TrainingHistory, is_far_above
+from recipes.evaluate.intervals import Estimate
 from recipes.run_folder.curve import DAMAGE
 
 Kind = Literal["learnt", "still_learning", "overfitted", "unstable", "diverged", "damaged", "unclear"]

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from recipes.answers.thoughts import part_reply
-from recipes.evaluation.intervals import Comparison, Sample
+from recipes.evaluate.intervals import Comparison, Sample
 
 MOSTLY = 0.8  # of the references must be of a kind for its figures to fit
 

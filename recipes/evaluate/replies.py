@@ -7,13 +7,13 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from recipes.core.errors import RunError
-from recipes.evaluation.intervals import Comparison
-from recipes.evaluation.tasks.answers import of_numbers, of_texts
-from recipes.evaluation.tasks.calls import FindCalls, of_calls
-from recipes.evaluation.tasks.findings import Answered
-from recipes.evaluation.tasks.labels import of_labels
-from recipes.evaluation.tasks.objects import of_objects
-from recipes.evaluation.tasks.own import Metric, of_own
+from recipes.evaluate.intervals import Comparison
+from recipes.evaluate.tasks.answers import of_numbers, of_texts
+from recipes.evaluate.tasks.calls import FindCalls, of_calls
+from recipes.evaluate.tasks.findings import Answered
+from recipes.evaluate.tasks.labels import of_labels
+from recipes.evaluate.tasks.objects import of_objects
+from recipes.evaluate.tasks.own import Metric, of_own
 
 
 @dataclass

@@ -1,7 +1,7 @@
 import numpy
 import pytest
 
-from recipes.evaluation.intervals import Sample
+from recipes.evaluate.intervals import Sample
 
 pytestmark = pytest.mark.quick
 

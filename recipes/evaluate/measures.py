@@ -9,7 +9,7 @@ import statistics
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from recipes.core.rows import LOSS_BY_TOKEN, Row, RowKind, Scored
-from recipes.evaluation.intervals import Comparison, Sample, ranking
+from recipes.evaluate.intervals import Comparison, Sample, ranking
 from recipes.images.references import PromptIds, images_of
 
 FROM_CHANCE = "reward accuracy vs 50%"

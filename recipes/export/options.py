@@ -10,7 +10,7 @@ from recipes.export.programs import Programs
 
 
 @dataclass(frozen=True)
-class Order:
+class ExportOptions:
     to: Path
     format: str
     precision: Precision | None  # None is the run's, or a finer one where that would lose the update

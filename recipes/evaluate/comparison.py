@@ -15,16 +15,16 @@ from recipes.core.margins import NO_GAIN, is_near_zero
 from recipes.core.rows import Scored
 from recipes.core.run import BaseModel, Recipe
 from recipes.data.for_scoring import ScoredRows
-from recipes.evaluation.examination import Asking, Reader, Results, Workload, examine
-from recipes.evaluation.harness import compare_tasks
-from recipes.evaluation.intervals import Comparison, Estimate, Sample
-from recipes.evaluation.measures import FROM_CHANCE, compare_scores, recipe_figures
-from recipes.evaluation.objectives import compare_rewards, rewards_to_give, teachers_anchors
-from recipes.evaluation.questions import Question, different_questions, spread
-from recipes.evaluation.replies import Marks, mark
-from recipes.evaluation.rival import Rival
-from recipes.evaluation.tasks.findings import Answered, hits
-from recipes.images.places import pictured
+from recipes.evaluate.baseline import Baseline
+from recipes.evaluate.examination import EvaluationOptions, Reader, Results, Workload, examine
+from recipes.evaluate.harness import compare_tasks
+from recipes.evaluate.intervals import Comparison, Estimate, Sample
+from recipes.evaluate.measures import FROM_CHANCE, compare_scores, recipe_figures
+from recipes.evaluate.objectives import compare_rewards, rewards_to_give, teachers_anchors
+from recipes.evaluate.questions import Question, different_questions, spread
+from recipes.evaluate.replies import Marks, mark
+from recipes.evaluate.tasks.findings import Answered, hits
+from recipes.images.locator import pictured
 from recipes.inference.generation import Reply
 from recipes.inference.models import Models
 from recipes.run_folder.finished_run import FinishedRun
@@ -36,7 +36,12 @@ _TIES = "before DPO every pair is a tie, so the change in reward accuracy is cou
 
 
 def compare(
-    run: FinishedRun, recipe: Recipe, models: Models, data: ScoredRows, asking: Asking, rival: Rival | None
+    run: FinishedRun,
+    recipe: Recipe,
+    models: Models,
+    data: ScoredRows,
+    asking: EvaluationOptions,
+    rival: Baseline | None,
 ) -> dict[str, Any]:
     ours = theirs = Reader(run, models, list(map(data.kind.sequences, data.rows)))
     if rival and isinstance(rival.source, FinishedRun):
@@ -119,7 +124,7 @@ def _marked(
     questions: Sequence[Question],
     readers: tuple[Reader, Reader],
     results: tuple[Results, Results],
-    asking: Asking,
+    asking: EvaluationOptions,
 ) -> tuple[Marks, list[dict[str, Any]]]:
     """The figures of the replies, and each with its prompt and its mark."""
     rows = list(zip(questions, *(side.replies for side in results), strict=True))
@@ -151,7 +156,7 @@ def _attempts(data: ScoredRows, questions: Sequence[Question], reader: Reader, r
 
 
 def _examined(
-    ours: Reader, work: Workload, theirs: Reader, their_work: Workload, rival: Rival | None
+    ours: Reader, work: Workload, theirs: Reader, their_work: Workload, rival: Baseline | None
 ) -> tuple[Results, Results, tuple[list[Scored], list[Scored]]]:
     """The other model's results, the tuned one's, and the scores of each one's reference. One is held at a time."""
     models = ours.models
@@ -200,7 +205,7 @@ def _texts(**replies: Reply) -> dict[str, Any]:
 
 
 def _notes(
-    metrics: Mapping[str, Comparison], rows: int, work: Workload, possible: int, asking: Asking
+    metrics: Mapping[str, Comparison], rows: int, work: Workload, possible: int, asking: EvaluationOptions
 ) -> Iterator[str]:
     yield from [_TIES] * any(metric.label == FROM_CHANCE for metric in metrics.values())
     yield from ["so few rows can show only a large change"] * (rows < _FEW_ROWS)

@@ -8,12 +8,12 @@ from dataclasses import dataclass
 
 from recipes.core.rows import Row, Scored
 from recipes.data.for_scoring import rows_for_drift
-from recipes.evaluation.harness import Figure, Harness
-from recipes.evaluation.likelihood import logit_pieces, score
-from recipes.evaluation.questions import Question, ask, enough_tokens, turns_of
-from recipes.evaluation.tasks.calls import call_finder
-from recipes.evaluation.tasks.findings import MOSTLY
-from recipes.evaluation.tasks.own import Metric
+from recipes.evaluate.harness import Figure, Harness
+from recipes.evaluate.likelihood import logit_pieces, score
+from recipes.evaluate.questions import Question, ask, enough_tokens, turns_of
+from recipes.evaluate.tasks.calls import call_finder
+from recipes.evaluate.tasks.findings import MOSTLY
+from recipes.evaluate.tasks.own import Metric
 from recipes.images.references import IMAGE_REFS
 from recipes.images.vision import Vision
 from recipes.inference.generation import Reply
@@ -56,7 +56,7 @@ class Results:
 
 
 @dataclass(frozen=True)
-class Asking:
+class EvaluationOptions:
     prompts: int | None  # None is all
     max_new_tokens: int  # 0 goes by the references
     batch_size: int | None  # None goes by the device
@@ -86,7 +86,7 @@ class Reader:
     def is_call(self, question: Question) -> bool:
         return bool(self.find_calls(self.text(question), question.reference.text))
 
-    def workload(self, questions: Sequence[Question], asking: Asking) -> Workload:
+    def workload(self, questions: Sequence[Question], asking: EvaluationOptions) -> Workload:
         own = [self.turns[one.row][min(one.turn, len(self.turns[one.row]) - 1)] for one in questions]
         general = self.general_questions if asking.prompts != 0 else []
         limit = asking.max_new_tokens or self._token_limit(own)

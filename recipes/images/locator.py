@@ -27,7 +27,7 @@ _PARQUET, _ARROW_FILE, _ARROW_STREAM = b"PAR1", b"ARRO", b"\xff\xff\xff\xff"
 _ROWS_AT_ONCE = 8
 
 
-class Places:
+class ImageLocator:
     """Gives a place to each image that came as bytes. Those that cannot be read by themselves are copied."""
 
     def __init__(self, copies: Path, *, known_as: Path) -> None:

@@ -5,9 +5,9 @@ import random
 import pytest
 from sklearn import metrics as sklearn
 
-from recipes.evaluation.intervals import Sample
-from recipes.evaluation.replies import mark
-from recipes.evaluation.tasks.findings import Answered
+from recipes.evaluate.intervals import Sample
+from recipes.evaluate.replies import mark
+from recipes.evaluate.tasks.findings import Answered
 
 pytestmark = pytest.mark.quick
 

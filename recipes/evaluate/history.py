@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from recipes.evaluation.intervals import Estimate, Sample
+from recipes.evaluate.intervals import Estimate, Sample
 from recipes.run_folder.curve import Curve
 
 WORTH_TELLING = 0.02  # of the loss

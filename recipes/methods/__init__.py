@@ -1,0 +1,1 @@
+"""One package for each method of training, and the components that methods are trained with."""
