@@ -32,7 +32,7 @@ from recipes.config.recipes import find_recipe
 from recipes.core.config import Config
 from recipes.core.errors import USER_CODE_FAILURES, Interrupted, RunError, TunewrightError, described
 from recipes.core.plugin import Plugin
-from recipes.core.run import Recipe, Run, Summary
+from recipes.core.run import Recipe, Run
 from recipes.data.cache import holding_entries
 from recipes.distributed.group import GroupRules, blaming_first_error, from_all_ranks, joined
 from recipes.distributed.launcher import find_launcher, take_over
@@ -48,14 +48,15 @@ from recipes.report.sweep import close_sweep
 from recipes.report.writing import only_warning, write_report
 from recipes.run_folder import folder
 from recipes.run_folder.checkpoint import tidy_checkpoints
+from recipes.run_folder.claim import Claim, IfTaken
 from recipes.run_folder.durable import explaining_disk_trouble
-from recipes.run_folder.failure import failure_of
 from recipes.run_folder.held_out import write_held_out
 from recipes.run_folder.nodes import check_ranks_agree, claimed_together
 from recipes.run_folder.prompts import write_prompts
 from recipes.run_folder.resume import finished_already
-from recipes.run_folder.set_aside import reading_from
-from recipes.run_folder.summary import summarise, summarise_stop
+from recipes.run_folder.schema import Summary
+from recipes.run_folder.set_aside import with_models_set_aside
+from recipes.run_folder.summary import write_finished_summary, write_stopped_summary
 from recipes.system.permissions import restoring_umask
 from recipes.system.secrets import hide_in_text
 from recipes.terminal.console import STDERR, STDOUT, diverted, exit_now, say, show_error, warn
@@ -71,10 +72,22 @@ def run_as_command(named: str | Recipe) -> NoReturn:
     except TunewrightError as error:
         show_error(error)
         sys.exit(error.exit_code)
-    sys.exit(run_command(recipe, functools.partial(execute, recipe), close_sweep, sys.argv[1:]))
+    sys.exit(run_command(recipe, functools.partial(run_recipe, recipe), close_sweep, sys.argv[1:]))
 
 
 def execute(
+    recipe: Recipe,
+    config: Config,
+    *,
+    table: Any = None,
+    plugins: Sequence[Plugin] = (),
+    keep_process_clean: bool = False,
+) -> dict[str, Any]:
+    """Call `run_recipe`, and return the run's summary.json as a plain dictionary."""
+    return run_recipe(recipe, config, table=table, plugins=plugins, keep_process_clean=keep_process_clean).stored
+
+
+def run_recipe(
     recipe: Recipe,
     config: Config,
     *,
@@ -91,9 +104,9 @@ def execute(
     """
     with restoring_umask(), holding_entries():
         summary = _carry_out(recipe, config, job, table, plugins, keep_process_clean=keep_process_clean)
-    if failure_of(summary):
+    if summary.verdict and summary.verdict.failed:
         raise RunError(
-            f"the run in {summary['output_dir']} ended far worse than it began ({summary['verdict']['kind']}). "
+            f"the run in {summary.output_dir} ended far worse than it began ({summary.verdict.kind}). "
             "export, serve and model.name= refuse it without force=true."
         )
     return summary
@@ -120,7 +133,7 @@ def _carry_out(
         if max(counts := ranks_of_nodes(launcher, GroupRules.of(config, placement))) > 1:
             for warning in placement.warnings if placement.gpus else ():  # its ranks see only the GPUs that are used
                 warn(warning)
-            work = functools.partial(execute, recipe, config, table=table, plugins=plugins, keep_process_clean=True)
+            work = functools.partial(run_recipe, recipe, config, table=table, plugins=plugins, keep_process_clean=True)
             return on_this_nodes_ranks(work, launcher, placement, counts)
     start, planner = preflight.check(recipe, config, plugins, launcher, has_table=table is not None)
     plan = planner.outline()
@@ -145,7 +158,7 @@ def _carry_out(
             noise = hide_in_text(early_log.read().decode(errors="replace"))
 
         if job:
-            record["run"]["swept"] = job.settings
+            record = record.with_run_fields(swept=job.settings)
         check_ranks_agree(record)
         claim = stack.enter_context(claimed_together(run.folder, record, launcher, _if_taken(config, job)))
         run = _in_its_folder(run, claim, speaks=speaks)
@@ -170,7 +183,7 @@ def _carry_out(
                 spawn_ranks(
                     functools.partial(_train_rank, run), rules, run.folder / folder.LOGS, as_group=plan.needs_group
                 )
-            summary = from_all_ranks(folder.read_summary(run.folder) if speaks else None)[0]
+            summary = from_all_ranks(folder.summary_of(run.folder) if speaks else None)[0]
             if summary and claim.writes:
                 _close_folder(run, summary, repository)
         elif speaks:
@@ -181,7 +194,7 @@ def _carry_out(
     return summary
 
 
-def _if_taken(config: Config, job: SweepJob | None) -> folder.IfTaken:
+def _if_taken(config: Config, job: SweepJob | None) -> IfTaken:
     """A fresh run gets the folder that its command names, since the next command of a script reads that."""
     if not config.fresh:
         return "continue"
@@ -191,13 +204,13 @@ def _if_taken(config: Config, job: SweepJob | None) -> folder.IfTaken:
     return "go beside"
 
 
-def _in_its_folder(run: Run, claim: folder.Claim, *, speaks: bool) -> Run:
+def _in_its_folder(run: Run, claim: Claim, *, speaks: bool) -> Run:
     run = dataclasses.replace(run, folder=claim.folder, folder_is_shared=claim.is_shared)
     if claim.set_aside is None:
         return run
     if speaks:
         say(f"The run that was in {run.folder} is now in {claim.set_aside}.")
-    return reading_from(claim.set_aside, run)
+    return with_models_set_aside(claim.set_aside, run)
 
 
 def _write_about_the_data(run: Run, noise: str) -> None:
@@ -216,7 +229,7 @@ def _close_folder(run: Run, summary: Summary, repository: str | None) -> None:
     with only_warning(run.folder / folder.MODEL / folder.CARD):
         write_card(run.folder)
     _report(run)
-    if repository and not failure_of(summary):
+    if repository and not summary.failure:
         push_model(run, repository)
 
 
@@ -274,11 +287,10 @@ class _Ending:
         # Any rank writes down a failure, since a launcher may end the one that writes before it has heard of that.
         if (run := self._run) is None or not (self._writes or isinstance(error, RunError)):
             return
-        if folder.read_summary(run.folder) is None:
-            failed = not isinstance(error, KeyboardInterrupt | Interrupted)
-            summary = summarise_stop(run, "failed" if failed else "interrupted", str(error) if failed else None)
+        if not (run.folder / folder.SUMMARY).is_file():
+            was_interrupted = isinstance(error, KeyboardInterrupt | Interrupted)
             with suppress(OSError):  # the error may be the disk's
-                folder.write_summary(run.folder, summary)
+                write_stopped_summary(run, None if was_interrupted else str(error))
         if self._writes:
             _report(run)
 
@@ -308,7 +320,7 @@ def _train_rank(run: Run) -> None:
             with explaining_disk_trouble(run.folder):
                 outcome = fit(run, functools.partial(final_step, run))
                 if (rank if run.folder_is_shared else local_rank) == 0:
-                    folder.write_summary(run.folder, summarise(run, outcome) | conclude(run, outcome))
+                    write_finished_summary(run, outcome, conclude(run, outcome))
         except TunewrightError:
             raise
         except USER_CODE_FAILURES as error:

@@ -41,12 +41,12 @@ from recipes.planning.torch_support import torch_problem
 from recipes.planning.towers import with_towers
 from recipes.planning.workload import real_workload
 from recipes.run_folder import folder
+from recipes.run_folder.claim import holds_run_with_earlier_defaults
 from recipes.run_folder.earlier_run import Start, find_start
 from recipes.run_folder.identity import RUNS, describe, folder_name
 from recipes.run_folder.migrate import with_released_defaults, with_released_epochs
-from recipes.run_folder.released_runs import is_released_run
-from recipes.run_folder.repeating import check_same_rows
-from recipes.run_folder.resume import with_recorded_reasons
+from recipes.run_folder.resume import check_same_rows, with_recorded_reasons
+from recipes.run_folder.schema import RunRecord
 from recipes.system.permissions import keep_as_private_as
 from recipes.terminal.console import command_line
 
@@ -103,17 +103,19 @@ def check_without_devices(recipe: Recipe, config: Config) -> tuple[Start, dict[s
     return checked
 
 
-def prepare(start: Start, planner: Planner, table: Any, job: SweepJob | None) -> tuple[Run, dict[str, Any]]:
+def prepare(start: Start, planner: Planner, table: Any, job: SweepJob | None) -> tuple[Run, RunRecord]:
     """The run, and its record for config.yaml. No weights are downloaded yet.
 
     A run that an earlier release began with the same command goes on under that release's defaults. Its folder may be
     named by a hash of its rows, so the rows are first prepared under those defaults to see whether they lead there.
     """
-    if any(is_released_run(candidate, start.config) for candidate in _possible_folders(start.config, job)):
+    if any(
+        holds_run_with_earlier_defaults(candidate, start.config) for candidate in _possible_folders(start.config, job)
+    ):
         with suppress(UserError):  # today's defaults meet the same mistake, or else are free of it
             run, record = _prepare(_as_released(start), planner, table, job)
-            if is_released_run(run.folder, run.config):
-                record["run"]["defaults_version"] = folder.read_record(run.folder)["run"]["defaults_version"]
+            if holds_run_with_earlier_defaults(run.folder, run.config):
+                record = record.with_run_fields(defaults_version=folder.read_record(run.folder).run.defaults_version)
                 return replace(run, data=replace(run.data, notes=(*run.data.notes, _EARLIER_DEFAULTS))), record
     return _prepare(with_teachers_template(start), planner, table, job)
 
@@ -144,7 +146,7 @@ def _possible_folders(config: Config, job: SweepJob | None) -> Iterable[Path]:
     return RUNS.glob("*")
 
 
-def _prepare(start: Start, planner: Planner, table: Any, job: SweepJob | None) -> tuple[Run, dict[str, Any]]:
+def _prepare(start: Start, planner: Planner, table: Any, job: SweepJob | None) -> tuple[Run, RunRecord]:
     recipe, config, plugins, outline = planner.recipe, start.config, planner.plugins, planner.outline()
     if not are_tested():  # every trainer checks too, but only once the weights have been downloaded
         check_libraries()
@@ -178,11 +180,11 @@ def _prepare(start: Start, planner: Planner, table: Any, job: SweepJob | None) -
     record = describe(recipe, config, forecast.plan, model, data, plugins, teacher)
     derived = sorted(config.trainer_settings.keys() - start.config.trainer_settings.keys())
     if derived:
-        record["run"]["derived"] = derived  # from the rows, so a repeat on others finds them anew
+        record = record.with_run_fields(derived=derived)  # from the rows, so a repeat on others finds them anew
     if data.vision or start.learnt_images:
-        record["run"]["has_images"] = True
-    fingerprint = record["run"]["fingerprint"]
-    default = RUNS / folder_name(recipe.name, _short_name(model.name), data.name, digest=fingerprint)
+        record = record.with_run_fields(has_images=True)
+    fingerprint = record.run.fingerprint
+    default = RUNS / folder_name(recipe.name, folder.short_name(model.name), data.name, digest=fingerprint)
     wanted = job.folder(fingerprint) if job else Path(config.output_dir or default)
     if not config.force and (config.fresh or not folder.finished_summary(wanted)):
         forecast.refuse_if_short(wanted)
@@ -245,8 +247,3 @@ def _check_command(
         plugins = load_plugins(start.config, instances)
     problems.add([*wrong_choices(recipe, config), *recipe.rows.check(config.dataset), *recipe.check(start.config)])
     return start, plugins
-
-
-def _short_name(model: str) -> str:
-    path = Path(model)
-    return path.parent.name if path.name == folder.MODEL else path.name

@@ -22,11 +22,12 @@ from recipes.config.overrides import normalise, with_own_presets
 from recipes.config.presets import CONF, check_not_doubled
 from recipes.core.config import Config
 from recipes.core.errors import Interrupted, RunError, TunewrightError, UserError
-from recipes.core.run import Recipe, Summary
+from recipes.core.run import Recipe
 from recipes.distributed.group import exit_as_rank
 from recipes.distributed.launcher import find_launcher
 from recipes.distributed.signals import STOP_SIGNALS
 from recipes.run_folder.resume import resumed
+from recipes.run_folder.schema import Summary
 from recipes.system.garbage import collect_seldom
 from recipes.terminal.console import show_error, spell_out_unprintable
 
@@ -37,7 +38,7 @@ _WAIT_FOR_FIRST_RANK_SECONDS = 10
 
 
 class Execute(Protocol):
-    def __call__(self, config: Config, *, job: SweepJob | None = None) -> Summary | None: ...
+    def __call__(self, config: Config, *, job: SweepJob | None = None) -> Summary: ...
 
 
 def run_command(recipe: Recipe, execute: Execute, close_sweep: CloseSweep, argv: Sequence[str]) -> int:

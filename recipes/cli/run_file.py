@@ -22,8 +22,7 @@ from recipes.core.errors import Problems, UserError, missing_path
 from recipes.core.run import Recipe
 from recipes.distributed.launcher import deepspeed_settings, find_launcher
 from recipes.run_folder.folder import reading_record
-from recipes.run_folder.repeating import SAME_ROWS_AS
-from recipes.run_folder.resume import repeated, resumed
+from recipes.run_folder.resume import SAME_ROWS_AS, resumed, settings_to_repeat
 from recipes.system.secrets import HIDDEN
 from recipes.terminal.console import aside
 
@@ -69,7 +68,7 @@ def _of_file(recipe: Recipe, file: Path, overrides: Sequence[str]) -> list[str]:
     if isinstance(tree.get("run"), dict):
         with reading_record(file.parent):
             allows_code = value_of(given.get("allow_code", "")).lower() == "true"
-            tree = _changes(repeated(tree, recipe, file, allows_code=allows_code), recipe)
+            tree = _changes(settings_to_repeat(tree, recipe, file, allows_code=allows_code), recipe)
         tree[SAME_ROWS_AS] = str(file)
     problems = Problems()
     with problems.collecting():
@@ -163,12 +162,12 @@ def _read(file: Path) -> dict[str, Any]:
     return {str(key): value for key, value in tree.items()}
 
 
-def _changes(record: dict[str, Any], recipe: Recipe) -> dict[str, Any]:
+def _changes(settings: dict[str, Any], recipe: Recipe) -> dict[str, Any]:
     """A run records every key, but some checks go by which keys a command gives."""
-    names_data = bool(record["dataset"]["path"] or record["dataset"]["mix"])
+    names_data = bool(settings["dataset"]["path"] or settings["dataset"]["mix"])
     config = compose(recipe, names_data=names_data)
     usual = dict(_flat(config.model_dump())) | dict.fromkeys(config.automatic, "auto")
-    return {key: value for key, value in _flat(record) if key not in usual or usual[key] != value}
+    return {key: value for key, value in _flat(settings) if key not in usual or usual[key] != value}
 
 
 def _flat(tree: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:

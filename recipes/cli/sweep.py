@@ -17,11 +17,12 @@ from hydra.core.hydra_config import HydraConfig
 from recipes.config.compose import compose
 from recipes.config.overrides import is_filled_in, is_sweep, key_of, literal, value_of
 from recipes.core.errors import Interrupted, RunError, TunewrightError, UserError
-from recipes.core.run import Recipe, Summary
+from recipes.core.run import Recipe
 from recipes.distributed.signals import hand_signal_to_submitit
 from recipes.run_folder.durable import write_whole
-from recipes.run_folder.folder import FORMAT_VERSION, SWEEP_FAILURES, SWEEP_RECORD, has_runs, is_run_folder, to_json
+from recipes.run_folder.folder import SWEEP_FAILURES, SWEEP_RECORD, has_runs, is_run_folder, to_json
 from recipes.run_folder.identity import RUNS, digest_of, folder_name
+from recipes.run_folder.schema import FORMAT_VERSION, Summary
 from recipes.terminal.console import console, plain, show_error
 
 _CHANCE = 0.5
@@ -87,7 +88,7 @@ class Sweep:
                 with suppress(OSError):
                     path.rmdir()
 
-    def run_job(self, execute: Callable[[SweepJob], Summary | None]) -> float:
+    def run_job(self, execute: Callable[[SweepJob], Summary]) -> float:
         """Run Hydra's current job. Returns the score that it is ranked by, for a sweeper, or NaN if it has none."""
         hydra = HydraConfig.get()
         swept = {*self._swept, *map(key_of, hydra.sweeper.get("params") or ())}
@@ -96,7 +97,7 @@ class Sweep:
         console.rule(plain(f"job {hydra.job.num + 1}: {job}"))
         self._note(hydra.job.num, job, RunError("it was ended before it could report. See the launcher's logs."))
         try:
-            summary = execute(job) or {}
+            summary = execute(job)
         except (Interrupted, KeyboardInterrupt):
             self._note(hydra.job.num, job, Interrupted())
             hand_signal_to_submitit()
@@ -109,8 +110,8 @@ class Sweep:
             self._note(hydra.job.num, job, error)
             return math.nan
         self._note(hydra.job.num, job, summary)
-        score = (summary.get("eval_after") or {}).get(self._ranked_by)
-        if self._ranked_by == "reward_accuracy" and (summary.get("verdict") or {}).get("margins_near_zero"):
+        score = summary.score_after(self._ranked_by)
+        if self._ranked_by == "reward_accuracy" and summary.margins_near_zero:
             return _CHANCE
         return math.nan if score is None else score
 
@@ -134,8 +135,8 @@ class Sweep:
         return min((failure.exit_code for failure in failures), default=0)
 
     def _note(self, number: int, job: SweepJob, end: Summary | TunewrightError) -> None:
-        if isinstance(end, dict):
-            outcome = JobOutcome(job.settings, "finished", end.get("output_dir"))
+        if isinstance(end, Summary):
+            outcome = JobOutcome(job.settings, "finished", end.output_dir)
         elif isinstance(end, Interrupted):
             outcome = JobOutcome(job.settings, "interrupted")
         else:

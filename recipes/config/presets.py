@@ -13,7 +13,6 @@ from recipes.core.errors import UserError
 
 ROOT = Path(__file__).resolve().parents[2]  # of the checkout, or of the installed packages
 CONF = ROOT / "conf"  # by path rather than as a package, which the user's own conf/ could hide
-_AS_RELEASED = [{"_target_": f"plugins.{name}.{name.title()}Plugin"} for name in ("fsdp", "zero", "split")]
 
 
 def own_presets() -> Path | None:
@@ -32,7 +31,7 @@ def check_not_doubled(choices: Mapping[str, str | None]) -> None:
 
 def is_built_in(plugin: Mapping[str, Any] | None) -> bool:
     """Given its entry in the config. One that was handed over as an instance has none."""
-    return plugin in (*default_plugins().values(), *_AS_RELEASED)
+    return plugin in default_plugins().values()
 
 
 @functools.cache

@@ -67,7 +67,7 @@ def check_rows(run: FinishedRun, config: Config) -> None:
     if "dataset.max_pixels" in config.given:
         raise UserError("dataset.max_pixels is for training. Images are scaled as the run's were, so leave it out.")
     if not names_rows(config) and not run.holds_rows_out:
-        raise UserError(f"{'the run in ' * bool(run.record['train'])}{run.folder} held no rows out. {_OTHERS}")
+        raise UserError(f"{'the run in ' * bool(run.record.train_settings)}{run.folder} held no rows out. {_OTHERS}")
 
 
 def rows_to_score(run: FinishedRun, config: Config, own: RowKind) -> ScoredRows:
@@ -98,7 +98,7 @@ def rows_to_score(run: FinishedRun, config: Config, own: RowKind) -> ScoredRows:
 
 
 def rows_for_drift(run: FinishedRun) -> list[TokenRow]:
-    with reading_result(run.result):
+    with reading_result(run.model_folder):
         vocabulary = load_vocabulary(_as_saved(run), run.tuned_model)
     return general_rows("drift", vocabulary, run.tuned_model, run.dataset)
 

@@ -49,14 +49,14 @@ def prompts_of(run: FinishedRun, later: frozenset[Path] = frozenset()) -> Prompt
 def prepared_again(run: FinishedRun) -> PreparedData | None:
     """The run's own rows, unless its data has changed by more than rows that were added at the end."""
     dataset, config = run.dataset, compose(recipe := run.trained_by(), names_data=True)
-    if not (dataset.mix or dataset.eval_path or dataset.revision):
-        dataset = dataset.model_copy(update={"max_rows": run.summary["data"]["rows_read"]})
+    if run.summary.data and not (dataset.mix or dataset.eval_path or dataset.revision):
+        dataset = dataset.model_copy(update={"max_rows": run.summary.data.rows_read})
     train = config.train.model_copy(
-        update={key: value for key, value in run.record["train"].items() if key in _PACKING}
+        update={key: value for key, value in run.record.train_settings.items() if key in _PACKING}
     )
     config = config.model_copy(update={"model": run.model, "adapter": run.adapter, "dataset": dataset, "train": train})
     data = prepare_data(config, run.starting_model(with_weights=False), {}, recipe.rows)
-    return data if data.digest == run.record["run"]["data_fingerprint"] else None
+    return data if data.digest == run.record.run.data_fingerprint else None
 
 
 def _seen_by(folder: Path, allows_code: bool, later: frozenset[Path] = frozenset()) -> Seen:

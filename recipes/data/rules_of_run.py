@@ -3,15 +3,13 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any
 
 from recipes.answers.comparing import are_quantities
 from recipes.core.config import Config
 from recipes.data.prompt_rules import PromptRules, PromptTemplate, parsed_without_rows
-from recipes.run_folder.earlier_run import system_prompt_of
 from recipes.run_folder.finished_run import FinishedRun
+from recipes.run_folder.schema import RunRecord
 
 _NAMES_CLASSES = re.compile(r"label|class|categor|intent|topic|code|(?<![a-z])id(?![a-z])", re.IGNORECASE)
 _OF_A_MEASURE = re.compile(r"[$€£¥%]|[.,/]\d")
@@ -21,7 +19,7 @@ def prompt_rules_of(run: FinishedRun, command: Config | None = None) -> PromptRu
     """The run's own, but for the `dataset.system_prompt` and `dataset.prompt` that a command gives for its rows."""
     rules = PromptRules(switches=run.template_options)
     if not run.learnt_plain_text:
-        rules = replace(rules, system_prompt=system_prompt_of(run.record), template=template_of(run.record))
+        rules = replace(rules, system_prompt=run.record.system_prompt, template=template_of(run.record))
     if command and "dataset.system_prompt" in command.given:
         rules = replace(rules, system_prompt=command.dataset.system_prompt)
     if command and "dataset.prompt" in command.given:
@@ -35,7 +33,7 @@ def classes_of(run: FinishedRun) -> list[str]:
     So replies such as `3` and `1 star` are classes only if there are two, or their column is named as one of labels.
     Prices, shares and decimal numbers never are.
     """
-    replies = list(map(str, run.record["run"].get("classes", ())))
+    replies = list(run.record.run.classes)
     if not are_quantities(replies):
         return replies
     column = f"{run.dataset.completion} {run.dataset.columns.get('completion')}"
@@ -52,11 +50,10 @@ def prompt_of_several_columns(run: FinishedRun) -> str | None:
     return None
 
 
-def template_of(record: Mapping[str, Any]) -> PromptTemplate | None:
-    """The `dataset.prompt` that a run's messages are put into."""
-    pieces, setting = record["run"].get("prompt_pieces"), record.get("dataset", {}).get("prompt")
-    if pieces is None and setting:  # release 0.1.0 recorded only the setting
-        return PromptTemplate.of(parsed_without_rows(setting))
-    if not pieces:
-        return None
-    return PromptTemplate(tuple(map(str, pieces)))
+def template_of(record: RunRecord) -> PromptTemplate | None:
+    """Return the `dataset.prompt` that a run's messages are put into, if it has one with a single field."""
+    if record.run.prompt_pieces:
+        return PromptTemplate(tuple(record.run.prompt_pieces))
+    if record.run.unparsed_prompt:
+        return PromptTemplate.of(parsed_without_rows(record.run.unparsed_prompt))
+    return None

@@ -16,6 +16,7 @@ from recipes.doctor.running import folder_of, run_trials
 from recipes.doctor.trials import PARTS, Trial, trials_for
 from recipes.planning.machine import Machine
 from recipes.run_folder.folder import MODEL, finished_summary
+from recipes.run_folder.schema import FastPathParts
 
 _LEAST_LOSS = 0.1  # that a difference is taken as a share of. GRPO's loss is 0 but for rounding
 
@@ -50,7 +51,7 @@ class _Judge:
     def __init__(self, scratch: Path) -> None:
         self._scratch = scratch
         self._results: dict[str, tuple[float, Any]] = {}  # the mean loss, and what was learnt
-        self._fast_paths: dict[Trial, dict[str, Any]] = {}
+        self._fast_paths: dict[Trial, FastPathParts] = {}
 
     @property
     def has_reference(self) -> bool:
@@ -64,8 +65,10 @@ class _Judge:
             return _of_predictions(trial, folder)
         summary = finished_summary(folder)
         assert summary is not None
-        loss, learnt, ranks = summary["train_loss"], _learnt(folder), summary["world_size"]
-        self._fast_paths[trial] = summary["fast_path"]
+        assert summary.train_loss is not None
+        assert summary.fast_path is not None
+        loss, learnt, ranks = summary.train_loss, _learnt(folder), summary.world_size
+        self._fast_paths[trial] = summary.fast_path
         where = f" on {ranks} {trial.placement.kind.upper()} rank{'s' * (ranks > 1)}" * trial.as_group
         if not 0 < _size(learnt) < float("inf"):
             return Verdict(trial.name, "failed", f"it learnt nothing{where}. Its run is in {folder}")
@@ -78,7 +81,7 @@ class _Judge:
             of_the_loss = abs(loss - their_loss) / max(abs(their_loss), _LEAST_LOSS)
             miss = max(_size(learnt - theirs) / _size(theirs), of_the_loss)
             detail = f"{miss:.3%} from {trial.against}{where}; {trial.tolerance:.1%} is allowed"
-        missing = [part for part in PARTS if part in trial.parts and part not in summary["fast_path"]["on"]]
+        missing = [part for part in PARTS if part in trial.parts and part not in summary.fast_path.on]
         if missing:
             detail += f"; ran without {', '.join(missing)}"
         if missing or not miss <= trial.tolerance:
@@ -89,13 +92,11 @@ class _Judge:
     def of_part(self, part: str) -> Verdict:
         expected = {trial.name: path for trial, path in self._fast_paths.items() if part in trial.parts}
         if not expected:
-            reasons = (path["off"].get(part) for trial, path in reversed(self._fast_paths.items()) if trial.parts)
+            reasons = (path.off.get(part) for trial, path in reversed(self._fast_paths.items()) if trial.parts)
             return Verdict(part, "skipped", next(filter(None, reasons), "no trial that has it ran"))
         for name, path in expected.items():
-            if part not in path["on"]:
-                return Verdict(
-                    part, "failed", f"off in {name}: {path['off'].get(part, 'the speed plugin is not there')}"
-                )
+            if part not in path.on:
+                return Verdict(part, "failed", f"off in {name}: {path.off.get(part, 'the speed plugin is not there')}")
         return Verdict(part, "passed", f"on in {len(expected)} trial{'s' * (len(expected) > 1)}")
 
 

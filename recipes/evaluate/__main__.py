@@ -40,11 +40,12 @@ from recipes.evaluate.display import show_evaluation
 from recipes.inference.loading import load_models
 from recipes.report.writing import write_report
 from recipes.run_folder.durable import write_whole
-from recipes.run_folder.finished_run import FinishedRun, last_name
-from recipes.run_folder.folder import EVALUATIONS, FORMAT_VERSION, REPORT, to_json
+from recipes.run_folder.finished_run import FinishedRun
+from recipes.run_folder.folder import EVALUATIONS, REPORT, short_name, to_json
 from recipes.run_folder.foreign_adapter import ForeignAdapter
 from recipes.run_folder.identity import digest_of, folder_name
 from recipes.run_folder.opening import open_run
+from recipes.run_folder.schema import FORMAT_VERSION
 from recipes.terminal.console import say, show_error, warn
 from recipes.terminal.progress import busy
 
@@ -79,9 +80,9 @@ def evaluate(options: dict[str, str], overrides: list[str]) -> dict[str, Any]:
             else None
         )
         data = rows_to_score(run, config, recipe.rows)
-        is_the_runs_own = not (names_rows(config) or rival or {"rewards", "teacher"} & run.record.keys())
+        is_the_runs_own = not (names_rows(config) or rival or run.record.rewards or run.record.teacher_digest)
         data, rival = fair_rows(run, rival, data, config) if rival else (data, None)
-        as_sampled = run.record["train"].get("max_completion_length", 0) * ("rewards" in run.record)
+        as_sampled = run.record.max_completion_length if run.record.rewards else 0
         limits = int(options["max_new_tokens"]) or as_sampled, batch_size
         asking = EvaluationOptions(prompts, *limits, own_metrics, harness, takes_classes=options["classes"] == "auto")
         measured = compare(run, recipe, models, data, asking, rival)
@@ -94,7 +95,7 @@ def evaluate(options: dict[str, str], overrides: list[str]) -> dict[str, Any]:
         "ok": not measured["errors"],
         "run": str(run.folder.resolve()),
         "recipe": recipe.name,
-        "step": run.summary.get("model_step"),
+        "step": run.summary.model_step,
         "base": rival.name if rival else run.model.name,
         "against": rival and rival.name,
         "differences": settings,
@@ -110,7 +111,7 @@ def evaluate(options: dict[str, str], overrides: list[str]) -> dict[str, Any]:
         more = [options[key] for key in ("against", "metric", "tasks") if options[key]]
         if not asking.takes_classes:
             more.append("classes=false")
-        words = [*[f"step-{run.step}"] * bool(run.step), *[f"against-{last_name(options['against'])}"] * bool(rival)]
+        words = [*[f"step-{run.step}"] * bool(run.step), *[f"against-{short_name(options['against'])}"] * bool(rival)]
         _keep(run, folder_name(data.name, *words, digest=digest_of([data.rows, prompts, limits[0], *more])), evaluation)
     for error in measured["errors"]:
         show_error(f"{error}\nAll other figures stand.")
@@ -136,7 +137,7 @@ def _prompts(asked: str) -> int | None:
 
 
 def _unlike_the_runs_own(run: FinishedRun, loss: float) -> list[str]:
-    own = (run.summary["eval_after"] or {}).get("loss")
+    own = run.summary.score_after("loss")
     if own is None or math.isclose(loss, own, rel_tol=0.01, abs_tol=1e-4):
         return []
     return [f"the run's own loss was {own:.4f}. Its kind of loss, a router, a plugin or the precision can explain that"]

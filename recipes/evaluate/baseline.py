@@ -17,11 +17,13 @@ from recipes.models.base_model import KernelNamed, check_model_name, resolve_mod
 from recipes.models.hub import fetch_weights, reading_model
 from recipes.models.peft_folder import find_peft_folder
 from recipes.run_folder.finished_run import IF_TRUSTED, FinishedRun
-from recipes.run_folder.folder import MODEL, checkpoint_named, flat, is_run_folder
+from recipes.run_folder.folder import MODEL, is_checkpoint_folder, is_run_folder
+from recipes.run_folder.migrate import is_same_setting
 from recipes.run_folder.opening import open_run
+from recipes.run_folder.schema import flatten
 
 _NEW_ROWS = "Name rows that are new to both with dataset.path=FILE."
-_NOT_SETTINGS = ("run.", "plugins.", "parallel.", "checkpoint_minutes", "curve_points", "keep_optimizer")
+_NOT_SETTINGS = ("plugins.", "parallel.", "checkpoint_minutes", "curve_points", "keep_optimizer")
 
 
 @dataclass(frozen=True)
@@ -33,7 +35,7 @@ class Baseline:
 
 def find_rival(run: FinishedRun, named: str, allow_code: str) -> Baseline:
     path = Path(expand_home(named))
-    is_ours = is_run_folder(path) or (path.name == MODEL and is_run_folder(path.parent)) or checkpoint_named(path)
+    is_ours = is_run_folder(path) or (path.name == MODEL and is_run_folder(path.parent)) or is_checkpoint_folder(path)
     if is_ours or find_peft_folder(str(path), None):
         return Baseline(named, open_run({"run": named, "base": "", "allow_code": allow_code}))
     try:
@@ -73,22 +75,17 @@ def fair_rows(run: FinishedRun, rival: Baseline, data: ScoredRows, config: Confi
 
 def differences(run: FinishedRun, rival: Baseline) -> dict[str, list[Any]]:
     """Each setting that differs, with the rival's value and then the run's."""
-    if isinstance(rival.source, BaseModel) or not (run.record["train"] and rival.source.record["train"]):
+    if isinstance(rival.source, BaseModel) or not (run.record.train_settings and rival.source.record.train_settings):
         return {}
     theirs, ours = map(_settings, (rival.source, run))
     pairs = {key: [theirs.get(key), ours.get(key)] for key in ours | theirs}
-    # A key that an earlier release lacked is at its default, which does nothing.
-    return {
-        key: pair
-        for key, pair in pairs.items()
-        if pair[0] != pair[1] and (None not in pair or (any(pair) and "auto" not in pair))
-    }
+    return {key: pair for key, pair in pairs.items() if not is_same_setting(*pair)}
 
 
 def _settings(run: FinishedRun) -> dict[str, Any]:
-    settings = {key: value for key, value in flat(run.record).items() if not key.startswith(_NOT_SETTINGS)}
-    facts = {"recipe": run.recipe, "steps": run.summary["steps"], "training rows": run.summary["data"]["train_rows"]}
-    return facts | settings | flat({name: run.record["plugins"][name] for name in run.plugins}, "plugins.")
+    settings = {key: value for key, value in run.record.flat_settings().items() if not key.startswith(_NOT_SETTINGS)}
+    facts = {"recipe": run.recipe, "steps": run.summary.steps, "training rows": run.summary.train_rows}
+    return facts | settings | flatten(run.record.own_plugins, "plugins.")
 
 
 def _unseen(data: ScoredRows, *runs: FinishedRun) -> ScoredRows:

@@ -98,7 +98,7 @@ def _of_the_recipe(
     """From each model's scores and its reference's."""
     if not (recipe.score and data.kind is recipe.rows):
         return []
-    settings = run.record["train"] or compose(recipe, names_data=True).trainer_settings
+    settings = dict(run.record.train_settings) or compose(recipe, names_data=True).trainer_settings
     score = functools.partial(recipe.score, field_defaults(recipe.config_class) | settings)
     return [recipe_figures(scores, of_reference, len(data.rows), score) for scores, of_reference in sides]
 
@@ -106,7 +106,7 @@ def _of_the_recipe(
 def _has_no_margin(run: FinishedRun, of_recipe: Sequence[Sequence[Mapping[str, float]]]) -> bool:
     """Whether the mean margin is near zero for both models, by the rule that the run's own verdict uses."""
     margins = list(map(_mean_margin, of_recipe))
-    return bool(margins) and all(one is not None and is_near_zero(one, run.record["train"]) for one in margins)
+    return bool(margins) and all(one is not None and is_near_zero(one, run.record.train_settings) for one in margins)
 
 
 def _mean_margin(rows: Sequence[Mapping[str, float]]) -> float | None:

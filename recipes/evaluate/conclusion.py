@@ -19,7 +19,8 @@ from recipes.planning.curve import scoring_order
 from recipes.run_folder.curve import DAMAGE, Curve, read_curve
 from recipes.run_folder.folder import BEST, checkpoint_steps, read_log
 from recipes.run_folder.resume import command_to_repeat
-from recipes.run_folder.summary import with_a_lower_rate
+from recipes.run_folder.schema import RunVerdict
+from recipes.run_folder.summary import Conclusion, with_a_lower_rate
 from recipes.terminal.console import command_line
 
 _LONGER = 3
@@ -35,8 +36,8 @@ def final_step(run: Run, curve: Curve, steps: int, kept: Collection[int]) -> int
     return next((step for step in better if step in kept), steps)
 
 
-def conclude(run: Run, outcome: Outcome) -> dict[str, Any]:
-    """The summary's `model_chosen_by`, `best_step` and `verdict`."""
+def conclude(run: Run, outcome: Outcome) -> Conclusion:
+    """Judge a run that has taken its last step."""
     log, model_step = read_log(run.folder), outcome.model_step or outcome.steps
     history = _history(run, read_curve(run.folder), outcome.steps, log, outcome.drift)
     verdict = judge(history)
@@ -48,18 +49,18 @@ def conclude(run: Run, outcome: Outcome) -> dict[str, Any]:
     best_step, failed = _best_step(run, history, model_step), has_failed(history, verdict, model_step)
     if failed and model_step != history.steps and history.curve.best({0, model_step}) == 0:
         notes.insert(0, f"the weights of step {model_step:,} are no better than those that the run began with")
-    return {
-        "model_chosen_by": _chosen_by(run, history, model_step),
-        "best_step": best_step,
-        "verdict": {
-            "kind": verdict.kind,
-            "text": verdict.text,
-            "failed": failed,
-            "margins_near_zero": has_no_margin,
-            "next": _after_a_failure(run, verdict) if failed else _next(run, history, verdict, model_step, best_step),
-            "notes": notes,
-        },
-    }
+    return Conclusion(
+        model_chosen_by=_chosen_by(run, history, model_step),
+        best_step=best_step,
+        verdict=RunVerdict(
+            kind=verdict.kind,
+            text=verdict.text,
+            failed=failed,
+            margins_near_zero=has_no_margin,
+            next=_after_a_failure(run, verdict) if failed else _next(run, history, verdict, model_step, best_step),
+            notes=notes,
+        ),
+    )
 
 
 def _history(

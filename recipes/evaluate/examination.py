@@ -104,7 +104,7 @@ class Reader:
 
     def _token_limit(self, questions: Sequence[Question]) -> int:
         """A model that learnt to think needs room for that, though the references may have no thoughts."""
-        if self.run.record["run"].get("has_thoughts"):
+        if self.run.record.run.has_thoughts:
             return token_limit(self.run, least=enough_tokens(questions))
         return enough_tokens(questions)
 

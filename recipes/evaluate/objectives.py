@@ -8,7 +8,6 @@ from collections.abc import Iterator, Sequence
 from recipes.config.compose import compose
 from recipes.config.recipes import DEFAULT_RECIPE
 from recipes.config.rewards import Reward, file_in, find_rewards
-from recipes.core.config import TeacherConfig
 from recipes.core.errors import RunError, UserError, first_line
 from recipes.core.rows import Row
 from recipes.core.run import Teacher
@@ -25,7 +24,7 @@ from recipes.training.rewarding import Attempt, rewards_of
 
 def rewards_to_give(run: FinishedRun, notes: list[str]) -> list[Reward]:
     """A user's reward is code, so one that the folder names runs only with consent."""
-    named = [str(reward) for reward in run.record.get("rewards", ())]
+    named = run.record.rewards
     if skipped := [reward for reward in named if file_in(reward) and not run.allows_code]:
         notes.append(f"a reward that is code is left out: {', '.join(skipped)}. {IF_TRUSTED}")
     return find_rewards([reward for reward in named if reward not in skipped])
@@ -49,7 +48,7 @@ def compare_rewards(
 
 def teachers_anchors(run: FinishedRun, models: Models, rows: Sequence[Row], notes: list[str]) -> list[Anchor]:
     """What it expects in each row's replies. Empty for a run that had none, or whose teacher is gone."""
-    if "teacher" not in run.record:
+    if run.record.teacher is None:
         return []
     if not rows:
         notes.append(
@@ -67,9 +66,9 @@ def teachers_anchors(run: FinishedRun, models: Models, rows: Sequence[Row], note
 
 
 def _teacher_of(run: FinishedRun) -> Teacher:
-    asked = {"model": run.model, "teacher": TeacherConfig.model_validate(run.record["teacher"]), "force": True}
+    asked = {"model": run.model, "teacher": run.record.teacher, "force": True}
     teacher = find_teacher(compose(DEFAULT_RECIPE, names_data=True).model_copy(update=asked))
-    if teacher is None or teacher.model.digest != run.record["run"]["result"]["teacher"][0]:
+    if teacher is None or teacher.model.digest != run.record.teacher_digest:
         raise UserError("its weights have changed")
     fetch_weights(teacher.model.name, teacher.model.revision)
     return teacher

@@ -113,13 +113,12 @@ def _show_llama_cpp(run: FinishedRun, order: ExportOptions, found: Mapping[str, 
         f"On {found['tokens']} held-out tokens, its likeliest is the run's for {found['top_token_agreement']:.1%}. "
         f"The loss is {found['loss']:.4f}, and the run's {found['run_loss']:.4f}: a cost of {found['loss_cost']:+.4f}."
     )
-    before, after = ((run.summary.get(key) or {}) for key in ("eval_before", "eval_after"))
-    is_by_token = "reward_accuracy" not in after and None not in (
-        before.get("loss"),
-        after.get("loss"),
-        after.get("token_accuracy"),
-    )
-    if order.quantize and is_by_token and found["loss_cost"] > _MUCH * (gain := before["loss"] - after["loss"]) > 0:
+    before, after = run.summary.score_before("loss"), run.summary.score_after("loss")
+    is_by_pair = "reward_accuracy" in (run.summary.eval_after or {})
+    if before is None or after is None or is_by_pair or run.summary.score_after("token_accuracy") is None:
+        return
+    gain = before - after
+    if order.quantize and found["loss_cost"] > _MUCH * gain > 0:
         fix = "Leave quantize= out." if order.quantize == "q8_0" else "quantize=q8_0 keeps more."
         warn(f"quantizing cost {found['loss_cost'] / gain:.0%} of the {gain:.4f} that tuning gained in loss. {fix}")
 

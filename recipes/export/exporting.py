@@ -125,7 +125,7 @@ def _write_the_rest(run: FinishedRun, order: ExportOptions, source: Path, folder
 
 
 def _of_the_publisher(run: FinishedRun, name: str) -> Path | None:
-    base, revision = run.record["run"]["base_model"], run.record["run"]["base_revision"]
+    base, revision = run.record.run.base_model, run.record.run.base_revision
     if revision:
         with suppress(UserError):
             return fetch(base, name, revision, optional=True)

@@ -100,5 +100,4 @@ class Responder:
 
 def token_limit(run: FinishedRun, least: int) -> int:
     """How long a reply may be where its caller does not say: twice the longest that the run learnt, or `least`."""
-    sampled = run.record["train"].get("max_completion_length") or 0
-    return max(least, sampled, 2 * run.record["run"].get("longest_reply", 0))
+    return max(least, run.record.max_completion_length, 2 * run.record.run.longest_reply)

@@ -55,7 +55,7 @@ def predict(options: dict[str, str], overrides: list[str]) -> dict[str, Any]:
 
     with explaining_disk_trouble(to.parent, advice=_ADVICE), spooled_rows(run, config, to) as rows:
         # The batch's size changes no more than the rounding, and may have to be lowered to go on.
-        job = digest_of([run.identity, rows.digest, limits.max_new_tokens, classes, config.precision])
+        job = digest_of([run.weights_digest, rows.digest, limits.max_new_tokens, classes, config.precision])
         with opened_journal(to, job) as journal, busy("loading the model"):
             answerer = Answerer(run, config, rows, limits, takes_classes=bool(classes))
             for note in (*rows.notes, *answerer.notes, *journal.notes):

@@ -11,9 +11,10 @@ from recipes.core.rows import Row
 from recipes.core.run import Run
 from recipes.images.locator import pictured
 from recipes.images.references import IMAGE_REFS, images_of
-from recipes.report.records import Audit, Counts, Example, Picture
+from recipes.report.records import Audit, Example, Picture
 from recipes.run_folder.durable import write_whole
-from recipes.run_folder.folder import AUDIT, FORMAT_VERSION, to_json
+from recipes.run_folder.folder import AUDIT, to_json
+from recipes.run_folder.schema import FORMAT_VERSION, DataCounts
 from recipes.run_folder.summary import data_counts
 
 if TYPE_CHECKING:
@@ -27,7 +28,7 @@ def write_audit(run: Run) -> None:
     data = run.data
     audit = Audit(
         source=data.described,
-        counts=Counts.model_validate(data_counts(data)),
+        counts=DataCounts.model_validate(data_counts(data)),
         max_length=data.max_length,
         lengths=length_bins(data.lengths, data.max_length),
         held_out_digest=None if data.held_out is None else _digest(data.held_out),

@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
-from recipes.report.records import Results, RunRecord, Series
+from recipes.report.records import ReportedRun, Series
+from recipes.run_folder.schema import Summary
 
 
 @dataclass(frozen=True)
@@ -16,38 +17,38 @@ class Tile:
     tone: str = ""  # of the detail: better or worse
 
 
-def tiles(run: RunRecord, metrics: Mapping[str, Series]) -> Iterator[Tile]:
-    results, loss = run.results, metrics.get("loss", Series())
+def tiles(run: ReportedRun, metrics: Mapping[str, Series]) -> Iterator[Tile]:
+    summary, loss = run.summary, metrics.get("loss", Series())
     accuracy, held_out = metrics.get("eval_rewards/accuracies"), metrics.get("eval_loss")
     # The summary's scores are those of the model that was kept, which need not be the last step's.
-    final = (results.eval_after if results else None) or {}
+    final = (summary.eval_after if summary else None) or {}
     if accuracy and accuracy.steps and accuracy.steps[-1] > 0:
         yield _reward_accuracy(run, accuracy, final.get("reward_accuracy"))
     if run.settings.get("rewards") and (rewards := metrics.get("eval_reward", Series())).values:
         yield _held_out_reward(rewards, final.get("reward"))
     elif held_out and held_out.steps:
         yield _held_out_loss(held_out, final.get("loss"))
-    if results and results.drift is not None:
-        yield Tile("Drift", f"{results.drift:.3f}", "nats a token, on general prompts")
+    if summary and summary.drift is not None:
+        yield Tile("Drift", f"{summary.drift:.3f}", "nats a token, on general prompts")
     if not run.settings.get("rewards"):  # a policy's loss says nothing of it
-        yield from _training_loss(results, loss)
+        yield from _training_loss(summary, loss)
 
-    steps, planned = results.steps if results else max([0, *loss.steps[-1:], *loss.gaps[-1:]]), run.identity.steps
+    steps, planned = summary.steps if summary else max([0, *loss.steps[-1:], *loss.gaps[-1:]]), run.outline.steps
     tokens = metrics.get("num_tokens", Series()).values
     yield Tile(
         "Steps",
         f"{steps:,}" + (f" of {planned:,}" if planned and planned != steps else ""),
         f"{tokens[-1]:,.0f} tokens" if tokens else "",
     )
-    if results and results.tokens_per_second:
-        ranks = f" over {len(results.ranks)} ranks" if len(results.ranks) > 1 else ""
-        yield Tile("Speed", f"{results.tokens_per_second:,.0f}", f"tokens a second{ranks}")
-    if results and results.ranks:
-        peak, predicted = max(rank.peak_memory_gib for rank in results.ranks), results.predicted_peak_memory_gib
+    if summary and summary.tokens_per_second:
+        ranks = f" over {len(summary.ranks)} ranks" if len(summary.ranks) > 1 else ""
+        yield Tile("Speed", f"{summary.tokens_per_second:,.0f}", f"tokens a second{ranks}")
+    if summary and summary.ranks:
+        peak, predicted = max(rank.peak_memory_gib for rank in summary.ranks), summary.predicted_peak_memory_gib
         yield Tile("Peak memory", f"{peak:.2f} GiB", f"{predicted:.2f} GiB planned" if predicted else "")
 
 
-def _reward_accuracy(run: RunRecord, accuracy: Series, final: float | None) -> Tile:
+def _reward_accuracy(run: ReportedRun, accuracy: Series, final: float | None) -> Tile:
     if final is None:
         final = accuracy.values[-1]
     detail = "of held-out pairs"
@@ -56,10 +57,10 @@ def _reward_accuracy(run: RunRecord, accuracy: Series, final: float | None) -> T
     return Tile("Reward accuracy", f"{final:.1%}", detail)
 
 
-def _training_loss(results: Results | None, loss: Series) -> Iterator[Tile]:
-    if results and results.train_loss is not None:
+def _training_loss(summary: Summary | None, loss: Series) -> Iterator[Tile]:
+    if summary and summary.train_loss is not None:
         last = f"; last {loss.values[-1]:.4f}" if loss.values else ""
-        yield Tile("Training loss", f"{results.train_loss:.4f}", f"mean{last}")
+        yield Tile("Training loss", f"{summary.train_loss:.4f}", f"mean{last}")
     elif loss.values:
         yield Tile("Training loss", f"{loss.values[-1]:.4f}", f"at step {loss.steps[-1]:,}")
 

@@ -17,7 +17,7 @@ from recipes.core.errors import UserError
 from recipes.report.charts import Chart, is_charted, job_curves, run_charts, sweep_charts
 from recipes.report.headline import tiles
 from recipes.report.ranking import Job, Ranking
-from recipes.report.records import RunRecord, read_evaluations, read_groups, read_metrics
+from recipes.report.records import ReportedRun, read_evaluations, read_groups, read_metrics
 from recipes.run_folder.folder import REPORT
 from recipes.system.secrets import hide_in_tree
 from recipes.terminal.console import plain
@@ -35,7 +35,7 @@ class Page:
     warnings: list[str]
 
 
-def run_page(run: RunRecord) -> Page:
+def run_page(run: ReportedRun) -> Page:
     warnings = list(run.damage)
     metrics, evaluations = read_metrics(run.folder, is_charted, warnings), read_evaluations(run.folder, warnings)
     if "loss" in metrics and (gaps := metrics["loss"].gaps):
@@ -47,10 +47,10 @@ def run_page(run: RunRecord) -> Page:
         warnings,
         run=run,
         tiles=list(tiles(run, metrics)),
-        counts=run.audit.counts if run.audit else run.results.data if run.results else None,
+        counts=run.audit.counts if run.audit else run.summary.data if run.summary else None,
         evaluations=evaluations,
         groups=read_groups(run.folder, warnings),
-        sections=_sections(run.settings | {f"versions.{name}": one for name, one in run.identity.versions.items()}),
+        sections=_sections(run.settings | {f"versions.{name}": one for name, one in run.outline.versions.items()}),
     )
 
 

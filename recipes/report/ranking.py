@@ -11,8 +11,9 @@ from recipes.cli.sweep import JobOutcome
 from recipes.config.recipes import find_recipe
 from recipes.core.config import RECIPES
 from recipes.core.margins import NO_GAIN
-from recipes.report.records import RunRecord, Stored, read_run, read_stored
+from recipes.report.records import ReportedRun, read_run, read_stored
 from recipes.run_folder.folder import SWEEP_FAILURES, is_run_folder
+from recipes.run_folder.schema import RunOutline, Stored
 
 _LABELS = {"loss": "held-out loss", "reward_accuracy": "reward accuracy"}
 _SCALE_THE_LOSS = ["train.beta", "train.desirable_weight", "train.undesirable_weight", "train.reward_weights"]
@@ -34,11 +35,11 @@ class Job:
     swept: dict[str, str]
     status: str
     error: str | None = None
-    run: RunRecord | None = None  # a job may fail before it has a folder
+    run: ReportedRun | None = None  # a job may fail before it has a folder
 
     def score(self, metric: str) -> float | None:
-        results = self.run.results if self.run else None
-        score = (results.eval_after or {}).get(metric) if results else None
+        summary = self.run.summary if self.run else None
+        score = summary.score_after(metric) if summary else None
         return score if score is not None and math.isfinite(score) and self.status != "failed" else None
 
     def standing(self, metric: str) -> tuple[int, float]:
@@ -99,17 +100,17 @@ def rank_folder(folder: Path) -> Ranking:
     runs = [read_run(child) for child in sorted(folder.iterdir()) if is_run_folder(child)]
     jobs = list(map(_job_of, runs))
     damage = [f"{run.folder.name}: {note}" for run in runs for note in run.damage]
-    listed = read_stored(_Failures, folder / SWEEP_FAILURES, damage)
+    listed = read_stored(_Failures.model_validate, folder / SWEEP_FAILURES, damage)
     for failure in listed.failures if listed else ():
         if not any(_is_run_of(job, failure) for job in jobs):
             jobs.append(Job(failure.settings, "failed", failure.error))
     return _ranked(jobs, damage)
 
 
-def _job_of(run: RunRecord) -> Job:
+def _job_of(run: ReportedRun) -> Job:
     if run.verdict and run.verdict.failed and run.status == "finished":
-        return Job(run.identity.swept, "failed", run.verdict.text, run)
-    return Job(run.identity.swept, run.status, run.results.error if run.results else None, run)
+        return Job(run.outline.swept, "failed", run.verdict.text, run)
+    return Job(run.outline.swept, run.status, run.summary.error if run.summary else None, run)
 
 
 def _is_run_of(job: Job, failure: _Failure) -> bool:
@@ -118,13 +119,20 @@ def _is_run_of(job: Job, failure: _Failure) -> bool:
 
 
 def _ranked(jobs: list[Job], damage: list[str]) -> Ranking:
-    known = (job.run.identity for job in jobs if job.run and job.run.identity.recipe)
-    metrics = {
-        run.ranked_by or (find_recipe(run.recipe).ranked_by if run.recipe in RECIPES else "loss") for run in known
-    }
+    known = (job.run.outline for job in jobs if job.run and job.run.outline.recipe)
+    metrics = {_ranked_by(run) for run in known}
     metric = metrics.pop() if len(metrics) == 1 else "loss"
     jobs = sorted(jobs, key=lambda job: job.standing(metric))
     return Ranking(metric, jobs, _differing(jobs), [*_doubts(jobs, metric), *damage])
+
+
+def _ranked_by(run: RunOutline) -> str:
+    """Return the name of the held-out score by which runs of this one's recipe are ranked."""
+    if run.ranked_by and run.ranked_by in _LABELS:
+        return run.ranked_by
+    if run.recipe in RECIPES:
+        return find_recipe(run.recipe).ranked_by
+    return "loss"
 
 
 def _differing(jobs: Sequence[Job]) -> list[str]:
@@ -139,11 +147,11 @@ def _differing(jobs: Sequence[Job]) -> list[str]:
     ]
 
 
-def _doubts_about_rows(scored: Sequence[RunRecord]) -> Iterator[str]:
+def _doubts_about_rows(scored: Sequence[ReportedRun]) -> Iterator[str]:
     digests = {run.audit.held_out_digest if run.audit else None for run in scored}
     hedge = "were"
     if None in digests:  # a folder without an audit has only a digest of all its rows
-        digests, hedge = {run.identity.data_fingerprint for run in scored}, "may have been"
+        digests, hedge = {run.outline.data_fingerprint for run in scored}, "may have been"
     if len(digests) > 1:
         yield (
             f"the jobs {hedge} scored on different held-out rows or tokens, so their scores cannot be compared. "

@@ -7,10 +7,10 @@ from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal, TypeVar
+from typing import Any, TypeVar
 
 import yaml
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import Field, ValidationError
 from pydantic_core import from_json
 
 from recipes.core.errors import first_line
@@ -21,72 +21,18 @@ from recipes.run_folder.folder import (
     METRICS,
     SAMPLES,
     SUMMARY,
-    flat,
+    first_problem,
     is_in_use,
-    read_record,
+    read_outline,
 )
+from recipes.run_folder.migrate import migrated_summary
+from recipes.run_folder.schema import DataCounts, RunOutline, RunVerdict, Stored, Summary
 
 _LARGEST = 1e100  # beyond this a figure has overflowed in all but name, and its sums would do so in earnest
 _DAMAGE = (OSError, ValueError, KeyError, TypeError, AttributeError, RecursionError, yaml.YAMLError)
 
 
-class Stored(BaseModel):
-    """Unknown fields are passed over, since a later release may add some within this format version."""
-
-    model_config = ConfigDict(frozen=True, defer_build=True)
-
-
 S = TypeVar("S", bound=Stored)
-
-
-class Counts(Stored):
-    format: str
-    rows_read: int
-    train_rows: int
-    held_out_rows: int
-    dropped: dict[str, int] = {}
-    truncated: int = 0
-    control_tokens: dict[str, int] = {}
-    unused_columns: list[str] = []
-
-
-class Rank(Stored):
-    rank: int
-    peak_memory_gib: float
-    memory_gib: dict[str, dict[str, float]] = {}
-
-
-class FastPath(Stored):
-    on: list[str]
-    off: dict[str, str]
-
-
-class Verdict(Stored):
-    kind: str
-    text: str
-    next: str
-    failed: bool = False
-    margins_near_zero: bool = False
-    notes: list[str] = []
-
-
-class Results(Stored):
-    """summary.json"""
-
-    status: str
-    steps: int = 0
-    error: str | None = None
-    train_loss: float | None = None
-    eval_after: dict[str, float | None] | None = None
-    tokens_per_second: float | None = None
-    predicted_peak_memory_gib: float | None = None
-    fast_path: FastPath | None = None
-    ranks: list[Rank] = []
-    data: Counts | None = None
-    model_step: int | None = None
-    best_step: int | None = None
-    drift: float | None = None
-    verdict: Verdict | None = None
 
 
 class Picture(Stored):
@@ -99,14 +45,14 @@ class Picture(Stored):
 class Example(Stored):
     tokens: int
     pieces: list[tuple[str, str]]  # a role (context, trained, chosen or rejected) and its text
-    images: list[Picture] = []
+    images: list[Picture] = Field(default_factory=list)
 
 
 class Audit(Stored):
     """audit.json"""
 
     source: str
-    counts: Counts
+    counts: DataCounts
     max_length: int
     lengths: list[tuple[int, int, int]]  # the shortest and longest of a bin, and its rows
     held_out_digest: str | None
@@ -138,7 +84,7 @@ class Sample(Stored):
     tuned: str
     origin: str | None = None
     is_right: bool | None = None
-    images: list[Picture] = []
+    images: list[Picture] = Field(default_factory=list)
     drift: float | None = None
 
 
@@ -160,16 +106,16 @@ class Evaluation(Stored):
     rows: int
     base: str
     metrics: dict[str, Comparison]
-    samples: list[Sample] = []
-    notes: list[str] = []
+    samples: list[Sample] = Field(default_factory=list)
+    notes: list[str] = Field(default_factory=list)
     step: int | None = None
     against: str | None = None
-    differences: dict[str, tuple[Any, Any]] = {}
-    not_shown: list[str] = []
+    differences: dict[str, tuple[Any, Any]] = Field(default_factory=dict)
+    not_shown: list[str] = Field(default_factory=list)
     labels: Labels | None = None
-    fields: dict[str, Comparison] = {}
-    general_samples: list[Sample] = []
-    errors: list[str] = []
+    fields: dict[str, Comparison] = Field(default_factory=dict)
+    general_samples: list[Sample] = Field(default_factory=list)
+    errors: list[str] = Field(default_factory=list)
 
 
 class Rewarded(Stored):
@@ -187,17 +133,6 @@ class Group(Stored):
     worst: Rewarded
 
 
-class Identity(Stored):
-    """What config.yaml has under `run`."""
-
-    recipe: str = ""
-    ranked_by: Literal["loss", "reward_accuracy"] | None = None  # of a recipe whose file is not to be run for it
-    steps: int | None = None
-    data_fingerprint: str | None = None
-    swept: dict[str, str] = {}
-    versions: dict[str, str | None] = {}
-
-
 @dataclass
 class Series:
     """One figure of metrics.jsonl."""
@@ -208,35 +143,46 @@ class Series:
 
 
 @dataclass(frozen=True)
-class RunRecord:
+class ReportedRun:
+    """What could be read of a run's folder."""
+
     folder: Path
     status: str  # the summary's, or without one `running` or `unfinished`
-    identity: Identity
+    outline: RunOutline
     settings: dict[str, Any]  # by dotted keys
-    results: Results | None
+    summary: Summary | None
     audit: Audit | None
     damage: list[str]
 
     @property
-    def verdict(self) -> Verdict | None:
-        return self.results.verdict if self.results else None
+    def verdict(self) -> RunVerdict | None:
+        return self.summary.verdict if self.summary else None
 
 
-def read_run(folder: Path) -> RunRecord:
+def read_run(folder: Path) -> ReportedRun:
     damage: list[str] = []
     try:
-        record = read_record(folder)
-        identity, settings = Identity.model_validate(record.pop("run")), flat(record)
+        outline, settings = read_outline(folder)
     except _DAMAGE as error:
-        identity, settings = Identity(), {}
+        outline, settings = RunOutline(), {}
         damage.append(_unreadable(CONFIG, error))
-    results, audit = read_stored(Results, folder / SUMMARY, damage), read_stored(Audit, folder / AUDIT, damage)
-    status = results.status if results else "running" if is_in_use(folder) else "unfinished"
-    return RunRecord(folder, status, identity, settings, results, audit, damage)
+    summary = read_stored(migrated_summary, folder / SUMMARY, damage)
+    audit = read_stored(Audit.model_validate, folder / AUDIT, damage)
+
+    if summary:
+        status = summary.status
+    elif is_in_use(folder):
+        status = "running"
+    else:
+        status = "unfinished"
+    return ReportedRun(folder, status, outline, settings, summary, audit, damage)
 
 
 def read_evaluations(folder: Path, damage: list[str]) -> dict[str, Evaluation]:
-    read = {path.stem: read_stored(Evaluation, path, damage) for path in sorted(folder.glob(f"{EVALUATIONS}/*.json"))}
+    read = {
+        path.stem: read_stored(Evaluation.model_validate, path, damage)
+        for path in sorted(folder.glob(f"{EVALUATIONS}/*.json"))
+    }
     return {name: evaluation for name, evaluation in read.items() if evaluation}
 
 
@@ -250,9 +196,9 @@ def read_groups(folder: Path, damage: list[str]) -> list[Group]:
         return []
 
 
-def read_stored(kind: type[S], path: Path, damage: list[str]) -> S | None:
+def read_stored(parse: Callable[[Any], S], path: Path, damage: list[str]) -> S | None:
     try:
-        return kind.model_validate(json.loads(path.read_bytes()))
+        return parse(json.loads(path.read_bytes()))
     except FileNotFoundError:
         return None
     except _DAMAGE as error:
@@ -295,6 +241,5 @@ def _add(entry: dict[str, Any], is_wanted: Callable[[str], bool], found: dict[st
 def _unreadable(name: str, error: BaseException) -> str:
     cause = getattr(error, "strerror", None) or first_line(error)
     if isinstance(error, ValidationError):
-        first = error.errors()[0]
-        cause = f"{'.'.join(map(str, first['loc'])) or 'its content'}: {first['msg']}"
+        cause = first_problem(error)
     return f"{name} cannot be read ({cause}), so what it holds is left out."

@@ -1,4 +1,4 @@
-"""A run that ended far worse than it began. Its weights are not shipped or built on without `force=true`."""
+"""Runs that ended far worse than they began. Their weights are not shipped or built on without `force=true`."""
 
 from __future__ import annotations
 
@@ -6,47 +6,48 @@ from contextlib import suppress
 from pathlib import Path
 
 from recipes.core.errors import UserError
-from recipes.core.run import Summary
-from recipes.run_folder.folder import read_summary
+from recipes.run_folder.folder import summary_of
+from recipes.run_folder.schema import Summary
 
 
-def failure_of(summary: Summary | None) -> str | None:
-    """The verdict's words, if the run failed."""
-    verdict = (summary or {}).get("verdict") or {}
-    return verdict["text"] if verdict.get("failed") else None
+def failure_in(folder: Path) -> str | None:
+    """Return the verdict's words if the run in this folder failed, and otherwise None."""
+    summary = _summary_if_failed(folder)
+    if summary is None:
+        return None
+    return summary.failure
 
 
-def summary_if_failed(folder: Path) -> Summary | None:
-    """The summary of the run in this folder, if that failed: at its end, or at a step that was not finite."""
-    with suppress(OSError, ValueError, AttributeError):  # a summary that is damaged tells of no failure
-        summary = read_summary(folder)
-        if failure_of(summary):
+def failure_note(folder: Path) -> str | None:
+    """Return a note for a user who goes on with the run in this folder, if that run failed."""
+    summary = _summary_if_failed(folder)
+    if summary is None:
+        return None
+    return f"this run failed. {_explain_failure(summary)}"
+
+
+def refuse_if_failed(folder: Path, used: str) -> None:
+    """Raise `UserError` if the run in this folder failed. `used` is what the command would do, as in "exported"."""
+    summary = _summary_if_failed(folder)
+    if summary is None or summary.verdict is None:
+        return
+    raise UserError(
+        f"the run in {folder} failed, so it is not {used}. {_explain_failure(summary)}\n"
+        f"Add force=true to use its weights anyway, or train again:\n{summary.verdict.next}"
+    )
+
+
+def _summary_if_failed(folder: Path) -> Summary | None:
+    """Return the summary of the run in this folder if the run failed: at its end, or at a step that was not finite."""
+    with suppress(OSError, ValueError, TypeError, AttributeError):  # a summary that is damaged tells of no failure
+        summary = summary_of(folder)
+        if summary and summary.failure:
             return summary
     return None
 
 
-def failure_note(folder: Path) -> str | None:
-    """What to tell a user who goes on with the run in this folder, if that failed."""
-    summary = summary_if_failed(folder)
-    if summary is None:
-        return None
-    return f"this run failed. {_explained(summary)}"
-
-
-def refuse_if_failed(folder: Path, used: str) -> None:
-    """`used` says what the command would do with the model, as in "exported"."""
-    summary = summary_if_failed(folder)
-    if summary is None:
-        return
-    raise UserError(
-        f"the run in {folder} failed, so it is not {used}. {_explained(summary)}\n"
-        f"Add force=true to use its weights anyway, or train again:\n{summary['verdict']['next']}"
-    )
-
-
-def _explained(summary: Summary) -> str:
-    """The verdict, which judges the last step, and the step of the weights in model/ if that is another."""
-    text, step = summary["verdict"]["text"], summary["model_step"]
-    if step in (None, summary["steps"]):
-        return text
-    return f"{text} Its model/ has the weights of step {step:,}, not the last."
+def _explain_failure(summary: Summary) -> str:
+    """Return the verdict, which judges the last step, and name the step of the weights in model/ if that is another."""
+    if summary.model_step in (None, summary.steps):
+        return str(summary.failure)
+    return f"{summary.failure} Its model/ has the weights of step {summary.model_step:,}, not the last."

@@ -13,7 +13,7 @@ from recipes.compat.models import stored_quantization
 from recipes.config.recipes import DEFAULT_RECIPE, find_recipe
 from recipes.core.config import Config, Precision, QuantizationConfig
 from recipes.core.quantizer import Quantizer
-from recipes.core.run import Recipe
+from recipes.core.run import BaseModel, Recipe
 from recipes.models.base_model import resolve_model
 from recipes.models.hub import files_of, reading_model
 from recipes.models.loading import model_config
@@ -21,6 +21,8 @@ from recipes.models.peft_folder import has_tokenizer, read_peft_folder
 from recipes.models.prequantized import quantizer_of
 from recipes.models.vocabulary import AddedTokens
 from recipes.run_folder.finished_run import FinishedRun, reading_result
+from recipes.run_folder.migrate import migrated_record, migrated_summary
+from recipes.run_folder.schema import FORMAT_VERSION, RunRecord
 
 _PRECISIONS: dict[str, Precision] = {"torch.bfloat16": "bf16", "torch.float16": "fp16"}
 
@@ -56,7 +58,9 @@ class ForeignAdapter(FinishedRun):
         from transformers import AutoTokenizer
 
         base, trusted = self.tuned_model, self.model.trust_remote_code
-        source, revision = (str(self.result), None) if has_tokenizer(self.result) else (base.name, base.revision)
+        source, revision = (
+            (str(self.model_folder), None) if has_tokenizer(self.model_folder) else (base.name, base.revision)
+        )
         with reading_result(source), reading_model(source, revision, has_own_code=trusted):
             tokenizer = AutoTokenizer.from_pretrained(source, revision=revision, trust_remote_code=trusted)
         tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
@@ -72,13 +76,12 @@ def open_foreign_adapter(
     )
     base = resolve_model(model)
     config = model_config(base, allows_code)
-    of_base = {"base_model": base.name, "base_revision": base.revision, "base_digest": base.digest}
     return ForeignAdapter(
         name=name,
         folder=Path(name) if Path(name).is_dir() else folder,
-        result=folder,
-        record={"run": {"recipe": DEFAULT_RECIPE, "result": {"model": base.digest}, **of_base}, "train": {}},
-        summary={"eval_after": None},
+        model_folder=folder,
+        record=_record_of_base(base),
+        summary=migrated_summary({"status": "finished"}),
         model=model,
         dataset=defaults.dataset,
         adapter=adapter,
@@ -88,3 +91,20 @@ def open_foreign_adapter(
         allows_code=allows_code,
         moved_base=None,
     )
+
+
+def _record_of_base(base: BaseModel) -> RunRecord:
+    """Return a record that names the base model, and has no training settings."""
+    run = {
+        "format_version": FORMAT_VERSION,
+        "recipe": DEFAULT_RECIPE,
+        "fingerprint": "",
+        "result": {"model": base.digest},
+        "steps": 0,
+        "started_in": "",
+        "data_fingerprint": "",
+        "base_model": base.name,
+        "base_revision": base.revision,
+        "base_digest": base.digest,
+    }
+    return migrated_record({"run": run, "train": {}, "plugins": {}})

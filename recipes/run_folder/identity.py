@@ -19,8 +19,8 @@ from recipes.config.rewards import reward_digest
 from recipes.core.config import Config
 from recipes.core.plugin import Plugin
 from recipes.core.run import BaseModel, Plan, PreparedData, Recipe, Teacher
-from recipes.run_folder.folder import FORMAT_VERSION
 from recipes.run_folder.migrate import DEFAULTS_VERSION
+from recipes.run_folder.schema import FORMAT_VERSION, RunRecord
 
 RUNS = Path("runs")
 _LIBRARIES = ("tunewright", "torch", "transformers", "trl", "peft", "accelerate", "bitsandbytes", "datasets")
@@ -39,7 +39,7 @@ def describe(
     data: PreparedData,
     plugins: Mapping[str, Plugin],
     teacher: Teacher | None,
-) -> dict[str, Any]:
+) -> RunRecord:
     """The config as resolved, with the pinned model, the versions and the fingerprint under `run`."""
     record = config.model_dump(
         exclude={"recipe", "default_learning_rate", "output_dir", "fresh", "force", "hardware", "resume", "allow_code"}
@@ -101,7 +101,7 @@ def describe(
         "has_thoughts": data.has_thoughts,
         "versions": {"python": platform.python_version(), **{name: _version(name) for name in _LIBRARIES}},
     }
-    return {"run": run, **record}
+    return RunRecord({"run": run, **record})
 
 
 def _settings_that_matter(recipe: Recipe, config: Config) -> dict[str, Any]:

@@ -1,16 +1,52 @@
-"""What a run of an earlier release did where today's defaults do something else."""
+"""All that is known of the runs of earlier releases: what their files lack or name differently, and their defaults.
+
+A stored run is brought up to today's form as it is read. Its files are not changed.
+"""
 
 from __future__ import annotations
 
+import json
 import math
+from pathlib import Path
 from typing import Any
 
 from recipes.core.config import BATCH_SIZE, EPOCHS, RATE_OF_ADAPTER, RATE_OF_FULL, Config
 from recipes.core.run import PreparedData
+from recipes.run_folder.schema import RunRecord, Summary
 
 # A record has this as `run.defaults_version`. Each release whose defaults compute another result raises it.
 DEFAULTS_VERSION = 2
-# The keys that release 0.1.0 lacked or defaulted otherwise, each with the value that does what it did.
+
+# The fields that were added to the `run` section, each with the value that is true of a run that lacks it.
+_ADDED_RUN_FIELDS: dict[str, Any] = {
+    "defaults_version": 1,
+    "auto_settings": {},
+    "added_token_ids": [],
+    "template_options": {},
+    "template_digest": None,
+    "classes": [],
+    "system_prompt": None,
+    "prompt_pieces": [],
+    "longest_reply": 0,
+    "has_thoughts": False,
+}
+# The same for summary.json.
+_ADDED_SUMMARY_FIELDS: dict[str, Any] = {
+    "drift": None,
+    "verdict": None,
+    "model_step": None,
+    "model_chosen_by": None,
+    "best_step": None,
+    "fast_path": None,
+    "quantized_experts": False,
+}
+_MOVED_PLUGINS = {
+    "plugins.fsdp.FsdpPlugin": "plugins.parallel.fsdp.FsdpPlugin",
+    "plugins.zero.ZeroPlugin": "plugins.parallel.zero.ZeroPlugin",
+    "plugins.split.SplitPlugin": "plugins.parallel.split.SplitPlugin",
+}
+
+# The keys that release 0.1.0 lacked or defaulted otherwise, each with the value that does what that release did.
 _RELEASED_DEFAULTS = {
     "final_weights": "last",
     "model.train_end_token": False,
@@ -27,36 +63,109 @@ _RELEASED_FOR_AUTO_BY_RECIPE: dict[str, dict[str, float]] = {
     "kto": {RATE_OF_ADAPTER: 1e-5, RATE_OF_FULL: 1e-6},
     "grpo": {BATCH_SIZE: 8, RATE_OF_ADAPTER: 2e-5, RATE_OF_FULL: 1e-6},
 }
-_RELEASED_STEPS_FOR_LABELS, _RELEASED_MOST_EPOCHS = 100, 10
+_RELEASED_STEPS_FOR_LABELS = 100
+_RELEASED_MOST_EPOCHS = 10
 
 
-def migrate_record(record: dict[str, Any]) -> None:
-    """Add the keys that an earlier release did not record, with the values that say what it did."""
-    record["run"].setdefault("defaults_version", 1)
-    record.setdefault("dataset", {}).setdefault("images", "ignore")  # the first runs passed images over
-    if has_earlier_defaults(record) and _is_a_glob(record["dataset"].get("path")):
-        record["dataset"]["split"] = "all"
-    for key, value in _released_defaults(record.get("train", {})).items():
+def migrated_record(stored: dict[str, Any]) -> RunRecord:
+    """Return the record for the content of a config.yaml of any release. `stored` is changed in place."""
+    migrate_config(stored)
+    return RunRecord(stored)
+
+
+def migrate_config(stored: dict[str, Any]) -> None:
+    """Bring the content of a config.yaml up to today's form, in place, with values that say what its release did."""
+    run = stored["run"]
+    dataset = stored.setdefault("dataset", {})
+    if run.get("prompt_pieces") is None:  # release 0.1.0 recorded only the setting
+        run["prompt_pieces"] = []
+        run["unparsed_prompt"] = dataset.get("prompt")
+    stored["run"] = _ADDED_RUN_FIELDS | run
+
+    dataset.setdefault("images", "ignore")  # the first runs passed images over
+    if stored["run"]["defaults_version"] < DEFAULTS_VERSION and _is_a_glob(dataset.get("path")):
+        dataset["split"] = "all"
+    for key, value in _released_defaults(stored.get("train", {})).items():
         section, _, name = key.rpartition(".")
         if section:
-            record.setdefault(section, {}).setdefault(name, value)
+            stored.setdefault(section, {}).setdefault(name, value)
         else:
-            record.setdefault(name, value)
+            stored.setdefault(name, value)
+
+    _rename_moved_plugins(stored.get("plugins") or {})
 
 
-def has_earlier_defaults(record: dict[str, Any]) -> bool:
-    """Whether the run of this migrated record began under other defaults than today's."""
-    return record["run"]["defaults_version"] < DEFAULTS_VERSION
+def _rename_moved_plugins(plugins: dict[str, Any]) -> None:
+    """Point each plugin entry that names a module which has moved at the module's present place."""
+    for entry in plugins.values():
+        if isinstance(entry, dict) and entry.get("_target_") in _MOVED_PLUGINS:
+            entry["_target_"] = _MOVED_PLUGINS[entry["_target_"]]
+
+
+def migrated_summary(stored: dict[str, Any]) -> Summary:
+    """Return the summary for the content of a summary.json of any release."""
+    fields = _ADDED_SUMMARY_FIELDS | stored
+    if fields["verdict"]:
+        fields["verdict"] = {"failed": False} | fields["verdict"]  # the first verdicts never failed a run
+    return Summary.model_validate(fields | {"stored": stored})
+
+
+def checkpoint_may_quantize_experts(seal: Path) -> bool:
+    """Return whether a checkpoint's release put a mixture's experts in NF4, given the checkpoint's whole.json.
+
+    Releases that do so also write `keeps_towers: false` there, for any run that they began.
+    """
+    return not json.loads(seal.read_bytes()).get("keeps_towers", True)
+
+
+def generation_config_file(weights: Path, final_model: Path) -> Path:
+    """Return the generation_config.json for a folder of weights.
+
+    The checkpoints of earlier releases lack the file. It is the same throughout a run, so the final model's serves.
+    """
+    own = weights / "generation_config.json"
+    if own.exists():
+        return own
+    return final_model / own.name
+
+
+def is_same_setting(one: Any, other: Any) -> bool:
+    """Return whether two runs' values of a setting mean the same. None stands for a key that a run did not record.
+
+    A key that an earlier release lacked was in effect at its default, which is `auto`, empty, false or zero.
+    """
+    if one == other:
+        return True
+    if one is not None and other is not None:
+        return False
+    recorded = other if one is None else one
+    return not recorded or recorded == "auto"
+
+
+def has_earlier_defaults(record: RunRecord) -> bool:
+    """Return whether a run began under other default settings than today's."""
+    return record.run.defaults_version < DEFAULTS_VERSION
+
+
+def keys_left_to_the_rules(record: RunRecord) -> list[str]:
+    """Return the `train.*` keys whose values today's rules chose for this run, and would choose again."""
+    if has_earlier_defaults(record):
+        return []
+    return list(record.run.auto_settings)
 
 
 def with_released_defaults(config: Config) -> Config:
-    """The config that release 0.1.0 made of the same command, but for the epochs, which needed the rows."""
+    """Return the config that release 0.1.0 made of the same command, but for the epochs, which depend on the rows."""
     released = dict(_released_defaults(config.trainer_settings))
     if config.recipe == "dpo" and config.trainer_settings.get("loss_type") == ["sigmoid", "sft"]:
         released["train.loss_type"] = ["sigmoid"]
     values = {key: value for key, value in released.items() if key not in config.given}
+
     for_auto = _RELEASED_FOR_AUTO | _RELEASED_FOR_AUTO_BY_RECIPE.get(config.recipe, {})
-    values |= {key: value for key, value in for_auto.items() if key in config.automatic}
+    for key, value in for_auto.items():
+        if key in config.automatic:
+            values[key] = value
+
     if _is_a_glob(config.dataset.path):
         values["dataset.split"] = "all"
     return config.with_values(values)
@@ -65,18 +174,24 @@ def with_released_defaults(config: Config) -> Config:
 def with_released_epochs(config: Config, data: PreparedData) -> Config:
     """Return the config with release 0.1.0's epochs: enough for 100 steps for a table of labels, and otherwise one."""
     is_table = data.audit.format == "text_label" or config.dataset.completion
-    if not (data.classes and is_table) or EPOCHS not in config.automatic or config.train.max_steps > 0:
+    if not (data.classes and is_table):
         return config
+    if EPOCHS not in config.automatic or config.train.max_steps > 0:
+        return config
+
     needed = math.ceil(_RELEASED_STEPS_FOR_LABELS / config.steps_per_epoch(len(data.train)))
     return config.with_values({EPOCHS: float(min(needed, _RELEASED_MOST_EPOCHS))})
 
 
 def _released_defaults(train: dict[str, Any]) -> dict[str, Any]:
+    """Return release 0.1.0's defaults for a run with these `train.*` settings. Only GRPO has `num_generations`."""
     if "num_generations" in train:
         return _RELEASED_DEFAULTS | _RELEASED_GRPO_DEFAULTS
     return _RELEASED_DEFAULTS
 
 
 def _is_a_glob(path: str | None) -> bool:
-    """Release 0.1.0 read every file that one matched, whatever its split."""
-    return not {"*", "?"}.isdisjoint(path or "")
+    """Return whether a data path is a pattern. Release 0.1.0 read every file that one matched, whatever its split."""
+    if not path:
+        return False
+    return "*" in path or "?" in path

@@ -7,30 +7,15 @@ import secrets
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Any
 
 from recipes.core.errors import UserError
 from recipes.distributed.group import from_all_ranks
 from recipes.distributed.launcher import Launcher
-from recipes.run_folder import folder
+from recipes.run_folder.claim import Claim, IfTaken, claim_folder
 from recipes.run_folder.durable import look_again
+from recipes.run_folder.schema import KEYS_THAT_DEPEND_ON_THE_NODE, RunRecord, flatten
 from recipes.system.secrets import hide_in_tree
 
-# Paths and devices may differ between nodes. What the paths hold is in the fingerprints.
-_MAY_DIFFER = (
-    "model.name",
-    "model.chat_template",
-    "teacher.name",
-    "rewards",
-    "dataset.path",
-    "dataset.mix",
-    "dataset.eval_path",
-    "devices",
-    "run.base_model",
-    "run.started_in",
-    "run.recipe_file",
-    "run.result",
-)
 _IN_WORDS = {
     "run.data_fingerprint": "their rows",
     "run.base_digest": "their weights",
@@ -38,10 +23,14 @@ _IN_WORDS = {
 }
 
 
-def check_ranks_agree(record: dict[str, Any]) -> None:
-    first, *others = from_all_ranks(folder.flat(hide_in_tree(record)))
+def check_ranks_agree(record: RunRecord) -> None:
+    first, *others = from_all_ranks(flatten(hide_in_tree(record.stored)))
     for rank, other in enumerate(others, 1):
-        keys = [key for key in first | other if first.get(key) != other.get(key) and not key.startswith(_MAY_DIFFER)]
+        keys = [
+            key
+            for key in first | other
+            if first.get(key) != other.get(key) and not key.startswith(KEYS_THAT_DEPEND_ON_THE_NODE)
+        ]
         shown = [f"{key} is {first.get(key)} and {other.get(key)}" for key in keys if key not in _IN_WORDS]
         shown = shown or [f"{words} differ" for key, words in _IN_WORDS.items() if key in keys][:1]
         if shown:
@@ -52,19 +41,17 @@ def check_ranks_agree(record: dict[str, Any]) -> None:
 
 
 @contextmanager
-def claimed_together(
-    wanted: Path, record: dict[str, Any], launcher: Launcher | None, if_taken: folder.IfTaken
-) -> Iterator[folder.Claim]:
+def claimed_together(wanted: Path, record: RunRecord, launcher: Launcher | None, if_taken: IfTaken) -> Iterator[Claim]:
     """Rank 0 claims the folder. Where nodes do not share it, the first rank of each claims one of its own."""
     if launcher is None or launcher.world_size == 1:
-        with folder.claim(wanted, record, if_taken) as claim:
+        with claim_folder(wanted, record, if_taken) as claim:
             yield claim
         return
 
     with ExitStack() as stack:
 
-        def claim_if(is_mine: bool) -> list[folder.Claim | None]:
-            return from_all_ranks(stack.enter_context(folder.claim(wanted, record, if_taken)) if is_mine else None)
+        def claim_if(is_mine: bool) -> list[Claim | None]:
+            return from_all_ranks(stack.enter_context(claim_folder(wanted, record, if_taken)) if is_mine else None)
 
         first = claim_if(launcher.rank == 0)[0]
         assert first is not None

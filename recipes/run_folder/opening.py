@@ -1,4 +1,4 @@
-"""`run=`: finds what that names, and reads it as data. No code in a folder runs."""
+"""Finds the run or the adapter that `run=` names, and reads it as data. No code in a folder runs."""
 
 from __future__ import annotations
 
@@ -6,129 +6,170 @@ import functools
 from collections.abc import Mapping
 from pathlib import Path
 
-from pydantic import TypeAdapter
-
 from recipes.config.compose import compose
-from recipes.config.presets import is_built_in
 from recipes.config.recipes import DEFAULT_RECIPE
-from recipes.core.config import (
-    RECIPES,
-    AdapterConfig,
-    Config,
-    DatasetConfig,
-    ModelConfig,
-    Precision,
-    QuantizationConfig,
-    expand_home,
-)
+from recipes.core.config import RECIPES, Config, expand_home
 from recipes.core.errors import UserError, missing_path
 from recipes.models.peft_folder import find_peft_folder
-from recipes.run_folder.checkpoint import choose_step, held, saved_weights, summary_at
+from recipes.run_folder.checkpoint import choose_step, hold_weights, saved_weights, summary_at
 from recipes.run_folder.curve import read_curve
 from recipes.run_folder.finished_run import IF_TRUSTED, FinishedRun
 from recipes.run_folder.folder import (
     CONFIG,
     MODEL,
-    checkpoint_named,
     finished_summary,
+    is_checkpoint_folder,
     is_run_folder,
     read_record,
     reading_record,
 )
 from recipes.run_folder.foreign_adapter import open_foreign_adapter
-from recipes.run_folder.paths import find_paths
+from recipes.run_folder.paths import with_current_paths
+from recipes.run_folder.schema import RunRecord
 from recipes.system.permissions import keep_as_private_as
 from recipes.terminal.console import aside, command_line
 
 
 def open_run(options: Mapping[str, str]) -> FinishedRun:
-    """A run's own folder needs neither torch nor the base model."""
-    named, moved = expand_home(options["run"]), Path(expand_home(options["base"])) if options["base"] else None
-    if moved and not moved.is_dir():
-        raise UserError(f"base={moved} is not a folder. Name the one that holds the model which the run began from.")
+    """Open what a command's `run=`, `checkpoint=`, `base=` and `allow_code=` options name.
+
+    Opening a run's own folder needs neither torch nor the base model.
+    """
+    name = expand_home(options["run"])
     checkpoint = options.get("checkpoint", "")
-    inside = checkpoint_named(Path(named))
-    if inside:
-        named, checkpoint = str(inside[0]), checkpoint or inside[1]
-    allows_code, is_ours = options["allow_code"] == "true", any(map(is_run_folder, (Path(named), Path(named).parent)))
-    if named and not is_ours and (theirs := find_peft_folder(named, None)):
+    moved_base = _base_folder(options["base"])
+    allows_code = options["allow_code"] == "true"
+    if is_checkpoint_folder(Path(name)):
+        checkpoint = checkpoint or Path(name).name.partition("-")[2]
+        name = str(Path(name).parent.parent)
+
+    peft_folder = None
+    if name and not is_run_folder(Path(name)) and not is_run_folder(Path(name).parent):
+        peft_folder = find_peft_folder(name, None)
+
+    run: FinishedRun
+    if peft_folder:
         if checkpoint:
-            raise UserError(f"{named} is an adapter and not a run, so it has no checkpoints. Leave checkpoint= out.")
-        run: FinishedRun = open_foreign_adapter(named, theirs, moved, _defaults(), allows_code=allows_code)
-        if not Path(named).is_dir():  # the cache consists of links
+            raise UserError(f"{name} is an adapter and not a run, so it has no checkpoints. Leave checkpoint= out.")
+        run = open_foreign_adapter(name, peft_folder, moved_base, _defaults(), allows_code=allows_code)
+        if not Path(name).is_dir():  # it is in the hub's cache, which consists of links
             return run
     else:
-        with reading_record(folder := _find(named)):
-            run = _read(folder, moved, checkpoint, allows_code=allows_code)
-    if run.model.trust_remote_code and not run.allows_code:
-        raise UserError(f"the model of {run.folder} runs code of its own. {IF_TRUSTED}")
-    strays = (file for file in run.result.rglob("*") if not file.resolve().is_relative_to(run.result.resolve()))
-    if not run.allows_code and (link := next(strays, None)):  # what it leads to could end up in an export
-        raise UserError(f"{link} is a link to {link.resolve()}. {IF_TRUSTED}")
+        folder = _find_run_folder(name)
+        with reading_record(folder):
+            run = _read_run(folder, moved_base, checkpoint, allows_code=allows_code)
+
+    if not allows_code:
+        _refuse_code_and_links(run)
     return run
 
 
-def _find(named: str) -> Path:
-    folder = Path(expand_home(named))
-    if not named:
+def _base_folder(option: str) -> Path | None:
+    """Return the folder that `base=` names, or None if the option is empty."""
+    if not option:
+        return None
+    folder = Path(expand_home(option))
+    if not folder.is_dir():
+        raise UserError(f"base={folder} is not a folder. Name the one that holds the model which the run began from.")
+    return folder
+
+
+def _refuse_code_and_links(run: FinishedRun) -> None:
+    """Refuse a model that has code of its own, or a link out of its folder, whose target could end up in an export."""
+    if run.model.trust_remote_code:
+        raise UserError(f"the model of {run.folder} runs code of its own. {IF_TRUSTED}")
+    for file in run.model_folder.rglob("*"):
+        if not file.resolve().is_relative_to(run.model_folder.resolve()):
+            raise UserError(f"{file} is a link to {file.resolve()}. {IF_TRUSTED}")
+
+
+def _find_run_folder(name: str) -> Path:
+    """Return the run's folder that `run=` names, itself or by its model/. Otherwise say what to name instead."""
+    if not name:
         raise UserError("name the run's folder, as in run=runs/sft-... Training prints it.")
+    folder = Path(expand_home(name))
     if not folder.exists():
         raise UserError(missing_path("run", str(folder)))
     if is_run_folder(folder):
         return folder
     if folder.name == MODEL and is_run_folder(folder.parent):
         return folder.parent
+
     fix = f"That is the one with {CONFIG} and {MODEL}/."
     if (folder / "config.json").is_file():
         fix = "It is a model's, such as an export. Name the run that it came from."
-    elif folder.is_dir() and (inside := sorted(filter(is_run_folder, folder.iterdir()))):
-        fix = f"Name one of the runs in it, such as {inside[0]}. A sweep's report ranks them."
-    raise UserError(f"run={named} is not a run's folder. {fix}")
+    elif folder.is_dir():
+        runs_inside = [child for child in folder.iterdir() if is_run_folder(child)]
+        if runs_inside:
+            fix = f"Name one of the runs in it, such as {min(runs_inside)}. A sweep's report ranks them."
+    raise UserError(f"run={name} is not a run's folder. {fix}")
 
 
-def _read(folder: Path, moved: Path | None, checkpoint: str, *, allows_code: bool) -> FinishedRun:
-    record, summary = read_record(folder), finished_summary(folder)
-    run = record["run"]
+def _read_run(folder: Path, moved_base: Path | None, checkpoint: str, *, allows_code: bool) -> FinishedRun:
+    """Read a run with its final weights, or with those that `checkpoint=` names if that option is not empty."""
+    record = read_record(folder)
+    summary = finished_summary(folder)
     keep_as_private_as([folder / CONFIG])
-    if run["recipe"] not in RECIPES and "recipe_file" not in run:
-        raise ValueError(f"its recipe is {run['recipe']}")
-    result, step = folder / MODEL, None
+    if record.run.recipe not in RECIPES and record.run.recipe_file is None:
+        raise ValueError(f"its recipe is {record.run.recipe}")
+
+    model_folder = folder / MODEL
+    checkpoint_step = None
     if checkpoint:
-        chosen = choose_step(folder, summary, checkpoint)
-        weights = saved_weights(folder, summary)[chosen]
-        if weights != result:
-            result, step, summary = held(folder, weights), chosen, summary_at(folder, summary, chosen, weights)
-        aside(f"note: checkpoint={checkpoint} is {weights}, with the weights of step {chosen:,}")
-        if checkpoint.lower() == "best" and (best := read_curve(folder).best()) not in (None, chosen):
-            where = f"at step {best:,}, whose weights were not kept" if best else "before the first step"
-            aside(f"note: the held-out score was better {where}")
+        step = choose_step(folder, summary, checkpoint)
+        weights = saved_weights(folder, summary)[step]
+        if weights != model_folder:
+            model_folder = hold_weights(folder, weights)
+            checkpoint_step = step
+            summary = summary_at(folder, summary, step, weights)
+        _tell_of_checkpoint(folder, checkpoint, weights, step)
     if summary is None:
-        command = command_line(run.get("recipe_file", run["recipe"]), f"resume={folder}")
-        saved = saved_weights(folder, None)
-        meanwhile = f"\nOr name a checkpoint in its place, such as {saved[max(saved)]}" if saved else ""
-        raise UserError(
-            f"the run in {folder} has no model yet. Wait for it, or if it has stopped, finish it:\n{command}{meanwhile}"
-        )
-    TypeAdapter(list[str]).validate_python([run["base_model"], run["base_digest"], run["result"]["model"]])
-    find_paths(record, folder)
+        raise _no_model_yet(folder, record)
+
+    record = with_current_paths(record, folder)
     return FinishedRun(
         folder=folder,
-        result=result,
+        model_folder=model_folder,
         record=record,
         summary=summary,
-        model=ModelConfig.model_validate(_defaults().model.model_dump() | record["model"]),
-        dataset=DatasetConfig.model_validate(_defaults().dataset.model_dump() | record["dataset"]),
-        adapter=AdapterConfig.model_validate(record["adapter"]),
-        precision=TypeAdapter(Precision).validate_python(record["precision"]),
-        quantization=QuantizationConfig.model_validate(record["quantization"]),
-        plugins=tuple(name for name, entry in record["plugins"].items() if entry and not is_built_in(entry)),
+        model=record.model,
+        dataset=record.dataset,
+        adapter=record.adapter,
+        precision=record.precision,
+        quantization=record.quantization,
+        plugins=tuple(record.own_plugins),
         allows_code=allows_code,
-        moved_base=moved,
-        step=step,
+        moved_base=moved_base,
+        step=checkpoint_step,
     )
+
+
+def _tell_of_checkpoint(folder: Path, option: str, weights: Path, step: int) -> None:
+    """Print which weights `checkpoint=` took, and for `best`, whether a step that was not kept scored better."""
+    aside(f"note: checkpoint={option} is {weights}, with the weights of step {step:,}")
+    if option.lower() != "best":
+        return
+
+    best_step = read_curve(folder).best()
+    if best_step in (None, step):
+        return
+    if best_step == 0:
+        aside("note: the held-out score was better before the first step")
+    else:
+        aside(f"note: the held-out score was better at step {best_step:,}, whose weights were not kept")
+
+
+def _no_model_yet(folder: Path, record: RunRecord) -> UserError:
+    """Return the error for a run that has not finished, with the ways to get a model from it."""
+    command = command_line(record.run.recipe_command, f"resume={folder}")
+    message = f"the run in {folder} has no model yet. Wait for it, or if it has stopped, finish it:\n{command}"
+    saved = saved_weights(folder, None)
+    if saved:
+        message += f"\nOr name a checkpoint in its place, such as {saved[max(saved)]}"
+    return UserError(message)
 
 
 @functools.cache
 def _defaults() -> Config:
-    """For the keys that an older release did not record."""
+    """Return the default config, which stands in for the settings that a foreign adapter does not have."""
     return compose(DEFAULT_RECIPE, names_data=True)

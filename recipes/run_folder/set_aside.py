@@ -36,7 +36,7 @@ def former_occupants(path: Path) -> Iterator[Path]:
             yield aside / path.relative_to(folder)
 
 
-def reading_from(aside: Path, run: Run) -> Run:
+def with_models_set_aside(aside: Path, run: Run) -> Run:
     """For a run that begins from, or learns from, the very run whose place it takes."""
 
     def moved(path: Path) -> Path:

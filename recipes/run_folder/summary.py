@@ -1,20 +1,72 @@
-"""The contents of summary.json."""
+"""Writes summary.json, for a run that has finished or has stopped."""
 
 from __future__ import annotations
 
 import dataclasses
-from typing import Any, Literal
+from typing import Any
 
 from recipes.core.errors import DIVERGED
-from recipes.core.run import GIB, Outcome, PreparedData, Run, Summary
-from recipes.run_folder.folder import FORMAT_VERSION, read_log
+from recipes.core.run import GIB, Outcome, PreparedData, Run
+from recipes.run_folder.durable import write_whole
+from recipes.run_folder.folder import SUMMARY, read_log, to_json
 from recipes.run_folder.resume import command_to_repeat
+from recipes.run_folder.schema import FORMAT_VERSION, RunVerdict
 
-_GENTLER = 10
+_RATE_DIVISOR = 10
 
 
-def summarise(run: Run, outcome: Outcome, status: str = "finished") -> Summary:
-    results = dataclasses.asdict(outcome)
+@dataclasses.dataclass(frozen=True)
+class Conclusion:
+    """The fields of `Summary` that come from judging a run after its last step."""
+
+    model_chosen_by: str | None = None
+    best_step: int | None = None
+    verdict: RunVerdict | None = None
+
+
+def write_finished_summary(run: Run, outcome: Outcome, conclusion: Conclusion) -> None:
+    _write(run, _summary_fields(run, "finished", outcome, conclusion))
+
+
+def write_stopped_summary(run: Run, error: str | None) -> None:
+    """Write the summary of a run that failed with `error`, or that was interrupted if `error` is None."""
+    last_step = max((entry["step"] for entry in read_log(run.folder)), default=0)
+    status = "interrupted" if error is None else "failed"
+
+    verdict = None
+    if error and DIVERGED in error:
+        text = "Diverged: the loss or the weights are no longer finite."
+        verdict = RunVerdict(kind="diverged", text=text, failed=True, next=with_a_lower_rate(run), notes=[])
+
+    fields = _summary_fields(run, status, Outcome(last_step), Conclusion(verdict=verdict))
+    if error:
+        fields["error"] = error
+    _write(run, fields)
+
+
+def data_counts(data: PreparedData) -> dict[str, Any]:
+    """Return the `data` section of summary.json."""
+    counts = dataclasses.asdict(data.audit)
+    counts["train_rows"] = len(data.train)
+    counts["held_out_rows"] = 0 if data.held_out is None else len(data.held_out)
+    return counts
+
+
+def with_a_lower_rate(run: Run) -> str:
+    """Return the command that repeats a run at a tenth of its learning rate, or at the default if that is lower."""
+    rate = min(run.config.learning_rate / _RATE_DIVISOR, run.config.auto_learning_rate)
+    return command_to_repeat(run, f"train.learning_rate={rate:.3g}")
+
+
+def _summary_fields(run: Run, status: str, outcome: Outcome, conclusion: Conclusion) -> dict[str, Any]:
+    """Return the content of summary.json, in the order in which it is written."""
+    measured = dataclasses.asdict(outcome)
+    measured["ranks"] = list(measured["ranks"])
+
+    verdict = None
+    if conclusion.verdict:
+        verdict = conclusion.verdict.model_dump(exclude_unset=True)
+
     return {
         "format_version": FORMAT_VERSION,
         "recipe": run.recipe.name,
@@ -24,47 +76,24 @@ def summarise(run: Run, outcome: Outcome, status: str = "finished") -> Summary:
         "world_size": run.plan.placement.world_size,
         "context": run.plan.context,
         "replicas": run.plan.replicas,
-        "predicted_peak_memory_gib": _predicted_peak(run),
-        **results,
-        "model_chosen_by": None,
-        "best_step": None,
-        "verdict": None,
-        "ranks": list(results["ranks"]),
+        "predicted_peak_memory_gib": _predicted_peak_gib(run),
+        **measured,
+        "model_chosen_by": conclusion.model_chosen_by,
+        "best_step": conclusion.best_step,
+        "verdict": verdict,
         "data": data_counts(run.data),
     }
 
 
-def data_counts(data: PreparedData) -> dict[str, Any]:
-    return {
-        **dataclasses.asdict(data.audit),
-        "train_rows": len(data.train),
-        "held_out_rows": 0 if data.held_out is None else len(data.held_out),
-    }
+def _write(run: Run, fields: dict[str, Any]) -> None:
+    write_whole(run.folder / SUMMARY, to_json(fields, indent=2) + "\n")
 
 
-def summarise_stop(run: Run, status: Literal["failed", "interrupted"], error: str | None = None) -> Summary:
-    """The summary of a run that did not finish, with the last step that it logged."""
-    steps = max((entry["step"] for entry in read_log(run.folder)), default=0)
-    summary = summarise(run, Outcome(steps), status) | ({"error": error} if error else {})
-    if error and DIVERGED in error:
-        text = "Diverged: the loss or the weights are no longer finite."
-        summary["verdict"] = {
-            "kind": "diverged",
-            "text": text,
-            "failed": True,
-            "next": with_a_lower_rate(run),
-            "notes": [],
-        }
-    return summary
-
-
-def with_a_lower_rate(run: Run) -> str:
-    rate = min(run.config.learning_rate / _GENTLER, run.config.auto_learning_rate)
-    return command_to_repeat(run, f"train.learning_rate={rate:.3g}")
-
-
-def _predicted_peak(run: Run) -> float | None:
-    """Of what `peak_memory_gib` measures: a GPU's tensors, or on a CPU the whole process."""
-    if (memory := run.plan.memory.value) is None:
+def _predicted_peak_gib(run: Run) -> float | None:
+    """Return the plan's figure for what `peak_memory_gib` measures: a GPU's tensors, or on a CPU the whole process."""
+    memory = run.plan.memory.value
+    if memory is None:
         return None
-    return round((memory.tensors if run.plan.placement.kind == "cuda" else memory.total) / GIB, 3)
+    if run.plan.placement.kind == "cuda":
+        return round(memory.tensors / GIB, 3)
+    return round(memory.total / GIB, 3)

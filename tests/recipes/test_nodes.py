@@ -135,7 +135,7 @@ def test_a_deepspeed_file_under_accelerate_gives_its_precision_batch_and_optimiz
     Path("accelerate.json").write_text(json.dumps(config | meeting))
     launch = ["-m", "accelerate.commands.launch", "--config_file=accelerate.json", "-m", "recipes.sft"]
     python(*launch, *small_run["sft"][:-1], "output_dir=run")
-    record = read_record(Path("run"))
+    record = read_record(Path("run")).stored
     assert (record["precision"], record["parallel"]["name"]) == ("bf16", "zero2")
     assert [record["train"][key] for key in ("batch_size", "max_grad_norm", "learning_rate")] == [6, 0.5, 0.003]
 

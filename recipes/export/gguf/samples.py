@@ -49,11 +49,11 @@ def held_out_samples(run: FinishedRun, prompter: Prompter) -> Samples:
     prompts = [row["input_ids"][: first_learnt(row)] for row in rows]
     is_chat = prompter.tokenizer.chat_template and not run.learnt_plain_text
     chats = [chat for ids in prompts if is_chat and (chat := next(_chats_giving(ids, prompter), None))]
-    trained_with = run.record["run"].get("template_digest")
+    trained_with = run.record.run.template_digest
     has_changed = trained_with not in (None, digest_of(prompter.tokenizer.chat_template))
     if is_chat and prompts and not chats and has_changed:
         raise CheckFailed(
-            f"the chat template in {run.result} has changed, and no longer gives the prompts of training."
+            f"the chat template in {run.model_folder} has changed, and no longer gives the prompts of training."
         )
     ends = [first_learnt(row) + _MOST_SCORED // len(rows) for row in rows]
     return Samples(

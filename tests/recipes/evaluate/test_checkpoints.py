@@ -54,6 +54,6 @@ def test_an_unfinished_run_is_scored_on_its_own_rows_and_its_checkpoint_outlives
     with FileLock(folder / ".lock"):
         run = open_run({"run": "cut", "checkpoint": "2", "base": "", "allow_code": "false"})
         shutil.rmtree(folder / "checkpoints")
-    torch.testing.assert_close(load_file(run.result / "adapter_model.safetensors"), whole.weights)
+    torch.testing.assert_close(load_file(run.model_folder / "adapter_model.safetensors"), whole.weights)
     assert run.tuned_model.adapter_token_ids == (run.tokens().tokenizer.convert_tokens_to_ids("<new>"),)
     assert "has saved no weights yet" in refusal("chat", "run=cut", "checkpoint=last", "prompt=a")

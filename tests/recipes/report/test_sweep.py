@@ -16,6 +16,7 @@ from recipes.distributed.signals import STOP_SIGNALS
 from recipes.report.__main__ import main
 from recipes.report.ranking import rank_folder
 from recipes.report.sweep import close_sweep
+from recipes.run_folder.folder import summary_of
 from tests.support.folders import write_run
 from tests.support.runs import train_here
 
@@ -40,7 +41,7 @@ def sweep(capsys):
                 raise ends[seed]
             settings = {"train": {"seed": seed, "batch_size": 16}}
             write_run(folder, recipe, scores=ends[seed], swept=job.settings, settings=settings, rows=rows(seed))
-            return json.loads((folder / "summary.json").read_text())
+            return summary_of(folder)
 
         swept = f"train.seed={','.join(map(str, ends))}"
         code = run_command(find_recipe(recipe), execute, close_sweep, ["-m", swept, "output_dir=sweep", *overrides])
