@@ -19,7 +19,7 @@ from typing import Any, NoReturn, TypeVar
 from recipes.core.config import Config
 from recipes.core.errors import Interrupted, RunError, TunewrightError, UserError, first_line
 from recipes.core.run import Placement
-from recipes.distributed.launcher import ISOLATED, Launcher, find_launcher
+from recipes.distributed.launcher import ISOLATED_GPU_WARNING, Launcher, find_launcher
 from recipes.distributed.rendezvous import Rendezvous, lost_contact, ranks_named
 from recipes.distributed.watchdog import Watchdog
 from recipes.terminal.console import aside, exit_now
@@ -255,8 +255,8 @@ def _broken_link(rendezvous: Rendezvous, failures: dict[int, str], backend: str,
     placement, seconds = rules.placement, rules.join_timeout
     lines = [f"{ranks_named(sorted(failures))} did not pass a small all-reduce within {seconds:g} s."]
     lines += [f"rank {rank} on {rendezvous.members[rank].host}: {why}" for rank, why in sorted(failures.items())]
-    if "nccl" in backend and ISOLATED in placement.warnings:
-        return "\n".join([*lines, f"The likely cause: {ISOLATED}"])
+    if "nccl" in backend and ISOLATED_GPU_WARNING in placement.warnings:
+        return "\n".join([*lines, f"The likely cause: {ISOLATED_GPU_WARNING}"])
     if "nccl" in backend:
         lines.append(
             "Between the GPUs of one machine, the usual cure is NCCL_P2P_DISABLE=1. NCCL_DEBUG=INFO tells more."

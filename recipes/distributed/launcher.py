@@ -17,7 +17,7 @@ from recipes.core.errors import UserError, first_line
 # SLURM numbers the batch script and the interactive shell as steps from here up. They are not ranks.
 _FIRST_SPECIAL_STEP = 0xFFFFFFF0
 OF_A_NODE = "TUNEWRIGHT_STARTED_BY_TASK"  # set for the ranks that srun's one task on a node has started
-ISOLATED = (
+ISOLATED_GPU_WARNING = (
     "each task sees only its own GPU, so NCCL may not reach the others on its node. In the sbatch script, "
     "replace --gpus-per-task=1 or --gpu-bind by --gpus-per-node=N."
 )

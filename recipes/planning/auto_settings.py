@@ -24,27 +24,30 @@ def with_auto_settings(config: Config, rules: DefaultRules, model: BaseModel, da
     reasons = dict(config.reasons)
 
     if BATCH_SIZE in config.automatic:
-        batch_size = _batch_size(rules, length, len(data.train))
+        batch_size = _choose_batch_size(rules, length, len(data.train))
         config = config.with_values({BATCH_SIZE: batch_size.value})
         reasons[BATCH_SIZE] = batch_size.reason
     steps_per_epoch = config.steps_per_epoch(len(data.train))
 
     if EPOCHS in config.automatic and config.train.max_steps < 0:
-        epochs = _epochs(rules, length, data, steps_per_epoch)
+        epochs = _choose_epochs(rules, length, data, steps_per_epoch)
         config = config.with_values({EPOCHS: epochs.value})
         reasons[EPOCHS] = epochs.reason
 
     rate_key = RATE_OF_ADAPTER if config.adapter.enabled else RATE_OF_FULL
     if rate_key in config.automatic:
-        rate = _learning_rate(rules, model, config, steps_per_epoch)
+        rate = _choose_learning_rate(rules, model, config, steps_per_epoch)
         config = config.with_values({rate_key: rate.value})
         if config.train.learning_rate == "auto":
             reasons[RATE] = rate.reason
     return config.with_values({"reasons": reasons})
 
 
-def _batch_size(rules: DefaultRules, length: Length, rows: int) -> Choice[int]:
-    """Halve the method's batch until one epoch gives enough steps. More steps then cost no more epochs."""
+def _choose_batch_size(rules: DefaultRules, length: Length, rows: int) -> Choice[int]:
+    """Return the method's batch size, halved until one epoch has the wanted steps or the smallest size is reached.
+
+    A smaller batch gives more steps without more epochs.
+    """
     size = rules.batch_size
     while size > rules.smallest_batch_size and math.ceil(rows / size) < length.wanted_steps:
         size = max(size // 2, rules.smallest_batch_size)
@@ -53,10 +56,10 @@ def _batch_size(rules: DefaultRules, length: Length, rows: int) -> Choice[int]:
     return Choice(size, f"lowered from the usual {rules.batch_size}, which would give few steps")
 
 
-def _epochs(rules: DefaultRules, length: Length, data: PreparedData, steps_per_epoch: int) -> Choice[float]:
-    """Take the epochs that come nearest to the wanted steps.
+def _choose_epochs(rules: DefaultRules, length: Length, data: PreparedData, steps_per_epoch: int) -> Choice[float]:
+    """Return the number of epochs that comes nearest to the wanted steps.
 
-    A large file gets one, unless it has labels and the user's batch leaves too few steps to learn them.
+    A large file gets one epoch, unless it has labels and the user's batch size leaves too few steps to learn them.
     """
     if len(data.prompts.train) >= rules.rows_of_a_large_file:
         if not data.classes:
@@ -68,28 +71,33 @@ def _epochs(rules: DefaultRules, length: Length, data: PreparedData, steps_per_e
     return Choice(float(epochs), f"the nearest to the {length.wanted_steps} steps wanted for {length.for_what}")
 
 
-def _learning_rate(rules: DefaultRules, model: BaseModel, config: Config, steps: int) -> Choice[float]:
-    """Scale the method's rate to the model, the adapter and the steps of one epoch.
+def _choose_learning_rate(rules: DefaultRules, model: BaseModel, config: Config, steps_per_epoch: int) -> Choice[float]:
+    """Return the method's learning rate, scaled to the model, the adapter and the steps of one epoch.
 
     The run's own length plays no part, so an unfinished run can be made longer and keep its rate.
     """
     width = model.hidden_size or USUAL_WIDTH
+    # Each factor of the rate, under the words that explain it to the user.
     factors = {f"a hidden size of {width:,}": min(_LARGEST_WIDTH_FACTOR, math.sqrt(USUAL_WIDTH / width))}
     if config.adapter.enabled:
-        factors["the adapter's larger scale"] = min(1.0, math.sqrt(USUAL_ALPHA / _alpha(config.adapter)))
+        factors["the adapter's larger scale"] = min(1.0, math.sqrt(USUAL_ALPHA / _equivalent_alpha(config.adapter)))
     else:
         factors["training all weights"] = FULL_SHARE_OF_RATE
-    share_of_an_epoch = min(1.0, rules.length.wanted_steps / steps)
-    factors[f"a long epoch, of {steps:,} steps"] = share_of_an_epoch**rules.large_file_exponent
+    share_of_an_epoch = min(1.0, rules.length.wanted_steps / steps_per_epoch)
+    factors[f"a long epoch, of {steps_per_epoch:,} steps"] = share_of_an_epoch**rules.large_file_exponent
     factors.update(rules.rate_factors(config.trainer_settings))
 
     rate = rules.learning_rate * math.prod(factors.values())
-    shown = [f"times {factor:.2g} for {cause}" for cause, factor in factors.items() if f"{factor:.2g}" != "1"]
-    return Choice(float(f"{rate:.2g}"), ", ".join([f"the usual {rules.learning_rate:g}", *shown]))
+    reasons = [f"the usual {rules.learning_rate:g}"]
+    for cause, factor in factors.items():
+        rounded_factor = f"{factor:.2g}"
+        if rounded_factor != "1":
+            reasons.append(f"times {rounded_factor} for {cause}")
+    return Choice(float(f"{rate:.2g}"), ", ".join(reasons))
 
 
-def _alpha(adapter: AdapterConfig) -> float:
-    """The alpha with which plain LoRA would scale its update as this adapter does."""
+def _equivalent_alpha(adapter: AdapterConfig) -> float:
+    """Return the alpha with which plain LoRA would scale its update as this adapter does."""
     if adapter.passed_on.get("use_rslora"):
         return adapter.alpha * math.sqrt(adapter.r)
     return adapter.alpha

@@ -1,7 +1,7 @@
-"""Which prompts are answered together.
+"""Groups prompts into batches for generation.
 
-That depends on their lengths and on the size of the GPU, not on what is free just now. So a repeated command repeats
-its batches.
+The batches depend on the prompts' lengths and on the size of the GPU, not on what is free just now. So a repeated
+command repeats its batches.
 """
 
 from __future__ import annotations
@@ -15,10 +15,11 @@ from recipes.core.run import GIB
 
 Prompt = TypeVar("Prompt")
 Answer = TypeVar("Answer")
-MOST_ON_A_GPU = 256  # replies at once
-_MOST_SAMPLED_ELSEWHERE = 64
-_MOST_PADDING = 0.35  # of a row
-_PROMPT_TOKENS_IN_A_STEP = 100  # that even a slow GPU reads in the time that one new token takes
+
+MOST_REPLIES_ON_A_GPU = 256  # in one batch
+_MOST_REPLIES_WITHOUT_GPU = 64
+_MOST_PADDING_SHARE = 0.35  # of a row
+_PROMPT_TOKENS_PER_DECODING_STEP = 100  # even a slow GPU reads so many in the time that one new token takes
 _COPIES_OF_THE_SCORES = 4  # in fp32: the logits, the noise and what the filters make
 
 
@@ -33,13 +34,15 @@ class GpuBudget:
 
     @classmethod
     def of(cls, total: float, shape: Any, itemsize: int) -> GpuBudget:
-        """For a model whose text has this config, and that computes with numbers of `itemsize` bytes."""
-        hidden, heads = getattr(shape, "hidden_size", 0), getattr(shape, "num_attention_heads", None) or 1
+        """Return a budget of `total` bytes for a model with the text config `shape`, at `itemsize` bytes a value."""
+        hidden = getattr(shape, "hidden_size", 0)
+        heads = getattr(shape, "num_attention_heads", None) or 1
         key_heads = getattr(shape, "num_key_value_heads", None) or heads
         head_size = getattr(shape, "head_dim", None) or hidden / heads
         mlp_width = getattr(shape, "intermediate_size", None)
         if not isinstance(mlp_width, int):
             mlp_width = 4 * hidden
+
         return cls(
             total,
             per_token=2 * key_heads * head_size * getattr(shape, "num_hidden_layers", 1) * itemsize,
@@ -47,8 +50,8 @@ class GpuBudget:
             per_reply=_COPIES_OF_THE_SCORES * 4 * shape.vocab_size,
         )
 
-    def bytes_of(self, prompt_tokens: int, new_tokens: int, copies: int = 1) -> float:
-        """What a prompt takes with its replies. It is read once for all of them."""
+    def bytes_for_prompt(self, prompt_tokens: int, new_tokens: int, copies: int = 1) -> float:
+        """Return the bytes that a prompt takes with `copies` replies. The prompt is read once for all of them."""
         each_reply = self.per_token * (prompt_tokens + new_tokens) + self.per_reply
         return self.per_prompt_token * prompt_tokens + copies * each_reply
 
@@ -59,55 +62,76 @@ class BatchLimit:
 
     prompts: int
     budget: GpuBudget | None = None
-    tokens_a_prompt: int = 256  # on average, where there is no budget; longer prompts make smaller batches
+    tokens_per_prompt: int = 256  # without a budget, prompts that are longer than this make smaller batches
     copies: int = 1  # replies to each prompt
 
-    def prompts_of(self, prompt_tokens: int, new_tokens: int) -> int:
-        """How many prompts of that length go together. It is at least one."""
+    def prompts_per_batch(self, prompt_tokens: int, new_tokens: int) -> int:
+        """Return how many prompts of this length go into one batch, which is at least one."""
         if self.budget:
-            fitting = self.budget.total / self.budget.bytes_of(prompt_tokens, new_tokens, self.copies)
+            fitting = self.budget.total / self.budget.bytes_for_prompt(prompt_tokens, new_tokens, self.copies)
         else:
-            fitting = self.prompts * self.tokens_a_prompt / prompt_tokens
+            fitting = self.prompts * self.tokens_per_prompt / prompt_tokens
         return max(1, min(self.prompts, int(fitting)))
 
 
 def generation_bytes(spare: float) -> int:
-    """Generation's part of what the weights leave: half, in whole GiB, since a growing cache leaves fragments."""
+    """Return how much of the `spare` bytes that the weights leave may go to generation.
+
+    That is half, in whole GiB, since a growing cache leaves fragments.
+    """
     return max(1, int(spare / 2 / GIB)) * GIB
 
 
 def sampling_limit(budget: GpuBudget | None, prompts: int, copies: int) -> BatchLimit:
-    """For a rank's share of a step's prompts, each of which gets so many replies."""
-    replies = MOST_ON_A_GPU if budget else _MOST_SAMPLED_ELSEWHERE
+    """Return the limit for a rank that samples `copies` replies to each of so many prompts in a training step."""
+    replies = MOST_REPLIES_ON_A_GPU if budget else _MOST_REPLIES_WITHOUT_GPU
     return BatchLimit(max(1, min(prompts, replies // copies)), budget, copies=copies)
 
 
 def batches(
     lengths: Mapping[int, int], limit: BatchLimit, max_new_tokens: int, max_positions: int | None
 ) -> Iterator[tuple[list[int], int]]:
-    """Each with the new tokens that it has room for. Prompts near the model's limit go alone, as each has less."""
-    order = sorted(lengths, key=lambda index: -lengths[index])
-    while order:
-        longest = lengths[order[0]]
-        room = min(max_new_tokens, max_positions - longest) if max_positions else max_new_tokens
-        most = limit.prompts_of(longest, room) if room == max_new_tokens else 1
-        # On a GPU a further batch costs a step for each new token, which outweighs reading that much padding.
-        cheap_padding = _PROMPT_TOKENS_IN_A_STEP * room if limit.budget else 0
-        batch, padding = [], 0
-        for index in order[:most]:
-            padding += longest - lengths[index]
-            if longest - lengths[index] > _MOST_PADDING * (longest + room) and padding > cheap_padding:
+    """Yield batches of prompts, longest first, each with the number of new tokens that it has room for.
+
+    `lengths` has each prompt's tokens by the prompt's index, and a batch is a list of such indexes. A prompt so near
+    the model's `max_positions` that it has room for fewer than `max_new_tokens` gets a batch of its own.
+    """
+    waiting = sorted(lengths, key=lambda index: -lengths[index])
+    while waiting:
+        longest = lengths[waiting[0]]
+        if max_positions and longest + max_new_tokens > max_positions:
+            new_tokens = max_positions - longest
+            most_prompts = 1
+        else:
+            new_tokens = max_new_tokens
+            most_prompts = limit.prompts_per_batch(longest, new_tokens)
+
+        # On a GPU a further batch costs a step for each new token, which outweighs reading this much padding.
+        cheap_padding = 0
+        if limit.budget:
+            cheap_padding = _PROMPT_TOKENS_PER_DECODING_STEP * new_tokens
+
+        batch = []
+        total_padding = 0
+        for index in waiting[:most_prompts]:
+            padding = longest - lengths[index]
+            total_padding += padding
+            if padding > _MOST_PADDING_SHARE * (longest + new_tokens) and total_padding > cheap_padding:
                 break
             batch.append(index)
-        yield batch, room
-        order = order[len(batch) :]
+
+        yield batch, new_tokens
+        waiting = waiting[len(batch) :]
 
 
 def halving(answer: Callable[[Sequence[Prompt]], list[Answer]], prompts: Sequence[Prompt]) -> list[Answer]:
-    """In two halves, if the device lacks the memory for all."""
+    """Return `answer(prompts)`. Whenever the device runs out of memory, answer each half of the prompts separately."""
     try:
         return answer(prompts)
     except RuntimeError as error:
         if len(prompts) == 1 or not is_lack_of_memory(error):
             raise
-    return halving(answer, prompts[: len(prompts) // 2]) + halving(answer, prompts[len(prompts) // 2 :])
+
+    # The retry is outside the handler, whose traceback would keep the failed attempt's tensors alive.
+    middle = len(prompts) // 2
+    return halving(answer, prompts[:middle]) + halving(answer, prompts[middle:])

@@ -1,4 +1,4 @@
-"""Machines that the user does not have, for `hardware=`."""
+"""Describes the machine that `hardware=` names, so that a user can plan for GPUs that they do not have."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from recipes.core.errors import UserError, did_you_mean
 from recipes.core.run import GIB
 from recipes.planning.machine import Gpu, Machine
 
-# The GiB that a program can have, which is often less than the name says, and the compute capability.
+# For each GPU: the GiB that a program can have, which is often less than the name says, and the compute capability.
 GPUS = {
     "t4": (14.7, (7, 5)),
     "v100_16gb": (15.7, (7, 0)),
@@ -28,12 +28,17 @@ GPUS = {
     "b200": (178.3, (10, 0)),
 }
 _MOST_DEVICES = 4096
+_SIZE_IN_GIB = re.compile(r"(\d+(?:\.\d+)?)_?(?:gi?b?)?")  # such as 24, 24gb or 23.5_gib
 
 
 def described_machine(config: Config) -> Machine:
+    """Return a machine with as many GPUs as `devices=` needs, of the kind or size that `hardware=` names."""
     name = re.sub(r"[\s-]+", "_", config.hardware.strip().lower())
-    if (size := re.fullmatch(r"(\d+(?:\.\d+)?)_?(?:gi?b?)?", name)) and 0 < float(size[1]) < 1000:
-        name, (gib, capability) = f"{size[1]} GiB, taken to have bf16", (float(size[1]), (8, 0))
+    size = _SIZE_IN_GIB.fullmatch(name)
+    if size and 0 < float(size[1]) < 1000:
+        name = f"{size[1]} GiB, taken to have bf16"
+        gib = float(size[1])
+        capability = (8, 0)
     elif name in GPUS:
         gib, capability = GPUS[name]
     else:
@@ -41,12 +46,12 @@ def described_machine(config: Config) -> Machine:
             f"hardware={config.hardware} is not a known GPU.{did_you_mean(name, GPUS)} "
             f"Name one of {', '.join(GPUS)}, or give its memory, as in hardware=24gb."
         )
-    count = (
-        max(config.devices) + 1
-        if isinstance(config.devices, list)
-        else 1
-        if config.devices == "auto"
-        else config.devices
-    )
+
+    if isinstance(config.devices, list):
+        count = max(config.devices) + 1
+    elif config.devices == "auto":
+        count = 1
+    else:
+        count = config.devices
     gpus = (Gpu(f"GPU-{number}", name, capability, int(gib * GIB)) for number in range(min(count, _MOST_DEVICES)))
     return Machine(tuple(gpus))

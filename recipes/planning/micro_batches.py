@@ -1,4 +1,7 @@
-"""How the rows of one optimizer step are spread over ranks and micro-batches. The result never depends on it."""
+"""Spreads the rows of one optimizer step over ranks and micro-batches. A run's result never depends on how.
+
+A row's width is the number of tokens that it takes of a micro-batch. Rows are named by their index in `widths`.
+"""
 
 from __future__ import annotations
 
@@ -8,67 +11,92 @@ from recipes.core.run import MicroBatchLimit
 
 
 def width(parts: Sequence[int], form: str) -> int:
-    """What a row takes of a micro-batch even when it is alone, given its `RowKind.parts`."""
+    """Return the tokens that a row takes even when it is alone in a micro-batch of this `MicroBatchLimit.form`.
+
+    `parts` has the length of the row's one sequence, or the lengths of its prompt and of each reply.
+    """
     if len(parts) == 1 or form == "shared":
         return sum(parts)
-    prompt, *sides = parts
-    return len(sides) * (prompt + max(sides)) if form == "padded" else len(sides) * prompt + sum(sides)
+    prompt, *replies = parts
+    if form == "padded":
+        return len(replies) * (prompt + max(replies))
+    return len(replies) * prompt + sum(replies)
 
 
 def fullest_micro_batch(widths: Sequence[int], world_size: int, limit: MicroBatchLimit) -> list[int]:
-    """The micro-batch with a step's longest row, filled as far as the limit and its rank's share allow."""
-    return _fill(_deal(_longest_first(widths), widths, world_size)[0], widths, limit)[0]
+    """Return the micro-batch with a step's longest row, filled as far as the limit and its rank's share allow."""
+    rows_of_first_rank = _split_evenly(_longest_first(widths), widths, world_size)[0]
+    return _pack_first_fit(rows_of_first_rank, widths, limit)[0]
 
 
 def largest_divisible_micro_batch(widths: Sequence[int], world_size: int, limit: MicroBatchLimit) -> list[int]:
-    """The widths of the rows in the largest micro-batch that has several, on any rank."""
-    micro_batches = ([widths[row] for row in rows] for rank in split_step(widths, world_size, limit) for rows in rank)
-    return max((rows for rows in micro_batches if rows[1:]), key=sum, default=[])
+    """Return the widths of the rows in the largest micro-batch, on any rank, that has more than one row."""
+    divisible = []
+    for micro_batches in split_step(widths, world_size, limit):
+        for rows in micro_batches:
+            if len(rows) > 1:
+                divisible.append([widths[row] for row in rows])
+    return max(divisible, key=sum, default=[])
 
 
 def split_step(widths: Sequence[int], world_size: int, limit: MicroBatchLimit) -> list[list[list[int]]]:
-    """For each rank, its micro-batches; for each of those, the positions of its rows, whose widths in tokens are given.
+    """Split a step's rows, whose widths in tokens are given. `result[rank][micro_batch]` lists indexes into `widths`.
 
-    All ranks get equally many micro-batches, since they may talk during each. Some may therefore be empty.
+    All ranks get equally many micro-batches, since they may communicate during each. Some may therefore be empty.
     """
-    shares = _deal(_longest_first(widths), widths, world_size)
-    ranks = [_fill(rows, widths, limit) for rows in shares]
-    most = max(map(len, ranks))
-    for rank, rows in enumerate(shares):
-        # Equal sizes leave no small one that keeps a GPU half idle. Padded ones do better with rows of one length.
-        even = _deal(rows, widths, most)
-        is_better = limit.form != "padded" and all(_fits(rows, widths, limit) for rows in even)
-        ranks[rank] = even if is_better else ranks[rank] + [[] for _ in range(most - len(ranks[rank]))]
-    return ranks
+    rows_by_rank = _split_evenly(_longest_first(widths), widths, world_size)
+    micro_batches_by_rank = [_pack_first_fit(rows, widths, limit) for rows in rows_by_rank]
+    count = max(len(micro_batches) for micro_batches in micro_batches_by_rank)
+
+    for rank, rows in enumerate(rows_by_rank):
+        # Equal sizes leave no small micro-batch that keeps a GPU half idle. Padded ones do better with rows of one
+        # length, as first fit gives them.
+        even = _split_evenly(rows, widths, count)
+        if limit.form != "padded" and all(_fits(micro_batch, widths, limit) for micro_batch in even):
+            micro_batches_by_rank[rank] = even
+        while len(micro_batches_by_rank[rank]) < count:
+            micro_batches_by_rank[rank].append([])
+    return micro_batches_by_rank
 
 
 def _longest_first(widths: Sequence[int]) -> list[int]:
+    """Return the indexes of all rows, from the widest to the narrowest."""
     return sorted(range(len(widths)), key=lambda row: -widths[row])
 
 
-def _deal(longest_first: list[int], widths: Sequence[int], count: int) -> list[list[int]]:
-    piles: list[list[int]] = [[] for _ in range(count)]
-    loads = [0] * count
-    for row in longest_first:
-        lightest = loads.index(min(loads))
-        piles[lightest].append(row)
-        loads[lightest] += widths[row]
-    return piles
+def _split_evenly(rows_longest_first: list[int], widths: Sequence[int], count: int) -> list[list[int]]:
+    """Split rows into `count` groups of about equally many tokens, by giving each row to the lightest group so far."""
+    groups: list[list[int]] = [[] for _ in range(count)]
+    tokens = [0] * count
+    for row in rows_longest_first:
+        lightest = tokens.index(min(tokens))
+        groups[lightest].append(row)
+        tokens[lightest] += widths[row]
+    return groups
 
 
-def _fits(longest_first: list[int], widths: Sequence[int], limit: MicroBatchLimit) -> bool:
-    if len(longest_first) <= 1:
-        return True
-    sizes = [widths[row] for row in longest_first]
-    tokens = len(sizes) * sizes[0] if limit.form == "padded" else sum(sizes)
-    return len(sizes) <= (limit.rows or len(sizes)) and tokens <= (limit.tokens or tokens)
-
-
-def _fill(longest_first: list[int], widths: Sequence[int], limit: MicroBatchLimit) -> list[list[int]]:
+def _pack_first_fit(rows_longest_first: list[int], widths: Sequence[int], limit: MicroBatchLimit) -> list[list[int]]:
+    """Put each row into the first micro-batch that has room for it, or else into a new one."""
     micro_batches: list[list[int]] = []
-    for row in longest_first:
-        if rows := next((rows for rows in micro_batches if _fits([*rows, row], widths, limit)), None):
-            rows.append(row)
+    for row in rows_longest_first:
+        for micro_batch in micro_batches:
+            if _fits([*micro_batch, row], widths, limit):
+                micro_batch.append(row)
+                break
         else:
             micro_batches.append([row])
     return micro_batches
+
+
+def _fits(rows_longest_first: list[int], widths: Sequence[int], limit: MicroBatchLimit) -> bool:
+    """Return whether the rows may form one micro-batch. A single row always may."""
+    if len(rows_longest_first) <= 1:
+        return True
+    if limit.rows and len(rows_longest_first) > limit.rows:
+        return False
+    if not limit.tokens:
+        return True
+
+    if limit.form == "padded":
+        return len(rows_longest_first) * widths[rows_longest_first[0]] <= limit.tokens
+    return sum([widths[row] for row in rows_longest_first]) <= limit.tokens

@@ -1,4 +1,4 @@
-"""Which rows make a step. That depends only on the seed and the epoch."""
+"""Which rows make each step. That depends only on the seed and the epoch."""
 
 from __future__ import annotations
 
@@ -15,26 +15,31 @@ if TYPE_CHECKING:
 
 @dataclass
 class StepOrder:
-    """The rows of each step. An epoch's last step is short rather than filled up."""
+    """Iterates over the steps of one epoch, each as a list of row indexes. The last step is short, not filled up."""
 
     rows: int
     batch_size: int
     seed: int | None = None  # None keeps the rows in order
     epoch: int = 0
-    skipped_steps: int = 0
+    skipped_steps: int = 0  # at the start of the epoch
 
     def __len__(self) -> int:
         return math.ceil(self.rows / self.batch_size) - self.skipped_steps
 
     @classmethod
     def of_training(cls, config: Config, rows: int) -> StepOrder:
+        """Return the order in which a run with this config trains on so many rows."""
         settings = config.trainer_settings
-        seed = settings["seed"] if settings.get("data_seed") is None else settings["data_seed"]
-        return cls(
-            rows, config.train.batch_size, None if settings.get("train_sampling_strategy") == "sequential" else seed
-        )
+        if settings.get("train_sampling_strategy") == "sequential":
+            seed = None
+        elif settings.get("data_seed") is not None:
+            seed = settings["data_seed"]
+        else:
+            seed = settings["seed"]
+        return cls(rows, config.train.batch_size, seed)
 
     def of_epoch(self) -> Tensor:
+        """Return the indexes of all rows in the order of the current epoch, those of skipped steps included."""
         import torch
 
         if self.seed is None:

@@ -75,7 +75,7 @@ def test_a_batch_is_as_large_as_the_card_holds(hardware, prompt_tokens, asked, p
     shape = LlamaConfig(intermediate_size=14336, num_key_value_heads=8, vocab_size=128256)
     devices = choose_devices(*planned(hardware), 15 * GIB, may_replicate=True)
     limit = limit_on_gpu(devices, Storage("bf16", Quantizer()), ModelSize(15 * GIB, shape), asked, 64)
-    assert limit.prompts_of(prompt_tokens, 512) == prompts
+    assert limit.prompts_per_batch(prompt_tokens, 512) == prompts
 
 
 @pytest.mark.parametrize(
