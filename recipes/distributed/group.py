@@ -1,4 +1,4 @@
-"""Joining the other ranks against a deadline, and staying under the watchdog until all have finished."""
+"""Joins a rank to the process group within a deadline, and keeps it under the watchdog until all have finished."""
 
 from __future__ import annotations
 
@@ -20,45 +20,63 @@ from recipes.core.config import Config
 from recipes.core.errors import Interrupted, RunError, TunewrightError, UserError, first_line
 from recipes.core.run import Placement
 from recipes.distributed.launcher import ISOLATED_GPU_WARNING, Launcher, find_launcher
-from recipes.distributed.rendezvous import Rendezvous, lost_contact, ranks_named
+from recipes.distributed.rendezvous import Member, Rendezvous, lost_contact_error, name_ranks
 from recipes.distributed.watchdog import Watchdog
 from recipes.terminal.console import aside, exit_now
 
 T = TypeVar("T")
 _RUN_NUMBERS = itertools.count()
-_file_stores: list[Any] = []  # of ranks that we started, where they also meet for any run that they start in turn
+# Ranks that we have started meet in a file. They use the same store for any run that they start in turn.
+_file_stores: list[Any] = []
 # Hangs are the watchdog's business. torch's own limit would end ranks that wait for another's download or save.
 _COLLECTIVE_TIMEOUT_SECONDS = 7 * 24 * 3600
-_LETTING_GO_SECONDS = 0.5  # for the group's threads to free the tensors of the last collective
-_OF_LAUNCHERS = {"TORCHELASTIC_RUN_ID", "SLURM_TASK_PID"}
-_LONGER = "If the start is merely slow, raise parallel.join_timeout."
+_THREAD_CLEANUP_SECONDS = 0.5  # for the group's threads to free the tensors of the last collective
+_LAUNCHER_VARIABLES = {"TORCHELASTIC_RUN_ID", "SLURM_TASK_PID"}
+_SLOW_START_ADVICE = "If the start is merely slow, raise parallel.join_timeout."
 
 
 @dataclass(frozen=True)
 class GroupRules:
+    """How a run's ranks connect, and how many seconds they wait for each other."""
+
     placement: Placement
     join_timeout: float
     stall_timeout: float
     backend: str | None = None
     collective_timeout: float = _COLLECTIVE_TIMEOUT_SECONDS
 
-    def patience(self, *, are_ours: bool) -> float:
-        """For ranks to come. One that a launcher has started is there, and may be importing from a cold file system."""
-        were_started = are_ours or not _OF_LAUNCHERS.isdisjoint(os.environ)
-        return self.join_timeout + (self.stall_timeout or _COLLECTIVE_TIMEOUT_SECONDS) * were_started
+    def seconds_to_wait_for_ranks(self, *, started_by_us: bool) -> float:
+        """Return how long to wait for all ranks to join.
+
+        Ranks that we or a launcher have started are known to exist, and may be importing from a cold file system. They
+        get the stall timeout on top of the join timeout.
+        """
+        has_launcher = any(name in os.environ for name in _LAUNCHER_VARIABLES)
+        if started_by_us or has_launcher:
+            return self.join_timeout + (self.stall_timeout or _COLLECTIVE_TIMEOUT_SECONDS)
+        return self.join_timeout
 
     @classmethod
     def of(cls, config: Config, placement: Placement) -> GroupRules:
-        parallel, settings = config.parallel, config.trainer_settings
-        timeout = settings.get("ddp_timeout", _COLLECTIVE_TIMEOUT_SECONDS)
-        return cls(placement, parallel.join_timeout, parallel.stall_timeout, settings.get("ddp_backend"), timeout)
+        """Return the rules that a config sets."""
+        return cls(
+            placement,
+            join_timeout=config.parallel.join_timeout,
+            stall_timeout=config.parallel.stall_timeout,
+            backend=config.trainer_settings.get("ddp_backend"),
+            collective_timeout=config.trainer_settings.get("ddp_timeout", _COLLECTIVE_TIMEOUT_SECONDS),
+        )
 
 
 @contextmanager
 def joined(
     rules: GroupRules, abort: Callable[[Rendezvous, TunewrightError], object], meeting_file: str | None = None
 ) -> Iterator[Rendezvous]:
-    """Be part of the process group, if there is one; accelerate adopts it. `abort` must end the process."""
+    """Run the block under a watchdog, and inside the process group if this process is a rank of one.
+
+    accelerate adopts the group. If joining fails or the watchdog finds trouble, `abort` is called, and must end the
+    process. Ranks that we have started meet in `meeting_file`, and others at MASTER_ADDR.
+    """
     import torch.distributed as dist
 
     launcher = find_launcher()
@@ -70,22 +88,24 @@ def joined(
             yield rendezvous
         return
 
-    patience = rules.patience(are_ours=bool(meeting_file))
+    patience = rules.seconds_to_wait_for_ranks(started_by_us=bool(meeting_file))
     store = open_store(launcher, patience, meeting_file)
     # The rendezvous has its own connection, since a back end that waits on the store blocks the one that it uses.
-    rendezvous = Rendezvous(
-        dist.PrefixStore(f"run{next(_RUN_NUMBERS)}", store.clone()), launcher.rank, launcher.world_size
-    )
+    own_store = dist.PrefixStore(f"run{next(_RUN_NUMBERS)}", store.clone())
+    rendezvous = Rendezvous(own_store, launcher.rank, launcher.world_size)
     is_child = "TORCHELASTIC_RUN_ID" in os.environ or launcher.name == "accelerate launch"
     try:
         _connect(rendezvous, store, launcher, rules, patience)
     except TunewrightError as error:
         abort(rendezvous, rendezvous.first_error(error))  # the thread that connects may never return
+
     with Watchdog(rendezvous, rules.stall_timeout, lambda error: abort(rendezvous, error), follows_parent=is_child):
         yield rendezvous
         from_all_ranks(None)  # no rank leaves while another may still need it
-    # Not now, since a script may start another run on the same ranks. The last to be registered runs first.
-    for handler in (_let_threads_finish, _leave):
+
+    # The group is destroyed only at exit, since a script may start another run on the same ranks. The handler that is
+    # registered last runs first.
+    for handler in (_let_threads_finish, _destroy_group):
         atexit.unregister(handler)
         atexit.register(handler)
 
@@ -101,7 +121,7 @@ def exit_as_rank() -> NoReturn:
     exit_now(0)
 
 
-def _leave() -> None:
+def _destroy_group() -> None:
     import torch.distributed as dist
 
     if dist.is_initialized():
@@ -109,31 +129,30 @@ def _leave() -> None:
 
 
 def _let_threads_finish() -> None:
-    """For a user's script, which does take the interpreter apart; see `exit_as_rank`."""
-    time.sleep(_LETTING_GO_SECONDS)
+    """Give the group's threads time to end before a user's script shuts Python down. `exit_as_rank` says why."""
+    time.sleep(_THREAD_CLEANUP_SECONDS)
 
 
 @contextmanager
 def blaming_first_error(rendezvous: Rendezvous) -> Iterator[None]:
-    """Raise the run's first error in place of this rank's, which may be only its echo."""
+    """If the block fails, raise the first error of any rank. This rank's own may be only a consequence of that one."""
     try:
         yield
     except (Exception, KeyboardInterrupt) as error:
         if rendezvous.world_size == 1:
             raise
-        if isinstance(error, Exception):
-            own = (
-                error
-                if isinstance(error, TunewrightError)
-                else RunError(f"rank {rendezvous.rank}: {first_line(error)}")
-            )
+        own: TunewrightError
+        if isinstance(error, TunewrightError):
+            own = error
+        elif isinstance(error, Exception):
+            own = RunError(f"rank {rendezvous.rank}: {first_line(error)}")
         else:
             own = Interrupted()
         raise rendezvous.first_error(own) from error
 
 
 def from_all_ranks(value: T) -> list[T]:
-    """Every rank's value, in the order of the ranks. All ranks must call this together."""
+    """Return every rank's value, in the order of the ranks. All ranks must call this together."""
     import torch.distributed as dist
 
     if not dist.is_initialized() or dist.get_world_size() == 1:
@@ -144,21 +163,28 @@ def from_all_ranks(value: T) -> list[T]:
 
 
 def open_store(launcher: Launcher, seconds: float, meeting_file: str | None = None) -> Any:
+    """Return the key-value store through which the ranks meet, waiting up to `seconds` for it to be served.
+
+    It is a file store for ranks that we have started, and otherwise a TCP store at MASTER_ADDR and MASTER_PORT.
+    """
     import torch.distributed as dist
 
     if meeting_file:
         _file_stores.append(dist.FileStore(meeting_file))
     if _file_stores:
         return _file_stores[0]
+
     try:
-        host, port = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
+        host = os.environ["MASTER_ADDR"]
+        port = int(os.environ["MASTER_PORT"])
     except (KeyError, ValueError):
         raise UserError("RANK is set, but not MASTER_ADDR and MASTER_PORT. Set them, or start with torchrun.") from None
+
     serves = launcher.rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
-    if not serves and not _answers(host, port, seconds):  # torch would wait twice as long, printing C++ stacks
+    if not serves and not _wait_for_port(host, port, seconds):  # torch would wait twice as long, printing C++ stacks
         raise RunError(
             f"rank 0 never joined: rank {launcher.rank} found nothing at {host}:{port} within {seconds:g} s.\n"
-            f"Check its output, MASTER_ADDR, and that no firewall blocks that port. {_LONGER}"
+            f"Check its output, MASTER_ADDR, and that no firewall blocks that port. {_SLOW_START_ADVICE}"
         )
     try:
         timeout = timedelta(seconds=seconds)
@@ -170,111 +196,155 @@ def open_store(launcher: Launcher, seconds: float, meeting_file: str | None = No
     return dist.PrefixStore(f"attempt{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
 
 
-def _answers(host: str, port: int, seconds: float) -> bool:
+def _wait_for_port(host: str, port: int, seconds: float) -> bool:
+    """Return whether something accepts a connection at this address within so many seconds."""
     deadline = time.monotonic() + seconds
-    while (left := deadline - time.monotonic()) > 0:
+    while True:
+        seconds_left = deadline - time.monotonic()
+        if seconds_left <= 0:
+            return False
         try:
-            socket.create_connection((host, port), timeout=left).close()
+            socket.create_connection((host, port), timeout=seconds_left).close()
             return True
         except OSError:
             time.sleep(0.2)
-    return False
 
 
 def _connect(rendezvous: Rendezvous, store: Any, launcher: Launcher, rules: GroupRules, patience: float) -> None:
-    """A roll call through the store, then a small all-reduce through the real back end."""
-    gpus, seconds = rules.placement.gpus, rules.join_timeout
-    backend = rules.backend or ("cpu:gloo,cuda:nccl" if gpus else "gloo")
-    try:
-        roll_call(rendezvous, gpus[launcher.local_rank] if gpus else None, seconds, patience)
-        uses = Counter((member.host, member.gpu) for member in rendezvous.members if member.gpu)
-        if "nccl" in backend and (
-            shared := [member.rank for member in rendezvous.members if uses[member.host, member.gpu or ""] > 1]
-        ):
-            raise UserError(f"{ranks_named(shared)} share a GPU, which NCCL refuses. Start one rank per GPU.")
+    """Create the process group: hold a roll call through the store, and then try the real back end with an all-reduce.
 
-        deadline = time.monotonic() + seconds
-        try:
-            _within(seconds, lambda: _all_reduce(store, launcher, rules, backend))
-        except TimeoutError:
-            rendezvous.post("reduced", "no answer")
-        except RuntimeError as error:
-            rendezvous.post("reduced", first_line(error))
-        else:
-            rendezvous.post("reduced", None)
-        answers = rendezvous.collect("reduced", deadline - time.monotonic() + 2)
+    `patience` is the number of seconds that the roll call may take.
+    """
+    gpus = rules.placement.gpus
+    own_gpu = None
+    backend = rules.backend or "gloo"
+    if gpus:
+        own_gpu = gpus[launcher.local_rank]
+        backend = rules.backend or "cpu:gloo,cuda:nccl"
+
+    try:
+        roll_call(rendezvous, own_gpu, rules.join_timeout, patience)
+        if "nccl" in backend:
+            _refuse_shared_gpus(rendezvous.members)
+        failures = _try_all_reduce(rendezvous, store, launcher, rules, backend)
     except RuntimeError as error:
-        raise lost_contact(error) from error
-    failures = dict.fromkeys(rendezvous.absent_from(answers), "no answer") | {
-        r: why for r, why in answers.items() if why
-    }
+        raise lost_contact_error(error) from error
     if failures:
-        raise RunError(_broken_link(rendezvous, failures, backend, rules))
+        raise RunError(_all_reduce_failure_message(rendezvous, failures, backend, rules))
+
     if gpus:
         import torch
 
-        torch.cuda.set_device(launcher.local_rank)  # the choice is per thread
+        torch.cuda.set_device(launcher.local_rank)  # the choice is per thread, and the all-reduce ran in another
+
+
+def _refuse_shared_gpus(members: list[Member]) -> None:
+    """Raise a UserError if several ranks have the same GPU."""
+    ranks_per_gpu = Counter((member.host, member.gpu) for member in members)
+    sharing = [member.rank for member in members if member.gpu and ranks_per_gpu[member.host, member.gpu] > 1]
+    if sharing:
+        raise UserError(f"{name_ranks(sharing)} share a GPU, which NCCL refuses. Start one rank per GPU.")
+
+
+def _try_all_reduce(
+    rendezvous: Rendezvous, store: Any, launcher: Launcher, rules: GroupRules, backend: str
+) -> dict[int, str]:
+    """Try a first all-reduce within the join timeout. Return the ranks on which it failed, each with the reason."""
+    deadline = time.monotonic() + rules.join_timeout
+    try:
+        _call_with_timeout(rules.join_timeout, lambda: _all_reduce(store, launcher, rules, backend))
+    except TimeoutError:
+        rendezvous.post("reduced", "no answer")
+    except RuntimeError as error:
+        rendezvous.post("reduced", first_line(error))
+    else:
+        rendezvous.post("reduced", None)
+
+    answers = rendezvous.collect("reduced", deadline - time.monotonic() + 2)
+    failures = {rank: reason for rank, reason in answers.items() if reason}
+    for rank in rendezvous.absent_from(answers):
+        failures[rank] = "no answer"
+    return failures
 
 
 def roll_call(rendezvous: Rendezvous, gpu: str | None, seconds: float, patience: float) -> None:
-    absent = rendezvous.call(gpu, seconds)
+    """Announce this rank and its GPU, and wait for all the others to do so.
+
+    After `seconds`, one rank prints which are still missing. After `patience` seconds in all, raise a RunError.
+    """
+    absent = rendezvous.answer_roll_call(gpu, seconds)
     if absent and patience > seconds and not rendezvous.posted_error():
         if rendezvous.is_first_to("wait"):
-            aside(f"{ranks_named(absent)} of {rendezvous.world_size}: still starting after {seconds:g} s.")
-        absent = rendezvous.call(gpu, patience - seconds)
+            aside(f"{name_ranks(absent)} of {rendezvous.world_size}: still starting after {seconds:g} s.")
+        absent = rendezvous.answer_roll_call(gpu, patience - seconds)
     if absent:
         raise RunError(
-            f"{ranks_named(absent)} of {rendezvous.world_size} never joined within {patience:g} s.\n"
-            f"Check that every node was started with the same address and port, and see its output. {_LONGER}"
+            f"{name_ranks(absent)} of {rendezvous.world_size} never joined within {patience:g} s.\n"
+            "Check that every node was started with the same address and port, and see its output. "
+            f"{_SLOW_START_ADVICE}"
         )
 
 
 def _all_reduce(store: Any, launcher: Launcher, rules: GroupRules, backend: str) -> None:
+    """Initialize the process group if there is none yet, and check that it sums a tensor of ones correctly."""
     import torch
     import torch.distributed as dist
 
-    device = torch.device("cuda", launcher.local_rank) if rules.placement.gpus else torch.device("cpu")
-    if device.type == "cuda":
+    device = torch.device("cpu")
+    if rules.placement.gpus:
         from accelerate.utils import check_cuda_p2p_ib_support
 
+        device = torch.device("cuda", launcher.local_rank)
         torch.cuda.set_device(device)
         if not check_cuda_p2p_ib_support():  # RTX 40 cards under older drivers claim a link that hangs
             os.environ.update(NCCL_P2P_DISABLE="1", NCCL_IB_DISABLE="1")
+
     timeout = timedelta(seconds=rules.collective_timeout)
     if not dist.is_initialized():
         dist.init_process_group(
             backend, store=store, rank=launcher.rank, world_size=launcher.world_size, timeout=timeout
         )
+
     ones = torch.ones(1 << 18, device=device)  # large enough to take the path that gradients take
     dist.all_reduce(ones)
     if not ones.eq(launcher.world_size).all():
         raise RuntimeError("the sum came out wrong")
 
 
-def _broken_link(rendezvous: Rendezvous, failures: dict[int, str], backend: str, rules: GroupRules) -> str:
-    placement, seconds = rules.placement, rules.join_timeout
-    lines = [f"{ranks_named(sorted(failures))} did not pass a small all-reduce within {seconds:g} s."]
-    lines += [f"rank {rank} on {rendezvous.members[rank].host}: {why}" for rank, why in sorted(failures.items())]
-    if "nccl" in backend and ISOLATED_GPU_WARNING in placement.warnings:
-        return "\n".join([*lines, f"The likely cause: {ISOLATED_GPU_WARNING}"])
+def _all_reduce_failure_message(
+    rendezvous: Rendezvous, failures: dict[int, str], backend: str, rules: GroupRules
+) -> str:
+    """Return the message for a failed first all-reduce: what each rank in `failures` met, and the likely cures."""
+    lines = [f"{name_ranks(sorted(failures))} did not pass a small all-reduce within {rules.join_timeout:g} s."]
+    for rank, why in sorted(failures.items()):
+        lines.append(f"rank {rank} on {rendezvous.members[rank].host}: {why}")
+
+    variables = "GLOO_SOCKET_IFNAME"
     if "nccl" in backend:
+        if ISOLATED_GPU_WARNING in rules.placement.warnings:
+            return "\n".join([*lines, f"The likely cause: {ISOLATED_GPU_WARNING}"])
         lines.append(
             "Between the GPUs of one machine, the usual cure is NCCL_P2P_DISABLE=1. NCCL_DEBUG=INFO tells more."
         )
-    variables = "NCCL_SOCKET_IFNAME and GLOO_SOCKET_IFNAME" if "nccl" in backend else "GLOO_SOCKET_IFNAME"
+        variables = "NCCL_SOCKET_IFNAME and GLOO_SOCKET_IFNAME"
     lines.append(f"Between machines, set {variables} to the network interface that they share, and check the firewall.")
     return "\n".join(lines)
 
 
-def _within(seconds: float, call: Callable[[], T]) -> T:
-    """Raise TimeoutError if a call that cannot be cancelled takes too long, and leave it to hang in its thread."""
+def _call_with_timeout(seconds: float, call: Callable[[], T]) -> T:
+    """Run `call` in a thread and return its result. Any error of the call's is raised as a RuntimeError.
+
+    After `seconds`, raise TimeoutError. The call cannot be cancelled, so it is then left to hang in its thread.
+    """
     future: Future[T] = Future()
 
     def attempt() -> None:
         try:
             future.set_result(call())
+        except RuntimeError as error:
+            future.set_exception(error)
         except Exception as error:
-            future.set_exception(error if isinstance(error, RuntimeError) else RuntimeError(error))
+            future.set_exception(RuntimeError(error))
 
     threading.Thread(target=attempt, daemon=True).start()
     return future.result(seconds)

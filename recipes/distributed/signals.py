@@ -16,25 +16,28 @@ _held_back: set[int] = set()  # the signals that a StopRequest has taken in the 
 
 
 class StopRequest:
-    """While it is entered, a signal only sets `is_made`. A second Ctrl-C interrupts at once.
+    """A context manager inside which a stop signal only sets `is_made`. A second Ctrl-C interrupts at once.
 
     Other signals may come twice without meaning more, from a scheduler and through a launcher.
     """
 
     def __init__(self) -> None:
         self.is_made = False
-        self._earlier: dict[int, Any] = {}
+        self._earlier_handlers: dict[int, Any] = {}
 
     def __enter__(self) -> StopRequest:
         if threading.current_thread() is threading.main_thread():
-            self._earlier = {number: signal.signal(number, self._note) for number in STOP_SIGNALS}
+            self._earlier_handlers = {number: signal.signal(number, self._handle) for number in STOP_SIGNALS}
         return self
 
     def __exit__(self, *_: object) -> None:
-        for number, handler in self._earlier.items():
-            signal.signal(number, signal.SIG_DFL if handler is None else handler)
+        for number, handler in self._earlier_handlers.items():
+            if handler is None:  # C code had set it, and Python cannot put such a handler back
+                handler = signal.SIG_DFL
+            signal.signal(number, handler)
 
-    def _note(self, number: int, frame: object) -> None:
+    def _handle(self, number: int, frame: object) -> None:
+        """Note that a stop was asked for, or raise KeyboardInterrupt if this is a Ctrl-C and one was already."""
         if self.is_made and number == signal.SIGINT:
             raise KeyboardInterrupt
         self.is_made = True
@@ -42,7 +45,10 @@ class StopRequest:
 
 
 def hand_signal_to_submitit() -> None:
-    """Once the run is saved, let submitit's own handler have its signal. That requeues the job or ends it."""
+    """Raise again the SIGUSR2 that a StopRequest held back, so that submitit's handler requeues the job or ends it.
+
+    Call this once the run is saved.
+    """
     if signal.SIGUSR2 in _held_back and "SUBMITIT_EXECUTOR" in os.environ:
         _held_back.clear()
         signal.raise_signal(signal.SIGUSR2)

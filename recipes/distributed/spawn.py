@@ -16,7 +16,7 @@ import tempfile
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import NoReturn, TypeVar
 
@@ -33,7 +33,8 @@ from recipes.system.garbage import collect_seldom
 from recipes.terminal.console import console, exit_now, spell_out_unprintable
 
 T = TypeVar("T")
-_POLL_SECONDS, _LAST_WORDS_SECONDS = 0.05, 15
+_POLL_SECONDS = 0.05
+_FINAL_REPORT_SECONDS = 15
 _ALLOCATOR_VARIABLES = ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF")
 # Words in the kernel's release on WSL2 and on a Jetson. Their drivers fail the calls that expandable segments make.
 _WITHOUT_EXPANDABLE_SEGMENTS = ("microsoft", "tegra")
@@ -44,12 +45,17 @@ def rank_log(logs: Path, rank: int) -> Path:
 
 
 def device_environment(placement: Placement) -> dict[str, str]:
-    """Hides the GPUs that the run does not use, and sets up the allocator. It must be in place before CUDA starts."""
+    """Return the variables that hide the GPUs which the run does not use, and that set up torch's allocator.
+
+    They must be in place before CUDA starts.
+    """
     environment = {"CUDA_VISIBLE_DEVICES": ",".join(placement.gpus)}
     if "HIP_VISIBLE_DEVICES" in os.environ:  # which ROCm prefers
         environment["HIP_VISIBLE_DEVICES"] = environment["CUDA_VISIBLE_DEVICES"]
+
     has_segments = not any(word in platform.release().lower() for word in _WITHOUT_EXPANDABLE_SEGMENTS)
-    if placement.gpus and has_segments and not any(map(os.environ.get, _ALLOCATOR_VARIABLES)):
+    is_set_by_user = any(os.environ.get(name) for name in _ALLOCATOR_VARIABLES)
+    if placement.gpus and has_segments and not is_set_by_user:
         # No two micro-batches are of one size, so blocks of fixed sizes would soon be fragments.
         environment["PYTORCH_ALLOC_CONF"] = "expandable_segments:True"
     return environment
@@ -57,35 +63,55 @@ def device_environment(placement: Placement) -> dict[str, str]:
 
 @contextmanager
 def narrowed_to(placement: Placement | None) -> Iterator[None]:
-    """Around a user's imports. Whichever starts CUDA fixes the GPUs that this process sees for good."""
-    narrowed = device_environment(placement) if placement and placement.gpus else {}
+    """Hide all but the placement's GPUs inside the block, and restore the environment afterwards.
+
+    This goes around the import of a user's code, since an import that starts CUDA fixes the visible GPUs for good.
+    """
+    narrowed = {}
+    if placement and placement.gpus:
+        narrowed = device_environment(placement)
     before = {name: os.environ.get(name) for name in narrowed}
     os.environ.update(narrowed)
     try:
         yield
     finally:
         for name, value in before.items():
-            os.environ.pop(name) if value is None else os.environ.update({name: value})
+            if value is None:
+                del os.environ[name]
+            else:
+                os.environ[name] = value
 
 
 def spawn_ranks(work: Callable[[], object], rules: GroupRules, logs: Path, *, as_group: bool) -> None:
-    """Call `work` in each rank, and raise the first error that any of them meets."""
-    environments = [_environment(rank, rules.placement, as_group) for rank in range(rules.placement.world_size)]
-    _run(work, rules, environments, logs)
+    """Start a process for each rank, call `work` in each, and raise the first error that any of them meets."""
+    environments = [_rank_environment(rank, rules.placement, as_group) for rank in range(rules.placement.world_size)]
+    _run_ranks(work, rules, environments, logs)
 
 
-def spawn_on_node(work: Callable[[], T], placement: Placement, of_all: Mapping[str, str], first_rank: int) -> T:
-    """One node's ranks of a larger run, as a launcher would start them. Returns what `work` gave in the first."""
-    of_node = {name: value for name, value in os.environ.items() if name.endswith("_SOCKET_IFNAME")}
+def spawn_on_node(
+    work: Callable[[], T], placement: Placement, shared_variables: Mapping[str, str], first_rank: int
+) -> T:
+    """Start one node's ranks of a larger run, as a launcher would, and return what `work` gives in the first."""
+    # These ranks talk to other nodes, so they keep the user's network interfaces and not the loopback.
+    interfaces = {name: value for name, value in os.environ.items() if name.endswith("_SOCKET_IFNAME")}
     environments = []
-    for rank in range(placement.world_size):
-        own = {name: value for name, value in _environment(rank, placement, True).items() if "_IFNAME" not in name}
-        environments.append(own | of_node | {**of_all, "RANK": str(first_rank + rank)})
-    return _run(work, None, environments, None)
+    for local_rank in range(placement.world_size):
+        with_loopback = _rank_environment(local_rank, placement, as_group=True)
+        environment = {name: value for name, value in with_loopback.items() if "_IFNAME" not in name}
+        environment.update(interfaces)
+        environment.update(shared_variables)
+        environment["RANK"] = str(first_rank + local_rank)
+        environments.append(environment)
+    return _run_ranks(work, rules=None, environments=environments, logs=None)
 
 
-def _run(work: Callable[[], T], rules: GroupRules | None, environments: list[dict[str, str]], logs: Path | None) -> T:
-    """Without `rules` and `logs`, the ranks join a group and keep their logs by themselves."""
+def _run_ranks(
+    work: Callable[[], T], rules: GroupRules | None, environments: list[dict[str, str]], logs: Path | None
+) -> T:
+    """Call `work` in a new process for each environment. Return the first one's result, or raise the first error.
+
+    Without `rules` and `logs`, it is up to `work` to join a group and to keep a log.
+    """
     with tempfile.TemporaryDirectory(prefix="tunewright-") as scratch:
         try:
             Path(scratch, "work").write_bytes(cloudpickle.dumps((work, rules)))
@@ -94,68 +120,88 @@ def _run(work: Callable[[], T], rules: GroupRules | None, environments: list[dic
                 f"a plugin cannot be sent to the ranks: {first_line(error)}. "
                 "Open files, locks and connections inside a hook, not in the constructor."
             ) from error
+
         ranks: list[subprocess.Popen[bytes]] = []
         try:
             for rank, environment in enumerate(environments):
-                ranks.append(_start(rank, environment, logs and rank_log(logs, rank), scratch))
+                ranks.append(_start_rank(rank, environment, logs, scratch))
             with StopRequest() as request:
-                failed = _wait(ranks, request)
-            if failed is not None:
-                with suppress(subprocess.TimeoutExpired):  # the first is the one that writes down how the run ended
-                    ranks[0].wait(0 if logs else _LAST_WORDS_SECONDS)
-                number = environments[failed].get("RANK", "0")
-                log = f" Its log: {rank_log(logs, failed)}" if logs else ""
-                raise _first_error(number, ranks[failed].returncode, Path(scratch, f"{failed}.error"), log)
-            return pickle.loads(Path(scratch, "0.result").read_bytes())
+                failed = _wait_for_ranks(ranks, request)
+            if failed is None:
+                return pickle.loads(Path(scratch, "0.result").read_bytes())
+
+            log_hint = ""
+            if logs:
+                log_hint = f" Its log: {rank_log(logs, failed)}"
+            else:  # the first rank, and not this process, then writes down how the run ended
+                with suppress(subprocess.TimeoutExpired):
+                    ranks[0].wait(_FINAL_REPORT_SECONDS)
+            global_rank = environments[failed].get("RANK", "0")
+            raise _error_of_rank(global_rank, ranks[failed].returncode, Path(scratch, f"{failed}.error"), log_hint)
         finally:
-            _end(ranks)
+            _end_ranks(ranks)
 
 
-def _environment(rank: int, placement: Placement, as_group: bool) -> dict[str, str]:
+def _rank_environment(rank: int, placement: Placement, as_group: bool) -> dict[str, str]:
+    """Return the environment for a rank's process. `as_group` adds torchrun's variables, for a group on loopback."""
     environment = {
         **os.environ,
         **device_environment(placement),
         "PYTHONPATH": os.pathsep.join(path or str(Path.cwd()) for path in sys.path),
     }
     if as_group:
-        world_size, loopback = placement.world_size, "lo0" if sys.platform == "darwin" else "lo"
-        environment |= {"RANK": str(rank), "LOCAL_RANK": str(rank)}
-        environment |= {"WORLD_SIZE": str(world_size), "LOCAL_WORLD_SIZE": str(world_size)}
-        environment |= {"GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": loopback}
-        environment.setdefault("OMP_NUM_THREADS", str(cores_for_each(world_size)))
+        loopback = "lo0" if sys.platform == "darwin" else "lo"
+        environment.update(
+            RANK=str(rank),
+            LOCAL_RANK=str(rank),
+            WORLD_SIZE=str(placement.world_size),
+            LOCAL_WORLD_SIZE=str(placement.world_size),
+            GLOO_SOCKET_IFNAME=loopback,
+            NCCL_SOCKET_IFNAME=loopback,
+        )
+        environment.setdefault("OMP_NUM_THREADS", str(cores_for_each(placement.world_size)))
     return environment
 
 
-def _start(rank: int, environment: dict[str, str], log: Path | None, scratch: str) -> subprocess.Popen[bytes]:
-    with log.open("ab") if log else nullcontext() as file:
+def _start_rank(rank: int, environment: dict[str, str], logs: Path | None, scratch: str) -> subprocess.Popen[bytes]:
+    """Start a process that runs this module as a rank. All output but rank 0's stdout goes to a file in `logs`."""
+    with ExitStack() as stack:
+        log_file = None
+        if logs:
+            log_file = stack.enter_context(rank_log(logs, rank).open("ab"))
+        stdout = None if rank == 0 else log_file
         return subprocess.Popen(
             [sys.executable, "-P", "-m", __name__, scratch, str(rank)],
             env=environment,
             stdin=subprocess.PIPE,
-            stdout=None if rank == 0 else file,
-            stderr=file,
+            stdout=stdout,
+            stderr=log_file,
             start_new_session=True,  # Ctrl-C reaches only the parent, which ends the ranks in order
         )
 
 
-def _wait(ranks: Sequence[subprocess.Popen[bytes]], request: StopRequest) -> int | None:
-    """Wait until all ranks have finished, or return the one that failed."""
+def _wait_for_ranks(ranks: Sequence[subprocess.Popen[bytes]], request: StopRequest) -> int | None:
+    """Return None once all ranks have finished, or the rank to blame as soon as any has failed.
+
+    A request to stop is passed on to the ranks, once, as a SIGTERM.
+    """
     is_passed_on = False
     while True:
         if request.is_made and not is_passed_on:
             is_passed_on = True
             for process in ranks:
                 process.terminate()
-        codes = [process.poll() for process in ranks]
-        if any(codes):
+
+        exit_codes = [process.poll() for process in ranks]
+        if any(exit_codes):
             return _first_to_fail(ranks)
-        if None not in codes:
+        if None not in exit_codes:
             return None
         time.sleep(_POLL_SECONDS)
 
 
 def _first_to_fail(ranks: Sequence[subprocess.Popen[bytes]]) -> int:
-    """Return a rank that a signal ended, if there is one, since the others then failed only because of it."""
+    """Return a rank that has failed. One that a signal ended comes first, since the others failed because of it."""
     failures = []
     for rank, process in enumerate(ranks):
         if process.poll() is None and status_of(psutil.Process(process.pid)) == psutil.STATUS_DEAD:
@@ -166,19 +212,23 @@ def _first_to_fail(ranks: Sequence[subprocess.Popen[bytes]]) -> int:
     return first
 
 
-def _first_error(rank: str, code: int, report: Path, log: str) -> TunewrightError:
+def _error_of_rank(rank: str, code: int, report: Path, log_hint: str) -> TunewrightError:
+    """Return the error for a rank that ended with this exit code, and may have pickled its own error to `report`."""
     if -code in STOP_SIGNALS:
         return Interrupted()
     if code < 0:
         name = signal.Signals(-code).name
-        hint = " The system does that when memory runs out." if name == "SIGKILL" else ""
-        return RunError(f"rank {rank} was ended by {name}.{hint}{log}")
+        hint = ""
+        if name == "SIGKILL":
+            hint = " The system does that when memory runs out."
+        return RunError(f"rank {rank} was ended by {name}.{hint}{log_hint}")
     if report.exists():
         return pickle.loads(report.read_bytes())
-    return RunError(f"rank {rank} exited with code {code}.{log}")
+    return RunError(f"rank {rank} exited with code {code}.{log_hint}")
 
 
-def _end(ranks: Sequence[subprocess.Popen[bytes]]) -> None:
+def _end_ranks(ranks: Sequence[subprocess.Popen[bytes]]) -> None:
+    """Kill the process group of each rank that has not finished successfully, and wait for all ranks to end."""
     for process in ranks:
         if process.poll() != 0:
             with suppress(ProcessLookupError, PermissionError):
@@ -191,12 +241,17 @@ def _end(ranks: Sequence[subprocess.Popen[bytes]]) -> None:
 
 
 def _exit_with_parent() -> None:
-    """The parent holds our standard input open and never writes to it, so it ends only when the parent does."""
+    """Block until the parent has ended, and then kill this rank and its children.
+
+    The parent holds our standard input open and never writes to it, so the read returns only when the parent ends.
+    """
     os.read(0, 1)
     os.killpg(0, signal.SIGKILL)
 
 
-def _serve(scratch: Path, rank: int) -> None:
+def _rank_main(scratch: Path, rank: int) -> None:
+    """Run a rank: call the work that the parent has pickled in `scratch`, leave its result or error there, and exit."""
+
     def fail(_: object, error: TunewrightError) -> NoReturn:
         (scratch / f"{rank}.error").write_bytes(pickle.dumps(error))
         exit_now(error.exit_code)
@@ -205,13 +260,15 @@ def _serve(scratch: Path, rank: int) -> None:
     spell_out_unprintable()
     collect_seldom()
     work, rules = pickle.loads((scratch / "work").read_bytes())
+
     try:
         with ExitStack() as stack:
-            for number in () if rules else STOP_SIGNALS:  # as under a launcher, it writes down its own end
-                signal.signal(number, signal.default_int_handler)
             if rules:
                 rendezvous = stack.enter_context(joined(rules, fail, str(scratch / "rendezvous")))
                 stack.enter_context(blaming_first_error(rendezvous))
+            else:  # as under a launcher, a rank that is stopped writes down its own end
+                for number in STOP_SIGNALS:
+                    signal.signal(number, signal.default_int_handler)
             result = work()
         (scratch / f"{rank}.result").write_bytes(pickle.dumps(result))
     except KeyboardInterrupt:
@@ -222,4 +279,4 @@ def _serve(scratch: Path, rank: int) -> None:
 
 
 if __name__ == "__main__":
-    _serve(Path(sys.argv[1]), int(sys.argv[2]))
+    _rank_main(Path(sys.argv[1]), int(sys.argv[2]))

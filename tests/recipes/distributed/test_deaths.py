@@ -51,15 +51,15 @@ def test_a_rank_blames_the_death_and_not_the_connection_that_it_broke(victim):
     process, kill = victim
     rendezvous = Rendezvous(HashStore(), 0, 2)
     rendezvous.siblings[1] = psutil.Process(process.pid)
-    assert rendezvous.death() is None
+    assert rendezvous.sibling_death() is None
     kill()
     assert str(rendezvous.first_error(RunError("Read error"))).startswith("rank 1 died")
 
 
 def test_the_parent_blames_the_killed_rank_although_another_has_ended_first(victim):
     process, kill = victim
-    echo = subprocess.Popen([sys.executable, "-c", "raise SystemExit(1)"])
-    echo.wait()
+    failed_as_a_result = subprocess.Popen([sys.executable, "-c", "raise SystemExit(1)"])
+    failed_as_a_result.wait()
     kill()
-    assert spawn._wait([echo, process], StopRequest()) == 1
+    assert spawn._wait_for_ranks([failed_as_a_result, process], StopRequest()) == 1
     assert process.returncode == -signal.SIGKILL

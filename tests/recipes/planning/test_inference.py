@@ -14,7 +14,8 @@ from tests.support.runs import make_plan
 pytestmark = pytest.mark.quick
 
 
-def planned(hardware):
+def on_two_gpus(hardware):
+    """Return a config, a machine and a placement for two GPUs of this kind."""
     config = compose("sft", [f"hardware={hardware}", "devices=2"])
     machine = described_machine(config)
     return config, machine, make_plan(config, machine).placement
@@ -30,7 +31,7 @@ def planned(hardware):
     ],
 )
 def test_the_precision_is_the_runs_where_the_gpu_has_it(hardware, trained_in, family, expected):
-    assert in_the_runs_precision(*planned(hardware), trained_in, family).value == expected
+    assert in_the_runs_precision(*on_two_gpus(hardware), trained_in, family).value == expected
 
 
 @pytest.mark.parametrize(
@@ -40,10 +41,11 @@ def test_the_precision_is_the_runs_where_the_gpu_has_it(hardware, trained_in, fa
 def test_one_gpu_is_taken_if_the_weights_fit_it(quantization, parameters, quantizable, gpus):
     storage = Storage("bf16", provided(Quantizer).get(quantization, Quantizer()))
     weights = weight_bytes(storage, parameters * 1e9, quantizable * 1e9)
-    assert len(choose_devices(*planned("rtx4090"), weights, may_replicate=True).placement.gpus) == gpus
+    assert len(choose_devices(*on_two_gpus("rtx4090"), weights, may_replicate=True).placement.gpus) == gpus
 
 
 def devices_of_four(*overrides, may_replicate=True):
+    """Return the devices that are chosen for 16 GB of weights on a machine with four RTX 4090s."""
     machine = described_machine(compose("sft", ["hardware=rtx4090", "devices=4"]))
     config = compose("sft", overrides)
     return choose_devices(config, machine, place(config, None, machine, None), 16e9, may_replicate=may_replicate)
@@ -73,7 +75,7 @@ def test_a_batch_is_as_large_as_the_card_holds(hardware, prompt_tokens, asked, p
     from transformers import LlamaConfig
 
     shape = LlamaConfig(intermediate_size=14336, num_key_value_heads=8, vocab_size=128256)
-    devices = choose_devices(*planned(hardware), 15 * GIB, may_replicate=True)
+    devices = choose_devices(*on_two_gpus(hardware), 15 * GIB, may_replicate=True)
     limit = limit_on_gpu(devices, Storage("bf16", Quantizer()), ModelSize(15 * GIB, shape), asked, 64)
     assert limit.prompts_per_batch(prompt_tokens, 512) == prompts
 
@@ -83,6 +85,8 @@ def test_a_batch_is_as_large_as_the_card_holds(hardware, prompt_tokens, asked, p
     [(False, 16, [[0], [1, 2]]), (True, 16, [[0, 1, 2]]), (True, 2, [[0], [1, 2]])],
 )
 def test_a_gpu_pads_short_prompts_rather_than_decode_twice(on_gpu, new_tokens, expected):
-    budget = GpuBudget(GIB, per_token=1, per_prompt_token=1, per_reply=1) if on_gpu else None
+    budget = None
+    if on_gpu:
+        budget = GpuBudget(GIB, per_token=1, per_prompt_token=1, per_reply=1)
     planned = batches({0: 300, 1: 40, 2: 35}, BatchLimit(8, budget), new_tokens, None)
     assert [batch for batch, _ in planned] == expected

@@ -24,23 +24,36 @@ T4, A100 = Gpu("GPU-aa", "T4", (7, 5), 16 * GIB, 15 * GIB), Gpu("GPU-bb", "A100"
 
 @pytest.fixture
 def install(monkeypatch):
-    """Takes cards, or None for one that is lost; and the slices of the last. A handle is the device itself."""
+    """Return a function that makes NVML report the given GPUs. A `Gpu` serves as its own handle.
 
-    def failing(code):
-        raise pynvml.NVMLError(code)
+    None stands for a card that is lost. The `slices` are those of the last card.
+    """
 
     def cards(*gpus, slices=()):
+        def card_handle(index):
+            if gpus[index] is None:
+                raise pynvml.NVMLError(pynvml.NVML_ERROR_GPU_IS_LOST)
+            return gpus[index]
+
+        def most_slices(gpu):
+            if gpu is gpus[-1]:
+                return 7
+            return 0
+
+        def slice_handle(_, index):
+            if index >= len(slices):
+                raise pynvml.NVMLError(pynvml.NVML_ERROR_NOT_FOUND)
+            return slices[index]
+
         answers = {
             "nvmlInit": lambda: None,
             "nvmlShutdown": lambda: None,
             "nvmlSystemGetDriverVersion": lambda: "580.1",
             "nvmlSystemGetCudaDriverVersion": lambda: 13000,
             "nvmlDeviceGetCount": lambda: len(gpus),
-            "nvmlDeviceGetHandleByIndex": lambda index: gpus[index] or failing(pynvml.NVML_ERROR_GPU_IS_LOST),
-            "nvmlDeviceGetMaxMigDeviceCount": lambda gpu: 7 * (gpu is gpus[-1]),
-            "nvmlDeviceGetMigDeviceHandleByIndex": lambda _, index: (
-                slices[index] if index < len(slices) else failing(pynvml.NVML_ERROR_NOT_FOUND)
-            ),
+            "nvmlDeviceGetHandleByIndex": card_handle,
+            "nvmlDeviceGetMaxMigDeviceCount": most_slices,
+            "nvmlDeviceGetMigDeviceHandleByIndex": slice_handle,
             "nvmlDeviceGetUUID": lambda gpu: gpu.uuid,
             "nvmlDeviceGetName": lambda gpu: gpu.name,
             "nvmlDeviceGetCudaComputeCapability": lambda gpu: gpu.capability,
@@ -55,6 +68,7 @@ def install(monkeypatch):
 
 
 def placed(*overrides, launcher=None):
+    """Return the placement of an SFT run on the machine that NVML reports."""
     return make_plan(compose("sft", overrides), inspect_machine(), launcher).placement
 
 
@@ -150,7 +164,8 @@ def test_amds_gpus_are_found_through_torch_and_narrowed_by_their_own_variable(mo
     monkeypatch.setattr(machine, "torch_build", lambda: {"hip": "7.1"})
     monkeypatch.setattr(subprocess, "run", lambda *_, **__: cards)
     monkeypatch.setenv("HIP_VISIBLE_DEVICES", "4,6")
-    plan = make_plan(compose("sft"), found := inspect_machine())
+    found = inspect_machine()
+    plan = make_plan(compose("sft"), found)
     assert (plan.placement.gpus, plan.parallel.value, plan.precision.value) == (("4", "6"), "ddp", "bf16")
     assert torch_problem(found) is None
     assert device_environment(placed("devices=[1]"))["HIP_VISIBLE_DEVICES"] == "6"
@@ -167,11 +182,17 @@ def test_amds_gpus_are_found_through_torch_and_narrowed_by_their_own_variable(mo
 )
 def test_an_accelerator_that_is_not_used_gets_a_warning(vendor, kind, said, install, monkeypatch):
     install()
-    (device := Path("pci/0000:41:00.0")).mkdir(parents=True)
+    device = Path("pci/0000:41:00.0")
+    device.mkdir(parents=True)
     (device / "vendor").write_text(f"{vendor}\n")
     (device / "class").write_text(f"{kind}\n")
     monkeypatch.setattr(machine, "PCI_DEVICES", Path("pci"))
-    assert [said in warning for warning in placed().warnings] == [True] * bool(said)
+    if said:
+        (warning,) = placed().warnings
+        assert said in warning
+    else:
+        assert not placed().warnings
+
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     assert not placed().warnings
 

@@ -27,8 +27,26 @@ pytestmark = pytest.mark.quick
 ADAM = "train.optim=adamw_torch_fused"
 
 
-def size(tensors):
+def storage_bytes(tensors):
+    """Return the bytes that the tensors take, counting a shared storage once."""
     return sum(storage.nbytes() for storage in {tensor.untyped_storage() for tensor in tensors})
+
+
+def quantization_scales(model):
+    """Return the tensors that a quantized model holds beside its parameters."""
+    scales = []
+    states = [weight.quant_state for weight in model.parameters() if getattr(weight, "quant_state", None)]
+    for module in model.modules():
+        for stack in packed_stacks(module).values():
+            states.extend(stack.states)
+        if hasattr(module, "init_8bit_state"):
+            scales.append(module.state.SCB)
+
+    for state in states:
+        scales.extend([state.absmax, state.code])
+        if state.state2:  # double quantization
+            scales.extend([state.state2.absmax, state.state2.code])
+    return scales
 
 
 @pytest.mark.slow_after(2)
@@ -52,17 +70,14 @@ def size(tensors):
 def test_weights_gradients_and_optimizer_state_are_a_real_runs(family, settings, small_run, tmp_path):
     model = make_model(tmp_path / "model", family, hidden_size=256)
     run = watched("sft", *small_run["sft"], f"model.name={model}", ADAM, *settings.split(), "train.max_steps=1")
-    weights, memory = list(run.trainer.model.parameters()), run.trainer._run.plan.memory.value
+    weights = list(run.trainer.model.parameters())
+    memory = run.trainer._run.plan.memory.value
 
-    states = [weight.quant_state for weight in weights if getattr(weight, "quant_state", None)]
-    stacks = [stack for module in run.trainer.model.modules() for stack in packed_stacks(module).values()]
-    states += [state for stack in stacks for state in stack.states]
-    scales = [part for state in states for one in (state, state.state2) if one for part in (one.absmax, one.code)]
-    scales += [module.state.SCB for module in run.trainer.model.modules() if hasattr(module, "init_8bit_state")]
-    held = [
-        value for state in run.trainer.optimizer.state.values() for value in state.values() if torch.is_tensor(value)
-    ]
-    real = size(weights + scales), size(run.gradients[0].values()), size(held)
+    scales = quantization_scales(run.trainer.model)
+    held = []
+    for state in run.trainer.optimizer.state.values():
+        held.extend(value for value in state.values() if torch.is_tensor(value))
+    real = storage_bytes(weights + scales), storage_bytes(run.gradients[0].values()), storage_bytes(held)
     assert (memory.weights, memory.gradients, memory.optimizer) == pytest.approx(real, rel=0.02)
 
 
@@ -110,13 +125,14 @@ def test_each_ranks_share_is_a_real_runs(settings, small_run, tmp_path):
     ],
 )
 def test_activations_are_the_tensors_that_a_pass_keeps(recipe, family, settings, tmp_path):
-    depth = {"num_hidden_layers": 8, "layer_types": ["sliding_attention", "full_attention"] * 4}
-    depth = {"num_layers": 8, "attention_types": [[["global", "local"], 4]]} if family == "gpt_neo" else depth
-    shape = (
-        FAMILIES.get(family, {}) | depth | {"num_hidden_layers": 8, "max_position_embeddings": 512, "n_positions": 512}
-    )
-    if not family.startswith("gemma"):
+    shape = FAMILIES.get(family, {}) | {"num_hidden_layers": 8, "max_position_embeddings": 512, "n_positions": 512}
+    if family == "gpt_neo":
+        shape.update(num_layers=8, attention_types=[[["global", "local"], 4]])
+    if family.startswith("gemma"):
+        shape["layer_types"] = ["sliding_attention", "full_attention"] * 4
+    else:
         shape.pop("layer_types", None)
+
     rows = [
         {"prompt": f"{n} {words(n, 20)}", "chosen": words(n, 50 + n), "rejected": words(n + 1, 55)} for n in range(2)
     ]
@@ -171,7 +187,7 @@ def test_peaks_that_were_measured_on_a_gpu(recipe, settings, rows, gib):
 
 
 def test_what_sampling_may_take_does_not_depend_on_what_is_free(tiny_model):
-    """Or a resumed run would sample in other batches, whose rounding differs."""
+    """Otherwise a resumed run would sample in other batches, whose rounding differs."""
     config, recipe = compose("grpo", ["hardware=h100", "rewards=length:8"]), find_recipe("grpo")
     model = MemoryModel(recipe, AutoConfig.from_pretrained(tiny_model))
     plan = make_plan(config, described_machine(config))

@@ -11,9 +11,14 @@ LIMITS = st.builds(MicroBatchLimit, tokens=st.none() | st.integers(1, 200), rows
 
 
 @settings(derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
-@given(st.lists(st.integers(1, 100), min_size=1, max_size=30), st.integers(1, 5), LIMITS, st.booleans())
-def test_every_row_is_in_one_pass_within_the_limit(widths, world_size, limit, padded):
-    limit.form = "padded" if padded else "flat"
+@given(
+    st.lists(st.integers(1, 100), min_size=1, max_size=30),
+    st.integers(1, 5),
+    LIMITS,
+    st.sampled_from(["padded", "flat"]),
+)
+def test_every_row_is_in_one_pass_within_the_limit(widths, world_size, limit, form):
+    limit.form = form
     ranks = split_step(widths, world_size, limit)
 
     passes = [rows for rank in ranks for rows in rank]
@@ -21,7 +26,8 @@ def test_every_row_is_in_one_pass_within_the_limit(widths, world_size, limit, pa
     assert [len(rank) for rank in ranks] == [len(ranks[0])] * world_size
     for sizes in ([widths[row] for row in rows] for rows in passes if len(rows) > 1):
         assert len(sizes) <= (limit.rows or len(sizes))
-        assert (len(sizes) * max(sizes) if padded else sum(sizes)) <= (limit.tokens or 10**6)
+        tokens = len(sizes) * max(sizes) if form == "padded" else sum(sizes)
+        assert tokens <= (limit.tokens or 10**6)
     loads = [sum(widths[row] for rows in rank for row in rows) for rank in ranks]
     assert max(loads) - min(loads) <= max(widths)
 
