@@ -1,4 +1,4 @@
-"""Reads a number whole, in plain text or in LaTeX: its sign, separators, fraction, exponent and per cent sign."""
+"""Parses a number in plain text or in LaTeX, with its sign, separators, fraction, exponent and per cent sign."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from fractions import Fraction
 from unicodedata import normalize
 
-_LONGEST = 200  # characters. A reply may go on counting for ever
+_MAX_NUMBER_LENGTH = 200  # characters, since a reply may go on counting for ever
 _SCALES = {"thousand": 10**3, "million": 10**6, "billion": 10**9, "trillion": 10**12}
 _SUPERSCRIPTS = re.compile("[⁺⁻]?[⁰¹²³⁴-⁹]+")
 _VULGAR_FRACTION = re.compile("[¼-¾⅐-⅞]")
@@ -47,15 +47,18 @@ DECIMAL = r"""(?:
 )"""
 _EXPONENT = r"[-+]?\d{1,3}"
 _POWER = rf"\^(?:{_EXPONENT}|\{{{_EXPONENT}\}}|\({_EXPONENT}\))"
+# A decimal with an optional exponent, in one of three forms: 2e3, 2 * 10^3 or 2^3.
 _SCIENTIFIC = re.compile(
     rf"""(?P<sign>[-+])?(?P<digits>{DECIMAL})
-    (?: [eE](?P<of_e>{_EXPONENT}) | \ ?\*\ ?10(?P<of_ten>{_POWER}) | (?P<of_itself>{_POWER}) )?""",
+    (?: [eE](?P<e_exponent>{_EXPONENT}) | \ ?\*\ ?10(?P<power_of_ten>{_POWER}) | (?P<power>{_POWER}) )?""",
     re.VERBOSE,
 )
-_FRACTION = re.compile(r"(?:(?P<whole>\d+) (?=\d+/\d+$))?(?P<above>[^/]+?) ?/ ?(?P<below>[^/]+)")
-_LATEX_FRACTION = re.compile(r"(?P<whole>\d+)? ?\\frac ?(?P<above>\{.+?\}|\d) ?(?P<below>\{.+\}|\d)")
+# 3/4 and 1 1/2, and then the same in LaTeX.
+_FRACTION = re.compile(r"(?:(?P<whole>\d+) (?=\d+/\d+$))?(?P<numerator>[^/]+?) ?/ ?(?P<denominator>[^/]+)")
+_LATEX_FRACTION = re.compile(r"(?P<whole>\d+)? ?\\frac ?(?P<numerator>\{.+?\}|\d) ?(?P<denominator>\{.+\}|\d)")
 # Any other letters may be variables, as in 2xy. A unit that is a whole word makes its text prose, and never comes here.
 _SHORT_UNIT = r"\ ?(?:[ckm]m|[km]g|m[lLs]|ft|in|lb|oz|hr)|\ [mgshlLKVWNJ]"
+# A number with all that may surround it, as in -$2.5 million, 25% or 18 km/h.
 _AMOUNT = re.compile(
     rf"""(?P<sign>[-+])?\ ?(?:{CURRENCY}\ ?)?(?P<number>.+?)
     (?:\ (?P<scale>(?i:{SCALE})))? \ ?(?P<per_cent>%)?
@@ -66,58 +69,91 @@ _AMOUNT = re.compile(
 
 @dataclass(frozen=True)
 class Number:
+    """The exact value of a number in an answer."""
+
     value: Fraction
-    is_per_cent: bool = False  # then `value` is what stands before the sign
+    is_per_cent: bool = False  # if so, `value` is the number before the sign: 25 for 25%
 
 
-def respelt(text: str) -> str:
-    """Return the text with one spelling for each sign, space and operator, so that no other pattern need know more."""
+def normalize_spelling(text: str) -> str:
+    """Return the text with one spelling for each sign, space and operator, so that other patterns need know only one.
+
+    For example, a Unicode minus becomes `-`, `per cent` becomes `%`, and `10²` becomes `10^{2}`.
+    """
     if not text.isascii():
-        text = _SUPERSCRIPTS.sub(lambda power: f"^{{{power[0]}}}", text)
-        text = normalize("NFKC", _VULGAR_FRACTION.sub(r" \g<0>", text))
+        text = _SUPERSCRIPTS.sub(r"^{\g<0>}", text)
+        text = _VULGAR_FRACTION.sub(r" \g<0>", text)  # or 1½ would become 11/2
+        text = normalize("NFKC", text)
     for pattern, plain in _RESPELLINGS:
         text = pattern.sub(plain, text)
     return re.sub(r"[ \t]+", " ", text)
 
 
-def read_number(text: str) -> Number | None:
-    """Return the value of a `respelt` text that is one number, perhaps with a currency or a unit. Otherwise None."""
-    amount = _AMOUNT.fullmatch(text) if len(text) <= _LONGEST else None
-    if amount is None or (value := _fraction(amount["number"])) is None:
+def parse_number(text: str) -> Number | None:
+    """Return the value of a text that is one number, perhaps with a currency or a unit. Otherwise return None.
+
+    The text must have been through `normalize_spelling`.
+    """
+    if len(text) > _MAX_NUMBER_LENGTH:
         return None
+    amount = _AMOUNT.fullmatch(text)
+    if amount is None:
+        return None
+    value = _parse_fraction(amount["number"])
+    if value is None:
+        return None
+
     if amount["sign"] == "-":
         value = -value
-    return Number(value * _SCALES.get((amount["scale"] or "").lower(), 1), is_per_cent=bool(amount["per_cent"]))
+    if amount["scale"]:
+        value *= _SCALES.get(amount["scale"].lower(), 1)
+    return Number(value, is_per_cent=bool(amount["per_cent"]))
 
 
-def _fraction(text: str) -> Fraction | None:
+def _parse_fraction(text: str) -> Fraction | None:
+    """Return the value of `3/4`, `1 1/2`, a LaTeX fraction or a plain number. None for other text or division by 0."""
     parts = _LATEX_FRACTION.fullmatch(text) or _FRACTION.fullmatch(text)
     if parts is None:
-        return _scientific(text)
-    above, below = (_scientific(re.sub(r"^\{(.*)\}$", r"\1", parts[name]).strip()) for name in ("above", "below"))
-    if above is None or not below:
+        return _parse_scientific(text)
+
+    numerator = _parse_scientific(_strip_braces(parts["numerator"]))
+    denominator = _parse_scientific(_strip_braces(parts["denominator"]))
+    if numerator is None or denominator is None or denominator == 0:
         return None
-    return int(parts["whole"] or 0) + above / below
+    return int(parts["whole"] or 0) + numerator / denominator
 
 
-def _scientific(text: str) -> Fraction | None:
+def _strip_braces(text: str) -> str:
+    """Return the text without one pair of LaTeX braces around it, and without white space at its ends."""
+    return re.sub(r"^\{(.*)\}$", r"\1", text).strip()
+
+
+def _parse_scientific(text: str) -> Fraction | None:
+    """Return the value of a decimal with an optional exponent (`-1.5`, `2e3`, `2*10^3`, `2^3`), or else None."""
     parts = _SCIENTIFIC.fullmatch(text)
     if parts is None:
         return None
-    value = _decimal(parts["digits"])
-    if not parts["of_itself"]:
-        value *= Fraction(10) ** _exponent(parts["of_e"] or parts["of_ten"] or "0")
-    elif value:
-        value **= _exponent(parts["of_itself"])
-    return -value if parts["sign"] == "-" else value
+
+    value = _parse_decimal(parts["digits"])
+    exponent_of_ten = parts["e_exponent"] or parts["power_of_ten"]
+    if exponent_of_ten:
+        value *= Fraction(10) ** _parse_exponent(exponent_of_ten)
+    elif parts["power"] and value != 0:  # 0 has no negative powers
+        value **= _parse_exponent(parts["power"])
+
+    if parts["sign"] == "-":
+        return -value
+    return value
 
 
-def _decimal(digits: str) -> Fraction:
-    has_points_between_thousands = digits.count(".") > 1 or -1 < digits.find(".") < digits.find(",")
-    if has_points_between_thousands:
+def _parse_decimal(digits: str) -> Fraction:
+    """Return the value of digits with separators, in the English style (1,234.5) or the continental (1.234,5)."""
+    has_point_before_comma = "." in digits and digits.find(".") < digits.find(",")
+    if has_point_before_comma or digits.count(".") > 1:  # then the points separate thousands
         return Fraction(digits.replace(".", "").replace(",", "."))
     return Fraction(re.sub("[,_' ]", "", digits))
 
 
-def _exponent(text: str) -> int:
+def _parse_exponent(text: str) -> int:
+    """Return the integer in an exponent that is written as `-3`, `^-3`, `^{-3}` or `^(-3)`."""
     return int(text.strip("^{}()"))

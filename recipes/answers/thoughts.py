@@ -1,44 +1,51 @@
-"""Parts what a model wrote into its thought and its answer. A thought is never the answer."""
+"""Splits what a model wrote into its thought and its answer. A thought is never the answer."""
 
 from __future__ import annotations
 
 import re
 from typing import NamedTuple
 
-# What opens and what closes a thought: in Qwen, DeepSeek and most others, then in Gemma, gpt-oss, Magistral and Seed.
-_MARKS = {
-    "<think>": "</think>",
-    "<|channel>thought": "<channel|>",
-    "<|channel|>analysis<|message|>": "<|channel|>final<|message|>",
-    "[THINK]": "[/THINK]",
-    "<seed:think>": "</seed:think>",
+# The marker that opens a thought, with the marker that closes it.
+_THOUGHT_MARKERS = {
+    "<think>": "</think>",  # Qwen, DeepSeek and most others
+    "<|channel>thought": "<channel|>",  # Gemma
+    "<|channel|>analysis<|message|>": "<|channel|>final<|message|>",  # gpt-oss
+    "[THINK]": "[/THINK]",  # Magistral
+    "<seed:think>": "</seed:think>",  # Seed
 }
-_OPENER = re.compile("|".join(map(re.escape, _MARKS)))
-_CLOSER = re.compile("|".join(map(re.escape, _MARKS.values())))
+_OPENER = re.compile("|".join(re.escape(opener) for opener in _THOUGHT_MARKERS))
+_CLOSER = re.compile("|".join(re.escape(closer) for closer in _THOUGHT_MARKERS.values()))
 _NEXT_MESSAGE = "<|end|><|start|>assistant"  # gpt-oss writes its thought as a message of its own
-END_OF_PROMPT = 32  # tokens, which are enough to show whether a prompt opens a thought
+END_OF_PROMPT = 32  # how many of a prompt's last tokens are enough to show whether it opens a thought
 
 
 class PartedReply(NamedTuple):
+    """A reply's thought, without its markers, and its answer. Either may be empty."""
+
     thought: str
     answer: str
 
 
 def part_reply(reply: str, prompt: str = "") -> PartedReply:
-    """Return the reply's thought and what follows it. A thought that was cut short leaves no answer.
+    """Split a reply into its thought and the answer that follows. A thought that was cut short leaves no answer.
 
-    Some templates open the thought in the prompt, so that the reply begins inside it.
+    Some templates open the thought in the prompt, so that the reply begins inside it. The end of `prompt` shows that.
     """
-    *thoughts, rest = _CLOSER.split(reply)
+    *thoughts, answer = _CLOSER.split(reply)
     if not thoughts and _ends_inside_a_thought(prompt):
-        thoughts, rest = [rest], ""
-    rest, *unfinished = _OPENER.split(rest)
-    thoughts += unfinished
+        thoughts = [answer]
+        answer = ""
+
+    answer, *unclosed_thoughts = _OPENER.split(answer)
+    thoughts += unclosed_thoughts
     if not thoughts:
         return PartedReply("", reply)
-    without_marks = (_OPENER.sub("", thought).removesuffix(_NEXT_MESSAGE).strip() for thought in thoughts)
-    return PartedReply("\n\n".join(filter(None, without_marks)), rest.lstrip())
+
+    without_markers = [_OPENER.sub("", thought).removesuffix(_NEXT_MESSAGE).strip() for thought in thoughts]
+    whole_thought = "\n\n".join(thought for thought in without_markers if thought)
+    return PartedReply(whole_thought, answer.lstrip())
 
 
 def _ends_inside_a_thought(prompt: str) -> bool:
-    return prompt.rstrip().endswith(tuple(_MARKS))
+    """Return whether a prompt ends with a marker that opens a thought, such as <think>."""
+    return prompt.rstrip().endswith(tuple(_THOUGHT_MARKERS))

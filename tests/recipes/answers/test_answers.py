@@ -124,7 +124,7 @@ def test_a_right_answer_matches(reply, reference):
 
 
 @pytest.mark.parametrize(("reply", "reference"), WRONG)
-def test_a_wrong_answer_does_not(reply, reference):
+def test_a_wrong_answer_does_not_match(reply, reference):
     assert has_final_answer_of(reply, reference) is False
 
 
@@ -148,11 +148,14 @@ def test_a_reply_that_repeats_itself_is_read_to_its_end(piece):
 
 
 def spellings(value):
-    """Ways to write a fraction's size. Those in decimals are added where they are exact."""
-    above, below = abs(value.numerator), value.denominator
+    """Return ways to write a fraction's absolute value, including decimal ones if a decimal is exact."""
+    above = abs(value.numerator)
+    below = value.denominator
     whole, rest = divmod(above, below)
-    written = [f"{above}/{below}", f"{2 * above} / {2 * below}", rf"\frac{{{above}}}{{{below}}}"]
-    written += [
+    written = [
+        f"{above}/{below}",
+        f"{2 * above} / {2 * below}",
+        rf"\frac{{{above}}}{{{below}}}",
         rf"\dfrac{{{3 * above}}}{{{3 * below}}}",
         f"{whole} {rest}/{below}",
         rf"{whole}\frac{{{rest}}}{{{below}}}",
@@ -176,23 +179,27 @@ FRAMES = [
     r"\boxed{{{}}} in 2 steps",
     "So ${}$.",
     "8 - 1\n#### {}",
+    r"\boxed{{1}} no, \[ \boxed{{x = {}}} \]",
+    "It is **{}**",
+    "<answer>{}</answer>",
 ]
-FRAMES += [r"\boxed{{1}} no, \[ \boxed{{x = {}}} \]", "It is **{}**", "<answer>{}</answer>"]
 values = st.builds(Fraction, st.integers(-(10**7), 10**7) | st.integers(-9, 9), st.sampled_from([1, 2, 3, 7, 8, 10**6]))
 
 
-def written(draw, value):
-    sign = draw(st.sampled_from(["-", "\N{MINUS SIGN}"] if value < 0 else ["", "+"]))
+def draw_reply(draw, value):
+    """Return a reply whose answer is `value`, in a random spelling and a random frame of text."""
+    signs = ["-", "\N{MINUS SIGN}"] if value < 0 else ["", "+"]
+    sign = draw(st.sampled_from(signs))
     return draw(st.sampled_from(FRAMES)).format(sign + draw(st.sampled_from(spellings(value))))
 
 
 @settings(derandomize=True, database=None, deadline=None, max_examples=300)
 @given(values, values, st.data())
 def test_equal_values_match_in_any_spelling_and_unequal_ones_never_do(value, another, data):
-    reference = written(data.draw, value)
-    assert has_final_answer_of(written(data.draw, value), reference) is True
+    reference = draw_reply(data.draw, value)
+    assert has_final_answer_of(draw_reply(data.draw, value), reference) is True
     for other in {another, -value, 10 * value, value + Fraction(1, 10**6), Fraction(value.denominator)} - {value}:
-        assert has_final_answer_of(written(data.draw, other), reference) is False
+        assert has_final_answer_of(draw_reply(data.draw, other), reference) is False
 
 
 @pytest.mark.parametrize(
