@@ -1,4 +1,4 @@
-"""An image's bytes to its pixels, as a viewer would show them."""
+"""Decodes an image's bytes to the pixels that a viewer would show, and encodes pixels again."""
 
 from __future__ import annotations
 
@@ -14,25 +14,28 @@ if TYPE_CHECKING:
     from PIL.Image import Image as Pixels
 
 MAX_PIXELS = 120_000_000  # a phone's largest photo has 108 million
-# Pillow knows more, but for some of those it would start another program.
+# Pillow knows more formats, but for some of them it would start another program.
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "JPEG2000", "PPM")
 _THUMBNAIL_SIDE = 192
 
 
 def decode(data: bytes, name: str) -> Pixels:
-    """In RGB, upright, and on white where it is transparent. Of an animation, the first frame."""
+    """Decode an image file's bytes to upright RGB pixels, with white where the image is transparent.
+
+    An animation gives its first frame. Raise `BadImage`, which calls the image `name`, if it is damaged or too large.
+    """
     from PIL import Image, ImageOps, UnidentifiedImageError
 
     too_large = BadImage(f"{name} has more than {MAX_PIXELS:,} pixels. Scale it down.")
     try:
-        with warnings.catch_warnings(action="ignore"):  # of its own limit, and of metadata that it passes over
+        # Pillow warns of its own limit on pixels, and of metadata that it skips.
+        with warnings.catch_warnings(action="ignore"):
             image = Image.open(io.BytesIO(data), formats=_FORMATS)
             if image.width * image.height > MAX_PIXELS:
                 raise too_large
-            if image.format == "TIFF" and (pages := getattr(image, "n_frames", 1)) > 1:
-                raise BadImage(f"{name} has {pages} pages. Save each as an image, and list those that the row needs.")
+            _check_single_page(image, name)
             image.load()
-            return _in_rgb(ImageOps.exif_transpose(image))
+            return _to_rgb(ImageOps.exif_transpose(image))
     except Image.DecompressionBombError:
         raise too_large from None
     except UnidentifiedImageError:
@@ -41,32 +44,44 @@ def decode(data: bytes, name: str) -> Pixels:
         raise BadImage(f"{name} is damaged: {first_line(error).rstrip('.')}. Copy or save it again.") from None
 
 
-def as_png(image: Pixels) -> bytes:
+def encode_png(image: Pixels) -> bytes:
+    """Return a Pillow image as the bytes of a PNG file, upright and in RGB."""
     from PIL import ImageOps
 
-    _in_rgb(ImageOps.exif_transpose(image)).save(file := io.BytesIO(), "PNG", compress_level=1)
+    file = io.BytesIO()
+    _to_rgb(ImageOps.exif_transpose(image)).save(file, "PNG", compress_level=1)
     return file.getvalue()
 
 
-def thumbnail(image: Pixels) -> str:
-    """As a data URL."""
+def thumbnail_url(image: Pixels) -> str:
+    """Shrink a Pillow image in place, and return it as a JPEG in a data URL."""
     image.thumbnail((_THUMBNAIL_SIDE, _THUMBNAIL_SIDE))
-    image.save(file := io.BytesIO(), "JPEG", quality=80)
+    file = io.BytesIO()
+    image.save(file, "JPEG", quality=80)
     return f"data:image/jpeg;base64,{base64.b64encode(file.getvalue()).decode()}"
 
 
-def _in_rgb(image: Pixels) -> Pixels:
+def _check_single_page(image: Pixels, name: str) -> None:
+    """Raise `BadImage` for a TIFF file of several pages, since all pages but the first would be lost."""
+    if image.format != "TIFF":
+        return
+    pages = getattr(image, "n_frames", 1)
+    if pages > 1:
+        raise BadImage(f"{name} has {pages} pages. Save each as an image, and list those that the row needs.")
+
+
+def _to_rgb(image: Pixels) -> Pixels:
+    """Convert an image of any mode to 8-bit RGB, using a CMYK image's colour profile and a white background."""
     from PIL import Image, ImageCms
 
-    if image.mode.startswith("I"):  # 16 bits, of which `convert` would take all above 255 for white
+    if image.mode.startswith("I"):  # 16 bits, of which `convert` would take every value above 255 for white
         image = image.convert("I").point(lambda value: value / 257 + 0.5)
-    elif image.mode == "CMYK" and (profile := image.info.get("icc_profile")):
-        image = ImageCms.ImageCmsTransform(
-            ImageCms.ImageCmsProfile(io.BytesIO(profile)),
-            ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")),
-            "CMYK",
-            "RGB",
-        ).apply(image)
+    elif image.mode == "CMYK" and image.info.get("icc_profile"):
+        own_profile = ImageCms.ImageCmsProfile(io.BytesIO(image.info["icc_profile"]))
+        srgb_profile = ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB"))
+        image = ImageCms.ImageCmsTransform(own_profile, srgb_profile, "CMYK", "RGB").apply(image)
+
     if image.has_transparency_data:
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+        background = Image.new("RGBA", image.size, "white")
+        image = Image.alpha_composite(background, image.convert("RGBA"))
     return image.convert("RGB")

@@ -1,4 +1,4 @@
-"""From what a row has for an image, such as a path, a data URL or bytes, to a reference that has been checked."""
+"""Turns what a row has for an image, such as a path, a data URL or bytes, into a checked reference."""
 
 from __future__ import annotations
 
@@ -13,108 +13,130 @@ from typing import Any
 
 from recipes.core.config import DatasetConfig, expand_home
 from recipes.core.errors import first_line
-from recipes.images.decoding import as_png, decode
+from recipes.images.decoding import decode, encode_png
 from recipes.images.references import BadImage, Image, digest_of_image
 
+# A file's size and the times of its last changes, or None for a file that does not exist.
+Stamp = list[int] | None
+
 MAX_BYTES = 100_000_000
-_NAMED = re.compile(
+# How JPEG, PNG, GIF and WebP files begin in base64. JSON may escape a slash.
+BASE64_IMAGE_START = r"\\?/9j\\?/|iVBORw0KGg|R0lGOD|UklGR"
+# Matches what precedes an image's base64 text: the header of a data URL, or nothing at all.
+_BASE64_PREFIX = re.compile(rf"data:[^,]{{0,100}};base64,|(?=(?:{BASE64_IMAGE_START})[\w+/=\s]{{40}})")
+# The suffix may be followed by a URL's query, or by the end of a list that is written as text.
+_IMAGE_SUFFIX = re.compile(
     r"""\.(jpe?g|jfif|jp2|png|webp|gif|bmp|tiff?|avif|hei[cf]|p[gp]m)(\?\S*)?["'\] ]*\Z""", re.IGNORECASE
 )
-IN_BASE64 = r"\\?/9j\\?/|iVBORw0KGg|R0lGOD|UklGR"  # how JPEG, PNG, GIF and WebP begin; JSON may escape a slash
-_EMBEDDED = re.compile(rf"data:[^,]{{0,100}};base64,|(?=(?:{IN_BASE64})[\w+/=\s]{{40}})")
-_WEB = re.compile(r"https?://", re.IGNORECASE)
-_FETCH_SECONDS, _LONGEST_NAME = 30, 2000
-_IF_NONE = "If that column holds no images, add dataset.images=ignore."
-Stamp = list[int] | None
+_WEB_URL = re.compile(r"https?://", re.IGNORECASE)
+# The keys under which libraries and services put an image inside an object, in order of preference.
+_WRAPPER_KEYS = ("bytes", "base64", "data", "url", "image_url", "source", "image", "path", "file_uri", "fileUri")
+_DOWNLOAD_TIMEOUT_SECONDS = 30
+_MAX_PATH_LENGTH = 2000
+_IGNORE_ADVICE = "If that column holds no images, add dataset.images=ignore."
 
 
 @dataclass
 class ImageReader:
-    fetches: bool = False
-    opens_files: bool = True
-    stamps: dict[str, Stamp] = field(default_factory=dict)  # of every file that was looked for
-    root: str | None = None  # the folder that paths start from, if not that of the file which has the row
+    """Reads the images that rows name or hold, and returns a reference to each."""
+
+    fetches: bool = False  # whether it may download images from the web
+    opens_files: bool = True  # if False, it takes only images that are embedded in the row
+    stamps: dict[str, Stamp] = field(default_factory=dict)  # by path, of every file that was looked for
+    root: str | None = None  # the folder that paths start from; by default, the folder of the row's data file
 
     @classmethod
     def of(cls, dataset: DatasetConfig) -> ImageReader:
+        """Return a reader that follows the settings `dataset.images` and `dataset.image_root`."""
         return cls(fetches=dataset.images == "fetch", root=dataset.image_root)
 
     def read(self, value: Any, data_file: str = "") -> Image:
-        """Decodes all of it, so that damage shows now."""
-        value = _innermost(value)
+        """Return a reference to the image that `value` holds or names. `data_file` is the file that has the row.
+
+        The whole image is decoded, so that damage raises `BadImage` now and not during training.
+        """
+        value = _unwrap(value)
         data = embedded_bytes(value)
         if data is not None:
-            return _checked(data, "the image in the row", file=data_file, data=data)
+            return _checked_reference(data, "the image in the row", file=data_file, keep_bytes=True)
         if not isinstance(value, str):
-            raise BadImage(f"its image is neither a path, a data URL nor bytes. {_IF_NONE}")
+            raise BadImage(f"its image is neither a path, a data URL nor bytes. {_IGNORE_ADVICE}")
         if not self.opens_files:
             raise BadImage("an image must be sent as a data URL, as in data:image/png;base64,...")
-        if _WEB.match(value := value.strip()):
-            return _checked(data := self._fetched(value), value, data=data)
-        path = self._found(value, Path(self.root) if self.root else Path(data_file).parent)
+
+        name = value.strip()
+        if _WEB_URL.match(name):
+            return _checked_reference(self._download(name), name, file="", keep_bytes=True)
+
+        folder = Path(self.root) if self.root else Path(data_file).parent
+        path = self._find_file(name, folder)
         try:
-            _check_size(path.stat().st_size, value)
-            return _checked(path.read_bytes(), value, file=str(path))
+            _check_size(path.stat().st_size, name)
+            return _checked_reference(path.read_bytes(), name, file=str(path), keep_bytes=False)
         except OSError as error:
             raise BadImage(f"the image {path} cannot be read: {error.strerror}.") from None
 
-    def _found(self, named: str, folder: Path) -> Path:
-        named = expand_home(named.removeprefix("file://"))
-        paths = [(folder / spelling).absolute() for spelling in (named, named.replace("\\", "/"))]
+    def _find_file(self, name: str, folder: Path) -> Path:
+        """Return the absolute path of the image file `name` in `folder`, or raise `BadImage` with advice.
+
+        The name is also tried with Windows' backslashes turned into slashes. Each path tried is recorded in `stamps`.
+        """
+        name = expand_home(name.removeprefix("file://"))
+        paths = [(folder / spelling).absolute() for spelling in (name, name.replace("\\", "/"))]
         for path in paths:
             self.stamps[str(path)] = stamp_of(path)
             if os.path.isfile(path):  # noqa: PTH113 (Path.is_file fails on a name that is too long)
                 return path
-        fix = f"Paths start from {folder.absolute()}. {_other_root(named, folder.absolute())}"
-        if re.search(r"\.\w+\s*[,;|]", named):
-            fix = 'Give several as a JSON list: ["a.png", "b.png"]'
-        raise BadImage(f"there is no image {str(paths[0])[:300]}. {fix if looks_like_an_image(named) else _IF_NONE}")
+        raise BadImage(f"there is no image {str(paths[0])[:300]}. {_missing_image_advice(name, folder.absolute())}")
 
-    def _fetched(self, url: str) -> bytes:
+    def _download(self, url: str) -> bytes:
+        """Return the bytes at a URL, up to one more than `MAX_BYTES`. Raise `BadImage` unless downloads are allowed."""
         from http.client import HTTPException
         from urllib.request import Request, urlopen
 
         if not self.fetches:
-            raise BadImage(f"its image is on the web, at {url[:200]}. To download such, add dataset.images=fetch.")
+            raise BadImage(f"its image is on the web, at {url[:200]}. To download images, add dataset.images=fetch.")
         try:
-            with urlopen(Request(url, headers={"User-Agent": "tunewright"}), timeout=_FETCH_SECONDS) as reply:
+            request = Request(url, headers={"User-Agent": "tunewright"})
+            with urlopen(request, timeout=_DOWNLOAD_TIMEOUT_SECONDS) as reply:
                 return reply.read(MAX_BYTES + 1)
         except (OSError, ValueError, HTTPException) as error:
             raise BadImage(f"{url[:200]} cannot be fetched: {first_line(error)}.") from None
 
 
-def _other_root(named: str, folder: Path) -> str:
-    """Advise a `dataset.image_root`, with a folder near this one that has the image if there is any."""
-    near = [*folder.parents[:2], Path.cwd(), *sorted(filter(Path.is_dir, folder.glob("*")))]
-    root = next((one for one in near if stamp_of(one / named)), None)
-    if root:
-        return f"It is found with {shlex.quote(f'dataset.image_root={root}')}"
-    return "dataset.image_root=DIR names another folder."
-
-
 def embedded_bytes(value: Any) -> bytes | None:
-    """None unless the value is the image itself."""
+    """Return the encoded image if `value` is bytes, a Pillow image, a data URL or base64 text. Otherwise None."""
     if isinstance(value, bytes):
         return value
-    if hasattr(value, "getexif"):  # one of Pillow's, in a table
-        return as_png(value)
-    if not (isinstance(value, str) and (opening := _EMBEDDED.match(value))):
+    if hasattr(value, "getexif"):  # a Pillow image, from a table in memory
+        return encode_png(value)
+    if not isinstance(value, str):
+        return None
+
+    prefix = _BASE64_PREFIX.match(value)
+    if prefix is None:
         return None
     try:
-        return base64.b64decode(value[opening.end() :] + "==")
+        return base64.b64decode(value[prefix.end() :] + "==")  # in case the padding was left out
     except ValueError:
         raise BadImage("its image is not valid base64. Encode it again.") from None
 
 
 def looks_like_an_image(value: Any) -> bool:
-    value = _innermost(value[0] if isinstance(value, list) and value else value)
-    if isinstance(value, str):
-        return bool(_EMBEDDED.match(value) or (len(value) < _LONGEST_NAME and _NAMED.search(value)))
-    return isinstance(value, bytes) or hasattr(value, "getexif")
+    """Return whether a cell, or the first item of a list, holds an image or a path or URL with an image's suffix."""
+    if isinstance(value, list) and value:
+        value = value[0]
+    value = _unwrap(value)
+
+    if not isinstance(value, str):
+        return isinstance(value, bytes) or hasattr(value, "getexif")  # which a Pillow image has
+    if _BASE64_PREFIX.match(value):
+        return True
+    return len(value) < _MAX_PATH_LENGTH and bool(_IMAGE_SUFFIX.search(value))
 
 
 def stamp_of(path: Path | str) -> Stamp:
-    """Changes whenever the file does, even if the time of its last change is put back."""
+    """Return a value that changes whenever a file does, even if its modification time is put back. None if missing."""
     try:
         status = Path(path).stat()
     except (OSError, ValueError):
@@ -122,19 +144,51 @@ def stamp_of(path: Path | str) -> Stamp:
     return [status.st_size, status.st_mtime_ns, status.st_ctime_ns]
 
 
-def _innermost(value: Any) -> Any:
-    """Each library and service wraps it in its own way."""
-    keys = ("bytes", "base64", "data", "url", "image_url", "source", "image", "path", "file_uri", "fileUri")
+def _missing_image_advice(name: str, folder: Path) -> str:
+    """Return what to tell a user whose image `name` is not in `folder`.
+
+    If a nearby folder has the image, the advice is the `dataset.image_root` that finds it.
+    """
+    if not looks_like_an_image(name):
+        return _IGNORE_ADVICE
+    if re.search(r"\.\w+\s*[,;|]", name):  # as in "a.png, b.png"
+        return 'Give several as a JSON list: ["a.png", "b.png"]'
+
+    subfolders = sorted(path for path in folder.glob("*") if path.is_dir())
+    for root in (*folder.parents[:2], Path.cwd(), *subfolders):
+        if stamp_of(root / name) is not None:
+            setting = shlex.quote(f"dataset.image_root={root}")
+            return f"Paths start from {folder}. It is found with {setting}"
+    return f"Paths start from {folder}. dataset.image_root=DIR names another folder."
+
+
+def _unwrap(value: Any) -> Any:
+    """Return the path, URL or bytes inside objects such as {"image_url": {"url": ...}}, or None if they hold none.
+
+    Each library and service wraps an image in its own way. A value that is no mapping is returned as it is.
+    """
     while isinstance(value, Mapping):
-        value = next((value[key] for key in keys if value.get(key) not in (None, "", b"")), None)
+        filled_keys = (key for key in _WRAPPER_KEYS if value.get(key) not in (None, "", b""))
+        key = next(filled_keys, None)
+        if key is None:
+            return None
+        value = value[key]
     return value
 
 
-def _checked(content: bytes, name: str, **place: Any) -> Image:
-    _check_size(len(content), name)
-    return Image(digest_of_image(content), *decode(content, name).size, name, **place)
+def _checked_reference(data: bytes, name: str, *, file: str, keep_bytes: bool) -> Image:
+    """Decode an image to check it and to learn its size, and return its reference.
+
+    `keep_bytes` is for an image that is no file of its own. Its bytes stay in the reference until it is located.
+    """
+    _check_size(len(data), name)
+    width, height = decode(data, name).size
+    if keep_bytes:
+        return Image(digest_of_image(data), width, height, name, file=file, data=data)
+    return Image(digest_of_image(data), width, height, name, file=file)
 
 
-def _check_size(size: int, name: str) -> None:
-    if size > MAX_BYTES:
+def _check_size(byte_count: int, name: str) -> None:
+    """Raise `BadImage` if the image called `name` has too many bytes."""
+    if byte_count > MAX_BYTES:
         raise BadImage(f"{name} has more than {MAX_BYTES:,} bytes. Scale it down.")

@@ -1,4 +1,4 @@
-"""The rows of a hub dataset. Once fetched, they are read from this machine without asking the hub again."""
+"""Downloads the rows of a hub dataset. Afterwards they are read from this machine without asking the hub again."""
 
 from __future__ import annotations
 
@@ -17,52 +17,63 @@ from recipes.run_folder.identity import digest_of, folder_name
 
 
 def cached_files(repo: str, config: DatasetConfig, *, held_out: bool, refresh: bool = False) -> list[str]:
-    """The Arrow files that hold the rows, fetched if need be."""
-    index = _index(repo, config, held_out)
-    files = json.loads(index.read_bytes())["files"] if index.is_file() and not refresh else []
-    if files and all(Path(file).is_file() for file in files):
-        return files
+    """Return the paths of the local Arrow files that hold a hub dataset's rows, downloading them if need be.
+
+    `held_out` asks for an evaluation split in place of `config.split`. `refresh` asks the hub even if files are cached.
+    """
+    index_path = _index_path(repo, config, held_out)
+    if index_path.is_file() and not refresh:
+        files = json.loads(index_path.read_bytes())["files"]
+        if files and all(Path(file).is_file() for file in files):
+            return files
 
     import datasets
 
-    pinned = config.model_copy(update={"revision": _commit(repo, config.revision)})
-    rows = _load(repo, pinned, held_out)
-    if config.max_rows is not None:  # streamed, so `datasets` has kept nothing
-        copy = index.with_name(f"rows-{os.getpid()}")
-        rows.save_to_disk(copy)
-        rows = datasets.load_from_disk(copy)
-    files = [file["filename"] for file in rows.cache_files]
-    for path in (index, _index(repo, pinned, held_out)):  # a run that is continued asks for the commit
+    pinned_config = config.model_copy(update={"revision": _resolve_commit(repo, config.revision)})
+    dataset = _load_split(repo, pinned_config, held_out)
+    if config.max_rows is not None:  # the rows were streamed, so `datasets` has kept no files
+        folder = index_path.with_name(f"rows-{os.getpid()}")
+        dataset.save_to_disk(folder)
+        dataset = datasets.load_from_disk(folder)
+    files = [file["filename"] for file in dataset.cache_files]
+
+    # A resumed run asks for the commit, so the files are recorded under that too.
+    for path in (index_path, _index_path(repo, pinned_config, held_out)):
         path.parent.mkdir(parents=True, exist_ok=True)
-        write_whole(path, json.dumps({"files": files, "revision": pinned.revision}))
+        write_whole(path, json.dumps({"files": files, "revision": pinned_config.revision}))
     return files
 
 
 def cached_revision(repo: str, config: DatasetConfig) -> str | None:
-    """The commit that the training rows were fetched at."""
-    return json.loads(_index(repo, config, held_out=False).read_bytes())["revision"]
+    """Return the commit of a hub dataset at which its training rows were downloaded."""
+    index_path = _index_path(repo, config, held_out=False)
+    return json.loads(index_path.read_bytes())["revision"]
 
 
-def _index(repo: str, config: DatasetConfig, held_out: bool) -> Path:
+def _index_path(repo: str, config: DatasetConfig, held_out: bool) -> Path:
+    """Return the path of the JSON file that records which cached files, at which commit, answer this request."""
     import datasets
 
-    wanted = [repo, config.revision, config.subset, config.data_dir, config.split, config.max_rows, held_out]
-    return Path(
-        datasets.config.HF_DATASETS_CACHE, "tunewright", folder_name(repo, digest=digest_of(wanted)), "index.json"
-    )
+    request = [repo, config.revision, config.subset, config.data_dir, config.split, config.max_rows, held_out]
+    folder = folder_name(repo, digest=digest_of(request))
+    return Path(datasets.config.HF_DATASETS_CACHE, "tunewright", folder, "index.json")
 
 
-def _commit(repo: str, revision: str | None) -> str | None:
+def _resolve_commit(repo: str, revision: str | None) -> str | None:
+    """Return the commit that a dataset's revision points to, or the revision itself if the hub cannot be reached."""
     from huggingface_hub import dataset_info
 
     with explaining_hub_errors("dataset", repo):
-        return dataset_info(repo, revision=revision).sha if hub_is_reachable() else revision
+        if not hub_is_reachable():
+            return revision
+        return dataset_info(repo, revision=revision).sha
 
 
-def _load(repo: str, config: DatasetConfig, held_out: bool) -> Any:
+def _load_split(repo: str, config: DatasetConfig, held_out: bool) -> Any:
+    """Download one split of a hub dataset, or only its first `max_rows` rows, and return it as a `Dataset`."""
     import datasets
 
-    source: dict[str, Any] = {
+    arguments: dict[str, Any] = {
         "path": repo,
         "name": config.subset,
         "data_dir": config.data_dir,
@@ -70,16 +81,21 @@ def _load(repo: str, config: DatasetConfig, held_out: bool) -> Any:
     }
     try:
         with explaining_hub_errors("dataset", repo), cache_only(not hub_is_reachable()):
-            builder = datasets.load_dataset_builder(**source)
-            files = builder.config.data_files or {}  # which are not known of a dataset that only the cache has
-            split = _split_among(list(map(str, files or builder.info.splits or ())), repo, config, held_out)
-            if files and split in files:  # `datasets` would download every split, whichever it is asked for
-                source |= {"data_files": {split: list(files[split])}, "data_dir": None}
+            builder = datasets.load_dataset_builder(**arguments)
+            files_by_split = builder.config.data_files or {}  # unknown for a dataset that only the cache has
+            splits = [str(name) for name in files_by_split or builder.info.splits or ()]
+            split = _choose_split(splits, repo, config, held_out)
+            if split in files_by_split:  # `datasets` would download every split, whichever it is asked for
+                arguments["data_files"] = {split: list(files_by_split[split])}
+                arguments["data_dir"] = None
+
             streaming = config.max_rows is not None  # so that a huge set is not downloaded for its first rows
-            rows = datasets.load_dataset(**source, split=split, streaming=streaming, verification_mode="no_checks")
+            dataset = datasets.load_dataset(
+                **arguments, split=split, streaming=streaming, verification_mode="no_checks"
+            )
             if streaming:
-                return _first_rows(rows, config.max_rows)
-            return rows
+                return _first_rows(dataset, config.max_rows)
+            return dataset
     except (ValueError, FileNotFoundError, RuntimeError) as error:
         raise UserError(
             f"the dataset {repo} cannot be loaded: {' '.join(str(error).split())}\n"
@@ -87,19 +103,25 @@ def _load(repo: str, config: DatasetConfig, held_out: bool) -> Any:
         ) from error
 
 
-def _split_among(splits: list[str], repo: str, config: DatasetConfig, held_out: bool) -> str:
-    tests = [name for name in splits if name.startswith(HELD_OUT_SPLITS)]
-    split = tests[0] if held_out and tests else config.split
-    if split not in splits:
-        hint = did_you_mean(split, splits)
-        raise UserError(f"{repo} has no split {split}.{hint} Set dataset.split to one of {', '.join(splits)}.")
-    return split
+def _choose_split(splits: list[str], repo: str, config: DatasetConfig, held_out: bool) -> str:
+    """Return the first evaluation split if `held_out` asks for one and there is one, and otherwise `dataset.split`."""
+    if held_out:
+        for name in splits:
+            if name.startswith(HELD_OUT_SPLITS):
+                return name
+
+    if config.split not in splits:
+        hint = did_you_mean(config.split, splits)
+        raise UserError(f"{repo} has no split {config.split}.{hint} Set dataset.split to one of {', '.join(splits)}.")
+    return config.split
 
 
-def _first_rows(streamed: Any, count: int | None) -> Any:
-    """With the stream's features, which hold the names of its classes."""
+def _first_rows(stream: Any, count: int | None) -> Any:
+    """Return a streamed dataset's first rows as a `Dataset`. Its features are kept, as they hold the class names."""
     import datasets
 
-    features = streamed.features
-    rows = list(itertools.islice(streamed.decode(False) if features else streamed, count))
+    features = stream.features
+    if features:
+        stream = stream.decode(False)  # leave images as bytes
+    rows = list(itertools.islice(stream, count))
     return datasets.Dataset.from_list(rows, features=features)

@@ -20,122 +20,172 @@ from recipes.data.readers.hub import cached_files
 from recipes.data.readers.locate import find_files
 from recipes.data.readers.memory import read_table
 
-EVAL_PATH = "dataset.eval_path"
+EVAL_PATH_KEY = "dataset.eval_path"
 _NOT_A_ROW = 'it is not a row. A row is an object, such as {"prompt": ..., "completion": ...}.'
 
 
 class Row(NamedTuple):
+    """A row as it was read, before its format is known."""
+
     origin: str  # such as "rows.jsonl, line 3"
-    values: dict[str, Any] | Exception  # or why there are none: a BrokenRow or a UselessRow
+    values: dict[str, Any] | Exception  # by column, or the BrokenRow or UselessRow that says why there are none
 
 
 @dataclass
 class Source:
-    key: str  # the config key that named it
+    """A file, a folder, a glob, a hub dataset or a table in memory, whose rows `rows()` yields."""
+
+    key: str  # the config key that named this source, such as "dataset.path"
     config: DatasetConfig
-    weight: float | None = None
-    table: Any = None
-    keeps_every_row: bool = False  # the empty and the hidden ones too
-    # What there is to say of how its files were found, and of how they were read.
-    found: Remarks = field(default_factory=list)
-    remarks: Remarks = field(default_factory=list)
-    _current: DataFile | None = None
-    _bytes_done: int = 0
-    _header_advice: list[str] = field(default_factory=list)  # from the first row that needs it, so that it is told once
+    weight: float | None = None  # its share of a mix
+    table: Any = None  # the rows, if they are in memory
+    keeps_every_row: bool = False  # whether empty and hidden rows are yielded too
+    found: Remarks = field(default_factory=list)  # notes for the user on which files were found
+    remarks: Remarks = field(default_factory=list)  # notes for the user on how the files were read
+    _open_file: DataFile | None = None
+    _bytes_of_finished_files: int = 0
+    # Made from the first row that needs it and repeated for the others, so that the user is told once.
+    _header_advice: list[str] = field(default_factory=list)
 
     def __str__(self) -> str:
         return self.config.path or "the table"
 
     @functools.cached_property
     def local_files(self) -> list[Path]:
+        """The source's files on this machine, looked for once. A hub dataset and a table have none."""
         return self.find()
 
     def find(self) -> list[Path]:
-        if not self.config.path:
+        """Look for the source's files on this machine and return them. A hub dataset and a table have none."""
+        path = self.config.path
+        if not path:
             return []
-        # A copy of a hub dataset has its parts in folders, and only the one that is asked for may be read.
-        parts = (Path(self.config.path, name) for name in (self.config.data_dir, self.config.subset) if name)
-        path = next((str(part) for part in parts if part.is_dir()), self.config.path)
-        return find_files(self.key, path, None if self._takes_any_held_out else self.config.split, self.found)
+
+        # A copy of a hub dataset has its parts in folders, and only the part that is asked for may be read.
+        for folder in (self.config.data_dir, self.config.subset):
+            if folder and Path(path, folder).is_dir():
+                path = str(Path(path, folder))
+                break
+
+        split = None if self._takes_any_held_out_split else self.config.split
+        return find_files(self.key, path, split, self.found)
 
     def has_part(self, key: str) -> bool:
-        """Whether `dataset.subset`, `data_dir` or `sheet` can mean something here."""
+        """Return whether the setting `key`, which is "subset", "data_dir" or "sheet", can apply to this source."""
         try:
             files = self.find()
-        except UserError:  # which is told already
+        except UserError:  # the user has already been told of this error
             return True
+
         if key == "sheet":
             return any(is_workbook(DataFile(path, self.config, [])) for path in files)
-        return bool(self.config.path) and (not files or Path(str(self), getattr(self.config, key)).is_dir())
+        if not self.config.path:
+            return False
+        is_on_hub = not files
+        return is_on_hub or Path(self.config.path, getattr(self.config, key)).is_dir()
 
     @property
-    def _takes_any_held_out(self) -> bool:
-        return self.key == EVAL_PATH and not self.config.eval_split
+    def _takes_any_held_out_split(self) -> bool:
+        """Whether this is `dataset.eval_path` without `eval_split`, so that any test or validation split will do."""
+        return self.key == EVAL_PATH_KEY and not self.config.eval_split
 
     @property
     def is_on_hub(self) -> bool:
+        """Whether the source's path is the id of a hub dataset, and names nothing on this machine."""
         return self.config.path is not None and not self.local_files
 
     @functools.cached_property
     def files(self) -> list[Path]:
-        return self.fetch() if self.is_on_hub else self.local_files
+        """The files to read: the local files, or those of a hub dataset, which is downloaded if need be."""
+        if self.is_on_hub:
+            return self.fetch()
+        return self.local_files
 
     def fetch(self, *, refresh: bool = False) -> list[Path]:
-        return list(map(Path, cached_files(str(self), self.config, held_out=self._takes_any_held_out, refresh=refresh)))
+        """Return the cached files of this hub dataset. Download them if they are missing, or if `refresh` is set."""
+        files = cached_files(str(self), self.config, held_out=self._takes_any_held_out_split, refresh=refresh)
+        return [Path(file) for file in files]
 
     def rows(self) -> Iterator[Row]:
-        rows: Iterator[Row] = (Row(origin, self._as_row(values)) for origin, values in self._records())
-        path = self.config.explode
-        if path:
-            rows = (inner for row in rows for inner in _inner_rows(row, path))
+        """Return an iterator over the source's rows, after `dataset.explode` and up to `dataset.max_rows`."""
+        rows: Iterator[Row] = (Row(origin, self._as_row_values(record)) for origin, record in self._records())
+        if self.config.explode:
+            rows = _explode_rows(rows, self.config.explode)
         return itertools.islice(rows, self.config.max_rows)
-
-    def _as_row(self, values: Any) -> dict[str, Any] | Exception:
-        if isinstance(values, dict | Exception):
-            return values
-        if isinstance(values, Mapping):
-            return dict(values)
-        cells = values if isinstance(values, list | tuple) else [values]
-        if isinstance(self.config.header, list) and len(cells) == len(self.config.header):
-            return dict(zip(self.config.header, cells, strict=True))
-        if not self._header_advice and cells and all(isinstance(cell, str | int | float) for cell in cells):
-            self._header_advice = ["Or name its values in order:", *headers_for(cells, ("prompt", "completion"))]
-        return PartlyRead("\n".join([_NOT_A_ROW, *self._header_advice]), {"value": values})
 
     @property
     def current_file(self) -> str:
-        """The one that the last row came from. A table has none."""
-        return self._current.absolute if self._current else ""
+        """The absolute path of the file that the last row came from, or "" for a table in memory."""
+        if self._open_file is None:
+            return ""
+        return self._open_file.absolute_path
 
     @property
     def share_read(self) -> float | None:
-        return (
-            (self._bytes_done + (self._current.position if self._current else 0)) / self._size if self._size else None
-        )
+        """The share of the files' bytes that has been read, from 0 to 1, or None if the source has no bytes on disk."""
+        if not self._total_bytes:
+            return None
+        bytes_read = self._bytes_of_finished_files
+        if self._open_file is not None:
+            bytes_read += self._open_file.bytes_read
+        return bytes_read / self._total_bytes
 
     @functools.cached_property
-    def _size(self) -> int:
+    def _total_bytes(self) -> int:
         return sum(file.stat().st_size for file in self.files)
 
     def _records(self) -> Iterator[tuple[str, Any]]:
-        self._bytes_done = 0
+        """Yield each raw record of the table or of the files with its origin, and keep track of the progress."""
+        self._bytes_of_finished_files = 0
         if self.table is not None:
             yield from read_table(self.table)
+
         for path in self.files:
-            self._current = DataFile(
-                path, self.config, self.remarks, held_out=self._takes_any_held_out, keeps_every_row=self.keeps_every_row
+            self._open_file = DataFile(
+                path,
+                self.config,
+                self.remarks,
+                held_out=self._takes_any_held_out_split,
+                keeps_every_row=self.keeps_every_row,
             )
             name = f"{self} ({path.name})" if self.is_on_hub else str(path)
-            yield from ((f"{name}, {place}", values) for place, values in read_file(self._current))
-            self._current, self._bytes_done = None, self._bytes_done + path.stat().st_size
+            for place, record in read_file(self._open_file):
+                yield f"{name}, {place}", record
+            self._open_file = None
+            self._bytes_of_finished_files += path.stat().st_size
+
+    def _as_row_values(self, record: Any) -> dict[str, Any] | Exception:
+        """Return a reader's record as a dict by column, or as the exception that says why it is no row.
+
+        A list or a lone value becomes a row only if `dataset.header` gives a name to each of its values.
+        """
+        if isinstance(record, dict | Exception):
+            return record
+        if isinstance(record, Mapping):
+            return dict(record)
+
+        cells = record if isinstance(record, list | tuple) else [record]
+        if isinstance(self.config.header, list) and len(cells) == len(self.config.header):
+            return dict(zip(self.config.header, cells, strict=True))
+
+        if not self._header_advice and cells and all(isinstance(cell, str | int | float) for cell in cells):
+            self._header_advice = ["Or name its values in order:", *headers_for(cells, ("prompt", "completion"))]
+        return PartlyRead("\n".join([_NOT_A_ROW, *self._header_advice]), {"value": record})
 
 
-def _inner_rows(row: Row, path: str) -> list[Row]:
-    if isinstance(row.values, Exception):
-        return [row]
-    try:
-        return [
-            Row(f"{row.origin}, item {number}", inner) for number, inner in enumerate(exploded(row.values, path), 1)
-        ]
-    except BrokenRow as error:
-        return [Row(row.origin, error)]
+def _explode_rows(rows: Iterator[Row], explode_path: str) -> Iterator[Row]:
+    """Replace each row with one row for every object in its nested list at `explode_path`, such as `paragraphs.qas`.
+
+    A row that has no such list is yielded as broken, and a row that is already broken passes through.
+    """
+    for row in rows:
+        if isinstance(row.values, Exception):
+            yield row
+            continue
+        try:
+            items = exploded(row.values, explode_path)
+        except BrokenRow as error:
+            yield Row(row.origin, error)
+            continue
+        for number, item in enumerate(items, 1):
+            yield Row(f"{row.origin}, item {number}", item)

@@ -1,3 +1,5 @@
+"""Every kind of file gives the same rows, and a damaged file gives a message with its place."""
+
 import csv
 import functools
 import gzip
@@ -35,6 +37,7 @@ def config_of(*overrides):
 
 
 def rows_of(path, *overrides, key="dataset.path"):
+    """Return the rows that a path gives under some config overrides. Raise `UserError` at a broken row."""
     rows = []
     for origin, values in Source(key, config_of(*overrides).model_copy(update={"path": str(path)})).rows():
         if isinstance(values, Exception):
@@ -44,6 +47,7 @@ def rows_of(path, *overrides, key="dataset.path"):
 
 
 def workbook(path, **sheets):
+    """Write an .xlsx file with a sheet for each keyword, whose value is the sheet's lines."""
     book = openpyxl.Workbook()
     book.remove(book.active)
     for name, lines in sheets.items():
@@ -92,7 +96,8 @@ def test_every_container_gives_the_same_rows(name):
 @given(tables, encodings, st.sampled_from([None, 2]), st.sampled_from(["array", "\n", "\r\n", "\n\n"]), st.booleans())
 def test_json_comes_back_however_it_was_saved(rows, encoding, indent, between, escaped):
     dump = functools.partial(json.dumps, indent=indent, ensure_ascii=escaped)
-    Path("a.jsonl").write_bytes((dump(rows) if between == "array" else between.join(map(dump, rows))).encode(encoding))
+    text = dump(rows) if between == "array" else between.join(dump(row) for row in rows)
+    Path("a.jsonl").write_bytes(text.encode(encoding))
     assert rows_of("a.jsonl") == rows
 
 
@@ -101,7 +106,10 @@ def test_json_comes_back_however_it_was_saved(rows, encoding, indent, between, e
 def test_a_table_comes_back_however_it_was_saved(rows, encoding, separator, newline, quotes_all, has_title):
     text = io.StringIO()
     writer = csv.writer(text, delimiter=separator, lineterminator=newline, quoting=int(quotes_all))
-    writer.writerows([["Title"], []] * has_title + [LINES[0], *([row["question"], row["answer"]] for row in rows)])
+    if has_title:
+        writer.writerows([["Title"], []])
+    writer.writerow(LINES[0])
+    writer.writerows([row["question"], row["answer"]] for row in rows)
     Path("a.csv").write_bytes(text.getvalue().encode(encoding))
     assert rows_of("a.csv") == rows
 
@@ -109,7 +117,8 @@ def test_a_table_comes_back_however_it_was_saved(rows, encoding, separator, newl
 @seeded
 @given(st.sampled_from(list(WRITERS)[:-2]), st.integers(0, 6000), st.integers(0, 40), st.binary(max_size=4))
 def test_a_damaged_file_never_gives_a_traceback(name, at, lost, added):
-    WRITERS[name](file := Path(name))
+    file = Path(name)
+    WRITERS[name](file)
     content = file.read_bytes()
     at %= len(content)
     file.write_bytes(content[:at] + added + content[at + lost :])
@@ -272,8 +281,10 @@ def test_utf8_stays_utf8_whatever_it_begins_with_and_a_damaged_byte_is_told():
     Path("a.csv").write_bytes("BMW,ça coûte très cher\n".encode() * 3)
     assert rows_of("a.csv", "dataset.header=[question,answer]")[0]["answer"] == "ça coûte très cher"
     Path("a.csv").write_bytes("question,answer\nOù,ça coûte très cher\n".encode() + b"caf\xe9,x\n")
-    list((source := Source("dataset.path", config_of("dataset.path=a.csv"))).rows())
-    assert [("read as cp1252" in text, "OÃ¹" in text, is_warning) for text, is_warning in source.remarks] == [
-        (True,) * 3
-    ]
+    source = Source("dataset.path", config_of("dataset.path=a.csv"))
+    list(source.rows())
+    (remark,) = source.remarks
+    assert "read as cp1252" in remark.text
+    assert "OÃ¹" in remark.text
+    assert remark.is_warning
     assert rows_of("a.csv", "dataset.encoding=utf-8")[0]["question"] == "Où"

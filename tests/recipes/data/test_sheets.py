@@ -12,7 +12,7 @@ import pytest
 import xlwt
 
 from recipes.config.compose import compose
-from recipes.data.readers.sheets.number_formats import shown
+from recipes.data.readers.sheets.number_formats import format_cell
 from recipes.data.readers.source import Source
 from tests.support.commands import answer, refusal
 
@@ -58,14 +58,16 @@ def rows_in(name):
 
 @pytest.mark.parametrize(("value", "number_format", "text"), SHOWN)
 def test_a_value_is_shown_under_its_format(value, number_format, text):
-    assert shown(value, number_format) == text
+    assert format_cell(value, number_format) == text
 
 
 def test_a_date_in_the_readers_own_format_is_written_as_iso():
     for number_format in ("mm-dd-yy", 'ggge"年"m', "mmmmm"):
-        assert shown(datetime.datetime(2024, 1, 2), number_format) == "2024-01-02"
-    sheet = (book := openpyxl.Workbook()).active
-    sheet["A1"], sheet["A2"] = "text", 45293
+        assert format_cell(datetime.datetime(2024, 1, 2), number_format) == "2024-01-02"
+    book = openpyxl.Workbook()
+    sheet = book.active
+    sheet["A1"] = "text"
+    sheet["A2"] = 45293
     sheet["A2"].number_format = "0"
     sheet["A2"]._style.numFmtId = 31
     book.save("a.xlsx")
@@ -76,7 +78,8 @@ def test_a_date_in_the_readers_own_format_is_written_as_iso():
 @pytest.mark.processes
 @pytest.mark.skipif(not shutil.which("soffice"), reason="LibreOffice is not installed")
 def test_each_kind_of_file_gives_what_libreoffice_shows(tmp_path):
-    sheet = (book := openpyxl.Workbook()).active
+    book = openpyxl.Workbook()
+    sheet = book.active
     sheet.append(["prompt", "completion"])
     for number, (value, number_format, _) in enumerate(SHOWN, 2):
         sheet.append([number_format, value])
@@ -93,15 +96,19 @@ def test_each_kind_of_file_gives_what_libreoffice_shows(tmp_path):
 
 
 def write_xlsx(name):
-    sheet = (book := openpyxl.Workbook()).active
+    """Write a sheet with a formatted number, a hidden row and an error cell, as the next two writers do."""
+    book = openpyxl.Workbook()
+    sheet = book.active
     for row in (["prompt", "completion"], ["red", 1.5], ["hidden", "sun"], ["blue", "#N/A"]):
         sheet.append(row)
-    sheet["B2"].number_format, sheet.row_dimensions[3].hidden = "0.00", True
+    sheet["B2"].number_format = "0.00"
+    sheet.row_dimensions[3].hidden = True
     book.save(name)
 
 
 def write_xls(name):
-    sheet = (book := xlwt.Workbook()).add_sheet("Sheet")
+    book = xlwt.Workbook()
+    sheet = book.add_sheet("Sheet")
     for at, prompt in enumerate(["prompt", "red", "hidden", "blue"]):
         sheet.write(at, 0, prompt)
     sheet.write(0, 1, "completion")
@@ -113,20 +120,22 @@ def write_xls(name):
 
 
 def write_ods(name):
-    def row(prompt, completion, of_cell="", of_row=""):
-        cells = f"<t:table-cell><x:p>{prompt}</x:p></t:table-cell><t:table-cell {of_cell}><x:p>{completion}</x:p>"
-        return f"<t:table-row {of_row}>{cells}</t:table-cell></t:table-row>"
+    def row(prompt, completion, cell_attributes="", row_attributes=""):
+        cells = (
+            f"<t:table-cell><x:p>{prompt}</x:p></t:table-cell><t:table-cell {cell_attributes}><x:p>{completion}</x:p>"
+        )
+        return f"<t:table-row {row_attributes}>{cells}</t:table-cell></t:table-row>"
 
-    spaces = [f'xmlns:{key}="urn:oasis:names:tc:opendocument:xmlns:{word}:1.0"' for key, word in ODS_SPACES.items()]
+    spaces = [f'xmlns:{key}="urn:oasis:names:tc:opendocument:xmlns:{word}:1.0"' for key, word in ODS_NAMESPACES.items()]
     spaces.append('xmlns:c="urn:org:documentfoundation:names:experimental:calc:xmlns:calcext:1.0"')
     rows = row("prompt", "completion") + row("red", "1.50", 'o:value="1.5"')
-    rows += row("hidden", "sun", of_row='t:visibility="filter"') + row("blue", "#N/A", 'c:value-type="error"')
+    rows += row("hidden", "sun", row_attributes='t:visibility="filter"') + row("blue", "#N/A", 'c:value-type="error"')
     rows += '<t:table-row t:number-rows-repeated="1048000"><t:table-cell t:number-columns-repeated="9"/></t:table-row>'
     with zipfile.ZipFile(name, "w") as archive:
         archive.writestr("content.xml", f'<o:body {" ".join(spaces)}><t:table t:name="Sheet">{rows}</t:table></o:body>')
 
 
-ODS_SPACES = {"o": "office", "t": "table", "x": "text"}
+ODS_NAMESPACES = {"o": "office", "t": "table", "x": "text"}
 
 
 @pytest.mark.parametrize(("name", "write"), [("a.xlsx", write_xlsx), ("a.xls", write_xls), ("a.ods", write_ods)])

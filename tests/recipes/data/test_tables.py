@@ -16,6 +16,8 @@ TICKETS = [{"subject": "red {body}", "body": "cat", "First Name": "Zoë", "n": 2
 
 @pytest.fixture
 def preview(tiny_model, tmp_path):
+    """Return a function that writes `content` to a data file, unless it is None, and runs `preview` on the file."""
+
     def run(content, *overrides, name="rows.csv", how=answer):
         if content is not None:
             (tmp_path / name).write_text(content, encoding="utf-8")
@@ -25,6 +27,7 @@ def preview(tiny_model, tmp_path):
 
 
 def exchanges(report):
+    """Return the texts of the messages in each row of a preview."""
     return [
         tuple(re.findall(r"\n(.*?)<\|im_end\|>", row["text"].replace("|>\n<|", "|><|"), re.DOTALL))
         for row in report["rows"]
@@ -99,7 +102,8 @@ def test_stray_quotes_in_tsv_are_asked_about(preview):
 
 
 def test_a_merged_cell_belongs_to_each_row_and_a_formula_needs_its_value(preview, tmp_path):
-    sheet = (book := openpyxl.Workbook()).active
+    book = openpyxl.Workbook()
+    sheet = book.active
     for row in (["text", "label", "id"], ["red", "sun", "=LEN(A2)"], ["blue", None], ["green", "moon"]):
         sheet.append(row)
     sheet.merge_cells("B2:B3")

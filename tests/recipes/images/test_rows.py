@@ -38,17 +38,21 @@ def prepared(*overrides, family="qwen3_vl", kind=COMPLETIONS, table=None):
 
 
 def saved(image, kind="PNG", **options):
-    image.save(file := io.BytesIO(), kind, **options)
+    """Return a Pillow image as the bytes of a file of this kind."""
+    file = io.BytesIO()
+    image.save(file, kind, **options)
     return file.getvalue()
 
 
-def said(*content):
+def chat_with(*content):
+    """Return a chat in which the user sends these parts and the assistant answers "red"."""
     return [{"role": "user", "content": list(content)}, {"role": "assistant", "content": "red"}]
 
 
 PNG = saved(picture(1))
 BASE64 = base64.b64encode(PNG).decode()
-URL, TEXT = f"data:image/png;base64,{BASE64}", {"type": "text", "text": "cat"}
+URL = f"data:image/png;base64,{BASE64}"
+TEXT = {"type": "text", "text": "cat"}
 ROW = {"prompt": "cat", "completion": "red"}
 SHAPES = {
     "a path": ROW | {"image": "pictures/a.png"},
@@ -62,23 +66,23 @@ SHAPES = {
         "conversations": [{"from": "human", "value": "<image>\ncat"}, {"from": "gpt", "value": "red"}],
     },
     "ShareGPT": {"images": ["pictures/a.png"], "instruction": "<image>cat", "output": "red"},
-    "TRL": {"images": ["pictures/a.png"], "messages": said({"type": "image", "text": None}, TEXT)},
-    "transformers": {"messages": said({"type": "image", "path": "pictures/a.png"}, TEXT)},
+    "TRL": {"images": ["pictures/a.png"], "messages": chat_with({"type": "image", "text": None}, TEXT)},
+    "transformers": {"messages": chat_with({"type": "image", "path": "pictures/a.png"}, TEXT)},
     "in a part and a column": {
         "image": "pictures/a.png",
-        "messages": said({"type": "image", "image": "pictures/a.png"}, TEXT),
+        "messages": chat_with({"type": "image", "image": "pictures/a.png"}, TEXT),
     },
     "a text and its answer": {"image": "pictures/a.png", "text": "cat", "answer": "red"},
-    "OpenAI": {"messages": said({"type": "image_url", "image_url": {"url": URL, "detail": "low"}}, TEXT)},
-    "Responses": {"messages": said({"type": "input_image", "image_url": URL}, TEXT)},
-    "Anthropic": {"messages": said({"type": "image", "source": {"type": "base64", "data": BASE64}}, TEXT)},
+    "OpenAI": {"messages": chat_with({"type": "image_url", "image_url": {"url": URL, "detail": "low"}}, TEXT)},
+    "Responses": {"messages": chat_with({"type": "input_image", "image_url": URL}, TEXT)},
+    "Anthropic": {"messages": chat_with({"type": "image", "source": {"type": "base64", "data": BASE64}}, TEXT)},
     "Gemini": {
         "contents": [
             {"role": "user", "parts": [{"inlineData": {"mimeType": "image/png", "data": BASE64}}, {"text": "cat"}]},
             {"role": "model", "parts": [{"text": "red"}]},
         ]
     },
-    "Ollama": {"messages": [{"role": "user", "content": "cat", "images": [BASE64]}, said()[1]]},
+    "Ollama": {"messages": [{"role": "user", "content": "cat", "images": [BASE64]}, chat_with()[1]]},
 }
 
 
@@ -90,6 +94,7 @@ def folder():
 
 
 def assert_is_the_row(data, count=1):
+    """Check that each of `count` rows has the tokens that the plain processor gives `ROW` with the test image."""
     Path("a.png").write_bytes(PNG)
     expected = plain_inputs(plain_processor("qwen3_vl"), {"prompt": "cat", "images": ["a.png"]}, Path(), "red")
     assert (len(data.train), data.warnings) == (count, ())
@@ -99,6 +104,7 @@ def assert_is_the_row(data, count=1):
 
 
 def is_copied(data):
+    """Return whether the images were copied into the cache, and check that a note says so exactly if they were."""
     copied = {Path(image.file).is_relative_to(cache_root()) for row in data.train for image in images_of(row)}
     assert copied == {any("copied into the cache" in note for note in data.notes)}
     return copied.pop()
@@ -134,7 +140,8 @@ def test_images_inside_a_file_are_read_where_they_are_or_else_copied_with_a_note
 def test_a_row_group_that_would_be_slow_to_read_is_copied(monkeypatch):
     monkeypatch.setattr(locator, "LARGEST_ROW_GROUP", 100)
     pandas.DataFrame([ROW | {"image": PNG}]).to_parquet("a.parquet")
-    assert_is_the_row(data := prepared("dataset.path=a.parquet"))
+    data = prepared("dataset.path=a.parquet")
+    assert_is_the_row(data)
     assert is_copied(data)
 
 
@@ -167,7 +174,7 @@ def test_a_folder_of_pictures_with_a_metadata_file(folder, table, more, question
 def test_a_parts_index_chooses_its_image(tmp_path):
     names = write_pictures(tmp_path, [2])[1][0]["images"]
     parts = ({"type": "image", "index": index} for index in (1, 0))
-    write_rows(Path("a.jsonl"), [{"images": names, "messages": said(*parts, TEXT)}] * 2)
+    write_rows(Path("a.jsonl"), [{"images": names, "messages": chat_with(*parts, TEXT)}] * 2)
     assert [image.name for image in images_of(prepared("dataset.path=a.jsonl").train[0])] == names[::-1]
 
 
@@ -194,7 +201,7 @@ def test_paths_that_start_from_another_folder_are_found_by_the_setting_that_is_a
 
 def test_oumis_parts_have_their_image_as_content(folder):
     def write(kind, source):
-        write_rows(folder / "a.jsonl", [{"messages": said({"type": kind, "content": source}, TEXT)}])
+        write_rows(folder / "a.jsonl", [{"messages": chat_with({"type": kind, "content": source}, TEXT)}])
 
     write("image_path", "pictures/a.png")
     assert_is_the_row(prepared("dataset.path=data/a.jsonl"))
@@ -219,10 +226,12 @@ def test_a_file_name_that_is_no_image_leaves_text_as_text(tiny_model):
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_no_token_of_an_image_has_loss_and_no_row_ends_inside_one(folder, family):
-    chat = [*said(TEXT, image := {"type": "image", "path": "pictures/a.png"}), *said(image, TEXT)]
+    image = {"type": "image", "path": "pictures/a.png"}
+    chat = [*chat_with(TEXT, image), *chat_with(image, TEXT)]
     write_rows(folder / "rows.jsonl", [{"messages": chat}])
     data = prepared("dataset.path=data/rows.jsonl", "dataset.train_on=all", family=family)
-    (whole,), (first, _) = data.train, images_of(data.train[0])
+    (whole,) = data.train
+    first, _ = images_of(whole)
     learnt = data.tokenizer.decode([label for label in whole["labels"] if label != NO_LOSS])
     assert (learnt.count("cat"), learnt.count("red")) == (2, 2)
     assert not any(word in learnt for word in ("image", "vision", "img", "row_"))
@@ -241,13 +250,13 @@ def test_no_token_of_an_image_has_loss_and_no_row_ends_inside_one(folder, family
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_images_go_with_tools_thoughts_and_a_template_for_text(folder, family):
-    chat = [said(TEXT)[0], {"role": "assistant", "content": "red", "reasoning_content": "hmm"}]
+    chat = [chat_with(TEXT)[0], {"role": "assistant", "content": "red", "reasoning_content": "hmm"}]
     write_rows(
         folder / "rows.jsonl", [{"messages": chat, "image": "pictures/a.png"}, ROW | {"image": "pictures/a.png"}]
     )
     for more in ([], ["model.chat_template=chatml"]):
         data = prepared("dataset.path=data/rows.jsonl", "dataset.system_prompt=salt", *more, family=family)
-        asked = [{"role": "system", "content": "salt"}, said({"type": "image"}, TEXT)[0]]
+        asked = [{"role": "system", "content": "salt"}, chat_with({"type": "image"}, TEXT)[0]]
         at_inference = data.tokenizer.apply_chat_template(asked, add_generation_prompt=True, tokenize=False)
         for row in data.train:
             assert data.tokenizer.decode(row["input_ids"]).startswith(
@@ -292,7 +301,8 @@ def test_rows_are_held_out_by_their_image(tmp_path):
 
 def test_the_fingerprint_follows_the_images_and_not_their_place(folder):
     write_rows(folder / "rows.jsonl", [SHAPES["a path"]])
-    before, file = prepared("dataset.path=data/rows.jsonl"), folder / "pictures/a.png"
+    before = prepared("dataset.path=data/rows.jsonl")
+    file = folder / "pictures/a.png"
     shutil.copytree("data", "elsewhere/data")
     times = file.stat()
     file.write_bytes(saved(picture(7)))
@@ -318,9 +328,11 @@ BROKEN = {
     "marks 1 image, but it has 0": {"prompt": "<image>\ncat", "completion": "a"},
     "spells <|image_pad|>": {"prompt": "a <|image_pad|>", "completion": "a"},
     "dataset.images=fetch": ROW | {"image": "http://127.0.0.1:9/a.png"},
-    "only a question": {"messages": [said(TEXT)[0], {"role": "assistant", "content": [{"type": "image", "url": URL}]}]},
+    "only a question": {
+        "messages": [chat_with(TEXT)[0], {"role": "assistant", "content": [{"type": "image", "url": URL}]}]
+    },
     "has sound or video": ROW | {"videos": ["a.mp4"]},
-    "Sound, video and documents": {"messages": said({"type": "input_audio", "input_audio": {}})},
+    "Sound, video and documents": {"messages": chat_with({"type": "input_audio", "input_audio": {}})},
 }
 
 

@@ -1,1 +1,1 @@
-"""Excel and OpenDocument workbooks. A cell is read as the text that the sheet shows."""
+"""Reads Excel and OpenDocument workbooks. A cell is read as the text that the sheet shows."""

@@ -1,4 +1,4 @@
-"""The pieces that Excel's formats of numbers and dates are made of."""
+"""Splits Excel's formats for numbers and dates into tokens."""
 
 from __future__ import annotations
 
@@ -7,15 +7,23 @@ import re
 _TOKEN = re.compile(r'"[^"]*"|[\\_*].|\[[^\]]*\]|general|am/pm|e[-+]|y+|m+|d+|h+|s+|.', re.IGNORECASE | re.DOTALL)
 
 
-def tokens_of(number_format: str) -> list[str]:
+def tokenize_format(number_format: str) -> list[str]:
+    """Split an Excel format into tokens: `[Red]d mmm` gives ["[Red]", "d", " ", "mmm"]."""
     return _TOKEN.findall(number_format)
 
 
-def literal(token: str) -> str:
-    """What a token shows that stands for no part of the value."""
+def literal_text(token: str) -> str:
+    """Return the text that Excel shows for a token which stands for no part of the value, such as `"kg"` or `[Red]`."""
     if len(token) == 1:
         return token
-    if token.startswith("[$"):  # a currency and its locale
+    if token.startswith("[$"):  # a currency and its locale, as in [$€-1]
         return token[2:-1].partition("-")[0]
-    # `_x` leaves a gap as wide as x, `*x` fills the cell with x, and other brackets hold a colour or a condition.
-    return {'"': token[1:-1], "\\": token[1:], "_": " ", "*": "", "[": ""}.get(token[0], token)
+    if token.startswith('"'):
+        return token[1:-1]
+    if token.startswith("\\"):
+        return token[1:]
+    if token.startswith("_"):  # `_x` leaves a gap as wide as x
+        return " "
+    if token.startswith(("*", "[")):  # `*x` fills the cell with x, and other brackets hold a colour or a condition
+        return ""
+    return token

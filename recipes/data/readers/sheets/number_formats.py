@@ -1,12 +1,12 @@
-"""Shows a value as Excel does under a format such as `#,##0.00`, `000-000` or `d mmm yyyy`.
+"""Formats a cell's value as Excel does under a format such as `#,##0.00`, `000-000` or `d mmm yyyy`.
 
-The format's language is that of ECMA-376, part 1, 18.8.31. The one Python library for it, `ssf`, fails with today's
+A format has sections, separated by `;`, and each section is a list of tokens. `0`, `#` and `?` are placeholders for
+digits. The language is that of ECMA-376, part 1, 18.8.31. The one Python library for it, `ssf`, fails with today's
 Babel, and needs packages under licences that this project cannot carry.
 """
 
 from __future__ import annotations
 
-import datetime
 import functools
 import operator
 import re
@@ -16,35 +16,50 @@ from fractions import Fraction
 from typing import Any
 
 from recipes.data.formats.cells import ShownNumber
-from recipes.data.readers.sheets.date_formats import shown_time
-from recipes.data.readers.sheets.format_tokens import literal, tokens_of
+from recipes.data.readers.sheets.date_formats import TimeValue, format_time
+from recipes.data.readers.sheets.format_tokens import literal_text, tokenize_format
 
-_PADDING = {"0": "0", "?": " ", "#": ""}  # what each placeholder shows where there is no digit for it
+_PLACEHOLDERS = {"0": "0", "?": " ", "#": ""}  # each with what it shows where there is no digit for it
 _CONDITION = re.compile(r"\[(<=|>=|<>|<|>|=)(-?[\d.]+)\]")
-_COMPARISONS = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge, "=": operator.eq}
-_ROUNDING = Context(prec=400, rounding=ROUND_HALF_UP)  # enough for any float
+_COMPARISONS = {
+    "<": operator.lt,
+    "<=": operator.le,
+    ">": operator.gt,
+    ">=": operator.ge,
+    "=": operator.eq,
+    "<>": operator.ne,
+}
+_ROUNDING = Context(prec=400, rounding=ROUND_HALF_UP)  # enough digits for any float
 
 
-def shown(value: Any, number_format: str | None) -> str:
+def format_cell(value: Any, number_format: str | None) -> str:
+    """Return the text that Excel shows for a cell's value under a number format.
+
+    A number gives a `ShownNumber`, which is a string that also keeps the value.
+    """
     if value is None:
         return ""
     if isinstance(value, bool):
         return str(value).upper()
-    sections = _sections(number_format or "General")
+
+    sections = _split_sections(number_format or "General")
     if isinstance(value, str):
-        return _text(value, sections[-1])
-    if isinstance(value, datetime.date | datetime.time | datetime.timedelta):
-        return shown_time(value, sections[0])
-    section, sign = _section_for(value, sections)
-    text = _number(abs(value), section).strip()
-    is_rounded_to_zero = not re.search("[1-9]", text)
-    return ShownNumber.of(text if is_rounded_to_zero else sign + text, value)
+        return _format_text(value, sections[-1])
+    if isinstance(value, TimeValue):
+        return format_time(value, sections[0])
+
+    section, needs_sign = _choose_section(value, sections)
+    text = _format_magnitude(abs(value), section).strip()
+    if value < 0 and needs_sign and re.search("[1-9]", text):  # a number that is rounded to zero has no sign
+        text = f"-{text}"
+    return ShownNumber.of(text, value)
 
 
 @functools.lru_cache(256)
-def _sections(number_format: str) -> list[list[str]]:
+def _split_sections(number_format: str) -> list[list[str]]:
+    """Split an Excel format at each `;`, and return the tokens of each section."""
     sections: list[list[str]] = [[]]
-    for token in tokens_of(number_format):
+    for token in tokenize_format(number_format):
         if token == ";":
             sections.append([])
         else:
@@ -52,113 +67,198 @@ def _sections(number_format: str) -> list[list[str]]:
     return sections
 
 
-def _text(value: str, tokens: list[str]) -> str:
-    """`@` stands for the text. A format without it is for numbers, and leaves text alone."""
-    value = value.replace("\r\n", "\n")
-    if "@" not in tokens or not value:
-        return value
-    return "".join(value if token == "@" else literal(token) for token in tokens if not token.startswith("_"))
+def _format_text(text: str, tokens: list[str]) -> str:
+    """Return a text cell under a format, in which `@` stands for the text.
 
-
-def _section_for(value: float, sections: Sequence[list[str]]) -> tuple[list[str], str]:
-    """Return the section that applies, and the sign that it leaves to us.
-
-    Without conditions of their own, the sections are for positive numbers, negative ones and zero.
+    A format without `@` is for numbers, and leaves text alone.
     """
-    sign = "-" if value < 0 else ""
+    text = text.replace("\r\n", "\n")
+    if "@" not in tokens or not text:
+        return text
+
+    pieces = []
+    for token in tokens:
+        if token == "@":
+            pieces.append(text)
+        elif not token.startswith("_"):  # `_x` only leaves a gap, for alignment
+            pieces.append(literal_text(token))
+    return "".join(pieces)
+
+
+def _choose_section(value: float, sections: Sequence[list[str]]) -> tuple[list[str], bool]:
+    """Return the section of a format that applies to a number, and whether a negative number still needs its sign.
+
+    Sections may have conditions such as `[<100]`. Without any, they are for positive numbers, negative numbers and
+    zero, in that order, and the section for negative numbers writes its own sign.
+    """
     conditions = [_CONDITION.search("".join(section)) for section in sections]
     if any(conditions):
         for section, condition in zip(sections, conditions, strict=True):
-            if not condition or _COMPARISONS.get(condition[1], operator.ne)(value, float(condition[2])):
-                return section, sign
-        return ["General"], sign
-    numeric = [section for section in sections[:3] if "@" not in section] or [["General"]]
-    if value < 0 and numeric[1:]:
-        return numeric[1], ""
-    return numeric[2] if value == 0 and numeric[2:] else numeric[0], sign
+            if condition is None:
+                return section, True
+            comparison, threshold = condition.groups()
+            if _COMPARISONS[comparison](value, float(threshold)):
+                return section, True
+        return ["General"], True
+
+    numeric_sections = [section for section in sections[:3] if "@" not in section]
+    if not numeric_sections:
+        return ["General"], True
+    if value < 0 and len(numeric_sections) > 1:
+        return numeric_sections[1], False
+    if value == 0 and len(numeric_sections) > 2:
+        return numeric_sections[2], True
+    return numeric_sections[0], True
 
 
-def _number(size: float, tokens: list[str]) -> str:
-    general = str(size) if isinstance(size, int) else f"{size:.15g}"  # Excel keeps 15 digits
-    places = [at for at, token in enumerate(tokens) if token in _PADDING]
-    if not places:
-        return "".join(general if token.lower() == "general" else literal(token) for token in tokens)
-    value = Decimal(general).scaleb(2 * tokens.count("%"))
-    if "/" in tokens[places[0] :] and re.search(r"[0#?]/[\d#?]", "".join(tokens)):
-        return _fraction(Fraction(value), tokens)
-    exponents = [at for at, token in enumerate(tokens) if token.upper() in ("E+", "E-")]
-    if exponents:
-        return _scientific(value, tokens[: exponents[0]], tokens[exponents[0]], tokens[exponents[0] + 1 :])
-    return _decimal(value, tokens)
+def _format_magnitude(magnitude: float, tokens: list[str]) -> str:
+    """Format a number that is not negative under one section: as General, a fraction, scientific or a decimal."""
+    general = str(magnitude) if isinstance(magnitude, int) else f"{magnitude:.15g}"  # Excel keeps 15 digits
+    placeholder_indexes = [index for index, token in enumerate(tokens) if token in _PLACEHOLDERS]
+    if not placeholder_indexes:
+        return _format_without_placeholders(general, tokens)
+
+    value = Decimal(general).scaleb(2 * tokens.count("%"))  # each % multiplies by 100
+    if "/" in tokens[placeholder_indexes[0] :] and re.search(r"[0#?]/[\d#?]", "".join(tokens)):
+        return _format_fraction(Fraction(value), tokens)
+    for index, token in enumerate(tokens):
+        if token.upper() in ("E+", "E-"):
+            return _format_scientific(value, tokens[:index], token, tokens[index + 1 :])
+    return _format_decimal(value, tokens)
 
 
-def _decimal(value: Decimal, tokens: list[str]) -> str:
-    """A comma between placeholders groups the thousands. One after them divides by a thousand."""
-    shape = "".join(token if token in (*_PADDING, ",", ".") else " " for token in tokens)
-    value = value.scaleb(-3 * sum(map(len, re.findall(r"(?<=[0#?]),+(?![0#?,])", shape))))
-    tokens = [
-        token for at, token in enumerate(tokens) if token != "," or not shape[:at].rstrip(",").endswith((*_PADDING,))
-    ]
-    point = tokens.index(".") if "." in tokens else len(tokens)
-    before, after = tokens[:point], tokens[point + 1 :]
-    whole, _, decimals = f"{_rounded(value, _places_in(after)):f}".partition(".")
-    whole = whole.lstrip("0")
-    if re.search("[0#?],[0#?]", shape) and whole:
-        whole = f"{int(whole):,}"
-    after_point = _filled_from_left(after, decimals.rstrip("0"))
-    return _filled(before, whole) + ("." if "." in tokens else "") + after_point
-
-
-def _scientific(value: Decimal, mantissa: list[str], mark: str, of_exponent: list[str]) -> str:
-    """With several places before the point, the exponent is a multiple of their number, as engineers write it."""
-    point = mantissa.index(".") if "." in mantissa else len(mantissa)
-    step = max(_places_in(mantissa[:point]), 1)
-    exponent = value.adjusted() // step * step if value else 0
-    if _rounded(value.scaleb(-exponent), _places_in(mantissa[point:])) >= 10**step:
-        exponent += step
-    sign = "-" if exponent < 0 else mark[1].replace("-", "")
-    return _decimal(value.scaleb(-exponent), mantissa) + mark[0] + sign + _filled(of_exponent, str(abs(exponent)))
-
-
-def _fraction(value: Fraction, tokens: list[str]) -> str:
-    """The denominator is the one that the format names, or the best that has as many digits as it has places."""
-    parts = re.fullmatch(r"(.*?)([0#?]+ )?[0#?]+/([\d#?]+)(.*)", "".join(map(literal, tokens)))
-    assert parts
-    before, has_whole, below, after = parts.groups()
-    denominator = (
-        int(below) if re.match(r"[1-9]\d*$", below) else value.limit_denominator(10 ** len(below) - 1).denominator
-    )
-    numerator = int(value * denominator + Fraction(1, 2))
-    if not has_whole:
-        return f"{before}{numerator}/{denominator}{after}"
-    whole, rest = divmod(numerator, denominator)
-    if not rest:
-        return f"{before}{whole}{after}"
-    return f"{before}{whole or ''} {rest}/{denominator}{after}"
-
-
-def _filled(tokens: list[str], digits: str) -> str:
-    """Put a whole number's digits into the placeholders, from the right. The first takes all that are left."""
-    pieces, places_left = [], _places_in(tokens)
-    for token in reversed(tokens):
-        if token in _PADDING:
-            places_left -= 1
-            taken = digits[-1:] if places_left else digits
-            digits = digits.removesuffix(taken)
-            pieces.append(taken or _PADDING[token])
+def _format_without_placeholders(number_text: str, tokens: list[str]) -> str:
+    """Return the text of a section that has no digit placeholders, with the number wherever it says `General`."""
+    pieces = []
+    for token in tokens:
+        if token.lower() == "general":
+            pieces.append(number_text)
         else:
-            pieces.append(literal(token))
-    return "".join(reversed(pieces)) + digits
+            pieces.append(literal_text(token))
+    return "".join(pieces)
 
 
-def _filled_from_left(tokens: list[str], digits: str) -> str:
-    left = iter(digits)
-    return "".join(next(left, _PADDING[token]) if token in _PADDING else literal(token) for token in tokens)
+def _format_decimal(value: Decimal, tokens: list[str]) -> str:
+    """Format a number under a section such as `#,##0.00`.
+
+    A comma between placeholders groups the thousands. Each comma after the placeholders divides by a thousand.
+    """
+    shape = ""  # one character for each token: a placeholder, a comma, a point, or a space for any other token
+    shown_tokens = []
+    for token in tokens:
+        is_thousands_comma = token == "," and shape.rstrip(",")[-1:] in _PLACEHOLDERS
+        if not is_thousands_comma:
+            shown_tokens.append(token)
+        if token in _PLACEHOLDERS or token in (",", "."):
+            shape += token
+        else:
+            shape += " "
+
+    scaling_commas = "".join(re.findall(r"(?<=[0#?]),+(?![0#?,])", shape))
+    value = value.scaleb(-3 * len(scaling_commas))
+
+    whole_tokens, decimal_tokens = _split_at_point(shown_tokens)
+    rounded = _round_half_up(value, _count_placeholders(decimal_tokens))
+    whole_digits, _, decimal_digits = f"{rounded:f}".partition(".")
+    whole_digits = whole_digits.lstrip("0")
+    if whole_digits and re.search("[0#?],[0#?]", shape):
+        whole_digits = f"{int(whole_digits):,}"
+
+    text = _fill_from_right(whole_tokens, whole_digits)
+    if "." in shown_tokens:
+        text += "." + _fill_from_left(decimal_tokens, decimal_digits.rstrip("0"))
+    return text
 
 
-def _places_in(tokens: list[str]) -> int:
-    return sum(token in _PADDING for token in tokens)
+def _format_scientific(value: Decimal, mantissa_tokens: list[str], e_token: str, exponent_tokens: list[str]) -> str:
+    """Format a number under a section such as `0.00E+00`, given the tokens before and after its `E+` or `E-`.
+
+    With several placeholders before the point, the exponent is a multiple of their count, as engineers write it.
+    """
+    whole_tokens, decimal_tokens = _split_at_point(mantissa_tokens)
+    step = max(_count_placeholders(whole_tokens), 1)
+    exponent = 0
+    if value:
+        exponent = value.adjusted() // step * step
+    if _round_half_up(value.scaleb(-exponent), _count_placeholders(decimal_tokens)) >= 10**step:
+        exponent += step  # rounding has added a digit, as when 9.99 becomes 10.0
+
+    if exponent < 0:
+        sign = "-"
+    elif e_token.endswith("+"):
+        sign = "+"
+    else:
+        sign = ""
+    mantissa = _format_decimal(value.scaleb(-exponent), mantissa_tokens)
+    return mantissa + e_token[0] + sign + _fill_from_right(exponent_tokens, str(abs(exponent)))
 
 
-def _rounded(value: Decimal, places: int) -> Decimal:
-    return value.quantize(Decimal(1).scaleb(-places), context=_ROUNDING)
+def _format_fraction(value: Fraction, tokens: list[str]) -> str:
+    """Format a number under a section such as `# ?/?` or `?/8`.
+
+    The denominator is the one that the format names, or else the best one that fits the format's placeholders.
+    """
+    format_text = "".join(literal_text(token) for token in tokens)
+    parts = re.fullmatch(r"(.*?)([0#?]+ )?[0#?]+/([\d#?]+)(.*)", format_text)
+    assert parts
+    prefix, whole_format, denominator_format, suffix = parts.groups()
+
+    if re.match(r"[1-9]\d*$", denominator_format):
+        denominator = int(denominator_format)
+    else:
+        denominator = value.limit_denominator(10 ** len(denominator_format) - 1).denominator
+    numerator = int(value * denominator + Fraction(1, 2))
+    if not whole_format:
+        return f"{prefix}{numerator}/{denominator}{suffix}"
+
+    whole, remainder = divmod(numerator, denominator)
+    if not remainder:
+        return f"{prefix}{whole}{suffix}"
+    if not whole:
+        return f"{prefix} {remainder}/{denominator}{suffix}"
+    return f"{prefix}{whole} {remainder}/{denominator}{suffix}"
+
+
+def _split_at_point(tokens: list[str]) -> tuple[list[str], list[str]]:
+    """Return the tokens before the first decimal point and those after it. Without a point, all come before."""
+    if "." not in tokens:
+        return tokens, []
+    point = tokens.index(".")
+    return tokens[:point], tokens[point + 1 :]
+
+
+def _fill_from_right(tokens: list[str], digits: str) -> str:
+    """Put a whole number's digits into the placeholders, from the right. The leftmost takes all remaining digits."""
+    pieces = []
+    placeholders_left = _count_placeholders(tokens)
+    for token in reversed(tokens):
+        if token not in _PLACEHOLDERS:
+            pieces.append(literal_text(token))
+            continue
+        placeholders_left -= 1
+        taken = digits[-1:] if placeholders_left else digits
+        digits = digits.removesuffix(taken)
+        pieces.append(taken or _PLACEHOLDERS[token])
+    return "".join(reversed(pieces)) + digits  # digits remain only if there was no placeholder
+
+
+def _fill_from_left(tokens: list[str], digits: str) -> str:
+    """Put the digits after a decimal point into the placeholders, from the left, and pad the placeholders left over."""
+    remaining_digits = iter(digits)
+    pieces = []
+    for token in tokens:
+        if token in _PLACEHOLDERS:
+            pieces.append(next(remaining_digits, _PLACEHOLDERS[token]))
+        else:
+            pieces.append(literal_text(token))
+    return "".join(pieces)
+
+
+def _count_placeholders(tokens: list[str]) -> int:
+    """Return how many of a format's tokens stand for a digit."""
+    return sum(1 for token in tokens if token in _PLACEHOLDERS)
+
+
+def _round_half_up(value: Decimal, decimal_places: int) -> Decimal:
+    """Round as Excel does, with halves away from zero."""
+    return value.quantize(Decimal(1).scaleb(-decimal_places), context=_ROUNDING)
