@@ -1,7 +1,8 @@
 """Activation checkpointing of only as many layers as each micro-batch needs in order to fit.
 
-The last layer is never checkpointed, since its backward pass comes first. What it keeps is measured, and tells what any
-layer will keep in later micro-batches. So the first one checkpoints all the others, and no model needs a formula.
+The last layer is never checkpointed, since its backward pass comes first. The bytes that it saves for the backward pass
+are measured, and predict what any layer will save in later micro-batches. The first micro-batch has no measurement yet,
+so it checkpoints all other layers. No model needs a formula.
 """
 
 from __future__ import annotations
@@ -20,52 +21,93 @@ from plugins.fast.offload import Offload
 from recipes.models.experts import is_lasting
 from recipes.planning.activation_checkpointing import layers_to_checkpoint
 
-_LEAST_BUDGET = 1 << 30
+_LEAST_BUDGET = 1 << 30  # bytes; a budget that is no larger drops to zero instead of being halved
+_TYPICAL_SAVED_PER_INPUT = 20  # a typical layer saves this many times the bytes of its input
 
 
-class Size(NamedTuple):
+class _Size(NamedTuple):
+    """The size of a micro-batch, in the two ways that its activations grow."""
+
     tokens: int
     span: int  # the side of the largest attention matrix that is kept whole, or 1 if none is
 
 
+class _Measurement(NamedTuple):
+    """How many bytes the last layer saved for the backward pass, in a micro-batch of some size."""
+
+    size: _Size
+    saved_bytes: int
+
+
 class Checkpointing:
+    """Hooks on a model's decoder layers that choose, at the start of each forward pass, which of them to checkpoint."""
+
     def __init__(self, layers: list[nn.Module], budgets: dict[torch.device, int], span: Callable[..., int]) -> None:
-        """`span` takes a layer's hidden states and named arguments."""
-        self._layers, self._budgets, self._span = layers, budgets, span
-        self._measured: dict[int, tuple[Size, int]] = {}  # the latest micro-batch of each order of magnitude
-        self._size, self._kept, self._measuring = Size(1, 1), dict[int, int](), ExitStack()
+        """Register the hooks.
+
+        `budgets` holds the bytes that each device has for activations, in the order in which the devices hold layers.
+        `span` takes a layer's hidden states and named arguments, and returns the micro-batch's `_Size.span`.
+        """
+        self._layers = layers
+        self._budgets = budgets
+        self._span = span
         self._offloads: dict[torch.device, Offload] = {}
-        layers[0].register_forward_pre_hook(self._choose, with_kwargs=True)
+        self._measurements: dict[int, _Measurement] = {}  # the latest for each power of two of tokens
+
+        # Of the micro-batch that is running.
+        self._size = _Size(tokens=1, span=1)
+        self._saved_bytes_by_address: dict[int, int] = {}
+        self._measuring = ExitStack()
+
+        layers[0].register_forward_pre_hook(self._choose_layers, with_kwargs=True)
         layers[-1].register_forward_pre_hook(self._begin_measuring)
         layers[-1].register_forward_hook(self._end_measuring, always_call=True)
 
     def halve_budget(self) -> bool:
-        """Half of what the largest micro-batch took."""
-        had_some = any(budget > 0 for budget in self._budgets.values())
-        unlimited = (
-            max((kept for _, kept in self._measured.values()), default=0) * len(self._layers) // len(self._budgets)
-        )
-        used = {device: min(budget, unlimited or budget) for device, budget in self._budgets.items()}
-        self._budgets = {device: budget // 2 if budget > _LEAST_BUDGET else 0 for device, budget in used.items()}
-        return had_some
+        """Cut each device's budget to half of what the largest micro-batch took. Return whether any was left to cut."""
+        had_budget = any(budget > 0 for budget in self._budgets.values())
+        most_per_layer = max((measured.saved_bytes for measured in self._measurements.values()), default=0)
+        most_per_device = most_per_layer * len(self._layers) // len(self._budgets)
 
-    def _choose(self, first: nn.Module, arguments: tuple[Any, ...], named: dict[str, Any]) -> None:
-        if not (first.training and torch.is_grad_enabled()):
+        halved = {}
+        for device, budget in self._budgets.items():
+            used = budget
+            if most_per_device:
+                used = min(budget, most_per_device)
+            halved[device] = used // 2 if used > _LEAST_BUDGET else 0
+        self._budgets = halved
+        return had_budget
+
+    def _choose_layers(self, first_layer: nn.Module, arguments: tuple[Any, ...], named: dict[str, Any]) -> None:
+        """Before the first layer runs, turn checkpointing on in as many of each device's layers as its budget needs."""
+        if not (first_layer.training and torch.is_grad_enabled()):
             return
-        self._end_offloading()  # of a micro-batch that ran out of memory
+        self._end_offloading()  # a micro-batch that ran out of memory did not get to end it
+
         states = arguments[0] if arguments else named["hidden_states"]
-        self._size = Size(states.shape[:-1].numel(), self._span(states, named))
-        layer_bytes, stages, depth = self._layer_bytes(), len(self._budgets), len(self._layers)
+        self._size = _Size(states.shape[:-1].numel(), self._span(states, named))
+        predicted_bytes = self._predict_layer_bytes()
+        layer_bytes = predicted_bytes or _TYPICAL_SAVED_PER_INPUT * states.nbytes
+
         for stage, (device, budget) in enumerate(self._budgets.items()):
-            own = [layer for index, layer in enumerate(self._layers) if index * stages // depth == stage]
-            # Before anything is measured, a layer is taken to keep what a usual one does.
-            count, offloads = layers_to_checkpoint(len(own), layer_bytes or 20 * states.nbytes, states.nbytes, budget)
-            recompute = self._offload(device).checkpoint if offloads and device.type == "cuda" else checkpoint
-            for layer in own[: count if layer_bytes else None]:
+            layers = self._layers_of_stage(stage)
+            count, offloads = layers_to_checkpoint(len(layers), layer_bytes, states.nbytes, budget)
+            if not predicted_bytes:  # nothing is measured yet, so the guess decides only whether to offload
+                count = len(layers)
+            recompute = checkpoint
+            if offloads and device.type == "cuda":
+                recompute = self._offload_of(device).checkpoint
+            for layer in layers[:count]:
                 layer.gradient_checkpointing = layer is not self._layers[-1]
                 layer._gradient_checkpointing_func = functools.partial(recompute, use_reentrant=False)
 
-    def _offload(self, device: torch.device) -> Offload:
+    def _layers_of_stage(self, stage: int) -> list[nn.Module]:
+        """Return the layers on the device with this index. A split model's devices hold equal runs of layers."""
+        stages = len(self._budgets)
+        depth = len(self._layers)
+        return [layer for index, layer in enumerate(self._layers) if index * stages // depth == stage]
+
+    def _offload_of(self, device: torch.device) -> Offload:
         if device not in self._offloads:
             self._offloads[device] = Offload(device)
         return self._offloads[device]
@@ -74,30 +116,40 @@ class Checkpointing:
         for offload in self._offloads.values():
             offload.end_forward()
 
-    def _layer_bytes(self) -> float | None:
-        """A bound that holds for any sum of a fixed part, one per token and one per attention score."""
-        now = self._size
-        bounds = (
-            kept * max(1, now.tokens / then.tokens) * max(1, now.span / then.span)
-            for then, kept in self._measured.values()
-        )
+    def _predict_layer_bytes(self) -> float | None:
+        """Return an upper bound on the bytes that one layer saves in this micro-batch, or None before any measurement.
+
+        The bound holds for any sum of a fixed part, a part for each token and a part for each attention score.
+        """
+        bounds = []
+        for size, saved_bytes in self._measurements.values():
+            token_growth = max(1, self._size.tokens / size.tokens)
+            span_growth = max(1, self._size.span / size.span)
+            bounds.append(saved_bytes * token_growth * span_growth)
         return min(bounds, default=None)
 
-    def _begin_measuring(self, last: nn.Module, arguments: Any) -> None:
-        for layer in self._layers:  # TRL would take a flag that stays on for all layers' and restore it so
+    def _begin_measuring(self, last_layer: nn.Module, arguments: Any) -> None:
+        """Before the last layer runs, turn checkpointing off again and start counting the tensors that it saves."""
+        # If one layer's flag stayed on, TRL would take checkpointing to be on in all layers, and restore it that way.
+        for layer in self._layers:
             layer.gradient_checkpointing = False
         self._end_offloading()
-        self._kept.clear()
-        if last.training and torch.is_grad_enabled():
-            self._measuring.enter_context(saved_tensors_hooks(self._count, lambda tensor: tensor))
 
-    def _count(self, tensor: Tensor) -> Tensor:
-        if not is_lasting(tensor if tensor._base is None else tensor._base):
+        self._saved_bytes_by_address.clear()
+        if last_layer.training and torch.is_grad_enabled():
+            self._measuring.enter_context(saved_tensors_hooks(self._count_saved, lambda tensor: tensor))
+
+    def _count_saved(self, tensor: Tensor) -> Tensor:
+        """Note the size of a tensor that autograd saves, once for each storage. The model's weights do not count."""
+        base = tensor if tensor._base is None else tensor._base
+        if not is_lasting(base):
             storage = tensor.untyped_storage()
-            self._kept[storage.data_ptr()] = storage.nbytes()
+            self._saved_bytes_by_address[storage.data_ptr()] = storage.nbytes()
         return tensor.detach()
 
     def _end_measuring(self, *_: Any) -> None:
+        """After the last layer has run, stop counting and record how many bytes it saved."""
         self._measuring.close()
-        if self._kept:
-            self._measured[self._size.tokens.bit_length()] = self._size, sum(self._kept.values())
+        if self._saved_bytes_by_address:
+            saved_bytes = sum(self._saved_bytes_by_address.values())
+            self._measurements[self._size.tokens.bit_length()] = _Measurement(self._size, saved_bytes)

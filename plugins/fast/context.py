@@ -17,66 +17,93 @@ from torch.nn import functional
 
 
 class Context:
+    """The group of `size` ranks that share this rank's micro-batches, and the exchanges between them."""
+
     def __init__(self, size: int, device: torch.device) -> None:
         mesh = init_device_mesh(device.type, (dist.get_world_size() // size, size))
-        self._group, self.size, self.rank = mesh.get_group(1), size, mesh.get_local_rank(1)
+        self._group = mesh.get_group(1)
+        self.size = size
+        self.rank = mesh.get_local_rank(1)
 
-    def own(self, tokens: int) -> range:
-        """This rank's places in a sequence of so many tokens. The last ranks' may reach beyond its end."""
-        each = math.ceil(tokens / self.size)
-        return range(self.rank * each, (self.rank + 1) * each)
+    def own_range(self, tokens: int) -> range:
+        """Return the indices that this rank computes in a sequence of so many tokens. They may reach beyond its end."""
+        per_rank = math.ceil(tokens / self.size)
+        return range(self.rank * per_rank, (self.rank + 1) * per_rank)
 
-    def part_of(self, ids: Tensor) -> Tensor:
-        """Of a batch of one sequence, filled up with zeros."""
-        return functional.pad(ids, (0, -ids.shape[1] % self.size)).chunk(self.size, 1)[self.rank]
+    def own_part(self, ids: Tensor) -> Tensor:
+        """Return this rank's part of a batch of one sequence, which is padded with zeros so that it divides evenly."""
+        missing = -ids.shape[1] % self.size
+        return functional.pad(ids, (0, missing)).chunk(self.size, 1)[self.rank]
 
-    def whole_rows(self, query: Tensor, key: Tensor, value: Tensor, tokens: int) -> list[Tensor]:
-        """From this rank's tokens with all heads, to all tokens with this rank's heads."""
-        if (times := self.size // math.gcd(self.size, key.shape[1])) > 1:  # too few to go round
-            key, value = (states[:, :, None].expand(-1, -1, times, -1).flatten(1, 2) for states in (key, value))
-        by_rank = (states.unflatten(1, (self.size, -1)).transpose(0, 1) for states in (query, key, value))
-        return [_Exchange.apply(states, self._group).flatten(0, 1)[:tokens] for states in by_rank]
+    def gather_tokens(self, query: Tensor, key: Tensor, value: Tensor, tokens: int) -> list[Tensor]:
+        """Exchange this rank's tokens with all heads for all `tokens` with this rank's heads.
 
-    def all_heads(self, attended: Tensor) -> Tensor:
-        """The way back."""
-        if missing := -len(attended) % self.size:
+        The three tensors have the shape (tokens, heads, head size), and are returned in the same order.
+        """
+        times = self.size // math.gcd(self.size, key.shape[1])
+        if times > 1:  # the key heads do not divide among the ranks
+            key = repeat_heads(key, times)
+            value = repeat_heads(value, times)
+
+        gathered = []
+        for states in (query, key, value):
+            heads_by_rank = states.unflatten(1, (self.size, -1)).transpose(0, 1)
+            gathered.append(_AllToAll.apply(heads_by_rank, self._group).flatten(0, 1)[:tokens])
+        return gathered
+
+    def gather_heads(self, attended: Tensor) -> Tensor:
+        """Undo `gather_tokens`: exchange all tokens with this rank's heads for this rank's tokens with all heads."""
+        missing = -len(attended) % self.size
+        if missing:
             attended = functional.pad(attended, (0, 0, 0, 0, 0, missing))
-        return _Exchange.apply(attended.unflatten(0, (self.size, -1)), self._group).transpose(0, 1).flatten(1, 2)
+        tokens_by_rank = attended.unflatten(0, (self.size, -1))
+        return _AllToAll.apply(tokens_by_rank, self._group).transpose(0, 1).flatten(1, 2)
 
     def summed(self, values: Tensor) -> Tensor:
-        """Each rank has zeros in the places of the others' tokens."""
+        """Return the sum of `values` over the ranks. Where each has zeros for the others' tokens, that merges them."""
         if values.dtype == torch.bool:
             return self.summed(values.int()).bool()
-        return _Sum.apply(values, self._group)
+        return _AllReduce.apply(values, self._group)
 
     def joined(self, states: Tensor) -> Tensor:
-        """All ranks' tokens, from a batch of one sequence with this rank's."""
-        before, after = self.rank * states.shape[1], (self.size - 1 - self.rank) * states.shape[1]
+        """Return the states of all ranks' tokens, given this rank's in the shape (1, tokens, width)."""
+        per_rank = states.shape[1]
+        before = self.rank * per_rank
+        after = (self.size - 1 - self.rank) * per_rank
         return self.summed(functional.pad(states, (0, 0, before, after)))
 
 
-class _Exchange(torch.autograd.Function):
-    """Slice i goes to rank i, and what comes from rank i takes its place. That is its own inverse."""
+def repeat_heads(states: Tensor, times: int) -> Tensor:
+    """Return `states`, in the shape (tokens, heads, head size), with each head repeated so many times in a row."""
+    return states[:, :, None].expand(-1, -1, times, -1).flatten(1, 2)
+
+
+class _AllToAll(torch.autograd.Function):
+    """Sends slice i to rank i, and puts what comes from rank i in its place. This exchange is its own inverse."""
 
     @staticmethod
     def forward(ctx: Any, slices: Tensor, group: Any) -> Tensor:
         ctx.group = group
-        dist.all_to_all_single(arrived := slices.new_empty(slices.shape), slices.contiguous(), group=group)
-        return arrived
+        received = slices.new_empty(slices.shape)
+        dist.all_to_all_single(received, slices.contiguous(), group=group)
+        return received
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        return _Exchange.apply(gradient, ctx.group), None
+        return _AllToAll.apply(gradient, ctx.group), None
 
 
-class _Sum(torch.autograd.Function):
+class _AllReduce(torch.autograd.Function):
+    """Sums a tensor over the ranks of a group, all of which go on to compute the same loss from the sum."""
+
     @staticmethod
     def forward(ctx: Any, values: Tensor, group: Any) -> Tensor:
         ctx.ranks = dist.get_world_size(group)
-        dist.all_reduce(total := values.clone(memory_format=torch.contiguous_format), group=group)
+        total = values.clone(memory_format=torch.contiguous_format)
+        dist.all_reduce(total, group=group)
         return total
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        """Every rank has the same one, so their sum needs no exchange."""
+        """Return the sum of all ranks' gradients. Every rank has the same gradient, so that needs no exchange."""
         return gradient * ctx.ranks, None

@@ -1,15 +1,15 @@
-"""Products with the frozen weights of layers that read one input. A 4-bit weight is unpacked for each, and never kept.
+"""Products with the frozen weights of layers that read one input.
 
-Weights that must be unpacked or cast anyway are written into one matrix, and take one matmul. The adapter's result
-then rides along as a few more inner columns, which spares the result a second trip through memory:
+A 4-bit weight is unpacked for each product, and never kept. Weights that must be unpacked or cast anyway are written
+into one matrix, and take one matmul. The adapter's product then joins that matmul as a few more inner columns, which
+spares the result a second trip through memory:
 
-    forward     y  = [x, narrow] @ [W, B].T            backward     dx = [dy, d_narrow] @ [W; A]
+    forward     y  = [x, low_rank] @ [W, B].T            backward     dx = [dy, d_low_rank] @ [W; A]
 """
 
 from __future__ import annotations
 
 import functools
-import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -21,150 +21,230 @@ from plugins.fast.matmul import add_matmul, linear, matmul
 from plugins.fast.parts import Part, Parts, kernels
 
 _FP8 = torch.float8_e4m3fn
-_FP8_MULTIPLE = 16  # of both of a weight's sizes
-_RANK_MULTIPLE = 8  # of the inner columns, for tensor cores
+_FP8_MULTIPLE = 16  # an FP8 matmul needs both of a weight's sizes to be multiples of this
+_RANK_MULTIPLE = 8  # tensor cores need the number of inner columns to be a multiple of this
 _PITCH_MULTIPLE = 64  # so that each row of a matrix begins on a cache line
 
 
 def is_frozen_linear(layer: nn.Module) -> bool:
+    """Return whether this is a linear layer, unquantized or in 4 bits, of which nothing is trained."""
     is_linear = type(layer) in (nn.Linear, Conv1D) or type(layer).__name__ == "Linear4bit"
     return is_linear and not any(parameter.requires_grad for parameter in layer.parameters())
 
 
-def shape_of(layer: nn.Module) -> tuple[int, int]:
-    """Outputs and inputs, however the weight is stored."""
-    return (layer.nf, layer.nx) if isinstance(layer, Conv1D) else (layer.out_features, layer.in_features)
+def input_width(layer: nn.Module) -> int:
+    """Return the number of a linear layer's input features, however its weight is stored."""
+    if isinstance(layer, Conv1D):
+        return layer.nx
+    return layer.in_features
+
+
+def _output_width(layer: nn.Module) -> int:
+    """Return the number of a linear layer's output features, however its weight is stored."""
+    if isinstance(layer, Conv1D):
+        return layer.nf
+    return layer.out_features
 
 
 class Operand(NamedTuple):
-    """The left factor of a product: forward the one input, and backward a gradient for each layer."""
+    """The left factor of a product: in the forward pass the one input, and backward a gradient for each layer."""
 
     pieces: Sequence[Tensor]
-    whole: Tensor | None = None  # if they lie side by side already, with room after them for the adapter's columns
+    # If the pieces already lie side by side in one matrix: that matrix, with room at its end for the adapter's columns.
+    buffer: Tensor | None = None
 
     @classmethod
     def empty(cls, like: Tensor, widths: Sequence[int], rank: int) -> Operand:
-        whole = _aligned(like, len(like), sum(widths) + rank)
-        return cls(whole[:, : sum(widths)].split(widths, 1), whole)
+        """Allocate pieces of these widths side by side, with `rank` spare columns and as many rows as `like`."""
+        width = sum(widths)
+        buffer = _empty_aligned(like, len(like), width + rank)
+        return cls(buffer[:, :width].split(widths, 1), buffer)
 
-    def joined(self, narrow: Tensor | None = None) -> Tensor:
-        widths, rank = [piece.shape[1] for piece in self.pieces], 0 if narrow is None else narrow.shape[1]
+    def joined(self, low_rank: Tensor | None = None) -> Tensor:
+        """Return the pieces side by side in one matrix, followed by the columns of `low_rank`. Copy only if needed."""
+        widths = [piece.shape[1] for piece in self.pieces]
+        rank = 0 if low_rank is None else low_rank.shape[1]
         if len(widths) == 1 and not rank:
             return self.pieces[0]
-        if (whole := self.whole) is None:
-            places, whole = self.empty(self.pieces[0], widths, rank)
-            for place, piece in zip(places, self.pieces, strict=True):
-                place.copy_(piece)
-        assert whole is not None
+
+        buffer = self.buffer
+        if buffer is None:
+            targets, buffer = self.empty(self.pieces[0], widths, rank)
+            for target, piece in zip(targets, self.pieces, strict=True):
+                target.copy_(piece)
+        assert buffer is not None
+
+        width = sum(widths)
         if rank:
-            whole[:, sum(widths) :] = narrow
-        return whole[:, : sum(widths) + rank]
+            buffer[:, width:] = low_rank
+        return buffer[:, : width + rank]
 
 
 class Frozen:
-    def __init__(self, layers: Sequence[nn.Module], on: Parts) -> None:
-        self._layers, self._on = layers, on
-        self.widths, self.inputs = [shape_of(layer)[0] for layer in layers], shape_of(layers[0])[1]
-        self._scales: dict[bool, Tensor] = {}  # of the matrix's rows and of its columns, for FP8
+    """Frozen linear layers that read the same input, such as the query, key and value projections."""
 
-    def forward(self, x: Operand, narrow: Tensor, bs: Sequence[Tensor], *, decodes: bool = False) -> Sequence[Tensor]:
-        """Each layer's result, with its columns of `narrow` times its B added.
+    def __init__(self, layers: Sequence[nn.Module], parts_on: Parts) -> None:
+        self._layers = layers
+        self._parts_on = parts_on
+        self.output_widths = [_output_width(layer) for layer in layers]
+        self.input_width = input_width(layers[0])
+        self._fp8_scales: dict[bool, Tensor] = {}  # by whether they are for the backward pass
+
+    def forward(self, x: Operand, low_rank: Tensor, bs: Sequence[Tensor], *, decodes: bool = False) -> Sequence[Tensor]:
+        """Return each layer's output, to which its columns of `low_rank` times its LoRA matrix in `bs` are added.
 
         While a model `decodes`, `x` has one token of each row, which would not repay unpacking or casting a weight.
         """
-        ranks, rank = [b.shape[1] for b in bs], narrow.shape[1]
-        ys: Sequence[Tensor]
-        if decodes and narrow.is_cuda:
-            ys = [_product_as_stored(x.pieces[0], layer) for layer in self._layers]
-        elif self._is_fp8:
-            ys = self._split(self._fp8_product(x.joined(), self._bias(), back=False))
-        elif self._carries(rank):
-            matrix, starts = _aligned(narrow, sum(self.widths), self.inputs + rank), itertools.accumulate([0, *ranks])
-            for layer, rows, b, start in zip(self._layers, matrix.split(self.widths), bs, starts, strict=False):
-                kernels().unpack(layer.weight.data, _quant_state(layer), rows, b=b, b_start=start)
-            return self._split(linear(x.joined(narrow), matrix, self._bias()))
+        outputs: Sequence[Tensor]
+        if decodes and low_rank.is_cuda:
+            outputs = [_product_as_stored(x.pieces[0], layer) for layer in self._layers]
+        elif self._uses_fp8:
+            outputs = self._split_by_layer(self._fp8_product(x.joined(), self._joined_bias(), is_backward=False))
+        elif self._can_join_adapter(low_rank.shape[1]):
+            return self._forward_in_one_matmul(x, low_rank, bs)
         else:
-            ys = [linear(x.pieces[0], _weight(layer).to(narrow.dtype), layer.bias) for layer in self._layers]
-        for y, columns, b in zip(ys, narrow.split(ranks, 1), bs, strict=True):
-            if b.numel():
-                add_matmul(y, columns, b.T)
-        return ys
+            outputs = [linear(x.pieces[0], _weight(layer).to(low_rank.dtype), layer.bias) for layer in self._layers]
 
-    def backward(self, dy: Operand, d_narrow: Tensor, a: Tensor) -> Tensor:
-        """The input's gradient, with `d_narrow @ a` added."""
-        if self._is_fp8:
-            dx = self._fp8_product(dy.joined(), None, back=True)
-        elif self._carries(len(a)):
-            matrix = a.new_empty(sum(self.widths) + len(a), self.inputs)
-            for layer, rows in zip(self._layers, matrix[: sum(self.widths)].split(self.widths), strict=True):
-                kernels().unpack(layer.weight.data, _quant_state(layer), rows)
-            matrix[sum(self.widths) :] = a
-            return matmul(dy.joined(d_narrow), matrix)
+        ranks = [b.shape[1] for b in bs]
+        for output, columns, b in zip(outputs, low_rank.split(ranks, 1), bs, strict=True):
+            if b.numel():
+                add_matmul(output, columns, b.T)
+        return outputs
+
+    def backward(self, dy: Operand, d_low_rank: Tensor, a: Tensor) -> Tensor:
+        """Return the input's gradient through the frozen weights, plus `d_low_rank @ a` through the adapters."""
+        if self._uses_fp8:
+            dx = self._fp8_product(dy.joined(), None, is_backward=True)
+        elif self._can_join_adapter(len(a)):
+            return self._backward_in_one_matmul(dy, d_low_rank, a)
         else:
-            weights = (_weight(layer).to(a.dtype) for layer in self._layers)
-            dx = matmul(dy.pieces[0], next(weights))
-            for piece, weight in zip(dy.pieces[1:], weights, strict=True):
-                add_matmul(dx, piece, weight)
-        return add_matmul(dx, d_narrow, a) if len(a) else dx
+            dx = matmul(dy.pieces[0], _weight(self._layers[0]).to(a.dtype))
+            for piece, layer in zip(dy.pieces[1:], self._layers[1:], strict=True):
+                add_matmul(dx, piece, _weight(layer).to(a.dtype))
+
+        if len(a):
+            add_matmul(dx, d_low_rank, a)
+        return dx
+
+    def _forward_in_one_matmul(self, x: Operand, low_rank: Tensor, bs: Sequence[Tensor]) -> Sequence[Tensor]:
+        """Return each layer's output as `[x, low_rank] @ [W, B].T`, by unpacking the 4-bit weights beside their Bs."""
+        matrix = _empty_aligned(low_rank, sum(self.output_widths), self.input_width + low_rank.shape[1])
+        b_start = 0
+        for layer, rows, b in zip(self._layers, matrix.split(self.output_widths), bs, strict=True):
+            kernels().unpack(layer.weight.data, _quant_state(layer), rows, b=b, b_start=b_start)
+            b_start += b.shape[1]
+        return self._split_by_layer(linear(x.joined(low_rank), matrix, self._joined_bias()))
+
+    def _backward_in_one_matmul(self, dy: Operand, d_low_rank: Tensor, a: Tensor) -> Tensor:
+        """Return the input's gradient as `[dy, d_low_rank] @ [W; A]`, by unpacking the 4-bit weights above `a`."""
+        frozen_rows = sum(self.output_widths)
+        matrix = a.new_empty(frozen_rows + len(a), self.input_width)
+        for layer, rows in zip(self._layers, matrix[:frozen_rows].split(self.output_widths), strict=True):
+            kernels().unpack(layer.weight.data, _quant_state(layer), rows)
+        matrix[frozen_rows:] = a
+        return matmul(dy.joined(d_low_rank), matrix)
 
     @property
-    def _is_fp8(self) -> bool:
-        return Part.FP8 in self._on and not any(size % _FP8_MULTIPLE for size in (*self.widths, self.inputs))
+    def _uses_fp8(self) -> bool:
+        """Whether FP8 matmuls are on, and every weight has a shape that they take."""
+        if Part.FP8 not in self._parts_on:
+            return False
+        return all(width % _FP8_MULTIPLE == 0 for width in (*self.output_widths, self.input_width))
 
-    def _carries(self, rank: int) -> bool:
-        return rank % _RANK_MULTIPLE == 0 and all(map(self._unpacks, self._layers))
+    def _can_join_adapter(self, rank: int) -> bool:
+        """Return whether adapters of this total rank can share one matmul with the unpacked frozen weights."""
+        return rank % _RANK_MULTIPLE == 0 and all(self._kernel_can_unpack(layer) for layer in self._layers)
 
-    def _unpacks(self, layer: nn.Module) -> bool:
-        """The kernel takes rows that consist of whole blocks."""
+    def _kernel_can_unpack(self, layer: nn.Module) -> bool:
+        """Return whether the Triton kernels are on, and the layer has 4-bit rows that consist of whole blocks."""
         state = _quant_state(layer)
-        return Part.KERNELS in self._on and state is not None and self.inputs % state.blocksize == 0
+        return Part.KERNELS in self._parts_on and state is not None and self.input_width % state.blocksize == 0
 
-    def _split(self, y: Tensor) -> Sequence[Tensor]:
-        """Detached, since autograd forbids a model to change a function's views in place."""
-        return [piece.detach() for piece in y.split(self.widths, 1)]
+    def _split_by_layer(self, outputs: Tensor) -> Sequence[Tensor]:
+        """Cut the columns of a joint product into each layer's output.
 
-    def _bias(self) -> Tensor | None:
+        They are detached, since autograd forbids a model to change views that a custom function returned in place.
+        """
+        return [piece.detach() for piece in outputs.split(self.output_widths, 1)]
+
+    def _joined_bias(self) -> Tensor | None:
+        """Return the layers' biases end to end, or None if they have none. Either all have a bias or none has."""
         biases = [layer.bias for layer in self._layers]
-        return torch.cat(biases) if biases[1:] and biases[0] is not None else biases[0]
+        if len(biases) == 1 or biases[0] is None:
+            return biases[0]
+        return torch.cat(biases)
 
-    def _fp8_product(self, x: Tensor, bias: Tensor | None, *, back: bool) -> Tensor:
-        """Both factors have a scale for each run of values that the product sums over."""
-        if back not in self._scales:
-            each = [_row_scales(_weight(layer).T if back else _weight(layer)) for layer in self._layers]
-            self._scales[back] = functools.reduce(torch.maximum, each) if back else torch.cat(each)
-        x_scales, scales, bias = _row_scales(x), self._scales[back], None if bias is None else bias.to(x.dtype)
-        x8, matrix = x.new_empty(x.shape, dtype=_FP8), x.new_empty(len(scales), x.shape[1], dtype=_FP8)
-        self._cast(x, x_scales, x8)
-        outs = (matrix.T if back else matrix).split(self.widths)
-        for layer, out, own in zip(
-            self._layers, outs, [scales.T] * len(outs) if back else scales.split(self.widths), strict=True
-        ):
-            if self._unpacks(layer):
-                kernels().unpack(layer.weight.data, _quant_state(layer), out, scales=own)
-            else:
-                self._cast(_weight(layer), own, out)
+    def _fp8_product(self, x: Tensor, bias: Tensor | None, *, is_backward: bool) -> Tensor:
+        """Return `x @ W.T + bias`, or in the backward pass `x @ W`, with both factors rounded to FP8.
+
+        W is all layers' weights, stacked. Both factors have a scale for each run of values that the product sums over.
+        """
+        weight_scales = self._weight_scales(is_backward)
+        x_scales = _row_scales(x)
+        if bias is not None:
+            bias = bias.to(x.dtype)
+
+        x_fp8 = x.new_empty(x.shape, dtype=_FP8)
+        matrix = x.new_empty(len(weight_scales), x.shape[1], dtype=_FP8)
+        self._cast(x, x_scales, x_fp8)
+        self._cast_weights(weight_scales, matrix, is_backward)
+
         if x.is_cuda:
-            return torch._scaled_mm(x8, matrix.T, x_scales, scales.view(1, -1), bias, out_dtype=x.dtype)
-        return linear(x8.float() * x_scales, matrix.float() * scales, bias).to(x.dtype)
+            return torch._scaled_mm(x_fp8, matrix.T, x_scales, weight_scales.view(1, -1), bias, out_dtype=x.dtype)
+        return linear(x_fp8.float() * x_scales, matrix.float() * weight_scales, bias).to(x.dtype)
+
+    def _weight_scales(self, is_backward: bool) -> Tensor:
+        """Return an FP8 scale for each row of the stacked weights, or backward for each column. They are kept."""
+        if is_backward not in self._fp8_scales:
+            if is_backward:
+                by_layer = [_row_scales(_weight(layer).T) for layer in self._layers]
+                self._fp8_scales[is_backward] = functools.reduce(torch.maximum, by_layer)
+            else:
+                by_layer = [_row_scales(_weight(layer)) for layer in self._layers]
+                self._fp8_scales[is_backward] = torch.cat(by_layer)
+        return self._fp8_scales[is_backward]
+
+    def _cast_weights(self, scales: Tensor, matrix: Tensor, is_backward: bool) -> None:
+        """Fill the FP8 `matrix` with the stacked weights divided by `scales`, transposed for the backward pass."""
+        if is_backward:
+            targets = matrix.T.split(self.output_widths)
+            scales_by_layer = [scales.T] * len(targets)
+        else:
+            targets = matrix.split(self.output_widths)
+            scales_by_layer = scales.split(self.output_widths)
+
+        for layer, target, layer_scales in zip(self._layers, targets, scales_by_layer, strict=True):
+            if self._kernel_can_unpack(layer):
+                kernels().unpack(layer.weight.data, _quant_state(layer), target, scales=layer_scales)
+            else:
+                self._cast(_weight(layer), layer_scales, target)
 
     def _cast(self, x: Tensor, scales: Tensor, out: Tensor) -> None:
-        if Part.KERNELS in self._on:
+        """Write `x / scales` into `out`, in the dtype of `out`."""
+        if Part.KERNELS in self._parts_on:
             kernels().cast(x, scales, out)
         else:
             out.copy_(x / scales)
 
 
 def _quant_state(layer: nn.Module) -> Any:
+    """Return bitsandbytes' description of the layer's 4-bit weight, or None if the weight is not in 4 bits."""
     return getattr(layer.weight, "quant_state", None) or getattr(layer, "quant_state", None)
 
 
 def _weight(layer: nn.Module) -> Tensor:
-    """It is looked up each time, since FSDP swaps it in for the forward pass and again for the backward one."""
-    if state := _quant_state(layer):
+    """Return the layer's weight in the shape (outputs, inputs), dequantized if it is in 4 bits.
+
+    It is looked up each time, since FSDP swaps it in for the forward pass and again for the backward pass.
+    """
+    state = _quant_state(layer)
+    if state:
         from bitsandbytes.functional import dequantize_4bit
 
         return dequantize_4bit(layer.weight.data.view(-1, 1), state)
-    return layer.weight.T if isinstance(layer, Conv1D) else layer.weight
+    if isinstance(layer, Conv1D):
+        return layer.weight.T
+    return layer.weight
 
 
 def _product_as_stored(x: Tensor, layer: nn.Module) -> Tensor:
@@ -172,17 +252,22 @@ def _product_as_stored(x: Tensor, layer: nn.Module) -> Tensor:
     state = _quant_state(layer)
     if state is None:
         return linear(x, _weight(layer).to(x.dtype), layer.bias)
+
     from bitsandbytes import matmul_4bit
 
-    bias = None if layer.bias is None else layer.bias.to(x.dtype)
+    bias = layer.bias
+    if bias is not None:
+        bias = bias.to(x.dtype)
     return matmul_4bit(x.contiguous(), layer.weight.data, state, bias=bias)
 
 
-def _aligned(like: Tensor, rows: int, columns: int) -> Tensor:
-    return like.new_empty(rows, columns + -columns % _PITCH_MULTIPLE)[:, :columns]
+def _empty_aligned(like: Tensor, rows: int, columns: int) -> Tensor:
+    """Allocate a matrix with the dtype and device of `like`, padded so that each row begins on a cache line."""
+    padding = -columns % _PITCH_MULTIPLE
+    return like.new_empty(rows, columns + padding)[:, :columns]
 
 
 def _row_scales(matrix: Tensor) -> Tensor:
-    """What brings each row's largest value to FP8's largest."""
+    """Return a column with, for each row, the divisor that brings its largest magnitude to FP8's largest value."""
     largest = torch.linalg.vector_norm(matrix, torch.inf, dim=1, keepdim=True, dtype=torch.float32)
     return largest.div_(torch.finfo(_FP8).max).clamp_(min=1e-30)

@@ -1,6 +1,7 @@
-"""Triton kernels for what memory bandwidth bounds. Each reads its inputs once, and computes in fp32.
+"""Triton kernels for operations that memory bandwidth bounds. Each reads its inputs once, and computes in fp32.
 
-An argument that is None compiles its branch away. A pitch is the distance from one row to the next.
+The kernels come first, and then the functions that launch them. An argument that is None compiles its branch away.
+A pitch is the distance in memory from one row to the next.
 """
 
 from __future__ import annotations
@@ -13,14 +14,14 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-_BLOCK = 4096  # values that one program handles
-_TILE = 64
+_VALUES_PER_PROGRAM = 4096
+_TILE = 64  # the rows that one program of `_cast` or `_unpack` takes, and the columns too for `_cast`
 _GATE_COLUMNS = 512
 
 
 @triton.jit
 def _tile(rows, width, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
-    """This program's rows and columns, and which of their values exist."""
+    """Return the row and column indices of this program's tile, and the mask of those that are inside the matrix."""
     row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     column = tl.program_id(1).to(tl.int64) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
     return row, column, (row < rows) & (column < width)
@@ -33,7 +34,7 @@ def _norm(
     weight,
     total,
     y,
-    inverse,
+    inverse_rms,
     eps,
     OFFSET: tl.constexpr,
     rows,
@@ -41,6 +42,10 @@ def _norm(
     ROWS: tl.constexpr,
     WIDTH: tl.constexpr,
 ):
+    """Write the RMS norm of each row of `x + addend` to `y`, with a gain of `weight + OFFSET`.
+
+    Also write each row's `inverse_rms` for the backward pass, and, if there is an addend, the sum to `total`.
+    """
     row, column, inside = _tile(rows, width, ROWS, WIDTH)
     at = row * width + column
     values = tl.load(x + at, inside, other=0.0).to(tl.float32)
@@ -48,23 +53,36 @@ def _norm(
         rounded = (values + tl.load(addend + at, inside, other=0.0).to(tl.float32)).to(total.dtype.element_ty)
         tl.store(total + at, rounded, inside)
         values = rounded.to(tl.float32)
+
     gain = tl.load(weight + column, column < width, other=0.0).to(tl.float32) + OFFSET
     factor = tl.rsqrt(tl.sum(values * values, 1, keep_dims=True) / width + eps)
-    tl.store(inverse + row, factor, row < rows)
+    tl.store(inverse_rms + row, factor, row < rows)
     tl.store(y + at, values * factor * gain, inside)
 
 
 @triton.jit(do_not_specialize=["rows"])
 def _norm_back(
-    x, weight, dy, d_residual, inverse, dx, OFFSET: tl.constexpr, rows, width, ROWS: tl.constexpr, WIDTH: tl.constexpr
+    x,
+    weight,
+    dy,
+    d_residual,
+    inverse_rms,
+    dx,
+    OFFSET: tl.constexpr,
+    rows,
+    width,
+    ROWS: tl.constexpr,
+    WIDTH: tl.constexpr,
 ):
+    """Write the gradient of an RMS norm's input `x` to `dx`, given its output's gradient `dy`. Add any `d_residual`."""
     row, column, inside = _tile(rows, width, ROWS, WIDTH)
     at = row * width + column
-    factor = tl.load(inverse + row, row < rows, other=0.0)
-    unit = tl.load(x + at, inside, other=0.0).to(tl.float32) * factor
+    factor = tl.load(inverse_rms + row, row < rows, other=0.0)
+    normed = tl.load(x + at, inside, other=0.0).to(tl.float32) * factor
     gain = tl.load(weight + column, column < width, other=0.0).to(tl.float32) + OFFSET
-    wanted = tl.load(dy + at, inside, other=0.0).to(tl.float32) * gain
-    gradient = factor * (wanted - unit * (tl.sum(wanted * unit, 1, keep_dims=True) / width))
+    d_normed = tl.load(dy + at, inside, other=0.0).to(tl.float32) * gain
+
+    gradient = factor * (d_normed - normed * (tl.sum(d_normed * normed, 1, keep_dims=True) / width))
     if d_residual is not None:
         gradient += tl.load(d_residual + at, inside, other=0.0).to(tl.float32)
     tl.store(dx + at, gradient, inside)
@@ -72,22 +90,26 @@ def _norm_back(
 
 @triton.jit(do_not_specialize=["rows"])
 def _rotate(x, cos, sin, y, pitch, heads, rows, half, BACK: tl.constexpr, ROWS: tl.constexpr, HALF: tl.constexpr):
-    """A row is one head of one token."""
+    """Write the rotary embedding of `x` to `y`, or with `BACK` the transposed rotation, for the backward pass.
+
+    A row is one head of one token. Each value of its first half is rotated with the same value of its second half.
+    """
     row, column, inside = _tile(rows, half, ROWS, HALF)
-    token, head = row // heads, row % heads
+    token = row // heads
+    head = row % heads
+
     angle = token * 2 * half + column
-    cos_first, cos_second = (
-        tl.load(cos + angle, inside).to(tl.float32),
-        tl.load(cos + angle + half, inside).to(tl.float32),
-    )
-    sin_first, sin_second = (
-        tl.load(sin + angle, inside).to(tl.float32),
-        tl.load(sin + angle + half, inside).to(tl.float32),
-    )
+    cos_first = tl.load(cos + angle, inside).to(tl.float32)
+    cos_second = tl.load(cos + angle + half, inside).to(tl.float32)
+    sin_first = tl.load(sin + angle, inside).to(tl.float32)
+    sin_second = tl.load(sin + angle + half, inside).to(tl.float32)
     if BACK:
         sin_first, sin_second = -sin_second, -sin_first
-    source, target = x + token * pitch + head * 2 * half + column, y + row * 2 * half + column
-    first, second = tl.load(source, inside).to(tl.float32), tl.load(source + half, inside).to(tl.float32)
+
+    source = x + token * pitch + head * 2 * half + column
+    target = y + row * 2 * half + column
+    first = tl.load(source, inside).to(tl.float32)
+    second = tl.load(source + half, inside).to(tl.float32)
     tl.store(target, first * cos_first - second * sin_first, inside)
     tl.store(target + half, second * cos_second + first * sin_second, inside)
 
@@ -108,25 +130,34 @@ def _gate(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ):
-    """SiLU and tanh's GELU are both x * sigmoid(z)."""
+    """Write `activation(gate) * up` to `gated`.
+
+    In the backward pass `gated` first holds that product's gradient, from which `d_gate` and `d_up` are written too.
+    """
     row, column, inside = _tile(rows, width, ROWS, COLUMNS)
-    at, result = row * pitch + column, gated + row * gated_pitch + column
-    x, other = tl.load(gate + at, inside).to(tl.float32), tl.load(up + at, inside).to(tl.float32)
+    at = row * pitch + column
+    target = gated + row * gated_pitch + column
+    x = tl.load(gate + at, inside).to(tl.float32)
+    up_values = tl.load(up + at, inside).to(tl.float32)
+
+    # SiLU and the tanh approximation of GELU are both x * sigmoid(z). `slope` is x * dz/dx.
     if GELU:
-        share = tl.sigmoid(1.5957691216057308 * x * (1 + 0.044715 * x * x))
+        sigmoid = tl.sigmoid(1.5957691216057308 * x * (1 + 0.044715 * x * x))
         slope = 1.5957691216057308 * x * (1 + 0.134145 * x * x)
     else:
-        share = tl.sigmoid(x)
+        sigmoid = tl.sigmoid(x)
         slope = x
+
     if d_gate is not None:
-        wanted = tl.load(result, inside).to(tl.float32)
-        tl.store(d_up + row * d_pitch + column, wanted * x * share, inside)
-        tl.store(d_gate + row * d_pitch + column, wanted * other * share * (1 + (1 - share) * slope), inside)
-    tl.store(result, x * share * other, inside)
+        d_gated = tl.load(target, inside).to(tl.float32)
+        tl.store(d_up + row * d_pitch + column, d_gated * x * sigmoid, inside)
+        tl.store(d_gate + row * d_pitch + column, d_gated * up_values * sigmoid * (1 + (1 - sigmoid) * slope), inside)
+    tl.store(target, x * sigmoid * up_values, inside)
 
 
 @triton.jit
-def _scaled(values, row, column, rows, width, row_scales, column_scales):
+def _divide_by_scales(values, row, column, rows, width, row_scales, column_scales):
+    """Return a tile of values divided by the scales of their rows or of their columns, whichever are given."""
     if row_scales is not None:
         values *= 1 / tl.load(row_scales + row, row < rows, other=1.0)
     if column_scales is not None:
@@ -136,9 +167,10 @@ def _scaled(values, row, column, rows, width, row_scales, column_scales):
 
 @triton.jit
 def _cast(x, x_strides, y, y_strides, row_scales, column_scales, rows, width, TILE: tl.constexpr):
+    """Write `x`, divided by the scales of its rows or columns, to `y` in the dtype of `y`."""
     row, column, inside = _tile(rows, width, TILE, TILE)
     values = tl.load(x + row * x_strides[0] + column * x_strides[1], inside).to(tl.float32)
-    values = _scaled(values, row, column, rows, width, row_scales, column_scales)
+    values = _divide_by_scales(values, row, column, rows, width, row_scales, column_scales)
     tl.store(y + row * y_strides[0] + column * y_strides[1], values.to(y.dtype.element_ty), inside)
 
 
@@ -161,106 +193,139 @@ def _unpack(
     ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
 ):
-    """A program takes one block of each of its rows. Those past the weight's last column write `b` among zeros."""
+    """Dequantize a 4-bit weight into the first `width` columns of `y`. Fill the others with LoRA's `b` among zeros.
+
+    A program takes one quantization block of each of its rows. A weight is its entry in `code` times its block's scale.
+    """
     row, column, inside = _tile(rows, y_width, ROWS, BLOCK)
     target = y + row * y_strides[0] + column * y_strides[1]
     if tl.program_id(1) * BLOCK < width:
         block = row * (width // BLOCK) + tl.program_id(1)
         scale = tl.load(absmax + block, row < rows, other=0)
-        if nested is not None:  # the scales are quantized too: their code, scales, offset and block size
+        if nested is not None:  # the scales are quantized too, and this holds their code, scales, offset and block size
             scale = tl.load(nested[0] + scale.to(tl.int32)) * tl.load(nested[1] + block // nested[3], row < rows)
             scale += tl.load(nested[2])
-        pairs = tl.load(packed + block * (BLOCK // 2) + tl.arange(0, BLOCK // 2)[None, :], row < rows, other=0).to(
-            tl.int32
-        )
+
+        # Each byte holds a pair of weights, the first in its upper four bits.
+        source = packed + block * (BLOCK // 2) + tl.arange(0, BLOCK // 2)[None, :]
+        pairs = tl.load(source, row < rows, other=0).to(tl.int32)
         values = tl.load(code + tl.interleave(pairs >> 4, pairs & 15)) * scale
-        values = _scaled(values, row, column, rows, width, row_scales, column_scales)
+        values = _divide_by_scales(values, row, column, rows, width, row_scales, column_scales)
         tl.store(target, values.to(y.dtype.element_ty), inside)
     else:
-        own = column - width - b_start
-        tail = tl.load(b + row * b_rank + own, inside & (own >= 0) & (own < b_rank), other=0.0)
-        tl.store(target, tail.to(y.dtype.element_ty), inside)
+        b_column = column - width - b_start
+        b_values = tl.load(b + row * b_rank + b_column, inside & (b_column >= 0) & (b_column < b_rank), other=0.0)
+        tl.store(target, b_values.to(y.dtype.element_ty), inside)
 
 
 def norm(x: Tensor, addend: Tensor | None, weight: Tensor, eps: float, offset: int) -> tuple[Tensor, Tensor, Tensor]:
-    """`x + addend`, its normalised rows, and the inverse of each row's root mean square."""
-    total = x if addend is None else torch.empty_like(x, dtype=torch.result_type(x, addend))
-    y, inverse = torch.empty_like(total), x.new_empty(len(x), dtype=torch.float32)
-    _by_rows(_norm, x, addend, weight, total, y, inverse, eps, offset)
-    return total, y, inverse
+    """Return `x + addend`, the RMS norm of its rows, and the inverse of each row's root mean square."""
+    total = x
+    if addend is not None:
+        total = torch.empty_like(x, dtype=torch.result_type(x, addend))
+    y = torch.empty_like(total)
+    inverse_rms = x.new_empty(len(x), dtype=torch.float32)
+    _launch_on_whole_rows(_norm, x, addend, weight, total, y, inverse_rms, eps, offset)
+    return total, y, inverse_rms
 
 
-def norm_back(x: Tensor, weight: Tensor, dy: Tensor, d_residual: Tensor | None, inverse: Tensor, offset: int) -> Tensor:
+def norm_back(
+    x: Tensor, weight: Tensor, dy: Tensor, d_residual: Tensor | None, inverse_rms: Tensor, offset: int
+) -> Tensor:
+    """Return the gradient of an RMS norm's input `x`, given its output's gradient `dy`, plus any `d_residual`."""
     dx = torch.empty_like(x)
-    _by_rows(_norm_back, x, weight, dy, d_residual, inverse, dx, offset)
+    _launch_on_whole_rows(_norm_back, x, weight, dy, d_residual, inverse_rms, dx, offset)
     return dx
 
 
 def rotate(x: Tensor, cos: Tensor, sin: Tensor, *, back: bool) -> Tensor:
-    """`x` is batch, tokens, heads, head size. It may be some of the columns of a merged projection."""
-    y, (*_, heads, size) = x.new_empty(x.shape), x.shape
-    x = x.reshape(-1, heads * size)
-    x = x if x.stride(1) == 1 else x.contiguous()
-    rows, half = len(x) * heads, triton.next_power_of_2(size // 2)
-    tile = max(1, _BLOCK // 2 // half), half
-    _launch(
-        _rotate,
-        (triton.cdiv(rows, tile[0]),),
-        x,
-        cos,
-        sin,
-        y,
-        x.stride(0),
-        heads,
-        rows,
-        size // 2,
-        back,
-        *tile,
-        num_warps=8,
-    )
+    """Return `x` with rotary embedding applied, or rotated `back` for the backward pass.
+
+    `x` has the shape (batch, tokens, heads, head size). It may be some of the columns of a merged projection.
+    """
+    y = x.new_empty(x.shape)
+    heads, head_size = x.shape[-2:]
+    x = x.reshape(-1, heads * head_size)
+    if x.stride(1) != 1:
+        x = x.contiguous()
+
+    rows = len(x) * heads
+    half = head_size // 2
+    tile_columns = triton.next_power_of_2(half)
+    tile_rows = max(1, _VALUES_PER_PROGRAM // 2 // tile_columns)
+    grid = (triton.cdiv(rows, tile_rows),)
+    _launch(_rotate, grid, x, cos, sin, y, x.stride(0), heads, rows, half, back, tile_rows, tile_columns, num_warps=8)
     return y
 
 
 def gate(x: Tensor, up: Tensor, is_gelu: bool, gated: Tensor, gradients: Sequence[Tensor] | None = None) -> None:
-    """Fills `gated`. Backward, that holds its own gradient at first, from which those of `x` and `up` are filled in."""
-    columns = min(_GATE_COLUMNS, triton.next_power_of_2(x.shape[1]))
-    tile = _BLOCK // columns, columns
-    pitches = x.stride(0), gated.stride(0), gradients[0].stride(0) if gradients else 0
-    outputs = gated, *(gradients or (None, None))
-    _launch(_gate, _grid(x, *tile), x, up, *outputs, *pitches, *x.shape, is_gelu, *tile, num_warps=8)
+    """Fill `gated` with `activation(x) * up`.
+
+    In the backward pass `gated` first holds that product's gradient. The two `gradients`, of `x` and of `up`, are then
+    filled in too.
+    """
+    if gradients:
+        dx, d_up = gradients
+        gradient_pitch = dx.stride(0)
+    else:
+        dx = d_up = None
+        gradient_pitch = 0
+
+    tile_columns = min(_GATE_COLUMNS, triton.next_power_of_2(x.shape[1]))
+    tile = (_VALUES_PER_PROGRAM // tile_columns, tile_columns)
+    pitches = (x.stride(0), gated.stride(0), gradient_pitch)
+    _launch(_gate, _grid(x, *tile), x, up, gated, dx, d_up, *pitches, *x.shape, is_gelu, *tile, num_warps=8)
 
 
 def cast(x: Tensor, scales: Tensor, out: Tensor) -> None:
-    """`out = x / scales`, with any strides. `scales` is one column or one row."""
-    _launch(_cast, _grid(x, _TILE, _TILE), x, x.stride(), out, out.stride(), *_by_side(scales), *x.shape, _TILE)
+    """Write `x / scales` to `out`. Both matrices may have any strides, and `scales` is one column or one row."""
+    row_scales, column_scales = _row_and_column_scales(scales)
+    _launch(_cast, _grid(x, _TILE, _TILE), x, x.stride(), out, out.stride(), row_scales, column_scales, *x.shape, _TILE)
 
 
 def unpack(
     packed: Tensor, state: Any, out: Tensor, *, scales: Tensor | None = None, b: Tensor | None = None, b_start: int = 0
 ) -> None:
-    """As `cast`, from bitsandbytes' 4 bits. Any further columns of `out` get `b` from `b_start` on, and zeros."""
-    second, tile = state.state2, (_TILE, state.blocksize)
-    nested = (second.code, second.absmax, state.offset, second.blocksize) if state.nested else None
-    weight = packed.view(torch.uint8), state.code, state.absmax, nested
-    adapter = (b, b_start, b.shape[1]) if b is not None and b.numel() else (state.code, 0, 0)  # never read
-    sizes = *state.shape, out.shape[1], *tile
-    _launch(_unpack, _grid(out, *tile), *weight, out, out.stride(), *_by_side(scales), *adapter, *sizes)
+    """Dequantize a 4-bit weight of bitsandbytes into `out`, divided by `scales` if there are any, as in `cast`.
+
+    If `out` is wider than the weight, its further columns get LoRA's `b` from `b_start` on, and zeros elsewhere.
+    """
+    nested = None
+    if state.nested:
+        nested = (state.state2.code, state.state2.absmax, state.offset, state.state2.blocksize)
+    weight = (packed.view(torch.uint8), state.code, state.absmax, nested)
+
+    adapter = (state.code, 0, 0)  # without `b` the kernel still needs a pointer, but with rank 0 it reads nothing there
+    if b is not None and b.numel():
+        adapter = (b, b_start, b.shape[1])
+
+    tile = (_TILE, state.blocksize)
+    sizes = (*state.shape, out.shape[1], *tile)
+    _launch(_unpack, _grid(out, *tile), *weight, out, out.stride(), *_row_and_column_scales(scales), *adapter, *sizes)
 
 
-def _by_side(scales: Tensor | None) -> tuple[Tensor | None, Tensor | None]:
-    return (None, scales) if scales is None or scales.shape[1] > 1 else (scales, None)
+def _row_and_column_scales(scales: Tensor | None) -> tuple[Tensor | None, Tensor | None]:
+    """Return the kernels' `row_scales` and `column_scales`. The shape of `scales` tells which of the two it is."""
+    if scales is None:
+        return None, None
+    if scales.shape[1] > 1:
+        return None, scales
+    return scales, None
 
 
-def _grid(matrix: Tensor, rows: int, columns: int) -> tuple[int, int]:
-    return triton.cdiv(len(matrix), rows), triton.cdiv(matrix.shape[1], columns)
+def _grid(matrix: Tensor, tile_rows: int, tile_columns: int) -> tuple[int, int]:
+    """Return how many tiles cover the matrix, down and across."""
+    return triton.cdiv(len(matrix), tile_rows), triton.cdiv(matrix.shape[1], tile_columns)
 
 
-def _by_rows(kernel: Any, x: Tensor, *arguments: Any) -> None:
-    width = triton.next_power_of_2(x.shape[1])
-    rows = max(1, _BLOCK // width)
-    _launch(kernel, _grid(x, rows, width), x, *arguments, *x.shape, rows, width, num_warps=8)
+def _launch_on_whole_rows(kernel: Any, x: Tensor, *arguments: Any) -> None:
+    """Launch a kernel whose programs each take whole rows of `x`, and whose last arguments are its shape and tile."""
+    tile_columns = triton.next_power_of_2(x.shape[1])
+    tile_rows = max(1, _VALUES_PER_PROGRAM // tile_columns)
+    _launch(kernel, _grid(x, tile_rows, tile_columns), x, *arguments, *x.shape, tile_rows, tile_columns, num_warps=8)
 
 
 def _launch(kernel: Any, grid: tuple[int, ...], x: Tensor, *arguments: Any, **options: Any) -> None:
+    """Launch a kernel on the GPU that holds its first argument `x`."""
     with torch.cuda.device_of(x):  # Triton launches on the current GPU, and a split model has several
         kernel[grid](x, *arguments, **options)

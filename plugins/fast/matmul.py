@@ -7,11 +7,12 @@ from torch import Tensor
 
 from recipes.system.cpu import this_cpu
 
-_THIN = 128  # with a side shorter than this, a call of oneDNN costs more than it saves
+_LEAST_ONEDNN_SIDE = 128  # for a matrix with a shorter side, a call of oneDNN costs more than it saves
 
 
 def matmul(x: Tensor, y: Tensor) -> Tensor:
-    if _is_torchs_fastest(x, y):
+    """Return `x @ y`. On a CPU where that is faster, compute it with oneDNN, or in fp32 instead of 16 bits."""
+    if _default_is_fastest(x, y):
         return x @ y
     if x.dtype != torch.float32:  # torch's own emulation of 16 bits takes three to ten times as long
         return matmul(x.float(), y.float()).to(x.dtype)
@@ -19,17 +20,23 @@ def matmul(x: Tensor, y: Tensor) -> Tensor:
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    if bias is not None and _is_torchs_fastest(x, weight):
+    """Return `x @ weight.T + bias`."""
+    if bias is None:
+        return matmul(x, weight.T)
+    if _default_is_fastest(x, weight):
         return torch.addmm(bias.to(x.dtype), x, weight.T)
-    return matmul(x, weight.T) if bias is None else matmul(x, weight.T).add_(bias)
+    return matmul(x, weight.T).add_(bias)
 
 
 def add_matmul(total: Tensor, x: Tensor, y: Tensor) -> Tensor:
-    """In place."""
-    return total.addmm_(x, y) if _is_torchs_fastest(x, y) else total.add_(matmul(x, y))
+    """Add `x @ y` to `total` in place, and return `total`."""
+    if _default_is_fastest(x, y):
+        return total.addmm_(x, y)
+    return total.add_(matmul(x, y))
 
 
 def matmul_into(out: Tensor, x: Tensor, y: Tensor, scale: float) -> None:
+    """Overwrite `out` with `scale * x @ y`."""
     if x.is_cuda:
         out.addmm_(x, y, beta=0, alpha=scale)
     else:
@@ -37,13 +44,16 @@ def matmul_into(out: Tensor, x: Tensor, y: Tensor, scale: float) -> None:
 
 
 def matmul_to_fp32(x: Tensor, y: Tensor) -> Tensor:
-    """For the gradient of a weight that is kept in fp32, which would otherwise be rounded and then cast."""
-    return torch.mm(x, y, out_dtype=torch.float32) if x.is_cuda and x.dtype != torch.float32 else matmul(x, y).float()
+    """Return `x @ y` in fp32, for the gradient of an fp32 weight. A GPU does not round it to 16 bits on the way."""
+    if x.is_cuda and x.dtype != torch.float32:
+        return torch.mm(x, y, out_dtype=torch.float32)
+    return matmul(x, y).float()
 
 
-def _is_torchs_fastest(x: Tensor, y: Tensor) -> bool:
+def _default_is_fastest(x: Tensor, y: Tensor) -> bool:
+    """Return whether torch's plain matmul is the fastest way to multiply these matrices on their device."""
     if not x.is_cpu:
         return True
     if x.dtype == torch.float32:
-        return not this_cpu().prefers_onednn or min(y.shape) < _THIN or not x.is_contiguous()
+        return not this_cpu().prefers_onednn or min(y.shape) < _LEAST_ONEDNN_SIDE or not x.is_contiguous()
     return x.dtype == torch.bfloat16 and this_cpu().has_bf16

@@ -1,4 +1,4 @@
-"""The parts that can be on or off. Each is put in place once, and asks at every call whether it is on."""
+"""The parts of the fast path. Each is put in place once, and asks at every call whether it is on."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from typing import Any
 
 
 class Part(StrEnum):
-    """In the order in which they are tried."""
+    """An optimization that can be on or off. The check at start-up tries them in this order."""
 
     PADDING_FREE = "padding-free"
     ATTENTION = "attention by row"
@@ -24,7 +24,9 @@ class Part(StrEnum):
     FP8 = "FP8 matmuls"
 
 
+# The parts that are on. A run has one such set, which all its wrappers share, so changing it switches them at once.
 Parts = set[Part]
+# For each part that builds on another, that other part.
 NEEDS = {
     Part.ATTENTION: Part.PADDING_FREE,
     Part.FLASH: Part.ATTENTION,
@@ -39,10 +41,10 @@ SITUATIONAL = {Part.EFFICIENT, Part.RECURRENT, Part.TILES, Part.CONTEXT}
 
 
 class DoesNotApply(Exception):
-    """Why a part cannot serve this run."""
+    """Raised when a part cannot serve this run. The message is the reason, which the user sees."""
 
 
 @functools.cache
 def kernels() -> Any:
-    """Imported late, since Triton may be absent."""
+    """Return the module of Triton kernels. It is imported only when needed, since Triton may be absent."""
     return importlib.import_module("plugins.fast.kernels")

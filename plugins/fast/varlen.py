@@ -5,6 +5,8 @@ prompt, and all rows a system prompt. Sorted, each row shares the most with the 
 
     rows     P P a a     joined    P P a a b        queries   P P a a | b
              P P b       position  0 1 2 3 2        keys      P P a a | P P b
+
+A token's "place" is its index in the joined sequence. "Edges" are the cumulative lengths of rows, starting with 0.
 """
 
 from __future__ import annotations
@@ -12,122 +14,202 @@ from __future__ import annotations
 import itertools
 import os
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from recipes.system.transfer import to_device
 
-_WORTH_SHARING = 8  # tokens; fewer would not repay gathering the keys
-_ALIKE = 2 / 3  # the shortest row of a group, against its longest
-_MOST_PADDED = 4  # a band's rows times its longest, against the tokens of the whole batch
+_LEAST_SHARED_TOKENS = 8  # sharing fewer would not repay gathering the keys
+_LEAST_LENGTH_RATIO = 2 / 3  # of a group's shortest row to its longest
+_MOST_BAND_PADDING = 4  # a band's rows times its longest row may be this many times the tokens of the whole batch
+# The arguments by which transformers' own layers are told where rows begin.
 ROW_MARKS = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx")
 
 
 class Band(NamedTuple):
-    """Rows that follow each other. Their edges count from the first of them."""
+    """Consecutive rows that go to an attention kernel in one call. Their edges count from the first of these rows."""
 
     query_lengths: list[int]
     key_lengths: list[int]
-    query_edges: torch.Tensor
-    key_edges: torch.Tensor
+    query_edges: Tensor
+    key_edges: Tensor
 
 
 class Varlen:
-    def __init__(self, input_ids: torch.Tensor, starts: torch.Tensor, is_real: torch.Tensor, *, shares: bool) -> None:
-        """All three are on the host, in the batch's shape. `starts` marks the first token of each row."""
-        tokens = input_ids[is_real].tolist()
-        edges = [*starts[is_real].nonzero()[:, 0].tolist(), len(tokens)]
-        rows = [(tokens[start:end], start) for start, end in itertools.pairwise(edges)]
-        ids: list[int] = []
-        positions: list[int] = []
-        keys: list[int] = []
-        queries: list[int] = []  # each token's own place among the keys
-        places = [0] * len(tokens)
-        self.query_lengths: list[int] = []
-        self.key_lengths: list[int] = []
-        own: list[int] = []
-        for row, start, shared in _with_shared_lengths(rows) if shares else ((*row, 0) for row in rows):
-            places[start : start + len(row)] = own = [*own[:shared], *range(len(ids), len(ids) + len(row) - shared)]
-            if shared < len(row):
-                ids += row[shared:]
-                positions += range(shared, len(row))
-                queries += range(len(keys) + shared, len(keys) + len(row))
-                keys += own
-                self.query_lengths.append(len(row) - shared)
-                self.key_lengths.append(len(row))
+    """The layout of one micro-batch's rows in the joined sequence, with the index tensors that layers need for it."""
 
-        tokens_of_keys, copies = torch.tensor(keys).sort(stable=True)
-        self._tensors = {
-            "input_ids": torch.tensor([ids]),
-            "position_ids": torch.tensor([positions]),
+    def __init__(self, input_ids: Tensor, starts: Tensor, is_real: Tensor, *, shares: bool) -> None:
+        """Join the rows of a batch. With `shares`, rows that begin alike share those tokens.
+
+        The three tensors are on the host, in the batch's shape. `starts` marks the first token of each row, and
+        `is_real` the tokens that are not padding.
+        """
+        tokens = input_ids[is_real].tolist()
+        row_starts = starts[is_real].nonzero()[:, 0].tolist()
+        joined = _join_rows(tokens, row_starts, shares)
+
+        self.query_lengths = joined.query_lengths
+        self.key_lengths = joined.key_lengths
+        self.size = len(joined.ids)
+        self.is_shared = len(joined.keys) > self.size
+
+        sorted_keys, copies = torch.tensor(joined.keys).sort(stable=True)
+        self._host_tensors = {
+            "input_ids": torch.tensor([joined.ids]),
+            "position_ids": torch.tensor([joined.positions]),
             "query_edges": _edges(self.query_lengths),
             "key_edges": _edges(self.key_lengths),
-            "keys": torch.tensor(keys),
-            "queries": torch.tensor(queries),
+            "keys": torch.tensor(joined.keys),
+            "queries": torch.tensor(joined.queries),
             "rows_of_keys": torch.repeat_interleave(torch.tensor(self.key_lengths)).int()[None],
-            # The keys that are copies of each token, one token after another, and where each token's begin.
+            # The indices of the keys that copy each token, one token after another, and where each token's begin.
             "copies": copies,
-            "copy_starts": torch.searchsorted(tokens_of_keys, torch.arange(len(ids))),
+            "copy_starts": torch.searchsorted(sorted_keys, torch.arange(self.size)),
         }
-        self._copies: dict[tuple[str, torch.device], torch.Tensor] = {}
-        self._groups: dict[torch.device, tuple[list[torch.Tensor], torch.Tensor]] = {}
+        # In the batch's shape: each token's place in the joined sequence.
+        self.places = torch.zeros_like(input_ids).masked_scatter_(is_real, torch.tensor(joined.places))
+
+        self._device_tensors: dict[tuple[str, torch.device], Tensor] = {}
+        self._groups: dict[torch.device, tuple[list[Tensor], Tensor]] = {}
         self._bands: dict[torch.device, list[Band]] = {}
-        # For each token of the batch, its place in the joined sequence.
-        self.places = torch.zeros_like(input_ids).masked_scatter_(is_real, torch.tensor(places))
-        self.size, self.is_shared = len(ids), len(keys) > len(ids)
 
-    def on(self, device: torch.device, name: str) -> torch.Tensor:
-        """Copied once to each device, of which a split model has several."""
-        if (name, device) not in self._copies:
-            self._copies[name, device] = to_device(self._tensors[name], device)
-        return self._copies[name, device]
+    def on(self, device: torch.device, name: str) -> Tensor:
+        """Return the layout's tensor of this name on a device. It is copied once to each of a split model's devices."""
+        if (name, device) not in self._device_tensors:
+            self._device_tensors[name, device] = to_device(self._host_tensors[name], device)
+        return self._device_tensors[name, device]
 
-    def marks(self, device: torch.device) -> dict[str, Any]:
-        """How transformers' own attention and recurrent layers are told where whole rows begin."""
-        edges, longest = self.on(device, "key_edges"), max(self.key_lengths)
-        return dict(zip(ROW_MARKS, (edges, edges, longest, longest, self.on(device, "rows_of_keys")), strict=True))
+    def row_marks(self, device: torch.device) -> dict[str, Any]:
+        """Return the arguments that tell transformers' own attention and recurrent layers where whole rows begin."""
+        edges = self.on(device, "key_edges")
+        longest = max(self.key_lengths)
+        return {
+            "cu_seq_lens_q": edges,
+            "cu_seq_lens_k": edges,
+            "max_length_q": longest,
+            "max_length_k": longest,
+            "seq_idx": self.on(device, "rows_of_keys"),
+        }
 
-    def in_groups(self, device: torch.device, *, at_once: bool) -> tuple[list[torch.Tensor], torch.Tensor]:
-        """Padded batches of whole rows, as places in the joined sequence; and where each token is in all of them."""
-        if device not in self._groups:
-            groups: list[list[torch.Tensor]] = []
-            rows = torch.arange(sum(self.key_lengths)).split(self.key_lengths)
-            for row in sorted(rows, key=len, reverse=True):
-                if not groups or (len(row) < _ALIKE * len(groups[-1][0]) and not at_once):
-                    groups.append([])
-                groups[-1].append(row)
-            padded = [pad_sequence(group, batch_first=True, padding_value=-1) for group in groups]
-            all_of_them = torch.cat([group.flatten() for group in padded])
-            places = all_of_them.argsort()[-sum(self.key_lengths) :][self._tensors["queries"]]
-            tokens = [to_device(self._tensors["keys"][group], device) for group in padded]
-            self._groups[device] = tokens, to_device(places, device)
+    def in_groups(self, device: torch.device, *, at_once: bool) -> tuple[list[Tensor], Tensor]:
+        """Arrange the whole rows in padded batches of similar length, or `at_once` in a single batch.
+
+        Return the batches, as places in the joined sequence. Also return, for each token of the joined sequence, its
+        index in those batches once they are flattened and laid end to end.
+        """
+        if device in self._groups:
+            return self._groups[device]
+
+        key_count = sum(self.key_lengths)
+        rows = torch.arange(key_count).split(self.key_lengths)
+        groups = _group_by_length(rows, at_once)
+        padded = [pad_sequence(group, batch_first=True, padding_value=-1) for group in groups]
+
+        flattened = torch.cat([group.flatten() for group in padded])
+        index_of_each_key = flattened.argsort()[-key_count:]  # the padding sorts first
+        index_of_each_token = index_of_each_key[self._host_tensors["queries"]]
+        batches = [to_device(self._host_tensors["keys"][group], device) for group in padded]
+        self._groups[device] = batches, to_device(index_of_each_token, device)
         return self._groups[device]
 
     def in_bands(self, device: torch.device) -> list[Band]:
-        """Cut the rows for a kernel whose memory goes by their number times the longest. Most batches stay whole."""
-        if device not in self._bands:
-            starts, longest = [0], 0
-            for row, length in enumerate(self.query_lengths):
-                longest = max(longest, length)
-                if (row + 1 - starts[-1]) * longest > _MOST_PADDED * self.size:
-                    starts.append(row)
-                    longest = length
-            self._bands[device] = []
-            for start, end in itertools.pairwise([*starts, len(self.query_lengths)]):
-                lengths = self.query_lengths[start:end], self.key_lengths[start:end]
-                self._bands[device].append(Band(*lengths, *(to_device(_edges(one), device) for one in lengths)))
-        return self._bands[device]
+        """Cut the rows into bands, for a kernel whose memory goes by the number of rows times the longest of them.
+
+        Most batches are a single band.
+        """
+        if device in self._bands:
+            return self._bands[device]
+
+        first_rows = [0]
+        longest = 0
+        for row, length in enumerate(self.query_lengths):
+            longest = max(longest, length)
+            rows_in_band = row + 1 - first_rows[-1]
+            if rows_in_band * longest > _MOST_BAND_PADDING * self.size:
+                first_rows.append(row)
+                longest = length
+
+        bands = []
+        for start, end in itertools.pairwise([*first_rows, len(self.query_lengths)]):
+            query_lengths = self.query_lengths[start:end]
+            key_lengths = self.key_lengths[start:end]
+            query_edges = to_device(_edges(query_lengths), device)
+            key_edges = to_device(_edges(key_lengths), device)
+            bands.append(Band(query_lengths, key_lengths, query_edges, key_edges))
+        self._bands[device] = bands
+        return bands
 
 
-def _edges(lengths: Sequence[int]) -> torch.Tensor:
-    return torch.tensor([0, *itertools.accumulate(lengths)], dtype=torch.int32)
+@dataclass
+class _JoinedRows:
+    """The joined sequence as plain lists. The module's docstring has an example."""
+
+    places: list[int]  # for each of the batch's real tokens, its place in the joined sequence
+    ids: list[int] = field(default_factory=list)
+    positions: list[int] = field(default_factory=list)
+    keys: list[int] = field(default_factory=list)  # the places of each whole row's tokens, row after row
+    queries: list[int] = field(default_factory=list)  # for each token of the joined sequence, its index among `keys`
+    query_lengths: list[int] = field(default_factory=list)  # how many tokens each row adds to the joined sequence
+    key_lengths: list[int] = field(default_factory=list)  # each row's whole length
 
 
-def _with_shared_lengths(rows: Sequence[tuple[list[int], int]]) -> Iterator[tuple[list[int], int, int]]:
-    before: list[int] = []
+def _join_rows(tokens: list[int], row_starts: list[int], shares: bool) -> _JoinedRows:
+    """Cut `tokens` into rows at `row_starts` and lay them end to end. With `shares`, common beginnings come once."""
+    rows = [(tokens[start:end], start) for start, end in itertools.pairwise([*row_starts, len(tokens)])]
+    joined = _JoinedRows(places=[0] * len(tokens))
+    row_places: list[int] = []
+    for row, start, shared in _with_shared_lengths(rows, shares):
+        added = len(row) - shared
+        size = len(joined.ids)
+        row_places = [*row_places[:shared], *range(size, size + added)]  # the shared places are the previous row's
+        joined.places[start : start + len(row)] = row_places
+        if added == 0:  # the previous row holds all of this one
+            continue
+
+        first_key = len(joined.keys)
+        joined.ids += row[shared:]
+        joined.positions += range(shared, len(row))
+        joined.queries += range(first_key + shared, first_key + len(row))
+        joined.keys += row_places
+        joined.query_lengths.append(added)
+        joined.key_lengths.append(len(row))
+    return joined
+
+
+def _with_shared_lengths(rows: Sequence[tuple[list[int], int]], shares: bool) -> Iterator[tuple[list[int], int, int]]:
+    """Yield each row's tokens, its start in the batch, and how many tokens it shares with the row yielded before it.
+
+    With `shares` the rows come sorted, so that those that begin alike are neighbours. Otherwise they keep their order.
+    """
+    if not shares:
+        for row, start in rows:
+            yield row, start, 0
+        return
+
+    previous: list[int] = []
     for row, start in sorted(rows):
-        shared = len(os.path.commonprefix([before, row]))  # noqa: RUF071
-        yield row, start, shared if shared >= _WORTH_SHARING else 0
-        before = row
+        shared = len(os.path.commonprefix([previous, row]))  # noqa: RUF071
+        if shared < _LEAST_SHARED_TOKENS:
+            shared = 0
+        yield row, start, shared
+        previous = row
+
+
+def _group_by_length(rows: Sequence[Tensor], at_once: bool) -> list[list[Tensor]]:
+    """Sort the rows from long to short, and cut them into groups of similar length, or `at_once` into one group."""
+    groups: list[list[Tensor]] = []
+    for row in sorted(rows, key=len, reverse=True):
+        if groups and (at_once or len(row) >= _LEAST_LENGTH_RATIO * len(groups[-1][0])):
+            groups[-1].append(row)
+        else:
+            groups.append([row])
+    return groups
+
+
+def _edges(lengths: Sequence[int]) -> Tensor:
+    """Return where rows of these lengths begin, and where the last one ends, as attention kernels take that."""
+    return torch.tensor([0, *itertools.accumulate(lengths)], dtype=torch.int32)

@@ -13,29 +13,36 @@ from torch import nn
 
 
 def quicken_walks(model: nn.Module) -> None:
+    """Replace this model's `train` and `parameters` methods with quicker ones that do the same."""
     model.train = functools.partial(_train, model)
     model.parameters = functools.partial(_parameters, model)
 
 
 def _train(model: nn.Module, mode: bool = True) -> nn.Module:
+    """Do what `model.train(mode)` does, but set no flag if every module is in that mode already."""
     if all(module.training == mode for module in _modules(model)):
         return model
     return type(model).train(model, mode)
 
 
 def _parameters(model: nn.Module, recurse: bool = True) -> Iterator[nn.Parameter]:
-    """Each once, in torch's order."""
+    """Return what `model.parameters(recurse)` does: each parameter once, in torch's order."""
     modules = _modules(model) if recurse else [model]
-    by_identity = {id(one): one for module in modules for one in module._parameters.values() if one is not None}
+    by_identity = {}
+    for module in modules:
+        for parameter in module._parameters.values():
+            if parameter is not None:
+                by_identity[id(parameter)] = parameter
     return iter(by_identity.values())
 
 
 def _modules(model: nn.Module) -> list[nn.Module]:
-    """Depth first. A module that is in two places comes twice."""
-    found, waiting = [], [model]
-    while waiting:
-        module = waiting.pop()
+    """Return the model and all modules in it, depth first. A module that is in two places comes twice."""
+    found = []
+    to_visit = [model]
+    while to_visit:
+        module = to_visit.pop()
         if module is not None:
             found.append(module)
-            waiting.extend(reversed(module._modules.values()))
+            to_visit.extend(reversed(module._modules.values()))
     return found

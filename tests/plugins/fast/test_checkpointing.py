@@ -16,10 +16,12 @@ def test_only_as_many_layers_as_do_not_fit(budget, expected):
 @pytest.fixture
 def recomputed(monkeypatch):
     """The layers whose attention has run, in order."""
-    calls, forward = [], LlamaAttention.forward
+    calls = []
+    forward = LlamaAttention.forward
 
     def noting(module, *arguments, **named):
-        calls.extend([module.layer_idx] * (module.training and not module.q_proj.weight.is_meta))
+        if module.training and not module.q_proj.weight.is_meta:
+            calls.append(module.layer_idx)
         return forward(module, *arguments, **named)
 
     monkeypatch.setattr(LlamaAttention, "forward", noting)
@@ -29,11 +31,15 @@ def recomputed(monkeypatch):
 @pytest.mark.slow
 @pytest.mark.parametrize("recipe", ["sft", "dpo"])
 def test_less_room_means_more_layers_and_the_same_result(recipe, small_run, tmp_path, monkeypatch, recomputed):
-    overrides, last_passes = [*small_run[recipe], family_model(tmp_path, "llama", num_hidden_layers=6)], []
-    for budget in (10**9, {"sft": 1_100_000, "dpo": 1_400_000}[recipe], 0):
+    overrides = [*small_run[recipe], family_model(tmp_path, "llama", num_hidden_layers=6)]
+    room_for_some_layers = {"sft": 1_100_000, "dpo": 1_400_000}[recipe]
+    last_passes = []
+    for budget in (10**9, room_for_some_layers, 0):
         monkeypatch.setattr("plugins.fast.path.activation_budget", lambda *_, budget=budget: budget)
         as_plain(recipe, *overrides)
-        last_passes.append(recomputed[len(recomputed) - recomputed[::-1].index(5) :])
+        # Layer 5 ends a forward pass and is never recomputed, so all that runs after it is recomputation.
+        end_of_last_forward = len(recomputed) - recomputed[::-1].index(5)
+        last_passes.append(recomputed[end_of_last_forward:])
     assert (last_passes[0], last_passes[2]) == ([], [4, 3, 2, 1, 0])
     assert 0 < len(last_passes[1]) < 5
 

@@ -23,10 +23,14 @@ pytest.importorskip("triton")
 def test_the_kernels_train_as_the_plain_path_does(family, adapter, small_run, tmp_path, monkeypatch):
     from plugins.fast import kernels
 
-    launched, launch = set(), kernels._launch
-    monkeypatch.setattr(
-        kernels, "_launch", lambda kernel, *a, **k: (launched.add(kernel.fn.__name__), launch(kernel, *a, **k))
-    )
+    launched = set()
+    launch = kernels._launch
+
+    def note_and_launch(kernel, *arguments, **options):
+        launched.add(kernel.fn.__name__)
+        launch(kernel, *arguments, **options)
+
+    monkeypatch.setattr(kernels, "_launch", note_and_launch)
     model = family_model(tmp_path, family, hidden_size=48, head_dim=12)  # sizes that fill no block
     overrides = [*small_run["sft"], model, f"adapter={adapter}", "train.max_steps=2", "dataset.eval_fraction=0"]
     assert Part.KERNELS in as_plain("sft", *overrides, fast=also("KERNELS")).trainer.fast_path.on
@@ -53,7 +57,9 @@ def test_unpacking_gives_what_bitsandbytes_does(nested, storage):
 
     from plugins.fast import kernels
 
-    weight, b, out = torch.randn(150, 192), torch.randn(150, 16), torch.full((150, 320), torch.nan)[:, :272]
+    weight = torch.randn(150, 192)
+    b = torch.randn(150, 16)
+    out = torch.full((150, 320), torch.nan)[:, :272]
     packed, state = quantize_4bit(weight, quant_type="nf4", compress_statistics=nested, quant_storage=storage)
     kernels.unpack(packed, state, out, b=b, b_start=56)
     expected = torch.cat([dequantize_4bit(packed, state), torch.zeros(150, 56), b, torch.zeros(150, 8)], 1)
@@ -64,9 +70,14 @@ def test_unpacking_gives_what_bitsandbytes_does(nested, storage):
 def test_the_cast_scales_rows_or_columns_and_lays_them_out_anew(transposed):
     from plugins.fast import kernels
 
-    x, scales = torch.randn(70, 130), torch.rand((1, 130) if transposed else (70, 1)) + 0.5
-    # The interpreter rounds to FP8 in a way of its own.
-    out = torch.empty(130, 70, dtype=torch.half).T if transposed else torch.empty(70, 130, dtype=torch.half)
+    # The output is in fp16, since the interpreter rounds to FP8 in a way of its own.
+    x = torch.randn(70, 130)
+    if transposed:
+        scales = torch.rand(1, 130) + 0.5
+        out = torch.empty(130, 70, dtype=torch.half).T
+    else:
+        scales = torch.rand(70, 1) + 0.5
+        out = torch.empty(70, 130, dtype=torch.half)
     kernels.cast(x, scales, out)
     torch.testing.assert_close(out, (x / scales).half())
 
@@ -82,6 +93,7 @@ def test_the_kernels_compile_for_gpus_and_store_whole_vectors(monkeypatch, tmp_p
 
 
 def flash_of_torch_2_11(query, key, value, query_edges, key_edges, longest_query, longest_key, *, scale, window_size):
+    """Stand in for the flash kernel of torch 2.11, which takes no grouped heads."""
     assert query.shape[1] == key.shape[1]
     return flash(
         query, key, value, query_edges, key_edges, longest_query, longest_key, scale=scale, window_size=window_size
@@ -89,11 +101,10 @@ def flash_of_torch_2_11(query, key, value, query_edges, key_edges, longest_query
 
 
 def flash(query, key, value, query_edges, key_edges, longest_query, longest_key, *, scale, window_size, **more):
-    assert (query_edges.dtype, query_edges.diff().max(), key_edges.diff().max()) == (
-        torch.int32,
-        longest_query,
-        longest_key,
-    )
+    """Stand in for torch's flash kernel, and check the arguments that it would rely on."""
+    assert query_edges.dtype == torch.int32
+    assert query_edges.diff().max() == longest_query
+    assert key_edges.diff().max() == longest_key
     assert more.get("enable_gqa") or query.shape[1] == key.shape[1]
     return attention_by_rows(query, key, value, query_edges, key_edges, scale, window_size, "return_aux" in more)
 
@@ -121,7 +132,8 @@ def test_torchs_flash_kernel_takes_our_arguments():
 
     rows = torch.tensor([[1] * 9 + [2], [1] * 9 + [3]])
     layout = Varlen(rows, (torch.arange(10) == 0).expand(2, 10), rows > 0, shares=True)
-    query, key = (torch.empty(tokens, heads, 16, device="meta") for tokens, heads in ((11, 4), (20, 2)))
+    query = torch.empty(11, 4, 16, device="meta")
+    key = torch.empty(20, 2, 16, device="meta")
     assert _flash(query, key, key, layout, 0.25, window=4).shape == query.shape
     _, lse = _flash(query, key, key, layout, 0.25, window=4, return_aux=AuxRequest(lse=True))
     assert lse.shape == (4, 11)

@@ -17,6 +17,7 @@ BY_ROW = {Part.PADDING_FREE, Part.ATTENTION}
 
 
 def run_of(small_run, recipe, family):
+    """Return the overrides for a run of two steps on a tiny model of this family."""
     model = make_published(Path("base"), family, initializer_range=0.1)
     settings = ["train.max_steps=2", "train.router_aux_loss_coef=0", "model.train_end_token=false"]
     return [*small_run[recipe], f"model.name={model}", *settings]
@@ -35,8 +36,15 @@ def run_of(small_run, recipe, family):
 )
 def test_it_attends_by_row_and_has_the_plain_gradients(family, recipe, adapter, small_run):
     path = as_plain(recipe, *run_of(small_run, recipe, family), f"adapter={adapter}").trainer.fast_path
-    assert path.on >= BY_ROW | ({Part.SHARED} if recipe == "dpo" else set())
-    assert path.report()["off"].get("recurrent kernels") == (None if family == "gpt_oss" else "it needs a CUDA GPU")
+    assert path.on >= BY_ROW
+    if recipe == "dpo":
+        assert Part.SHARED in path.on
+
+    why_no_kernels = path.report()["off"].get("recurrent kernels")
+    if family == "gpt_oss":  # it has attention sinks, but no recurrent layers
+        assert why_no_kernels is None
+    else:
+        assert why_no_kernels == "it needs a CUDA GPU"
 
 
 def test_packed_rows_stay_apart_or_are_refused(small_run):
@@ -50,7 +58,8 @@ def test_packed_rows_stay_apart_or_are_refused(small_run):
 
 @pytest.mark.parametrize("recipe", ["sft", "dpo"])
 def test_a_kernel_library_is_told_where_rows_begin(recipe, small_run, monkeypatch):
-    plain, marked = modeling_lfm2.causal_conv1d_fn, []
+    plain = modeling_lfm2.causal_conv1d_fn
+    marked = []
 
     def of_the_library(states, *arguments, seq_idx=None, activation=None, **_):
         if seq_idx is None:

@@ -10,7 +10,11 @@ from tests.support.runs import PLAIN_SGD, Result, python, train_here
 
 
 def assert_rounds_no_worse(train):
-    """B starts at zero, so after plain SGD it is a sum of gradients. A single loss may be close by luck."""
+    """Assert that in bf16 the fast path is at most twice as far from an fp32 run as the plain path is.
+
+    A single loss may be close by luck, so this compares all losses, and LoRA's B too. B starts at zero, so after plain
+    SGD it is a sum of gradients.
+    """
 
     def figures(name, *overrides):
         result = train(
@@ -20,7 +24,8 @@ def assert_rounds_no_worse(train):
         return torch.tensor(result.losses), torch.cat(gradients)
 
     exact = figures("exact", "precision=fp32", "speed=off")
-    plain, fast = figures("plain", "precision=bf16", "speed=off"), figures("fast", "precision=bf16")
+    plain = figures("plain", "precision=bf16", "speed=off")
+    fast = figures("fast", "precision=bf16")
     for ours, theirs, right in zip(fast, plain, exact, strict=True):
         assert (ours - right).norm() <= 2 * (theirs - right).norm()
 
@@ -36,11 +41,13 @@ def test_on_a_cpu(recipe, small_run):
 def test_on_a_gpu(recipe, family, small_run, tmp_path, gpus):
     if gpus[0].capability < (8, 0):
         pytest.skip("no bf16")
-    run, said = [*small_run[recipe], family_model(tmp_path, family), "quantization=nf4", "devices=1"], []
+    run = [*small_run[recipe], family_model(tmp_path, family), "quantization=nf4", "devices=1"]
+    said = []
 
     def train(*overrides):
         said.append(python("-m", f"recipes.{recipe}", *run, *overrides).stdout)
-        return Result(Path(next(one for one in overrides if one.startswith("output_dir=")).partition("=")[2]))
+        output_dir = next(override for override in overrides if override.startswith("output_dir="))
+        return Result(Path(output_dir.removeprefix("output_dir=")))
 
     assert_rounds_no_worse(train)
     assert "flash attention, shared prompts, fused LoRA, Triton kernels" in said[-1]

@@ -20,16 +20,17 @@ def test_every_token_sees_exactly_what_comes_before_it_in_its_row(rows, shares):
     batch = pad_sequence(list(map(torch.tensor, rows)), batch_first=True)
     layout = Varlen(batch, (torch.arange(batch.shape[1]) == 0).expand(batch.shape), batch > 0, shares=shares)
 
-    ids, positions = layout.on(CPU, "input_ids")[0], layout.on(CPU, "position_ids")[0].tolist()
-    seen = [
-        ids[keys[:end]].tolist()
-        for keys, queries in zip(layout.on(CPU, "keys").split(layout.key_lengths), layout.query_lengths, strict=True)
-        for end in range(len(keys) - queries + 1, len(keys) + 1)
-    ]
+    ids = layout.on(CPU, "input_ids")[0]
+    positions = layout.on(CPU, "position_ids")[0].tolist()
+    seen = []  # for each token of the joined sequence, the tokens that it attends to
+    for keys, queries in zip(layout.on(CPU, "keys").split(layout.key_lengths), layout.query_lengths, strict=True):
+        for end in range(len(keys) - queries + 1, len(keys) + 1):
+            seen.append(ids[keys[:end]].tolist())
+
     for row, places in zip(rows, layout.places.tolist(), strict=True):
-        assert [(seen[place], positions[place]) for place in places[: len(row)]] == [
-            (row[: at + 1], at) for at in range(len(row))
-        ]
+        for position, place in enumerate(places[: len(row)]):
+            assert seen[place] == row[: position + 1]
+            assert positions[place] == position
     assert min(layout.query_lengths) > 0
     assert layout.size == len(seen) <= sum(map(len, rows))
 
