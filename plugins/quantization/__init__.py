@@ -1,4 +1,4 @@
-"""Stores the frozen weights in fewer bits. Each file describes one way."""
+"""Stores the frozen weights in fewer bits. `nf4.py` and `int8.py` each describe one way."""
 
 from __future__ import annotations
 
@@ -18,11 +18,12 @@ if TYPE_CHECKING:
 
 
 class QuantizationPlugin(Plugin):
-    """Applies the plan's quantizer, whichever plugin provides that."""
+    """Provides NF4 and int8, and applies the quantizer that the plan chose, even if another plugin provides it."""
 
     provides = (NF4, INT8)
 
     def check(self, config: Config) -> Iterator[str]:
+        """Yield an error if the weights are quantized and there is no adapter to train."""
         if config.quantization.name not in ("auto", "none") and not config.adapter.enabled:
             yield (
                 f"quantization={config.quantization.name} freezes the weights, so adapter=none has nothing to train. "
@@ -30,16 +31,25 @@ class QuantizationPlugin(Plugin):
             )
 
     def model_arguments(self, run: Run) -> dict[str, Any]:
-        double_quant, defers = run.config.quantization.double_quant, run.plan.layout.loads_on == "host"
-        return run.plan.quantizer.loading_arguments(compute_dtype(run), double_quant, defers=defers)
+        """Return the arguments that make `from_pretrained` quantize the model."""
+        double_quant = run.config.quantization.double_quant
+        loads_on_host = run.plan.layout.loads_on == "host"
+        return run.plan.quantizer.loading_arguments(compute_dtype(run), double_quant, defers=loads_on_host)
 
     def adapt_model(self, model: nn.Module, run: Run) -> nn.Module:
-        run.plan.quantizer.mend(model, under_dora=run.config.adapter.name == "dora")
-        for mixer in filter(is_mamba, model.modules()) if run.plan.quantizer.quantizes else ():
-            mixer.register_forward_pre_hook(_call_every_layer)
+        """Make the loaded model's quantized layers fit for training."""
+        quantizer = run.plan.quantizer
+        quantizer.mend(model, under_dora=run.config.adapter.name == "dora")
+        if quantizer.quantizes:
+            for module in model.modules():
+                if is_mamba(module):
+                    module.register_forward_pre_hook(_avoid_fused_mamba_kernel)
         return model
 
 
-def _call_every_layer(mixer: nn.Module, inputs: object) -> None:
-    """In training, Mamba hands its output's weight to one fused kernel, which cannot unpack it."""
+def _avoid_fused_mamba_kernel(mixer: nn.Module, inputs: object) -> None:
+    """Put a Mamba mixer in evaluation mode before each call, so that it calls each of its linear layers itself.
+
+    In training mode it hands its output layer's weight to one fused kernel, which cannot unpack a quantized weight.
+    """
     mixer.training = False

@@ -24,75 +24,125 @@ _MOST_AT_ONCE = 2**30  # weights; bitsandbytes' kernels count them in 32 bits
 
 
 class Nf4Config(BitsAndBytesConfig):
+    """The settings of NF4, under a method name that makes transformers use the loader in this module."""
+
     def __init__(self, dtype: torch.dtype, double_quant: bool, *, covers_experts: bool, defers: bool) -> None:
-        options = {"bnb_4bit_compute_dtype": dtype, "bnb_4bit_use_double_quant": double_quant}
-        super().__init__(load_in_4bit=True, bnb_4bit_quant_type="nf4", **options)
-        self.quant_method, self.covers_experts, self.defers = _METHOD, covers_experts, defers
+        """With `defers`, a linear layer is quantized only when a parallel layout moves it to its device."""
+        super().__init__(
+            load_in_4bit=True,
+            bnb_4bit_quant_type="nf4",
+            bnb_4bit_compute_dtype=dtype,
+            bnb_4bit_use_double_quant=double_quant,
+        )
+        self.quant_method = _METHOD
+        self.covers_experts = covers_experts
+        self.defers = defers
 
 
 class Nf4Stack:
+    """Quantizes a stack of experts' weights to NF4, and keeps the scales that are needed to unpack it again."""
+
     def __init__(self, weight: Tensor, double_quant: bool) -> None:
-        self.shape, self.dtype = weight.shape, weight.dtype
-        pieces = weight.contiguous().split(max(1, _MOST_AT_ONCE // weight[0].numel()))
-        bits, self.states = zip(
-            *(quantize_4bit(piece, quant_type="nf4", compress_statistics=double_quant) for piece in pieces), strict=True
-        )
-        self._sizes, self._bits = [len(piece) for piece in bits], [_joined(bits)]
+        """Quantize the stack, in pieces of whole experts if it is too large for one kernel."""
+        self.shape = weight.shape
+        self.dtype = weight.dtype
+        self.states = []
+        experts_at_once = max(1, _MOST_AT_ONCE // weight[0].numel())
+        packed_pieces = []
+        for piece in weight.contiguous().split(experts_at_once):
+            bits, state = quantize_4bit(piece, quant_type="nf4", compress_statistics=double_quant)
+            packed_pieces.append(bits)
+            self.states.append(state)
+        self._piece_bytes = [len(bits) for bits in packed_pieces]
+        self._bits = _joined(packed_pieces)
 
     def take_bits(self) -> Tensor:
-        """They become the model's parameter, which a layout may move or shard."""
-        return self._bits.pop()
+        """Return the packed weights, once, and let go of them.
+
+        They become the model's parameter, which a layout may move or shard, so the stack must not keep a copy.
+        """
+        bits = self._bits
+        del self._bits
+        return bits
 
     def unpack(self, bits: Tensor) -> Tensor:
-        pieces = zip(bits.view(torch.uint8).view(-1, 1).split(self._sizes), self.states, strict=True)
-        return _joined([dequantize_4bit(piece, state) for piece, state in pieces])
+        """Return the dequantized stack, given the packed weights that came from `take_bits`."""
+        pieces = bits.view(torch.uint8).view(-1, 1).split(self._piece_bytes)
+        return _joined([dequantize_4bit(piece, state) for piece, state in zip(pieces, self.states, strict=True)])
 
 
 @register_quantizer(_METHOD)
 class _Loader(Bnb4BitHfQuantizer):
+    """transformers' 4-bit quantizer, which also takes stacks of experts and leaves the work to `_Quantize`."""
+
     def param_needs_quantization(self, model: Any, param_name: str, **options: Any) -> bool:
+        """Return whether the parameter is a stack of experts to quantize, or one that transformers would quantize."""
         module, name = get_module_from_name(model, param_name)
         is_expert = name in packed_stacks(module) or is_stack(module, getattr(module, name))
-        is_covered = is_expert and self.quantization_config.covers_experts
-        return is_covered or super().param_needs_quantization(model, param_name, **options)
+        if is_expert and self.quantization_config.covers_experts:
+            return True
+        return super().param_needs_quantization(model, param_name, **options)
 
     def get_quantize_ops(self) -> ConversionOps:
         return _Quantize(self.quantization_config)
 
     def postprocess_model(self, model: Any, **options: Any) -> Any:
-        model.quantization_method = self.quantization_config.quant_method = QuantizationMethod.BITS_AND_BYTES
+        """Mark the loaded model as an ordinary one of bitsandbytes, and make its experts unpack at each call."""
+        model.quantization_method = QuantizationMethod.BITS_AND_BYTES
+        self.quantization_config.quant_method = QuantizationMethod.BITS_AND_BYTES
         unpack_on_call(model)
         return super().postprocess_model(model, **options)
 
 
 class _Quantize(ConversionOps):
+    """The step of transformers' loading that turns each weight, as it is read, into a 4-bit parameter."""
+
     def __init__(self, config: Nf4Config) -> None:
-        self._dtype, self._double_quant = config.bnb_4bit_compute_dtype, config.bnb_4bit_use_double_quant
+        self._dtype = config.bnb_4bit_compute_dtype
+        self._double_quant = config.bnb_4bit_use_double_quant
         self._defers = config.defers
 
     def convert(self, weights: dict[str, Any], *, model: nn.Module, **_: Any) -> dict[str, Tensor]:
+        """Return the 4-bit parameter for each of these weights, by its path in the model."""
         quantized = {}
         for path, weight in weights.items():
+            if isinstance(weight, list):
+                weight = weight[0]
             module, name = get_module_from_name(model, path)
-            quantize = self._linear if isinstance(module, Linear4bit) else self._stack
-            quantized[path] = quantize(module, name, weight[0] if isinstance(weight, list) else weight)
+            if isinstance(module, Linear4bit):
+                quantized[path] = self._quantize_linear(module, weight)
+            else:
+                quantized[path] = self._quantize_stack(module, name, weight)
             module._is_hf_initialized = True
         return quantized
 
-    def _linear(self, layer: Linear4bit, name: str, weight: Tensor) -> Tensor:
-        if isinstance(weight, Params4bit):  # it is stored so
-            layer.quant_state, weight.quant_state.dtype = weight.quant_state, self._dtype
+    def _quantize_linear(self, layer: Linear4bit, weight: Tensor) -> Tensor:
+        """Return a linear layer's 4-bit parameter. bitsandbytes quantizes it when it is first moved to a device."""
+        if isinstance(weight, Params4bit):  # the model's files hold it in 4 bits already
+            layer.quant_state = weight.quant_state
+            weight.quant_state.dtype = self._dtype
             return weight
-        waiting = Params4bit(weight.T if layer.source_cls is Conv1D else weight, **vars(layer.weight))
-        return waiting if self._defers else waiting.to(weight.device)
 
-    def _stack(self, experts: nn.Module, name: str, weight: Tensor) -> Tensor:
-        """Never deferred: most files have each expert by itself, so the stack would be a copy in every rank."""
+        if layer.source_cls is Conv1D:
+            weight = weight.T
+        parameter = Params4bit(weight, **vars(layer.weight))
+        if self._defers:
+            return parameter
+        return parameter.to(weight.device)
+
+    def _quantize_stack(self, experts: nn.Module, name: str, weight: Tensor) -> Tensor:
+        """Return the packed parameter for a stack of experts, and note on their module how to unpack it.
+
+        This is never deferred. Most files have each expert by itself, so the stack would be a copy in every rank.
+        """
         device = PartialState().device if self._defers else weight.device
         stack = Nf4Stack(weight.to(device, self._dtype), self._double_quant)
         experts.packed_stacks = packed_stacks(experts) | {name: stack}
         return nn.Parameter(stack.take_bits().to(weight.device), requires_grad=False)
 
 
-def _joined(pieces: Any) -> Tensor:
-    return torch.cat(pieces) if pieces[1:] else pieces[0]
+def _joined(pieces: list[Tensor]) -> Tensor:
+    """Concatenate the pieces, without a copy if there is only one."""
+    if len(pieces) == 1:
+        return pieces[0]
+    return torch.cat(pieces)
