@@ -1,1 +1,1 @@
-"""All that leans on a library's insides. `checks.py` lists it, and says at start-up if any is gone."""
+"""Code that relies on private parts of libraries. `checks.py` lists them, and says at start-up if any is gone."""

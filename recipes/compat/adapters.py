@@ -1,10 +1,10 @@
-"""What PEFT's adapters cannot do through its own functions."""
+"""Operations on adapters that PEFT's public functions do not offer."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 from peft.tuners.tuners_utils import BaseTunerLayer
 from peft.utils.integrations import gather_params_ctx
@@ -12,12 +12,18 @@ from peft.utils.other import AuxiliaryTrainingWrapper, TrainableTokensWrapper
 
 
 def expose_head_bias(model: Any) -> None:
-    """TRL reads the head's weight and bias, and the wrapper that trains added tokens hands on only the first."""
-    if type(head := model.get_output_embeddings()) is TrainableTokensWrapper:
+    """Give the model's head a `bias` attribute if PEFT has wrapped the head to train added tokens.
+
+    TRL reads the head's weight and bias, and PEFT's wrapper passes on only the weight.
+    """
+    head = model.get_output_embeddings()
+    if type(head) is TrainableTokensWrapper:
         head.__class__ = _TokensWithBias
 
 
 class _TokensWithBias(TrainableTokensWrapper):
+    """PEFT's wrapper for trainable tokens, which also passes on the bias of the layer that it wraps."""
+
     @property
     def bias(self) -> Any:
         return self.original_module.bias
@@ -31,6 +37,7 @@ def loading_into_shards(model: Any) -> Iterator[None]:
     """
 
     def load_sharded_weights(model: Any, stored: dict[str, Any], prefix: str, *_: Any) -> None:
+        """Copy each stored tensor that belongs to a sharded weight into that weight, and take it out of `stored`."""
         for name, weight in model.named_parameters(prefix.removesuffix("."), remove_duplicate=False):
             if name in stored and stored[name].shape == getattr(weight, "ds_shape", None):
                 with gather_params_ctx(weight):
@@ -40,39 +47,56 @@ def loading_into_shards(model: Any) -> Iterator[None]:
         yield
 
 
+class _Setting(NamedTuple):
+    """A value for one attribute of one module."""
+
+    module: Any
+    name: str
+    value: Any
+
+
 class ReferenceSwitch:
-    """Turns a model with an adapter into its reference and back.
+    """Turns a model with an adapter into its reference model and back.
 
-    PEFT's `disable_adapter` and `set_adapter` visit every module several times, while the GPU has nothing to do.
-
-    Most of that is to set `requires_grad`, which scoring does not need. This sets only the flags that are read.
+    PEFT's `disable_adapter` and `set_adapter` visit every module several times, while the GPU has nothing to do. Most
+    of that is to set `requires_grad`, which scoring does not need. This class sets only the flags that are read.
     """
 
     def __init__(self, model: Any) -> None:
-        # An earlier run's adapter has a frozen copy, named by TRL.
-        flag = {"_active_adapter": ["ref"]} if "ref" in model.peft_config else {"_disable_adapters": True}
-        self._changes = [(module, "training", False) for module in model.modules()]
+        """Collect the flags that put the model in evaluation mode and switch its adapter to the reference."""
+        self._as_reference = [_Setting(module, "training", False) for module in model.modules()]
+        # If the run goes on from an earlier run's adapter, TRL keeps a frozen copy of that adapter under this name.
+        has_frozen_copy = "ref" in model.peft_config
         for module in model.modules():
-            if isinstance(module, BaseTunerLayer | AuxiliaryTrainingWrapper):
-                self._changes += [(module, *item) for item in flag.items()]
+            if not isinstance(module, BaseTunerLayer | AuxiliaryTrainingWrapper):
+                continue
+            if has_frozen_copy:
+                self._as_reference.append(_Setting(module, "_active_adapter", ["ref"]))
+            else:
+                self._as_reference.append(_Setting(module, "_disable_adapters", True))
 
     @contextmanager
     def turned(self) -> Iterator[None]:
-        usual = [(module, name, getattr(module, name)) for module, name, _ in self._changes]
+        """Make the model compute as the reference model inside this block, and restore its flags afterwards."""
+        before = [(module, name, getattr(module, name)) for module, name, _ in self._as_reference]
         try:
-            _set(self._changes)
+            _set_attributes(self._as_reference)
             yield
         finally:
-            _set(usual)
+            _set_attributes(before)
 
 
-def _set(changes: list[tuple[Any, str, Any]]) -> None:
-    for module, name, value in changes:
-        vars(module)[name] = value  # a module's own `__setattr__` takes ten times as long
+def _set_attributes(settings: Iterable[tuple[Any, str, Any]]) -> None:
+    """Set each module's attribute to the value, directly: a module's own `__setattr__` takes ten times as long."""
+    for module, name, value in settings:
+        vars(module)[name] = value
 
 
 def leave_routers(lora: Any, model: Any) -> None:
-    """Where a router was once a linear layer, PEFT's `all-linear` takes its weight, whatever modules are excluded."""
+    """Take a mixture's routers out of the targets of a `LoraConfig`.
+
+    Where a router was once a linear layer, PEFT's `all-linear` targets its weight, whatever modules are excluded.
+    """
     from peft.utils.transformers_weight_conversion import convert_peft_config_for_transformers
 
     convert_peft_config_for_transformers(lora, model, None)

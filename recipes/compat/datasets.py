@@ -1,4 +1,4 @@
-"""A `Dataset` as a table and the numbers of its rows, which `datasets` keeps to itself."""
+"""Access to a `Dataset`'s private parts: it is an Arrow table, and the numbers of the rows selected from it."""
 
 from __future__ import annotations
 
@@ -13,25 +13,36 @@ from numpy.typing import NDArray
 
 
 def selected(dataset: Dataset, rows: NDArray[Any], fingerprint: str) -> Dataset:
-    """`Dataset.select` would go through the numbers one by one in Python."""
+    """Return a dataset of the rows with these numbers in `dataset`'s table, without copying them.
+
+    `Dataset.select` would go through the numbers one by one in Python.
+    """
     indices = InMemoryTable(pyarrow.table({"indices": rows.astype(numpy.uint64)}))
     return Dataset(dataset.data, dataset.info, indices_table=indices, fingerprint=fingerprint)
 
 
 def row_numbers(dataset: Dataset) -> NDArray[Any] | None:
-    """Those that were `selected`, or None if it is its whole table."""
-    return None if dataset._indices is None else dataset._indices.column(0).to_numpy()
+    """Return the numbers that the dataset's rows have in its underlying table, or None if it is that whole table."""
+    if dataset._indices is None:
+        return None
+    return dataset._indices.column(0).to_numpy()
 
 
 def unchangeable(dataset: Dataset) -> Dataset:
-    """Of TRL's trainers only SFT's can be told that its rows are ready. The others would tokenize them again."""
-    same = copy.copy(dataset)
-    same.__class__ = _Unchangeable
-    return same
+    """Return a shallow copy of the dataset on which `map` and `filter` do nothing.
+
+    Of TRL's trainers, only SFT's can be told that its rows are ready. The others would tokenize them again.
+    """
+    shallow_copy = copy.copy(dataset)
+    shallow_copy.__class__ = _Unchangeable
+    return shallow_copy
 
 
 class _Unchangeable(Dataset):
+    """A dataset whose `map` and `filter` return it as it is."""
+
     def map(self, *_: Any, **__: Any) -> Dataset:
         return self
 
-    filter = map
+    def filter(self, *_: Any, **__: Any) -> Dataset:
+        return self

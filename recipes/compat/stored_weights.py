@@ -7,7 +7,7 @@ import functools
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 import torch
 from transformers import PreTrainedModel
@@ -23,52 +23,77 @@ from transformers.core_model_loading import (
 from recipes.compat.weight_files import Read, WeightFiles
 
 
+class _Source(NamedTuple):
+    """A stored tensor that goes into one of the model's weights."""
+
+    key: str  # its name in the files
+    pattern: str | None  # which selects the converter that it goes through, or None if it is loaded as it is
+    read: Read
+
+
 class StoredWeights:
-    """transformers renames some families' weights as it loads them, and stacks a mixture's experts. So does this."""
+    """Reads a model's weights one by one, renamed and with a mixture's experts stacked, as transformers loads them."""
 
     def __init__(self, files: list[Path], model: PreTrainedModel) -> None:
-        self._model, self.files = model, files
-        transforms, names = get_model_conversion_mapping(model), model.state_dict()
-        renamings = [one for one in transforms if isinstance(one, WeightRenaming)]
-        converters = [one for one in transforms if isinstance(one, WeightConverter)]
-        self._converters = {pattern: one for one in converters for pattern in one.source_patterns}
-        self._sources: dict[str, list[tuple[str, Any, Read]]] = defaultdict(list)
-        self.unused: dict[str, Read] = {}  # which transformers does not load, such as multi-token prediction's
-        self._files = WeightFiles(files)
-        reads = self._files.reads
+        """Match each stored tensor to the weight of `model` that it goes into. No tensor is read yet."""
+        self._model = model
+        self.files = files
+        transforms = get_model_conversion_mapping(model)
+        model_weights = model.state_dict()
+        renamings = [transform for transform in transforms if isinstance(transform, WeightRenaming)]
+        converters = [transform for transform in transforms if isinstance(transform, WeightConverter)]
+        self._converter_by_pattern = {}
+        for converter in converters:
+            self._converter_by_pattern.update(dict.fromkeys(converter.source_patterns, converter))
+
+        self._weight_files = WeightFiles(files)
+        self._sources: dict[str, list[_Source]] = defaultdict(list)
+        self.unused: dict[str, Read] = {}  # tensors that transformers does not load, such as multi-token prediction's
+        reads = self._weight_files.reads
         for key in sorted(reads, key=dot_natural_key):
-            name, pattern = rename_source_key(key, renamings, converters, model.base_model_prefix, names)
-            if name not in names and key in names:
-                name, pattern = key, None
-            if name in names:
-                self._sources[name].append((key, pattern, reads[key]))
+            name, pattern = rename_source_key(key, renamings, converters, model.base_model_prefix, model_weights)
+            if name in model_weights:
+                self._sources[name].append(_Source(key, pattern, reads[key]))
+            elif key in model_weights:
+                self._sources[key].append(_Source(key, None, reads[key]))
             else:
                 self.unused[key] = reads[key]
-        model._weight_conversions = [one for one in transforms if one.was_used()]  # which saving undoes
+
+        # transformers undoes these when it saves.
+        model._weight_conversions = [transform for transform in transforms if transform.was_used()]
 
     def as_stored(self, weights: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-        """Under the names, and in the shapes, that the files have."""
+        """Return the model's weights under the names, and in the shapes, that its files have."""
         return revert_weight_conversion(self._model, weights)
 
     def __contains__(self, name: str) -> bool:
         return name in self._sources
 
     def unquantized(self, layers: Iterable[str]) -> list[str]:
-        """Those of these linear layers that a checkpoint of bitsandbytes has as they were."""
-        keys = {layer: self._sources[name][0][0] for layer in layers if (name := f"{layer}.weight") in self}
-        return [layer for layer, key in keys.items() if not self._files.is_quantized(key)]
+        """Return those of the named linear layers whose weights a checkpoint of bitsandbytes left unquantized."""
+        unquantized = []
+        for layer in dict.fromkeys(layers):
+            name = f"{layer}.weight"
+            if name in self and not self._weight_files.is_quantized(self._sources[name][0].key):
+                unquantized.append(layer)
+        return unquantized
 
     def is_4_bit_layer(self, name: str) -> bool:
-        return name in self and self._files.is_4_bit_layer(self._sources[name][0][0])
+        """Return whether this weight is stored in 4 bits that a quantized model takes over unchanged."""
+        return name in self and self._weight_files.is_4_bit_layer(self._sources[name][0].key)
 
     def read(self, name: str, dtype: torch.dtype) -> Iterator[tuple[str, torch.Tensor]]:
-        """That weight, and any that are cut from the same stored tensor."""
-        _, pattern, read = self._sources[name][0]
-        if pattern is None:
-            yield name, read(dtype)
+        """Yield the name and value of this weight, and of any others that are cut from the same stored tensor."""
+        sources = self._sources[name]
+        first = sources[0]
+        if first.pattern is None:
+            yield name, first.read(dtype)
             return
-        converter = copy.deepcopy(self._converters[pattern])
-        for key, pattern, read in self._sources[name]:
-            converter.add_tensor(name, key, pattern, functools.partial(read, dtype))
+
+        converter = copy.deepcopy(self._converter_by_pattern[first.pattern])
+        for source in sources:
+            converter.add_tensor(name, source.key, source.pattern, functools.partial(source.read, dtype))
         for target, value in converter.convert(name, model=self._model, config=self._model.config).items():
-            yield target, value[0] if isinstance(value, list) else value
+            if isinstance(value, list):
+                value = value[0]
+            yield target, value

@@ -20,7 +20,7 @@ def avoid_broken_triton(device: torch.device) -> str | None:
     """If Triton fails on this device, turn it off in TRL and torch for the rest of the process, and return why."""
     if device.type != "cuda":
         return None
-    reason = _why_it_fails(device)
+    reason = _why_triton_fails(device)
     if reason is None:
         return None
     chunked_logprob._TRITON_AVAILABLE = False
@@ -30,14 +30,15 @@ def avoid_broken_triton(device: torch.device) -> str | None:
     return reason
 
 
-def _why_it_fails(device: torch.device) -> str | None:
+def _why_triton_fails(device: torch.device) -> str | None:
+    """Run the smallest Triton kernel on the device. Return the start of the error if that fails, or else None."""
     try:
         from recipes.compat.triton_trial import write_one
 
         cell = torch.zeros(1, device=device)
         with torch.cuda.device_of(cell):
             write_one[(1,)](cell)
-    except Exception as error:  # of the import, the compiler, the driver, or a GPU that it does not support
+    except Exception as error:  # from the import, the compiler, the driver, or a GPU that Triton does not support
         if is_lack_of_memory(error):
             raise
         return first_line(error)[:200].rstrip(".")

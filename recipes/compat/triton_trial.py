@@ -6,4 +6,5 @@ import triton.language as tl
 
 @triton.jit
 def write_one(cell):
+    """Write 1.0 to the tensor `cell`."""
     tl.store(cell, 1.0)
