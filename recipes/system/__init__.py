@@ -1,1 +1,1 @@
-"""What is asked of the host, whatever the run: its CPU, its memory, its secrets."""
+"""Access to the host that does not depend on a run: its CPU, memory, processes, file permissions and secrets."""

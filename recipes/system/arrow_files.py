@@ -7,14 +7,18 @@ from typing import Any
 
 
 def open_parquet(source: Any) -> Any:
+    """Open a Parquet file with a small buffer and no reading ahead."""
     from pyarrow import parquet
 
     return parquet.ParquetFile(source, buffer_size=1 << 20, pre_buffer=False)
 
 
 def open_arrow(source: Any, *, is_stream: bool) -> tuple[Any, Iterator[Any]]:
-    """Its schema and its batches."""
+    """Open Arrow data in the streaming or the file format, and return its schema and an iterator of its batches."""
     from pyarrow import ipc
 
-    reader = ipc.open_stream(source) if is_stream else ipc.open_file(source)
-    return reader.schema, iter(reader) if is_stream else map(reader.get_batch, range(reader.num_record_batches))
+    if is_stream:
+        reader = ipc.open_stream(source)
+        return reader.schema, iter(reader)
+    reader = ipc.open_file(source)
+    return reader.schema, map(reader.get_batch, range(reader.num_record_batches))

@@ -1,4 +1,4 @@
-"""What this machine's CPU multiplies fast. It is asked without torch, which planning does not import."""
+"""This machine's CPU: its fast matmuls and its cores. Nothing here imports torch, since planning must not."""
 
 from __future__ import annotations
 
@@ -12,27 +12,36 @@ _CPUINFO = Path("/proc/cpuinfo")
 
 @dataclass(frozen=True)
 class Cpu:
+    """The features of a CPU that decide how matrices are best multiplied on it."""
+
     has_bf16: bool = False
-    prefers_onednn: bool = False  # for fp32. torch's usual library, Intel's MKL, leaves others' AVX-512 unused
+    prefers_onednn: bool = False  # for fp32, since torch's default, Intel's MKL, uses AVX-512 only on Intel's CPUs
 
 
 @functools.cache
 def this_cpu() -> Cpu:
-    return described_cpu(_CPUINFO.read_text() if _CPUINFO.exists() else "")
+    """Return the features of this machine's CPU. Without Linux's /proc/cpuinfo, it is taken to have none."""
+    if not _CPUINFO.exists():
+        return Cpu()
+    return described_cpu(_CPUINFO.read_text())
 
 
 def described_cpu(cpuinfo: str) -> Cpu:
+    """Return the features of a CPU, given the text of its /proc/cpuinfo."""
     words = set(cpuinfo.split())
-    return Cpu(bool(words & {"avx512_bf16", "amx_bf16"}), "avx512f" in words and "GenuineIntel" not in words)
+    return Cpu(
+        has_bf16="avx512_bf16" in words or "amx_bf16" in words,
+        prefers_onednn="avx512f" in words and "GenuineIntel" not in words,
+    )
 
 
 def usable_cores() -> int:
-    """How many cores this process may run on."""
+    """Return how many cores this process may run on."""
     if hasattr(os, "sched_getaffinity"):
         return len(os.sched_getaffinity(0))
     return os.cpu_count() or 1
 
 
 def cores_for_each(processes: int) -> int:
-    """How many threads each of so many processes may take without crowding the others."""
+    """Return how many threads each of so many processes may take without crowding the others."""
     return max(1, usable_cores() // processes)

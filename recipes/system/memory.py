@@ -9,12 +9,26 @@ _CGROUP = Path("/sys/fs/cgroup")
 
 
 def free_host_bytes() -> int:
-    """Within a container's or a job's limit, if there is one."""
+    """Return how many bytes of host memory are free, within a container's or a job's limit if there is one."""
     free = psutil.virtual_memory().available
     with suppress(OSError, ValueError, KeyError):
-        own = _CGROUP / Path("/proc/self/cgroup").read_text().rpartition("::/")[2].strip()
-        for group in (own, *own.parents[: len(own.parents) - len(_CGROUP.parents)]):
-            with suppress(OSError, ValueError):  # "max" is no limit
-                used = dict(map(str.split, (group / "memory.stat").read_text().splitlines()))["anon"]
-                free = min(free, int((group / "memory.max").read_text()) - int(used))
+        for group in _own_cgroups():
+            with suppress(OSError, ValueError):  # a group without a limit has "max" in its place, or no such file
+                free = min(free, _bytes_below_limit(group))
     return free
+
+
+def _own_cgroups() -> list[Path]:
+    """Return the folder of this process's Linux control group, and of each group above it up to the root."""
+    own = _CGROUP / Path("/proc/self/cgroup").read_text().rpartition("::/")[2].strip()
+    depth = len(own.parents) - len(_CGROUP.parents)
+    return [own, *own.parents[:depth]]
+
+
+def _bytes_below_limit(group: Path) -> int:
+    """Return a control group's memory limit minus the anonymous memory that it uses. Cached files count as free."""
+    lines = (group / "memory.stat").read_text().splitlines()
+    statistics = dict(line.split() for line in lines)
+    used = int(statistics["anon"])
+    limit = int((group / "memory.max").read_text())
+    return limit - used

@@ -16,7 +16,7 @@ from typing import Any, Literal, TypeVar
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 _POLL_SECONDS = 0.2
-_work: Callable[[Any], Any]
+_work: Callable[[Any], Any]  # in a worker process, the function that it applies to each item
 # Held whenever a worker is not at work, since it may then be sending a result. If it ended in the middle of one, its
 # parent would wait for the rest.
 _must_not_end = threading.Lock()
@@ -33,15 +33,18 @@ def in_workers(
     Raises `BrokenProcessPool` if a worker is killed. If the caller stops early, the workers drop what they are doing.
     """
     context = multiprocessing.get_context(start_method)
-    numbers, is_abandoned = context.SimpleQueue(), context.RawValue("b", False)
+    worker_numbers = context.SimpleQueue()
     for number in range(count):
-        numbers.put(number)
-    pool = ProcessPoolExecutor(count, context, _start_worker, (make_work, numbers, is_abandoned, os.getpid()))
+        worker_numbers.put(number)
+    is_abandoned = context.RawValue("b", False)
+    pool = ProcessPoolExecutor(count, context, _start_worker, (make_work, worker_numbers, is_abandoned, os.getpid()))
+
     pending: deque[Future[Result]] = deque()
     try:
         for item in items:
-            with warnings.catch_warnings(action="ignore", category=DeprecationWarning):  # forks use no thread's locks
-                pending.append(pool.submit(_do, item))
+            # Python warns of forking a process that has threads, but the workers use none of those threads' locks.
+            with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
+                pending.append(pool.submit(_work_on, item))
             if len(pending) > 2 * count:
                 yield pending.popleft().result()
         while pending:
@@ -53,16 +56,18 @@ def in_workers(
         pool.shutdown(cancel_futures=True)
 
 
-def _start_worker(make_work: Callable[[int], Any], numbers: Any, is_abandoned: Any, parent: int) -> None:
+def _start_worker(make_work: Callable[[int], Any], worker_numbers: Any, is_abandoned: Any, parent: int) -> None:
+    """Set up a new worker process: its signals, the thread that watches its parent, and its function for items."""
     global _work
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent answers Ctrl-C
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     _must_not_end.acquire()
     threading.Thread(target=_end_when_unwanted, args=[is_abandoned, parent], daemon=True).start()
-    _work = make_work(numbers.get())
+    _work = make_work(worker_numbers.get())
 
 
 def _end_when_unwanted(is_abandoned: Any, parent: int) -> None:
+    """End this worker process once its parent has died, or has abandoned the work while the worker is at an item."""
     while os.getppid() == parent:
         if is_abandoned.value and _must_not_end.acquire(blocking=False):
             break
@@ -70,7 +75,8 @@ def _end_when_unwanted(is_abandoned: Any, parent: int) -> None:
     os._exit(1)
 
 
-def _do(item: Any) -> Any:
+def _work_on(item: Any) -> Any:
+    """Return the result of this worker's function for one item. Only meanwhile may the worker be ended early."""
     _must_not_end.release()
     try:
         return _work(item)

@@ -1,1 +1,1 @@
-"""What the user sees. Any layer may speak through it."""
+"""Output to the user's terminal. Any layer may print through this package."""

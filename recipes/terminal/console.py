@@ -1,4 +1,4 @@
-"""What the user sees, and what goes to `logs/` instead."""
+"""Prints messages for the user, and diverts the libraries' output to `logs/`."""
 
 from __future__ import annotations
 
@@ -18,9 +18,11 @@ from rich.text import Text
 
 from recipes.system.secrets import hide_in_text
 
-STDOUT, STDERR = 1, 2
-SCRIPT_VARIABLE = "TUNEWRIGHT_SCRIPT"  # its path, if it started this command; ranks inherit that
-# With those that turn the direction of the text after them, break its line, or stand for a byte that is no letter.
+STDOUT = 1
+STDERR = 2
+# This environment variable has the path of the `tunewright` script, if that started the command. Ranks inherit it.
+SCRIPT_VARIABLE = "TUNEWRIGHT_SCRIPT"
+# Control characters, and characters that turn the direction of text, break its line, or stand for an undecodable byte.
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
 # Markup is off, so that brackets in a path or a row are shown as they are.
@@ -29,11 +31,12 @@ _errors = Console(markup=False, emoji=False, highlight=False, stderr=True)
 
 
 def plain(text: object, style: str = "") -> Text:
-    """Text that may come from the user, with control characters spelt out rather than obeyed."""
+    """Return text that may come from the user in a form that is safe to print: no secrets and no control characters."""
     return Text(spelt_out(hide_in_text(str(text))), style=style)
 
 
 def spelt_out(text: str) -> str:
+    """Return the text with each control character replaced by its Python escape, so that no terminal obeys it."""
     return _CONTROL.sub(lambda match: repr(match[0])[1:-1], text)
 
 
@@ -43,36 +46,55 @@ def say(text: object, style: str = "") -> None:
 
 
 def warn(text: object) -> None:
+    """Print a line that begins with "warning:" on standard output."""
     console.print(Text("warning: ", style="yellow") + plain(text), soft_wrap=True)
 
 
 def aside(text: object) -> None:
-    """For a remark that must stay out of output which may be piped on."""
+    """Print a dim remark on standard error, so that it stays out of output that may be piped on."""
     _errors.print(plain(text, "dim"), soft_wrap=True)
 
 
 def show_error(error: object) -> None:
-    _errors.print(Text("error: ", style="bold red") + plain(str(error).replace("\n", "\n  ")), soft_wrap=True)
+    """Print "error:" and the message on standard error, with the message's further lines indented."""
+    message = str(error).replace("\n", "\n  ")
+    _errors.print(Text("error: ", style="bold red") + plain(message), soft_wrap=True)
 
 
 def command_line(command: str, *arguments: str) -> str:
-    """Another command to copy, started as this one was, whether or not its environment is active."""
+    """Return a shell line that the user can copy to run another of our commands, or a Python file.
+
+    The line starts the command the way this one was started: through the `tunewright` script, or through Python.
+    """
     script = os.environ.get(SCRIPT_VARIABLE)
-    name, program = ("tunewright", Path(script).absolute()) if script else ("python", Path(sys.executable))
-    if (on_path := shutil.which(name)) is None or Path(on_path).parent != program.parent:
-        name = str(program.relative_to(Path.cwd()) if program.parent.parent.is_relative_to(Path.cwd()) else program)
-    as_given = script or command.endswith(".py")
-    return shlex.join([name, *([command] if as_given else ["-m", f"recipes.{command}"]), *arguments])
+    if script:
+        words = [_name_to_type("tunewright", Path(script).absolute()), command]
+    elif command.endswith(".py"):
+        words = [_name_to_type("python", Path(sys.executable)), command]
+    else:
+        words = [_name_to_type("python", Path(sys.executable)), "-m", f"recipes.{command}"]
+    return shlex.join([*words, *arguments])
+
+
+def _name_to_type(name: str, program: Path) -> str:
+    """Return what starts `program` in the user's shell: its bare `name` if its environment is active, or its path."""
+    on_path = shutil.which(name)
+    if on_path is not None and Path(on_path).parent == program.parent:
+        return name
+    environment = program.parent.parent
+    if environment.is_relative_to(Path.cwd()):
+        return str(program.relative_to(Path.cwd()))
+    return str(program)
 
 
 def spell_out_unprintable() -> None:
-    """A terminal that cannot show a letter of some path should get its code rather than end the run."""
+    """Make standard output print the code of a letter that it cannot encode, as in a path, rather than end the run."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
 
 
 def exit_now(code: int) -> NoReturn:
-    """An orderly exit could wait for ranks that are waiting for this one."""
+    """End the process at once, without clean-up. An orderly exit could wait for ranks that are waiting for this one."""
     console.show_cursor()
     _flush()
     os._exit(code)
@@ -82,26 +104,27 @@ def exit_now(code: int) -> NoReturn:
 def diverted(log: Path, *descriptors: int, speaks: bool = True) -> Iterator[None]:
     """Append what is written to these file descriptors to `log`, whether Python or native code writes it.
 
-    Our own errors still reach the terminal, and so do our other words if this process speaks.
+    Our own errors still reach the terminal. With `speaks`, so do our other messages.
     """
     _flush()
     originals = {descriptor: os.dup(descriptor) for descriptor in descriptors}
-    voices = [
-        (voice, originals[fd])
-        for voice, fd in ((_errors, STDERR), (console, STDOUT if speaks else None))
-        if fd in originals
-    ]
+    kept_on_terminal: dict[Console, int] = {}
+    if STDERR in originals:
+        kept_on_terminal[_errors] = originals[STDERR]
+    if STDOUT in originals and speaks:
+        kept_on_terminal[console] = originals[STDOUT]
+
     try:
-        for voice, original in voices:
-            voice.file = os.fdopen(original, "w", encoding=voice.encoding, errors="backslashreplace", closefd=False)
+        for output, original in kept_on_terminal.items():
+            output.file = os.fdopen(original, "w", encoding=output.encoding, errors="backslashreplace", closefd=False)
         with log.open("ab") as file:
             for descriptor in descriptors:
                 os.dup2(file.fileno(), descriptor)
         yield
     finally:
         _flush()
-        for voice, _ in voices:
-            voice.file = None  # type: ignore[assignment]  # back to following sys.stdout and sys.stderr
+        for output in kept_on_terminal:
+            output.file = None  # type: ignore[assignment]  # back to following sys.stdout and sys.stderr
         for descriptor, original in originals.items():
             os.dup2(original, descriptor)
             os.close(original)
