@@ -17,15 +17,26 @@ from recipes.system.garbage import collect_seldom
 from recipes.system.permissions import restoring_umask
 from recipes.terminal.console import say, show_error, spell_out_unprintable
 
-# Takes the command's own options and the other overrides. Returns its report, in which `ok` may be false.
+# A command's work. It takes the command's own options and the config overrides, and returns the command's report.
+# A report whose `ok` is false makes the command exit with 1.
 Tool = Callable[[dict[str, str], list[str]], dict[str, Any]]
-# Its values with the default first, or a default: a count, a number, or text that is taken as typed.
+# Declares an option. A tuple lists its values, with the default first. Anything else is the default, and its type
+# says what the option takes: a count, a number, or text that is taken as typed.
 Option = tuple[str, ...] | int | float | str
-# What every command takes that opens a finished run.
+
+# The options of every command that opens a finished run.
 RUN_OPTIONS: dict[str, Option] = {"run": "", "checkpoint": "", "base": "", "allow_code": ("false", "true")}
 CLASSES_OPTION: dict[str, Option] = {"classes": ("auto", "false")}
-DEVICE_KEYS = ("devices", "parallel", "precision")  # the config's keys that say where and how its model runs
-_OF_TRAINING = {"model": "run", "model.name": "run", "resume": "run", "output_dir": "to", "quantization": "precision"}
+# The config keys that say where and how a run's model is loaded.
+DEVICE_KEYS = ("devices", "parallel", "precision")
+# Keys of the training commands that people try here, each with the option that they probably mean.
+_OPTION_FOR_TRAINING_KEY = {
+    "model": "run",
+    "model.name": "run",
+    "resume": "run",
+    "output_dir": "to",
+    "quantization": "precision",
+}
 
 
 def run_tool(
@@ -36,50 +47,73 @@ def run_tool(
     *,
     overrides: Sequence[str] = ("",),
 ) -> int:
-    """Run a command and return its exit code. Beside its options, it takes the keys that start as `overrides` do."""
+    """Run a command with the arguments `argv`, and return its exit code.
+
+    `options` declares the command's own options. Any other argument is passed on as a config override if its key
+    starts with one of the prefixes in `overrides`. By default, every key does.
+    """
     spell_out_unprintable()
     collect_seldom()
     limit_hub_traffic()
     logging.getLogger("DeepSpeed").disabled = True  # it logs to standard output if it is merely installed
-    if {"-h", "--help"} & set(argv):
+    if "-h" in argv or "--help" in argv:
         say((usage or "").strip())
         return 0
-    options = {**options, "json": ("false", "true")}
-    chosen = {name: option[0] if isinstance(option, tuple) else str(option) for name, option in options.items()}
-    passed_on = []
+
     try:
-        for argument in argv:
-            name, equals, value = argument.lstrip("+").partition("=")
-            if name in options and equals:
-                chosen[name] = _checked(argument, value, options[name])
-            elif name.startswith(tuple(overrides)):
-                passed_on.append(argument)
-            else:
-                raise UserError(_not_an_option(argument, options, overrides))
-        as_json = chosen["json"] == "true"
-        with redirect_stdout(sys.stderr) if as_json else nullcontext(), restoring_umask(), holding_entries():
-            report = tool(chosen, passed_on)
+        values, config_overrides = _parse_arguments(argv, {**options, "json": ("false", "true")}, overrides)
+        as_json = values["json"] == "true"
+        keeping_stdout_for_json = redirect_stdout(sys.stderr) if as_json else nullcontext()
+        with keeping_stdout_for_json, restoring_umask(), holding_entries():
+            report = tool(values, config_overrides)
     except TunewrightError as error:
         show_error(error)
         return error.exit_code
     except KeyboardInterrupt:
         return 130
+
     if as_json:
         print(to_json(report, indent=2))
-    return 0 if report.get("ok", True) else 1
+    if report.get("ok", True):
+        return 0
+    return 1
 
 
 def number_or_auto(options: Mapping[str, str], name: str) -> int | None:
-    """An option such as `batch_size` as a number, or None for `auto`."""
-    asked = options[name]
-    if asked.lower() == "auto":
+    """Return an option such as `batch_size` as a number from 1 up, or None if it is `auto`."""
+    value = options[name]
+    if value.lower() == "auto":
         return None
-    if not _is_whole_number(asked) or int(asked) == 0:
-        raise UserError(f"{name}={asked}: expected auto or a whole number from 1 up.")
-    return int(asked)
+    if not _is_whole_number(value) or int(value) == 0:
+        raise UserError(f"{name}={value}: expected auto or a whole number from 1 up.")
+    return int(value)
 
 
-def _checked(argument: str, value: str, option: Option) -> str:
+def _parse_arguments(
+    argv: Sequence[str], options: Mapping[str, Option], override_prefixes: Sequence[str]
+) -> tuple[dict[str, str], list[str]]:
+    """Return the value of every option, given or default, and the arguments that are config overrides."""
+    values = {name: _default_value(option) for name, option in options.items()}
+    config_overrides = []
+    for argument in argv:
+        name, equals, value = argument.lstrip("+").partition("=")
+        if name in options and equals:
+            values[name] = _checked_value(argument, value, options[name])
+        elif name.startswith(tuple(override_prefixes)):
+            config_overrides.append(argument)
+        else:
+            raise UserError(_unknown_option_message(argument, options, override_prefixes))
+    return values, config_overrides
+
+
+def _default_value(option: Option) -> str:
+    if isinstance(option, tuple):
+        return option[0]
+    return str(option)
+
+
+def _checked_value(argument: str, value: str, option: Option) -> str:
+    """Return an option's value, in lower case unless it is free text. Raise `UserError` if the option refuses it."""
     if isinstance(option, str):
         return value
     if isinstance(option, tuple):
@@ -88,28 +122,30 @@ def _checked(argument: str, value: str, option: Option) -> str:
     elif isinstance(option, int):
         if not _is_whole_number(value):
             raise UserError(f"{argument}: expected a whole number, 0 or more.")
-    elif not _is_amount(value):
+    elif not _is_non_negative_number(value):
         raise UserError(f"{argument}: expected a number, 0 or more.")
     return value.lower()
 
 
 def _is_whole_number(text: str) -> bool:
-    """Whether it is one from 0 up that fits in 64 bits."""
+    """Return whether the text is a whole number from 0 up that fits in 64 bits."""
     return text.isdecimal() and len(text) < 19
 
 
-def _is_amount(text: str) -> bool:
+def _is_non_negative_number(text: str) -> bool:
     try:
         return 0 <= float(text) < math.inf
     except ValueError:
         return False
 
 
-def _not_an_option(argument: str, options: Mapping[str, Option], overrides: Sequence[str]) -> str:
+def _unknown_option_message(argument: str, options: Mapping[str, Option], override_prefixes: Sequence[str]) -> str:
+    """Say that the command does not take this argument, and list what it does take."""
     name, equals, _ = argument.partition("=")
     if not equals and not name.startswith("-") and name not in options:
         return f"{argument} is not of the form KEY=VALUE. A run is given as run=DIR, and text with spaces in quotes."
-    hint = did_you_mean(_OF_TRAINING.get(name, name.lstrip("-+")), options).replace("?", "=?")
-    return (
-        f"{name} is not an option here.{hint} The options are {', '.join([*options, *overrides])}, each as KEY=VALUE."
-    )
+
+    meant = _OPTION_FOR_TRAINING_KEY.get(name, name.lstrip("-+"))
+    hint = did_you_mean(meant, options).replace("?", "=?")
+    accepted = ", ".join([*options, *override_prefixes])
+    return f"{name} is not an option here.{hint} The options are {accepted}, each as KEY=VALUE."

@@ -1,1 +1,1 @@
-"""From a command's overrides and the presets to a checked `Config`."""
+"""Turns a command's overrides, the presets and other tools' config files into a checked `Config`."""

@@ -1,9 +1,9 @@
-"""The door: Hydra composes a config, and it leaves here checked, typed and frozen."""
+"""Composes a config with Hydra, checks its keys and values, and returns it as a typed and frozen `Config`."""
 
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, cast
 
@@ -26,17 +26,25 @@ from recipes.core.defaults import FULL_SHARE_OF_RATE, DefaultRules
 from recipes.core.errors import Problems, UserError, did_you_mean, first_line
 from recipes.core.run import Recipe
 
+# A composed config as nested dictionaries.
 Tree = dict[str, Any]
 # For `resume=`: takes the composed tree, the recipe and the keys that were given, and fills in the run's own values.
 Resumed = Callable[[Tree, Recipe, set[str]], Tree]
+
+# Lines of Hydra's and OmegaConf's errors that do not help a user.
+_UNHELPFUL_LINE = re.compile(r"object_type=|See https?://")
 
 
 def compose(
     recipe: str | Recipe, overrides: Sequence[str] = (), *, names_data: bool = False, resumed: Resumed | None = None
 ) -> Config:
-    """The config that the command would make of these overrides."""
-    overrides = normalise(recipe := find_recipe(recipe), overrides, names_data=names_data)
-    with _own_hydra(), explaining_hydra_errors():
+    """Return the config that the recipe's command would make of these overrides.
+
+    `names_data` says that the caller supplies the data, so that the bundled sample is not added.
+    """
+    recipe = find_recipe(recipe)
+    overrides = normalise(recipe, overrides, names_data=names_data)
+    with _separate_hydra(), explaining_hydra_errors():
         composed = hydra.compose(config_name(recipe), with_own_presets(overrides), return_hydra_config=True)
         check_not_doubled(composed.hydra.runtime.choices)
         with open_dict(composed):
@@ -45,106 +53,160 @@ def compose(
 
 
 def config_name(recipe: Recipe) -> str:
-    """Of the recipe's primary config. Defaults that are not a file in conf/ are handed to Hydra here."""
+    """Return the name of the recipe's primary Hydra config.
+
+    If the recipe's defaults are a mapping and not a file in conf/, register them with Hydra first.
+    """
     if isinstance(recipe.defaults, str):
         return recipe.defaults
-    shown = {"app_name": recipe.command, "header": f"Train by {recipe.name}.", "footer": f"python {recipe.command}"}
-    node = {"defaults": ["common", "_self_", "groups"], "hydra": {"help": shown}, **recipe.defaults}
+    help_text = {"app_name": recipe.command, "header": f"Train by {recipe.name}.", "footer": f"python {recipe.command}"}
+    node = {"defaults": ["common", "_self_", "groups"], "hydra": {"help": help_text}, **recipe.defaults}
     ConfigStore.instance().store("own_recipe", node)
     return "own_recipe"
 
 
 def to_config(recipe: Recipe, composed: DictConfig, overrides: Sequence[str], resumed: Resumed | None) -> Config:
+    """Convert what Hydra composed to a `Config`. Raise `UserError` with all unknown keys, or all wrong values."""
     with explaining_hydra_errors():
         tree = cast(Tree, OmegaConf.to_container(composed, resolve=True, throw_on_missing=True))
+    given_keys = frozenset(key_of(override) for override in overrides)
     if resumed and tree.get("resume"):
-        tree = resumed(tree, recipe, set(map(key_of, overrides)))
-    takes_several = library_keys(recipe).get("train.loss_type", "").startswith("list")
-    if takes_several and isinstance(tree.get("train", {}).get("loss_type"), str):  # TRL takes one loss bare, too
-        tree["train"]["loss_type"] = [tree["train"]["loss_type"]]
+        tree = resumed(tree, recipe, set(given_keys))
+    _wrap_single_loss_in_list(tree, recipe)
     automatic = _fill_in_auto(tree, recipe.default_rules)
-    flat = dict(_flatten(tree))
+    values = _flatten(tree)
+
     problems = Problems()
-    problems.add(filter(None, (key_problem(recipe, key) for key in (*flat, *tree.get("needs", ())))))
+    for key in (*values, *tree.get("needs", ())):
+        problem = key_problem(recipe, key)
+        if problem:
+            problems.add([problem])
     problems.raise_if_any()
 
-    ours = our_keys()
-    for key, annotation in library_keys(recipe).items():
-        if key in flat and key not in ours and (expected := expected_instead(flat[key], annotation)):
-            problems.add([_wrong_value(key, flat[key], expected)])
+    problems.add(_wrong_library_values(recipe, values))
+    from_command = {"recipe": recipe.name, "overrides": tuple(overrides), "given": given_keys, "automatic": automatic}
     try:
-        command = {"recipe": recipe.name, "overrides": tuple(overrides), "given": frozenset(map(key_of, overrides))}
-        config = Config.model_validate(tree | command | {"automatic": automatic})
+        config = Config.model_validate(tree | from_command)
     except ValidationError as error:
-        for detail in error.errors():
-            path = [str(part) for part in detail["loc"]]
-            key = path[0] if path[0] in ours and path[0] != "plugins" else ".".join(path[:2])
-            expected = ours.get(key) or ours.get(path[0], f"a group's option, as in {key}=NAME")
-            problems.add([_wrong_value(key, flat[key], expected) if key in flat else f"{key} is missing."])
+        problems.add(_explain_validation_error(error, values))
     problems.raise_if_any()
     return config
 
 
-def _fill_in_auto(tree: Tree, rules: DefaultRules) -> frozenset[str]:
-    """Replace an `auto` batch size, epoch count or rate by its value for a large file and model. Return those keys.
+def _wrap_single_loss_in_list(tree: Tree, recipe: Recipe) -> None:
+    """Turn `train.loss_type=NAME` into `[NAME]` if the recipe's trainer takes a list of losses. TRL allows both."""
+    takes_list = library_keys(recipe).get("train.loss_type", "").startswith("list")
+    if takes_list and isinstance(tree.get("train", {}).get("loss_type"), str):
+        tree["train"]["loss_type"] = [tree["train"]["loss_type"]]
 
-    So checks and plans have numbers before the rows are read. `recipes.planning.auto_settings` then has the last word.
+
+def _fill_in_auto(tree: Tree, rules: DefaultRules) -> frozenset[str]:
+    """Replace an `auto` batch size, epoch count or rate by its value for a large file and model. Return their keys.
+
+    Checks and plans need numbers before the rows are read. `recipes.planning.auto_settings` sets the final values.
     """
-    usual = {
+    provisional = {
         BATCH_SIZE: rules.batch_size,
         EPOCHS: 1.0,
         RATE_OF_ADAPTER: rules.learning_rate,
         RATE_OF_FULL: rules.learning_rate * FULL_SHARE_OF_RATE,
     }
-    automatic = frozenset(key for key, value in _flatten(tree) if key in usual and value == "auto")
+    values = _flatten(tree)
+    automatic = frozenset(key for key in provisional if values.get(key) == "auto")
     for key in automatic:
         section, name = key.split(".")
-        tree[section][name] = usual[key]
+        tree[section][name] = provisional[key]
     return automatic
+
+
+def _wrong_library_values(recipe: Recipe, values: Mapping[str, Any]) -> Iterator[str]:
+    """Yield a problem for each key that is passed on to TRL or PEFT and has a value of the wrong type."""
+    ours = our_keys()
+    for key, annotation in library_keys(recipe).items():
+        if key not in values or key in ours:
+            continue
+        expected = expected_instead(values[key], annotation)
+        if expected:
+            yield _wrong_value(key, values[key], expected)
+
+
+def _explain_validation_error(error: ValidationError, values: Mapping[str, Any]) -> Iterator[str]:
+    """Yield each of pydantic's complaints as a problem that names the config key and the values that it takes."""
+    descriptions = our_keys()
+    for detail in error.errors():
+        path = [str(part) for part in detail["loc"]]
+        top_level = path[0]
+        key = ".".join(path[:2])
+        if top_level in descriptions and top_level != "plugins":  # a key that is in no section
+            key = top_level
+
+        if key in values:
+            expected = descriptions.get(key) or descriptions.get(top_level, f"a group's option, as in {key}=NAME")
+            yield _wrong_value(key, values[key], expected)
+        else:
+            yield f"{key} is missing."
+
+
+def _wrong_value(key: str, value: Any, expected: str) -> str:
+    """Return the message for a wrong value, which is spelt as it would be typed."""
+    if value is None:
+        value = "null"
+    elif isinstance(value, bool):
+        value = str(value).lower()
+    return f"{key}={value}: expected {expected}."
+
+
+def _flatten(tree: Tree) -> dict[str, Any]:
+    """Return the values of the top-level keys and of the dotted keys one level down. No key is declared deeper."""
+    values = {}
+    for name, value in tree.items():
+        values[name] = value
+        if isinstance(value, dict):
+            for inner_name, inner_value in value.items():
+                values[f"{name}.{inner_name}"] = inner_value
+    return values
 
 
 @contextmanager
 def explaining_hydra_errors() -> Iterator[None]:
+    """Turn the errors of Hydra, OmegaConf and the YAML parser into `UserError`."""
     try:
         yield
     except MissingConfigException as error:
-        group, _, option = (error.missing_cfg_file or "").rpartition("/")
-        if not group:
-            raise UserError(first_line(error)) from None
-        if option.startswith("submitit"):
-            raise UserError(f"{group}={option} needs an extra. Run `pip install hydra-submitit-launcher`.") from None
-        options = error.options or ()
-        listed = f"The options are {', '.join(options)}." * bool(options) + f" Your own go in conf/{group}/."
-        raise UserError(f"{group}={option} is not a preset.{did_you_mean(option, options)} {listed}") from None
+        raise UserError(_missing_preset_message(error)) from None
     except (HydraException, OmegaConfBaseException, YAMLError) as error:
-        lines = [line.strip() for line in str(error).splitlines() if line.strip()]
-        cause = [first_line(error.__cause__)] if error.__cause__ else []
-        raise UserError("\n".join([*(line for line in lines if not _NOISE.match(line)), *cause])) from None
+        lines = [line.strip() for line in str(error).splitlines()]
+        helpful = [line for line in lines if line and not _UNHELPFUL_LINE.match(line)]
+        if error.__cause__:
+            helpful.append(first_line(error.__cause__))
+        raise UserError("\n".join(helpful)) from None
 
 
-_NOISE = re.compile(r"object_type=|See https?://")
+def _missing_preset_message(error: MissingConfigException) -> str:
+    """Say which option of which group Hydra could not find, and list the options that exist."""
+    group, _, option = (error.missing_cfg_file or "").rpartition("/")
+    if not group:
+        return first_line(error)
+    if option.startswith("submitit"):
+        return f"{group}={option} needs an extra. Run `pip install hydra-submitit-launcher`."
 
-
-def _wrong_value(key: str, value: Any, expected: str) -> str:
-    shown = "null" if value is None else str(value).lower() if isinstance(value, bool) else value
-    return f"{key}={shown}: expected {expected}."
-
-
-def _flatten(tree: dict[str, Any]) -> Iterator[tuple[str, Any]]:
-    """Top-level keys and those one level down, which is as deep as keys are declared."""
-    for name, value in tree.items():
-        yield name, value
-        if isinstance(value, dict):
-            yield from ((f"{name}.{key}", inner) for key, inner in value.items())
+    options = error.options or ()
+    message = f"{group}={option} is not a preset.{did_you_mean(option, options)}"
+    if options:
+        message += f" The options are {', '.join(options)}."
+    return f"{message} Your own go in conf/{group}/."
 
 
 @contextmanager
-def _own_hydra() -> Iterator[None]:
-    """Hydra is a singleton, and the caller may be a Hydra application too."""
-    callers = GlobalHydra.instance().hydra
+def _separate_hydra() -> Iterator[None]:
+    """Initialize Hydra with our conf/, and put its earlier state back afterwards.
+
+    Hydra is a singleton, and the caller may be a Hydra application too.
+    """
+    callers_hydra = GlobalHydra.instance().hydra
     GlobalHydra.instance().clear()
     try:
         with hydra.initialize_config_dir(str(CONF), version_base="1.3"):
             yield
     finally:
-        GlobalHydra.instance().hydra = callers
+        GlobalHydra.instance().hydra = callers_hydra

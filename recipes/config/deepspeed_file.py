@@ -1,101 +1,147 @@
-"""What an accelerate config's DeepSpeed settings mean in our keys. Each that changes the result is kept or refused."""
+"""Translates the DeepSpeed settings of an accelerate config into our keys.
+
+Each setting that changes the result of training is either kept or refused, and never ignored.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
-from recipes.config.trl_file import Translation
-from recipes.core.errors import UserError
+from recipes.config.translation import Translation
+from recipes.core.errors import Problems, UserError
 
-_BATCH = ("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps")
-_OF_ADAM = {"lr": "train.learning_rate", "eps": "train.adam_epsilon", "weight_decay": "train.weight_decay"}
+_ADAM_KEYS = {"lr": "train.learning_rate", "eps": "train.adam_epsilon", "weight_decay": "train.weight_decay"}
 _ADAM_DEFAULTS = {"lr": 1e-3, "eps": 1e-8, "weight_decay": 0.0, "betas": [0.9, 0.999]}  # DeepSpeed's
-_SCHEDULES = {"WarmupLR": "constant_with_warmup", "WarmupDecayLR": "linear", "WarmupCosineLR": "cosine"}
-# These change what is computed, and nothing here does what they do.
-_WITHOUT_A_KEY = ["amp", "compression_training", "curriculum_learning", "data_efficiency", "progressive_layer_drop"]
-_WITHOUT_A_KEY += ["quantize_training", "zero_quantized_weights", "zero_quantized_gradients", "torch_autocast"]
+_NEAREST_SCHEDULES = {"WarmupLR": "constant_with_warmup", "WarmupDecayLR": "linear", "WarmupCosineLR": "cosine"}
+_SCHEDULER_KEYS = {"warmup_num_steps": "train.warmup_steps", "warmup_max_lr": "train.learning_rate"}
+# These features change what is computed, and we have no equivalent.
+_UNSUPPORTED = (
+    "amp",
+    "compression_training",
+    "curriculum_learning",
+    "data_efficiency",
+    "progressive_layer_drop",
+    "quantize_training",
+    "zero_quantized_weights",
+    "zero_quantized_gradients",
+    "torch_autocast",
+)
 
 
 def translate_deepspeed(file: Mapping[str, Any], ranks: int, given: Collection[str]) -> Translation:
-    """`given` are the keys that the command sets. Those have the last word, as over any file."""
-    done = Translation()
-    _precision(file, done)
+    """Return our settings for a DeepSpeed config, or raise `UserError` with all that cannot be honoured.
+
+    `given` are the keys that the command sets. They override the file, so the file's setting is then no problem.
+    """
+    translation = Translation()
+    _translate_precision(file, translation)
     clipping = _unless_auto(file, "gradient_clipping")
     if clipping is not None:
-        done.add("gradient_clipping", {"train.max_grad_norm": clipping})
-    problems = [
-        *_batch(file, ranks, given, done),
-        *_optimizer(file.get("optimizer"), given, done),
-        *_scheduler(file.get("scheduler"), given),
-        *_without_a_key({**file, **file.get("zero_optimization", {})}),
-    ]
-    if file.get("fp16", {}).get("enabled") and _unless_auto(file["fp16"], "loss_scale"):
-        problems.append("a fixed fp16.loss_scale cannot be honoured, as the scale follows the gradients. Set it to 0.")
-    if problems:
-        raise UserError(*problems)
-    return done
+        translation.add("gradient_clipping", {"train.max_grad_norm": clipping})
+
+    problems = Problems()
+    with problems.collecting():
+        _translate_batch(file, ranks, given, translation)
+    with problems.collecting():
+        _translate_optimizer(file.get("optimizer"), given, translation)
+    with problems.collecting():
+        _refuse_scheduler(file.get("scheduler"), given)
+    problems.add(_unsupported_features(file))
+    problems.raise_if_any()
+    return translation
 
 
 def _unless_auto(section: Mapping[str, Any], key: str) -> Any:
-    """None for a value that the file leaves to the trainer."""
-    return None if section.get(key) == "auto" else section.get(key)
+    """Return the key's value, or None if it is absent or "auto", which leaves the choice to the trainer."""
+    value = section.get(key)
+    if value == "auto":
+        return None
+    return value
 
 
-def _precision(file: Mapping[str, Any], done: Translation) -> None:
+def _translate_precision(file: Mapping[str, Any], translation: Translation) -> None:
+    """Set `precision` to the first half precision that is enabled, or to fp32 if the file switches bf16 off."""
     switches = {key: file[key].get("enabled", False) for key in ("bf16", "bfloat16", "fp16") if key in file}
-    enabled = [key for key, switch in switches.items() if switch is True]
-    if enabled:
-        done.add(enabled[0], {"precision": "fp16" if enabled[0] == "fp16" else "bf16"})
-    elif switches.keys() - {"fp16"} and not any(switches.values()):
-        done.add(", ".join(switches), {"precision": "fp32"})
+    for key, enabled in switches.items():
+        if enabled is True:  # and not "auto"
+            precision = "fp16" if key == "fp16" else "bf16"
+            translation.add(key, {"precision": precision})
+            return
+
+    mentions_bf16 = "bf16" in switches or "bfloat16" in switches
+    if mentions_bf16 and not any(switches.values()):
+        translation.add(", ".join(switches), {"precision": "fp32"})
 
 
-def _batch(file: Mapping[str, Any], ranks: int, given: Collection[str], done: Translation) -> Iterator[str]:
-    whole, rows, steps = (_unless_auto(file, key) for key in _BATCH)
-    if whole:
-        done.add(_BATCH[0], {"train.batch_size": whole})
-    elif rows:
-        why = f"{rows} rows a device x {steps or 1} accumulated x {ranks} ranks"
-        done.add(_BATCH[1], {"train.batch_size": rows * (steps or 1) * ranks}, why)
-    elif steps not in (None, 1) and "train.batch_size" not in given:
-        yield (
-            f"gradient_accumulation_steps: {steps} does not say how many rows a step has. "
-            f"Add train.batch_size=ROWS, which is the rows on a device x {steps} x {ranks} ranks."
+def _translate_batch(file: Mapping[str, Any], ranks: int, given: Collection[str], translation: Translation) -> None:
+    """Set `train.batch_size` to the rows of a whole step. Refuse accumulation steps that come with no row count."""
+    step_rows = _unless_auto(file, "train_batch_size")
+    device_rows = _unless_auto(file, "train_micro_batch_size_per_gpu")
+    accumulation = _unless_auto(file, "gradient_accumulation_steps")
+
+    if step_rows:
+        translation.add("train_batch_size", {"train.batch_size": step_rows})
+    elif device_rows:
+        accumulation = accumulation or 1
+        translation.add(
+            "train_micro_batch_size_per_gpu",
+            {"train.batch_size": device_rows * accumulation * ranks},
+            f"{device_rows} rows a device x {accumulation} accumulated x {ranks} ranks",
+        )
+    elif accumulation not in (None, 1) and "train.batch_size" not in given:
+        raise UserError(
+            f"gradient_accumulation_steps: {accumulation} does not say how many rows a step has. "
+            f"Add train.batch_size=ROWS, which is the rows on a device x {accumulation} x {ranks} ranks."
         )
 
 
-def _optimizer(optimizer: Mapping[str, Any] | None, given: Collection[str], done: Translation) -> Iterator[str]:
+def _translate_optimizer(optimizer: Mapping[str, Any] | None, given: Collection[str], translation: Translation) -> None:
+    """Take over AdamW's settings. Refuse another optimizer, unless the command names one with `train.optim`."""
     if not optimizer:
         return
     parameters = _ADAM_DEFAULTS | optimizer.get("params", {})
     kind = str(optimizer.get("type"))
     is_adamw = kind.lower() == "adamw" or (kind.lower() == "adam" and parameters.get("adam_w_mode", True))
     if not is_adamw and "train.optim" not in given:
-        yield f"the optimizer {kind} cannot be honoured. Name one of transformers' with train.optim=NAME."
-    settings = {ours: _unless_auto(parameters, theirs) for theirs, ours in _OF_ADAM.items()}
+        raise UserError(f"the optimizer {kind} cannot be honoured. Name one of transformers' with train.optim=NAME.")
+
+    settings = {our_key: parameters[their_key] for their_key, our_key in _ADAM_KEYS.items()}
     betas = _unless_auto(parameters, "betas")
     if betas:
         settings["train.adam_beta1"], settings["train.adam_beta2"] = betas
-    done.add("optimizer", {key: value for key, value in settings.items() if value not in (None, "auto")}, "as AdamW")
+    fixed = {key: value for key, value in settings.items() if value not in (None, "auto")}
+    translation.add("optimizer", fixed, "as AdamW")
 
 
-def _scheduler(scheduler: Mapping[str, Any] | None, given: Collection[str]) -> Iterator[str]:
-    """DeepSpeed's schedules warm up along another curve than transformers' do, so none is taken for the other."""
+def _refuse_scheduler(scheduler: Mapping[str, Any] | None, given: Collection[str]) -> None:
+    """Refuse a DeepSpeed scheduler and suggest the nearest of transformers', unless the command has chosen one.
+
+    DeepSpeed's schedules warm up along another curve than transformers' do, so none is an exact translation.
+    """
     if not scheduler or "train.lr_scheduler_type" in given:
         return
-    kind, parameters = str(scheduler.get("type")), scheduler.get("params", {})
-    nearest = [f"train.lr_scheduler_type={_SCHEDULES.get(kind, 'NAME')}"]
-    for theirs, ours in (("warmup_num_steps", "train.warmup_steps"), ("warmup_max_lr", "train.learning_rate")):
-        value = _unless_auto(parameters, theirs)
+    kind = str(scheduler.get("type"))
+    parameters = scheduler.get("params", {})
+    nearest = [f"train.lr_scheduler_type={_NEAREST_SCHEDULES.get(kind, 'NAME')}"]
+    for their_key, our_key in _SCHEDULER_KEYS.items():
+        value = _unless_auto(parameters, their_key)
         if value is not None:
-            nearest.append(f"{ours}={value}")
-    yield f"the scheduler {kind} cannot be honoured. For the nearest schedule, add {' '.join(nearest)}"
+            nearest.append(f"{our_key}={value}")
+    raise UserError(f"the scheduler {kind} cannot be honoured. For the nearest schedule, add {' '.join(nearest)}")
 
 
-def _without_a_key(settings: Mapping[str, Any]) -> Iterator[str]:
-    for key in _WITHOUT_A_KEY:
+def _unsupported_features(file: Mapping[str, Any]) -> list[str]:
+    """Return a problem for each feature that the file switches on and that we have no equivalent of."""
+    problems = []
+    settings = {**file, **file.get("zero_optimization", {})}
+    for key in _UNSUPPORTED:
         value = settings.get(key)
         is_switched_off = isinstance(value, Mapping) and not value.get("enabled", True)
         if value and not is_switched_off:
-            yield f"{key} cannot be honoured, and would change the result. Take it out."
+            problems.append(f"{key} cannot be honoured, and would change the result. Take it out.")
+
+    fp16 = file.get("fp16", {})
+    if fp16.get("enabled") and _unless_auto(fp16, "loss_scale"):
+        problems.append("a fixed fp16.loss_scale cannot be honoured, as the scale follows the gradients. Set it to 0.")
+    return problems

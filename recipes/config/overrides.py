@@ -20,147 +20,215 @@ from recipes.system.secrets import HUB_TOKEN, is_secret_name
 
 _OVERRIDE = re.compile(r"(?P<prefix>\+{0,2}|~)(?P<key>[\w$./@-]+)(=(?P<value>.*))?", re.DOTALL)
 # Values of these keys are taken as typed: `007`, `a=b.json`, `data[1].csv` and `数据.jsonl` are all just names.
-_NAMES = {"model.name", "model.revision", "model.chat_template", "dataset.path", "dataset.eval_path", "output_dir"}
-_NAMES |= {"dataset.revision", "resume", "teacher.name", "teacher.revision", "dataset.image_root", "same_rows_as"}
-_MAY_BE_NONE = ("adapter", "quantization")
-_PROSE = {"dataset.system_prompt", "dataset.separator", "dataset.sheet", "dataset.encoding", "hardware"}
-_PROSE |= {"dataset.prompt", "dataset.completion"}
-_LISTS_OF_COLUMNS = ("dataset.completion", "dataset.ignore_columns")
-_NAMING_DATA = {"dataset", "dataset.path", "dataset.mix", "experiment", "resume"}
+_NAME_KEYS = {
+    "model.name",
+    "model.revision",
+    "model.chat_template",
+    "dataset.path",
+    "dataset.eval_path",
+    "dataset.revision",
+    "dataset.image_root",
+    "teacher.name",
+    "teacher.revision",
+    "output_dir",
+    "resume",
+    "same_rows_as",
+}
+# Values of these keys are free text, in which a comma does not start a sweep.
+_TEXT_KEYS = {
+    "dataset.system_prompt",
+    "dataset.separator",
+    "dataset.sheet",
+    "dataset.encoding",
+    "dataset.prompt",
+    "dataset.completion",
+    "hardware",
+}
+_COLUMN_LIST_KEYS = ("dataset.completion", "dataset.ignore_columns")
+# A command with none of these keys trains on the bundled sample.
+_DATA_KEYS = {"dataset", "dataset.path", "dataset.mix", "experiment", "resume"}
+_GROUPS_WITH_NONE = ("adapter", "quantization")
+# For each group, the key that takes a path or a hub id in place of a preset.
+_PATH_KEYS = {"model": "model.name", "dataset": "dataset.path"}
 
 
 def key_of(override: str) -> str:
+    """Return the key of an override, without a leading `+` or `~`."""
     return override.lstrip("+~").partition("=")[0]
 
 
 def value_of(override: str) -> str:
-    """As it was typed."""
-    return re.sub(r"(\\*)\1\\\$\{", r"\1${", _value_for_hydra(override))
+    """Return the value of an override as it was typed, undoing the quotes and escapes that `literal` adds."""
+    return re.sub(r"(\\*)\1\\\$\{", r"\1${", _unquoted_value(override))
 
 
 def as_typed(override: str) -> str:
-    """Without the prefix and the quotes that `normalise` gave it."""
-    if key_of(override) in _NAMES:
+    """Return an override without the prefix and the quotes that `normalise` gave it."""
+    if key_of(override) in _NAME_KEYS:
         return f"{key_of(override)}={value_of(override)}"
     return override.removeprefix("++")
 
 
 def quote(text: str) -> str:
+    """Quote text as one string of Hydra's grammar. Hydra still resolves any `${...}` in it."""
     return QuotedString(text, Quote.single).with_quotes()
 
 
 def literal(text: str) -> str:
-    """Quoted so that Hydra fills nothing in."""
-    return quote(re.sub(r"(\\*)\$\{", lambda match: match[1] * 2 + r"\${", text))
+    """Quote text as one string of Hydra's grammar, and escape each `${` so that Hydra resolves nothing."""
+    escaped = re.sub(r"(\\*)\$\{", r"\1\1\\${", text)  # double the backslashes before `${`, and add one
+    return quote(escaped)
 
 
 def spelt(value: Any) -> str:
-    """Any value of a YAML file, in Hydra's grammar."""
+    """Return any value that a YAML file can hold as the text of an override's value."""
     if isinstance(value, dict):
-        escaped = {re.sub(r"([\\()\[\]{}:=, ])", r"\\\1", str(key)): item for key, item in value.items()}
-        return "{" + ",".join(f"{key}:{spelt(item)}" for key, item in escaped.items()) + "}"
+        items = {_escape_dict_key(str(key)): item for key, item in value.items()}
+        return "{" + ",".join(f"{key}:{spelt(item)}" for key, item in items.items()) + "}"
     if isinstance(value, list):
-        return "[" + ",".join(map(spelt, value)) + "]"
-    return json.dumps(value) if isinstance(value, bool | int | float | None) else literal(str(value))
+        return "[" + ",".join(spelt(item) for item in value) + "]"
+    if isinstance(value, bool | int | float | None):
+        return json.dumps(value)
+    return literal(str(value))
+
+
+def _escape_dict_key(key: str) -> str:
+    """Put a backslash before each character that is special to Hydra, whose dictionary keys cannot be quoted."""
+    return re.sub(r"([\\()\[\]{}:=, ])", r"\\\1", key)
 
 
 def is_filled_in(override: str) -> bool:
-    """Whether its value has an interpolation that is not escaped."""
-    return bool(re.search(r"(?<!\\)(\\\\)*\$\{", _value_for_hydra(override)))
+    """Return whether the override's value has an interpolation, `${...}`, that is not escaped."""
+    return bool(re.search(r"(?<!\\)(\\\\)*\$\{", _unquoted_value(override)))
 
 
 def is_sweep(override: str) -> bool:
+    """Return whether the override gives several values to sweep over, as `key=1,2` does."""
     parsed = _parse(override)
     return parsed is not None and parsed.is_sweep_override()
 
 
 def normalise(recipe: Recipe, overrides: Sequence[str], *, sweep: bool = False, names_data: bool = False) -> list[str]:
-    """Check every key, quote what needs it, and add the bundled sample if no data is named."""
+    """Return the overrides in Hydra's grammar, with every key checked. Raise `UserError` with all mistakes.
+
+    If the overrides name no data, add the bundled sample, unless `names_data` says that the caller supplies the data.
+    """
     problems = Problems()
     normalised = []
     for override in overrides:
         with problems.collecting():
-            normalised.append(_normalise(recipe, override, sweep))
+            normalised.append(_normalise_one(recipe, override, sweep))
     problems.raise_if_any()
-    if not names_data and _NAMING_DATA.isdisjoint(map(key_of, normalised)):
-        others = (f"++{one}" for one in recipe.for_sample if key_of(one) not in map(key_of, normalised))
-        normalised = ["dataset=sample", *others, *normalised]
-    return normalised
+
+    given_keys = {key_of(override) for override in normalised}
+    if names_data or given_keys & _DATA_KEYS:
+        return normalised
+    for_sample = [f"++{override}" for override in recipe.for_sample if key_of(override) not in given_keys]
+    return ["dataset=sample", *for_sample, *normalised]
 
 
 def with_own_presets(overrides: Sequence[str]) -> list[str]:
-    """As Hydra is to get them. This is no part of what names a run or a sweep, since the folder may move."""
-    if (own := own_presets()) is None or "hydra.searchpath" in map(key_of, overrides):
+    """Return the overrides, plus one that lets Hydra find the user's conf/ folder if there is one.
+
+    Only Hydra gets the added override. It is no part of what identifies a run or a sweep, since the folder may move.
+    """
+    folder = own_presets()
+    if folder is None or any(key_of(override) == "hydra.searchpath" for override in overrides):
         return list(overrides)
-    return [*overrides, f"hydra.searchpath=[{literal(f'file://{own}')}]"]
+    return [*overrides, f"hydra.searchpath=[{literal(f'file://{folder}')}]"]
 
 
-def _normalise(recipe: Recipe, override: str, sweep: bool) -> str:
-    match = _OVERRIDE.fullmatch(override)
+def _normalise_one(recipe: Recipe, override: str, sweep: bool) -> str:
+    """Return one override in Hydra's grammar, or raise `UserError` if it is malformed or its key is unknown."""
     if HUB_TOKEN.search(override):
         raise UserError("an override holds a hub token. Set HF_TOKEN or run `hf auth login` instead.")
+    match = _OVERRIDE.fullmatch(override)
     if not match or (match["value"] is None and match["prefix"] != "~"):
         fix = "A data file is given as dataset.path=FILE, and settings in a .yaml file."
         raise UserError(f"{override} is not of the form KEY=VALUE. {fix}")
-    prefix, key, value = match["prefix"], match["key"], match["value"]
-    if key in GROUPS:
-        _check_option(key, value)
-    if key == "experiment" and prefix != "~":
+    key = match["key"]
+    value = match["value"]
+    is_deletion = match["prefix"] == "~"
+
+    if key in GROUPS and value is not None:
+        _check_group_option(key, value)
+    if key == "experiment" and not is_deletion:
         return f"+experiment={value}"
-    if key in GROUPS or prefix == "~" or "/" in key:
+    if key in GROUPS or is_deletion or "/" in key:
         return override
+
     problem = key_problem(recipe, key)
     if problem:
         raise UserError(problem)
     if sweep and is_secret_name(key) and "${" not in value:
         raise UserError(f"Hydra writes a sweep's overrides to a file. Give the secret as '{key}=${{oc.env:NAME}}'.")
     # The key is known to exist, so it makes no difference whether the YAML lists it or the user typed the `+`.
-    return f"++{key}={_value(key, value, sweep)}"
+    return f"++{key}={_quote_value(key, value, sweep)}"
 
 
-def _check_option(group: str, option: str | None) -> None:
+def _check_group_option(group: str, option: str) -> None:
+    """Raise `UserError` if `group=option` cannot name a preset: it is null, malformed, or a path for `model=`."""
     if option in ("null", ""):
-        raise UserError(
-            f"{group}={option} is not an option.{' Did you mean none?' * (group in _MAY_BE_NONE)} `--help` lists them."
-        )
-    if option is None or (_parse(f"{group}={option}") and "/" not in option and not Path(option).suffix[1:].isalpha()):
-        return
-    key = {"model": "model.name", "dataset": "dataset.path"}.get(group)
-    if key:
-        raise UserError(f"{group}= takes a preset. For your own, use {key}={option}")
-    if not _parse(f"{group}={option}"):
+        hint = " Did you mean none?" if group in _GROUPS_WITH_NONE else ""
+        raise UserError(f"{group}={option} is not an option.{hint} `--help` lists them.")
+
+    is_malformed = _parse(f"{group}={option}") is None
+    looks_like_path = "/" in option or Path(option).suffix[1:].isalpha()
+    if group in _PATH_KEYS and (is_malformed or looks_like_path):
+        raise UserError(f"{group}= takes a preset. For your own, use {_PATH_KEYS[group]}={option}")
+    if is_malformed:
         raise UserError(f"{group}={option} is not an option. `--help` lists them.")
 
 
-def _value(key: str, value: str, sweep: bool) -> str:
+def _quote_value(key: str, value: str, sweep: bool) -> str:
+    """Return a typed value with the quotes that Hydra needs in order to read it as the user meant it."""
     parsed = _parse(f"key={value}")
-    if parsed and (value == "null" or value[:1] in ("'", '"')):
+    if parsed and (value == "null" or value.startswith(("'", '"'))):
         return value
-    if key in _LISTS_OF_COLUMNS and parsed and re.fullmatch(r"\['.*'\]", value, re.DOTALL):
-        return value
-    if key in _LISTS_OF_COLUMNS and re.fullmatch(r"\[[^{}]+\]", value):  # whatever letters their names have
-        return "[" + ",".join(literal(name.strip().strip("'\"")) for name in value[1:-1].split(",")) + "]"
-    if key in _PROSE or (key.startswith("dataset.columns.") and not sweep):
+    if key in _COLUMN_LIST_KEYS:
+        if parsed and re.fullmatch(r"\['.*'\]", value, re.DOTALL):  # its names are quoted already
+            return value
+        if re.fullmatch(r"\[[^{}]+\]", value):
+            return _quote_column_list(value)
+    if key in _TEXT_KEYS or (key.startswith("dataset.columns.") and not sweep):
         return literal(value)
-    if key in _NAMES and (not sweep or _exists(value)):
+
+    if key in _NAME_KEYS:
+        if sweep and not _path_exists(value):  # a file may have a comma in its name
+            return _quote_sweep(value, parsed)
         return literal(value)
-    if key in _NAMES or not parsed:
-        if not sweep or ("${" in value and key not in _NAMES):
-            return quote(value)
-        if parsed and parsed.is_sweep_override() and value.endswith(")"):
-            return value  # one of Hydra's functions, such as choice(a,b)
-        return ",".join(map(literal, value.split(",")))
+    if not parsed:
+        if sweep and "${" not in value:
+            return _quote_sweep(value, parsed)
+        return quote(value)
     if parsed.is_sweep_override() and not sweep:
         raise UserError(f"{key}={value} has several values. Add -m to sweep over them, or write a list as [{value}].")
     return value
 
 
-def _value_for_hydra(override: str) -> str:
+def _quote_column_list(value: str) -> str:
+    """Quote each name in `[a, b]`, since a column's name may have characters that Hydra's grammar refuses."""
+    names = [name.strip().strip("'\"") for name in value[1:-1].split(",")]
+    return spelt(names)
+
+
+def _quote_sweep(value: str, parsed: Override | None) -> str:
+    """Quote each of a sweep's comma-separated values. Leave a function of Hydra's, such as `choice(a,b)`, as it is."""
+    if parsed and parsed.is_sweep_override() and value.endswith(")"):
+        return value
+    return ",".join(literal(item) for item in value.split(","))
+
+
+def _unquoted_value(override: str) -> str:
+    """Return the value as Hydra parses it, without quotes. A sweep or a malformed value is returned as it stands."""
     parsed = _parse(override)
-    return str(parsed.value()) if parsed and not parsed.is_sweep_override() else override.partition("=")[2]
+    if parsed and not parsed.is_sweep_override():
+        return str(parsed.value())
+    return override.partition("=")[2]
 
 
-def _exists(path: str) -> bool:
+def _path_exists(path: str) -> bool:
+    """Return whether the text names a file or folder. Text that cannot be a path at all names none."""
     try:
         return Path(path).expanduser().exists()
     except (OSError, RuntimeError, ValueError):
@@ -168,6 +236,7 @@ def _exists(path: str) -> bool:
 
 
 def _parse(override: str) -> Override | None:
+    """Return Hydra's reading of an override, or None if its grammar refuses the override."""
     try:
         return OverridesParser.create().parse_overrides([override])[0]
     except HydraException:

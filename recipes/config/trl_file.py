@@ -1,257 +1,297 @@
-"""The flat YAML of TRL's command line and of the alignment handbook, in our keys."""
+"""Translates the flat YAML of TRL's command line and of the alignment handbook into our keys."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from recipes.compat.library_fields import declared_default, library_fields
+from recipes.config import trl_keys
 from recipes.config.keys import NO_HINT, key_problem, library_keys
-from recipes.config.peer_keys import PEER_KEYS
-from recipes.config.trl_datasets import DATA_KEYS, data_settings
+from recipes.config.redirects import PEER_KEYS
+from recipes.config.translation import Translation
+from recipes.config.trl_datasets import DATA_KEYS, translate_data
 from recipes.core.errors import Problems, UserError
 from recipes.core.run import Recipe
 
-_RENAMED = {
-    "model_name_or_path": "model.name",
-    "model_revision": "model.revision",
-    "trust_remote_code": "model.trust_remote_code",
-    "chat_template": "model.chat_template",
-    "chat_template_path": "model.chat_template",
-    "max_length": "dataset.max_length",
-    "max_seq_length": "dataset.max_length",
-    "max_prompt_length": "dataset.max_prompt_length",
-    "warmup_ratio": "train.warmup_steps",
-    "evaluation_strategy": "train.eval_strategy",
-    "gradient_checkpointing": "train.activation_checkpointing",
-    "hub_model_revision": "train.hub_revision",
-    "num_processes": "devices",
-    "system_prompt": "dataset.system_prompt",
-    "dataset_prompt_column": "dataset.columns.prompt",
-}
-_OF_THE_ADAPTER = {
-    "lora_r": ("r", 16),
-    "lora_alpha": ("alpha", 32),
-    "lora_dropout": ("dropout", 0.05),
-    "lora_target_modules": ("target_modules", None),
-    "lora_target_parameters": ("target_parameters", None),
-    "lora_modules_to_save": ("modules_to_save", None),
-    "use_rslora": ("use_rslora", None),
-}
-_NOT_NEEDED = {
-    name: reason
-    for reason, names in {
-        "the fast path chooses its kernels": "attn_implementation use_flash_attention_2 use_liger_kernel padding_free "
-        "gradient_checkpointing_kwargs bnb_4bit_quant_storage",
-        "micro-batches are planned by memory": "per_device_eval_batch_size auto_find_batch_size",
-        "rows are prepared once, on the cores that there are": "dataset_num_proc preprocessing_num_workers",
-        "a run continues from its own checkpoints, and is never overwritten": "overwrite_output_dir",
-        "rows that are held out are always scored": "do_eval",
-        "a reply ends on the token that the chat template writes": "eos_token",
-        "padding is masked by position": "pad_token",
-    }.items()
-    for name in names.split()
-}
-# Any other value of these would be another run than ours.
-_AS_EVER = {"do_train": True, "average_tokens_across_devices": True, "lora_task_type": "CAUSAL_LM"}
-_AS_EVER |= {"bnb_4bit_quant_type": "nf4", "truncation_mode": "keep_start", "dataset_text_field": "text"}
-_AS_EVER |= dict.fromkeys(("resume_from_checkpoint", "dataloader_drop_last", "dataset_streaming", "streaming"), False)
-_TRACKER = {name: name.upper() for name in ("wandb_entity", "wandb_project", "wandb_run_group")}
-# Our defaults differ from TRL's in these.
-_DEFAULTED = (
-    "learning_rate",
-    "num_train_epochs",
-    "lr_scheduler_type",
-    "warmup_steps",
-    "max_length",
-    "mask_truncated_completions",
-    "max_completion_length",
-)
-# What TRL does where it has no setting, in our keys.
-_AS_TRL = {
-    "final_weights": "last",
-    "model.train_end_token": False,
-    "dataset.long_replies": "cut",
-    "dataset.eval_overlap": "keep",
-    "dataset.min_eval_rows": 0,
-}
-_PRECISIONS = {"bfloat16": "bf16", "float16": "fp16"}
-
-
-@dataclass
-class Translation:
-    settings: dict[str, Any] = field(default_factory=dict)
-    environment: dict[str, str] = field(default_factory=dict)
-    lines: list[tuple[str, dict[str, Any], str]] = field(default_factory=list)  # their keys, our settings, and why
-
-    def add(self, theirs: str, ours: Mapping[str, Any], why: str = "") -> None:
-        self.settings |= ours
-        self.lines.append((theirs, dict(ours), why))
+__all__ = ["Translation", "translate"]
 
 
 def translate(recipe: Recipe, flat: Mapping[str, Any], *, is_whole: bool, devices: Any) -> Translation:
-    """A file that `is_whole` TRL's gets TRL's defaults too. `devices` is what the command gives for that key."""
-    left, done, problems = {key: value for key, value in flat.items() if value is not None}, Translation(), Problems()
-    for key in (key for key in flat if key not in left):
-        with problems.collecting():
-            _null(recipe, key, done)
+    """Return our settings for the keys of a TRL file, or raise `UserError` with all that cannot be honoured.
+
+    `is_whole` says that the file describes a whole run of TRL's, so that keys which it lacks get TRL's defaults.
+    `devices` is the command's value for `devices=`, if it has one.
+    """
+    translation = Translation()
+    problems = Problems()
+    remaining = {}  # each step below removes the keys that it has translated
+    for key, value in flat.items():
+        if value is None:
+            with problems.collecting():
+                _translate_null(recipe, key, translation)
+        else:
+            remaining[key] = value
+
     with problems.collecting():
-        _batch(recipe, left, done, devices or flat.get("num_processes"), is_whole=is_whole)
-    _adapter(left, done, is_whole=is_whole)
-    _storage(left, done)
-    _loss(recipe, left, done, is_whole=is_whole)
-    evaluates = flat.get("eval_strategy", flat.get("evaluation_strategy")) not in ("no", False, None)
-    with problems.collecting():
-        data = {key: left.pop(key) for key in DATA_KEYS if key in left}
-        for line in data_settings(data, evaluates=evaluates or bool(flat.get("do_eval"))):
-            done.add(*line)
-    if left.get("dataset_text_field", "text") != "text":
-        done.add("dataset_text_field", {"dataset.columns.text": left.pop("dataset_text_field")})
-    for key, value in left.items():
-        with problems.collecting():
-            _one_key(recipe, key, value, done)
-    problems.raise_if_any()
+        _translate_batch(recipe, remaining, translation, devices or flat.get("num_processes"), is_whole=is_whole)
+    _translate_adapter(remaining, translation, is_whole=is_whole)
+    _translate_precision(remaining, translation)
+    _translate_quantization(remaining, translation)
     if is_whole:
-        done.add("(not given)", dict(_defaults(recipe, flat, done)) | _AS_TRL, "TRL's defaults")
-    return done
+        translation.add("(rows)", {"dataset.format": "trl"}, "they are read as TRL reads them")
+    _translate_trained_tokens(recipe, remaining, translation, is_whole=is_whole)
+    with problems.collecting():
+        translate_data(_pop_keys(remaining, DATA_KEYS), translation, evaluates=_evaluates(flat))
+    if remaining.get("dataset_text_field", "text") != "text":
+        translation.add("dataset_text_field", {"dataset.columns.text": remaining.pop("dataset_text_field")})
+    for key, value in remaining.items():
+        with problems.collecting():
+            _translate_key(recipe, key, value, translation)
+    problems.raise_if_any()
+
+    if is_whole:
+        defaults = _trl_defaults(recipe, flat, translation.settings)
+        translation.add("(not given)", defaults | trl_keys.TRL_BEHAVIOUR, "TRL's defaults")
+    return translation
 
 
-def _null(recipe: Recipe, key: str, done: Translation) -> None:
-    """To TRL, a length of null is no limit."""
-    if _RENAMED.get(key) == "dataset.max_length":
-        done.add(key, {"dataset.max_length": "none"}, "only the model's own limit holds")
+def _pop_keys(remaining: dict[str, Any], keys: Iterable[str]) -> dict[str, Any]:
+    """Remove each of `keys` that is in `remaining`, and return them with their values."""
+    return {key: remaining.pop(key) for key in keys if key in remaining}
+
+
+def _evaluates(flat: Mapping[str, Any]) -> bool:
+    """Return whether a TRL file asks for any evaluation."""
+    strategy = flat.get("eval_strategy", flat.get("evaluation_strategy"))
+    return strategy not in ("no", False, None) or bool(flat.get("do_eval"))
+
+
+def _translate_null(recipe: Recipe, key: str, translation: Translation) -> None:
+    """Translate a key whose value is null. To TRL, a length of null means no limit. Other nulls set nothing."""
+    if trl_keys.RENAMED.get(key) == "dataset.max_length":
+        translation.add(key, {"dataset.max_length": "none"}, "only the model's own limit holds")
     elif key == "max_completion_length" and f"train.{key}" in recipe.own_keys:
         raise UserError(f"{key}: null cannot be honoured, as memory is planned for the longest reply. Give a number.")
     else:
-        done.add(key, {}, "it is null")
+        translation.add(key, {}, "it is null")
 
 
-def _one_key(recipe: Recipe, key: str, value: Any, done: Translation) -> None:
-    value = "no" if key.endswith("_strategy") and value is False else value  # as YAML reads it
-    value = "bfd" if (key, value) == ("packing_strategy", "ffd") else value  # its old name
-    if key in _RENAMED:
-        done.add(key, {_RENAMED[key]: value})
-    elif key in _NOT_NEEDED or (key in _AS_EVER and _AS_EVER[key] == value):
-        done.add(key, {}, _NOT_NEEDED.get(key, "that is always so here"))
-    elif key in _TRACKER or key == "use_cpu" or (key == "env" and isinstance(value, dict)):
-        on_cpu = {"CUDA_VISIBLE_DEVICES": ""} if value else {}
-        variables = value if key == "env" else on_cpu if key == "use_cpu" else {_TRACKER[key]: value}
-        done.environment |= {str(name): str(text) for name, text in variables.items()}
-        done.add(key, {}, f"sets {', '.join(map(str, variables)) or 'nothing'} in the environment")
+def _translate_key(recipe: Recipe, key: str, value: Any, translation: Translation) -> None:
+    """Translate a key that does not depend on other keys. Raise `UserError` if we have no equivalent."""
+    if key.endswith("_strategy") and value is False:
+        value = "no"  # which YAML reads as false
+    if key == "packing_strategy" and value == "ffd":
+        value = "bfd"  # TRL renamed it
+    variables = _environment_variables(key, value)
+
+    if key in trl_keys.RENAMED:
+        translation.add(key, {trl_keys.RENAMED[key]: value})
+    elif key in trl_keys.NOT_NEEDED:
+        translation.add(key, {}, trl_keys.NOT_NEEDED[key])
+    elif key in trl_keys.FIXED_VALUES and trl_keys.FIXED_VALUES[key] == value:
+        translation.add(key, {}, "that is always so here")
+    elif variables is not None:
+        translation.environment |= variables
+        translation.add(key, {}, f"sets {', '.join(variables) or 'nothing'} in the environment")
     elif f"train.{key}" in library_keys(recipe):
-        done.add(key, {f"train.{key}": value})
+        translation.add(key, {f"train.{key}": value})
     elif key == "reward_funcs" and "rewards" in recipe.own_keys:
-        done.add(key, {"rewards": list(map(_reward, value if isinstance(value, list) else [value]))})
-    elif key in PEER_KEYS:
-        raise UserError(f"{key} cannot be honoured: it is not a key here. Use {PEER_KEYS[key]}.")
-    elif key in _AS_EVER:
-        raise UserError(f"{key}: {value} cannot be honoured, as it is always {_AS_EVER[key]} here. Take it out.")
+        functions = value if isinstance(value, list) else [value]
+        translation.add(key, {"rewards": [_reward_file(function) for function in functions]})
     else:
-        problem = key_problem(recipe, f"train.{key}") or f"Write it as train.{key}."
-        problem = problem.replace(f"train.{key} is", "it is", 1).replace(
-            f"unknown key train.{key}", "it is not a key here", 1
-        )
-        raise UserError(f"{key} cannot be honoured: {problem.replace(NO_HINT, 'Take it out.')}")
+        raise UserError(_refusal_message(recipe, key, value))
 
 
-def _reward(dotted: Any) -> str:
-    """TRL imports `module.function` from the current folder."""
-    module, _, function = str(dotted).rpartition(".")
+def _environment_variables(key: str, value: Any) -> dict[str, str] | None:
+    """Return the environment variables that a TRL key stands for, or None if it is another kind of key."""
+    if key in trl_keys.TRACKER_KEYS:
+        return {key.upper(): str(value)}
+    if key == "use_cpu":
+        return {"CUDA_VISIBLE_DEVICES": ""} if value else {}
+    if key == "env" and isinstance(value, dict):
+        return {str(name): str(text) for name, text in value.items()}
+    return None
+
+
+def _refusal_message(recipe: Recipe, key: str, value: Any) -> str:
+    """Say that a key of a TRL file cannot be honoured, and what to do instead."""
+    if key in PEER_KEYS:
+        return f"{key} cannot be honoured: it is not a key here. Use {PEER_KEYS[key]}."
+    if key in trl_keys.FIXED_VALUES:
+        return f"{key}: {value} cannot be honoured, as it is always {trl_keys.FIXED_VALUES[key]} here. Take it out."
+
+    # Reuse the advice for the override `train.KEY`, reworded for a file that has no such prefix.
+    problem = key_problem(recipe, f"train.{key}") or f"Write it as train.{key}."
+    problem = problem.replace(f"train.{key} is", "it is", 1)
+    problem = problem.replace(f"unknown key train.{key}", "it is not a key here", 1)
+    problem = problem.replace(NO_HINT, "Take it out.")
+    return f"{key} cannot be honoured: {problem}"
+
+
+def _reward_file(dotted_name: Any) -> str:
+    """Turn `module.function`, which TRL imports from the current folder, into our `module.py:function`."""
+    module, _, function = str(dotted_name).rpartition(".")
     if not module or module.startswith("trl."):
         raise UserError(
-            f"reward_funcs: {dotted} cannot be honoured. Take it out, and give rewards=FILE.py:FUNCTION. "
+            f"reward_funcs: {dotted_name} cannot be honoured. Take it out, and give rewards=FILE.py:FUNCTION. "
             f"For one of TRL's own, that file needs only the line `from trl.rewards import {function}`."
         )
     return f"{module.replace('.', '/')}.py:{function}"
 
 
-def _batch(recipe: Recipe, left: dict[str, Any], done: Translation, devices: Any, *, is_whole: bool) -> None:
-    factors = {"per_device_train_batch_size": 8, "gradient_accumulation_steps": 1}
-    if not is_whole and left.keys().isdisjoint(factors):
+def _translate_batch(
+    recipe: Recipe, remaining: dict[str, Any], translation: Translation, devices: Any, *, is_whole: bool
+) -> None:
+    """Set `train.batch_size`, the rows of a whole step, from TRL's rows per device and accumulation steps."""
+    given = _pop_keys(remaining, trl_keys.TRL_BATCH_DEFAULTS)
+    if not given and not is_whole:
         return
-    given = ", ".join(key for key in factors if key in left) or "(not given)"
-    factors = {key: left.pop(key, default) for key, default in factors.items()}
-    rows, steps = map(_count, factors, factors.values())
-    ranks = len(devices) if isinstance(devices, list) else devices if isinstance(devices, int) else 0
-    why = f"{rows} rows a device x {steps} accumulated x {ranks or 1} device{'s' * (ranks > 1)}"
-    size = rows * steps * (ranks or 1)
-    if usual_group := declared_default(recipe.config_class, "num_generations"):  # then TRL's batch counts replies
-        group = _count("num_generations", left.get("num_generations", usual_group))
-        if size % group:
+    factors = trl_keys.TRL_BATCH_DEFAULTS | given
+    device_rows = _positive_integer("per_device_train_batch_size", factors["per_device_train_batch_size"])
+    accumulation = _positive_integer("gradient_accumulation_steps", factors["gradient_accumulation_steps"])
+    named_devices = _count_devices(devices)
+    device_count = named_devices or 1
+    batch_size = device_rows * accumulation * device_count
+    reason = f"{device_rows} rows a device x {accumulation} accumulated x {device_count} device"
+    if device_count > 1:
+        reason += "s"
+
+    # Where a trainer samples several replies to each prompt, TRL's batch counts replies, and ours counts prompts.
+    default_group_size = declared_default(recipe.config_class, "num_generations")
+    if default_group_size:
+        group_size = _positive_integer("num_generations", remaining.get("num_generations", default_group_size))
+        if batch_size % group_size:
             raise UserError(
-                f"a step of {size} replies ({why}) is no whole number of groups of {group}. "
+                f"a step of {batch_size} replies ({reason}) is no whole number of groups of {group_size}. "
                 "If the file was written for several devices, add devices=N."
             )
-        size, why = size // group, f"{why}, at {group} replies to a prompt"
-    why += "" if ranks else "; if the file was written for several, add devices=N or train.batch_size=ROWS"
-    done.add(given, {"train.batch_size": size}, why)
+        batch_size //= group_size
+        reason += f", at {group_size} replies to a prompt"
+
+    if not named_devices:
+        reason += "; if the file was written for several, add devices=N or train.batch_size=ROWS"
+    translation.add(", ".join(given) or "(not given)", {"train.batch_size": batch_size}, reason)
 
 
-def _adapter(left: dict[str, Any], done: Translation, *, is_whole: bool) -> None:
-    given = ", ".join(key for key in ("use_peft", "use_dora") if key in left)
-    has_adapter, is_dora = left.pop("use_peft", not is_whole), left.pop("use_dora", False)
-    if given or is_whole:
-        done.add(given or "(no use_peft)", {"adapter": "none" if not has_adapter else "dora" if is_dora else "lora"})
-    for key, (ours, default) in _OF_THE_ADAPTER.items():
-        if key in left and not has_adapter:
-            done.add(key, {}, "use_peft is not true")
-            del left[key]
-        elif key in left:
-            value = left.pop(key)
-            value = [value] if isinstance(value, str) and key != "lora_target_modules" else value
-            done.add(key, {f"adapter.{ours}": "all-linear" if value == ["all-linear"] else value})
-        elif has_adapter and is_whole and default:
-            done.add(f"(no {key})", {f"adapter.{ours}": default}, "TRL's default")
-        elif has_adapter and is_whole and ours == "target_modules":
-            done.add(f"(no {key})", {}, "all linear layers are adapted, where PEFT would choose a few")
+def _count_devices(devices: Any) -> int:
+    """Return how many devices a value of `devices=` names, or 0 if it is `auto` or absent."""
+    if isinstance(devices, list):
+        return len(devices)
+    if isinstance(devices, int):
+        return devices
+    return 0
 
 
-def _storage(left: dict[str, Any], done: Translation) -> None:
-    types = {key: left.pop(key) for key in ("bf16", "fp16", "dtype", "torch_dtype") if key in left}
-    if types:
-        named = [key for key in ("bf16", "fp16") if types.get(key)]
-        named += [_PRECISIONS[name] for name in map(str, types.values()) if name in _PRECISIONS]
-        done.add(", ".join(types), {"precision": named[0] if named else "fp32" if "bf16" in types else "auto"})
-    keys = ("load_in_4bit", "load_in_8bit", "use_bnb_nested_quant")
-    bits = {key: left.pop(key) for key in keys if key in left}
-    if bits:
-        four, eight, is_nested = (bool(bits.get(key)) for key in keys)
-        nf4 = {"quantization": "nf4", "quantization.double_quant": is_nested}
-        done.add(", ".join(bits), nf4 if four else {"quantization": "int8" if eight else "auto"})
-
-
-def _loss(recipe: Recipe, left: dict[str, Any], done: Translation, *, is_whole: bool) -> None:
-    if is_whole:
-        done.add("(rows)", {"dataset.format": "trl"}, "they are read as TRL reads them")
-    flags = {key: left.pop(key) for key in ("assistant_only_loss", "completion_only_loss") if key in left}
-    if flags or (is_whole and "completion_only_loss" in library_fields(recipe.config_class)):
-        usual = "completion" if is_whole else "replies"
-        rule = "all" if flags.get("completion_only_loss") is False else usual
-        done.add(
-            ", ".join(flags) or "(loss)", {"dataset.train_on": "replies" if flags.get("assistant_only_loss") else rule}
-        )
-
-
-def _defaults(recipe: Recipe, flat: Mapping[str, Any], done: Translation) -> Iterator[tuple[str, Any]]:
-    for name in _DEFAULTED:
-        ours = _RENAMED.get(name, f"train.{name}")
-        if (
-            ours not in done.settings
-            and name not in flat
-            and (value := declared_default(recipe.config_class, name)) is not None
-        ):
-            yield ours, value
-    if recipe.config_class == "DPOConfig" and "train.loss_type" not in done.settings:
-        yield "train.loss_type", ["sigmoid"]
-    fields = library_fields(recipe.config_class)
-    if "max_length" not in fields and "dataset.max_length" not in done.settings:
-        yield "dataset.max_length", "none"
-    if "num_generations_eval" in fields and "train.num_generations_eval" not in done.settings:
-        yield "train.num_generations_eval", None  # as many as in training
-
-
-def _count(key: str, value: Any) -> int:
+def _positive_integer(key: str, value: Any) -> int:
+    """Return the key's value, or raise `UserError` unless it is a whole number from 1 up."""
     if type(value) is not int or value < 1:
         raise UserError(f"{key}: {value}: expected a whole number, 1 or more.")
     return value
+
+
+def _translate_adapter(remaining: dict[str, Any], translation: Translation, *, is_whole: bool) -> None:
+    """Translate `use_peft`, `use_dora` and the `lora_*` keys. A whole TRL file has an adapter only if it says so."""
+    switches = _pop_keys(remaining, ("use_peft", "use_dora"))
+    has_adapter = switches.get("use_peft", not is_whole)
+    if not has_adapter:
+        adapter = "none"
+    elif switches.get("use_dora"):
+        adapter = "dora"
+    else:
+        adapter = "lora"
+    if switches or is_whole:
+        translation.add(", ".join(switches) or "(no use_peft)", {"adapter": adapter})
+
+    if not has_adapter:
+        for key in _pop_keys(remaining, trl_keys.ADAPTER_KEYS):
+            translation.add(key, {}, "use_peft is not true")
+        return
+    for key, our_key in trl_keys.ADAPTER_KEYS.items():
+        if key in remaining:
+            translation.add(key, {our_key: _adapter_value(key, remaining.pop(key))})
+        elif is_whole and key in trl_keys.TRL_ADAPTER_DEFAULTS:
+            translation.add(f"(no {key})", {our_key: trl_keys.TRL_ADAPTER_DEFAULTS[key]}, "TRL's default")
+        elif is_whole and key == "lora_target_modules":
+            translation.add(f"(no {key})", {}, "all linear layers are adapted, where PEFT would choose a few")
+
+
+def _adapter_value(key: str, value: Any) -> Any:
+    """Return the value of a `lora_*` key as PEFT takes it: one name becomes a list, and "all-linear" stands bare."""
+    if isinstance(value, str) and key != "lora_target_modules":
+        value = [value]
+    if value == ["all-linear"]:
+        return "all-linear"
+    return value
+
+
+def _translate_precision(remaining: dict[str, Any], translation: Translation) -> None:
+    given = _pop_keys(remaining, ("bf16", "fp16", "dtype", "torch_dtype"))
+    if given:
+        translation.add(", ".join(given), {"precision": _precision(given)})
+
+
+def _precision(given: Mapping[str, Any]) -> str:
+    """Return our `precision` for TRL's `bf16`, `fp16` and dtype keys. A flag that is on wins over a dtype."""
+    for flag in ("bf16", "fp16"):
+        if given.get(flag):
+            return flag
+    for value in given.values():
+        if str(value) in trl_keys.PRECISION_OF_DTYPE:
+            return trl_keys.PRECISION_OF_DTYPE[str(value)]
+    if "bf16" in given:  # and it is switched off
+        return "fp32"
+    return "auto"
+
+
+def _translate_quantization(remaining: dict[str, Any], translation: Translation) -> None:
+    """Set `quantization` from the bitsandbytes flags, if the file has any."""
+    given = _pop_keys(remaining, ("load_in_4bit", "load_in_8bit", "use_bnb_nested_quant"))
+    if not given:
+        return
+    if given.get("load_in_4bit"):
+        settings = {"quantization": "nf4", "quantization.double_quant": bool(given.get("use_bnb_nested_quant"))}
+    elif given.get("load_in_8bit"):
+        settings = {"quantization": "int8"}
+    else:
+        settings = {"quantization": "auto"}
+    translation.add(", ".join(given), settings)
+
+
+def _translate_trained_tokens(
+    recipe: Recipe, remaining: dict[str, Any], translation: Translation, *, is_whole: bool
+) -> None:
+    """Set `dataset.train_on` from the flags by which TRL chooses the tokens that carry loss."""
+    flags = _pop_keys(remaining, ("assistant_only_loss", "completion_only_loss"))
+    if not flags and not (is_whole and "completion_only_loss" in library_fields(recipe.config_class)):
+        return
+    if flags.get("assistant_only_loss"):
+        train_on = "replies"
+    elif flags.get("completion_only_loss") is False:
+        train_on = "all"
+    elif is_whole:
+        train_on = "completion"
+    else:
+        train_on = "replies"
+    translation.add(", ".join(flags) or "(loss)", {"dataset.train_on": train_on})
+
+
+def _trl_defaults(recipe: Recipe, flat: Mapping[str, Any], translated: Mapping[str, Any]) -> dict[str, Any]:
+    """Return TRL's default, in our keys, for each setting that the file leaves out and whose default differs here."""
+    defaults = {}
+    for name in trl_keys.KEYS_WITH_OTHER_DEFAULTS:
+        our_key = trl_keys.RENAMED.get(name, f"train.{name}")
+        if name in flat or our_key in translated:
+            continue
+        value = declared_default(recipe.config_class, name)
+        if value is not None:
+            defaults[our_key] = value
+
+    fields = library_fields(recipe.config_class)
+    if recipe.config_class == "DPOConfig":
+        defaults["train.loss_type"] = ["sigmoid"]
+    if "max_length" not in fields:
+        defaults["dataset.max_length"] = "none"
+    if "num_generations_eval" in fields:
+        defaults["train.num_generations_eval"] = None  # as many as in training
+    return {key: value for key, value in defaults.items() if key not in translated}
