@@ -1,4 +1,7 @@
 """Built-in plugins: one concern each, written against the same hooks as a user's."""
 
-# A user's own plugins/ has this package's name. Its files are found after ours, in whatever folder is current.
-__path__.append("plugins")
+import pkgutil
+
+# A user's own plugins/ has this package's name. Its modules are found after ours: on Python's path, and then in
+# whatever folder is current. See tunewright/_shared_names.py.
+__path__ = [*pkgutil.extend_path(__path__, __name__), "plugins"]

@@ -1,4 +1,4 @@
-"""`tunewright COMMAND ...`, which is `python -m recipes.COMMAND ...`. Without a command, it lists them."""
+"""Runs `tunewright COMMAND ...` as `python -m recipes.COMMAND ...`. Without a command, it lists the commands."""
 
 import os
 import runpy
@@ -28,9 +28,17 @@ COMMANDS = {
 
 
 def main() -> int:
-    name = sys.argv[1] if sys.argv[1:] else "--help"
-    if __name__ != "__main__":
-        os.environ[SCRIPT_VARIABLE] = sys.argv[0]
+    """Run the `tunewright` script. Record its path, so that the commands which we suggest start with the script too."""
+    os.environ[SCRIPT_VARIABLE] = sys.argv[0]
+    return run_named_command(shown_as="tunewright ")
+
+
+def run_named_command(shown_as: str) -> int:
+    """Run the command or recipe file that the first argument names, and return the exit code.
+
+    `shown_as` is what the help prints before each command's name.
+    """
+    name = sys.argv[1] if len(sys.argv) > 1 else "--help"
     if name in COMMANDS:
         del sys.argv[1]
         runpy.run_module(f"recipes.{name}", run_name="__main__", alter_sys=True)
@@ -42,15 +50,19 @@ def main() -> int:
     elif name == "--version":
         say(f"tunewright {metadata.version('tunewright')}")
     elif name in ("-h", "--help"):
-        say("Tunewright's commands. Each takes KEY=VALUE overrides, and --help.\n")
-        for command, job in COMMANDS.items():
-            say(f"  {'python -m recipes.' if __name__ == '__main__' else 'tunewright '}{command:10}{job}")
-        say("\nA recipe of your own is a command too: name its .py file.")
+        _list_commands(shown_as)
     else:
         show_error(f"{name} is not a command.{did_you_mean(name, COMMANDS)} They are {', '.join(COMMANDS)}.")
         return 2
     return 0
 
 
+def _list_commands(shown_as: str) -> None:
+    say("Tunewright's commands. Each takes KEY=VALUE overrides, and --help.\n")
+    for command, description in COMMANDS.items():
+        say(f"  {shown_as}{command:10}{description}")
+    say("\nA recipe of your own is a command too: name its .py file.")
+
+
 if __name__ == "__main__":
-    sys.exit(main())
+    sys.exit(run_named_command(shown_as="python -m recipes."))

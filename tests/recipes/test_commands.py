@@ -21,6 +21,8 @@ EXAMPLES_FOLDER = Path(__file__).parents[2] / "examples"
     ("arguments", "code", "expected"),
     [
         (["recipes"], 0, "python -m recipes.dpo"),
+        (["tunewright"], 0, "python -m tunewright dpo"),
+        (["tunewright", "sft", "model=llama2"], 2, "Did you mean llama2_7b?"),
         (["recipes", "sfft"], 2, "Did you mean sft?"),
         (["recipes", "evaluate", "run=missing"], 2, "run=missing does not exist"),
         (["recipes.chat", "--help"], 0, "compare=true"),
