@@ -1,5 +1,6 @@
 """A run from one YAML file: in our keys, a run's own, TRL's and the alignment handbook's."""
 
+import dataclasses
 import importlib
 import json
 from pathlib import Path
@@ -70,6 +71,9 @@ def test_a_file_of_trls_gives_trls_losses(tiny_model, recipe, rows, more, monkey
 
     script, logged = importlib.import_module(f"trl.scripts.{recipe}"), []
     monkeypatch.setattr("transformers.PrinterCallback.on_log", lambda *_, logs, **__: logged.append(logs))
+    # TRL's parser rewrites the types of the config's fields in place, which later tests would see.
+    for field in dataclasses.fields(getattr(importlib.import_module("trl"), f"{recipe.upper()}Config")):
+        monkeypatch.setattr(field, "type", field.type)
     arguments = ["--config", "run.yaml", "--output_dir", "theirs", "--disable_tqdm", "true"]
     script.main(*script.make_parser().parse_args_and_config(arguments))
     steps = 1 if "use_peft" in more else 2  # an adapter's random start is another
