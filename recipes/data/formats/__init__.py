@@ -1,1 +1,1 @@
-"""What a row means: its columns and messages become a chat, a pair or a document."""
+"""Work out what a row means: its columns and messages become a chat, a pair or a document."""

@@ -1,4 +1,4 @@
-"""Turns cells into messages, whichever tool or service wrote them."""
+"""Turn cells into chat messages, whichever tool or service wrote them."""
 
 from __future__ import annotations
 
@@ -7,301 +7,334 @@ from collections.abc import Mapping
 from typing import Any
 
 from recipes.data.examples import IMAGE, Message
-from recipes.data.formats.cells import Cell, is_blank, parsed, snake_case
+from recipes.data.formats.cells import Cell, is_blank, parse_list_or_object, snake_case
 from recipes.data.formats.columns import Cells, match_columns
-from recipes.data.formats.tools import as_call, as_result, result_text
+from recipes.data.formats.content_parts import LOSS_FLAGS, check_role_may_have_images, with_content
+from recipes.data.formats.tools import read_call, read_result
 
-_ROLES = {
-    name: role
-    for role, names in {
-        "system": "system developer",
-        "user": "user human prompter",
-        "assistant": "assistant gpt model bot chatbot ai chatgpt",
-        "call": "function_call tool_call",
-        "tool": "tool function observation observations tool_response function_response ipython",
-    }.items()
-    for name in names.split()
+# The role that each speaker's name means. The role "call" exists only in this module: `_append_or_merge` makes such
+# a message the assistant's.
+_ROLE_BY_SPEAKER = {
+    **dict.fromkeys(("system", "developer"), "system"),
+    **dict.fromkeys(("user", "human", "prompter"), "user"),
+    **dict.fromkeys(("assistant", "gpt", "model", "bot", "chatbot", "ai", "chatgpt"), "assistant"),
+    **dict.fromkeys(("function_call", "tool_call"), "call"),
+    **dict.fromkeys(
+        ("tool", "function", "observation", "observations", "tool_response", "function_response", "ipython"), "tool"
+    ),
 }
-_ROLE = ("role", "from", "author", "speaker")
-_CONTENT = ("content", "value", "text", "parts", "message")
-_CALLS = ("tool_calls", "function_call")
-_REASONING = ("reasoning_content", "reasoning", "thinking")
-_LOSS_FLAGS = ("weight", "loss_weight", "loss_scale", "loss", "train", "training", "trainable", "loss_mask", "masked")
-_KEPT = ("name", "tool_call_id")
-_KNOWN = {"images", *_ROLE, *_CONTENT, *_CALLS, *_REASONING, *_LOSS_FLAGS, *_KEPT}
-_HARMLESS = {"id", "type", "timestamp", "language", "lang", "metadata", "index", "status", "phase"}
 _PLAIN_ROLES = ("user", "assistant", "system")
-_REPLYING = ("assistant", "call")
-_TEXT_PARTS = (None, "text", "input_text", "output_text", "reasoning_text", "summary_text", "refusal")
-_IMAGE_PARTS = ("image", "image_url", "input_image", "image_path", "image_binary")
-_IMAGE_SOURCES = ["image_url", "image", "url", "path", "base64", "source", "inline_data", "file_data", "value"]
-_IMAGE_SOURCES += ["image_path", "binary", "content"]  # Oumi's
-# The items of OpenAI's Responses that have no role.
-_ITEM = re.compile(r"(?P<call>(function|custom_tool)_call)(?P<result>_output)?|reasoning")
+_REPLYING_ROLES = ("assistant", "call")
+
+_ROLE_KEYS = ("role", "from", "author", "speaker")
+_CONTENT_KEYS = ("content", "value", "text", "parts", "message")
+_CALL_KEYS = ("tool_calls", "function_call")
+_REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
+_COPIED_KEYS = ("name", "tool_call_id")
+_KNOWN_KEYS = {"images", *_ROLE_KEYS, *_CONTENT_KEYS, *_CALL_KEYS, *_REASONING_KEYS, *LOSS_FLAGS, *_COPIED_KEYS}
+_HARMLESS_KEYS = {"id", "type", "timestamp", "language", "lang", "metadata", "index", "status", "phase"}
+
+# The types of the items of OpenAI's Responses API that have no role.
+_RESPONSES_ITEM_TYPE = re.compile(r"(?P<call>(function|custom_tool)_call)(?P<result>_output)?|reasoning")
 _TAGGED_CALL = re.compile(r"<tool_call>(.*?)</tool_call>", re.DOTALL)
-_SPEAKER = re.compile(r"(?:^\s*|\n\n)(Human|User|Assistant|System): ?")
+_TRANSCRIPT_SPEAKER = re.compile(r"(?:^\s*|\n\n)(Human|User|Assistant|System): ?")
 
 
 def is_message(value: Any) -> bool:
+    """Return whether a value is an object with a key for a role and a key for content or calls."""
     if not isinstance(value, Mapping):
         return False
     keys = {str(key).strip().lower() for key in value}
-    return not keys.isdisjoint(_ROLE) and not keys.isdisjoint((*_CONTENT, *_CALLS))
+    return not keys.isdisjoint(_ROLE_KEYS) and not keys.isdisjoint((*_CONTENT_KEYS, *_CALL_KEYS))
 
 
-def is_known_message(value: Any) -> bool:
-    return is_message(value) and any(str(item).lower() in _ROLES for item in value.values())
+def is_message_with_known_role(value: Any) -> bool:
+    """Return whether a value is a message, and one of its values names a known speaker such as `human` or `gpt`."""
+    return is_message(value) and any(str(item).lower() in _ROLE_BY_SPEAKER for item in value.values())
 
 
 def holds_messages(value: Any) -> bool:
-    """Whether a prompt or a reply is given as messages, rather than as text or data that happens to look like one."""
-    if isinstance(value, str):
-        items = _listed(stored) if (stored := parsed(value)) else []
-        return bool(items) and all(
-            (_is_labelled(item) and is_known_message(item)) or _item_kind(item) for item in items
+    """Return whether a prompt or a reply is given as messages, rather than as text or data that looks like them.
+
+    Text counts only if it spells a list or an object in which every item is surely a message.
+    """
+    if not isinstance(value, str):
+        return any(
+            _has_role_or_from_key(item) or is_message_with_known_role(item) or _responses_item_type(item)
+            for item in _possible_messages(value)
         )
-    return any(_is_labelled(item) or is_known_message(item) or _item_kind(item) for item in _listed(value))
+
+    stored = parse_list_or_object(value)
+    if not stored:
+        return False
+    items = _possible_messages(stored)
+    return bool(items) and all(
+        (_has_role_or_from_key(item) and is_message_with_known_role(item)) or _responses_item_type(item)
+        for item in items
+    )
 
 
-def as_messages(cell: Cell) -> list[Message]:
+def read_messages(cell: Cell) -> list[Message]:
+    """Return the conversation in a cell: a transcript, a list of messages or texts, or an object with `messages`."""
     if isinstance(cell.value, str) and is_transcript(cell.value):
-        return from_transcript(cell)
+        return read_transcript(cell)
+
     cell = cell.decoded()
     if cell.at("messages").value is not None:
-        return _beside_messages(cell) + as_messages(cell.at("messages"))
+        return _system_message_beside(cell) + read_messages(cell.at("messages"))
+
     items = cell.items()
     if items and all(isinstance(item.value, str) for item in items):
         cell.note("has no roles, so its texts are taken to be the user's and the assistant's in turn")
         return [{"role": _PLAIN_ROLES[index % 2], "content": item.text()} for index, item in enumerate(items)]
+
     messages: list[Message] = []
     for item in items:
-        for message in _messages(item):
-            _append(messages, message)
+        for message in _read_item(item):
+            _append_or_merge(messages, message)
     return messages
 
 
-def said_by(role: str, cell: Cell) -> list[Message]:
-    """A prompt or a reply: messages, or else the content of one from `role`."""
+def read_text_or_messages(cell: Cell, role: str) -> list[Message]:
+    """Return the messages in a cell if it holds any, or else one message from `role` with the cell's text."""
     if holds_messages(cell.value):
-        return as_messages(cell)
-    return [{"role": role, "content": "" if cell.value == [] else cell.text()}]
+        return read_messages(cell)
+    if cell.value == []:
+        return [{"role": role, "content": ""}]
+    return [{"role": role, "content": cell.text()}]
 
 
-def system_text(cell: Cell) -> str:
-    """A system prompt in a column of its own, which some services give in parts."""
-    if isinstance(cell.value, Mapping | list):
-        content = cell if isinstance(cell.value, list) else cell.at(*_CONTENT)
-        if content.value is None and cell.value:
-            raise cell.broken("has no text", "Give the system prompt as text.")
-        return _with_content({"role": "system"}, content)[-1]["content"]
-    return cell.text()
+def read_system_prompt(cell: Cell) -> str:
+    """Return the text of a system prompt that stands apart from the messages. Some services give it in parts."""
+    if not isinstance(cell.value, Mapping | list):
+        return cell.text()
+
+    content = cell if isinstance(cell.value, list) else cell.at(*_CONTENT_KEYS)
+    if content.value is None and cell.value:
+        raise cell.error("has no text", "Give the system prompt as text.")
+    return with_content({"role": "system"}, content)[-1]["content"]
 
 
 def is_transcript(text: str) -> bool:
-    return bool(_SPEAKER.match(text)) and "\n\nAssistant:" in text
+    """Return whether a text is a conversation written as `Human: ... Assistant: ...`."""
+    return bool(_TRANSCRIPT_SPEAKER.match(text)) and "\n\nAssistant:" in text
 
 
-def from_transcript(cell: Cell) -> list[Message]:
-    """The turns of a `Human: ... Assistant: ...` transcript."""
-    _, *parts = _SPEAKER.split(cell.text())
-    return [{"role": _ROLES[who.lower()], "content": said} for who, said in zip(parts[::2], parts[1::2], strict=True)]
+def read_transcript(cell: Cell) -> list[Message]:
+    """Return the turns of a `Human: ... Assistant: ...` transcript as messages."""
+    _, *pieces = _TRANSCRIPT_SPEAKER.split(cell.text())
+    speakers = pieces[::2]
+    texts = pieces[1::2]
+    return [
+        {"role": _ROLE_BY_SPEAKER[speaker.lower()], "content": text}
+        for speaker, text in zip(speakers, texts, strict=True)
+    ]
 
 
-def _append(messages: list[Message], message: Message) -> None:
-    """Some formats give a reply's thought, its text and each of its calls as items of their own."""
-    last = messages[-1] if messages and messages[-1]["role"] == "assistant" else {}
-    is_call, message = message["role"] == "call", message | {"role": message["role"].replace("call", "assistant")}
-    is_only_thought = "reasoning_content" in last and not last["content"] and "tool_calls" not in last
-    if is_only_thought and message["role"] == "assistant" and last.get("weight") == message.get("weight"):
-        thoughts = (said["reasoning_content"] for said in (last, message) if "reasoning_content" in said)
+def _append_or_merge(messages: list[Message], message: Message) -> None:
+    """Append a message to the list, or merge it into the last reply if it continues that reply.
+
+    Some formats give a reply's thought, its text and each of its calls as items of their own.
+    """
+    is_call = message["role"] == "call"
+    if is_call:
+        message = message | {"role": "assistant"}
+    if message["role"] != "assistant" or not messages or messages[-1]["role"] != "assistant":
+        messages.append(message)
+        return
+
+    last = messages[-1]
+    last_is_only_a_thought = "reasoning_content" in last and not last["content"] and "tool_calls" not in last
+    is_only_a_call = is_call and not message["content"] and not message.get("reasoning_content")
+    if last_is_only_a_thought and last.get("weight") == message.get("weight"):
+        thoughts = [item["reasoning_content"] for item in (last, message) if "reasoning_content" in item]
         messages[-1] = message | {"reasoning_content": "\n\n".join(thoughts)}
-    elif is_call and last and message.get("weight") in (None, last.get("weight")) and not _has_words(message):
+    elif is_only_a_call and message.get("weight") in (None, last.get("weight")):
         last["tool_calls"] = last.get("tool_calls", []) + message["tool_calls"]
     else:
         messages.append(message)
 
 
-def _has_words(message: Message) -> bool:
-    return bool(message["content"] or message.get("reasoning_content"))
+def _responses_item_type(item: Any) -> re.Match[str] | None:
+    """Return the matched type of a call, a result or a reasoning item of OpenAI's Responses API, or else None."""
+    if not isinstance(item, Mapping) or "role" in item or item.keys().isdisjoint(("call_id", "summary")):
+        return None
+    return _RESPONSES_ITEM_TYPE.fullmatch(str(item.get("type")))
 
 
-def _item_kind(item: Any) -> re.Match[str] | None:
-    is_typed = isinstance(item, Mapping) and "role" not in item and not item.keys().isdisjoint(("call_id", "summary"))
-    return _ITEM.fullmatch(str(item.get("type"))) if is_typed else None
+def _read_responses_item(cell: Cell, item_type: re.Match[str]) -> list[Message]:
+    """Return the message for a result, a call or a reasoning item of OpenAI's Responses API. No reasoning gives []."""
+    if item_type["result"]:
+        return [read_result(cell)]
+    if item_type["call"]:
+        return [{"role": "call", "content": "", "tool_calls": [read_call(cell)]}]
 
-
-def _typed_item(cell: Cell, kind: re.Match[str]) -> list[Message]:
-    if kind["result"]:
-        return [as_result(cell)]
-    if kind["call"]:
-        return [{"role": "call", "content": "", "tool_calls": [as_call(cell)]}]
-    parts = cell.at("content").items() or cell.at("summary").items()
-    if not cell.at("content").items():
+    parts = cell.at("content").items()
+    if not parts:
+        parts = cell.at("summary").items()
         cell.note("has reasoning that is encrypted or summarised, so only its summary is learnt", is_warning=True)
     thought = "\n\n".join(part.at("text").text() for part in parts)
-    return [{"role": "assistant", "content": "", "reasoning_content": thought}] if thought.strip() else []
+    if not thought.strip():
+        return []
+    return [{"role": "assistant", "content": "", "reasoning_content": thought}]
 
 
-def _listed(value: Any) -> list[Any]:
-    value = value.get("messages", [value]) if isinstance(value, Mapping) else value
-    return list(value) if isinstance(value, list | tuple) else []
+def _possible_messages(value: Any) -> list[Any]:
+    """Return the items that could be messages: those of a list, those under `messages`, or a lone object itself."""
+    if isinstance(value, Mapping):
+        value = value.get("messages", [value])
+    if isinstance(value, list | tuple):
+        return list(value)
+    return []
 
 
-def _is_labelled(item: Any) -> bool:
-    """As against an `author` or a `speaker`, which data has too."""
+def _has_role_or_from_key(item: Any) -> bool:
+    """Return whether an item is a message with `role` or `from`. Plain data often has an `author` or a `speaker`."""
     return is_message(item) and any(str(key).lower() in ("role", "from") for key in item)
 
 
-def _beside_messages(cell: Cell) -> list[Message]:
-    """What else an object has that holds the messages."""
+def _system_message_beside(cell: Cell) -> list[Message]:
+    """Return the system message of an object that wraps `messages`, or []. Warn of the object's unused keys."""
     for key, value in cell.value.items():
-        if key not in ("messages", "system", "tools", "parallel_tool_calls", *_HARMLESS) and not is_blank(value):
+        if key not in ("messages", "system", "tools", "parallel_tool_calls", *_HARMLESS_KEYS) and not is_blank(value):
             cell.note(f"has the key {key}, which is not used", is_warning=True)
-    return [{"role": "system", "content": text}] if (text := system_text(cell.at("system"))).strip() else []
+
+    text = read_system_prompt(cell.at("system"))
+    if not text.strip():
+        return []
+    return [{"role": "system", "content": text}]
 
 
-def _messages(cell: Cell) -> list[Message]:
-    """An item of a conversation is one message, unless it is a whole exchange or holds the results of tools."""
+def _read_item(cell: Cell) -> list[Message]:
+    """Return the messages in one item of a conversation: one, unless it is a whole exchange or holds tool results."""
     item = cell.value
     if type(item) is dict and len(item) == 2 and item.get("role") in _PLAIN_ROLES and type(item.get("content")) is str:
         return [{"role": item["role"], "content": cell.at("content").text()}]  # by far the commonest, so kept quick
-    if isinstance(item, list | tuple) and len(item) == 2:
-        return [{"role": role, "content": said.text()} for role, said in zip(_PLAIN_ROLES, cell.items(), strict=False)]
-    if not isinstance(item, Mapping):
-        raise cell.broken('is not a message such as {"role": "user", "content": "Hello"}')
-    kind = _item_kind(item)
-    if kind:
-        return _typed_item(cell, kind)
-    cell = cell.holding({snake_case(key): value for key, value in item.items()})
-    if (speaker := cell.at(*_ROLE)).value is None:
-        return _exchange(cell)
-    role = _ROLES.get(str(speaker.value).strip().lower().replace("-", "_"))
-    if role is None:
-        raise cell.broken(f"has the role {speaker.value}", "Use system, user, assistant or tool.")
-    if cell.value.keys().isdisjoint((*_CONTENT, *_CALLS, *_REASONING)):
-        raise cell.broken("has no content")
-    for key, value in cell.value.items():
-        if key not in _KNOWN and not is_blank(value):
-            cell.note(f"has messages with the key {key}, which is not used", is_warning=key not in _HARMLESS)
 
-    message: Message = {"role": role} | {key: text for key in _KEPT if (text := cell.at(key).text())}
-    if any(_turns_loss_off(cell.at(key), role) for key in _LOSS_FLAGS if key in cell.value) and role in _REPLYING:
+    if isinstance(item, list | tuple) and len(item) == 2:
+        question, reply = cell.items()
+        return [{"role": "user", "content": question.text()}, {"role": "assistant", "content": reply.text()}]
+    if not isinstance(item, Mapping):
+        raise cell.error('is not a message such as {"role": "user", "content": "Hello"}')
+
+    item_type = _responses_item_type(item)
+    if item_type:
+        return _read_responses_item(cell, item_type)
+
+    cell = cell.with_value({snake_case(key): value for key, value in item.items()})
+    speaker = cell.at(*_ROLE_KEYS).value
+    if speaker is None:
+        return _read_exchange(cell)
+    role = _ROLE_BY_SPEAKER.get(str(speaker).strip().lower().replace("-", "_"))
+    if role is None:
+        raise cell.error(f"has the role {speaker}", "Use system, user, assistant or tool.")
+
+    _check_keys(cell)
+    return _read_message(cell, role)
+
+
+def _check_keys(message: Cell) -> None:
+    """Raise `BrokenRow` if a message has no key for content, calls or reasoning. Remark on each unknown key."""
+    if message.value.keys().isdisjoint((*_CONTENT_KEYS, *_CALL_KEYS, *_REASONING_KEYS)):
+        raise message.error("has no content")
+    for key, value in message.value.items():
+        if key not in _KNOWN_KEYS and not is_blank(value):
+            message.note(f"has messages with the key {key}, which is not used", is_warning=key not in _HARMLESS_KEYS)
+
+
+def _read_message(cell: Cell, role: str) -> list[Message]:
+    """Return the message from `role` that a cell holds, preceded by any tool results that its content contains."""
+    message: Message = {"role": role}
+    for key in _COPIED_KEYS:
+        text = cell.at(key).text()
+        if text:
+            message[key] = text
+
+    is_loss_off = any(_turns_loss_off(cell.at(key), role) for key in LOSS_FLAGS if key in cell.value)
+    if is_loss_off and role in _REPLYING_ROLES:
         message["weight"] = 0
-    if (reasoning := _with_content({"role": role}, cell.at(*_REASONING))[-1]["content"]).strip():
+
+    reasoning = with_content({"role": role}, cell.at(*_REASONING_KEYS))[-1]["content"]
+    if reasoning.strip():
         message["reasoning_content"] = reasoning
-    content = cell.at(*_CONTENT)
-    calls = cell.at(*_CALLS).items()
+
+    content = cell.at(*_CONTENT_KEYS)
+    calls = cell.at(*_CALL_KEYS).items()
     if role == "call" and not calls:
-        calls, content = _calls_and_words(content)
+        calls, content = _split_calls_from_text(content)
     if calls or role == "call":
-        message["tool_calls"] = list(map(as_call, calls))
-    *results, message = _with_content(message, content)
-    if (own := cell.at("images")).value:  # as Ollama has them
-        images = [_image(role, one, one.value) for one in (own.items() if isinstance(own.value, list) else [own])]
-        message |= {"content": IMAGE * len(images) + message["content"], "images": images + message.get("images", [])}
+        message["tool_calls"] = [read_call(call) for call in calls]
+
+    *results, message = with_content(message, content)
+    images = cell.at("images")
+    if images.value:
+        message = _with_leading_images(message, images, role)
     return [*results, message]
 
 
-def _calls_and_words(content: Cell) -> tuple[list[Cell], Cell]:
-    """LLaMA-Factory lets a thought or some text stand beside the JSON of a call."""
-    if not isinstance(content.value, str) or parsed(content.value) is not None:
-        return content.items(), content.holding(None)
-    thought, closer, rest = content.text().rpartition("</think>")
-    tagged = _TAGGED_CALL.findall(rest)
-    if tagged:
-        thought, closer = thought + closer + _TAGGED_CALL.sub("", rest), ""
-    calls = [call for text in tagged or [rest] for call in content.holding(text).items()]
-    return calls, content.holding((thought + closer).strip())
+def _with_leading_images(message: Message, cell: Cell, role: str) -> Message:
+    """Return the message with the images of its `images` key placed before its text. Ollama writes images this way."""
+    items = cell.items() if isinstance(cell.value, list) else [cell]
+    check_role_may_have_images(role, items[0])
+    images = [item.value for item in items]
+    return message | {"content": IMAGE * len(images) + message["content"], "images": images + message.get("images", [])}
 
 
-def _exchange(cell: Cell) -> list[Message]:
-    """A question with its answer in one object, such as {"input": ..., "output": ...}."""
+def _split_calls_from_text(content: Cell) -> tuple[list[Cell], Cell]:
+    """Split the content of a `function_call` message into its calls and the text beside them.
+
+    LLaMA-Factory lets a thought or some text stand beside the JSON of a call.
+    """
+    if not isinstance(content.value, str) or parse_list_or_object(content.value) is not None:
+        return content.items(), content.with_value(None)
+
+    thought, closing_tag, after_thought = content.text().rpartition("</think>")
+    text = thought + closing_tag
+    call_texts = _TAGGED_CALL.findall(after_thought)
+    if call_texts:
+        text += _TAGGED_CALL.sub("", after_thought)
+    else:
+        call_texts = [after_thought]
+
+    calls = []
+    for call_text in call_texts:
+        calls += content.with_value(call_text).items()
+    return calls, content.with_value(text.strip())
+
+
+def _read_exchange(cell: Cell) -> list[Message]:
+    """Return the messages of an object that holds a question with its answer, such as {"input": ..., "output": ...}."""
     cells = Cells(cell.value, match_columns(cell.value, {}), cell.remarks)
     if "prompt" not in cells or "completion" not in cells:
-        raise cell.broken("has no role", 'A message is such as {"role": "user", "content": "Hello"}.')
-    said = {"system": cells["system"].text(), "user": cells["prompt"].text(), "assistant": cells["completion"].text()}
+        raise cell.error("has no role", 'A message is such as {"role": "user", "content": "Hello"}.')
+
+    messages = []
+    system_prompt = cells["system"].text()
+    if system_prompt:
+        messages.append({"role": "system", "content": system_prompt})
+    messages.append({"role": "user", "content": cells["prompt"].text()})
+    messages.append({"role": "assistant", "content": cells["completion"].text()})
+
     for key in cell.value.keys() - cells.used:
-        cell.note(f"has turns with the key {key}, which is not used", is_warning=key not in _HARMLESS)
-    return [{"role": role, "content": text} for role, text in said.items() if text or role != "system"]
+        cell.note(f"has turns with the key {key}, which is not used", is_warning=key not in _HARMLESS_KEYS)
+    return messages
 
 
 def _turns_loss_off(flag: Cell, role: str) -> bool:
+    """Return whether a flag such as `weight: 0` or `masked: true` turns off the loss on a message from `role`.
+
+    Remark on a flag that asks for something else that cannot be done: a fractional weight, or loss on a question.
+    """
     if flag.is_blank:
         return False
     weight = flag.number()
     if weight is None:
-        raise flag.broken("is neither true, false nor a number")
-    weight = float(not weight) if flag.path.endswith(".masked") else weight
+        raise flag.error("is neither true, false nor a number")
+    if flag.path.endswith(".masked"):  # this flag means the opposite of the others
+        weight = float(not weight)
+
     if weight not in (0, 1):
         flag.note("gives messages weights other than 0 and 1, which count as 1", is_warning=True)
-    if weight and role not in _REPLYING:
+    if weight and role not in _REPLYING_ROLES:
         flag.note("asks for loss on messages that are not replies. Only dataset.train_on=all gives them any")
     return weight == 0
-
-
-def _with_content(message: Message, content: Cell) -> list[Message]:
-    """The message, after any results of tools that its parts hold."""
-    parts = content.items() if isinstance(content.value, list | tuple | Mapping) else None
-    if parts is None or not (content.path.endswith(".parts") or any(map(_is_part, parts))):
-        text = result_text(content) if message["role"] == "tool" else "" if parts == [] else content.text()
-        return [message | {"content": text}]
-    texts, results = [], []
-    for part in parts:
-        kind = part.at("type").value
-        if kind == "tool_call" and part.at("value").value:
-            part = part.at("value")
-        if (call := part if kind in ("tool_use", "tool_call") else part.at("tool_use", "function_call")).value:
-            message["tool_calls"] = [*message.get("tool_calls", []), as_call(call)]
-        elif (result := part if kind == "tool_result" else part.at("tool_result", "function_response")).value:
-            results.append(as_result(result))
-        elif (thought := _thought(part)).value is not None:
-            message["reasoning_content"] = message.get("reasoning_content", "") + thought.text()
-        elif isinstance(part.value, str) or (kind in _TEXT_PARTS and (kind or part.at("text").value is not None)):
-            texts.append(
-                (part if isinstance(part.value, str) else part.at("text", "value", "content", "refusal")).text()
-            )
-            if part.at(*_LOSS_FLAGS).value is not None:
-                part.note("has loss flags on parts of messages. Only a whole message's flag counts", is_warning=True)
-        elif _is_image(part):
-            source = part.at(*_IMAGE_SOURCES)
-            message["images"] = [
-                *message.get("images", []),
-                _image(message["role"], part, source.value or part.at("index").value),
-            ]
-            texts.append(IMAGE)
-        else:
-            raise part.broken(
-                "is not text or an image", "Sound, video and documents cannot be trained on, so take it out."
-            )
-    return results if results and not texts else [*results, message | {"content": "".join(texts)}]
-
-
-def _is_image(part: Cell) -> bool:
-    kind = part.at("type").value
-    if kind:
-        return kind in _IMAGE_PARTS
-    media_type = part.at("inline_data", "file_data").at("mime_type").value
-    return str(media_type).startswith("image/") or part.at("image", "image_url").value is not None
-
-
-def _image(role: str, cell: Cell, source: Any) -> Any:
-    if role not in ("user", "tool"):
-        raise cell.broken("is an image, which only a question or a tool's result can have")
-    return source
-
-
-def _is_part(part: Cell) -> bool:
-    """As against the data that a tool or a reply gives in JSON."""
-    keys = set(part.value) if isinstance(part.value, Mapping) else set()
-    if isinstance(kind := part.at("type").value, str):
-        return bool(re.search("text|tool_|think|reason|refusal|image|audio|video|file|document", kind))
-    named = r"(tool|function)_?(use|call|result|response)|reasoning_?content|(inline|file)_?data|image|video"
-    return ("text" in keys and keys <= {"text", "thought", "type"}) or any(
-        re.fullmatch(named, str(key), re.IGNORECASE) for key in keys
-    )
-
-
-def _thought(part: Cell) -> Cell:
-    if part.at("type").value in ("thinking", "reasoning") or part.at("thought").value is True:
-        return part.at("thinking", "reasoning", "text", "value", "content")
-    return part.at("reasoning_content").at("reasoning_text").at("text")

@@ -1,4 +1,4 @@
-"""A row as a question to a model: all that training would have put before its reply, which it need not have."""
+"""Read a row as a question to a model: all that training would have put before the reply. The row needs no reply."""
 
 from __future__ import annotations
 
@@ -9,88 +9,146 @@ from dataclasses import replace
 from typing import Any
 
 from recipes.core.config import DatasetConfig
-from recipes.data.examples import BrokenRow, Chat, Document, Marked, Pair, TextPair, Tokens, UselessRow, split_chat
+from recipes.data.examples import (
+    BrokenRow,
+    Chat,
+    Document,
+    Example,
+    Marked,
+    Pair,
+    TextPair,
+    Tokens,
+    UselessRow,
+    split_chat,
+)
 from recipes.data.formats.advice import listed
 from recipes.data.formats.columns import Cells, field_of, match_columns, plain_name
-from recipes.data.formats.detection import CAPTIONS, Reading, detect
-from recipes.data.formats.images import image_column, with_images
+from recipes.data.formats.detection import CAPTIONS, TEXT_LABEL, Reading, detect
+from recipes.data.formats.images import find_image_column, with_images
 
 Prompt = Chat | Document  # a chat that awaits its reply, or text to go on from
-_REPLY = "tunewright reply"  # a column that stands in for it
-_OF_THE_REPLY = ("completion", "chosen", "rejected", "reasoning", "label", "label_name", "category", "weight")
+_STAND_IN_REPLY = "tunewright reply"  # a column that is added to each row, so that it fits a format with a reply
+_REPLY_FIELDS = ("completion", "chosen", "rejected", "reasoning", "label", "label_name", "category", "weight")
 
 
 def text_in(prompt: Prompt) -> str:
-    """Without any template."""
-    return prompt.text if isinstance(prompt, Document) else "".join(said["content"] for said in prompt.messages)
+    """Return a prompt's own text, without any chat template."""
+    if isinstance(prompt, Document):
+        return prompt.text
+    return "".join(message["content"] for message in prompt.messages)
 
 
 class PromptReader:
-    def __init__(self, config: DatasetConfig, *, learnt: str, is_templated_later: bool = False) -> None:
-        """`learnt` is the format of the rows that the model was trained on.
+    """Turns rows into prompts in the way that a finished run read its training rows."""
 
-        If a question `is_templated_later`, a row may have it in another column than `dataset.prompt` names.
+    def __init__(self, config: DatasetConfig, *, learnt: str, is_templated_later: bool = False) -> None:
+        """`learnt` names the format of the rows that the model was trained on.
+
+        `is_templated_later` says that the caller applies `dataset.prompt` to each question afterwards. A row may then
+        have its question in another column than `dataset.prompt` names.
         """
-        self._config, self._learnt, self._is_templated_later = config, learnt, is_templated_later
-        self._reading = functools.lru_cache(1024)(self._detect)
+        self._config = config
+        self._trained_format = learnt
+        self._is_templated_later = is_templated_later
+        self._cached_detect = functools.lru_cache(1024)(self._detect)
 
     def read(self, row: Mapping[Any, Any]) -> Prompt:
-        reading = self._reading(tuple(row), image_column(row))
-        cells = Cells({**row, _REPLY: "?"}, reading.columns, [])
-        match with_images(reading.format.build(cells), cells, ignores=self._config.images == "ignore"):
-            case Chat() as chat:
-                asked, opening, _ = split_chat(chat)
-                prompt: Prompt = replace(chat, messages=asked, opening=opening)
-            case Pair(messages, _, _, tools, options):
-                prompt = Chat(messages, tools, options)
-            case Marked(text, spans):
-                prompt = Document(text[: spans[-1][0]] if spans and spans[-1][0] else text)
-            case TextPair(text) | Document(text):
-                prompt = Document(text)
-            case Tokens():
-                raise BrokenRow("it is tokenized already. Give the prompt as text.")
+        """Return a row's prompt. Raise `BrokenRow` if no column holds one, and `UselessRow` if it is empty."""
+        reading = self._cached_detect(tuple(row), find_image_column(row))
+        cells = Cells({**row, _STAND_IN_REPLY: "?"}, reading.columns, [])
+        example = with_images(reading.format.build(cells), cells, ignore_column=self._config.images == "ignore")
+
+        prompt = _without_reply(example)
         if not text_in(prompt).strip():
             raise UselessRow("empty prompt")
         return prompt
 
-    def _detect(self, names: tuple[Any, ...], images: Any) -> Reading:
+    def _detect(self, names: tuple[Any, ...], image_column: Any) -> Reading:
+        """Return how to read rows with these columns. If `dataset.prompt` is applied later, try without it too."""
         try:
-            return self._detect_under(self._config, names, images)
+            return self._detect_with(self._config, names, image_column)
         except BrokenRow as error:
             if not self._is_templated_later:
                 raise
-            with suppress(BrokenRow):  # the first error names the column that the run expects
-                return self._detect_under(self._config.model_copy(update={"prompt": None}), names, images)
+            without_template = self._config.model_copy(update={"prompt": None})
+            with suppress(BrokenRow):  # the first error is the one to show: it names the column that the run expects
+                return self._detect_with(without_template, names, image_column)
             raise BrokenRow(f"{error} Name the column with the message: dataset.columns.prompt=YOURS") from None
 
-    def _detect_under(self, config: DatasetConfig, names: tuple[Any, ...], images: Any) -> Reading:
-        present = set(map(plain_name, names))
-        columns = {
-            field: name
-            for field, name in config.columns.items()
-            if field_of(field) not in _OF_THE_REPLY and {plain_name(name), plain_name(name.split(".")[0])} & present
-        }
-        answers = self._answer_columns(config, names)
-        asking = [name for name in names if name not in answers]
+    def _detect_with(self, config: DatasetConfig, names: tuple[Any, ...], image_column: Any) -> Reading:
+        """Return how to read rows with these columns under `config`, or raise `BrokenRow` if none holds a prompt.
+
+        The rows are tried with a stand-in in place of their reply, and then as they are. For a model that was trained
+        on plain text, the order is the other way round.
+        """
+        columns = _mapped_prompt_columns(config, names)
         as_given = config.model_copy(update={"completion": None, "columns": columns})
-        match_columns(names, columns, as_given.templates)  # so that an error lists the row's own columns alone
-        answered = as_given.model_copy(update={"completion": f"{{{_REPLY}}}"})
-        if self._learnt == "text_label" and not config.prompt:  # whose text may stand beside a question
-            answered = as_given.model_copy(update={"columns": columns | {"label_name": _REPLY}})
-        attempts = [([*asking, _REPLY], answered), (list(names), as_given)]
-        for tried, settings in reversed(attempts) if self._learnt == "text" else attempts:
-            found = detect(tried, settings, images=images)
-            if found:
-                return found
+        match_columns(names, columns, as_given.templates)  # fails here, so that the error does not list the stand-in
+
+        if self._trained_format == TEXT_LABEL and not config.prompt:  # such a text may stand beside a question
+            with_stand_in = as_given.model_copy(update={"columns": columns | {"label_name": _STAND_IN_REPLY}})
+        else:
+            with_stand_in = as_given.model_copy(update={"completion": f"{{{_STAND_IN_REPLY}}}"})
+        reply_columns = self._reply_columns(config, names)
+        other_columns = [name for name in names if name not in reply_columns]
+
+        attempts = [([*other_columns, _STAND_IN_REPLY], with_stand_in), (list(names), as_given)]
+        if self._trained_format == "text":
+            attempts.reverse()
+        for tried_names, tried_config in attempts:
+            reading = detect(tried_names, tried_config, image_column=image_column)
+            if reading:
+                return reading
         raise BrokenRow(f"none of its columns is a prompt: {listed(names)}. Name one, as in dataset.prompt='{{YOURS}}'")
 
-    def _answer_columns(self, config: DatasetConfig, names: tuple[Any, ...]) -> set[Any]:
-        """Where the rows have references, those must not be taken for a part of the prompt."""
-        of_reply = {field: name for field, name in config.columns.items() if field_of(field) in _OF_THE_REPLY}
+    def _reply_columns(self, config: DatasetConfig, names: tuple[Any, ...]) -> set[Any]:
+        """Return the columns that hold reference answers, which must not be taken for a part of the prompt."""
+        mapping = {field: name for field, name in config.columns.items() if field_of(field) in _REPLY_FIELDS}
         try:
-            found = match_columns(names, of_reply, config.templates)
+            found = match_columns(names, mapping, config.templates)
         except BrokenRow:
             return set()
-        asked = set(found["prompt"].names) if "prompt" in found else set()
-        fields = (*_OF_THE_REPLY, *("text", "caption") * (self._learnt == CAPTIONS))
-        return {name for field in fields if field in found for name in found[field].names} - asked
+
+        reply_fields = list(_REPLY_FIELDS)
+        if self._trained_format == CAPTIONS:
+            reply_fields += ["text", "caption"]
+
+        columns = set()
+        for field in reply_fields:
+            if field in found:
+                columns.update(found[field].names)
+        if "prompt" in found:
+            columns.difference_update(found["prompt"].names)
+        return columns
+
+
+def _mapped_prompt_columns(config: DatasetConfig, names: tuple[Any, ...]) -> dict[str, str]:
+    """Return `dataset.columns` without the fields of the reply, and without the columns that these rows lack."""
+    present = set(map(plain_name, names))
+    columns = {}
+    for field, name in config.columns.items():
+        outer_name = name.split(".")[0]
+        is_present = plain_name(name) in present or plain_name(outer_name) in present
+        if is_present and field_of(field) not in _REPLY_FIELDS:
+            columns[field] = name
+    return columns
+
+
+def _without_reply(example: Example) -> Prompt:
+    """Return the part of an example that comes before its last reply. A document is returned whole."""
+    match example:
+        case Chat():
+            messages, opening, _ = split_chat(example)
+            return replace(example, messages=messages, opening=opening)
+        case Pair():
+            return Chat(example.prompt, example.tools, example.options)
+        case Marked(text, spans):
+            if spans:
+                last_span_start, _ = spans[-1]
+                if last_span_start:
+                    return Document(text[:last_span_start])
+            return Document(text)
+        case TextPair(text) | Document(text):
+            return Document(text)
+        case Tokens():
+            raise BrokenRow("it is tokenized already. Give the prompt as text.")

@@ -1,4 +1,4 @@
-"""Tells a cell that says nothing beyond its row's example, as many datasets' `prompt` beside their `messages` does."""
+"""Recognise a cell that only repeats its row's example, as the `prompt` beside `messages` does in many datasets."""
 
 from __future__ import annotations
 
@@ -7,31 +7,41 @@ from typing import Any
 
 from recipes.data.examples import Chat, Example, Marked, Pair, TextPair
 from recipes.data.formats.bookkeeping import words_of
-from recipes.data.formats.cells import is_blank, parsed, verdict_in
+from recipes.data.formats.cells import is_blank, parse_list_or_object, verdict_in
 from recipes.data.formats.columns import field_of
 from recipes.data.formats.messages import holds_messages, is_message
 
-_OF_CHOICES = {"choices", "options", "endings", "candidates"}  # whose order matters, even if the question names each
+# The order of such a column's items matters, even if the question names each of them.
+_CHOICE_WORDS = {"choices", "options", "endings", "candidates"}
 
 
 def only_repeats(column: Any, value: Any, example: Example) -> bool:
-    """Whether the cell is a part of the question, a whole reply or its final answer, or is made of all the texts.
+    """Return whether a cell is a part of the question, a whole reply or its final answer, or contains all the texts.
 
-    Any other part of the reply may be what the question is about, as the code is that a reply corrects.
+    Any other part of the reply does not count. It may be what the question is about, such as code that the reply
+    corrects.
     """
-    if verdict_in(value) is not None or not _OF_CHOICES.isdisjoint(words_of(column)):  # a 0 is in many texts
+    if verdict_in(value) is not None:  # a 0 or a "no" occurs in many texts by chance
         return False
-    asked, replies = _texts(example)
-    if isinstance(value, str) and all(part.strip() in value for text in asked + replies for part in text.split("\n\n")):
+    if not _CHOICE_WORDS.isdisjoint(words_of(column)):
+        return False
+
+    questions, replies = _questions_and_replies(example)
+    if isinstance(value, str) and _contains_every_paragraph(value, questions + replies):
         return True
+
+    searched = questions
     if holds_messages(value) or any(field_of(word) in ("completion", "reasoning") for word in words_of(column)):
-        asked += replies
-    whole_replies = set(map(str.strip, replies))
-    return all(piece in whole_replies or any(_has_words(text, piece) for text in asked) for piece in _pieces(value))
+        searched = questions + replies
+    whole_replies = {reply.strip() for reply in replies}
+    for piece in _texts_inside(value):
+        if piece not in whole_replies and not any(_contains_phrase(text, piece) for text in searched):
+            return False
+    return True
 
 
-def _texts(example: Example) -> tuple[list[str], list[str]]:
-    """Those of its question, and those of its replies."""
+def _questions_and_replies(example: Example) -> tuple[list[str], list[str]]:
+    """Return the texts that an example gives the model, and the texts of its replies with their reasoning."""
     match example:
         case Chat():
             messages = example.messages
@@ -42,34 +52,44 @@ def _texts(example: Example) -> tuple[list[str], list[str]]:
         case _:
             assert isinstance(example, Marked)
             return [example.text], []
-    replies = [message for message in messages if message["role"] == "assistant"]
-    return (
-        [message["content"] for message in messages if message["role"] != "assistant"],
-        [reply[key] for reply in replies for key in ("content", "reasoning_content") if key in reply],
-    )
+
+    questions = []
+    replies = []
+    for message in messages:
+        if message["role"] == "assistant":
+            replies += [message[key] for key in ("content", "reasoning_content") if key in message]
+        else:
+            questions.append(message["content"])
+    return questions, replies
 
 
-def _pieces(value: Any) -> Iterator[str]:
-    """The texts inside a value, without the roles of any messages."""
+def _contains_every_paragraph(whole: str, texts: list[str]) -> bool:
+    return all(paragraph.strip() in whole for text in texts for paragraph in text.split("\n\n"))
+
+
+def _texts_inside(value: Any) -> Iterator[str]:
+    """Yield every non-blank text inside a value, however deeply nested, except the roles of messages."""
     if isinstance(value, str):
-        value = parsed(value) or value
+        value = parse_list_or_object(value) or value
     if is_message(value):
         value = [item for key, item in value.items() if key not in ("role", "from")]
     elif isinstance(value, Mapping):
         value = list(value.values())
+
     if isinstance(value, list | tuple):
         for item in value:
-            yield from _pieces(item)
+            yield from _texts_inside(item)
     elif not is_blank(value):
         yield str(value).strip()
 
 
-def _has_words(text: str, words: str) -> bool:
-    """Whether they stand in the text, and not merely inside longer words."""
-    at = text.find(words)
-    while at >= 0:
-        beside = text[max(at - 1, 0) : at] + text[at + len(words) : at + len(words) + 1]
-        if not any(letter.isascii() and letter.isalnum() for letter in beside):
+def _contains_phrase(text: str, phrase: str) -> bool:
+    """Return whether `phrase` occurs in `text` as whole words, and not merely inside longer words."""
+    start = text.find(phrase)
+    while start >= 0:
+        end = start + len(phrase)
+        neighbours = text[max(start - 1, 0) : start] + text[end : end + 1]
+        if not any(letter.isascii() and letter.isalnum() for letter in neighbours):
             return True
-        at = text.find(words, at + 1)
+        start = text.find(phrase, start + 1)
     return False

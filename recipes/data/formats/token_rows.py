@@ -1,4 +1,4 @@
-"""Rows that came tokenized."""
+"""Read rows that are already tokenized."""
 
 from __future__ import annotations
 
@@ -7,44 +7,57 @@ from recipes.data.examples import Tokens
 from recipes.data.formats.cells import Cell
 from recipes.data.formats.columns import Cells
 
-_MASKS = ("completion_mask", "assistant_masks")
+_LOSS_MASKS = ("completion_mask", "assistant_masks")
 
 
-def token_sequence(cells: Cells) -> Tokens:
+def read_token_sequence(cells: Cells) -> Tokens:
+    """Return a row's `input_ids` and `labels`, with its loss masks applied and its padding removed."""
     ids = _integers(cells["input_ids"])
-    labels = _beside(ids, cells["labels"]) or ids
+    labels = _one_per_token(cells["labels"], ids) or ids
     if any(label not in (token, NO_LOSS) for token, label in zip(ids, labels, strict=True)):
-        raise cells["labels"].broken(
+        raise cells["labels"].error(
             "differs from input_ids", f"Each label is its own token or {NO_LOSS}: the trainer does the shifting."
         )
-    for mask in filter(None, (_beside(ids, cells[name]) for name in _MASKS)):
-        labels = [label if on else NO_LOSS for label, on in zip(labels, mask, strict=True)]
-    if attended := _beside(ids, cells["attention_mask"]):
-        if max(attended) > 1:
-            raise cells["attention_mask"].broken("numbers several rows", "Give them unpacked, with train.packing=true.")
-        ids, labels = ([token for token, on in zip(row, attended, strict=True) if on] for row in (ids, labels))
-    if all(cells[name].is_blank for name in ("labels", *_MASKS)):
+
+    for field in _LOSS_MASKS:
+        mask = _one_per_token(cells[field], ids)
+        if mask:
+            labels = [label if has_loss else NO_LOSS for label, has_loss in zip(labels, mask, strict=True)]
+
+    attention_mask = _one_per_token(cells["attention_mask"], ids)
+    if attention_mask:
+        if max(attention_mask) > 1:
+            fix = "Give them unpacked, with train.packing=true."
+            raise cells["attention_mask"].error("has values above 1, so it packs several rows", fix)
+        ids = [token for token, is_attended in zip(ids, attention_mask, strict=True) if is_attended]
+        labels = [label for label, is_attended in zip(labels, attention_mask, strict=True) if is_attended]
+
+    if all(cells[field].is_blank for field in ("labels", *_LOSS_MASKS)):
         cells["input_ids"].note("comes without labels or a mask, so every token carries loss")
     return Tokens({"input_ids": ids, "labels": labels})
 
 
-def token_pair(cells: Cells) -> Tokens:
-    prompt, chosen, rejected = (_integers(cells[name]) for name in PAIR_COLUMNS)
+def read_token_pair(cells: Cells) -> Tokens:
+    """Return the token ids of a preference pair. If both sides begin with the prompt, it is cut from them."""
+    prompt, chosen, rejected = (_integers(cells[field]) for field in PAIR_COLUMNS)
     if prompt and chosen[: len(prompt)] == rejected[: len(prompt)] == prompt:
-        cells["chosen_ids"].note("begins with the prompt, as the rejected side does, and that is not repeated")
-        chosen, rejected = chosen[len(prompt) :], rejected[len(prompt) :]
+        cells["chosen_ids"].note("begins with the prompt, as the rejected side does, so the prompt is cut from both")
+        chosen = chosen[len(prompt) :]
+        rejected = rejected[len(prompt) :]
     return Tokens(dict(zip(PAIR_COLUMNS, (prompt, chosen, rejected), strict=True)))
 
 
 def _integers(cell: Cell) -> list[int]:
+    """Return a cell's list of whole numbers, or [] for a blank cell. True and False count as 1 and 0."""
     values = cell.decoded().value or []
     if not isinstance(values, list | tuple) or not set(map(type, values)) <= {int, bool}:
-        raise cell.broken("is not a list of whole numbers")
+        raise cell.error("is not a list of whole numbers")
     return list(map(int, values))
 
 
-def _beside(ids: list[int], cell: Cell) -> list[int]:
+def _one_per_token(cell: Cell, ids: list[int]) -> list[int]:
+    """Return a cell's whole numbers, which must be as many as `ids` unless the cell is blank."""
     values = _integers(cell)
     if values and len(values) != len(ids):
-        raise cell.broken(f"has {len(values)} entries, but input_ids has {len(ids)}")
+        raise cell.error(f"has {len(values)} entries, but input_ids has {len(ids)}")
     return values

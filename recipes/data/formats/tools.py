@@ -1,4 +1,4 @@
-"""Tools, calls and results as the services write them, turned into the form that chat templates take."""
+"""Convert tools, calls and results from the ways that services write them to the form that chat templates take."""
 
 from __future__ import annotations
 
@@ -9,58 +9,88 @@ from recipes.data.examples import Message, Tools
 from recipes.data.formats.cells import Cell
 
 
-def as_tools(cell: Cell) -> Tools:
+def read_tools(cell: Cell) -> Tools:
+    """Return the tool definitions in a cell as one flat list, or None if it has none."""
     tools: list[dict[str, Any]] = []
     for item in cell.items():
         item = item.decoded()
-        if (several := item.at("tools", "function_declarations")).value is not None:
-            tools += as_tools(several) or []
+        nested_tools = item.at("tools", "function_declarations")
+        if nested_tools.value is None:
+            tools.append(_read_tool(item))
         else:
-            tools.append(_tool(item))
+            tools += read_tools(nested_tools) or []
     return tools or None
 
 
-def as_call(cell: Cell) -> dict[str, Any]:
+def read_call(cell: Cell) -> dict[str, Any]:
+    """Return a tool call as `{"type": "function", "function": {"name", "arguments"}}`, with its id if it has one."""
     cell = cell.decoded()
-    function = cell if cell.at("function").value is None else cell.at("function").decoded()
-    if not (name := function.at("name").text()):
-        raise cell.broken("is a call without a name")
+    function = cell
+    if cell.at("function").value is not None:
+        function = cell.at("function").decoded()
+    name = function.at("name").text()
+    if not name:
+        raise cell.error("is a call without a name")
+
     arguments = function.at("arguments", "args", "input", "parameters")
-    is_free_text = cell.at("type").value == "custom_tool_call"
-    arguments = arguments.holding({"input": arguments.text()}) if is_free_text else arguments.decoded()
-    arguments.json()  # refuses what no template could write
-    identity = cell.at("call_id", "id", "tool_use_id").text()
+    if cell.at("type").value == "custom_tool_call":  # such a call takes free text instead of JSON
+        arguments = arguments.with_value({"input": arguments.text()})
+    else:
+        arguments = arguments.decoded()
+    arguments.json()  # raises for a value that no template could write
+
     call = {"type": "function", "function": {"name": name, "arguments": arguments.value or {}}}
-    return {"id": identity, **call} if identity else call
+    call_id = cell.at("call_id", "id", "tool_use_id").text()
+    if call_id:
+        return {"id": call_id, **call}
+    return call
 
 
-def as_result(cell: Cell) -> Message:
+def read_result(cell: Cell) -> Message:
+    """Return a tool's result as a message with the role `tool`, and with its name and call id where they are given."""
     content = cell.at("content", "response", "output")
-    parts = content.items() if isinstance(content.value, list) else []
-    if parts and all(part.at("text", "json").value is not None for part in parts):
-        text = "".join(result_text(part.at("text", "json")) for part in parts)
+    parts = []
+    if isinstance(content.value, list):
+        parts = [part.at("text", "json") for part in content.items()]
+
+    if parts and all(part.value is not None for part in parts):
+        text = "".join(result_text(part) for part in parts)
     else:
         text = result_text(content)
-    known = {
-        "name": cell.at("name").text(),
-        "tool_call_id": cell.at("tool_use_id", "call_id", "id").text(),
-    }
-    return {"role": "tool", "content": text} | {key: value for key, value in known.items() if value}
+
+    message = {"role": "tool", "content": text}
+    name = cell.at("name").text()
+    if name:
+        message["name"] = name
+    call_id = cell.at("tool_use_id", "call_id", "id").text()
+    if call_id:
+        message["tool_call_id"] = call_id
+    return message
 
 
 def result_text(cell: Cell) -> str:
-    """A tool may well answer in JSON, so that is worth no remark."""
-    return cell.json() if isinstance(cell.value, Mapping | list) else cell.text()
+    """Return a tool's result as text. Unlike `Cell.text`, this does not warn of JSON, in which tools often answer."""
+    if isinstance(cell.value, Mapping | list):
+        return cell.json()
+    return cell.text()
 
 
-def _tool(cell: Cell) -> dict[str, Any]:
-    function = cell if cell.at("function", "tool_spec").value is None else cell.at("function", "tool_spec")
+def _read_tool(cell: Cell) -> dict[str, Any]:
+    """Return one tool's definition as `{"type": "function", "function": schema}`, its inputs under `parameters`."""
+    function = cell.at("function", "tool_spec")
+    if function.value is None:
+        function = cell
     if not function.at("name").text():
-        raise cell.broken("is not a tool with a name")
-    function.json()
+        raise cell.error("is not a tool with a name")
+    function.json()  # raises for a value that no template could write
+
     schema = {key: value for key, value in function.value.items() if (key, value) != ("type", "function")}
-    if (parameters := schema.pop("input_schema", None) or schema.pop("inputSchema", None)) is not None:
-        schema["parameters"] = parameters.get("json", parameters) if isinstance(parameters, Mapping) else parameters
-    if isinstance(schema.get("parameters"), str):  # as Arrow needs, where tools differ in their parameters
-        schema["parameters"] = function.holding(schema["parameters"], ".parameters").decoded().value or {}
+    input_schema = schema.pop("input_schema", None) or schema.pop("inputSchema", None)
+    if isinstance(input_schema, Mapping):
+        schema["parameters"] = input_schema.get("json", input_schema)
+    elif input_schema is not None:
+        schema["parameters"] = input_schema
+
+    if isinstance(schema.get("parameters"), str):  # Arrow needs JSON text where tools differ in their parameters
+        schema["parameters"] = function.with_value(schema["parameters"], ".parameters").decoded().value or {}
     return {"type": "function", "function": schema}

@@ -1,53 +1,73 @@
-"""`dataset.format=trl`: rows as TRL's own trainers read them, for a run that is to match one of TRL's."""
+"""`dataset.format=trl`: read rows as TRL's own trainers do, for a run that is to match one of TRL's."""
 
 from __future__ import annotations
 
 from dataclasses import replace
 
-from recipes.data.examples import Chat, Example, Marked, TextPair
+from recipes.data.examples import Example, Marked, TextPair
+from recipes.data.formats.chats import read_prompt_alone, read_prompt_and_completion
 from recipes.data.formats.columns import Cells
-from recipes.data.formats.definitions import FORMATS, ONLY_A_PROMPT, Format, continuations
+from recipes.data.formats.definitions import ONLY_A_PROMPT, Format
 from recipes.data.formats.messages import holds_messages
+from recipes.data.formats.pairs import read_pair, read_text_pair
 
-_OURS = {shape.name: shape.build for shape in FORMATS}
+
+def as_trl_reads(row_format: Format) -> Format:
+    """Return the format with a `build` that follows TRL, where TRL reads such rows differently from us."""
+    builders = {
+        "prompt_completion": _read_prompt_and_completion,
+        "pairs": _read_pair,
+        "text": _read_text,
+        ONLY_A_PROMPT.name: _read_prompt_alone,
+    }
+    return replace(row_format, build=builders.get(row_format.name, row_format.build))
 
 
-def _exchange(cells: Cells) -> Example:
-    if _is_plain_text(cells, "prompt") and not holds_messages(cells.peek("completion").value):
-        prompt, completion = cells["prompt"].text(), cells["completion"].text()
-        return Marked(prompt + completion, ((len(prompt), len(prompt + completion)),) if completion else ())
-    chat = _OURS["prompt_completion"](cells)
-    assert isinstance(chat, Chat)
+def _read_prompt_and_completion(cells: Cells) -> Example:
+    """Join a plain prompt and completion without a chat template. Of a chat, mark only the completion as learnt."""
+    if _are_plain_text(cells, "prompt") and not holds_messages(cells.peek("completion").value):
+        prompt = cells["prompt"].text()
+        completion = cells["completion"].text()
+        if not completion:
+            return Marked(prompt, ())
+        text = prompt + completion
+        return Marked(text, ((len(prompt), len(text)),))
+
+    chat = read_prompt_and_completion(cells)
     return replace(chat, completion=chat.completion or 1)
 
 
-def _question(cells: Cells) -> Example:
-    if _is_plain_text(cells, "prompt"):
+def _read_prompt_alone(cells: Cells) -> Example:
+    """Return a plain prompt as text that gets no chat template, and any other prompt as a chat."""
+    if _are_plain_text(cells, "prompt"):
         return Marked(cells["prompt"].text(), ())
-    return ONLY_A_PROMPT.build(cells)
+    return read_prompt_alone(cells)
 
 
-def _pair(cells: Cells) -> Example:
-    if _is_plain_text(cells, "prompt", "chosen", "rejected"):
-        return TextPair(*(cells[name].text() for name in ("prompt", "chosen", "rejected")))
-    if _is_plain_text(cells, "chosen", "rejected") and "prompt" not in cells and "messages" not in cells:
-        return continuations(cells["chosen"], cells["rejected"])
-    return _OURS["pairs"](cells)
+def _read_pair(cells: Cells) -> Example:
+    """Return a pair of plain texts as a `TextPair`, which gets no chat template, and any other pair as usual."""
+    if _are_plain_text(cells, "prompt", "chosen", "rejected"):
+        return TextPair(cells["prompt"].text(), cells["chosen"].text(), cells["rejected"].text())
+    if _are_plain_text(cells, "chosen", "rejected") and "prompt" not in cells and "messages" not in cells:
+        return read_text_pair(cells["chosen"], cells["rejected"])
+    return read_pair(cells)
 
 
-def _text(cells: Cells) -> Example:
-    """One sequence, which is cut short where we would make blocks of it."""
+def _read_text(cells: Cells) -> Example:
+    """Return a document as one sequence. TRL cuts a long one short, where we would split it into blocks."""
     text = cells["text"].text()
-    return Marked(text, ((0, len(text)),) if text.strip() else ())
+    if not text.strip():
+        return Marked(text, ())
+    return Marked(text, ((0, len(text)),))
 
 
-def _is_plain_text(cells: Cells, *fields: str) -> bool:
-    """TRL puts no template around that. Columns by other names, which TRL would refuse, are read as ever."""
-    return all((cell := cells.peek(name)).column == name and isinstance(cell.value, str) for name in fields)
+def _are_plain_text(cells: Cells, *fields: str) -> bool:
+    """Return whether each field is a string in a column of exactly that name. TRL puts no template around those.
 
-
-_BUILDS = {"prompt_completion": _exchange, "pairs": _pair, "text": _text, ONLY_A_PROMPT.name: _question}
-
-
-def as_trl_reads(shape: Format) -> Format:
-    return replace(shape, build=_BUILDS.get(shape.name, shape.build))
+    Columns with other names, which TRL would refuse, are read in our usual way.
+    """
+    for field in fields:
+        cell = cells.peek(field)
+        if cell.column != field or not isinstance(cell.value, str):
+            return False
+    return True

@@ -1,6 +1,7 @@
 """Rows in the shapes of well-known datasets are read right, or refused with advice that works when it is pasted."""
 
 import csv
+import itertools
 import json
 import re
 import shlex
@@ -12,16 +13,19 @@ from tests.support.commands import answer, command, refusal
 from tests.support.tiny import EXAMPLES, write_rows
 
 pytestmark = pytest.mark.quick
-UUID, DATE, LINK = "0b1e6f52-3c1d-4a7e-9f10-5a2b7c9d8e11", "2024-05-01T10:00:00Z", "https://example.org/a"
-PASSAGE, QUESTION, STORY = (
-    "The mill has two wheels.",
-    "How many wheels?",
-    "The mill stood by the river. It had two wheels.",
-)
+
+UUID = "0b1e6f52-3c1d-4a7e-9f10-5a2b7c9d8e11"
+DATE = "2024-05-01T10:00:00Z"
+LINK = "https://example.org/a"
+PASSAGE = "The mill has two wheels."
+QUESTION = "How many wheels?"
+STORY = "The mill stood by the river. It had two wheels."
 
 
 def chat(*texts):
-    return [{"role": ("user", "assistant")[at % 2], "content": text} for at, text in enumerate(texts)]
+    """Return the texts as messages of the user and the assistant in turn."""
+    roles = itertools.cycle(["user", "assistant"])
+    return [{"role": next(roles), "content": text} for text in texts]
 
 
 # Each shape has a row, the texts that must be asked, and the reply that must be learnt.
@@ -154,6 +158,8 @@ REFUSED = {
 
 @pytest.fixture
 def run_on(tiny_model):
+    """Return a function that writes rows to a file, and returns the arguments of a preview of that file."""
+
     def arguments(rows, name="rows.jsonl"):
         if name.endswith(".csv"):
             with Path(name).open("w", newline="", encoding="utf-8") as file:
@@ -166,14 +172,21 @@ def run_on(tiny_model):
 
 
 def advice_in(told):
-    """The settings on each line that offers some."""
+    """Return the settings that a message suggests, as one list of arguments for each line."""
     return [shlex.split(line) for line in re.findall(r"^ +('?dataset\..*?)  \w", told, re.MULTILINE)]
 
 
 def is_read_as(report, asked, learnt):
+    """Return whether a preview's first row has all the `asked` texts in its prompt, and `learnt` as its reply.
+
+    With nothing asked, the row must be the plain text `learnt`.
+    """
     row = report["rows"][0]
-    prompt, reply = row["text"].removesuffix(row["trained"]), re.sub(r"(<\|im_end\|>|</s>)$", "", row["trained"])
-    return all(text in prompt for text in asked) and (reply == learnt if asked else row["text"] == f"{learnt}</s>")
+    if not asked:
+        return row["text"] == f"{learnt}</s>"
+    prompt = row["text"].removesuffix(row["trained"])
+    reply = re.sub(r"(<\|im_end\|>|</s>)$", "", row["trained"])
+    return reply == learnt and all(text in prompt for text in asked)
 
 
 @pytest.mark.slow_after(4)
@@ -190,7 +203,8 @@ def test_bookkeeping_does_not_stop_a_run(run_on, shape):
 def test_every_advice_works_and_one_gives_the_right_row(run_on, shape):
     row, asked, learnt = REFUSED[shape]
     is_flat = all(isinstance(value, str) for value in row.values())
-    arguments = run_on([row], "rows.csv" if is_flat else "rows.jsonl")
+    file_name = "rows.csv" if is_flat else "rows.jsonl"
+    arguments = run_on([row], file_name)
     advice = [one for one in advice_in(refusal("preview", *arguments)) if "dataset.header" not in one[0]]
     reports = [answer("preview", *arguments, *settings) for settings in advice]
     assert any(is_read_as(report, asked, learnt) for report in reports), advice
@@ -198,7 +212,7 @@ def test_every_advice_works_and_one_gives_the_right_row(run_on, shape):
 
 @pytest.mark.parametrize(("column", "good", "bad"), [("label", 1, 0), ("thumbs", 1, -1), ("correct", "yes", "no")])
 def test_replies_that_are_marked_as_bad_are_not_learnt(run_on, column, good, bad):
-    arguments = run_on([row | {column: bad if n == 1 else good} for n, row in enumerate(EXAMPLES[:3])])
+    arguments = run_on([row | {column: mark} for row, mark in zip(EXAMPLES[:3], [good, bad, good], strict=True)])
     refusal("preview", *arguments, "dataset.prompt=Say: {prompt}")
     marks = advice_in(refusal("preview", *arguments))[0]
     assert marks == [f"dataset.columns.label={column}"]
@@ -276,12 +290,14 @@ def test_a_reply_beside_a_rejected_one_is_a_pair(run_on, names):
 )
 def test_which_columns_stop_a_run(run_on, extra, stops):
     row = {"prompt": "Fix it, with iron or wood.", "completion": "Write x = 1 there."} | extra
-    told = command("preview", *run_on([row]), code=2 if stops else 0)[1]
+    exit_code = 2 if stops else 0
+    told = command("preview", *run_on([row]), code=exit_code)[1]
     assert ("could change what is asked" in told) == stops
 
 
 def test_a_side_of_a_pair_that_happens_to_say_false_does_not_stop_sft(run_on):
-    rows = [row | {"chosen": "sun", "rejected": "moon" if n else "False"} for n, row in enumerate(EXAMPLES)]
+    rows = [row | {"chosen": "sun", "rejected": "moon"} for row in EXAMPLES]
+    rows[0]["rejected"] = "False"
     assert answer("preview", *run_on(rows))["rows_kept"] == len(rows)
 
 
@@ -341,7 +357,8 @@ def test_the_cells_of_a_table_can_be_json_of_any_type(run_on):
 
 
 def test_labels_that_come_first_in_a_table_without_a_header_are_not_the_prompts(tiny_model):
-    Path("rows.tsv").write_text("".join(f"{('junk', 'fine')[n % 6 > 0]}\tsee you at gate {n}\n" for n in range(36)))
+    labels = ["junk", "fine", "fine", "fine", "fine", "fine"] * 6
+    Path("rows.tsv").write_text("".join(f"{label}\tsee you at gate {n}\n" for n, label in enumerate(labels)))
     arguments = [f"model.name={tiny_model}", "dataset.path=rows.tsv"]
     right, swapped = advice_in(refusal("preview", *arguments))
     assert is_read_as(answer("preview", *arguments, *right), ["see you at gate 0"], "junk")

@@ -1,3 +1,5 @@
+"""Rows in each format that tools and services write become the right example, or say why they cannot."""
+
 import json
 import math
 
@@ -12,16 +14,21 @@ pytestmark = pytest.mark.quick
 
 
 def turns(*said):
+    """Return the messages for arguments that alternate between a role and its content."""
     return [{"role": role, "content": content} for role, content in zip(said[::2], said[1::2], strict=True)]
 
 
-def reading(row, *overrides, pairs=False, remarks=None):
-    interpreter = Interpreter(compose("sft", overrides).dataset, PAIRS if pairs else COMPLETIONS)
+def reading(row, *overrides, pairs=False):
+    """Return the name of a row's format, and the example that the row becomes."""
+    kind = PAIRS if pairs else COMPLETIONS
+    interpreter = Interpreter(compose("sft", overrides).dataset, kind)
     found = interpreter.reading(row)
-    return found.name, interpreter.example(row, found, [] if remarks is None else remarks, set())[0]
+    return found.name, interpreter.example(row, found, remarks=[], used=set()).example
 
 
-ASKED, GOOD, BAD = turns("user", "Q"), turns("assistant", "A"), turns("assistant", "B")
+ASKED = turns("user", "Q")
+GOOD = turns("assistant", "A")
+BAD = turns("assistant", "B")
 WEIGHED = [ASKED[0] | {"loss_weight": 0.0}]
 WITH_CONTEXT = turns("user", "Q\n\nC", "assistant", "A")
 
@@ -108,7 +115,7 @@ def test_format_and_columns_settle_other_rows():
         ({"prompt": "\ud83d", "completion": "A"}, "surrogate"),
         ({"chosen": "A", "rejected": "B"}, "has no prompt"),
         ({"input_ids": [1, 2], "labels": [2, 3]}, "the trainer does the shifting"),
-        ({"messages": ASKED + GOOD, "chat_template_kwargs": {"chat_template": "x"}}, "not a row's to set"),
+        ({"messages": ASKED + GOOD, "chat_template_kwargs": {"chat_template": "x"}}, "a row may not set"),
     ],
 )
 def test_a_row_that_cannot_be_understood_says_why(row, expected):
