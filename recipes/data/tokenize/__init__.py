@@ -1,1 +1,1 @@
-"""What the model sees: examples go through the chat template and the tokenizer, and get their labels."""
+"""Make what the model sees: examples go through the chat template and the tokenizer, and get their labels."""

@@ -1,4 +1,4 @@
-"""Checks that a template writes every piece of a chat once and in order: each thought, text, call and result.
+"""Check that a template writes every piece of a chat once and in order: each thought, text, call and result.
 
 A row's own words cannot show that, since they may repeat and a template may escape them. So the row's outline is
 rendered too, with a numbered marker for each piece. Most rows share a few outlines.
@@ -17,96 +17,155 @@ from recipes.data.tokenize.thinking import thought_and_text
 
 _MARKER = re.compile(r"ProbePiece(\d+)End")
 _FIX = "model.chat_template=chatml keeps it"
-_TEXT_OF = {"system": "a system message", "user": "a question", "assistant": "a reply", "tool": "a tool's result"}
-_THOUGHT, _CALL = "the reasoning", "a call"
+# The kinds of piece, in the words that warnings use for them.
+_TEXT_BY_ROLE = {"system": "a system message", "user": "a question", "assistant": "a reply", "tool": "a tool's result"}
+_THOUGHT = "the reasoning"
+_CALL = "a call"
 
 
 class Outline(NamedTuple):
-    """What a message has, without its words."""
+    """The pieces that a message has, without their words."""
 
     role: str
-    thought: str  # "key", "inline", or "" for none
+    thought: str  # where the thought is: "key" for `reasoning_content`, "inline" for <think> tags, or "" for none
     has_text: bool
     calls: int
 
     @classmethod
     def of(cls, message: Message) -> Outline:
-        thought, text = _parts(message)
-        place = "inline" if "</think>" in message["content"] else "key"
-        return cls(message["role"], place if thought else "", bool(text), len(message.get("tool_calls", ())))
+        """Return the outline of a message."""
+        thought, text = _thought_and_text_of_any_role(message)
+        if not thought:
+            thought_place = ""
+        elif "</think>" in message["content"]:
+            thought_place = "inline"
+        else:
+            thought_place = "key"
+        return cls(message["role"], thought_place, bool(text), len(message.get("tool_calls", ())))
 
 
-class MarkedChat:
-    """A chat of these outlines, whose last messages, from `first_reply` on, are learnt."""
+class ProbeChat:
+    """A chat with the given outlines, in which each piece is a numbered marker.
+
+    `prompt` has the messages before `first_reply`, and `reply` has the others, which are learnt.
+    """
 
     def __init__(self, outlines: Sequence[Outline], first_reply: int) -> None:
-        self._kinds: list[str] = []
-        self._unanswered: list[str] = []
-        self.prompt = [self._message(outline) for outline in outlines[:first_reply]]
-        self._first_learnt = len(self._kinds)
-        self.reply = [self._message(outline) for outline in outlines[first_reply:]]
+        self._kinds: list[str] = []  # the kind of each piece, by the number of its marker
+        self._unanswered_call_ids: list[str] = []
+        self.prompt = [self._build_message(outline) for outline in outlines[:first_reply]]
+        self._first_learnt_piece = len(self._kinds)
+        self.reply = [self._build_message(outline) for outline in outlines[first_reply:]]
 
     def faults(self, rendered: Marked) -> list[Remark]:
-        """A row without one of its calls or results would teach nonsense, so that breaks it."""
-        start, faults = rendered.spans[0][0], []
-        before, learnt = (
-            list(map(int, _MARKER.findall(text))) for text in (rendered.text[:start], rendered.text[start:])
-        )
+        """Return a warning for each piece that a rendering of this chat loses, repeats or puts out of order.
+
+        Raise `BrokenRow` if a call or a result is lost, since a row without one would teach nonsense.
+        """
+        reply_start = rendered.spans[0][0]
+        in_prompt = _marker_numbers(rendered.text[:reply_start])
+        in_reply = _marker_numbers(rendered.text[reply_start:])
+        written = in_prompt + in_reply
+
+        faults = []
         for number, kind in enumerate(self._kinds):
-            is_learnt = number >= self._first_learnt
-            if number not in (learnt if is_learnt else before) and (is_learnt or kind != _THOUGHT):
-                if kind in (_CALL, _TEXT_OF["tool"]):
+            if number >= self._first_learnt_piece:
+                is_lost = number not in in_reply
+            else:
+                # A template may drop the thoughts of earlier replies.
+                is_lost = number not in in_prompt and kind != _THOUGHT
+
+            if is_lost:
+                if kind in (_CALL, _TEXT_BY_ROLE["tool"]):
                     raise BrokenRow(f"the chat template leaves out {kind}. Mend the row; {_FIX}.")
                 faults.append(_lost(kind))
-            elif (before + learnt).count(number) > 1:
+            elif written.count(number) > 1:
                 faults.append(Remark(f"the chat template writes {kind} twice; {_FIX} once", is_warning=True))
+        return faults + self._order_faults(written)
+
+    def _order_faults(self, written: list[int]) -> list[Remark]:
+        """Return a warning for each place where the marker numbers in `written` go down instead of up."""
         # Templates put a system prompt where they like.
-        order = [number for number in dict.fromkeys(before + learnt) if self._kinds[number] != _TEXT_OF["system"]]
-        for one, next_one in itertools.pairwise(order):
-            if one > next_one:
-                swapped = f"{self._kinds[one]} before {self._kinds[next_one]} that precedes it"
+        order = [number for number in dict.fromkeys(written) if self._kinds[number] != _TEXT_BY_ROLE["system"]]
+        faults = []
+        for number, next_number in itertools.pairwise(order):
+            if number > next_number:
+                swapped = f"{self._kinds[number]} before {self._kinds[next_number]} that precedes it"
                 faults.append(Remark(f"the chat template writes {swapped}; {_FIX} in order", is_warning=True))
         return faults
 
-    def _message(self, outline: Outline) -> Message:
-        thought = self._marker(_THOUGHT) if outline.thought else ""
-        message = {"role": outline.role, "content": self._marker(_TEXT_OF[outline.role]) if outline.has_text else ""}
+    def _build_message(self, outline: Outline) -> Message:
+        """Return a message with a new marker for each piece in the outline. A result answers the oldest open call."""
+        thought = ""
+        if outline.thought:
+            thought = self._new_marker(_THOUGHT)
+        content = ""
+        if outline.has_text:
+            content = self._new_marker(_TEXT_BY_ROLE[outline.role])
         if outline.thought == "inline":
-            message["content"] = f"<think>\n{thought}\n</think>\n\n{message['content']}"
+            content = f"<think>\n{thought}\n</think>\n\n{content}"
+        message: Message = {"role": outline.role, "content": content}
+
         if outline.role == "tool":
-            return message | {"name": "f", "tool_call_id": self._unanswered.pop(0) if self._unanswered else "0" * 9}
-        calls = [
-            {"id": f"{len(self._kinds):09}", "type": "function", "function": self._call()} for _ in range(outline.calls)
-        ]
-        self._unanswered = [str(call["id"]) for call in calls]
-        thinking = {"reasoning_content": thought} if outline.thought == "key" else {}
-        return message | thinking | ({"tool_calls": calls} if calls else {})
+            call_id = self._unanswered_call_ids.pop(0) if self._unanswered_call_ids else "000000000"
+            return message | {"name": "f", "tool_call_id": call_id}
 
-    def _call(self) -> dict[str, object]:
-        return {"name": "f", "arguments": {"n": self._marker(_CALL)}}
+        calls = [self._build_call() for _ in range(outline.calls)]
+        self._unanswered_call_ids = [str(call["id"]) for call in calls]
+        if outline.thought == "key":
+            message["reasoning_content"] = thought
+        if calls:
+            message["tool_calls"] = calls
+        return message
 
-    def _marker(self, kind: str) -> str:
+    def _build_call(self) -> dict[str, object]:
+        """Return a tool call whose argument is a new marker, and whose id is that marker's number in nine digits."""
+        call_id = f"{len(self._kinds):09}"
+        function = {"name": "f", "arguments": {"n": self._new_marker(_CALL)}}
+        return {"id": call_id, "type": "function", "function": function}
+
+    def _new_marker(self, kind: str) -> str:
+        """Record another piece of this kind, and return the numbered text that stands for it."""
         self._kinds.append(kind)
         return f"ProbePiece{len(self._kinds) - 1}End"
 
 
 def changed_words(prompt: Sequence[Message], reply: Message, rendered: Marked) -> Iterator[Remark]:
-    """What a template does to this row's own words: of the reply, and of the messages since the one before."""
-    start = rendered.spans[0][0]
-    for kind, words in zip((_THOUGHT, _TEXT_OF["assistant"]), _parts(reply), strict=True):
-        if words not in rendered.text[start:]:
-            yield _lost(kind)
+    """Yield a warning for each of a row's own texts that the template changed or left out of `rendered`.
+
+    The texts checked are the reply, its thought, and the prompt's messages since the previous reply.
+    """
+    rendered_reply = rendered.text[rendered.spans[0][0] :]
+    thought, text = _thought_and_text_of_any_role(reply)
+    if thought not in rendered_reply:
+        yield _lost(_THOUGHT)
+    if text not in rendered_reply:
+        yield _lost(_TEXT_BY_ROLE["assistant"])
+
     for message in reversed(prompt):
         if message["role"] == "assistant":
             break
         for words in map(str.strip, message["content"].split(IMAGE)):
-            if words not in rendered.text and json.dumps(words, ensure_ascii=False)[1:-1] not in rendered.text:
-                yield _lost(_TEXT_OF[message["role"]])
+            if words not in rendered.text and _json_escaped(words) not in rendered.text:
+                yield _lost(_TEXT_BY_ROLE[message["role"]])
 
 
-def _parts(message: Message) -> tuple[str, str]:
-    return thought_and_text(message) if message["role"] == "assistant" else ("", message["content"].strip())
+def _marker_numbers(text: str) -> list[int]:
+    return [int(number) for number in _MARKER.findall(text)]
+
+
+def _json_escaped(text: str) -> str:
+    """Return a text as it stands between the quotes of a JSON string, which is how some templates write it."""
+    return json.dumps(text, ensure_ascii=False)[1:-1]
+
+
+def _thought_and_text_of_any_role(message: Message) -> tuple[str, str]:
+    """Return a message's thought and its text, both stripped. Only the assistant's messages have a thought."""
+    if message["role"] == "assistant":
+        return thought_and_text(message)
+    return "", message["content"].strip()
 
 
 def _lost(kind: str) -> Remark:
+    """Return the warning that the template loses a piece of this kind, such as "a question"."""
     return Remark(f"the chat template changes or leaves out {kind}. {_FIX}", is_warning=True)

@@ -1,4 +1,4 @@
-"""Loads the tokenizer, and gives it the chat template and the tokens that the run trains with and saves."""
+"""Load the tokenizer, and give it the chat template and the tokens that the run trains with and saves."""
 
 from __future__ import annotations
 
@@ -29,63 +29,71 @@ from recipes.run_folder.folder import is_run_folder
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
-_LIKE_A_CONTROL_TOKEN = re.compile(r"<\|[\w.]+\|?>|<\w+\|>|<\uff5c[^<>]+\uff5c>|<(?:start|end)_of_\w+>")
+_LOOKS_LIKE_A_CONTROL_TOKEN = re.compile(r"<\|[\w.]+\|?>|<\w+\|>|<\uff5c[^<>]+\uff5c>|<(?:start|end)_of_\w+>")
 
 
 @dataclass(frozen=True)
 class Vocabulary:
+    """A run's tokenizer with its chat template, its added tokens and, for rows with images, its image processor."""
+
     tokenizer: PreTrainedTokenizerBase
     template: ChatTemplate
     added: dict[str, int]  # the tokens that the model has yet to learn, with their ids
-    notes: tuple[str, ...]
+    notes: tuple[str, ...]  # what to tell the user about the template and the tokens
     vision: Vision | None = None
 
 
 def load_vocabulary(
     config: ModelConfig, model: BaseModel, max_pixels: int | str | None = None, *, has_own_prompt: bool = False
 ) -> Vocabulary:
-    """With `max_pixels`, it takes images too. If the run `has_own_prompt`, an export's `dataset.prompt` gives way."""
-    tokenizer, notes = load_tokenizer(config, model), []
-    vision = Vision(model, tokenizer, max_pixels, trusted=config.trust_remote_code) if max_pixels else None
-    if vision and vision.chat_template and not _has_own_tokenizer(model):  # the tokenizer's may know only text
-        tokenizer.chat_template = vision.chat_template
+    """Load the model's tokenizer, set its chat template, and add the tokens that the template or the user needs.
+
+    With `max_pixels`, the vocabulary takes images too. `has_own_prompt` says that the run sets `dataset.prompt`, which
+    then replaces any that an earlier export wrote into the template.
+    """
+    tokenizer = load_tokenizer(config, model)
+    vision = None
+    if max_pixels:
+        vision = Vision(model, tokenizer, max_pixels, trusted=config.trust_remote_code)
+        if vision.chat_template and not _adapter_has_tokenizer(model):  # the tokenizer's template may know only text
+            tokenizer.chat_template = vision.chat_template
     if has_own_prompt:
         remove_prompt_from_template(tokenizer)
+
+    notes = []
     own_template = str(tokenizer.chat_template or "")
-    name = config.chat_template or (None if own_template else "plain")
-    if name:
-        tokenizer.chat_template = template_source(name)
-        notes.append(f"chat template: {_described(name, is_given=bool(config.chat_template))}")
+    new_template = config.chat_template
+    if not new_template and not own_template:
+        new_template = "plain"
+    if new_template:
+        tokenizer.chat_template = template_source(new_template)
+        notes.append(f"chat template: {_describe_template(new_template, is_given=bool(config.chat_template))}")
     if fix_date(tokenizer):
         notes.append(f"the chat template's date is fixed at {FIXED_DATE:%Y-%m-%d}, in the saved tokenizer too")
     template = ChatTemplate(tokenizer, vision)
 
-    known = set(tokenizer.get_added_vocab())
-    controls = [token for token in _controls_written(tokenizer, template) if name and token not in own_template]
-    tokenizer.add_tokens([token for token in controls if token not in known], special_tokens=True)
-    tokenizer.add_tokens([token for token in config.add_tokens if token not in {*known, *controls}])
-    added = {token: tokenizer.convert_tokens_to_ids(token) for token in (*controls, *config.add_tokens)}
+    controls = _controls_written(tokenizer, template)
+    new_controls = []
+    if new_template:
+        new_controls = [token for token in controls if token not in own_template]
+    added = _add_tokens(tokenizer, new_controls, config)
     if model.adapter:
-        added = _of_earlier_adapter(tokenizer, model, added)
+        added = _tokens_of_earlier_adapter(tokenizer, model, added)
     if added:
         notes.append(f"tokens whose embeddings are trained: {' '.join(added)}")
     return Vocabulary(tokenizer, template, added, tuple(notes), vision)
 
 
-def _described(template: str, *, is_given: bool) -> str:
-    if template.startswith(TEACHERS_TEMPLATE):
-        return "the teacher's, as the student has none"
-    if is_jinja(template):
-        return "the one that was given"
-    if is_given:
-        return template
-    return f"{template}, as the model has none"
-
-
 def load_tokenizer(config: ModelConfig, model: BaseModel) -> PreTrainedTokenizerBase:
+    """Load the tokenizer of the model's adapter if that has one, or else the model's. It pads with EOS if need be."""
     from transformers import AutoTokenizer
 
-    source, revision = (str(model.adapter), None) if _has_own_tokenizer(model) else (model.name, model.revision)
+    source = model.name
+    revision = model.revision
+    if _adapter_has_tokenizer(model):
+        source = str(model.adapter)
+        revision = None
+
     fix = "Copy the model's tokenizer files beside its config.json."
     try:
         with reading_model(source, revision, has_own_code=config.trust_remote_code):
@@ -94,6 +102,7 @@ def load_tokenizer(config: ModelConfig, model: BaseModel) -> PreTrainedTokenizer
             )
     except (OSError, ValueError, TypeError, ImportError) as error:
         raise UserError(f"the tokenizer of {source} cannot be loaded: {first_line(error)}\n{fix}") from error
+
     if len(tokenizer) <= len(tokenizer.added_tokens_decoder):  # transformers makes an empty one where files are missing
         raise UserError(f"{source} has no tokenizer. {fix}")
     if tokenizer.eos_token is None:
@@ -103,33 +112,71 @@ def load_tokenizer(config: ModelConfig, model: BaseModel) -> PreTrainedTokenizer
     return tokenizer
 
 
-def _has_own_tokenizer(model: BaseModel) -> bool:
-    """A run always saves one, so the loss of its files must not pass unseen."""
-    return bool(model.adapter and (is_run_folder(model.adapter.parent) or has_tokenizer(model.adapter)))
+def _describe_template(template: str, *, is_given: bool) -> str:
+    """Return the words for a note that says which chat template is used. `is_given` says that the config names it."""
+    if template.startswith(TEACHERS_TEMPLATE):
+        return "the teacher's, as the student has none"
+    if is_jinja(template):
+        return "the one that was given"
+    if is_given:
+        return template
+    return f"{template}, as the model has none"
 
 
-def _of_earlier_adapter(tokenizer: PreTrainedTokenizerBase, model: BaseModel, asked: dict[str, int]) -> dict[str, int]:
-    """It goes on training the tokens that it began with, and has no place for more.
+def _adapter_has_tokenizer(model: BaseModel) -> bool:
+    """Return whether the tokenizer is to come from the model's adapter.
 
-    Where it trains whole layers, only the tokens that the base model has no rows for need anything done.
+    A run always saves a tokenizer. So a run's adapter counts even without the files, and their loss becomes an error.
     """
-    assert model.adapter
-    named = json.loads((model.adapter / "adapter_config.json").read_bytes()).get("trainable_token_indices") or []
-    beyond = {id_ for id_ in model.adapter_token_ids if id_ >= (model.vocabulary_size or 0)}
-    ids = sorted(beyond.union(*named.values() if isinstance(named, dict) else [named]))
-    new = [token for token, id_ in asked.items() if id_ not in (*ids, *model.adapter_token_ids)]
-    if new:
-        raise UserError(
-            f"the adapter that this run continues does not train {' '.join(new)}. Leave out model.add_tokens and "
-            "model.chat_template, or merge that run with recipes.export and name the result."
-        )
-    return dict(zip(tokenizer.convert_ids_to_tokens(ids), ids, strict=True))
+    if not model.adapter:
+        return False
+    return is_run_folder(model.adapter.parent) or has_tokenizer(model.adapter)
 
 
 def _controls_written(tokenizer: PreTrainedTokenizerBase, template: ChatTemplate) -> list[str]:
-    """The control tokens that the template writes, but for BOS and EOS, which every model has learnt."""
+    """Return the control tokens that the template writes, except BOS and EOS, which every model has learnt."""
     chat = [{"role": "system", "content": "Probe"}, QUESTION, REPLY]
     text = template.render(chat) + template.render([*chat, QUESTION], add_generation_prompt=True)
-    special = [token.content for token in tokenizer.added_tokens_decoder.values() if token.special]
-    written = [*_LIKE_A_CONTROL_TOKEN.findall(text), *(token for token in special if token.strip() and token in text)]
+
+    written = _LOOKS_LIKE_A_CONTROL_TOKEN.findall(text)
+    for token in tokenizer.added_tokens_decoder.values():
+        if token.special and token.content.strip() and token.content in text:
+            written.append(token.content)
     return [token for token in dict.fromkeys(written) if token not in (tokenizer.bos_token, tokenizer.eos_token)]
+
+
+def _add_tokens(tokenizer: PreTrainedTokenizerBase, controls: list[str], config: ModelConfig) -> dict[str, int]:
+    """Add `controls` as special tokens and `model.add_tokens` as plain ones, where new. Return the ids of them all."""
+    known = set(tokenizer.get_added_vocab())
+    tokenizer.add_tokens([token for token in controls if token not in known], special_tokens=True)
+    tokenizer.add_tokens([token for token in config.add_tokens if token not in known and token not in controls])
+    return {token: tokenizer.convert_tokens_to_ids(token) for token in (*controls, *config.add_tokens)}
+
+
+def _tokens_of_earlier_adapter(
+    tokenizer: PreTrainedTokenizerBase, model: BaseModel, wanted: dict[str, int]
+) -> dict[str, int]:
+    """Return the tokens, with their ids, whose embeddings the adapter that this run continues goes on training.
+
+    The adapter has no place for more, so raise `UserError` if `wanted` has others. Where the adapter trains whole
+    embedding layers, only the tokens that the base model has no rows for need anything done.
+    """
+    assert model.adapter
+    adapter_config = json.loads((model.adapter / "adapter_config.json").read_bytes())
+    trainable = adapter_config.get("trainable_token_indices") or []  # a list of ids, or one list for each layer
+
+    ids = {id_ for id_ in model.adapter_token_ids if id_ >= (model.vocabulary_size or 0)}
+    if isinstance(trainable, dict):
+        for ids_of_layer in trainable.values():
+            ids.update(ids_of_layer)
+    else:
+        ids.update(trainable)
+
+    untrained = [token for token, id_ in wanted.items() if id_ not in ids and id_ not in model.adapter_token_ids]
+    if untrained:
+        raise UserError(
+            f"the adapter that this run continues does not train {' '.join(untrained)}. Leave out model.add_tokens and "
+            "model.chat_template, or merge that run with recipes.export and name the result."
+        )
+    sorted_ids = sorted(ids)
+    return dict(zip(tokenizer.convert_ids_to_tokens(sorted_ids), sorted_ids, strict=True))

@@ -1,3 +1,5 @@
+"""Loss falls on exactly the tokens that are to be learnt, under every style of chat template."""
+
 import functools
 import itertools
 
@@ -38,10 +40,14 @@ exchanges = st.lists(st.tuples(texts, texts), min_size=1, max_size=4)
 
 
 def chat_of(said, system=None):
-    turns = [
-        {"role": role, "content": text} for turn in said for role, text in zip(("user", "assistant"), turn, strict=True)
-    ]
-    return [{"role": "system", "content": system}] * bool(system) + turns
+    """Return the messages for a list of (question, reply) pairs, after a system message if one is given."""
+    messages = []
+    if system:
+        messages.append({"role": "system", "content": system})
+    for question, reply in said:
+        messages.append({"role": "user", "content": question})
+        messages.append({"role": "assistant", "content": reply})
+    return messages
 
 
 CHAT = chat_of([("red?", "cat"), ("blue?", "dog bird")])
@@ -49,6 +55,7 @@ CHAT = chat_of([("red?", "cat"), ("blue?", "dog bird")])
 
 @functools.cache
 def styled(name):
+    """Return a bench with the named chat template, whose tokenizer adds BOS."""
     return Bench(template=find_template(name).read_text(), adds_bos=True)
 
 
@@ -56,7 +63,8 @@ def styled(name):
 @seeded
 @given(said=exchanges, system=st.none() | texts)
 def test_loss_falls_on_exactly_the_replies_and_their_end_tokens(name, said, system):
-    bench, chat = styled(name), Chat(chat_of(said, system))
+    bench = styled(name)
+    chat = Chat(chat_of(said, system))
     assert list(itertools.chain(*bench.trained(chat))) == [STYLES[name].format(reply) for _, reply in said]
     assert not any(text.startswith("<s><s>") for text in bench.texts(chat))
 
@@ -65,13 +73,14 @@ def test_loss_falls_on_exactly_the_replies_and_their_end_tokens(name, said, syst
 @seeded
 @given(said=exchanges, system=st.none() | texts)
 def test_each_reply_follows_the_text_that_inference_would_give(name, said, system):
-    bench, messages = styled(name), chat_of(said, system)
-    seen = [
-        sequence["input_ids"][:at]
-        for sequence in bench.sequences(Chat(messages))
-        for at, (before, label) in enumerate(itertools.pairwise(sequence["labels"]), 1)
-        if before == NO_LOSS != label
-    ]
+    bench = styled(name)
+    messages = chat_of(said, system)
+    seen = []  # the tokens before each reply
+    for sequence in bench.sequences(Chat(messages)):
+        for at, (before, label) in enumerate(itertools.pairwise(sequence["labels"]), 1):
+            if before == NO_LOSS and label != NO_LOSS:
+                seen.append(sequence["input_ids"][:at])
+
     prompts = [messages[:at] for at, message in enumerate(messages) if message["role"] == "assistant"]
     rendered = [
         bench.vocabulary.template.render(prompt, add_generation_prompt=True, enable_thinking=False)
@@ -83,10 +92,11 @@ def test_each_reply_follows_the_text_that_inference_would_give(name, said, syste
 @pytest.mark.parametrize("inline", [False, True])
 def test_a_template_that_drops_earlier_thinking_gives_a_sequence_for_each_reply(inline):
     def thinking(message):
-        thought = (
-            {"content": f"<think>\nsun\n</think>\n\n{message['content']}"} if inline else {"reasoning_content": "sun"}
-        )
-        return message | thought if message["role"] == "assistant" else message
+        if message["role"] != "assistant":
+            return message
+        if inline:
+            return message | {"content": f"<think>\nsun\n</think>\n\n{message['content']}"}
+        return message | {"reasoning_content": "sun"}
 
     chat = Chat(list(map(thinking, CHAT)))
     assert styled("qwen3").trained(chat) == [
@@ -135,7 +145,8 @@ def test_tools_are_trained_under_any_template_and_the_saved_one_agrees(name):
 
     calls = "\n".join(['<tool_call>\n{"name": "sun", "arguments": {}}\n</tool_call>'] * 2)
     assert bench.trained(chat) == [[STYLES[name].format(calls), STYLES[name].format("cat")]]
-    (text,), plain = bench.texts(chat), bench.tokenizer.apply_chat_template(CHAT, tokenize=False)
+    (text,) = bench.texts(chat)
+    plain = bench.tokenizer.apply_chat_template(CHAT, tokenize=False)
     assert all(word in text for word in ("three", "star", "moon", "salt"))
     bench.vocabulary.template.keep_bridge()
     assert bench.tokenizer.apply_chat_template(messages, tools=chat.tools, tokenize=False).rstrip() == text
@@ -177,7 +188,8 @@ def test_both_sides_of_a_pair_share_the_prompt_and_end_their_turn():
 
 @pytest.mark.parametrize("adds_bos", [False, True])
 def test_every_token_of_a_long_text_is_trained_once(adds_bos):
-    bench, text = Bench(max_length=8, adds_bos=adds_bos), words(0, 50)
+    bench = Bench(max_length=8, adds_bos=adds_bos)
+    text = words(0, 50)
     blocks = bench.sequences(Document(text))
     assert max(len(block["input_ids"]) for block in blocks) == 8
     assert [label for block in blocks for label in block["labels"][1:]] == [*bench.tokenizer.encode(text)[1:], 1]

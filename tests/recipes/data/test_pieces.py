@@ -33,28 +33,44 @@ def result(text, number=1):
 
 
 def random_chat(rng):
-    numbers = itertools.count()
+    """Return a chat with random thoughts, calls and results, in which every text is a uniquely numbered piece."""
+    piece_numbers = itertools.count()
+    call_numbers = itertools.count()
 
     def piece():
-        return f"piece{next(numbers)}x"
+        return f"piece{next(piece_numbers)}x"
 
     def reply(calls):
-        thought = piece() if rng.random() < 0.5 else ""
-        message = {"role": "assistant", "content": piece() if not calls or rng.random() < 0.25 else ""}
+        thought = ""
+        if rng.random() < 0.5:
+            thought = piece()
+        message = {"role": "assistant", "content": ""}
+        if not calls or rng.random() < 0.25:
+            message["content"] = piece()
+
         if thought and rng.random() < 0.3:
             message["content"] = f"<think>\n{thought}\n</think>\n\n{message['content']}"
         elif thought:
             message = {"reasoning_content": thought} | message
-        return message | ({"tool_calls": [call(piece(), number) for number in calls]} if calls else {})
+        if calls:
+            message["tool_calls"] = [call(piece(), number) for number in calls]
+        return message
 
-    messages, has_tools, ids = [], rng.random() < 0.6, itertools.count()
+    has_tools = rng.random() < 0.6
+    messages = []
     for _ in range(rng.randint(1, 3)):
         messages.append({"role": "user", "content": piece()})
-        for _ in range(rng.randint(0, 2) * has_tools):
-            calls = [next(ids) for _ in range(rng.choice([1, 1, 2]))]
-            messages += [reply(calls), *(result(piece(), number) for number in calls)]
+        rounds_of_calls = rng.randint(0, 2)
+        if has_tools:
+            for _ in range(rounds_of_calls):
+                calls = [next(call_numbers) for _ in range(rng.choice([1, 1, 2]))]
+                messages.append(reply(calls))
+                messages += [result(piece(), number) for number in calls]
         messages.append(reply([]))
-    return Chat(messages, TOOLS if has_tools else None)
+
+    if has_tools:
+        return Chat(messages, TOOLS)
+    return Chat(messages)
 
 
 @pytest.fixture(scope="module")
@@ -70,11 +86,15 @@ def bench_of(name):
 @pytest.mark.slow_after(len(COMMON))
 @pytest.mark.parametrize("name", [*COMMON, *(name for name in TEMPLATES if name not in COMMON)])
 def test_each_piece_is_learnt_once_and_in_place_or_the_row_is_reported(name):
-    bench, rng, clean = bench_of(name), random.Random(name), 0
-    template = bench.vocabulary.template
-    for chat in [
-        Chat([ASKED | {"content": "piece0x"}, THINKS | {"content": "piece2x", "reasoning_content": "piece1x"}])
-    ] + [random_chat(rng) for _ in range(6)]:
+    bench = bench_of(name)
+    rng = random.Random(name)
+    with_thought = Chat(
+        [ASKED | {"content": "piece0x"}, THINKS | {"content": "piece2x", "reasoning_content": "piece1x"}]
+    )
+    chats = [with_thought, *(random_chat(rng) for _ in range(6))]
+
+    unreported_chats = 0
+    for chat in chats:
         bench.remarks.clear()
         try:
             learnt = bench.prompts_and_replies(chat)
@@ -82,27 +102,34 @@ def test_each_piece_is_learnt_once_and_in_place_or_the_row_is_reported(name):
             continue
         if any(remark.is_warning for remark in bench.remarks):
             continue
-        clean += 1
-        replies = [at for at, message in enumerate(chat.messages) if message["role"] == "assistant"]
-        for at, (prompt, reply) in zip(replies, learnt, strict=True):
-            message = chat.messages[at]
-            written = [message.get(key) for key in ("reasoning_content", "content", "tool_calls")]
-            assert PIECE.findall(reply) == PIECE.findall(str(written))
 
-            earlier = [as_a_client_sends(said, template) for said in chat.messages[:at]]
-            asked = max(index for index in range(at) if earlier[index]["role"] == "user")
-            thinks = "reasoning_content" in str(chat.messages[asked : at + 1]) or "<think>" in str(
-                chat.messages[asked : at + 1]
-            )
-            switch = template.thinking.on if thinks else template.thinking.off
-            assert prompt == template.render(earlier, chat.tools, add_generation_prompt=True, **switch)
-            said = [(said["content"].rpartition("</think>")[2], said.get("tool_calls")) for said in earlier]
-            needed = PIECE.findall(str(said))
-            assert [piece for piece in PIECE.findall(prompt) if piece in needed] == needed
-    assert clean, "reporting every row would pass too"
+        unreported_chats += 1
+        reply_indices = [index for index, message in enumerate(chat.messages) if message["role"] == "assistant"]
+        for index, (prompt, reply) in zip(reply_indices, learnt, strict=True):
+            written = [chat.messages[index].get(key) for key in ("reasoning_content", "content", "tool_calls")]
+            assert PIECE.findall(reply) == PIECE.findall(str(written))
+            assert_is_inference_prompt(prompt, chat, index, bench.vocabulary.template)
+    assert unreported_chats, "reporting every row would pass too"
+
+
+def assert_is_inference_prompt(prompt, chat, reply_index, template):
+    """Assert that `prompt` is what inference renders before this reply, with each earlier text and call in order."""
+    earlier = [as_a_client_sends(message, template) for message in chat.messages[:reply_index]]
+    last_question = max(index for index, message in enumerate(earlier) if message["role"] == "user")
+    turn = str(chat.messages[last_question : reply_index + 1])
+    thinks = "reasoning_content" in turn or "<think>" in turn
+    switch = template.thinking.on if thinks else template.thinking.off
+    assert prompt == template.render(earlier, chat.tools, add_generation_prompt=True, **switch)
+
+    without_thoughts = [
+        (message["content"].rpartition("</think>")[2], message.get("tool_calls")) for message in earlier
+    ]
+    needed = PIECE.findall(str(without_thoughts))
+    assert [piece for piece in PIECE.findall(prompt) if piece in needed] == needed
 
 
 def as_a_client_sends(message, template):
+    """Return the message with an inline thought moved to `reasoning_content`, if the template wants it there."""
     inline = re.fullmatch(r"<think>\n(.*)\n</think>\n\n(.*)", message["content"])
     if inline and not template.takes_inline_thoughts:
         return message | {"reasoning_content": inline[1], "content": inline[2]}
