@@ -1,1 +1,1 @@
-"""From a source to the tokens that are trained on: read, normalise, render and label, audit."""
+"""Turns a source of rows into the tokens that are trained on: reads, interprets, renders, labels and audits them."""

@@ -1,4 +1,4 @@
-"""Takes a batch of rows through format and labeller, and counts what becomes of each."""
+"""Interprets and tokenizes a batch of rows, and counts what becomes of each row. This runs in the worker processes."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ import xxhash
 
 from recipes.core.config import DatasetConfig
 from recipes.core.errors import UserError
-from recipes.core.rows import RowKind
+from recipes.core.rows import Row, RowKind
 from recipes.core.run import NO_LOSS
 from recipes.data.examples import (
     BrokenRow,
@@ -38,61 +38,74 @@ from recipes.data.formats.interpreter import Interpreter
 from recipes.data.formats.unused_columns import UnusedColumnCounter
 from recipes.data.prompt_rules import PromptRules, PromptTemplate
 from recipes.data.row_counts import BROKEN, RowCounts
-from recipes.data.tokenize.labels import DoesNotFit, Labeller
+from recipes.data.tokenize.labels import DoesNotFit, Labeller, Tokenized
 from recipes.data.tokenize.thinking import thought_and_text
 from recipes.images.references import BadImage, Image
 from recipes.images.sources import ImageReader, Stamp
 from recipes.models.chat_template import watching_templates
 
-_TOKENS_OF_A_SHORT_ANSWER, _TOKENS_OF_A_FEW_FIELDS = 10, 128
-_LIKE_A_CLASS = re.compile(r"[^{\[<\n][^\n]{0,79}")
+_TOKENS_OF_A_SHORT_ANSWER = 10
+_TOKENS_OF_A_FEW_FIELDS = 128
+_CLASS_NAME = re.compile(r"[^{\[<\n][^\n]{0,79}")  # one line of up to 80 characters that opens no JSON and no tag
 
 
-def _ids() -> array[int]:
+def _int_array() -> array[int]:
     return array("i")
 
 
 @dataclass
 class TokenizedBatch:
-    """The sequences of a batch, column by column."""
+    """The tokenized sequences of a batch, stored column by column, and the counts of the batch's rows."""
 
     counts: RowCounts = field(default_factory=RowCounts)
-    ids: dict[str, array[int]] = field(default_factory=lambda: defaultdict(_ids))  # all sequences, end to end
-    sizes: dict[str, array[int]] = field(default_factory=lambda: defaultdict(_ids))
-    # A digest of each sequence's prompt, by which those that share one stay on one side of the split.
-    prompts: array[int] = field(default_factory=lambda: array("Q"))
-    # And one of all that comes before its last reply, by which a held-out row is known to be a training row.
-    contexts: array[int] = field(default_factory=lambda: array("Q"))
-    origins: list[str] = field(default_factory=list)
-    images: list[list[Image]] = field(default_factory=list)  # each sequence's, in a run that has any
+    # For each column, the ids of all sequences end to end, and the length of each sequence.
+    ids: dict[str, array[int]] = field(default_factory=lambda: defaultdict(_int_array))
+    lengths: dict[str, array[int]] = field(default_factory=lambda: defaultdict(_int_array))
+    # A digest of each sequence's prompt. Sequences that share a prompt stay on one side of the held-out split.
+    prompt_digests: array[int] = field(default_factory=lambda: array("Q"))
+    # A digest of all that comes before each sequence's last reply. It shows that a held-out row is also a training row.
+    context_digests: array[int] = field(default_factory=lambda: array("Q"))
+    origins: list[str] = field(default_factory=list)  # the place of each sequence's row in its file
+    images: list[list[Image]] = field(default_factory=list)  # of each sequence, in a run that has any images
     stamps: dict[str, Stamp] = field(default_factory=dict)  # of the image files that were looked for
 
-    def keep(self, sequence: TokenRow, prompt: bytes, context: bytes, origin: str) -> None:
+    def append(self, sequence: TokenRow, prompt: bytes, context: bytes, origin: str) -> None:
+        """Add one sequence, with the digests of its prompt and its context."""
         self.origins.append(origin)
-        self.prompts.append(xxhash.xxh3_64_intdigest(prompt))
-        self.contexts.append(xxhash.xxh3_64_intdigest(context))
-        for name, ids in sequence.items():
-            self.ids[name].fromlist(ids)
-            self.sizes[name].append(len(ids))
+        self.prompt_digests.append(xxhash.xxh3_64_intdigest(prompt))
+        self.context_digests.append(xxhash.xxh3_64_intdigest(context))
+        for column, ids in sequence.items():
+            self.ids[column].fromlist(ids)
+            self.lengths[column].append(len(ids))
 
 
 class BatchTokenizer:
-    def __init__(self, labeller: Labeller, config: DatasetConfig, rows: RowKind, rules: PromptRules | None) -> None:
-        """With `rules`, the rows are put as a finished run is asked, whatever their replies are."""
-        if rules and config.system_prompt:  # a source of a mix may have its own
+    """Tokenizes the batches of one source as rows of one kind.
+
+    `rules` are given when a finished run is to be scored. Each row's question is then put as that run expects,
+    whatever the row's reply is.
+    """
+
+    def __init__(self, labeller: Labeller, config: DatasetConfig, kind: RowKind, rules: PromptRules | None) -> None:
+        if rules and config.system_prompt:  # a source of a mix may have its own system prompt
             rules = replace(rules, system_prompt=config.system_prompt)
-        self._labeller, self._config, self._rows, self._rules = labeller, config, rows, rules
-        self._interpreter = Interpreter(config, rows, has_images=labeller.vision is not None)
-        self._unused = UnusedColumnCounter(config, rows)
+        self._labeller = labeller
+        self._config = config
+        self._kind = kind
+        self._rules = rules
+        self._interpreter = Interpreter(config, kind, has_images=labeller.vision is not None)
+        self._unused_counter = UnusedColumnCounter(config, kind)
 
     @watching_templates()
     def tokenize(self, pickled_batch: bytes) -> TokenizedBatch:
+        """Tokenize a batch from `pickled_batches`. A useless or broken row is left out, and counted with its reason."""
         batch = TokenizedBatch()
-        counts, used = batch.counts, set[Any]()
+        counts = batch.counts
+        used_columns: set[Any] = set()
         for origin, values, file in pickle.loads(pickled_batch):
             counts.read += 1
             try:
-                self._add_row(origin, values, file, batch, used)
+                self._add_row(origin, values, file, batch, used_columns)
             except UselessRow as reason:
                 counts.dropped.add(str(reason), origin)
                 if isinstance(reason, DoesNotFit):
@@ -102,95 +115,165 @@ class BatchTokenizer:
             except (BrokenRow, BadImage) as error:
                 counts.dropped.add(BROKEN, origin)
                 counts.broken.add(str(error), origin)
-        counts.used_columns = set(map(str, used)).intersection(counts.columns)
+        counts.used_columns = {str(column) for column in used_columns}.intersection(counts.columns)
         return batch
 
     def _add_row(
-        self, origin: str, values: dict[str, Any] | Exception, file: str, batch: TokenizedBatch, used: set[Any]
+        self, origin: str, values: dict[str, Any] | Exception, file: str, batch: TokenizedBatch, used_columns: set[Any]
     ) -> None:
+        """Tokenize one row into `batch`, and add the columns that the row was made from to `used_columns`.
+
+        `values` is an exception if reading the row has failed already. That exception is raised here.
+        """
         if isinstance(values, Exception):
             raise values
-        counts, remarks = batch.counts, Remarks()
-        values = self._rows.with_own_columns(values)
+        counts = batch.counts
+        remarks = Remarks()
+
+        values = self._kind.with_own_columns(values)
         reading = self._interpreter.reading(values)
         counts.formats.add(reading.name, origin)
         counts.columns |= dict.fromkeys(map(str, values))
-        example, beside, unused = self._interpreter.example(values, reading, remarks, used)
+        example, extra_columns, unused = self._interpreter.example(values, reading, remarks, used_columns)
         if unused:
-            remarks += self._unused.look_at(unused, example, reading, origin, counts.left_over)
-        example = self._rows.normalise(example, remarks)
+            remarks += self._unused_counter.look_at(unused, example, reading, origin, counts.left_over)
+
+        example = self._kind.normalise(example, remarks)
         if self._rules:
             example = self._rules.applied(example)
-        vision = self._labeller.vision
         images = images_in(example)
         if images:
-            if vision is None:
-                raise HasImages(origin)
-            reader = replace(ImageReader.of(self._config), stamps=batch.stamps)
-            images = images_in(example := with_read_images(example, functools.partial(reader.read, data_file=file)))
-            counts.image_tokens.update([vision.expansion(image).tokens for image in images])
-        tokenized = self._labeller.tokenize(self._rows, example, self._config, remarks)
-        if vision:
-            firsts = (self._rows.sequences(sequence)[0]["input_ids"] for sequence in tokenized.sequences)
-            batch.images += [vision.among(ids, images) for ids in firsts]
+            example, images = self._read_images(example, origin, file, batch)
 
+        tokenized = self._labeller.tokenize(self._kind, example, self._config, remarks)
+        self._append_sequences(example, tokenized, extra_columns, images, origin, batch)
+        self._count_row(tokenized, remarks, origin, counts)
+        self._count_prompt_and_reply(example, reading, tokenized.sequences[-1], counts)
+
+    def _read_images(
+        self, example: Example, origin: str, file: str, batch: TokenizedBatch
+    ) -> tuple[Example, list[Image]]:
+        """Return the example with its images read, and those images. Count the tokens that each image takes.
+
+        Raises `HasImages` if the rows are being prepared as text, so that the caller starts again with a processor.
+        """
+        vision = self._labeller.vision
+        if vision is None:
+            raise HasImages(origin)
+        reader = replace(ImageReader.of(self._config), stamps=batch.stamps)
+        example = with_read_images(example, functools.partial(reader.read, data_file=file))
+        images = images_in(example)
+        batch.counts.image_tokens.update([vision.expansion(image).tokens for image in images])
+        return example, images
+
+    def _append_sequences(
+        self,
+        example: Example,
+        tokenized: Tokenized,
+        extra_columns: Row,
+        images: list[Image],
+        origin: str,
+        batch: TokenizedBatch,
+    ) -> None:
+        """Add each sequence of a tokenized row to `batch`, with the row's extra columns and the images that it has."""
+        vision = self._labeller.vision
+        if vision:
+            batch.images += [
+                vision.among(self._kind.sequences(sequence)[0]["input_ids"], images) for sequence in tokenized.sequences
+            ]
+
+        # The images stand for the prompt, because many rows ask the same question of different images, and because
+        # one answer about an image gives away other answers about that image.
+        image_key = b""
+        if images:
+            image_key = "".join(image.digest for image in images).encode()
+        for sequence in tokenized.sequences:
+            prompt = _prompt_key(self._kind, example, sequence)
+            context = _context_key(example) or prompt
+            batch.append({**sequence, **extra_columns}, image_key or prompt, image_key + context, origin)
+
+    def _count_row(self, tokenized: Tokenized, remarks: Remarks, origin: str, counts: RowCounts) -> None:
+        """Add a kept row's length, remarks and control tokens to `counts`."""
         counts.lengths[tokenized.length] += 1
-        counts.truncated += tokenized.length > self._labeller.max_length
+        if tokenized.length > self._labeller.max_length:
+            counts.truncated += 1
         for text, is_warning in dict.fromkeys(remarks):
-            (counts.warnings if is_warning else counts.notes).add(text, origin)
+            counts.add_remark(text, origin, is_warning=is_warning)
         for token in sorted(tokenized.controls):
             counts.controls.add(token, origin)
-        # Images stand for the prompt. Many rows ask the same of different ones, and answers on one give others away.
-        of_images = "".join(image.digest for image in images).encode() if images else b""
-        for sequence in tokenized.sequences:
-            prompt = _prompt(self._rows, example, sequence)
-            context = of_images + (_context(example) or prompt)
-            batch.keep({**sequence, **beside}, of_images or prompt, context, origin)
-        self._note_how_it_asks(example, reading, tokenized.sequences[-1], counts)
 
-    def _note_how_it_asks(self, example: Example, reading: Reading, last: TokenRow, counts: RowCounts) -> None:
-        """Add to `counts` what the finished run must know of this row to be asked in the same way."""
-        counts.answers.update(_short_answer(example))
+    def _count_prompt_and_reply(
+        self, example: Example, reading: Reading, last_sequence: TokenRow, counts: RowCounts
+    ) -> None:
+        """Add to `counts` how the row is prompted and what its reply is like.
+
+        The finished run keeps these facts, so that it can later be prompted and scored in the same way.
+        """
+        class_name = _class_name_of(example)
+        if class_name is not None:
+            counts.answers[class_name] += 1
         counts.system_prompts.add(_system_prompt(example, self._config))
         counts.prompt_templates.add(_prompt_template(example, reading))
-        if isinstance(example, Chat | Pair):
-            labels = self._rows.sequences(last)[0]["labels"]
-            learnt_tokens = len(labels) - labels.count(NO_LOSS)
-            counts.longest_reply = max(counts.longest_reply, learnt_tokens)
-            reply = example.messages[-1] if isinstance(example, Chat) else example.chosen[-1]
-            counts.has_thoughts |= bool(thought_and_text(reply)[0])
-            if isinstance(example, Chat) and _is_exact_reply(reply, learnt_tokens):
-                counts.exact_replies += 1
+        if not isinstance(example, Chat | Pair):
+            return
+
+        labels = self._kind.sequences(last_sequence)[0]["labels"]
+        learnt_tokens = len(labels) - labels.count(NO_LOSS)
+        counts.longest_reply = max(counts.longest_reply, learnt_tokens)
+        reply = example.messages[-1] if isinstance(example, Chat) else example.chosen[-1]
+        thought, _ = thought_and_text(reply)
+        if thought:
+            counts.has_thoughts = True
+        if isinstance(example, Chat) and _is_exact_reply(reply, learnt_tokens):
+            counts.exact_replies += 1
 
 
 def _system_prompt(example: Example, config: DatasetConfig) -> str:
-    """The one that the row is trained with."""
+    """Return the system prompt that the row is trained with, or "" if it has none or that prompt has images."""
     messages = asked_in(example)
     if not messages:
         return ""
     first = with_system_prompt(messages, config.system_prompt)[0]
-    return first["content"] if first["role"] == "system" and "images" not in first else ""
+    if first["role"] == "system" and "images" not in first:
+        return first["content"]
+    return ""
 
 
 def _prompt_template(example: Example, reading: Reading) -> str:
-    """The pieces of `dataset.prompt` in JSON, if that has one field and gave the row's last question."""
-    if "prompt" not in reading.columns or not (template := PromptTemplate.of(reading.columns["prompt"].template)):
+    """Return the pieces of `dataset.prompt` as JSON, if it has one field and gave the row's last question. Else ""."""
+    if "prompt" not in reading.columns:
+        return ""
+    template = PromptTemplate.of(reading.columns["prompt"].template)
+    if template is None:
         return ""
     questions = [message["content"] for message in asked_in(example) if message["role"] == "user"]
-    return json.dumps(template.pieces) if questions and template.is_in(questions[-1]) else ""
+    if questions and template.is_in(questions[-1]):
+        return json.dumps(template.pieces)
+    return ""
 
 
-def _short_answer(example: Example) -> list[str]:
-    """The last reply, if it and every other that the row teaches could be the name of a class."""
+def _class_name_of(example: Example) -> str | None:
+    """Return a chat's last reply, if every reply that the chat teaches could be the name of a class. Else None."""
     if not isinstance(example, Chat) or example.messages[-1]["role"] != "assistant":
-        return []
-    taught = example.messages[-example.completion :] if example.completion else example.messages
+        return None
+    taught = example.messages
+    if example.completion:
+        taught = taught[-example.completion :]
     replies = [message for message in taught if message["role"] == "assistant"]
-    return [replies[-1]["content"].strip()] if all(map(_is_like_a_class, replies)) else []
+    if all(map(_could_be_class_name, replies)):
+        return replies[-1]["content"].strip()
+    return None
+
+
+def _could_be_class_name(reply: Message) -> bool:
+    """Return whether the reply is one short line of plain text, with no tool call and no reasoning."""
+    if "tool_calls" in reply or "reasoning_content" in reply:
+        return False
+    return bool(_CLASS_NAME.fullmatch(reply["content"].strip()))
 
 
 def _is_exact_reply(reply: Message, learnt_tokens: int) -> bool:
-    """Whether the reply has one right wording: it is a few words, a few fields of JSON, or a call of a tool."""
+    """Return whether the reply has one right wording: a few words, a few fields of JSON, or a call of a tool."""
     if learnt_tokens <= _TOKENS_OF_A_SHORT_ANSWER:
         return True
     if learnt_tokens > _TOKENS_OF_A_FEW_FIELDS:
@@ -198,25 +281,21 @@ def _is_exact_reply(reply: Message, learnt_tokens: int) -> bool:
     return "tool_calls" in reply or reply["content"].lstrip().startswith(("{", "[", "```json"))
 
 
-def _is_like_a_class(reply: Message) -> bool:
-    is_plain = reply.keys().isdisjoint(("tool_calls", "reasoning_content"))
-    return is_plain and bool(_LIKE_A_CLASS.fullmatch(reply["content"].strip()))
+def _prompt_key(kind: RowKind, example: Example, sequence: TokenRow) -> bytes:
+    """Return the bytes that identify a sequence's prompt: a chat's first question, or else the prompt's token ids.
 
-
-def _prompt(rows: RowKind, example: Example, sequence: TokenRow) -> bytes:
-    """A chat's is its first question, since whatever follows that has it in its prompt too.
-
-    Run folders keep digests of these, so they must stay as they are.
+    A chat goes by its first question, because every later turn has that question in its prompt too.
+    Run folders keep digests of these bytes, so they must not change.
     """
-    if isinstance(example, Chat | Pair):
-        messages = example.messages if isinstance(example, Chat) else example.prompt
-        question = next((message for message in messages if message["role"] == "user"), messages[0])
-        return question["content"].strip().encode()
-    return array("i", rows.prompt(sequence)).tobytes()
+    if not isinstance(example, Chat | Pair):
+        return array("i", kind.prompt(sequence)).tobytes()
+    messages = asked_in(example)
+    question = next((message for message in messages if message["role"] == "user"), messages[0])
+    return question["content"].strip().encode()
 
 
-def _context(example: Example) -> bytes:
-    """The words of a chat's messages before its last reply."""
+def _context_key(example: Example) -> bytes:
+    """Return the text of the messages before the last reply, or no bytes for an example that has no messages."""
     messages = asked_in(example)
     if isinstance(example, Chat) and messages[-1]["role"] == "assistant":
         messages = messages[:-1]

@@ -1,4 +1,4 @@
-"""Folders that are built once, by whichever process asks first, and appear whole or not at all."""
+"""The cache of prepared data. Each entry is a folder that the first process to ask builds, whole or not at all."""
 
 from __future__ import annotations
 
@@ -13,6 +13,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
+from typing import NamedTuple
 
 from filelock import FileLock, Timeout
 
@@ -21,59 +22,75 @@ from recipes.distributed.watchdog import pulse
 from recipes.system.permissions import current_umask, usual_umask
 from recipes.terminal.progress import report_progress
 
-_KEPT_SECONDS = 30 * 24 * 3600  # since an entry was last used
-_SIZES = "sizes.txt"
-_LIMIT, _USUAL_GB = "TUNEWRIGHT_CACHE_GB", 20
-_holders: list[ExitStack] = []
+_MAX_UNUSED_SECONDS = 30 * 24 * 3600
+_LIMIT_VARIABLE = "TUNEWRIGHT_CACHE_GB"
+_DEFAULT_LIMIT_GB = 20
+# Lists the name and size of each other file in an entry. A process that uses the entry holds a shared lock on it.
+_MANIFEST = "sizes.txt"
+
+# For each open `holding_entries` context, innermost last, the locks that it releases when it ends.
+_held_locks: list[ExitStack] = []
+
+
+class _EntryUsage(NamedTuple):
+    """When a cache entry was last used, and its size in bytes. Sorting puts the least recently used first."""
+
+    last_used: float
+    size: int
+    folder: Path
 
 
 def cache_root() -> Path:
-    """Beside the caches of `datasets`, or where that cannot be written, a folder that lasts as long as this process."""
+    """Return the cache's folder, which is beside the caches of `datasets`.
+
+    If that folder cannot be written, return a temporary folder that lasts as long as this process.
+    """
     import datasets
 
     root = Path(datasets.config.HF_DATASETS_CACHE, "tunewright", "tokens")
     with suppress(OSError), usual_umask():
         root.mkdir(parents=True, exist_ok=True)
-    return root if os.access(root, os.W_OK) else _temporary_root()
+    if os.access(root, os.W_OK):
+        return root
+    return _temporary_root()
 
 
-def cached(key: str, build: Callable[[Path], None], is_current: Callable[[Path], bool] = bool) -> Path:
-    """The folder of that key, which `build` fills if need be. Older entries then make room for it."""
-    is_private = current_umask() & stat.S_IROTH  # then other users could neither read nor replace the entry
-    entry = cache_root() / (f"{key}-{os.getuid()}" if is_private else key)
+def cached(key: str, build: Callable[[Path], None], is_current: Callable[[Path], bool] = lambda entry: True) -> Path:
+    """Return the folder of the cache entry `key`, and evict older entries if the cache is too large.
+
+    If the entry is missing, damaged or not `is_current`, first call `build` with an empty folder to fill.
+    """
+    hidden_from_others = current_umask() & stat.S_IROTH
+    if hidden_from_others:  # other users could neither read nor replace this entry, so each user gets their own
+        key = f"{key}-{os.getuid()}"
+    entry = cache_root() / key
+
     with explaining_disk_errors(), _locked(entry.with_suffix(".lock")):
-        if not (_is_whole(entry) and is_current(entry)):
-            partial = entry.with_suffix(".partial")
-            for folder in (entry, partial):
-                shutil.rmtree(folder, ignore_errors=True)
-            partial.mkdir()
-            try:
-                build(partial)
-                (partial / _SIZES).write_text(_sizes(partial), encoding="utf-8")
-                partial.rename(entry)
-            finally:
-                shutil.rmtree(partial, ignore_errors=True)
-        with suppress(OSError):  # it may be another user's
+        if not (_is_intact(entry) and is_current(entry)):
+            _build_entry(entry, build)
+        with suppress(OSError):  # the entry may be another user's
             os.utime(entry)
-        if _holders:
-            fcntl.flock(_holders[-1].enter_context((entry / _SIZES).open("rb")), fcntl.LOCK_SH)
+        if _held_locks:
+            manifest = _held_locks[-1].enter_context((entry / _MANIFEST).open("rb"))
+            fcntl.flock(manifest, fcntl.LOCK_SH)
         _evict(entry.parent)
     return entry
 
 
 @contextmanager
 def holding_entries() -> Iterator[None]:
-    """Around a command. No process evicts an entry that it uses before it ends."""
-    with ExitStack() as held:
-        _holders.append(held)
+    """Keep every process from evicting the entries that `cached` returns inside this context. It wraps a command."""
+    with ExitStack() as locks:
+        _held_locks.append(locks)
         try:
             yield
         finally:
-            _holders.pop()
+            _held_locks.pop()
 
 
 @contextmanager
 def explaining_disk_errors() -> Iterator[None]:
+    """Turn an `OSError` from writing to the cache into a `RunError` that names the folder and the fix."""
     try:
         yield
     except OSError as error:
@@ -85,6 +102,7 @@ def explaining_disk_errors() -> Iterator[None]:
 
 @contextmanager
 def _locked(path: Path) -> Iterator[None]:
+    """Hold the lock file at `path`. While another process has it, tell the user and the watchdog that we wait."""
     lock = FileLock(path)
     while not lock.is_locked:
         try:
@@ -98,49 +116,79 @@ def _locked(path: Path) -> Iterator[None]:
         lock.release()
 
 
-def _is_whole(entry: Path) -> bool:
-    """Scratch disks lose files to cleaners, and their ends to power cuts."""
+def _build_entry(entry: Path, build: Callable[[Path], None]) -> None:
+    """Replace `entry` with what `build` writes. Build under another name, so that nobody finds half an entry."""
+    partial = entry.with_suffix(".partial")
+    shutil.rmtree(entry, ignore_errors=True)
+    shutil.rmtree(partial, ignore_errors=True)
+    partial.mkdir()
     try:
-        return (entry / _SIZES).read_text(encoding="utf-8") == _sizes(entry)
+        build(partial)
+        (partial / _MANIFEST).write_text(_manifest_of(partial), encoding="utf-8")
+        partial.rename(entry)
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)
+
+
+def _is_intact(entry: Path) -> bool:
+    """Return whether the entry exists and its files have the sizes that its manifest lists.
+
+    On a scratch disk, a cleaner may delete a file, and a power cut may cut one short.
+    """
+    try:
+        return (entry / _MANIFEST).read_text(encoding="utf-8") == _manifest_of(entry)
     except (OSError, ValueError):
         return False
 
 
-def _sizes(folder: Path) -> str:
-    return "".join(f"{file.name} {file.stat().st_size}\n" for file in sorted(folder.iterdir()) if file.name != _SIZES)
+def _manifest_of(folder: Path) -> str:
+    """Return a line with the name and size of each file in the folder, except the manifest itself."""
+    files = [file for file in sorted(folder.iterdir()) if file.name != _MANIFEST]
+    return "".join(f"{file.name} {file.stat().st_size}\n" for file in files)
 
 
 def _evict(root: Path) -> None:
-    """Remove the entries that were used longest ago, until the rest are recent and within the limit."""
+    """Remove the least recently used entries, until the rest are recent and together within the size limit."""
     entries = []
-    for entry in filter(Path.is_dir, root.iterdir()):
+    for folder in root.iterdir():
+        if not folder.is_dir():
+            continue
         with suppress(OSError):  # another process may be evicting too
-            entries.append((entry.stat().st_mtime, sum(file.stat().st_size for file in entry.iterdir()), entry))
-    excess = sum(size for _, size, _ in entries) - _limit_in_bytes()
-    for used_at, size, entry in sorted(entries):
-        if excess > 0 or time.time() - used_at > _KEPT_SECONDS:
-            with suppress(OSError):  # it is in use, or another user's
-                _remove_if_unused(entry)
-                excess -= size
+            last_used = folder.stat().st_mtime
+            size = sum(file.stat().st_size for file in folder.iterdir())
+            entries.append(_EntryUsage(last_used, size, folder))
+
+    excess = sum(entry.size for entry in entries) - _limit_in_bytes()
+    for entry in sorted(entries):
+        if excess > 0 or time.time() - entry.last_used > _MAX_UNUSED_SECONDS:
+            with suppress(OSError):  # the entry is in use, or is another user's
+                _remove_if_unused(entry.folder)
+                excess -= entry.size
 
 
 def _remove_if_unused(entry: Path) -> None:
+    """Delete the entry, or raise `OSError` if a process is building or holding it."""
     with FileLock(entry.with_suffix(".lock"), timeout=0), ExitStack() as stack:
-        with suppress(FileNotFoundError):  # it was never finished
-            fcntl.flock(stack.enter_context((entry / _SIZES).open("r+b")), fcntl.LOCK_EX | fcntl.LOCK_NB)
+        with suppress(FileNotFoundError):  # an entry that was never finished has no manifest
+            manifest = stack.enter_context((entry / _MANIFEST).open("r+b"))
+            fcntl.flock(manifest, fcntl.LOCK_EX | fcntl.LOCK_NB)
         shutil.rmtree(entry)
 
 
 def _limit_in_bytes() -> float:
-    asked = os.environ.get(_LIMIT) or _USUAL_GB
+    """Return the cache's size limit, which an environment variable may set in gigabytes."""
+    gigabytes = os.environ.get(_LIMIT_VARIABLE) or _DEFAULT_LIMIT_GB
     try:
-        return float(asked) * 1e9
+        return float(gigabytes) * 1e9
     except ValueError:
-        raise UserError(f"{_LIMIT}={asked}: expected a number of gigabytes, such as {_USUAL_GB}.") from None
+        raise UserError(
+            f"{_LIMIT_VARIABLE}={gigabytes}: expected a number of gigabytes, such as {_DEFAULT_LIMIT_GB}."
+        ) from None
 
 
 @functools.cache
 def _temporary_root() -> Path:
+    """Return this process's temporary cache folder, which is deleted when the process exits."""
     root = tempfile.mkdtemp(prefix="tunewright-")
     atexit.register(shutil.rmtree, root, ignore_errors=True)
     return Path(root)

@@ -1,4 +1,4 @@
-"""What a row can be once its format is known, and what can be wrong with one."""
+"""The examples that a row can become once its format is known, and the errors and remarks that a row can give."""
 
 from __future__ import annotations
 
@@ -6,38 +6,42 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, TypeVar
 
-# As chat templates take them: `role` and `content`, and perhaps `tool_calls` and `reasoning_content`.
-# A `weight` of 0 turns loss off. With `images`, the content has an `IMAGE` in the place of each.
+# A message as chat templates take it: `role` and `content`, and perhaps `tool_calls` and `reasoning_content`.
+# A `weight` of 0 turns its loss off. If it has `images`, the content has an `IMAGE` in the place of each image.
 Message = dict[str, Any]
-IMAGE = "\ufdd0"  # a noncharacter, which Unicode keeps for such uses
+IMAGE = "\ufdd0"  # a noncharacter, which Unicode reserves for a program's internal use
 Tools = list[dict[str, Any]] | None
-Span = tuple[int, int]
-# One sequence or pair, under the trainer's names for its columns.
+Span = tuple[int, int]  # a start and an exclusive end, in characters or in tokens
+# One tokenized sequence or pair, under the trainer's names for its columns.
 TokenRow = dict[str, list[int]]
 
 
 @dataclass(frozen=True)
 class Chat:
+    """A conversation, which a chat template turns into text."""
+
     messages: list[Message]
     tools: Tools = None
     options: dict[str, Any] = field(default_factory=dict)  # variables for the chat template
     # How many of the last messages were given as the completion. The replies before them are only context.
     completion: int | None = None
-    opening: str = ""  # of the reply that it awaits, where it is a prompt
+    opening: str = ""  # if the chat is a prompt, the first words of the reply that the model is to continue
 
 
 @dataclass(frozen=True)
 class Pair:
+    """A conversation with a better and a worse reply."""
+
     prompt: list[Message]
     chosen: list[Message]
     rejected: list[Message]
     tools: Tools = None
-    options: dict[str, Any] = field(default_factory=dict)
+    options: dict[str, Any] = field(default_factory=dict)  # variables for the chat template
 
 
 @dataclass(frozen=True)
 class TextPair:
-    """Two ways to go on from some text, which no template touches."""
+    """A plain text with a better and a worse continuation. No chat template is applied."""
 
     prompt: str
     chosen: str
@@ -46,12 +50,14 @@ class TextPair:
 
 @dataclass(frozen=True)
 class Document:
+    """A plain text, all of which carries loss."""
+
     text: str
 
 
 @dataclass(frozen=True)
 class Marked:
-    """Text as the model will see it, and the spans of it that carry loss."""
+    """A text exactly as the model will see it, and the spans of characters that carry loss."""
 
     text: str
     spans: tuple[Span, ...]
@@ -59,7 +65,7 @@ class Marked:
 
 @dataclass(frozen=True)
 class Tokens:
-    """A row that came tokenized."""
+    """A row that was already tokenized in its file."""
 
     columns: TokenRow
 
@@ -69,62 +75,82 @@ AnExample = TypeVar("AnExample", bound=Example)
 
 
 def before_reply(messages: list[Message]) -> list[Message]:
-    """Without the assistant's messages at the end."""
-    return messages[: max((at for at, said in enumerate(messages, 1) if said["role"] != "assistant"), default=0)]
+    """Return the messages without the assistant's messages at their end."""
+    end = len(messages)
+    while end > 0 and messages[end - 1]["role"] == "assistant":
+        end -= 1
+    return messages[:end]
 
 
 class SplitChat(NamedTuple):
+    """A chat divided into its prompt and its final replies."""
+
     asked: list[Message]  # the messages that await a reply
-    opening: str  # the assistant's words at the end of the row's prompt, which the reply goes on from
+    opening: str  # the assistant's words at the end of the row's prompt, which the reply continues
     replies: list[Message]
 
 
 def split_chat(chat: Chat) -> SplitChat:
+    """Divide a chat at the assistant's final messages. Any of them before `chat.completion` form the opening."""
     asked = before_reply(chat.messages)
-    first_reply = len(asked) if chat.completion is None else max(len(asked), len(chat.messages) - chat.completion)
+    first_reply = len(asked)
+    if chat.completion is not None:
+        first_reply = max(first_reply, len(chat.messages) - chat.completion)
     opening = "".join(message["content"] for message in chat.messages[len(asked) : first_reply])
     return SplitChat(asked, opening, chat.messages[first_reply:])
 
 
 def with_system_prompt(messages: list[Message], text: str | None) -> list[Message]:
-    """Unless they open with one of their own."""
-    has_own = messages and messages[0]["role"] == "system"
-    return [{"role": "system", "content": text}, *messages] if text and not has_own else messages
+    """Return the messages with `text` as a system message in front, unless they open with a system message."""
+    if not text or (messages and messages[0]["role"] == "system"):
+        return messages
+    return [{"role": "system", "content": text}, *messages]
+
+
+def asked_in(example: Example) -> list[Message]:
+    """Return all messages of a chat, or the prompt of a pair. Only these can have images. Other examples have none."""
+    if isinstance(example, Chat):
+        return example.messages
+    if isinstance(example, Pair):
+        return example.prompt
+    return []
+
+
+def with_asked(example: AnExample, messages: list[Message]) -> AnExample:
+    """Return a copy of a chat with other messages, or of a pair with another prompt."""
+    if isinstance(example, Chat):
+        return replace(example, messages=messages)
+    assert isinstance(example, Pair)
+    return replace(example, prompt=messages)
 
 
 def images_in(example: Example) -> list[Any]:
-    """As the row gave them, until `with_read_images` has made references of them."""
+    """Return the example's images: as the row gave them, or as references once `with_read_images` has read them."""
     return [image for message in asked_in(example) for image in message.get("images", ())]
 
 
 def with_read_images(example: AnExample, read: Callable[[Any], Any]) -> AnExample:
+    """Return the example with each of its images replaced by `read(image)`."""
     if not images_in(example):
         return example
-    read_in = [
-        said | {"images": list(map(read, said["images"]))} if "images" in said else said for said in asked_in(example)
-    ]
-    return with_asked(example, read_in)
-
-
-def asked_in(example: Example) -> list[Message]:
-    """The messages that can have images."""
-    return example.messages if isinstance(example, Chat) else example.prompt if isinstance(example, Pair) else []
-
-
-def with_asked(example: AnExample, messages: list[Message]) -> AnExample:
-    return replace(example, **{"messages" if isinstance(example, Chat) else "prompt": messages})  # type: ignore[arg-type]
+    messages = []
+    for message in asked_in(example):
+        if "images" in message:
+            message = message | {"images": [read(image) for image in message["images"]]}
+        messages.append(message)
+    return with_asked(example, messages)
 
 
 class HasImages(Exception):
-    """The place of the first row with one, where rows were being prepared as text."""
+    """A row has an image, but the rows were being prepared as text. The message is the row's place in its file."""
 
 
 class BrokenRow(Exception):
-    """A row that cannot be understood. Its message follows the row's place in its file."""
+    """A row cannot be understood. The message is printed after the row's place in its file."""
 
 
 class PartlyRead(BrokenRow):
-    """A broken row with those of its cells that could be read, which `predict` writes back."""
+    """A row is broken, but some of its cells could be read. `predict` writes those cells to its output."""
 
     def __init__(self, problem: str, cells: dict[str, Any]) -> None:
         super().__init__(problem, cells)
@@ -135,15 +161,15 @@ class PartlyRead(BrokenRow):
 
 
 class OpenQuestion(Exception):
-    """A row with several meanings. That holds for its whole file, so it is never skipped as a broken one is."""
+    """A row could be read in several ways. So could its whole file, so the row is never skipped as a broken row is."""
 
 
 class UselessRow(Exception):
-    """A row that is understood but has nothing to teach. It is dropped, and counted under this reason."""
+    """A row is understood but has nothing to teach. It is dropped, and counted with the message as the reason."""
 
 
 class Remark(NamedTuple):
-    """Something about a row that its owner should hear of. Rows are counted by it, so it quotes none of them."""
+    """A note or a warning about a row. Rows are counted by the remark's text, so the text must not quote the row."""
 
     text: str
     is_warning: bool = False

@@ -1,4 +1,4 @@
-"""Everyday chats that are unlike anyone's data. Drift is measured on one set, and `train.retain` uses the other."""
+"""Bundled everyday chats, unlike any user's data. Drift is measured on one set, and `train.retain` uses the other."""
 
 from __future__ import annotations
 
@@ -14,18 +14,25 @@ from recipes.data.row_kinds import COMPLETIONS
 from recipes.data.tokenize.labels import Labeller
 from recipes.data.tokenize.tokenizer import Vocabulary
 
-_LONGEST = 2048  # tokens, which only a long system prompt reaches
+_MAX_LENGTH = 2048  # tokens; these chats reach it only with a long system prompt
 
 
 def general_rows(
     name: Literal["drift", "retain"], vocabulary: Vocabulary, model: BaseModel, config: DatasetConfig
 ) -> list[TokenRow]:
-    """With the run's template and system prompt. A chat that the model has no room for is left out."""
-    labeller = Labeller(vocabulary, model, min(_LONGEST, model.max_positions or _LONGEST))
-    # These rows are compared with the base model token by token, so one that is cut teaches nothing wrong.
-    config, rows = config.model_copy(update={"train_on": "replies", "format": "auto", "long_replies": "cut"}), []
-    for chat in map(json.loads, (Path(__file__).with_name("sample") / f"{name}.jsonl").read_bytes().splitlines()):
+    """Return the bundled chats called `name`, tokenized with the run's chat template and system prompt.
+
+    A chat that the model has no room for is left out.
+    """
+    labeller = Labeller(vocabulary, model, min(_MAX_LENGTH, model.max_positions or _MAX_LENGTH))
+    # These rows are compared with the base model token by token, so a reply that is cut short teaches nothing wrong.
+    config = config.model_copy(update={"train_on": "replies", "format": "auto", "long_replies": "cut"})
+    file = Path(__file__).with_name("sample") / f"{name}.jsonl"
+
+    rows = []
+    for line in file.read_bytes().splitlines():
+        chat = json.loads(line)
         messages = [{"role": "user", "content": chat["prompt"]}, {"role": "assistant", "content": chat["completion"]}]
         with suppress(BrokenRow, UselessRow):
-            rows += labeller.tokenize(COMPLETIONS, Chat(messages), config, []).sequences
+            rows += labeller.tokenize(COMPLETIONS, Chat(messages), config, remarks=[]).sequences
     return rows

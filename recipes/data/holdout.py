@@ -1,4 +1,7 @@
-"""Chooses the held-out rows."""
+"""Chooses the rows to hold out, from the digests of their prompts.
+
+Rows that share a prompt form a group, and a group is held out whole or not at all, so that no prompt leaks.
+"""
 
 from __future__ import annotations
 
@@ -10,37 +13,74 @@ from numpy.typing import NDArray
 from recipes.core.defaults import LARGEST_HELD_OUT_SHARE
 
 _AUTO_SHARE = 0.05
-_AUTO_MOST = 500
+_AUTO_MAX_ROWS = 500
 
 
-def _auto_count(rows: int, least: int) -> int:
-    """How many rows `auto` holds out: 5% up to 500, and at least `least` as far as the file can spare them."""
-    usual = min(_AUTO_MOST, round(_AUTO_SHARE * rows))
-    return max(usual, min(least, int(LARGEST_HELD_OUT_SHARE * rows)))
+def choose_held_out(
+    prompts: NDArray[Any], share: float | Literal["auto"], seed: int, min_rows: int = 0
+) -> NDArray[Any]:
+    """Return a mask of the rows to hold out, given the digest of each row's prompt.
 
-
-def held_out(prompts: NDArray[Any], share: float | Literal["auto"], seed: int, least: int = 0) -> NDArray[Any]:
-    """Whether each row is held out, given its prompt's digest. Rows that share one stay together, so none leaks."""
-    ranks = shuffled(prompts, seed)
-    groups, sizes = numpy.unique(ranks, return_counts=True)
+    Groups of rows that share a prompt are taken in a seeded order, up to `share` of the rows. If no group is small
+    enough, the smallest is taken even so, unless `share` is "auto" and that group is too large a part of the data.
+    `min_rows` counts only under "auto".
+    """
+    total = len(prompts)
+    sort_keys = scramble(prompts, seed)
+    groups, sizes = numpy.unique(sort_keys, return_counts=True)
     if share == 0 or len(groups) < 2:
-        return numpy.zeros(len(prompts), bool)
-    wanted = _auto_count(len(prompts), least) if share == "auto" else round(share * len(prompts))
-    held = _first_that_fit(groups, sizes, min(wanted, len(prompts) - 1))
-    if not len(held) and (share != "auto" or sizes.min() <= LARGEST_HELD_OUT_SHARE * len(prompts)):
-        held = groups[[sizes.argmin()]]
-    return among(ranks, held)
+        return numpy.zeros(total, bool)
+
+    wanted = _auto_count(total, min_rows) if share == "auto" else round(share * total)
+    held_groups = _first_groups_that_fit(groups, sizes, min(wanted, total - 1))
+    if len(held_groups) == 0 and (share != "auto" or sizes.min() <= LARGEST_HELD_OUT_SHARE * total):
+        held_groups = groups[[sizes.argmin()]]
+    return among(sort_keys, held_groups)
 
 
-def held_out_instead(prompts: NDArray[Any], is_held: NDArray[Any], is_seen: NDArray[Any], seed: int) -> NDArray[Any]:
-    """Unseen rows take the place of the seen ones, but only up to half of them, since they are what is new to learn."""
-    ranks, kept = shuffled(prompts, seed), is_held & ~is_seen
-    wanted = min(is_held.sum(), (~is_seen).sum() // 2) - kept.sum()
-    groups, sizes = numpy.unique(ranks[~is_seen & ~kept], return_counts=True)
-    return kept | among(ranks, _first_that_fit(groups, sizes, wanted))
+def replace_seen_rows(prompts: NDArray[Any], is_held: NDArray[Any], is_seen: NDArray[Any], seed: int) -> NDArray[Any]:
+    """Return the mask `is_held`, with unseen rows in place of the rows that an earlier stage was trained on.
+
+    Replacements stop once half of the unseen rows are held out, because the unseen rows are what is new to learn.
+    """
+    sort_keys = scramble(prompts, seed)
+    is_unseen = ~is_seen
+    stays_held = is_held & is_unseen
+    wanted = min(is_held.sum(), is_unseen.sum() // 2) - stays_held.sum()
+    groups, sizes = numpy.unique(sort_keys[is_unseen & ~stays_held], return_counts=True)
+    return stays_held | among(sort_keys, _first_groups_that_fit(groups, sizes, wanted))
 
 
-def _first_that_fit(groups: NDArray[Any], sizes: NDArray[Any], wanted: int) -> NDArray[Any]:
+def among(values: NDArray[Any], others: NDArray[Any]) -> NDArray[Any]:
+    """Return a mask of the `values` that are in `others`, as `numpy.isin` does, but in a fraction of its memory."""
+    if len(others) == 0:
+        return numpy.zeros(len(values), bool)
+    others = numpy.sort(others)
+    return others.take(others.searchsorted(values), mode="clip") == values
+
+
+def scramble(values: NDArray[Any], seed: int) -> NDArray[Any]:
+    """Map each integer to a pseudo-random one, one to one. Sorting by the result shuffles the values.
+
+    This is SplitMix64's mixing function. Unlike NumPy's generators, it gives the same numbers in every version.
+    """
+    values = values.astype(numpy.uint64)
+    values += numpy.uint64((seed + 1) * 0x9E3779B97F4A7C15 % 2**64)
+    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1)):
+        values ^= values >> numpy.uint64(shift)
+        values *= numpy.uint64(factor)
+    return values
+
+
+def _auto_count(rows: int, min_rows: int) -> int:
+    """Return how many rows "auto" holds out: 5% up to 500, and at least `min_rows` if the data can spare them."""
+    usual = min(_AUTO_MAX_ROWS, round(_AUTO_SHARE * rows))
+    can_spare = int(LARGEST_HELD_OUT_SHARE * rows)
+    return max(usual, min(min_rows, can_spare))
+
+
+def _first_groups_that_fit(groups: NDArray[Any], sizes: NDArray[Any], wanted: int) -> NDArray[Any]:
+    """Take groups in order until they have `wanted` rows in all, skipping any group that would exceed that number."""
     chosen = []
     for group, size in zip(groups, sizes, strict=True):
         if wanted <= 0:
@@ -49,21 +89,3 @@ def _first_that_fit(groups: NDArray[Any], sizes: NDArray[Any], wanted: int) -> N
             chosen.append(group)
             wanted -= size
     return numpy.array(chosen, numpy.uint64)
-
-
-def among(values: NDArray[Any], others: NDArray[Any]) -> NDArray[Any]:
-    """As `numpy.isin`, in a fraction of its memory."""
-    if not len(others):
-        return numpy.zeros(len(values), bool)
-    others = numpy.sort(others)
-    return others.take(others.searchsorted(values), mode="clip") == values
-
-
-def shuffled(values: NDArray[Any], seed: int) -> NDArray[Any]:
-    """A one-to-one scramble (SplitMix64's), which unlike NumPy's generators is the same in every version."""
-    values = values.astype(numpy.uint64)
-    values += numpy.uint64((seed + 1) * 0x9E3779B97F4A7C15 % 2**64)
-    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1)):
-        values ^= values >> numpy.uint64(shift)
-        values *= numpy.uint64(factor)
-    return values

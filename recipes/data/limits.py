@@ -12,31 +12,40 @@ MAX_CHARACTERS_PER_TOKEN = 32  # far more than any text has on average
 
 
 class TooLong(BrokenRow):
+    """A row has more than `MAX_CHARACTERS` characters."""
+
     def __str__(self) -> str:
         return f"it is longer than {MAX_CHARACTERS:,} characters. Split it, or look for a quote that is never closed."
 
 
 class TooDeep(BrokenRow):
+    """A row has lists or dictionaries nested more than `MAX_DEPTH` levels deep."""
+
     def __str__(self) -> str:
         return f"it is nested more than {MAX_DEPTH} levels deep. Check that the file holds rows of data."
 
 
 def check_limits(row: dict[str, Any]) -> int:
-    """Returns the row's size, roughly in characters."""
-    size, binary, level = 0, 0, list(row.values())
+    """Return the row's size, roughly in characters. Raise `TooLong` or `TooDeep` if the row is past a limit."""
+    characters = 0
+    image_bytes = 0  # counted apart, as images have a limit of their own
+    level = list(row.values())
     for _ in range(MAX_DEPTH):
-        below: list[Any] = []
+        next_level: list[Any] = []
         for value in level:
             if isinstance(value, str):
-                size += len(value)
-            elif isinstance(value, dict | list | tuple):
-                size += len(value)
-                below.extend(value.values() if isinstance(value, dict) else value)
-            elif isinstance(value, bytes):  # an image, which has a limit of its own
-                binary += len(value)
-            if size > MAX_CHARACTERS:
+                characters += len(value)
+            elif isinstance(value, dict):
+                characters += len(value)
+                next_level.extend(value.values())
+            elif isinstance(value, list | tuple):
+                characters += len(value)
+                next_level.extend(value)
+            elif isinstance(value, bytes):
+                image_bytes += len(value)
+            if characters > MAX_CHARACTERS:
                 raise TooLong
-        if not below:
-            return size + binary
-        level = below
+        if not next_level:
+            return characters + image_bytes
+        level = next_level
     raise TooDeep

@@ -1,9 +1,14 @@
-"""Tokenizes a source, unless the cache has the same content under the same tokenizer and settings."""
+"""Tokenizes a source on all cores, unless the cache has the same content under the same tokenizer and settings."""
 
 from __future__ import annotations
 
 import functools
+import gc
+import itertools
 import json
+import multiprocessing
+from collections.abc import Callable, Generator, Iterable
+from concurrent.futures.process import BrokenProcessPool
 from contextlib import closing
 from dataclasses import replace
 from importlib import metadata
@@ -12,30 +17,35 @@ from pathlib import Path
 import xxhash
 
 from recipes.core.config import DatasetConfig
-from recipes.core.errors import UserError
+from recipes.core.errors import RunError, UserError
 from recipes.core.rows import RowKind
 from recipes.core.run import BaseModel
-from recipes.data.audit import broken_rows
+from recipes.data.audit import broken_rows_message
 from recipes.data.batch_tokenizer import BatchTokenizer, TokenizedBatch
+from recipes.data.batches import SourceContent
 from recipes.data.cache import cached
-from recipes.data.content import Content
 from recipes.data.formats.advice import about_unused_columns
 from recipes.data.formats.unused_columns import must_be_settled
 from recipes.data.prompt_rules import PromptRules
 from recipes.data.readers.selection import OF_THE_WHOLE
 from recipes.data.row_counts import RowCounts
-from recipes.data.store import Stored, has_its_images, write_record, write_stamps, write_tokens
+from recipes.data.store import TokenizedSource, append_image_stamps, images_are_unchanged, write_record, write_tokens
 from recipes.data.tokenize.labels import Labeller
 from recipes.data.tokenize.tokenizer import Vocabulary
-from recipes.data.workers import in_parallel
 from recipes.distributed.watchdog import pulse
 from recipes.images.locator import LARGEST_ROW_GROUP, ImageLocator
 from recipes.run_folder.identity import digest_of
+from recipes.system.cpu import usable_cores
+from recipes.system.workers import Item, Result, in_workers
 from recipes.terminal.progress import report_progress
 
+# The libraries whose version could change the tokens.
 _LIBRARIES = ("transformers", "tokenizers", "jinja2", "chardet", "clevercsv", "openpyxl", "xlrd", "pyarrow", "pillow")
-_ROWS_THAT_SHOW_A_COLUMN = 2000  # from then on a large file need not be read to its end to be refused
-_COPIED = (
+# After this many rows the unused columns are judged, so that a large file need not be read to its end to be refused.
+_ROWS_TO_JUDGE_COLUMNS = 2000
+_BATCHES_WITHOUT_WORKERS = 4  # so few are not worth starting workers for
+_MAX_WORKERS = 16  # one reader cannot keep more busy
+_COPIED_IMAGES_NOTE = (
     "{:,} images of {} are copied into the cache, as they cannot be read one by one where they are. They can be in "
     "files of their own, in base64 in an uncompressed file, in Arrow, and in Parquet with row groups of up to "
     f"{LARGEST_ROW_GROUP // 10**6} MB"
@@ -43,69 +53,130 @@ _COPIED = (
 
 
 class SourceTokenizer:
+    """Tokenizes sources for one model and one kind of row. `rules` are given when a finished run is to be scored."""
+
     def __init__(
-        self, vocabulary: Vocabulary, model: BaseModel, max_length: int, rows: RowKind, rules: PromptRules | None
+        self, vocabulary: Vocabulary, model: BaseModel, max_length: int, kind: RowKind, rules: PromptRules | None
     ) -> None:
-        if rules:  # or each row's own reply would decide whether the model is asked to think
+        if rules:  # fix every switch, or else each row's own reply would decide whether the model is asked to think
             rules = replace(rules, switches={**vocabulary.template.usual_switches(), **rules.switches})
+        self.vocabulary = vocabulary
+        self.labeller = Labeller(vocabulary, model, max_length)
+        self._kind = kind
         self._rules = rules
-        self.vocabulary, self.labeller, self._rows = vocabulary, Labeller(vocabulary, model, max_length), rows
-        of_model = [model.vocabulary_size, model.stop_token_ids]
-        self._method = [_code_digest(), _vocabulary_digest(vocabulary), of_model, max_length, rows.name, repr(rules)]
+        self._key_of_settings = [
+            _code_digest(),
+            _vocabulary_digest(vocabulary),
+            [model.vocabulary_size, model.stop_token_ids],
+            max_length,
+            kind.name,
+            repr(rules),
+        ]
 
-    def stored(self, content: Content) -> Stored:
+    def tokenize(self, content: SourceContent) -> TokenizedSource:
+        """Return the source's tokens from the cache, after tokenizing the source into the cache if need be."""
+        build = functools.partial(self._build_entry, content)
+        folder = cached(self._cache_key(content), build, is_current=images_are_unchanged)
+        return TokenizedSource.open(folder)
+
+    def _cache_key(self, content: SourceContent) -> str:
+        """Return a digest of all that decides the source's tokens: code, tokenizer, settings and content."""
         source = content.source
-        key = [self._method, source.key, source.config.model_dump(exclude=set(OF_THE_WHOLE)), content.digest]
-        if vision := self.vocabulary.vision:  # the same rows in another folder name other images
-            key += [
-                vision.settings,
-                vision.expansion(vision.probe),
-                [file.absolute() for file in source.files] or [Path.cwd()],
-            ]
-        return Stored.open(cached(digest_of(key), functools.partial(self._build, content), has_its_images))
+        source_settings = source.config.model_dump(exclude=set(OF_THE_WHOLE))
+        key = [self._key_of_settings, source.key, source_settings, content.digest]
 
-    def _build(self, content: Content, folder: Path) -> None:
-        source, places = content.source, ImageLocator(folder, known_as=folder.with_suffix(""))
-        counts, of_batches = RowCounts(), BatchTokenizer(self.labeller, source.config, self._rows, self._rules)
+        vision = self.vocabulary.vision
+        if vision:
+            # The same rows in another folder name other images. Rows without a file name them from the working folder.
+            locations = [file.absolute() for file in source.files] or [Path.cwd()]
+            key += [vision.settings, vision.expansion(vision.probe), locations]
+        return digest_of(key)
 
-        def counted(tokenized: TokenizedBatch) -> TokenizedBatch:
-            counts.add(tokenized.counts)
+    def _build_entry(self, content: SourceContent, folder: Path) -> None:
+        """Tokenize the source, and write its tokens and counts into `folder`, an unfinished cache entry."""
+        source = content.source
+        locator = ImageLocator(folder, known_as=folder.with_suffix(""))
+        counts = RowCounts()
+        batch_tokenizer = BatchTokenizer(self.labeller, source.config, self._kind, self._rules)
+
+        def count_and_check(batch: TokenizedBatch) -> TokenizedBatch:
+            """Add up a batch's counts, stop at a fault in the data, and locate the batch's images for writing."""
+            counts.add(batch.counts)
             if counts.broken and not source.config.skip_broken:
-                raise UserError(broken_rows(counts))
-            if counts.read >= _ROWS_THAT_SHOW_A_COLUMN:
+                raise UserError(broken_rows_message(counts))
+            if counts.read >= _ROWS_TO_JUDGE_COLUMNS:
                 self._check_unused_columns(counts, source.config)
-            tokenized.images = [list(map(places.placed, images)) for images in tokenized.images]
-            if tokenized.stamps:
-                write_stamps(folder, tokenized.stamps)
+
+            batch.images = [[locator.placed(image) for image in images] for images in batch.images]
+            if batch.stamps:
+                append_image_stamps(folder, batch.stamps)
             report_progress(f"tokenizing {source}: {counts.read:,} rows", content.share_read())
             pulse()
-            return tokenized
+            return batch
 
-        with closing(in_parallel(of_batches.tokenize, content.batches())) as results:
-            digest = write_tokens(folder, map(counted, results))
+        with closing(_map_in_parallel(batch_tokenizer.tokenize, content.batches())) as batches:
+            digest = write_tokens(folder, map(count_and_check, batches))
         self._check_unused_columns(counts, source.config)
+
         for text, is_warning in source.remarks:
-            (counts.warnings if is_warning else counts.notes).add(text, "", rows=0)
-        if places.copied and source.config.images != "fetch":
-            counts.notes.add(_COPIED.format(places.copied, source), "", rows=0)
+            counts.add_remark(text, origin="", is_warning=is_warning, rows=0)
+        if locator.copied and source.config.images != "fetch":
+            counts.notes.add(_COPIED_IMAGES_NOTE.format(locator.copied, source), origin="", rows=0)
         write_record(folder, counts, digest)
 
     def _check_unused_columns(self, counts: RowCounts, config: DatasetConfig) -> None:
-        """Rows that are only scored teach nothing, so for them a warning will do."""
-        if self._rules is None and (columns := must_be_settled(counts.left_over, config)):
-            raise UserError(about_unused_columns(columns, config, self._rows))
+        """Refuse to train if a column that could matter is unused, until the user says what to do with the column."""
+        if self._rules is not None:  # rows that are only scored teach nothing, so the audit's warning is enough
+            return
+        columns = must_be_settled(counts.left_over, config)
+        if columns:
+            raise UserError(about_unused_columns(columns, config, self._kind))
 
 
 def _vocabulary_digest(vocabulary: Vocabulary) -> str:
+    """Return a digest of all about the tokenizer and its chat template that decides how text becomes tokens."""
     tokenizer = vocabulary.tokenizer
-    rules = tokenizer.backend_tokenizer.to_str() if tokenizer.is_fast else json.dumps(tokenizer.get_vocab())
+    definition = tokenizer.backend_tokenizer.to_str() if tokenizer.is_fast else json.dumps(tokenizer.get_vocab())
     settings = [type(tokenizer).__name__, tokenizer.special_tokens_map, tokenizer.chat_template, vocabulary.added]
-    return digest_of([xxhash.xxh3_128_hexdigest(rules.encode()), settings, tokenizer.encode("a b")])
+    return digest_of([xxhash.xxh3_128_hexdigest(definition.encode()), settings, tokenizer.encode("a b")])
 
 
 @functools.cache
 def _code_digest() -> str:
-    folders = (Path(__file__).parents[1] / package for package in ("data", "images"))
-    files = sorted(file for folder in folders for file in folder.rglob("*") if file.suffix in (".py", ".jinja"))
-    code = xxhash.xxh3_128_hexdigest(b"".join(map(Path.read_bytes, files)))
-    return digest_of([code, [metadata.version(name) for name in _LIBRARIES]])
+    """Return a digest of our code for data and images, and of library versions, so that an update tokenizes anew."""
+    files: list[Path] = []
+    for package in ("data", "images"):
+        folder = Path(__file__).parents[1] / package
+        files += [file for file in folder.rglob("*") if file.suffix in (".py", ".jinja")]
+    code = b"".join(file.read_bytes() for file in sorted(files))
+    return digest_of([xxhash.xxh3_128_hexdigest(code), [metadata.version(name) for name in _LIBRARIES]])
+
+
+def _map_in_parallel(work: Callable[[Item], Result], items: Iterable[Item]) -> Generator[Result]:
+    """Yield `work(item)` for each item, in order. The first few items are done here, and the rest in worker processes.
+
+    The workers are forked, so they start at once and have the tokenizer and its templates exactly as they are here.
+    """
+    items = iter(items)
+    workers = _worker_count()
+    if workers > 1:
+        yield from map(work, itertools.islice(items, _BATCHES_WITHOUT_WORKERS))
+    else:
+        yield from map(work, items)
+
+    was_frozen = gc.get_freeze_count() > 0  # by the program that calls us
+    gc.freeze()  # a garbage collection writes to every object, so each worker would end up with a copy of them all
+    try:
+        yield from in_workers(lambda worker_number: work, items, workers, "fork")
+    except BrokenProcessPool:
+        raise RunError("a process that tokenizes the data was killed, perhaps for want of memory.") from None
+    finally:
+        if not was_frozen:
+            gc.unfreeze()
+
+
+def _worker_count() -> int:
+    """Return how many processes should tokenize."""
+    if multiprocessing.current_process().daemon:  # a daemon process may not have children
+        return 1
+    return min(_MAX_WORKERS, usable_cores())

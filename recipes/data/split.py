@@ -1,11 +1,14 @@
-"""Arranges the sources' sequences into a training and a held-out set. Only their numbers are moved about."""
+"""Divides the sources' sequences into a training set and a held-out set, and mixes and packs the training set.
+
+Splitting and mixing copy no tokens. They only choose indices into the sequences of all sources, end to end.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy
 import xxhash
@@ -18,16 +21,16 @@ from recipes.core.errors import UserError
 from recipes.core.run import Origins
 from recipes.data.cache import cached
 from recipes.data.examples import Remark, Remarks
-from recipes.data.holdout import among, held_out, held_out_instead, shuffled
+from recipes.data.holdout import among, choose_held_out, replace_seen_rows, scramble
 from recipes.data.readers.source import Source
-from recipes.data.store import Stored
+from recipes.data.store import TokenizedSource
 from recipes.run_folder.identity import digest_of
 from recipes.run_folder.prompts import Prompts, Seen
 
-_MANY_REPEATS = 4
-_ROWS_A_PROMPT = 10
-_MOST_ROWS = 200_000_000
-_UNKNOWN_PAST = Remark(
+_REPEATS_TO_WARN_OF = 4
+_ROWS_PER_PROMPT_TO_WARN_OF = 10
+_MAX_ROWS_PER_EPOCH = 200_000_000
+_UNKNOWN_EARLIER_ROWS = Remark(
     "the rows of an earlier stage are not known, so it may have been trained on some that are held out here. "
     "For a score that is sure, give new rows to recipes.evaluate.",
     is_warning=True,
@@ -35,132 +38,239 @@ _UNKNOWN_PAST = Remark(
 
 
 @dataclass(frozen=True)
-class Arrangement:
+class DataSplit:
+    """A run's training and held-out sequences, before any are packed."""
+
     train: Dataset
     held_out: Dataset | None
-    in_file_order: Dataset
-    digest: str
+    in_file_order: Dataset  # every sequence once
+    digest: str  # of the tokens, and of which sequences are on each side. It is part of a stored run's identity
     prompts: Prompts
     origins: Origins
     remarks: Remarks = field(default_factory=list)
 
 
-def arrange(
-    sources: Sequence[Source], training: Sequence[Stored], evaluation: Stored | None, config: DatasetConfig, seen: Seen
-) -> Arrangement:
-    stored, remarks = [*training, *filter(None, [evaluation])], Remarks()
-    each = [one.prompts() for one in stored]
-    prompts, ends = numpy.concatenate(each), numpy.cumsum([len(one) for one in each[: len(training)]])
+def split_data(
+    sources: Sequence[Source],
+    training: Sequence[TokenizedSource],
+    evaluation: TokenizedSource | None,
+    config: DatasetConfig,
+    seen: Seen,
+) -> DataSplit:
+    """Choose the held-out sequences, and mix the rest by the sources' weights.
+
+    `training` has the tokens of each of `sources`. The held-out sequences come from `evaluation` if it is given, and
+    else from `training`. None is held out whose prompt an earlier stage has `seen`.
+    """
+    tokenized = list(training)
     if evaluation:
-        contexts = numpy.concatenate([one.contexts() for one in stored])
-        is_held = _given(prompts, contexts, ends[-1], config, seen, remarks)
+        tokenized.append(evaluation)
+    prompts_by_source = [source.prompt_digests() for source in tokenized]
+    prompts = numpy.concatenate(prompts_by_source)
+    source_ends = numpy.cumsum([len(digests) for digests in prompts_by_source[: len(training)]])
+    training_end = source_ends[-1]
+
+    remarks = Remarks()
+    if evaluation:
+        contexts = numpy.concatenate([source.context_digests() for source in tokenized])
+        is_held = _hold_out_given_rows(prompts, contexts, training_end, config, seen, remarks)
     else:
-        is_held = _split(prompts, config, seen, remarks)
-    train, held = numpy.flatnonzero(~is_held[: ends[-1]]), numpy.flatnonzero(is_held)
-    if len(held) and not seen.is_complete:
-        remarks.append(_UNKNOWN_PAST)
-    for source, one in zip(sources, training, strict=True):
-        remarks += _few_prompts(source, one)
+        is_held = _hold_out_a_share(prompts, config, seen, remarks)
+    train_indices = numpy.flatnonzero(~is_held[:training_end])
+    held_indices = numpy.flatnonzero(is_held)
+
+    if len(held_indices) and not seen.is_complete:
+        remarks.append(_UNKNOWN_EARLIER_ROWS)
+    for source, tokens in zip(sources, training, strict=True):
+        _warn_of_few_prompts(source, tokens, remarks)
     if len(sources) > 1:
-        train = _mixed(sources, numpy.split(train, train.searchsorted(ends[:-1])), config.seed, remarks)
+        indices_by_source = numpy.split(train_indices, train_indices.searchsorted(source_ends[:-1]))
+        train_indices = _mix(sources, indices_by_source, config.seed, remarks)
 
-    everything = _joined([one.sequences() for one in stored])
-    digest = digest_of([[one.digest for one in stored], *(xxhash.xxh3_128_hexdigest(rows) for rows in (train, held))])
-    sets = [selected(everything, rows, f"{digest}-{side}") for side, rows in enumerate((train, held))]
-    places = _joined([one.origins() for one in stored])
-    origins = Origins(*(selected(places, rows, f"{digest}-origins-{side}") for side, rows in enumerate((train, held))))
-    of_rows = Prompts(prompts[train], prompts[held], seen)
-    return Arrangement(sets[0], sets[1] if len(held) else None, everything, digest, of_rows, origins, remarks)
+    split_prompts = Prompts(prompts[train_indices], prompts[held_indices], seen)
+    return _select_sequences(tokenized, train_indices, held_indices, split_prompts, remarks)
 
 
-def _few_prompts(source: Source, stored: Stored) -> Remarks:
-    """Many rows on a few prompts are most often labels that were taken for the prompts."""
-    rows, prompts = stored.counts.kept, len(numpy.unique(stored.contexts()))
-    if "prompt_completion" not in stored.counts.formats or not 1 < prompts <= rows / _ROWS_A_PROMPT:
-        return []
-    fix = "If those are labels, the prompt and the reply have changed places."
-    return [Remark(f"the {rows:,} rows of {source} have {prompts:,} different prompts. {fix}", is_warning=True)]
-
-
-def packed(train: Dataset, digest: str, length: int, strategy: str) -> Dataset:
+def pack(train: Dataset, digest: str, length: int, strategy: str) -> Dataset:
+    """Return the training set packed by TRL into sequences of up to `length` tokens. It is cached under `digest`."""
     import trl
 
     def build(folder: Path) -> None:
         trl.pack_dataset(train, length, strategy, map_kwargs={"cache_file_name": str(folder / "packed.arrow")})
 
-    return Dataset.from_file(
-        str(cached(digest_of([digest, length, strategy, trl.__version__]), build) / "packed.arrow")
+    entry = cached(digest_of([digest, length, strategy, trl.__version__]), build)
+    return Dataset.from_file(str(entry / "packed.arrow"))
+
+
+def _select_sequences(
+    tokenized: Sequence[TokenizedSource],
+    train_indices: NDArray[Any],
+    held_indices: NDArray[Any],
+    prompts: Prompts,
+    remarks: Remarks,
+) -> DataSplit:
+    """Build the two sets from their indices into the sequences of all sources, and take the digest of that split."""
+    source_digests = [source.digest for source in tokenized]
+    digest = digest_of(
+        [source_digests, xxhash.xxh3_128_hexdigest(train_indices), xxhash.xxh3_128_hexdigest(held_indices)]
     )
 
+    all_sequences = _concatenate([source.sequences() for source in tokenized])
+    train = selected(all_sequences, train_indices, f"{digest}-0")
+    held_out = None
+    if len(held_indices):
+        held_out = selected(all_sequences, held_indices, f"{digest}-1")
 
-def _joined(parts: list[Dataset]) -> Dataset:
-    return concatenate_datasets(parts) if parts[1:] else parts[0]
+    all_origins = _concatenate([source.origins() for source in tokenized])
+    origins = Origins(
+        train=selected(all_origins, train_indices, f"{digest}-origins-0"),
+        held_out=selected(all_origins, held_indices, f"{digest}-origins-1"),
+    )
+    return DataSplit(train, held_out, all_sequences, digest, prompts, origins, remarks)
 
 
-def _given(
-    prompts: NDArray[Any], contexts: NDArray[Any], first: int, config: DatasetConfig, seen: Seen, remarks: Remarks
+def _concatenate(datasets: list[Dataset]) -> Dataset:
+    if len(datasets) == 1:
+        return datasets[0]
+    return concatenate_datasets(datasets)
+
+
+def _warn_of_few_prompts(source: Source, tokenized: TokenizedSource, remarks: Remarks) -> None:
+    """Warn if many rows share a few prompts. Most often a column of labels has then been taken for the prompts."""
+    rows = tokenized.counts.kept
+    prompts = len(numpy.unique(tokenized.context_digests()))
+    if "prompt_completion" in tokenized.counts.formats and 1 < prompts <= rows / _ROWS_PER_PROMPT_TO_WARN_OF:
+        warning = (
+            f"the {rows:,} rows of {source} have {prompts:,} different prompts. "
+            "If those are labels, the prompt and the reply have changed places."
+        )
+        remarks.append(Remark(warning, is_warning=True))
+
+
+def _hold_out_given_rows(
+    prompts: NDArray[Any], contexts: NDArray[Any], eval_start: int, config: DatasetConfig, seen: Seen, remarks: Remarks
 ) -> NDArray[Any]:
-    """The rows from `first` on are those of `dataset.eval_path`."""
+    """Return a mask that holds out the rows of `dataset.eval_path`, which are the rows from `eval_start` on.
+
+    A row is left out, with a warning, if an earlier stage was trained on its prompt. Under `eval_overlap=drop`, so is a
+    row whose whole context, all that comes before its last reply, is also a training row's.
+    """
+    given = len(prompts) - eval_start
     is_held = numpy.zeros(len(prompts), bool)
-    is_held[first:] = ~among(prompts[first:], seen.digests)
-    left_out = len(prompts) - first - is_held.sum()
-    if left_out:
-        which = f"{left_out:,} of the {len(prompts) - first:,} rows of dataset.eval_path are left out"
-        remarks.append(Remark(f"{which}, since an earlier stage was trained on their prompts.", is_warning=True))
-    is_trained_on = is_held & among(contexts, contexts[:first])
+    is_held[eval_start:] = ~among(prompts[eval_start:], seen.digests)
+    seen_earlier = given - is_held.sum()
+    if seen_earlier:
+        warning = (
+            f"{seen_earlier:,} of the {given:,} rows of dataset.eval_path are left out, "
+            "since an earlier stage was trained on their prompts."
+        )
+        remarks.append(Remark(warning, is_warning=True))
+
+    is_trained_on = is_held & among(contexts, contexts[:eval_start])
     if is_trained_on.any() and config.eval_overlap == "drop":
         is_held &= ~is_trained_on
-        which = f"{is_trained_on.sum():,} of the {len(prompts) - first:,} rows of dataset.eval_path are left out"
-        why = "since a training row has the same prompt. dataset.eval_overlap=keep scores them even so."
-        remarks.append(Remark(f"{which}, {why}", is_warning=True))
-    shared = among(prompts[is_held], prompts[:first]).sum()
-    if shared:
-        leak = f"{shared:,} held-out rows share their first question or image with a training row"
-        remarks.append(Remark(f"{leak}, which may flatter the score.", is_warning=True))
+        warning = (
+            f"{is_trained_on.sum():,} of the {given:,} rows of dataset.eval_path are left out, "
+            "since a training row has the same prompt. dataset.eval_overlap=keep scores them even so."
+        )
+        remarks.append(Remark(warning, is_warning=True))
+
+    sharing_a_prompt = among(prompts[is_held], prompts[:eval_start]).sum()
+    if sharing_a_prompt:
+        warning = (
+            f"{sharing_a_prompt:,} held-out rows share their first question or image with a training row, "
+            "which may flatter the score."
+        )
+        remarks.append(Remark(warning, is_warning=True))
     return is_held
 
 
-def _split(prompts: NDArray[Any], config: DatasetConfig, seen: Seen, remarks: Remarks) -> NDArray[Any]:
-    if config.eval_rows and config.eval_rows >= len(prompts):
-        raise UserError(f"dataset.eval_rows={config.eval_rows} leaves none of the {len(prompts):,} rows. Lower it.")
-    share = config.eval_rows / len(prompts) if config.eval_rows and config.eval_fraction else config.eval_fraction
-    is_held = held_out(prompts, share, config.seed, least=config.min_eval_rows)
+def _hold_out_a_share(prompts: NDArray[Any], config: DatasetConfig, seen: Seen, remarks: Remarks) -> NDArray[Any]:
+    """Return a mask that holds out the configured share of the rows, none of which an earlier stage was trained on.
+
+    If the number of held-out rows is not what was asked for, append the reason to `remarks`.
+    """
+    total = len(prompts)
+    if config.eval_rows and config.eval_rows >= total:
+        raise UserError(f"dataset.eval_rows={config.eval_rows} leaves none of the {total:,} rows. Lower it.")
+    share = config.eval_fraction
+    if config.eval_rows and config.eval_fraction:
+        share = config.eval_rows / total
+
+    is_held = choose_held_out(prompts, share, config.seed, config.min_eval_rows)
     is_seen = among(prompts, seen.digests)
-    count = is_held.sum()
-    if (is_held & is_seen).any():
-        is_held = held_out_instead(prompts, is_held, is_seen, config.seed)
-        past = f"an earlier stage was trained on the prompts of {is_seen.sum():,} of the {len(prompts):,} rows"
-        fewer = is_held.sum()
-        if fewer < count:
-            fix = "For more, give new rows in dataset.eval_path."
-            remarks.append(Remark(f"{past}, so {fewer:,} are held out, not {count:,}. {fix}", is_warning=True))
-        else:
-            remarks.append(Remark(f"{past}, so none of those is held out"))
-    elif share == "auto" and not count:
-        remarks.append(Remark("no row is held out, as there are too few different prompts"))
-    elif share != "auto" and abs(count - (asked := share * len(prompts))) > 1 + asked / 2:
-        off = f"{count:,} of {len(prompts):,} rows are held out, not {share:.0%}"
-        why = "rows that share their first question stay together. Give held-out rows in dataset.eval_path."
-        remarks.append(Remark(f"{off}, since {why}", is_warning=True))
+    planned = is_held.sum()
+    if not (is_held & is_seen).any():
+        _explain_missed_share(planned, total, share, remarks)
+        return is_held
+
+    is_held = replace_seen_rows(prompts, is_held, is_seen, config.seed)
+    held = is_held.sum()
+    reason = f"an earlier stage was trained on the prompts of {is_seen.sum():,} of the {total:,} rows"
+    if held < planned:
+        fix = "For more, give new rows in dataset.eval_path."
+        remarks.append(Remark(f"{reason}, so {held:,} are held out, not {planned:,}. {fix}", is_warning=True))
+    else:
+        remarks.append(Remark(f"{reason}, so none of those is held out"))
     return is_held
 
 
-def _mixed(sources: Sequence[Source], parts: list[NDArray[Any]], seed: int, remarks: Remarks) -> NDArray[Any]:
-    """Weights are shares of an epoch. The source that is largest for its share is seen once, and the others repeat."""
-    weights = [source.weight or len(part) for source, part in zip(sources, parts, strict=True)]
-    scale = max(len(part) / weight for part, weight in zip(parts, weights, strict=True) if len(part))
-    counts = [round(scale * weight) if len(part) else 0 for part, weight in zip(parts, weights, strict=True)]
-    if sum(counts) > max(_MOST_ROWS, sum(map(len, parts))):
-        raise UserError(f"the weights in dataset.mix would make an epoch of {sum(counts):,} rows. Even them out.")
+def _explain_missed_share(held: int, total: int, share: float | Literal["auto"], remarks: Remarks) -> None:
+    """Append a remark if "auto" held out no row, or if the number of held-out rows is far from the share asked for."""
+    if share == "auto":
+        if not held:
+            remarks.append(Remark("no row is held out, as there are too few different prompts"))
+        return
+
+    asked = share * total
+    if abs(held - asked) > 1 + asked / 2:
+        warning = (
+            f"{held:,} of {total:,} rows are held out, not {share:.0%}, since rows that share their first question "
+            "stay together. Give held-out rows in dataset.eval_path."
+        )
+        remarks.append(Remark(warning, is_warning=True))
+
+
+def _mix(sources: Sequence[Source], indices_by_source: list[NDArray[Any]], seed: int, remarks: Remarks) -> NDArray[Any]:
+    """Return the indices of one epoch, in which each source repeats as often as its weight needs.
+
+    Append each source's share to `remarks`, with a warning if the source repeats many times.
+    """
+    counts = _rows_per_epoch(sources, [len(indices) for indices in indices_by_source])
     mixed = []
-    for source, part, count in zip(sources, parts, counts, strict=True):
-        times = count / max(1, len(part))
-        repeated = f", each {times:.3g} times an epoch" * (times > 1)
-        remarks.append(Remark(f"{source}: {count / sum(counts):.0%} of the mix, {len(part):,} rows{repeated}"))
-        if times > _MANY_REPEATS:
-            advice = "Lower its weight, or give the larger sources a max_rows."
-            remarks.append(
-                Remark(f"{source} repeats {times:,.0f} times an epoch, and may be learnt by heart. {advice}", True)
+    for source, indices, count in zip(sources, indices_by_source, counts, strict=True):
+        repeats = count / max(1, len(indices))
+        note = f"{source}: {count / sum(counts):.0%} of the mix, {len(indices):,} rows"
+        if repeats > 1:
+            note += f", each {repeats:.3g} times an epoch"
+        remarks.append(Remark(note))
+        if repeats > _REPEATS_TO_WARN_OF:
+            warning = (
+                f"{source} repeats {repeats:,.0f} times an epoch, and may be learnt by heart. "
+                "Lower its weight, or give the larger sources a max_rows."
             )
-        mixed.append(numpy.sort(numpy.resize(part[shuffled(part, seed).argsort()], count)))
+            remarks.append(Remark(warning, is_warning=True))
+
+        # `resize` repeats the rows in turn, so shuffling them decides which rows are in the last, partial pass.
+        shuffled = indices[scramble(indices, seed).argsort()]
+        mixed.append(numpy.sort(numpy.resize(shuffled, count)))
     return numpy.concatenate(mixed)
+
+
+def _rows_per_epoch(sources: Sequence[Source], sizes: list[int]) -> list[int]:
+    """Return how many rows each source gives to an epoch, given how many training rows each has.
+
+    Weights are shares of an epoch. The source that is largest for its weight is seen once, and the others repeat.
+    """
+    weights = [source.weight or size for source, size in zip(sources, sizes, strict=True)]
+    rows_per_weight = max(size / weight for size, weight in zip(sizes, weights, strict=True) if size)
+    counts = []
+    for size, weight in zip(sizes, weights, strict=True):
+        if size:
+            counts.append(round(rows_per_weight * weight))
+        else:
+            counts.append(0)
+
+    if sum(counts) > max(_MAX_ROWS_PER_EPOCH, sum(sizes)):
+        raise UserError(f"the weights in dataset.mix would make an epoch of {sum(counts):,} rows. Even them out.")
+    return counts

@@ -1,4 +1,4 @@
-"""The tokens of one source on disk: an Arrow file that every rank maps, and the counts of its rows."""
+"""The files of one tokenized source in the cache: an Arrow file that every rank maps, and the counts of its rows."""
 
 from __future__ import annotations
 
@@ -23,91 +23,125 @@ if TYPE_CHECKING:
     from datasets import Dataset
     from numpy.typing import NDArray
 
-_TOKENS, _ORIGINS, _PROMPTS, _RECORD = "tokens.arrow", "origins.arrow", "prompts.u64", "record.json"
-_CONTEXTS, _STAMPS = "contexts.u64", "image_files.jsonl"
+_TOKENS_FILE = "tokens.arrow"
+_ORIGINS_FILE = "origins.arrow"
+_PROMPTS_FILE = "prompts.u64"
+_CONTEXTS_FILE = "contexts.u64"
+_STAMPS_FILE = "image_files.jsonl"
+_RECORD_FILE = "record.json"
 
 
 @dataclass(frozen=True)
-class Stored:
+class TokenizedSource:
+    """A source's entry in the cache. Each method that reads a file gives one item for each sequence, in file order."""
+
     folder: Path
     counts: RowCounts
     digest: str  # of the tokens and images alone, wherever they came from
 
     @classmethod
-    def open(cls, folder: Path) -> Stored:
-        record = json.loads((folder / _RECORD).read_bytes())
+    def open(cls, folder: Path) -> TokenizedSource:
+        """Read the counts and the digest that `write_record` wrote in a cache entry."""
+        record = json.loads((folder / _RECORD_FILE).read_bytes())
         return cls(folder, RowCounts.from_json(record["counts"]), record["digest"])
 
     def sequences(self) -> Dataset:
+        """Return the tokenized sequences, mapped from disk."""
         from datasets import Dataset
 
-        return Dataset.from_file(str(self.folder / _TOKENS))
+        return Dataset.from_file(str(self.folder / _TOKENS_FILE))
 
     def origins(self) -> Dataset:
-        """Where in its file each sequence's row is."""
+        """Return the place of each sequence's row in its file, in the column `origin`."""
         from datasets import Dataset
 
-        return Dataset.from_file(str(self.folder / _ORIGINS))
+        return Dataset.from_file(str(self.folder / _ORIGINS_FILE))
 
-    def prompts(self) -> NDArray[Any]:
+    def prompt_digests(self) -> NDArray[Any]:
+        """Return a digest of each sequence's prompt, which for a chat is its first question."""
         import numpy
 
-        return numpy.fromfile(self.folder / _PROMPTS, numpy.uint64)
+        return numpy.fromfile(self.folder / _PROMPTS_FILE, numpy.uint64)
 
-    def contexts(self) -> NDArray[Any]:
+    def context_digests(self) -> NDArray[Any]:
+        """Return a digest of all that comes before each sequence's last reply."""
         import numpy
 
-        return numpy.fromfile(self.folder / _CONTEXTS, numpy.uint64)
+        return numpy.fromfile(self.folder / _CONTEXTS_FILE, numpy.uint64)
 
 
 def write_tokens(folder: Path, batches: Iterable[TokenizedBatch]) -> str:
-    """Returns their digest, which does not depend on where the batches end."""
+    """Write the batches' sequences, origins and digests into `folder`, and return a digest of the tokens and images."""
     import pyarrow
 
     digests: dict[str, xxhash.xxh3_128] = defaultdict(xxhash.xxh3_128)
+    origins_schema = pyarrow.schema({"origin": pyarrow.string()})
     with ExitStack() as stack:
-        prompts, writer = stack.enter_context((folder / _PROMPTS).open("wb")), None
-        contexts = stack.enter_context((folder / _CONTEXTS).open("wb"))
-        schema = pyarrow.schema({"origin": pyarrow.string()})
-        origins = stack.enter_context(pyarrow.ipc.new_stream(str(folder / _ORIGINS), schema))
-        for tokenized in (tokenized for tokenized in batches if tokenized.prompts):
-            columns = {name: _lists(ids, tokenized.sizes[name]) for name, ids in tokenized.ids.items()}
-            if tokenized.images:
-                columns[IMAGE_REFS] = pyarrow.array(map(as_cell, tokenized.images), pyarrow.string())
-            batch = pyarrow.record_batch(columns)
-            writer = writer or stack.enter_context(pyarrow.ipc.new_stream(str(folder / _TOKENS), batch.schema))
-            writer.write_batch(batch)
-            origins.write_batch(pyarrow.record_batch([list(map(spelt_out, tokenized.origins))], schema))
-            prompts.write(tokenized.prompts)
-            contexts.write(tokenized.contexts)
-            for images in tokenized.images:
-                digests[IMAGE_REFS].update(ascii([image.digest for image in images]).encode())
-            for name, ids in tokenized.ids.items():
-                digests[name].update(ids)
-                digests[f"sizes of {name}"].update(tokenized.sizes[name])
+        prompts_file = stack.enter_context((folder / _PROMPTS_FILE).open("wb"))
+        contexts_file = stack.enter_context((folder / _CONTEXTS_FILE).open("wb"))
+        origins_writer = stack.enter_context(pyarrow.ipc.new_stream(str(folder / _ORIGINS_FILE), origins_schema))
+        tokens_writer = None  # opened at the first sequences, whose columns decide the schema
+
+        for batch in batches:
+            if not batch.prompt_digests:  # every row was dropped
+                continue
+            tokens = _as_record_batch(batch)
+            if tokens_writer is None:
+                tokens_writer = stack.enter_context(pyarrow.ipc.new_stream(str(folder / _TOKENS_FILE), tokens.schema))
+            tokens_writer.write_batch(tokens)
+            origins = [spelt_out(origin) for origin in batch.origins]
+            origins_writer.write_batch(pyarrow.record_batch([origins], origins_schema))
+            prompts_file.write(batch.prompt_digests)
+            contexts_file.write(batch.context_digests)
+            _update_digests(digests, batch)
     return digest_of({name: digest.hexdigest() for name, digest in digests.items()})
 
 
-def write_stamps(folder: Path, stamps: Mapping[str, Stamp]) -> None:
-    """Adds to those that are there."""
-    with (folder / _STAMPS).open("a", encoding="utf-8") as file:
-        file.writelines(json.dumps(stamp) + "\n" for stamp in stamps.items())
-
-
-def has_its_images(folder: Path) -> bool:
-    """Whether each image file is as it was then, and each that was missing still is."""
-    if not (folder / _STAMPS).exists():
-        return True
-    with (folder / _STAMPS).open("rb") as file:
-        return all(stamp_of(path) == stamp for path, stamp in map(json.loads, file))
-
-
 def write_record(folder: Path, counts: RowCounts, digest: str) -> None:
-    (folder / _RECORD).write_text(json.dumps({"counts": counts.to_json(), "digest": digest}), encoding="utf-8")
+    """Write a source's row counts and the digest of its tokens into its cache entry."""
+    (folder / _RECORD_FILE).write_text(json.dumps({"counts": counts.to_json(), "digest": digest}), encoding="utf-8")
 
 
-def _lists(ids: Any, sizes: Any) -> Any:
+def append_image_stamps(folder: Path, stamps: Mapping[str, Stamp]) -> None:
+    """Add image files' paths and stamps to a cache entry, so that `images_are_unchanged` can later detect a change."""
+    with (folder / _STAMPS_FILE).open("a", encoding="utf-8") as file:
+        for path, stamp in stamps.items():
+            file.write(json.dumps([path, stamp]) + "\n")
+
+
+def images_are_unchanged(folder: Path) -> bool:
+    """Return whether each image file is as it was when the cache entry was built, and each missing one still is."""
+    if not (folder / _STAMPS_FILE).exists():
+        return True
+    with (folder / _STAMPS_FILE).open("rb") as file:
+        for line in file:
+            path, stamp = json.loads(line)
+            if stamp_of(path) != stamp:
+                return False
+    return True
+
+
+def _as_record_batch(batch: TokenizedBatch) -> Any:
+    """Return the batch as an Arrow record batch with a row for each sequence."""
     import numpy
     import pyarrow
 
-    return pyarrow.ListArray.from_arrays(numpy.cumsum([0, *sizes], dtype=numpy.int32), numpy.asarray(ids))
+    columns = {}
+    for name, ids in batch.ids.items():
+        offsets = numpy.cumsum([0, *batch.lengths[name]], dtype=numpy.int32)
+        columns[name] = pyarrow.ListArray.from_arrays(offsets, numpy.asarray(ids))
+    if batch.images:
+        columns[IMAGE_REFS] = pyarrow.array([as_cell(images) for images in batch.images], pyarrow.string())
+    return pyarrow.record_batch(columns)
+
+
+def _update_digests(digests: dict[str, xxhash.xxh3_128], batch: TokenizedBatch) -> None:
+    """Feed each of the batch's columns to a digest of its own, so that it does not matter where the batches end.
+
+    These digests and their names are part of a stored run's identity, so they must not change.
+    """
+    for images in batch.images:
+        digests[IMAGE_REFS].update(ascii([image.digest for image in images]).encode())
+    for name, ids in batch.ids.items():
+        digests[name].update(ids)
+        digests[f"sizes of {name}"].update(batch.lengths[name])

@@ -1,3 +1,5 @@
+"""Prepared data is cached by all that decides its tokens, and a damaged or stale entry is never used."""
+
 import os
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -18,13 +20,16 @@ def _own_cache(tmp_path, monkeypatch):
 
 
 def stored_as(data):
+    """Return the cache file that holds the training tokens, and when that file was written."""
     file = Path(data.train.cache_files[0]["filename"])
     return file, file.stat().st_mtime_ns
 
 
 def test_the_cache_goes_by_content_tokenizer_and_settings(prepare):
-    file, path = write_rows(Path("a.jsonl"), EXAMPLES), "dataset.path=a.jsonl"
-    first, written = prepare(None, path), file.stat().st_mtime_ns
+    file = write_rows(Path("a.jsonl"), EXAMPLES)
+    path = "dataset.path=a.jsonl"
+    first = prepare(None, path)
+    written = file.stat().st_mtime_ns
     before = stored_as(first)
     os.utime(file, (0, 0))
     again = prepare(None, path, "dataset.seed=1", "train.learning_rate=1e-3")
@@ -63,7 +68,7 @@ def test_workers_give_what_one_process_gives(prepare, monkeypatch, tmp_path):
     results = []
     for workers in (1, 3):
         monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", tmp_path / str(workers))
-        monkeypatch.setattr("recipes.data.workers._worker_count", lambda workers=workers: workers)
+        monkeypatch.setattr("recipes.data.source_tokenizer._worker_count", lambda workers=workers: workers)
         data = prepare(MANY)
         results.append((data.digest, data.audit, data.warnings, data.in_file_order[:]))
     assert results[0] == results[1]
@@ -76,15 +81,16 @@ def test_a_failure_deep_in_a_file_leaves_no_entry(prepare):
     assert not [entry for entry in cache_root().iterdir() if entry.is_dir()]
 
 
-def test_those_who_ask_at_once_build_once():
+def test_an_entry_that_several_threads_ask_for_is_built_once():
     built = []
     with ThreadPoolExecutor(4) as pool:
         entries = set(pool.map(lambda _: cached("key", built.append), range(4)))
     assert (len(built), len(entries)) == (1, 1)
 
 
-def test_an_entry_that_is_long_unused_makes_way():
-    old, used = (cached(key, lambda folder: None) for key in ("old", "used"))
+def test_an_entry_that_is_long_unused_is_evicted():
+    old = cached("old", lambda folder: None)
+    used = cached("used", lambda folder: None)
     for entry in (old, used):
         os.utime(entry, (0, 0))
     for key in ("used", "new"):

@@ -20,7 +20,8 @@ from tests.support.tiny import EXAMPLES, make_model, words, write_rows
 
 pytestmark = pytest.mark.quick
 ASKED = {"role": "user", "content": "red"}
-SHORT, LONG = ({"role": "assistant", "content": words(0, count)} for count in (1, 40))
+SHORT = {"role": "assistant", "content": words(0, 1)}
+LONG = {"role": "assistant", "content": words(0, 40)}
 
 
 @pytest.mark.parametrize(
@@ -49,7 +50,10 @@ def test_text_with_loss_throughout_is_still_cut():
 
 @pytest.fixture
 def base_that_never_stops():
-    """Its template ends turns on a token whose row in the head is far from any state, as an untrained one may be."""
+    """Return the settings of a run on a base model that has never learnt the token on which its template ends turns.
+
+    That token's row in the output head is zero, and so far from any hidden state, as an untrained row may be.
+    """
     from safetensors.torch import load_file, save_file
 
     file = make_model(Path("base"), eos_token_id=1) / "model.safetensors"
@@ -84,7 +88,8 @@ def test_after_plain_text_the_end_token_is_still_known_to_be_new(base_that_never
 
 def test_rows_of_eval_path_that_share_only_their_first_question_are_scored(tiny_model):
     rows = [{"system": words(n, 3), "prompt": "Summarise it.", "completion": words(n, 1)} for n in range(12)]
-    train, test = write_rows(Path("train.jsonl"), rows[:8]), write_rows(Path("test.jsonl"), rows[7:])
+    train = write_rows(Path("train.jsonl"), rows[:8])
+    test = write_rows(Path("test.jsonl"), rows[7:])
     found = answer("preview", f"model.name={tiny_model}", f"dataset.path={train}", f"dataset.eval_path={test}")
     assert found["held_out_sequences"] == 4
 
@@ -95,8 +100,9 @@ def test_rows_of_eval_path_that_are_trained_on_are_not_scored(tiny_model):
         f"dataset.path={write_rows(Path('train.jsonl'), EXAMPLES[:11])}",
         f"dataset.eval_path={write_rows(Path('test.jsonl'), EXAMPLES[8:])}",
     ]
-    found, as_before = answer("preview", *data), answer("preview", *data, "dataset.eval_overlap=keep")
-    assert (found["train_sequences"], found["held_out_sequences"], as_before["held_out_sequences"]) == (11, 5, 8)
+    found = answer("preview", *data)
+    with_overlap = answer("preview", *data, "dataset.eval_overlap=keep")
+    assert (found["train_sequences"], found["held_out_sequences"], with_overlap["held_out_sequences"]) == (11, 5, 8)
     assert "3 of the 8 rows of dataset.eval_path are left out" in found["warnings"][0]
 
 
@@ -104,21 +110,21 @@ def test_the_cache_keeps_to_its_limit_but_spares_what_is_in_use(monkeypatch):
     monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", Path("cache").resolve())
     monkeypatch.setenv("TUNEWRIGHT_CACHE_GB", "2.5e-6")
 
-    def entry(key, age):
+    def add_entry(key, age):
         folder = cache.cached(key, lambda folder: (folder / "tokens").write_bytes(bytes(1000)))
         os.utime(folder, (time.time() - age,) * 2)
 
-    def left():
+    def keys_left():
         return sorted(folder.name[0] for folder in cache.cache_root().iterdir() if folder.is_dir())
 
     with cache.holding_entries():
-        entry("a", 400)
+        add_entry("a", 400)
         with cache.holding_entries():
-            entry("b", 300)
-        entry("c", 200)
-        assert left() == ["a", "c"]
-    entry("d", 100)
-    assert left() == ["c", "d"]
+            add_entry("b", 300)
+        add_entry("c", 200)
+        assert keys_left() == ["a", "c"]
+    add_entry("d", 100)
+    assert keys_left() == ["c", "d"]
 
     monkeypatch.setenv("TUNEWRIGHT_CACHE_GB", "lots")
     assert "expected a number of gigabytes" in refusal("preview", f"model.name={make_model(Path('model'))}")

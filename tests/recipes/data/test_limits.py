@@ -1,4 +1,4 @@
-"""Input past a limit is refused where it passes it. Each file is cut short after that, so reading on would show."""
+"""Input is refused as soon as it passes a limit. Each file is damaged further on, so reading too far would show."""
 
 import gzip
 from pathlib import Path
@@ -10,12 +10,15 @@ from recipes.data.limits import MAX_CHARACTERS
 from tests.support.tiny import EXAMPLES
 
 pytestmark = pytest.mark.quick
-HEADER, ROW = b"prompt,completion\n", b"red,cat\n"
+HEADER = b"prompt,completion\n"
+ROW = b"red,cat\n"
 LOOPS = "{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}"
 
 
 def cut_short(name, start, filler):
-    Path(f"{name}.gz").write_bytes(gzip.compress(start + filler * (3 * MAX_CHARACTERS // len(filler)), 1)[:-20])
+    """Write a gzip file that repeats `filler` far past the limit and lacks its end. Return a setting to read it."""
+    content = start + filler * (3 * MAX_CHARACTERS // len(filler))
+    Path(f"{name}.gz").write_bytes(gzip.compress(content, compresslevel=1)[:-20])
     return f"dataset.path={name}.gz"
 
 

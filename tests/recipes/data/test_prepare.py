@@ -1,3 +1,6 @@
+"""`prepare_data` accounts for every row, and splits and mixes the rows as the config says."""
+
+import re
 from collections import Counter
 from pathlib import Path
 
@@ -6,7 +9,7 @@ import pytest
 
 from recipes import UserError
 from recipes.core.run import DataAudit
-from recipes.data.holdout import held_out
+from recipes.data.holdout import choose_held_out
 from tests.support.tiny import EXAMPLES, PAIRS, make_model, words, write_rows
 
 pytestmark = pytest.mark.quick
@@ -20,8 +23,12 @@ def test_every_row_is_accounted_for(prepare):
         "dataset.system_prompt=sun",
     )
 
-    dropped = {"empty reply": 2, "empty prompt": 1, "the prompt fills max_length": 1}
-    dropped["the reply does not end within max_length"] = 1
+    dropped = {
+        "empty reply": 2,
+        "empty prompt": 1,
+        "the prompt fills max_length": 1,
+        "the reply does not end within max_length": 1,
+    }
     assert data.audit == DataAudit("prompt_completion", 21, 16, dropped, truncated=0, unused_columns=["id"])
     assert (len(data.train), len(data.held_out)) == (13, 3)
     assert data.notes == ("unused columns: id",)
@@ -29,7 +36,8 @@ def test_every_row_is_accounted_for(prepare):
 
 
 def test_the_advised_length_is_the_least_that_keeps_every_row(prepare):
-    advised = int(prepare(EXAMPLES, "dataset.max_length=20").warnings[0].split("=")[1].split()[0])
+    warning = prepare(EXAMPLES, "dataset.max_length=20").warnings[0]
+    advised = int(re.search(r"dataset.max_length=(\d+)", warning)[1])
     assert prepare(EXAMPLES, f"dataset.max_length={advised}").audit.dropped == {}
     assert prepare(EXAMPLES, f"dataset.max_length={advised - 1}").audit.dropped
 
@@ -54,7 +62,7 @@ def test_the_split_has_its_own_seed_and_shares_no_prompt(prepare):
     ("rows", "share", "held"), [(1100, "auto", 55), (20_000, "auto", 500), (3, "auto", 0), (9, 0, 0), (2, 0.99, 1)]
 )
 def test_how_many_rows_are_held_out(rows, share, held):
-    assert held_out(numpy.arange(rows), share, seed=0).sum() == held
+    assert choose_held_out(numpy.arange(rows), share, seed=0).sum() == held
 
 
 @pytest.mark.parametrize(
@@ -115,7 +123,8 @@ def test_a_mix_has_its_shares_and_leaks_no_repeated_row(prepare):
     mix = "dataset.mix=[{path:a.jsonl,weight:1},{path:b.csv,weight:1,columns:{prompt:ask,completion:say}}]"
     data = prepare(None, mix, "dataset.eval_fraction=0.2")
 
-    train, held = (data.tokenizer.batch_decode(rows[:]["input_ids"]) for rows in (data.train, data.held_out))
+    train = data.tokenizer.batch_decode(data.train[:]["input_ids"])
+    held = data.tokenizer.batch_decode(data.held_out[:]["input_ids"])
     assert Counter("cat" in text for text in train) == {True: len(train) / 2, False: len(train) / 2}
     assert (len(set(train)), len(held), set(train) & set(held)) == (64, 16, set())
 
