@@ -1,1 +1,1 @@
-"""A base model: where its files are, and how its weights are held."""
+"""Finds a base model's files, loads the model, and describes its parts and how its weights are held."""

@@ -1,4 +1,4 @@
-"""Prompts' tokens to replies' tokens, through transformers' `generate`."""
+"""Generates the tokens of replies from the tokens of prompts, through transformers' `generate`."""
 
 from __future__ import annotations
 
@@ -15,11 +15,13 @@ from transformers import StoppingCriteria
 
 from recipes.system.transfer import to_device
 
-_SHED_SHARE = 0.15
-# From the rows' numbers, the place in their replies, and the scores, to the scores of which the highest is taken.
-Choose = Callable[[torch.Tensor, int, torch.Tensor], torch.Tensor]
+_ENDED_SHARE_TO_DROP = 0.15  # once this share of a batch's rows has ended, those rows are dropped from the batch
 
-Beside = Callable[[torch.Tensor], dict[str, torch.Tensor]]  # from the padded prompts to the model's other inputs
+# Takes the indices of the rows that are still in the batch, the position in their replies, and the next token's scores.
+# Returns new scores, of which the highest is taken.
+ChooseTokens = Callable[[torch.Tensor, int, torch.Tensor], torch.Tensor]
+# Takes the padded prompts, and returns the model's other inputs, such as the pixels of images.
+ExtraInputs = Callable[[torch.Tensor], dict[str, torch.Tensor]]
 
 
 def decode(
@@ -28,77 +30,109 @@ def decode(
     max_new_tokens: int,
     *,
     copies: int = 1,
-    choose: Choose | None = None,
-    beside: Beside | None = None,
+    choose: ChooseTokens | None = None,
+    beside: ExtraInputs | None = None,
     **options: Any,
 ) -> list[list[int]]:
-    """A prompt's copies follow each other. A reply has its stop token, if it came to one.
+    """Generate `copies` replies to each prompt, and return their tokens. The replies to one prompt follow each other.
 
-    Beyond what `generate` itself does, the host waits for the GPU only to read the tokens that a call of it returns.
+    A reply includes its stop token, if it reached one. `choose` may change each step's scores, `beside` gives the
+    model's inputs other than tokens, and `options` are passed to `generate`.
     """
-    stops, sheds = model.generation_config.eos_token_id, _can_shed_rows(model) and not options.get("synced_gpus")
-    ids, mask = padded(model, prompts)
-    if others := beside and beside(ids):  # which fit only the whole batch
-        options, sheds = options | others, False
-    of_prompt = torch.arange(len(prompts) * copies, device=ids.device) // copies
-    if copies > 1 and sheds and min(map(len, prompts)) > 1:  # each prompt is computed once
-        options |= _cache_of(_before_last_tokens(model, ids, mask), of_prompt)
-    ids, mask, width = ids[of_prompt], mask[of_prompt], ids.shape[1]
-    rows, replies = list(range(len(ids))), dict[int, list[int]]()
-    rows_on_device, stops_on_device = (to_device(torch.tensor(numbers), ids.device) for numbers in (rows, stops))
+    can_drop_rows = _can_select_rows(model) and not options.get("synced_gpus")
+    ids, mask = _pad_prompts(model, prompts)
+    if beside:
+        extra_inputs = beside(ids)
+        if extra_inputs:
+            options |= extra_inputs
+            can_drop_rows = False  # the extra inputs fit only the whole batch
+
+    prompt_of_row = torch.arange(len(prompts) * copies, device=ids.device) // copies
+    if copies > 1 and can_drop_rows and min(map(len, prompts)) > 1:  # compute each prompt once, not once per copy
+        options |= _cache_for_rows(_prefill(model, ids, mask), prompt_of_row)
+    return _generate_in_rounds(
+        model, ids[prompt_of_row], mask[prompt_of_row], max_new_tokens, choose, options, can_drop_rows=can_drop_rows
+    )
+
+
+def _generate_in_rounds(
+    model: torch.nn.Module,
+    ids: torch.Tensor,
+    mask: torch.Tensor,
+    max_new_tokens: int,
+    choose: ChooseTokens | None,
+    options: dict[str, Any],
+    *,
+    can_drop_rows: bool,
+) -> list[list[int]]:
+    """Return a reply to each row of the padded prompts `ids`. `options` are for `generate`, and are changed in place.
+
+    `generate` would go on computing the rows that have ended. So, if `can_drop_rows`, stop it when some have ended, and
+    call it again with the other rows and their cache. Beyond what `generate` itself does, the host waits for the GPU
+    only once in a round, to read the new tokens.
+    """
+    stop_ids = model.generation_config.eos_token_id
+    row_count, prompt_width = ids.shape
+    active_rows = list(range(row_count))
+    active_rows_on_device = to_device(torch.tensor(active_rows), ids.device)
+    stop_ids_on_device = to_device(torch.tensor(stop_ids), ids.device)
     if choose:
-        options["logits_processor"] = [lambda so_far, scores: choose(rows_on_device, so_far.shape[1] - width, scores)]
-    while True:  # in rounds, since `generate` would go on computing the rows that have ended
+
+        def process_scores(ids_so_far: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
+            """Call `choose` with the rows that are active in the current round."""
+            return choose(active_rows_on_device, ids_so_far.shape[1] - prompt_width, scores)
+
+        options["logits_processor"] = [process_scores]
+
+    replies: dict[int, list[int]] = {}
+    while True:
+        stopping_criteria = [_SomeHaveEnded(stop_ids_on_device)] if can_drop_rows else None
         output = model.generate(
             input_ids=ids,
             attention_mask=mask,
-            max_new_tokens=width + max_new_tokens - ids.shape[1],
-            stopping_criteria=[_SomeHaveEnded(stops_on_device)] if sheds else None,
+            max_new_tokens=prompt_width + max_new_tokens - ids.shape[1],
+            stopping_criteria=stopping_criteria,
             return_dict_in_generate=True,
             **options,
         )
-        so_far = output.sequences[:, width:].cpu().tolist()
-        replies |= dict(zip(rows, so_far, strict=True))
-        unfinished = [at for at, reply in enumerate(so_far) if _goes_on(reply, stops, max_new_tokens)]
+        active_replies = output.sequences[:, prompt_width:].cpu().tolist()
+        replies.update(zip(active_rows, active_replies, strict=True))
+        unfinished = [
+            index for index, reply in enumerate(active_replies) if _is_unfinished(reply, stop_ids, max_new_tokens)
+        ]
         if not unfinished:
-            return [_up_to_a_stop(replies[row], stops) for row in range(len(of_prompt))]
+            return [_cut_after_stop(replies[row], stop_ids) for row in range(row_count)]
+
         kept = to_device(torch.tensor(unfinished), ids.device)
-        rows, rows_on_device = [rows[at] for at in unfinished], rows_on_device[kept]
+        active_rows = [active_rows[index] for index in unfinished]
+        active_rows_on_device = active_rows_on_device[kept]
         ids = output.sequences[kept]
         mask = pad(mask[kept], (0, ids.shape[1] - mask.shape[1]), value=1)
-        options |= _cache_of(output, kept)
+        options |= _cache_for_rows(output, kept)
 
 
 class ComputedPrompts:
-    """Prompts that are computed once, where the model allows and `shares` is set, and then continued many times."""
+    """Prompts that are to be continued many times. If `shares` is set and the model allows, each is computed once."""
 
     def __init__(self, model: torch.nn.Module, prompts: Sequence[Sequence[int]], *, shares: bool) -> None:
-        self._ids, self._mask = padded(model, prompts)
+        self._ids, self._mask = _pad_prompts(model, prompts)
         self._computed: dict[str, Any] = {}
-        if shares and _can_shed_rows(model) and min(map(len, prompts)) > 1:
-            self._computed["past_key_values"] = _before_last_tokens(model, self._ids, self._mask).get("past_key_values")
+        if shares and _can_select_rows(model) and min(map(len, prompts)) > 1:
+            self._computed["past_key_values"] = _prefill(model, self._ids, self._mask).get("past_key_values")
 
     def inputs_for(self, rows: Sequence[int]) -> dict[str, Any]:
-        """The arguments of `generate` that continue these prompts. One may be among them several times."""
-        places = to_device(torch.tensor(rows), self._ids.device)
-        cache = _cache_of(copy.deepcopy(self._computed), places)
-        return {"input_ids": self._ids[places], "attention_mask": self._mask[places], **cache}
-
-
-def padded(model: torch.nn.Module, prompts: Sequence[Sequence[int]]) -> tuple[torch.Tensor, torch.Tensor]:
-    """The ids and the attention mask, padded on the left and on the model's device."""
-    rows, stop = list(map(torch.tensor, prompts)), model.generation_config.eos_token_id[0]
-    ids = pad_sequence(rows, batch_first=True, padding_value=stop, padding_side="left")
-    mask = pad_sequence(list(map(torch.ones_like, rows)), batch_first=True, padding_side="left")
-    return to_device(ids, model.device), to_device(mask, model.device)
+        """Return the arguments of `generate` that continue the prompts at the indices `rows`, which may repeat."""
+        indices = to_device(torch.tensor(rows), self._ids.device)
+        cache = _cache_for_rows(copy.deepcopy(self._computed), indices)
+        return {"input_ids": self._ids[indices], "attention_mask": self._mask[indices], **cache}
 
 
 @contextmanager
 def varying_shapes(device: torch.device) -> Iterator[None]:
-    """Run a model on shapes that never repeat, as generation's do, without preparing for each or keeping that.
+    """Keep torch from preparing and caching work for each new shape, since shapes never repeat during generation.
 
-    cuDNN's attention makes a plan for each new shape. Apple's GPU builds a graph for each, which emptying its cache
-    frees from torch 2.13 on.
+    cuDNN's attention makes a plan for each new shape, so it is turned off. Apple's GPU builds a graph for each shape,
+    and emptying its cache frees those graphs from torch 2.13 on.
     """
     had_cudnn = torch.backends.cuda.cudnn_sdp_enabled()
     torch.backends.cuda.enable_cudnn_sdp(False)
@@ -110,38 +144,65 @@ def varying_shapes(device: torch.device) -> Iterator[None]:
             torch.mps.empty_cache()
 
 
-def _before_last_tokens(model: torch.nn.Module, ids: torch.Tensor, mask: torch.Tensor) -> Any:
-    """The output of `generate`, with the cache of all but each prompt's last token."""
+def _pad_prompts(model: torch.nn.Module, prompts: Sequence[Sequence[int]]) -> tuple[torch.Tensor, torch.Tensor]:
+    """Return the prompts' ids and attention mask, padded on the left and on the model's device."""
+    rows = [torch.tensor(prompt) for prompt in prompts]
+    padding_id = model.generation_config.eos_token_id[0]
+    ids = pad_sequence(rows, batch_first=True, padding_value=padding_id, padding_side="left")
+    mask = pad_sequence([torch.ones_like(row) for row in rows], batch_first=True, padding_side="left")
+    return to_device(ids, model.device), to_device(mask, model.device)
+
+
+def _prefill(model: torch.nn.Module, ids: torch.Tensor, mask: torch.Tensor) -> Any:
+    """Run the model on all but each prompt's last token, and return the output of `generate`, which has the cache."""
     return model.generate(
         input_ids=ids[:, :-1], attention_mask=mask[:, :-1], max_new_tokens=1, return_dict_in_generate=True
     )
 
 
-def _goes_on(reply: list[int], stops: Sequence[int], max_new_tokens: int) -> bool:
-    return len(reply) < max_new_tokens and not any(stop in reply for stop in stops)
+def _cache_for_rows(output: Any, rows: torch.Tensor) -> dict[str, Any]:
+    """Reduce the cache in an output of `generate` to `rows`, in place, and return it as an argument for the next call.
 
-
-def _cache_of(output: Any, rows: torch.Tensor) -> dict[str, Any]:
-    if (cache := output.get("past_key_values")) is None:
+    Return no arguments if the output has no cache.
+    """
+    cache = output.get("past_key_values")
+    if cache is None:
         return {}
     cache.reorder_cache(rows)
     return {"past_key_values": cache}
 
 
-def _up_to_a_stop(ids: list[int], stops: Sequence[int]) -> list[int]:
-    return ids[: next((end for end, token in enumerate(ids, 1) if token in stops), None)]
+def _is_unfinished(reply: list[int], stop_ids: Sequence[int], max_new_tokens: int) -> bool:
+    """Return whether the reply has reached neither its length limit nor a stop token."""
+    return len(reply) < max_new_tokens and not any(stop_id in reply for stop_id in stop_ids)
 
 
-def _can_shed_rows(model: torch.nn.Module) -> bool:
-    """Not one that keeps some state of the batch beside its cache, as Qwen's vision models keep their positions."""
+def _cut_after_stop(reply: list[int], stop_ids: Sequence[int]) -> list[int]:
+    """Return the reply up to and including its first stop token, or all of it if it has none."""
+    for index, token in enumerate(reply):
+        if token in stop_ids:
+            return reply[: index + 1]
+    return reply
+
+
+def _can_select_rows(model: torch.nn.Module) -> bool:
+    """Return whether rows can be dropped or repeated between calls of `generate` by reordering the cache alone.
+
+    They cannot if the model keeps some state of the batch beside its cache, as Qwen's vision models keep positions.
+    """
     return not any(hasattr(module, "rope_deltas") for module in model.modules())
 
 
 class _SomeHaveEnded(StoppingCriteria):
-    def __init__(self, stops: torch.Tensor) -> None:
-        self._stops = stops
-        self._ended: torch.Tensor | bool = False
+    """Stops the whole batch once a share of its rows has produced a stop token. It never waits for the GPU."""
+
+    def __init__(self, stop_ids: torch.Tensor) -> None:
+        self._stop_ids = stop_ids
+        self._has_ended: torch.Tensor | bool = False
 
     def __call__(self, input_ids: torch.Tensor, scores: object, **_: object) -> torch.Tensor:
-        self._ended = ended = torch.isin(input_ids[:, -1], self._stops) | self._ended
-        return (ended.sum() >= math.ceil(_SHED_SHARE * len(ended))).expand(len(ended))
+        """Note the rows whose newest token is a stop token, and return the same verdict for every row."""
+        has_ended = torch.isin(input_ids[:, -1], self._stop_ids) | self._has_ended
+        self._has_ended = has_ended
+        enough_have_ended = has_ended.sum() >= math.ceil(_ENDED_SHARE_TO_DROP * len(has_ended))
+        return enough_have_ended.expand(len(has_ended))

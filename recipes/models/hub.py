@@ -1,4 +1,4 @@
-"""Files from the Hugging Face hub, with its failures put in words."""
+"""Fetches files from the Hugging Face hub, and turns the hub's failures into messages with a fix."""
 
 from __future__ import annotations
 
@@ -17,8 +17,12 @@ from recipes.system.permissions import usual_umask
 from recipes.terminal.console import aside
 
 _PROBE_SECONDS = 10
-_BUSY, _PAUSES = {429, 500, 502, 503, 504}, (1, 4, 15)  # statuses, and the seconds before each new try
-_LOCAL_FOLDERS = ("data", "datasets", "models", "output", "outputs", "checkpoints")
+_BUSY_STATUSES = {429, 500, 502, 503, 504}
+_SECONDS_BEFORE_RETRIES = (1, 4, 15)
+_USUAL_LOCAL_FOLDERS = ("data", "datasets", "models", "output", "outputs", "checkpoints")
+_HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
+_LOG_IN = "run `hf auth login` or set HF_TOKEN"
+# In order of preference: a model's single weight file, or the index that lists its shards.
 WEIGHT_FILES = (
     "model.safetensors",
     "model.safetensors.index.json",
@@ -28,93 +32,124 @@ WEIGHT_FILES = (
 
 
 class NotCached(UserError):
-    """Something is needed from the hub, which is out of reach."""
+    """A file is needed that is not in the cache, and the hub is out of reach."""
 
 
 def looks_like_hub_id(name: str) -> bool:
-    """Whether a name that is not a local path could be `name` or `owner/name` on the hub."""
+    """Return whether a name that is not a local path could be `name` or `owner/name` on the hub.
+
+    A mistyped path such as `models/typo` has the form of a hub id too. It is told apart by its folder, which exists
+    and either has a usual name or holds something with a similar name.
+    """
     parent = Path(name).parent
-    if parent == Path("runs") or not re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", name, re.ASCII):
+    if parent == Path("runs") or not _HUB_ID.fullmatch(name):
         return False
-    if "/" in name and parent.is_dir():  # `models/typo` has the form of one, but is a slip
-        beside = [entry.name for entry in parent.iterdir()]
-        if parent.name in _LOCAL_FOLDERS or (did_you_mean(Path(name).name, beside) and not is_cached(name, None)):
-            return False
+    if "/" not in name or not parent.is_dir():
+        return True
+
+    neighbours = [entry.name for entry in parent.iterdir()]
+    if parent.name in _USUAL_LOCAL_FOLDERS:
+        return False
+    if did_you_mean(Path(name).name, neighbours):
+        return is_cached(name, None)
     return True
 
 
 def limit_hub_traffic() -> None:
-    """Libraries read these when they are imported. Without them a run sends telemetry, and on a GPU fetches
-    kernels from the hub, which fails on a node with no network."""
+    """Turn off the hub's telemetry and its kernels. Call this before importing the libraries, which read it at import.
+
+    Otherwise a run on a GPU fetches kernels from the hub, which fails on a node with no network.
+    """
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     os.environ.setdefault("USE_HUB_KERNELS", "NO")
 
 
 def is_cached(name: str, revision: str | None) -> bool:
-    """Whether a model can be loaded from this machine alone. Such a model is not checked for updates."""
-    has_weights = any(_is_at_hand(name, file, revision) for file in WEIGHT_FILES)
-    return Path(name).is_dir() or (has_weights and _is_at_hand(name, "tokenizer_config.json", revision))
+    """Return whether a model can be loaded from this machine alone. Such a model is not checked for updates."""
+    if Path(name).is_dir():
+        return True
+    has_weights = _weight_file_on_disk(name, revision) is not None
+    return has_weights and _is_on_disk(name, "tokenizer_config.json", revision)
 
 
 @functools.cache
 def hub_is_reachable() -> bool:
-    """Asked once, because with no network the hub's client retries every file for 20 s."""
+    """Return whether the hub answers. Ask only once, because with no network its client retries every file for 20 s."""
     from huggingface_hub import constants, get_session, is_offline_mode
 
     try:
-        return not is_offline_mode() and get_session().head(constants.ENDPOINT, timeout=_PROBE_SECONDS) is not None
+        if is_offline_mode():
+            return False
+        return get_session().head(constants.ENDPOINT, timeout=_PROBE_SECONDS) is not None
     except Exception:
         return False
 
 
 @contextmanager
 def cache_only(wanted: bool = True) -> Iterator[None]:
-    """Keep the libraries off the network for a while. Some calls, such as PEFT's save, have no argument for that."""
+    """Keep the Hugging Face libraries off the network inside this context, if `wanted`.
+
+    Some calls, such as PEFT's save, have no argument for that.
+    """
     from huggingface_hub import constants
 
-    before = constants.HF_HUB_OFFLINE
-    constants.HF_HUB_OFFLINE = before or wanted
+    was_offline = constants.HF_HUB_OFFLINE
+    constants.HF_HUB_OFFLINE = was_offline or wanted
     try:
         yield
     finally:
-        constants.HF_HUB_OFFLINE = before
+        constants.HF_HUB_OFFLINE = was_offline
 
 
 def fetch(repo: str, filename: str, revision: str | None, *, optional: bool = False) -> Path | None:
-    """The cached copy of a model's file, downloaded if need be, or None if the model has no such file."""
+    """Return the cached copy of a hub model's file, downloaded if need be, or None if the model has no such file.
+
+    If the file is not cached and the hub is out of reach, return None for an `optional` file, and else raise.
+    """
     from huggingface_hub import is_offline_mode, try_to_load_from_cache
 
     with explaining_hub_errors("model", repo):
         cached = try_to_load_from_cache(repo, filename, revision=revision)
-        if cached is not None:  # the cache also remembers which files do not exist
-            return Path(cached) if isinstance(cached, str) else None
+        if isinstance(cached, str):
+            return Path(cached)
+        if cached is not None:  # the cache remembers that the model has no such file
+            return None
+
         offline = is_offline_mode() or not hub_is_reachable()
+        if offline and optional:
+            return None
         with cache_only(offline):
-            return None if offline and optional else _download(repo, filename, revision)
+            return _download(repo, filename, revision)
 
 
 @usual_umask()
 def _download(repo: str, filename: str, revision: str | None) -> Path | None:
-    """A mirror says that a file is missing with a bare 404, which the hub's client takes for a lost connection."""
+    """Download a file into the cache, retrying while the hub is busy. Return its path, or None if it does not exist.
+
+    A mirror says that a file is missing with a bare 404, which the hub's client takes for a lost connection.
+    """
     from huggingface_hub import errors, hf_hub_download
 
-    for pause in (*_PAUSES, None):
+    pauses = list(_SECONDS_BEFORE_RETRIES)
+    while True:
         try:
             return Path(hf_hub_download(repo, filename, revision=revision))
         except (errors.RepositoryNotFoundError, errors.RevisionNotFoundError):
             raise
         except (errors.HfHubHTTPError, errors.LocalEntryNotFoundError) as error:
-            if 404 in (statuses := _statuses(error)):
+            statuses = _http_statuses(error)
+            if 404 in statuses:
                 return None
-            if pause is None or not (busy := statuses & _BUSY):
+            busy_statuses = statuses & _BUSY_STATUSES
+            if not busy_statuses or not pauses:
                 raise
-            aside(f"The hub answered {min(busy)} for {filename}. Trying again in {pause} s.")
+            pause = pauses.pop(0)
+            aside(f"The hub answered {min(busy_statuses)} for {filename}. Trying again in {pause} s.")
             time.sleep(pause)
-    return None
 
 
 def refresh_model(name: str, revision: str | None, *, with_code: bool) -> None:
-    """Move the cache on to the newest commit, and fetch its small files. Runs never do that by themselves."""
+    """Move the cache on to the model's newest commit, and fetch its small files. Runs never do that by themselves."""
     with explaining_hub_errors("model", name):
         for filename in ("config.json", "generation_config.json", "tokenizer_config.json", "chat_template.jinja"):
             _download(name, filename, revision)
@@ -125,38 +160,60 @@ def refresh_model(name: str, revision: str | None, *, with_code: bool) -> None:
 
 
 def fetch_weights(name: str, revision: str | None) -> None:
-    """Make sure that the weights are on this machine, so that no rank waits on another's download."""
-    local = Path(name).is_dir()
-    found = next((file for file in WEIGHT_FILES if _is_at_hand(name, file, revision)), None)
-    if found is None and not local:
+    """Make sure that all of a model's weights are on this machine, so that no rank waits on another's download."""
+    is_local = Path(name).is_dir()
+    weight_file = _weight_file_on_disk(name, revision)
+    if weight_file is None and not is_local:
         fetch(name, "generation_config.json", revision, optional=True)
-        found = next((file for file in WEIGHT_FILES if fetch(name, file, revision)), None)
-    if found is None:
+        weight_file = next((filename for filename in WEIGHT_FILES if fetch(name, filename, revision)), None)
+    if weight_file is None:
         raise UserError(f"{name} has no weights in safetensors or PyTorch format. Name a transformers model.")
-    index = Path(name, found) if local else fetch(name, found, revision)
-    if index is None or index.suffix != ".json":
+
+    index = _local_or_fetched(name, weight_file, revision)
+    if index is None or index.suffix != ".json":  # a single file has all the weights
         return
-    for shard in _shards(index):
-        if not (_is_at_hand(name, shard, revision) if local else fetch(name, shard, revision)):
-            raise UserError(f"{name} lacks {shard}, which {found} lists. Copy or download the model again.")
+    for shard in _shard_names(index):
+        if _local_or_fetched(name, shard, revision) is None:
+            raise UserError(f"{name} lacks {shard}, which {weight_file} lists. Copy or download the model again.")
 
 
 def files_of(model: BaseModel) -> Path:
-    """The folder that has its weights."""
-    config = fetch(model.name, "config.json", model.revision) if model.revision else None
-    return config.parent if config else Path(model.name)
+    """Return the folder that has the model's files: its own folder, or its commit's folder in the hub's cache."""
+    if model.revision:
+        config_file = fetch(model.name, "config.json", model.revision)
+        if config_file:
+            return config_file.parent
+    return Path(model.name)
 
 
 def weight_files(folder: Path) -> list[Path]:
-    found = next((folder / name for name in WEIGHT_FILES if (folder / name).is_file()), folder / WEIGHT_FILES[0])
-    return [folder / name for name in _shards(found)] if found.suffix == ".json" else [found]
+    """Return the paths of the weight files in a model's folder. If it has none, return the path that is usual."""
+    for filename in WEIGHT_FILES:
+        file = folder / filename
+        if not file.is_file():
+            continue
+        if file.suffix == ".json":
+            return [folder / shard for shard in _shard_names(file)]
+        return [file]
+    return [folder / WEIGHT_FILES[0]]
 
 
-def _shards(index: Path) -> list[str]:
-    return sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
+def _shard_names(index: Path) -> list[str]:
+    """Return the names of the weight files that a sharded model's index file lists."""
+    weight_map = json.loads(index.read_bytes())["weight_map"]
+    return sorted(set(weight_map.values()))
 
 
-def _is_at_hand(name: str, filename: str, revision: str | None) -> bool:
+def _weight_file_on_disk(name: str, revision: str | None) -> str | None:
+    """Return the first of `WEIGHT_FILES` that this machine has for the model, or None."""
+    for filename in WEIGHT_FILES:
+        if _is_on_disk(name, filename, revision):
+            return filename
+    return None
+
+
+def _is_on_disk(name: str, filename: str, revision: str | None) -> bool:
+    """Return whether a model's file is in the model's local folder or, for a hub model, in the hub's cache."""
     from huggingface_hub import try_to_load_from_cache
 
     if Path(name).is_dir():
@@ -164,9 +221,19 @@ def _is_at_hand(name: str, filename: str, revision: str | None) -> bool:
     return isinstance(try_to_load_from_cache(name, filename, revision=revision), str)
 
 
+def _local_or_fetched(name: str, filename: str, revision: str | None) -> Path | None:
+    """Return the path of a local or hub model's file, downloaded if need be, or None if the model has no such file."""
+    if not Path(name).is_dir():
+        return fetch(name, filename, revision)
+    file = Path(name, filename)
+    if file.is_file():
+        return file
+    return None
+
+
 @contextmanager
 def reading_model(name: str, revision: str | None, *, has_own_code: bool) -> Iterator[None]:
-    """Around a `from_pretrained`: use the network only if something may be missing, and explain its failures."""
+    """Wrap a call of `from_pretrained`: allow the network only if a file may be missing, and explain its failures."""
     with explaining_hub_errors("model", name):
         is_complete = is_cached(name, revision) and not has_own_code
         with cache_only(is_complete or not hub_is_reachable()):
@@ -175,61 +242,80 @@ def reading_model(name: str, revision: str | None, *, has_own_code: bool) -> Ite
 
 @contextmanager
 def explaining_hub_errors(kind: str, repo: str) -> Iterator[None]:
-    """Turn a failure to get the model or dataset `repo` into a message with the fix."""
+    """Turn a failure to get `repo` from the hub into a `UserError` with the fix. `kind` is "model" or "dataset"."""
     try:
         yield
     except Exception as error:
-        if (problem := _explain(error, kind, repo)) is None:
+        explained = _as_user_error(error, kind, repo)
+        if explained is None:
             raise
-        raise problem from error
+        raise explained from error
 
 
-def _causes(error: BaseException) -> list[BaseException]:
+def _as_user_error(error: BaseException, kind: str, repo: str) -> UserError | None:
+    """Return a `UserError` that explains why `repo` could not be had, or None if the hub did not cause `error`."""
+    from huggingface_hub import errors
+
+    page = f"https://huggingface.co/{repo}"
+    if kind == "dataset":
+        page = f"https://huggingface.co/datasets/{repo}"
+    if _is_caused_by(error, errors.GatedRepoError):
+        return UserError(f"the {kind} {repo} is gated. Accept its terms at {page}, then {_LOG_IN}.")
+    if _is_caused_by(error, errors.RevisionNotFoundError):
+        return UserError(f"the {kind} {repo} has no such revision. Check {kind}.revision against {page}.")
+    if _is_caused_by(error, errors.RepositoryNotFoundError, errors.HFValidationError):
+        return UserError(f"{repo} is neither a local path nor a {kind} on the hub. If it is private, {_LOG_IN}.")
+
+    message = _explain_statuses(_http_statuses(error), kind, repo)
+    if message:
+        return UserError(message)
+
+    if not _is_connection_failure(error):
+        return None
+    reason = "the hub cannot be reached"
+    if os.environ.get("HF_HUB_OFFLINE", "0") != "0":
+        reason = "HF_HUB_OFFLINE is set"
+    return NotCached(f"the {kind} {repo} is no local path, it is not in the cache, and {reason}.")
+
+
+def _explain_statuses(statuses: set[int], kind: str, repo: str) -> str | None:
+    """Return a message for the HTTP statuses that the hub answered for `repo`, or None if they say nothing useful."""
+    if statuses & {401, 403}:
+        return f"{repo} is no local path, and the hub refused access to it. If it is gated or private, {_LOG_IN}."
+    if 429 in statuses:
+        return f"the hub limits this address's requests (429), so {repo} did not come. Wait, or {_LOG_IN}."
+    if statuses & _BUSY_STATUSES:
+        return f"the hub is in trouble (it answered {max(statuses)}), so {repo} did not come. Try again later."
+    if 404 in statuses:
+        return f"{repo} is no local path, and the hub or its mirror has no such {kind}."
+    return None
+
+
+def _is_connection_failure(error: BaseException) -> bool:
+    """Return whether `error` or one of its causes says that the hub could not be reached."""
+    from huggingface_hub import errors
+
+    if _is_caused_by(error, errors.LocalEntryNotFoundError, ConnectionError, errors.HfHubHTTPError):
+        return True
+    return any(type(cause).__module__.startswith("httpx") for cause in _chain_of(error))
+
+
+def _is_caused_by(error: BaseException, *classes: type[BaseException]) -> bool:
+    """Return whether `error` or one of its causes is an instance of any of `classes`."""
+    return any(isinstance(cause, classes) for cause in _chain_of(error))
+
+
+def _http_statuses(error: BaseException) -> set[int]:
+    """Return the status codes of the HTTP responses that `error` and its causes carry."""
+    responses = [getattr(cause, "response", None) for cause in _chain_of(error)]
+    return {response.status_code for response in responses if response is not None}
+
+
+def _chain_of(error: BaseException) -> list[BaseException]:
+    """Return `error`, the exception that led to it, the exception that led to that one, and so on."""
     chain: list[BaseException] = []
     link: BaseException | None = error
     while link is not None and link not in chain:
         chain.append(link)
         link = link.__cause__ or link.__context__
     return chain
-
-
-def _statuses(error: BaseException) -> set[int]:
-    responses = (getattr(link, "response", None) for link in _causes(error))
-    return {response.status_code for response in responses if response is not None}
-
-
-def _explain(error: BaseException, kind: str, repo: str) -> UserError | None:
-    from huggingface_hub import errors
-
-    chain, statuses = _causes(error), _statuses(error)
-
-    def caused_by(*classes: type[BaseException]) -> bool:
-        return any(isinstance(link, classes) for link in chain)
-
-    page = f"https://huggingface.co/{'datasets/' if kind == 'dataset' else ''}{repo}"
-    login = "run `hf auth login` or set HF_TOKEN"
-    if caused_by(errors.GatedRepoError):
-        return UserError(f"the {kind} {repo} is gated. Accept its terms at {page}, then {login}.")
-    if caused_by(errors.RevisionNotFoundError):
-        return UserError(f"the {kind} {repo} has no such revision. Check {kind}.revision against {page}.")
-    if caused_by(errors.RepositoryNotFoundError, errors.HFValidationError):
-        return UserError(f"{repo} is neither a local path nor a {kind} on the hub. If it is private, {login}.")
-    if statuses & {401, 403}:
-        return UserError(
-            f"{repo} is no local path, and the hub refused access to it. If it is gated or private, {login}."
-        )
-    if 429 in statuses:
-        return UserError(f"the hub limits this address's requests (429), so {repo} did not come. Wait, or {login}.")
-    if statuses & _BUSY:
-        return UserError(
-            f"the hub is in trouble (it answered {max(statuses)}), so {repo} did not come. Try again later."
-        )
-    if 404 in statuses:
-        return UserError(f"{repo} is no local path, and the hub or its mirror has no such {kind}.")
-    unreachable = caused_by(errors.LocalEntryNotFoundError, ConnectionError, errors.HfHubHTTPError) or any(
-        type(link).__module__.startswith("httpx") for link in chain
-    )
-    if unreachable:
-        why = "HF_HUB_OFFLINE is set" if os.environ.get("HF_HUB_OFFLINE", "0") != "0" else "the hub cannot be reached"
-        return NotCached(f"the {kind} {repo} is no local path, it is not in the cache, and {why}.")
-    return None

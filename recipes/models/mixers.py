@@ -1,4 +1,4 @@
-"""The layers of a hybrid that mix tokens by a recurrence or a convolution, rather than by attention."""
+"""The layers of a hybrid model that mix tokens by a recurrence or a convolution, rather than by attention."""
 
 from __future__ import annotations
 
@@ -11,11 +11,19 @@ if TYPE_CHECKING:
 
 
 def mixers_of(model: nn.Module) -> list[nn.Module]:
-    """Linear attention, state-space layers and short convolutions all have a convolution along the row."""
+    """Return the decoder's linear attention, state-space and short convolution layers.
+
+    They are recognised by the convolution along the sequence that each of them has.
+    """
     from torch import nn
 
-    return [one for one in decoder_of(model).modules() if any(isinstance(part, nn.Conv1d) for part in one.children())]
+    mixers = []
+    for module in decoder_of(model).modules():
+        if any(isinstance(child, nn.Conv1d) for child in module.children()):
+            mixers.append(module)
+    return mixers
 
 
 def is_mamba(module: nn.Module) -> bool:
+    """Return whether the module is a Mamba layer, by the names of its state-space parameters."""
     return hasattr(module, "A_log") and hasattr(module, "D")

@@ -13,25 +13,37 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class AddedTokens:
+    """The ids of the tokens that a run adds, with the tokenizer that has them and the token that ends a reply."""
+
     tokenizer: PreTrainedTokenizerBase
     ids: Sequence[int]
     stop_token_id: int
 
     def rows_needed(self, rows: int) -> int:
-        """Many models have spare rows, which then do."""
-        return rows if all(token < rows for token in self.ids) else len(self.tokenizer)
+        """Return how many rows the embeddings need, given that they have `rows`. Many models have enough spare rows."""
+        if all(token_id < rows for token_id in self.ids):
+            return rows
+        return len(self.tokenizer)
 
     def grow_embeddings(self, model: PreTrainedModel) -> None:
-        rows = model.get_input_embeddings().num_embeddings if self.ids else 0
-        if self.rows_needed(rows) == rows:
+        """Add rows to the embeddings and the output head if the added tokens need them, and initialise those rows."""
+        if not self.ids:
             return
-        model.resize_token_embeddings(self.rows_needed(rows), mean_resizing=False)
+        rows = model.get_input_embeddings().num_embeddings
+        needed = self.rows_needed(rows)
+        if needed == rows:
+            return
+
+        model.resize_token_embeddings(needed, mean_resizing=False)
         for layer in (model.get_input_embeddings(), model.get_output_embeddings()):
             for parameter in layer.parameters():
                 self.start_rows(parameter.data, rows)
 
     def start_rows(self, values: Tensor, first: int) -> None:
-        """A new token starts as the mean of the others, a new stop token as EOS. Nothing is random, so ranks agree."""
+        """Initialise the rows of `values` from `first` on, in place, to the mean of the rows before.
+
+        A new stop token starts as a copy of EOS instead. Nothing is random, so all ranks agree.
+        """
         import torch
 
         values[first:] = values[:first].mean(0, dtype=torch.float32)

@@ -19,10 +19,11 @@ from tests.support.runs import PLAIN_DPO, PLAIN_SGD, python, train_here
 from tests.support.tiny import make_model, make_tokenizer
 
 
-def by_peft(base, added=(), **options):
-    """Saves it, and its merged twin."""
+def save_peft_adapter(base, added=(), **options):
+    """Save an adapter made by plain PEFT in the folder `theirs`, and the model with it merged in as `twin`."""
     lora = LoraConfig(r=4, target_modules=["q_proj", "down_proj"], init_lora_weights=False, **options)
-    model, tokenizer = AutoModelForCausalLM.from_pretrained(base), make_tokenizer()
+    model = AutoModelForCausalLM.from_pretrained(base)
+    tokenizer = make_tokenizer()
     if added:
         tokenizer.add_tokens(added)
         tokenizer.save_pretrained("theirs")
@@ -36,13 +37,11 @@ def by_peft(base, added=(), **options):
 @pytest.mark.slow_after(1)
 @pytest.mark.parametrize("options", [{}, {"use_dora": True}, {"use_rslora": True}], ids=str)
 @pytest.mark.parametrize("recipe", ["sft", "dpo"])
-def test_it_is_continued_from_where_it_was(recipe, options, small_run, tiny_model):
-    by_peft(tiny_model, **options)
+def test_an_adapter_is_continued_from_where_it_was(recipe, options, small_run, tiny_model):
+    save_peft_adapter(tiny_model, **options)
     rows = [*small_run[recipe][1:], *PLAIN_SGD]
-    run, twin = (
-        train_here(recipe, "model.name=theirs", *rows, "output_dir=run"),
-        train_here(recipe, "model.name=twin", *rows),
-    )
+    run = train_here(recipe, "model.name=theirs", *rows, "output_dir=run")
+    twin = train_here(recipe, "model.name=twin", *rows)
     figure = "eval_loss" if recipe == "sft" else "eval_logps/chosen"
     assert run.metrics[0][figure] == pytest.approx(twin.metrics[0][figure], abs=1e-4)
     assert run.metrics[0]["eval_loss"] == pytest.approx(twin.metrics[0]["eval_loss"], abs=1e-4)
@@ -52,22 +51,24 @@ def test_it_is_continued_from_where_it_was(recipe, options, small_run, tiny_mode
     assert scored["tuned"]["value"] == pytest.approx(run.summary["eval_after"]["loss"], abs=1e-4)
     assert scored["tuned"]["value"] != pytest.approx(scored["base"]["value"], abs=1e-3)
     answer("export", "run=run", "to=merged", "precision=fp32")
-    ours, merged = AutoPeftModelForCausalLM.from_pretrained("run/model"), AutoModelForCausalLM.from_pretrained("merged")
+    ours = AutoPeftModelForCausalLM.from_pretrained("run/model")
+    merged = AutoModelForCausalLM.from_pretrained("merged")
     ids = torch.arange(4, 20)[None]
     torch.testing.assert_close(merged(ids).logits, ours(ids).logits, atol=1e-4, rtol=0)
 
 
 @pytest.mark.slow
-def test_one_that_was_made_on_a_wrappers_text_alone_stays_so(small_run):
-    by_peft(make_published(Path("base"), "qwen3_5"))
+def test_an_adapter_made_on_a_wrappers_text_alone_stays_so(small_run):
+    save_peft_adapter(make_published(Path("base"), "qwen3_5"))
     settings = [*small_run["sft"][1:], "model.train_end_token=false"]
-    run, twin = (train_here("sft", f"model.name={name}", *settings) for name in ("theirs", "twin"))
+    run = train_here("sft", "model.name=theirs", *settings)
+    twin = train_here("sft", "model.name=twin", *settings)
     assert run.metrics[0]["eval_loss"] == pytest.approx(twin.metrics[0]["eval_loss"], abs=1e-4)
     assert "takes no images" in " ".join("".join(command("export", "run=theirs")).split())
 
 
-def test_what_it_has_on_a_tower_is_not_dropped_in_silence(small_run, capfd):
-    by_peft(make_published(Path("base"), "gemma3"))
+def test_what_an_adapter_has_on_a_tower_is_not_dropped_in_silence(small_run, capfd):
+    save_peft_adapter(make_published(Path("base"), "gemma3"))
     train_here("sft", "model.name=theirs", *small_run["sft"][1:], "model.train_end_token=false")
     assert "what theirs has for vision_tower" in " ".join("".join(capfd.readouterr()).split())
 
@@ -85,32 +86,37 @@ def test_what_it_has_on_a_tower_is_not_dropped_in_silence(small_run, capfd):
     ],
 )
 def test_what_cannot_be_continued_is_explained(change, overrides, said, small_run, tiny_model):
-    by_peft(tiny_model)
+    save_peft_adapter(tiny_model)
     file = Path("theirs/adapter_config.json")
     file.write_text(json.dumps(json.loads(file.read_text()) | change))
     with pytest.raises(UserError, match=said):
         train_here("sft", "model.name=theirs", *small_run["sft"][1:], *overrides)
-    for name, *more in [] if overrides else [("export",), ("chat", "prompt=hi")]:
-        assert re.search(said, " ".join(refusal(name, "run=theirs", *more).split()))
+    if not overrides:
+        assert re.search(said, " ".join(refusal("export", "run=theirs").split()))
+        assert re.search(said, " ".join(refusal("chat", "run=theirs", "prompt=hi").split()))
 
 
 @pytest.mark.slow_after(1)
 @pytest.mark.parametrize(("added", "whole"), [(0, None), (2, None), (99, ["embed_tokens", "lm_head"])])
-def test_chat_evaluate_and_export_open_it(added, whole, small_run, tiny_model):
-    by_peft(tiny_model, added=["<tool>", *map("<{}>".format, range(99))][:added], modules_to_save=whole)
-    twin, tokenizer = AutoModelForCausalLM.from_pretrained("twin"), AutoTokenizer.from_pretrained("twin")
+def test_chat_evaluate_and_export_open_an_adapter(added, whole, small_run, tiny_model):
+    save_peft_adapter(tiny_model, added=["<tool>", *map("<{}>".format, range(99))][:added], modules_to_save=whole)
+    twin = AutoModelForCausalLM.from_pretrained("twin")
+    tokenizer = AutoTokenizer.from_pretrained("twin")
     prompt = tokenizer.apply_chat_template(
         [{"role": "user", "content": "red <tool>"}], add_generation_prompt=True, return_tensors="pt"
     )["input_ids"]
     expected = tokenizer.decode(twin.generate(prompt, max_new_tokens=5, do_sample=False)[0, prompt.shape[1] :])
     assert answer("chat", "run=theirs", "prompt=red <tool>", "max_new_tokens=5")["reply"].strip() == expected.strip()
 
-    before, rows = sorted(Path("theirs").iterdir()), small_run["sft"][2].replace("eval_path", "path")
+    before = sorted(Path("theirs").iterdir())
+    rows = small_run["sft"][2].replace("eval_path", "path")
     scored = answer("evaluate", "run=theirs", rows, "generate=0")["metrics"]["loss"]["tuned"]["value"]
-    if is_frozen := added and not whole:
+    trainable = ["twin", "theirs"]
+    if added and not whole:  # the embeddings were resized, but the adapter does not train them
+        trainable.remove("theirs")
         with pytest.raises(UserError, match=r"resized embeddings.*run=theirs"):
             train_here("sft", "model.name=theirs", *small_run["sft"][1:])
-    for name in ["twin"] if is_frozen else ["twin", "theirs"]:
+    for name in trainable:
         run = train_here("sft", f"model.name={name}", *small_run["sft"][1:], "train.max_steps=1")
         assert scored == pytest.approx(run.summary["eval_before"]["loss"], abs=1e-4)
         answer("export", f"run={run.folder}")
@@ -125,8 +131,8 @@ def test_chat_evaluate_and_export_open_it(added, whole, small_run, tiny_model):
     assert "with an adapter merged in" in Path("theirs/merged/README.md").read_text()
 
 
-def test_one_on_a_base_without_a_chat_template_goes_on_from_text_and_is_exported():
-    by_peft(make_model(Path("base").resolve(), template=None))
+def test_an_adapter_on_a_base_without_a_chat_template_goes_on_from_text_and_is_exported():
+    save_peft_adapter(make_model(Path("base").resolve(), template=None))
     assert answer("chat", "run=theirs", "prompt=red", "max_new_tokens=1")["prompt"] == "red"
     assert "mode=text" in refusal("chat", "run=theirs", "prompt=red", "mode=chat")
     answer("export", "run=theirs")
@@ -136,7 +142,7 @@ def test_one_on_a_base_without_a_chat_template_goes_on_from_text_and_is_exported
 @pytest.mark.slow
 @pytest.mark.processes
 def test_a_hub_id_is_continued_and_opened_and_then_needs_no_network(small_run, tiny_model):
-    by_peft(tiny_model)
+    save_peft_adapter(tiny_model)
     file = Path("theirs/adapter_config.json")
     file.write_text(json.dumps(json.loads(file.read_text()) | {"base_model_name_or_path": "owner/base"}))
     with serving({"owner/base": tiny_model, "owner/lora": Path("theirs").resolve()}) as hub:

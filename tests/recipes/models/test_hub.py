@@ -19,6 +19,8 @@ except UserError as error:
 
 
 class Refusing(BaseHTTPRequestHandler):
+    """Answers every request as the hub does for a gated or a missing repository."""
+
     def do_HEAD(self):
         self.send_response(401)
         self.send_header("X-Error-Code", "GatedRepo" if "gated" in self.path else "RepoNotFound")
@@ -30,6 +32,7 @@ class Refusing(BaseHTTPRequestHandler):
 
 @pytest.fixture
 def hub():
+    """Run the refusing server, and yield its port."""
     with ThreadingHTTPServer(("127.0.0.1", 0), Refusing) as server:
         threading.Thread(target=server.serve_forever, daemon=True).start()
         yield server.server_port
@@ -46,6 +49,12 @@ def hub():
     ],
 )
 def test_a_model_that_cannot_be_had_is_explained(name, is_up, expected, hub, tmp_path):
-    environment = {"HF_ENDPOINT": f"http://127.0.0.1:{hub if is_up else free_port()}", "NO_PROXY": "127.0.0.1"}
-    environment |= {"HF_HUB_OFFLINE": "0", "HF_HOME": str(tmp_path), "HF_TOKEN": ""}
+    port = hub if is_up else free_port()
+    environment = {
+        "HF_ENDPOINT": f"http://127.0.0.1:{port}",
+        "NO_PROXY": "127.0.0.1",
+        "HF_HUB_OFFLINE": "0",
+        "HF_HOME": str(tmp_path),
+        "HF_TOKEN": "",
+    }
     assert expected in python("-c", FETCH, name, env=environment).stdout
