@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Iterator, Sequence
-from contextlib import nullcontext, suppress
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -24,162 +23,230 @@ from recipes.data.tokenize.tokenizer import load_vocabulary
 from recipes.images.locator import bytes_of
 from recipes.images.references import BadImage, images_of
 from recipes.run_folder.finished_run import FinishedRun, reading_result
+from recipes.run_folder.foreign_adapter import ForeignAdapter
 from recipes.run_folder.held_out import HELD_OUT, read_held_out, read_origins
 from recipes.run_folder.prompts import Prompts
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
 
-_OWN = "the run's held-out rows"
-_OTHERS = "Name rows to score with dataset.path=FILE."
-_PART = {"split", "subset", "data_dir", "sheet"}
-_OF_THE_FILE = ("format", "columns", "prompt", "completion", "train_on", "ignore_columns", "keep", "explode")
+_OWN_ROWS = "the run's held-out rows"
+_NAME_OTHER_ROWS = "Name rows to score with dataset.path=FILE."
+_TRAINING_ONLY_KEYS = {"dataset.eval_path", "dataset.eval_split", "dataset.eval_fraction", "dataset.eval_rows"}
+# The `dataset.*` settings that choose a part of a source, and those that say what its columns mean.
+_PART_SETTINGS = {"split", "subset", "data_dir", "sheet"}
+_COLUMN_SETTINGS = ("format", "columns", "prompt", "completion", "train_on", "ignore_columns", "keep", "explode")
 
 
 @dataclass(frozen=True)
 class ScoredRows:
-    name: str
-    described: str
+    """Tokenized rows to score a run on, with what is known about them."""
+
+    name: str  # for the name of the evaluation's file
+    described: str  # for the user
     kind: RowKind
     rows: list[TokenRow]
     seen: int | None  # how many have a prompt that the run or an earlier stage was trained on, if that is known
     notes: tuple[str, ...]
-    origins: list[str]
-    prompts: NDArray[Any] | None  # a digest of each, unless the run is too old to tell
+    origins: list[str]  # where each row is in its file
+    prompts: NDArray[Any] | None  # a digest of each row's prompt, if those are known
 
     def only(self, positions: Sequence[int]) -> ScoredRows:
-        rows, origins = [self.rows[at] for at in positions], [self.origins[at] for at in positions]
-        return replace(
-            self, rows=rows, origins=origins, prompts=None if self.prompts is None else self.prompts[positions]
-        )
+        """Return a copy that has only the rows at these positions."""
+        rows = [self.rows[position] for position in positions]
+        origins = [self.origins[position] for position in positions]
+        prompts = self.prompts
+        if prompts is not None:
+            prompts = prompts[positions]
+        return replace(self, rows=rows, origins=origins, prompts=prompts)
 
 
 def names_rows(config: Config) -> bool:
+    """Return whether a command sets any `dataset` key, and so asks for other rows than the run's held-out ones."""
     return any(key.startswith("dataset") for key in config.given)
 
 
 def check_rows(run: FinishedRun, config: Config) -> None:
+    """Refuse a command that leaves no rows to score, or that sets a `dataset` key which would have no effect."""
     if names_rows(config) and config.given.isdisjoint(("dataset", "dataset.path", "dataset.mix")):
-        raise UserError(f"{_OWN} are scored as they are, so a dataset.* key has no effect. {_OTHERS}")
-    owned = config.given & {f"dataset.eval_{key}" for key in ("path", "split", "fraction", "rows")}
-    if owned:
-        raise UserError(f"{min(owned)} is for training. {_OTHERS}")
+        raise UserError(f"{_OWN_ROWS} are scored as they are, so a dataset.* key has no effect. {_NAME_OTHER_ROWS}")
+    for_training = config.given & _TRAINING_ONLY_KEYS
+    if for_training:
+        raise UserError(f"{min(for_training)} is for training. {_NAME_OTHER_ROWS}")
     if "dataset.max_pixels" in config.given:
         raise UserError("dataset.max_pixels is for training. Images are scaled as the run's were, so leave it out.")
-    if not names_rows(config) and not run.holds_rows_out:
-        raise UserError(f"{'the run in ' * bool(run.record.train_settings)}{run.folder} held no rows out. {_OTHERS}")
+
+    if names_rows(config) or run.holds_rows_out:
+        return
+    if isinstance(run, ForeignAdapter):
+        raise UserError(f"{run.folder} held no rows out. {_NAME_OTHER_ROWS}")
+    raise UserError(f"the run in {run.folder} held no rows out. {_NAME_OTHER_ROWS}")
 
 
 def rows_to_score(run: FinishedRun, config: Config, own: RowKind) -> ScoredRows:
-    of_run = prompts_of(run)
+    """Return the rows that the command names, or else the run's held-out rows. `own` is the run's kind of rows.
+
+    Named rows are read in the first way that works: as the run's kind and then as each kind that it can also be
+    scored on, and for each kind with the run's column settings and then without. If none works, the first error counts.
+    """
+    prompts_of_run = prompts_of(run)
     if not names_rows(config):
-        count, notes = _seen(of_run, prompts := of_run.held_out if of_run else None)
-        rows = _held_out(run)
-        origins = read_origins(run.folder) or [f"held-out row {number + 1}" for number in range(len(rows))]
-        return ScoredRows("held-out", _OWN, own, rows, count, tuple(notes), origins, prompts)
-    first_error = None
-    for kind, dataset in itertools.product((own, *own.also_scored_on), _readings(run, config)):
-        try:
-            data = _prepared(run, config, dataset, kind)
-        except UserError as error:
-            first_error = first_error or error
-            continue
-        count, notes = _seen(of_run, data.prompts.train)
-        if count is None and _is_the_runs_data(run, dataset):
-            notes.append("the run was trained on this data, so these figures flatter it")
-        assert data.origins
-        rows, origins = data.train.to_list(), list(data.origins.train["origin"])
-        notes += _notes(data)
-        if dataset.images == "ignore" and "dataset.images" not in config.given:
-            notes += passed_over(data.audit.unused_columns)
-        return ScoredRows(data.name, data.described, kind, rows, count, tuple(notes), origins, data.prompts.train)
-    assert first_error
-    raise first_error
+        return _own_rows(run, own, prompts_of_run)
+
+    errors = []
+    for kind in (own, *own.also_scored_on):
+        for dataset in _dataset_settings_to_try(run, config):
+            try:
+                data = _prepare_for(run, config, dataset, kind)
+            except UserError as error:
+                errors.append(error)
+            else:
+                return _named_rows(run, config, dataset, kind, data, prompts_of_run)
+    raise errors[0]
 
 
 def rows_for_drift(run: FinishedRun) -> list[TokenRow]:
+    """Return the general chats on which drift is measured, tokenized with the run's tokenizer."""
     with reading_result(run.model_folder):
-        vocabulary = load_vocabulary(_as_saved(run), run.tuned_model)
+        vocabulary = load_vocabulary(_model_as_saved(run), run.tuned_model)
     return general_rows("drift", vocabulary, run.tuned_model, run.dataset)
 
 
-def _held_out(run: FinishedRun) -> list[TokenRow]:
+def _own_rows(run: FinishedRun, kind: RowKind, prompts_of_run: Prompts | None) -> ScoredRows:
+    """Return the run's held-out rows, ready to be scored."""
+    prompts = prompts_of_run.held_out if prompts_of_run else None
+    seen, notes = _count_seen(prompts_of_run, prompts)
+    rows = _held_out_rows(run)
+    origins = read_origins(run.folder, len(rows))
+    return ScoredRows("held-out", _OWN_ROWS, kind, rows, seen, tuple(notes), origins, prompts)
+
+
+def _named_rows(
+    run: FinishedRun,
+    config: Config,
+    dataset: DatasetConfig,
+    kind: RowKind,
+    data: PreparedData,
+    prompts_of_run: Prompts | None,
+) -> ScoredRows:
+    """Return the rows that were prepared with the settings in `dataset`, with notes on what may bias their scores."""
+    seen, notes = _count_seen(prompts_of_run, data.prompts.train)
+    if seen is None and _is_the_runs_data(run, dataset):
+        notes.append("the run was trained on this data, so these figures flatter it")
+    notes += _notes_on_lost_rows(data)
+    notes += data.warnings
+    if dataset.images == "ignore" and "dataset.images" not in config.given:
+        notes += passed_over(data.audit.unused_columns)
+
+    assert data.origins
+    rows = data.train.to_list()
+    origins = list(data.origins.train["origin"])
+    return ScoredRows(data.name, data.described, kind, rows, seen, tuple(notes), origins, data.prompts.train)
+
+
+def _held_out_rows(run: FinishedRun) -> list[TokenRow]:
+    """Return the held-out rows in the run's folder. If those or their images are gone, prepare them from its data."""
     with reading_result(run.folder / HELD_OUT):
         rows = read_held_out(run.folder)
-    if rows and not (lost := _lost_image(rows)):
-        return rows
-    with suppress(UserError) if rows else nullcontext():  # the images may have moved, along with the data
-        if (data := prepared_again(run)) and data.held_out is not None:
-            return data.held_out.to_list()
-    problem = lost if rows else f"{run.folder} lacks {HELD_OUT}, and its data no longer gives the same rows."
-    raise UserError(f"{problem} {_OTHERS}")
+
+    if rows:
+        lost_image = _first_lost_image(rows)
+        if lost_image is None:
+            return rows
+        problem = str(lost_image)
+        data = None
+        with suppress(UserError):  # the images may have moved, along with the data
+            data = prepared_again(run)
+    else:
+        problem = f"{run.folder} lacks {HELD_OUT}, and its data no longer gives the same rows."
+        data = prepared_again(run)
+
+    if data is None or data.held_out is None:
+        raise UserError(f"{problem} {_NAME_OTHER_ROWS}")
+    return data.held_out.to_list()
 
 
-def _lost_image(rows: list[TokenRow]) -> BadImage | None:
-    """A run keeps only their places."""
+def _first_lost_image(rows: list[TokenRow]) -> BadImage | None:
+    """Return the error for the first image of these rows that cannot be read. A run keeps only where its images are."""
     try:
-        for image in (image for row in rows for image in images_of(row)):
-            bytes_of(image)
+        for row in rows:
+            for image in images_of(row):
+                bytes_of(image)
     except BadImage as error:
         return error
     return None
 
 
-def _seen(of_run: Prompts | None, prompts: NDArray[Any] | None) -> tuple[int | None, list[str]]:
+def _count_seen(prompts_of_run: Prompts | None, prompts: NDArray[Any] | None) -> tuple[int | None, list[str]]:
+    """Return how many of these prompts the run was trained on, or None if that is unknown, with notes that say so."""
     from recipes.data.holdout import among
 
-    if of_run is None or prompts is None:
+    if prompts_of_run is None or prompts is None:
         return None, ["the run does not list the rows that it was trained on, so some of these may be among them"]
-    count, notes = int(among(prompts, of_run.seen.digests).sum()), []
+
+    count = int(among(prompts, prompts_of_run.seen.digests).sum())
+    notes = []
     if count:
-        stages = "the run or an earlier stage" if len(of_run.earlier.digests) else "the run"
+        stages = "the run or an earlier stage" if len(prompts_of_run.earlier.digests) else "the run"
         notes.append(
             f"{stages} was trained on the prompts of {count:,} of these {len(prompts):,} rows, so the scores flatter it"
         )
-    if not of_run.earlier.is_complete:
+    if not prompts_of_run.earlier.is_complete:
         notes.append("the rows of an earlier stage are not known, so it may have been trained on some of these")
     return count, notes
 
 
-def _readings(run: FinishedRun, config: Config) -> Iterator[DatasetConfig]:
-    """Rows are most likely shaped as the run's were."""
-    given = config.given_in("dataset")
+def _dataset_settings_to_try(run: FinishedRun, config: Config) -> Iterator[DatasetConfig]:
+    """Yield settings for reading the named rows: first with the run's column settings, and then without them.
+
+    Rows are most likely shaped as the run's were. Whatever the command sets counts in both.
+    """
     # A reference that is cut is still scored by its loss, and no row is learnt from here.
     always: dict[str, Any] = {"long_replies": "cut", "max_pixels": run.dataset.max_pixels}
     if run.dataset.images == "ignore":
         always["images"] = "ignore"
-    if _is_same(config.dataset.path, run.dataset.eval_path):  # the run's own held-out file gives the rows that it gave
-        always |= {"max_length": run.dataset.max_length, "long_replies": run.dataset.long_replies}
+    if _is_same_path(config.dataset.path, run.dataset.eval_path):  # that file must give the rows that it gave the run
+        always["max_length"] = run.dataset.max_length
+        always["long_replies"] = run.dataset.long_replies
     elif isinstance(run.dataset.max_length, int) and run.dataset.max_length > DEFAULT_MAX_LENGTH:
         always["max_length"] = run.dataset.max_length
-    of_the_file = {key: getattr(run.dataset, key) for key in _OF_THE_FILE}
-    for settings in (always | of_the_file, always):
+
+    given = config.given_in("dataset")
+    column_settings = {key: getattr(run.dataset, key) for key in _COLUMN_SETTINGS}
+    for settings in (always | column_settings, always):
         inherited = {key: value for key, value in settings.items() if key not in given}
         yield config.dataset.model_copy(update=inherited | {"eval_fraction": 0})
 
 
-def _notes(data: PreparedData) -> Iterator[str]:
-    lost = [f"dropped, as {reason}: {count:,}" for reason, count in data.audit.dropped.items()]
-    lost += [f"cut to {data.max_length:,} tokens: {data.audit.truncated:,}"] * bool(data.audit.truncated)
-    if lost:
-        yield f"of {data.audit.rows_read:,} rows read; {'; '.join(lost)}"
-    yield from data.warnings
+def _notes_on_lost_rows(data: PreparedData) -> list[str]:
+    """Return one note that counts the rows which were dropped or cut, or no note if there were none."""
+    losses = [f"dropped, as {reason}: {count:,}" for reason, count in data.audit.dropped.items()]
+    if data.audit.truncated:
+        losses.append(f"cut to {data.max_length:,} tokens: {data.audit.truncated:,}")
+    if not losses:
+        return []
+    return [f"of {data.audit.rows_read:,} rows read; {'; '.join(losses)}"]
 
 
 def _is_the_runs_data(run: FinishedRun, dataset: DatasetConfig) -> bool:
-    is_same_part = dataset.model_dump(include=_PART) == run.dataset.model_dump(include=_PART)
-    return is_same_part and _is_same(dataset.path, run.dataset.path)
+    """Return whether these settings name the same part of the same source that the run was trained on."""
+    is_same_part = dataset.model_dump(include=_PART_SETTINGS) == run.dataset.model_dump(include=_PART_SETTINGS)
+    return is_same_part and _is_same_path(dataset.path, run.dataset.path)
 
 
-def _is_same(path: str | None, other: str | None) -> bool:
-    return bool(path and other and Path(path).resolve() == Path(other).resolve())
+def _is_same_path(path: str | None, other: str | None) -> bool:
+    if not path or not other:
+        return False
+    return Path(path).resolve() == Path(other).resolve()
 
 
-def _prepared(run: FinishedRun, config: Config, dataset: DatasetConfig, kind: RowKind) -> PreparedData:
-    config = config.model_copy(update={"model": _as_saved(run), "dataset": dataset})
-    rules, takes_images = prompt_rules_of(run, config), kind in (COMPLETIONS, PAIRS)
-    return prepare_data(config, run.tuned_model, {}, kind, takes_images=takes_images, rules=rules)
+def _prepare_for(run: FinishedRun, config: Config, dataset: DatasetConfig, kind: RowKind) -> PreparedData:
+    """Read the rows that `dataset` names, and tokenize them with the run's tokenizer and prompt rules."""
+    config = config.with_values({"model": _model_as_saved(run), "dataset": dataset})
+    rules = prompt_rules_of(run, config)
+    return prepare_data(config, run.tuned_model, {}, kind, takes_images=kind in (COMPLETIONS, PAIRS), rules=rules)
 
 
-def _as_saved(run: FinishedRun) -> ModelConfig:
-    return run.model.model_copy(update={"chat_template": None, "add_tokens": []})  # the saved tokenizer has both
+def _model_as_saved(run: FinishedRun) -> ModelConfig:
+    """Return the run's `model.*` settings without a chat template or tokens to add. The saved tokenizer has both."""
+    return run.model.model_copy(update={"chat_template": None, "add_tokens": []})

@@ -17,51 +17,87 @@ from recipes.run_folder.foreign_adapter import ForeignAdapter
 from recipes.run_folder.opening import open_run
 from recipes.run_folder.prompts import Prompts, Seen, read_prompts
 
-_PACKING = ("packing", "packing_strategy")
+_PACKING_SETTINGS = ("packing", "packing_strategy")
 
 
 def seen_before(start: Start) -> Seen:
-    """By the stages that a run continues. One that has begun keeps what it knew then, and so its held-out rows."""
+    """Return the prompts that were trained on by the stages that a run continues.
+
+    A run that has begun keeps what it knew at its start, so that its held-out rows stay the same.
+    """
     config = start.config
     if start.earlier is None:
         return Seen.nothing()
-    if config.output_dir and not config.fresh and is_run_folder(own := Path(config.output_dir)) and has_steps(own):
-        begun = read_prompts(own)
-        return begun.earlier if begun else Seen.nothing(is_complete=False)
+
+    if config.output_dir and not config.fresh:
+        own_folder = Path(config.output_dir)
+        if is_run_folder(own_folder) and has_steps(own_folder):
+            prompts = read_prompts(own_folder)
+            if prompts is None:
+                return Seen.nothing(is_complete=False)
+            return prompts.earlier
     return _seen_by(start.earlier, allows_code=config.model.trust_remote_code)
 
 
-def prompts_of(run: FinishedRun, later: frozenset[Path] = frozenset()) -> Prompts | None:
-    """The first release kept none, so its runs' data is read again. `later` are the stages that led here."""
+def prompts_of(run: FinishedRun, later_stages: frozenset[Path] = frozenset()) -> Prompts | None:
+    """Return the digests of a run's prompts, or None if they cannot be known.
+
+    If the run's folder does not keep them, its data is read again. `later_stages` are the folders of the runs whose
+    history led to this one, so that a circle of runs ends.
+    """
     if isinstance(run, ForeignAdapter):
         return None
-    if stored := read_prompts(run.folder):
+    stored = read_prompts(run.folder)
+    if stored:
         return stored
-    with suppress(UserError):
-        if data := prepared_again(run):
-            earlier, later = run.earlier_stage, later | {run.folder.resolve()}
-            if earlier is None or earlier.resolve() in later:
-                return dataclasses.replace(data.prompts, earlier=Seen.nothing(is_complete=earlier is None))
-            return dataclasses.replace(data.prompts, earlier=_seen_by(earlier, run.allows_code, later))
-    return None
+
+    try:
+        data = prepared_again(run)
+        if data is None:
+            return None
+        return dataclasses.replace(data.prompts, earlier=_seen_by_earlier_stage(run, later_stages))
+    except UserError:
+        return None
 
 
 def prepared_again(run: FinishedRun) -> PreparedData | None:
-    """The run's own rows, unless its data has changed by more than rows that were added at the end."""
-    dataset, config = run.dataset, compose(recipe := run.trained_by(), names_data=True)
-    if run.summary.data and not (dataset.mix or dataset.eval_path or dataset.revision):
+    """Prepare a run's rows from its data again. Return None if the data has changed by more than rows at its end."""
+    recipe = run.trained_by()
+    defaults = compose(recipe, names_data=True)
+
+    dataset = run.dataset
+    is_one_local_source = not (dataset.mix or dataset.eval_path or dataset.revision)
+    if is_one_local_source and run.summary.data:
         dataset = dataset.model_copy(update={"max_rows": run.summary.data.rows_read})
-    train = config.train.model_copy(
-        update={key: value for key, value in run.record.train_settings.items() if key in _PACKING}
-    )
-    config = config.model_copy(update={"model": run.model, "adapter": run.adapter, "dataset": dataset, "train": train})
+    packing = {key: value for key, value in run.record.train_settings.items() if key in _PACKING_SETTINGS}
+    train = defaults.train.model_copy(update=packing)
+    config = defaults.with_values({"model": run.model, "adapter": run.adapter, "dataset": dataset, "train": train})
+
     data = prepare_data(config, run.starting_model(with_weights=False), {}, recipe.rows)
-    return data if data.digest == run.record.run.data_fingerprint else None
+    if data.digest != run.record.run.data_fingerprint:
+        return None
+    return data
 
 
-def _seen_by(folder: Path, allows_code: bool, later: frozenset[Path] = frozenset()) -> Seen:
+def _seen_by_earlier_stage(run: FinishedRun, later_stages: frozenset[Path]) -> Seen:
+    """Return the prompts that were trained on by the run which this one continued, and by the stages before that."""
+    earlier = run.earlier_stage
+    if earlier is None:
+        return Seen.nothing()
+    visited = later_stages | {run.folder.resolve()}
+    if earlier.resolve() in visited:
+        return Seen.nothing(is_complete=False)
+    return _seen_by(earlier, run.allows_code, visited)
+
+
+def _seen_by(folder: Path, allows_code: bool, later_stages: frozenset[Path] = frozenset()) -> Seen:
+    """Return the prompts that were trained on by the run in a folder and its earlier stages, as far as is known."""
     prompts = read_prompts(folder)
-    with suppress(UserError):
-        options = {"run": str(folder), "base": "", "allow_code": str(allows_code).lower()}
-        prompts = prompts or prompts_of(open_run(options), later)
-    return prompts.seen if prompts else Seen.nothing(is_complete=False)
+    if prompts is None:
+        with suppress(UserError):
+            run = open_run({"run": str(folder), "base": "", "allow_code": str(allows_code).lower()})
+            prompts = prompts_of(run, later_stages)
+
+    if prompts is None:
+        return Seen.nothing(is_complete=False)
+    return prompts.seen

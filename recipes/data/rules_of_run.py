@@ -11,12 +11,15 @@ from recipes.data.prompt_rules import PromptRules, PromptTemplate, parsed_withou
 from recipes.run_folder.finished_run import FinishedRun
 from recipes.run_folder.schema import RunRecord
 
-_NAMES_CLASSES = re.compile(r"label|class|categor|intent|topic|code|(?<![a-z])id(?![a-z])", re.IGNORECASE)
-_OF_A_MEASURE = re.compile(r"[$€£¥%]|[.,/]\d")
+_COLUMN_OF_LABELS = re.compile(r"label|class|categor|intent|topic|code|(?<![a-z])id(?![a-z])", re.IGNORECASE)
+_MEASURE = re.compile(r"[$€£¥%]|[.,/]\d")
 
 
 def prompt_rules_of(run: FinishedRun, command: Config | None = None) -> PromptRules:
-    """The run's own, but for the `dataset.system_prompt` and `dataset.prompt` that a command gives for its rows."""
+    """Return the rules by which a run's prompts were built.
+
+    A `dataset.system_prompt` or `dataset.prompt` that the `command` gives for its own rows replaces the run's.
+    """
     rules = PromptRules(switches=run.template_options)
     if not run.learnt_plain_text:
         rules = replace(rules, system_prompt=run.record.system_prompt, template=template_of(run.record))
@@ -28,25 +31,31 @@ def prompt_rules_of(run: FinishedRun, command: Config | None = None) -> PromptRu
 
 
 def classes_of(run: FinishedRun) -> list[str]:
-    """The replies that the run learnt, if they are a closed set. A new row may need an amount that no row had.
+    """Return the replies that the run learnt if they are a closed set, and otherwise an empty list.
 
-    So replies such as `3` and `1 star` are classes only if there are two, or their column is named as one of labels.
-    Prices, shares and decimal numbers never are.
+    A new row may need an amount that no row had. So replies such as `3` and `1 star` count as a closed set only if
+    there are two of them, or their column has a name such as `label`. Prices, shares and decimal numbers never do.
     """
     replies = list(run.record.run.classes)
     if not are_quantities(replies):
         return replies
-    column = f"{run.dataset.completion} {run.dataset.columns.get('completion')}"
-    are_measures = any(map(_OF_A_MEASURE.search, replies))
-    if not are_measures and (len(replies) == 2 or _NAMES_CLASSES.search(column)):
+    if any(_MEASURE.search(reply) for reply in replies):
+        return []
+
+    column_names = f"{run.dataset.completion} {run.dataset.columns.get('completion')}"
+    if len(replies) == 2 or _COLUMN_OF_LABELS.search(column_names):
         return replies
     return []
 
 
 def prompt_of_several_columns(run: FinishedRun) -> str | None:
-    """The run's `dataset.prompt`, if it has several fields. One message cannot fill those, so its writer must."""
-    if run.dataset.prompt and len({name for name, _ in parsed_without_rows(run.dataset.prompt).fields}) > 1:
-        return run.dataset.prompt
+    """Return the run's `dataset.prompt` if it has several fields. The user must then write each prompt in full."""
+    prompt = run.dataset.prompt
+    if not prompt:
+        return None
+    field_names = {name for name, _ in parsed_without_rows(prompt).fields}
+    if len(field_names) > 1:
+        return prompt
     return None
 
 

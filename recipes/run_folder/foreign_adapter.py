@@ -29,9 +29,12 @@ _PRECISIONS: dict[str, Precision] = {"torch.bfloat16": "bf16", "torch.float16": 
 
 @dataclass(frozen=True)
 class ForeignAdapter(FinishedRun):
+    """An adapter that no run of ours made. Its base model supplies whatever a run would have saved or recorded."""
+
     name: str  # its folder or hub id, as the user gave it
 
     def trained_by(self, named: str = "") -> Recipe:
+        """Return the recipe that the command names, or else the default one, since the adapter does not tell."""
         return find_recipe(named or DEFAULT_RECIPE)
 
     @property
@@ -40,6 +43,7 @@ class ForeignAdapter(FinishedRun):
 
     @property
     def generation_config(self) -> dict[str, Any]:
+        """The base model's generation config, in which the tokenizer's end token comes first among the stop tokens."""
         of_base: dict[str, Any] = {}
         with suppress(OSError, ValueError):
             of_base = json.loads((files_of(self.tuned_model) / "generation_config.json").read_bytes())
@@ -48,19 +52,27 @@ class ForeignAdapter(FinishedRun):
 
     @property
     def exports_to(self) -> Path:
-        return self.folder if Path(self.name).is_dir() else Path(Path(self.name).name)
+        """The adapter's own folder, or for a hub id, a folder of its name in the working folder."""
+        if Path(self.name).is_dir():
+            return self.folder
+        return Path(Path(self.name).name)
 
     def tokens(self) -> AddedTokens:
+        """Load the tokenizer, and return it with no added tokens."""
         return AddedTokens(self._tokenizer, (), self.stop_token_ids[0])
 
     @functools.cached_property
     def _tokenizer(self) -> Any:
+        """The tokenizer that was saved with the adapter, or else the base model's."""
         from transformers import AutoTokenizer
 
-        base, trusted = self.tuned_model, self.model.trust_remote_code
-        source, revision = (
-            (str(self.model_folder), None) if has_tokenizer(self.model_folder) else (base.name, base.revision)
-        )
+        source = self.tuned_model.name
+        revision = self.tuned_model.revision
+        if has_tokenizer(self.model_folder):
+            source = str(self.model_folder)
+            revision = None
+
+        trusted = self.model.trust_remote_code
         with reading_result(source), reading_model(source, revision, has_own_code=trusted):
             tokenizer = AutoTokenizer.from_pretrained(source, revision=revision, trust_remote_code=trusted)
         tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
@@ -68,25 +80,30 @@ class ForeignAdapter(FinishedRun):
 
 
 def open_foreign_adapter(
-    name: str, folder: Path, moved: Path | None, defaults: Config, *, allows_code: bool
+    name: str, folder: Path, moved_base: Path | None, defaults: Config, *, allows_code: bool
 ) -> ForeignAdapter:
-    """It is used in the type that its base model is stored in."""
-    adapter, model = read_peft_folder(
-        folder, defaults.model.model_copy(update={"trust_remote_code": allows_code}), moved
-    )
+    """Open the PEFT adapter in `folder`, which the user called `name`, as if it were a finished run.
+
+    It is used in the precision and the quantization that its base model is stored in.
+    """
+    model_settings = defaults.model.model_copy(update={"trust_remote_code": allows_code})
+    adapter, model = read_peft_folder(folder, model_settings, moved_base)
     base = resolve_model(model)
-    config = model_config(base, allows_code)
+    base_config = model_config(base, allows_code)
+    quantization = quantizer_of(stored_quantization(base_config)) or Quantizer.name
+    shown_folder = Path(name) if Path(name).is_dir() else folder
+
     return ForeignAdapter(
         name=name,
-        folder=Path(name) if Path(name).is_dir() else folder,
+        folder=shown_folder,
         model_folder=folder,
         record=_record_of_base(base),
         summary=migrated_summary({"status": "finished"}),
         model=model,
         dataset=defaults.dataset,
         adapter=adapter,
-        precision=_PRECISIONS.get(str(config.dtype), "fp32"),
-        quantization=QuantizationConfig(name=quantizer_of(stored_quantization(config)) or Quantizer.name),
+        precision=_PRECISIONS.get(str(base_config.dtype), "fp32"),
+        quantization=QuantizationConfig(name=quantization),
         plugins=(),
         allows_code=allows_code,
         moved_base=None,

@@ -1,6 +1,7 @@
 """All that is known of the runs of earlier releases: what their files lack or name differently, and their defaults.
 
-A stored run is brought up to today's form as it is read. Its files are not changed.
+A stored run is brought up to today's form as it is read. Its files are not changed. An older folder may also lack
+audit.json, curve.json and prompts.npz altogether. Their readers treat that as they do a file that was deleted.
 """
 
 from __future__ import annotations
@@ -127,6 +128,11 @@ def generation_config_file(weights: Path, final_model: Path) -> Path:
     if own.exists():
         return own
     return final_model / own.name
+
+
+def numbered_origins(row_count: int) -> list[str]:
+    """Return names for the held-out rows of an earlier release, which did not keep where in its data each row is."""
+    return [f"held-out row {number}" for number in range(1, row_count + 1)]
 
 
 def is_same_setting(one: Any, other: Any) -> bool:

@@ -1,4 +1,4 @@
-"""Has ranks that were started apart agree: on the run, and on who writes which folder."""
+"""Makes sure that ranks which were started separately describe the same run, and settles which of them write."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ import secrets
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from typing import Any
 
 from recipes.core.errors import UserError
 from recipes.distributed.group import from_all_ranks
@@ -16,7 +17,7 @@ from recipes.run_folder.durable import look_again
 from recipes.run_folder.schema import KEYS_THAT_DEPEND_ON_THE_NODE, RunRecord, flatten
 from recipes.system.secrets import hide_in_tree
 
-_IN_WORDS = {
+_DIGESTS_IN_WORDS = {
     "run.data_fingerprint": "their rows",
     "run.base_digest": "their weights",
     "run.fingerprint": "their plugins",
@@ -24,25 +25,37 @@ _IN_WORDS = {
 
 
 def check_ranks_agree(record: RunRecord) -> None:
+    """Refuse to go on unless every rank has the same record as rank 0. All ranks must call this."""
     first, *others = from_all_ranks(flatten(hide_in_tree(record.stored)))
-    for rank, other in enumerate(others, 1):
-        keys = [
-            key
-            for key in first | other
-            if first.get(key) != other.get(key) and not key.startswith(KEYS_THAT_DEPEND_ON_THE_NODE)
-        ]
-        shown = [f"{key} is {first.get(key)} and {other.get(key)}" for key in keys if key not in _IN_WORDS]
-        shown = shown or [f"{words} differ" for key, words in _IN_WORDS.items() if key in keys][:1]
-        if shown:
+    for rank, other in enumerate(others, start=1):
+        differences = _describe_differences(first, other)
+        if differences:
             raise UserError(
-                f"ranks 0 and {rank} were not given the same run: {'; '.join(shown)}. "
+                f"ranks 0 and {rank} were not given the same run: {'; '.join(differences)}. "
                 "Start every node with the same command, files and library versions."
             )
 
 
+def _describe_differences(one: dict[str, Any], other: dict[str, Any]) -> list[str]:
+    """Describe each setting that differs between two flat records. If none does, name the first digest that does."""
+    comparable = [key for key in one | other if not key.startswith(KEYS_THAT_DEPEND_ON_THE_NODE)]
+    differing = [key for key in comparable if one.get(key) != other.get(key)]
+
+    settings = [key for key in differing if key not in _DIGESTS_IN_WORDS]
+    if settings:
+        return [f"{key} is {one.get(key)} and {other.get(key)}" for key in settings]
+    for key, words in _DIGESTS_IN_WORDS.items():
+        if key in differing:
+            return [f"{words} differ"]
+    return []
+
+
 @contextmanager
 def claimed_together(wanted: Path, record: RunRecord, launcher: Launcher | None, if_taken: IfTaken) -> Iterator[Claim]:
-    """Rank 0 claims the folder. Where nodes do not share it, the first rank of each claims one of its own."""
+    """Claim the run's folder for all ranks, each of which must call this.
+
+    Rank 0 claims the folder. Where the nodes do not share it, the first rank of each node claims one of its own.
+    """
     if launcher is None or launcher.world_size == 1:
         with claim_folder(wanted, record, if_taken) as claim:
             yield claim
@@ -50,34 +63,51 @@ def claimed_together(wanted: Path, record: RunRecord, launcher: Launcher | None,
 
     with ExitStack() as stack:
 
-        def claim_if(is_mine: bool) -> list[Claim | None]:
-            return from_all_ranks(stack.enter_context(claim_folder(wanted, record, if_taken)) if is_mine else None)
+        def gather_claims(*, this_rank_claims: bool) -> list[Claim | None]:
+            """Return each rank's claim, or None for a rank that makes none."""
+            own_claim = None
+            if this_rank_claims:
+                own_claim = stack.enter_context(claim_folder(wanted, record, if_taken))
+            return from_all_ranks(own_claim)
 
-        first = claim_if(launcher.rank == 0)[0]
-        assert first is not None
-        # fresh=true may have led rank 0 to a numbered folder beside the wanted one.
-        mine = wanted.with_name(first.folder.name) if if_taken == "go beside" else wanted
-        if first.finished or all(sees := _who_sees(first.folder, mine, launcher.rank)):
-            yield dataclasses.replace(first, folder=first.folder if first.finished else mine, writes=launcher.rank == 0)
+        is_rank_0 = launcher.rank == 0
+        claim_of_rank_0 = gather_claims(this_rank_claims=is_rank_0)[0]
+        assert claim_of_rank_0 is not None
+        if claim_of_rank_0.finished:
+            yield dataclasses.replace(claim_of_rank_0, writes=is_rank_0)
             return
-        leaders = from_all_ranks(launcher.rank - launcher.local_rank)
-        if any(seen and leader != 0 for seen, leader in zip(sees, leaders, strict=True)):
+
+        own_folder = wanted
+        if if_taken == "go beside":  # fresh=true may have led rank 0 to a numbered folder beside the wanted one
+            own_folder = wanted.with_name(claim_of_rank_0.folder.name)
+        sees_folder = _who_sees(claim_of_rank_0.folder, own_folder, launcher.rank)
+        if all(sees_folder):
+            yield dataclasses.replace(claim_of_rank_0, folder=own_folder, writes=is_rank_0)
+            return
+
+        first_rank_of_node = from_all_ranks(launcher.rank - launcher.local_rank)
+        if any(sees and first != 0 for sees, first in zip(sees_folder, first_rank_of_node, strict=True)):
             raise UserError(
                 f"only some ranks see {wanted}. Name an output_dir= that all nodes share, or that none do. "
                 "Under srun with --gpus-per-task, all must share it."
             )
-        claims = [first, *claim_if(launcher.local_rank == 0 and launcher.rank != 0)[1:]]
-        of_node = claims[leaders[launcher.rank]]
-        assert of_node is not None
-        yield dataclasses.replace(of_node, finished=None, writes=launcher.local_rank == 0, is_shared=False)
+
+        is_first_on_node = launcher.local_rank == 0
+        claims = gather_claims(this_rank_claims=is_first_on_node and not is_rank_0)
+        claims[0] = claim_of_rank_0
+        claim_of_node = claims[first_rank_of_node[launcher.rank]]
+        assert claim_of_node is not None
+        yield dataclasses.replace(claim_of_node, finished=None, writes=is_first_on_node, is_shared=False)
 
 
-def _who_sees(of_rank_0: Path, mine: Path, rank: int) -> list[bool]:
-    name = from_all_ranks(f".probe-{secrets.token_hex(8)}")[0]
+def _who_sees(folder_of_rank_0: Path, own_folder: Path, rank: int) -> list[bool]:
+    """Return for each rank whether its folder is the same as rank 0's, by having it look for a file of rank 0's."""
+    probe = from_all_ranks(f".probe-{secrets.token_hex(8)}")[0]
     if rank == 0:
-        (of_rank_0 / name).touch()
-    from_all_ranks(None)
-    sees = from_all_ranks(look_again(mine / name))
+        (folder_of_rank_0 / probe).touch()
+    from_all_ranks(None)  # wait until the file is there
+
+    sees = from_all_ranks(look_again(own_folder / probe))
     if rank == 0:
-        (of_rank_0 / name).unlink()
+        (folder_of_rank_0 / probe).unlink()
     return sees

@@ -18,13 +18,14 @@ PROMPTS = "prompts.npz"
 
 @dataclass(frozen=True)
 class Seen:
-    """The prompts among the training rows of some stages."""
+    """The digests of the prompts that one or more stages of training were trained on."""
 
     digests: NDArray[Any]
     is_complete: bool = True  # if not, the rows of some stage could not be found
 
     @classmethod
     def nothing(cls, *, is_complete: bool = True) -> Seen:
+        """Return an empty set of prompts."""
         import numpy
 
         return cls(numpy.empty(0, numpy.uint64), is_complete)
@@ -32,13 +33,15 @@ class Seen:
 
 @dataclass(frozen=True)
 class Prompts:
+    """The content of prompts.npz: digests of a run's own prompts, and of those of the stages before it."""
+
     train: NDArray[Any]  # row by row, before any are packed
     held_out: NDArray[Any]
     earlier: Seen
 
     @property
     def seen(self) -> Seen:
-        """By this stage and those before it."""
+        """The prompts that this stage and those before it were trained on."""
         import numpy
 
         return Seen(numpy.union1d(self.train, self.earlier.digests), self.earlier.is_complete)
@@ -47,24 +50,26 @@ class Prompts:
 def write_prompts(folder: Path, prompts: Prompts) -> None:
     import numpy
 
-    partial, earlier = folder / f".{PROMPTS}{PARTIAL}", prompts.earlier
+    partial = folder / f".{PROMPTS}{PARTIAL}"
     with partial.open("wb") as file:
         numpy.savez(
             file,
             train=prompts.train,
             held_out=prompts.held_out,
-            earlier=earlier.digests,
-            is_complete=earlier.is_complete,
+            earlier=prompts.earlier.digests,
+            is_complete=prompts.earlier.is_complete,
         )
     publish_file(partial, folder / PROMPTS)
 
 
 def read_prompts(folder: Path) -> Prompts | None:
+    """Return the digests that a run's folder keeps of its prompts, or None if the folder lacks the file."""
     import numpy
 
     try:
         with numpy.load(folder / PROMPTS) as stored:
-            return Prompts(stored["train"], stored["held_out"], Seen(stored["earlier"], bool(stored["is_complete"])))
+            earlier = Seen(stored["earlier"], bool(stored["is_complete"]))
+            return Prompts(stored["train"], stored["held_out"], earlier)
     except FileNotFoundError:
         return None
     except (OSError, EOFError, ValueError, KeyError, zipfile.BadZipFile) as error:

@@ -19,6 +19,7 @@ def set_aside(folder: Path) -> Path:
     folder = folder.resolve()
     if Path.cwd().is_relative_to(folder):
         raise UserError(f"fresh=true would move {folder} aside, but that is the working folder. Start from another.")
+
     names = (folder.with_name(f"{folder.name}{_OLD}{number}") for number in itertools.count(1))
     aside = next(name for name in names if not name.exists())
     try:
@@ -29,23 +30,32 @@ def set_aside(folder: Path) -> Path:
 
 
 def former_occupants(path: Path) -> Iterator[Path]:
-    """Where what was once at this path may be now, if the run that it lay in has been set aside."""
+    """Yield the places where what was once at this path may be now, if the run that it lay in has been set aside."""
     path = path.resolve()
-    for folder in (path, *path.parents[:2]):  # a run, its model/ or export, or one of its checkpoints
+    for folder in (path, *path.parents[:2]):  # the path may be a run, its model/ or export, or one of its checkpoints
         for aside in sorted(folder.parent.glob(f"{glob.escape(folder.name)}{_OLD}*")):
             yield aside / path.relative_to(folder)
 
 
 def with_models_set_aside(aside: Path, run: Run) -> Run:
-    """For a run that begins from, or learns from, the very run whose place it takes."""
+    """Return the run with the new paths of any of its models that lay in its own folder, which has moved to `aside`.
 
-    def moved(path: Path) -> Path:
-        if path.is_absolute() and path.is_relative_to(run.folder.resolve()):
-            return aside / path.relative_to(run.folder.resolve())
+    That happens when a run begins from, or learns from, the very run whose place it takes.
+    """
+    folder = run.folder.resolve()
+
+    def new_path(path: Path) -> Path:
+        if path.is_absolute() and path.is_relative_to(folder):
+            return aside / path.relative_to(folder)
         return path
 
-    def of_model(model: BaseModel) -> BaseModel:
-        return replace(model, name=str(moved(Path(model.name))), adapter=model.adapter and moved(model.adapter))
+    def with_new_paths(model: BaseModel) -> BaseModel:
+        model = replace(model, name=str(new_path(Path(model.name))))
+        if model.adapter:
+            model = replace(model, adapter=new_path(model.adapter))
+        return model
 
-    teacher = run.teacher and replace(run.teacher, model=of_model(run.teacher.model))
-    return replace(run, model=of_model(run.model), teacher=teacher)
+    run = replace(run, model=with_new_paths(run.model))
+    if run.teacher:
+        run = replace(run, teacher=replace(run.teacher, model=with_new_paths(run.teacher.model)))
+    return run

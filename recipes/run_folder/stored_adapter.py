@@ -14,8 +14,10 @@ from recipes.run_folder.finished_run import adapter_config, reading_result
 
 
 def with_adapter(model: Any, folder: Path | None) -> Any:
+    """Return the model with the adapter that is saved in `folder`, or the model itself if `folder` is None."""
     if folder is None:
         return model
+
     adapter = loadable(folder, lambda: model.get_input_embeddings().weight)
     with reading_result(folder), cache_only(), adapter as files, taking_an_adapter(model):
         config = adapter_config(files)

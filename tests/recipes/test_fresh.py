@@ -16,11 +16,13 @@ STEPS = ["train.learning_rate=1e-3", "train.max_steps=2", "train.save_steps=1"]
 
 
 def losses(run):
+    """Return the held-out losses that `evaluate` finds for a run's starting model and for its result."""
     found = answer("evaluate", f"run={run}", "generate=0")["metrics"]["loss"]
     return [found[side]["value"] for side in ("base", "tuned")]
 
 
 def own_losses(run):
+    """Return the same two losses as the run's summary has them, for comparing with a tolerance."""
     return pytest.approx([run.summary[side]["loss"] for side in ("eval_before", "eval_after")], abs=1e-5)
 
 

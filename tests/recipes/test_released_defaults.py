@@ -13,11 +13,25 @@ from tests.support.runs import Result, assert_same_training, copy_of, train_here
 
 pytestmark = pytest.mark.quick
 # Replies are cut, test.jsonl shares rows with rows.jsonl, and the base model has never learnt its end token.
-COMMAND = ["model.name=base", "dataset.path=rows.jsonl", "dataset.eval_path=test.jsonl", "dataset.max_length=20"]
-COMMAND += ["adapter.r=2", "train.batch_size=4", "train.max_steps=4", "train.save_steps=2", "train.learning_rate=1e-2"]
-OF_GRPO = ['rewards=["regex:[a-m]"]', "train.max_completion_length=3", "train.num_generations=3", "output_dir=grpo"]
+COMMAND = [
+    "model.name=base",
+    "dataset.path=rows.jsonl",
+    "dataset.eval_path=test.jsonl",
+    "dataset.max_length=20",
+    "adapter.r=2",
+    "train.batch_size=4",
+    "train.max_steps=4",
+    "train.save_steps=2",
+    "train.learning_rate=1e-2",
+]
+GRPO_SETTINGS = [
+    'rewards=["regex:[a-m]"]',
+    "train.max_completion_length=3",
+    "train.num_generations=3",
+    "output_dir=grpo",
+]
 FOLDERS = {"sft": Path("runs/sft-base-rows-a9ddfd42"), "grpo": Path("grpo")}
-COMMANDS = {"sft": COMMAND, "grpo": COMMAND + OF_GRPO}
+COMMANDS = {"sft": COMMAND, "grpo": COMMAND + GRPO_SETTINGS}
 
 
 @pytest.fixture(autouse=True)
@@ -27,6 +41,7 @@ def _unpacked():
 
 
 def interrupt(folder):
+    """Make a finished run look as if it had been killed after its checkpoint at step 2."""
     (folder / "summary.json").unlink()
     for name in ("model", "checkpoints/checkpoint-4"):
         shutil.rmtree(folder / name)

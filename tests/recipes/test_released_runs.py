@@ -26,14 +26,19 @@ def _unpacked(tmp_path):
             record.write_text(record.read_text().replace("/tmp/example", str(tmp_path)))
 
 
+def evaluated_loss(name):
+    return answer("evaluate", f"run={name}", "generate=0")["metrics"]["loss"]["tuned"]["value"]
+
+
 def own_loss(name):
+    """Return the final held-out loss in a run's summary, for comparing with a tolerance."""
     return pytest.approx(Result(Path(name)).summary["eval_after"]["loss"], abs=1e-5)
 
 
 @pytest.mark.parametrize("name", WITH_TOKENS + WITH_DOTS)
 def test_it_evaluates_to_its_own_score_chats_and_exports(name):
     before = {file: file.read_bytes() for file in Path(name, "model").iterdir()}
-    assert answer("evaluate", f"run={name}", "generate=0")["metrics"]["loss"]["tuned"]["value"] == own_loss(name)
+    assert evaluated_loss(name) == own_loss(name)
     assert answer("chat", f"run={name}", "prompt=red", "max_new_tokens=3", "compare=true")["reply"]
     answer("export", f"run={name}", "to=merged")
     later = train_here("sft", f"resume={name}", "fresh=true", "model.name=merged", "output_dir=later")
@@ -48,22 +53,17 @@ def test_a_later_stage_begins_where_it_ended_and_loads_in_plain_peft(name):
     assert sft.summary["eval_before"]["loss"] == own_loss(name)
     dpo = train_here("dpo", PLAIN_DPO, f"model.name={name}", f"dataset.path={write_rows(Path('pairs.jsonl'), PAIRS)}")
     assert dpo.losses[0] == pytest.approx(0.693147, abs=1e-5)
-    assert answer("evaluate", f"run={dpo.folder}", "generate=0")["metrics"]["loss"]["tuned"]["value"] == own_loss(
-        dpo.folder
-    )
+    assert evaluated_loss(dpo.folder) == own_loss(dpo.folder)
     for later in (sft, dpo):
-        assert (
-            AutoPeftModelForCausalLM.from_pretrained(later.folder / "model")(torch.tensor([[1]]))
-            .logits.isfinite()
-            .all()
-        )
+        model = AutoPeftModelForCausalLM.from_pretrained(later.folder / "model")
+        assert model(torch.tensor([[1]])).logits.isfinite().all()
 
 
 @pytest.mark.parametrize("name", WITH_TOKENS)
 def test_an_unfinished_one_ends_as_the_release_would_have_ended_it(name):
     shutil.copytree(name, "begun", ignore=shutil.ignore_patterns("model", "summary.json"))
     assert train_here("sft", "resume=begun").losses == pytest.approx(Result(Path(name)).losses, abs=1e-5)
-    assert answer("evaluate", "run=begun", "generate=0")["metrics"]["loss"]["tuned"]["value"] == own_loss(name)
+    assert evaluated_loss("begun") == own_loss(name)
 
 
 def test_rows_that_it_was_trained_on_are_known_from_its_data():

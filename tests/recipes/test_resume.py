@@ -40,6 +40,7 @@ def unfinished(command):
 
 
 def edit(folder, change):
+    """Rewrite a run's config.yaml, after calling `change` on its content."""
     record = yaml.safe_load(Path(folder, "config.yaml").read_text())
     change(record)
     Path(folder, "config.yaml").write_text(yaml.safe_dump(record))
@@ -111,7 +112,8 @@ def test_a_newer_format_another_recipe_and_a_stranger_are_refused_by_name(unfini
 )
 def test_a_folders_code_runs_only_if_it_is_allowed(change, named, unfinished):
     Path("theirs.py").write_text("open('ran', 'w')")
-    edit("run", lambda record: (change(record), record.update(allow_code=True)))
+    edit("run", change)
+    edit("run", lambda record: record.update(allow_code=True))
     with pytest.raises(UserError, match=rf"{named}.*allow_code=true"):
         train_here("sft", "resume=run")
     assert not Path("ran").exists()
