@@ -1,4 +1,4 @@
-"""The lines after training: what was learnt, where it is, and what to type next."""
+"""The lines after training: what was learnt, where the model is, and what to type next."""
 
 from __future__ import annotations
 
@@ -9,107 +9,203 @@ from pathlib import Path
 from recipes.core.run import Recipe
 from recipes.run_folder.curve import Curve, read_curve
 from recipes.run_folder.folder import MODEL, REPORT
-from recipes.run_folder.schema import Summary
+from recipes.run_folder.schema import RunVerdict, Summary
 from recipes.terminal.console import command_line, say
 
-_COLOURS = {"learnt": "bold green", **dict.fromkeys(("overfitted", "unstable", "diverged", "damaged"), "bold red")}
-_MOST_POINTS = 12
-_OF_SAMPLES = re.compile(r"rewards/.+/mean|completions/clipped_ratio")
-_IN_WORDS = {"completions/clipped_ratio": "share of replies cut short"}
-_MUCH, _MUCH_DRIFT = 0.5, ". If it must still do other things too, train with train.retain=0.2"
+_VERDICT_STYLES = {
+    "learnt": "bold green",
+    "overfitted": "bold red",
+    "unstable": "bold red",
+    "diverged": "bold red",
+    "damaged": "bold red",
+}
+_MOST_CURVE_POINTS = 12
+_MUCH_DRIFT = 0.5  # in nats a token
+_CUT_SHORT_SCORE = "completions/clipped_ratio"
+_MEAN_REWARD_SCORE = re.compile(r"rewards/.+/mean")
 
 
 def show_closing(recipe: Recipe, summary: Summary, folder: Path, *, suggests: bool) -> None:
-    by_reward, verdict = "rewards" in recipe.own_keys, summary.verdict
+    """Print how the run in `folder` went: its scores, its memory, where its model is, and its verdict.
+
+    With `suggests`, also print the path of the report and the commands to try next.
+    """
+    judged_by_rewards = "rewards" in recipe.own_keys
     curve = read_curve(folder)
-    _show_scores(summary, curve, by_reward=by_reward)
-    _show_curve(curve, -1 if by_reward else 1)
-    if (drift := summary.drift) is not None:
-        advice = _MUCH_DRIFT * (drift > _MUCH and not summary.failure)
-        say(f"Drift on general prompts, from the model that this run began with: {drift:.3f} nats a token{advice}")
-    peaks = (f"{rank.peak_memory_gib:.2f}" for rank in summary.ranks)
-    say(f"Peak memory{' by rank' if summary.world_size > 1 else ''}: {', '.join(peaks)} GiB")
+
+    _show_scores(summary, curve, judged_by_rewards=judged_by_rewards)
+    _show_curve(curve, judged_by_rewards=judged_by_rewards)
+    _show_drift(summary)
+    _show_peak_memory(summary)
+
     say(f"The model is in {folder / MODEL}")
-    _show_steps(summary, curve)
+    _show_step_of_model(summary)
+    _show_better_step(summary, curve)
     if suggests and (folder / REPORT).is_file():
         say(f"The report is {folder / REPORT}")
-    if verdict:
-        say(f"\n{verdict.text}", _COLOURS.get(verdict.kind, "bold"))
-        for note in verdict.notes:
-            say(f"note: {note}")
+
+    if summary.verdict:
+        _show_verdict(summary.verdict)
     if suggests:
-        _suggest(recipe, summary, folder)
+        _suggest_next_commands(recipe, summary, folder)
 
 
-def _show_scores(summary: Summary, curve: Curve, *, by_reward: bool) -> None:
-    """Print the held-out scores from before training, and those of the weights in model/."""
-    before, after = summary.eval_before, summary.eval_after
-    if not (before and after):
-        say(f"Mean training loss: {_number(summary.train_loss)}. No rows were held out.", "bold")
+def _show_scores(summary: Summary, curve: Curve, *, judged_by_rewards: bool) -> None:
+    """Print the held-out scores from before training and of the weights in model/, or else the training loss."""
+    before = summary.eval_before
+    after = summary.eval_after
+    if not before or not after:
+        say(f"Mean training loss: {_format_score(summary.train_loss)}. No rows were held out.", "bold")
         return
-    if by_reward:
-        for name in filter(_OF_SAMPLES.fullmatch, sorted(before.keys() & after.keys(), reverse=True)):
-            figure = _IN_WORDS.get(name, name.removesuffix("/mean").replace("rewards/", "reward "))
-            say(f"Held-out {figure}: {_number(before[name])} before, {_number(after[name])} after", "bold")
+    if judged_by_rewards:
+        _show_rewards(before, after)
         return
-    say(f"Held-out loss: {_change(before['loss'], after['loss'])}", "bold")
-    if curve.has_right_answers and {0, summary.step_of_model} <= curve.sums.keys():
-        first, last = curve.exact_match(0), curve.exact_match(summary.step_of_model)
-        say(f"Held-out exact match: {first:.0%} before, {last:.0%} after", "bold")
-    if "reward_accuracy" not in after:
+
+    say(f"Held-out loss: {_format_change(before['loss'], after['loss'])}", "bold")
+    _show_exact_match(curve, summary.step_of_model)
+
+    if "reward_accuracy" not in after:  # only a run on preferences has this score
         return
     if summary.margins_near_zero:
         say(f"Held-out reward margin: {after['reward_margin']:.4f}, too near zero to rank the pairs", "bold")
     else:
-        accuracy, pairs = after["reward_accuracy"], summary.held_out_rows
-        say(f"Held-out reward accuracy: {accuracy:.0%} of {pairs:,} pairs are ranked as labelled", "bold")
+        accuracy = after["reward_accuracy"]
+        pair_count = summary.held_out_rows
+        say(f"Held-out reward accuracy: {accuracy:.0%} of {pair_count:,} pairs are ranked as labelled", "bold")
 
 
-def _show_steps(summary: Summary, curve: Curve) -> None:
-    step, best, last = summary.model_step, summary.best_step, summary.steps
-    if step == last:
+def _show_rewards(before: dict[str, float | None], after: dict[str, float | None]) -> None:
+    """Print each reward's held-out mean and the share of replies that were cut short, before and after training."""
+    for name in sorted(before.keys() & after.keys(), reverse=True):
+        if name == _CUT_SHORT_SCORE:
+            label = "share of replies cut short"
+        elif _MEAN_REWARD_SCORE.fullmatch(name):
+            label = name.removesuffix("/mean").replace("rewards/", "reward ")
+        else:
+            continue
+        say(f"Held-out {label}: {_format_score(before[name])} before, {_format_score(after[name])} after", "bold")
+
+
+def _show_exact_match(curve: Curve, step: int) -> None:
+    """Print the held-out exact match before training and at `step`, if the task has right answers."""
+    if curve.has_right_answers and 0 in curve.sums and step in curve.sums:
+        before = curve.exact_match(0)
+        after = curve.exact_match(step)
+        say(f"Held-out exact match: {before:.0%} before, {after:.0%} after", "bold")
+
+
+def _show_curve(curve: Curve, *, judged_by_rewards: bool) -> None:
+    """Print on one line the held-out loss or reward at evenly spaced steps, at the last step and at the best."""
+    steps = sorted(curve.sums)
+    if len(steps) <= 2:  # the scores before and after already say as much
+        return
+
+    stride = math.ceil(len(steps) / _MOST_CURVE_POINTS)
+    best_step = curve.best() or 0
+    shown_steps = sorted({*steps[::stride], steps[-1], best_step})
+
+    points = []
+    for step in shown_steps:
+        score = curve.loss(step)
+        if judged_by_rewards:
+            score = -score  # the curve stores a reward as a loss
+        points.append(f"{step}: {score + 0:.3f}")  # adding 0 turns -0.0 into 0.0
+    say("  by step:  " + "  ".join(points), "dim")
+
+
+def _show_drift(summary: Summary) -> None:
+    """Print how far the model has drifted on general prompts, if that was measured, with advice if it is far."""
+    if summary.drift is None:
+        return
+
+    line = f"Drift on general prompts, from the model that this run began with: {summary.drift:.3f} nats a token"
+    if summary.drift > _MUCH_DRIFT and not summary.failure:
+        line += ". If it must still do other things too, train with train.retain=0.2"
+    say(line)
+
+
+def _show_peak_memory(summary: Summary) -> None:
+    heading = "Peak memory by rank" if summary.world_size > 1 else "Peak memory"
+    peaks = ", ".join(f"{rank.peak_memory_gib:.2f}" for rank in summary.ranks)
+    say(f"{heading}: {peaks} GiB")
+
+
+def _show_step_of_model(summary: Summary) -> None:
+    """Print which step's weights model/ holds and, unless that is the last step, what chose them."""
+    step = summary.model_step
+    if step == summary.steps:
         say(f"It has the weights of step {step:,}, the last.")
     elif step:
-        chosen_by = summary.chooser_of_model
-        best_of = "the best that were kept" if summary.failure else "the best"
-        say(f"It has the weights of step {step:,}, {best_of}: the {chosen_by} chose them. The scores above are theirs.")
-        say(f"checkpoint=last takes those of step {last:,}.")
-    if best and best != step:
-        lead = "scored better"
-        if curve.has_right_answers and curve.exact_match(best) > curve.exact_match(step or last):
-            lead = f"had more exact matches, {curve.exact_match(best):.0%},"
-        say(f"Those of step {best:,} {lead} on the held-out rows. checkpoint=best takes them.")
+        standing = "the best that were kept" if summary.failure else "the best"
+        say(
+            f"It has the weights of step {step:,}, {standing}: the {summary.chooser_of_model} chose them. "
+            "The scores above are for these weights."
+        )
+        say(f"checkpoint=last takes the weights of step {summary.steps:,}.")
 
 
-def _suggest(recipe: Recipe, summary: Summary, folder: Path) -> None:
-    run, own = f"run={folder}", [f"recipe={recipe.file}"] * bool(recipe.file)
-    commands = [summary.verdict.next if summary.verdict else None, command_line("chat", run)]
-    if summary.eval_after:
-        commands.append(command_line("evaluate", run, *own))
-    if not summary.failure:
-        commands.append(command_line("export", run))
-    first, *others = dict.fromkeys(filter(None, commands))
+def _show_better_step(summary: Summary, curve: Curve) -> None:
+    """Tell the user if the weights of another step were kept and scored better than the weights in model/."""
+    best_step = summary.best_step
+    if not best_step or best_step == summary.model_step:
+        return
+
+    advantage = "scored better"
+    if curve.has_right_answers and curve.exact_match(best_step) > curve.exact_match(summary.step_of_model):
+        advantage = f"had more exact matches, {curve.exact_match(best_step):.0%},"
+    say(f"The weights of step {best_step:,} {advantage} on the held-out rows. checkpoint=best takes them.")
+
+
+def _show_verdict(verdict: RunVerdict) -> None:
+    say(f"\n{verdict.text}", _VERDICT_STYLES.get(verdict.kind, "bold"))
+    for note in verdict.notes:
+        say(f"note: {note}")
+
+
+def _suggest_next_commands(recipe: Recipe, summary: Summary, folder: Path) -> None:
+    """Print the commands to try on the finished run, and then the recipe that usually follows this one."""
+    first, *others = _next_commands(recipe, summary, folder)
     say("\nNext:")
     say(f"  {first}", "bold cyan")
     say("Or:")
     for command in others:
         say(f"  {command}", "cyan")
+
     if recipe.next_step and not summary.failure:
-        command, words = recipe.next_step
-        say(words)
-        say("  " + command_line(command, f"model.name={folder}"), "cyan")
+        next_recipe, invitation = recipe.next_step
+        say(invitation)
+        say("  " + command_line(next_recipe, f"model.name={folder}"), "cyan")
 
 
-def _show_curve(curve: Curve, sign: int) -> None:
-    if len(steps := sorted(curve.sums)) > 2:
-        shown = sorted({*steps[:: math.ceil(len(steps) / _MOST_POINTS)], steps[-1], curve.best() or 0})
-        say("  by step:  " + "  ".join(f"{step}: {sign * curve.loss(step) + 0:.3f}" for step in shown), "dim")
+def _next_commands(recipe: Recipe, summary: Summary, folder: Path) -> list[str]:
+    """Return the command lines worth trying on a finished run, each once, with the verdict's own suggestion first."""
+    run_argument = f"run={folder}"
+    commands = []
+    if summary.verdict and summary.verdict.next:
+        commands.append(summary.verdict.next)
+    commands.append(command_line("chat", run_argument))
+
+    if summary.eval_after:
+        arguments = [run_argument]
+        if recipe.file:  # the user's own recipe
+            arguments.append(f"recipe={recipe.file}")
+        commands.append(command_line("evaluate", *arguments))
+    if not summary.failure:
+        commands.append(command_line("export", run_argument))
+
+    return list(dict.fromkeys(commands))
 
 
-def _change(before: float | None, after: float | None) -> str:
-    change = f" ({after / before - 1:+.1%})" if before and after else ""
-    return f"{_number(before)} before, {_number(after)} after{change}"
+def _format_change(before: float | None, after: float | None) -> str:
+    """Return words such as `2.0000 before, 1.5000 after (-25.0%)`. The percentage needs two scores other than 0."""
+    text = f"{_format_score(before)} before, {_format_score(after)} after"
+    if before and after:
+        text += f" ({after / before - 1:+.1%})"
+    return text
 
 
-def _number(value: float | None) -> str:
-    return f"{math.nan if value is None else value:.4f}"
+def _format_score(score: float | None) -> str:
+    """Return a score with four decimals, or `nan` for None, which in a summary means that it was not finite."""
+    if score is None:
+        return "nan"
+    return f"{score:.4f}"

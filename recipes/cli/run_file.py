@@ -1,4 +1,7 @@
-"""A run from one YAML file, in our keys or in TRL's. It becomes overrides, ahead of the command's own."""
+"""Run files: one YAML file that describes a run, in our keys or in TRL's.
+
+The file's settings become overrides, which go ahead of the command's own.
+"""
 
 from __future__ import annotations
 
@@ -26,178 +29,334 @@ from recipes.run_folder.resume import SAME_ROWS_AS, resumed, settings_to_repeat
 from recipes.system.secrets import HIDDEN
 from recipes.terminal.console import aside
 
-_MOST_BYTES, _MOST_VALUES = 1 << 20, 100_000
-_NAMED_BY_GROUP = ("adapter", "quantization", "parallel")
-# What a file says of its model or data is not true of another that the command names.
-_OF_ITS_DATA = ("path", "mix", "revision", "subset", "data_dir", "split", "eval_split")
-_REPLACES = dict.fromkeys(("dataset.path", "dataset.mix", "dataset"), tuple(f"dataset.{key}" for key in _OF_ITS_DATA))
-_REPLACES |= dict.fromkeys(("model.name", "model"), ("model.name", "model.revision"))
+_MOST_BYTES = 1 << 20
+_MOST_VALUES = 100_000
+
+# The groups in which `GROUP: {name: X}` means the same as `GROUP=X`.
+_GROUPS_CHOSEN_BY_NAME = ("adapter", "quantization", "parallel")
+# The groups in which a plugin may provide an option that has no preset.
+_GROUPS_OPEN_TO_PLUGINS = ("quantization", "parallel")
+# YAML reads `off` and `no` as False. These keys take the word itself.
+_WORD_FOR_FALSE = {"speed": "off", "train.eval_strategy": "no", "train.save_strategy": "no"}
+
+# What a file says of its model or data is not true of another that the command names. So each of these keys of the
+# command also replaces the listed keys of the file.
+_MODEL_SOURCE_KEYS = ("model.name", "model.revision")
+_DATA_SOURCE_KEYS = (
+    "dataset.path",
+    "dataset.mix",
+    "dataset.revision",
+    "dataset.subset",
+    "dataset.data_dir",
+    "dataset.split",
+    "dataset.eval_split",
+)
+_ALSO_REPLACES = {
+    "model": _MODEL_SOURCE_KEYS,
+    "model.name": _MODEL_SOURCE_KEYS,
+    "dataset": _DATA_SOURCE_KEYS,
+    "dataset.path": _DATA_SOURCE_KEYS,
+    "dataset.mix": _DATA_SOURCE_KEYS,
+}
 
 
-class _Loader(yaml.SafeLoader):
+class _RunFileLoader(yaml.SafeLoader):
+    """A safe YAML loader that refuses a key which is given twice, and reads `2e-4` as a number."""
+
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        """Build a mapping as PyYAML does, but raise an error if it has the same key twice."""
         names = [str(key.value) for key, _ in node.value]
-        doubled = [name for name in names if names.count(name) > 1]
-        if doubled:
-            raise yaml.MarkedYAMLError(problem=f"{doubled[0]} is given twice", problem_mark=node.start_mark)
+        for name in names:
+            if names.count(name) > 1:
+                raise yaml.MarkedYAMLError(problem=f"{name} is given twice", problem_mark=node.start_mark)
         return super().construct_mapping(node, deep)
 
 
 # YAML 1.1 takes 2e-4 for text.
-_Loader.add_implicit_resolver("tag:yaml.org,2002:float", re.compile(r"[-+]?[\d.]+[eE][-+]?\d+$"), list("-+0123456789"))
+_RunFileLoader.add_implicit_resolver(
+    "tag:yaml.org,2002:float", re.compile(r"[-+]?[\d.]+[eE][-+]?\d+$"), list("-+0123456789")
+)
 
 
 def compose_run(recipe: Recipe, arguments: Sequence[str], *, names_data: bool = False) -> Config:
-    """The config that the recipe's command would make of these arguments."""
+    """Return the config that the recipe's command would make of these arguments, which may name a run file."""
     return compose(recipe, with_run_file(recipe, arguments), names_data=names_data, resumed=resumed)
 
 
 def with_run_file(recipe: Recipe, arguments: Sequence[str]) -> list[str]:
-    """The overrides that these arguments come to, after those of any DeepSpeed file that the launcher was given."""
+    """Return a command's arguments as overrides, with any run file among them replaced by its settings.
+
+    The settings of a DeepSpeed file that the launcher was given come first, then the run file's, then the command's.
+    """
     files = [argument for argument in arguments if _is_run_file(argument)]
     overrides = [argument for argument in arguments if argument not in files]
-    if files[1:]:
+    if len(files) > 1:
         raise UserError(f"both {files[0]} and {files[1]} describe the run. Name one, and add overrides after it.")
+
     if files:
-        overrides = [*_of_file(recipe, Path(expand_home(files[0])), overrides), *overrides]
-    return [*_of_deepspeed(set(map(key_of, overrides))), *overrides]
+        file = Path(expand_home(files[0]))
+        overrides = _overrides_from_run_file(recipe, file, overrides) + overrides
+    given_keys = {key_of(override) for override in overrides}
+    return _overrides_from_deepspeed(given_keys) + overrides
 
 
-def _of_file(recipe: Recipe, file: Path, overrides: Sequence[str]) -> list[str]:
-    given, tree = {key_of(override): override for override in overrides}, _read(file)
-    if isinstance(tree.get("run"), dict):
-        with reading_record(file.parent):
-            allows_code = value_of(given.get("allow_code", "")).lower() == "true"
-            tree = _changes(settings_to_repeat(tree, recipe, file, allows_code=allows_code), recipe)
-        tree[SAME_ROWS_AS] = str(file)
+def _is_run_file(argument: str) -> bool:
+    """Return whether an argument names a YAML file. One with `=` in it is an override, unless such a file exists."""
+    if not argument.lower().endswith((".yaml", ".yml")):
+        return False
+    return "=" not in argument or os.path.isfile(argument)  # noqa: PTH113
+
+
+def _overrides_from_run_file(recipe: Recipe, file: Path, command_overrides: Sequence[str]) -> list[str]:
+    """Return a run file's settings as overrides, leaving out the settings that the command replaces."""
+    overrides_by_key = {key_of(override): override for override in command_overrides}
+    content = _read_run_file(file)
+    if isinstance(content.get("run"), dict):  # only the config.yaml of an earlier run has this section
+        content = _settings_of_earlier_run(recipe, file, content, overrides_by_key)
+
     problems = Problems()
     with problems.collecting():
-        settings = _in_our_keys(recipe, file, tree, given)
-    problems.add(_not_presets(tree))
-    with _told_of(file):
+        settings = _translate_to_our_keys(recipe, file, content, overrides_by_key)
+    problems.add(_unknown_preset_problems(content))
+    with _naming_in_errors(file):
         problems.raise_if_any()
-    replaced = {key for one in given for key in (one, *_REPLACES.get(one, ()))}
-    if value_of(given.get("adapter", "")) == "none":
-        replaced |= {key for key in settings if key.startswith("adapter.")}
-    settings = {key: value for key, value in settings.items() if key not in replaced}
-    secrets = [key for key, value in settings.items() if value == HIDDEN]
-    if secrets:
-        raise UserError(f"{file} keeps no secrets. Give {', '.join(secrets)} again.")
-    return [_override(key, value) for key, value in settings.items()]
+
+    settings = _without_replaced(settings, overrides_by_key)
+    hidden_keys = [key for key, value in settings.items() if value == HIDDEN]
+    if hidden_keys:
+        raise UserError(f"{file} keeps no secrets. Give {', '.join(hidden_keys)} again.")
+    return [_as_override(key, value) for key, value in settings.items()]
 
 
-def _in_our_keys(recipe: Recipe, file: Path, tree: Mapping[str, Any], given: Mapping[str, str]) -> dict[str, Any]:
-    """A file that names its model in TRL's words is TRL's, even if it has some of our keys too."""
-    sections = {*GROUPS, *(key.partition(".")[0] for key in our_keys()), "hydra"}
-    theirs = {key: value for key, value in tree.items() if key.partition(".")[0] not in sections}
-    settings = dict(_flat({key: value for key, value in tree.items() if key not in theirs}))
-    if not theirs:
-        return settings
-    devices = yaml.safe_load(value_of(given["devices"])) if "devices" in given else settings.get("devices")
-    is_whole = "model_name_or_path" in theirs or not any(
-        key.startswith(("model", "dataset", "train")) for key in settings
-    )
-    translation = translate(recipe, theirs, is_whole=is_whole, devices=devices)
-    _show(f"{file} has TRL's keys", translation, overruled={*settings, *given})
+def _read_run_file(file: Path) -> dict[str, Any]:
+    """Return a run file's content. Raise `UserError` if the file is missing, too large, or no YAML mapping."""
+    if not file.is_file():
+        raise UserError(missing_path("", str(file)).removeprefix("="))  # no key goes with this path
+    if file.stat().st_size > _MOST_BYTES:
+        raise UserError(f"{file} is over 1 MiB, too much for a run's settings. Data is given as dataset.path=FILE.")
+
+    try:
+        content = yaml.load(file.read_bytes(), _RunFileLoader)
+    except (yaml.YAMLError, OSError, ValueError, RecursionError) as error:
+        message = str(error).replace('in "<byte string>", ', "at ")
+        on_one_line = " ".join(message.split())
+        raise UserError(f"{file} cannot be read as YAML: {on_one_line}") from None
+
+    if not isinstance(content, dict) or not content:
+        raise UserError(f"{file} has no settings. Write them as lines of `key: value`.")
+    if _has_too_many_values(content):
+        raise UserError(f"{file} has over {_MOST_VALUES:,} values. Look for an alias that repeats itself.")
+    return {str(key): value for key, value in content.items()}
+
+
+def _has_too_many_values(content: dict[Any, Any]) -> bool:
+    """Return whether nested YAML holds over `_MOST_VALUES` values. Aliases can make even a small file endless."""
+    count = 0
+    containers: list[dict[Any, Any] | list[Any]] = [content]
+    while containers:
+        container = containers.pop()
+        count += len(container)
+        if count > _MOST_VALUES:
+            return True
+        values = container.values() if isinstance(container, dict) else container
+        containers.extend(value for value in values if isinstance(value, dict | list))
+    return False
+
+
+def _settings_of_earlier_run(
+    recipe: Recipe, file: Path, record: dict[str, Any], overrides_by_key: Mapping[str, str]
+) -> dict[str, Any]:
+    """Return the settings that repeat an earlier run on the same rows. `record` is the content of its config.yaml."""
+    with reading_record(file.parent):
+        allows_code = value_of(overrides_by_key.get("allow_code", "")).lower() == "true"
+        all_settings = settings_to_repeat(record, recipe, file, allows_code=allows_code)
+        settings = _differences_from_defaults(all_settings, recipe)
+    settings[SAME_ROWS_AS] = str(file)
+    return settings
+
+
+def _differences_from_defaults(settings: dict[str, Any], recipe: Recipe) -> dict[str, Any]:
+    """Return, by dotted key, the nested `settings` that differ from the recipe's defaults.
+
+    A run records every key, but some checks go by which keys a command gives, so the defaults must not count as given.
+    """
+    names_data = bool(settings["dataset"]["path"] or settings["dataset"]["mix"])
+    default_config = compose(recipe, names_data=names_data)
+    defaults = dict(_flatten(default_config.model_dump()))
+    for key in default_config.automatic:
+        defaults[key] = "auto"
+
+    return {key: value for key, value in _flatten(settings) if key not in defaults or defaults[key] != value}
+
+
+def _translate_to_our_keys(
+    recipe: Recipe, file: Path, content: Mapping[str, Any], overrides_by_key: Mapping[str, str]
+) -> dict[str, Any]:
+    """Return a run file's settings by our dotted keys. Translate any keys of TRL's, and print what they become.
+
+    Also set the environment variables that TRL's keys stand for. Where both set the same thing, our key wins.
+    """
+    our_sections = {"hydra", *GROUPS}
+    our_sections.update(key.partition(".")[0] for key in our_keys())
+    our_content = {}
+    trl_settings = {}
+    for key, value in content.items():
+        if key.partition(".")[0] in our_sections:
+            our_content[key] = value
+        else:
+            trl_settings[key] = value
+
+    our_settings = dict(_flatten(our_content))
+    if not trl_settings:
+        return our_settings
+
+    if "devices" in overrides_by_key:
+        devices = yaml.safe_load(value_of(overrides_by_key["devices"]))
+    else:
+        devices = our_settings.get("devices")
+    is_whole = _describes_whole_trl_run(trl_settings, our_settings)
+    translation = translate(recipe, trl_settings, is_whole=is_whole, devices=devices)
+
+    _show_translation(f"{file} has TRL's keys", translation, overruled_keys={*our_settings, *overrides_by_key})
     os.environ.update(translation.environment)
-    return translation.settings | settings
+    return translation.settings | our_settings
 
 
-def _not_presets(tree: Mapping[str, Any]) -> Iterator[str]:
-    """Other tools name their data and their models under the keys that choose our presets."""
+def _describes_whole_trl_run(trl_settings: Mapping[str, Any], our_settings: Mapping[str, Any]) -> bool:
+    """Return whether a file with keys of TRL's was written for TRL, so that the keys it lacks get TRL's defaults.
+
+    A file that names its model in TRL's words is TRL's, even if it has some of our keys too. So is a file that has none
+    of our keys for the model, the data or training.
+    """
+    if "model_name_or_path" in trl_settings:
+        return True
+    return not any(key.startswith(("model", "dataset", "train")) for key in our_settings)
+
+
+def _unknown_preset_problems(content: Mapping[str, Any]) -> Iterator[str]:
+    """Yield a message for each of a run file's `dataset:` and `model:` that names no preset.
+
+    Other tools name their data and their models under these keys, which here choose presets.
+    """
     fixes = {
         "dataset": "Name a file or a hub id with dataset.path, or several with dataset.mix.",
         "model": "Name a folder or a hub id with model.name.",
     }
     for group, fix in fixes.items():
-        option = tree.get(group)
-        folders = filter(None, (CONF, own_presets()))
-        if isinstance(option, str) and not any(os.path.isfile(f"{folder}/{group}/{option}.yaml") for folder in folders):  # noqa: PTH113
+        option = content.get(group)
+        if isinstance(option, str) and not _is_preset(group, option):
             yield f"{group}: {option} is not a preset. {fix}"
 
 
-def _of_deepspeed(given: set[str]) -> list[str]:
-    """A run that is continued has its own settings."""
-    launcher, found = find_launcher(), deepspeed_settings()
-    if launcher is None or found is None or "resume" in given:
+def _is_preset(group: str, option: str) -> bool:
+    """Return whether our conf/ or the user's has a preset of this name in a config group."""
+    folders = [CONF]
+    user_folder = own_presets()
+    if user_folder:
+        folders.append(user_folder)
+    return any(os.path.isfile(f"{folder}/{group}/{option}.yaml") for folder in folders)  # noqa: PTH113
+
+
+def _without_replaced(settings: Mapping[str, Any], overrides_by_key: Mapping[str, str]) -> dict[str, Any]:
+    """Return a run file's settings without those that the command's overrides replace or make meaningless."""
+    replaced_keys = set(overrides_by_key)
+    for key in overrides_by_key:
+        replaced_keys.update(_ALSO_REPLACES.get(key, ()))
+    if value_of(overrides_by_key.get("adapter", "")) == "none":
+        replaced_keys.update(key for key in settings if key.startswith("adapter."))
+
+    return {key: value for key, value in settings.items() if key not in replaced_keys}
+
+
+def _overrides_from_deepspeed(given_keys: set[str]) -> list[str]:
+    """Return as overrides the DeepSpeed settings that the launcher was given, except for keys that are already given.
+
+    A run that is resumed gets none, since it has its own settings.
+    """
+    launcher = find_launcher()
+    deepspeed = deepspeed_settings()
+    if launcher is None or deepspeed is None or "resume" in given_keys:
         return []
-    with _told_of(found.origin):
-        translation = translate_deepspeed(found.settings, launcher.world_size, given)
+
+    with _naming_in_errors(deepspeed.origin):
+        translation = translate_deepspeed(deepspeed.settings, launcher.world_size, given_keys)
     if translation.lines:
-        _show(f"{found.origin} has DeepSpeed's keys", translation, overruled=given)
-    return [_override(key, value) for key, value in translation.settings.items() if key not in given]
+        _show_translation(f"{deepspeed.origin} has DeepSpeed's keys", translation, overruled_keys=given_keys)
+    return [_as_override(key, value) for key, value in translation.settings.items() if key not in given_keys]
 
 
 @contextmanager
-def _told_of(origin: Path | str) -> Iterator[None]:
+def _naming_in_errors(origin: Path | str) -> Iterator[None]:
+    """Put `origin`, such as a file's name, ahead of each problem of a `UserError` that is raised in the block."""
     try:
         yield
     except UserError as error:
         raise UserError(*(f"{origin}: {problem}" for problem in error.problems)) from None
 
 
-def _is_run_file(argument: str) -> bool:
-    return argument.lower().endswith((".yaml", ".yml")) and ("=" not in argument or os.path.isfile(argument))  # noqa: PTH113
+def _flatten(settings: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Yield nested settings as pairs of a dotted key and its value.
 
-
-def _read(file: Path) -> dict[str, Any]:
-    if not file.is_file():
-        raise UserError(missing_path("", str(file)).removeprefix("="))
-    if file.stat().st_size > _MOST_BYTES:
-        raise UserError(f"{file} is over 1 MiB, too much for a run's settings. Data is given as dataset.path=FILE.")
-    try:
-        tree = yaml.load(file.read_bytes(), _Loader)
-    except (yaml.YAMLError, OSError, ValueError, RecursionError) as error:
-        problem = " ".join(str(error).replace('in "<byte string>", ', "at ").split())
-        raise UserError(f"{file} cannot be read as YAML: {problem}") from None
-    if not isinstance(tree, dict) or not tree:
-        raise UserError(f"{file} has no settings. Write them as lines of `key: value`.")
-    level, count = [tree], 0
-    while level:  # aliases can make a small file endless
-        level = [item for one in level for item in (one.values() if isinstance(one, dict) else one)]
-        count = count + len(level)
-        if count > _MOST_VALUES:
-            raise UserError(f"{file} has over {_MOST_VALUES:,} values. Look for an alias that repeats itself.")
-        level = [item for item in level if isinstance(item, dict | list)]
-    return {str(key): value for key, value in tree.items()}
-
-
-def _changes(settings: dict[str, Any], recipe: Recipe) -> dict[str, Any]:
-    """A run records every key, but some checks go by which keys a command gives."""
-    names_data = bool(settings["dataset"]["path"] or settings["dataset"]["mix"])
-    config = compose(recipe, names_data=names_data)
-    usual = dict(_flat(config.model_dump())) | dict.fromkeys(config.automatic, "auto")
-    return {key: value for key, value in _flat(settings) if key not in usual or usual[key] != value}
-
-
-def _flat(tree: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for name, value in tree.items():
+    Only the top-level sections are opened, so a setting whose value is a mapping stays whole. Under `plugins` and
+    `hydra`, every level is opened. A key such as `adapter.name` becomes `adapter`, which chooses that preset.
+    """
+    section = prefix.removesuffix(".")
+    for name, value in settings.items():
         key = f"{prefix}{name}"
-        if isinstance(value, dict) and (not prefix or key.startswith(("plugins.", "hydra."))):
-            yield from _flat(value, f"{key}.")
+        may_be_section = not prefix or key.startswith(("plugins.", "hydra."))
+        if may_be_section and isinstance(value, dict):
+            yield from _flatten(value, f"{key}.")
+        elif section in _GROUPS_CHOSEN_BY_NAME:
+            yield key.removesuffix(".name"), value
         else:
-            yield (key.removesuffix(".name") if prefix[:-1] in _NAMED_BY_GROUP else key), value
+            yield key, value
 
 
-def _override(key: str, value: Any) -> str:
-    if value is False and key in ("speed", "train.eval_strategy", "train.save_strategy"):  # as YAML reads these words
-        value = "off" if key == "speed" else "no"
-    if key in GROUPS and isinstance(value, str):
-        is_preset = (CONF / key / f"{value}.yaml").is_file() or key not in ("quantization", "parallel")
-        return f"{key}={value}" if is_preset else f"{key}.name={spelt(value)}"  # a plugin's
-    return f"{key}={spelt(value)}"
+def _as_override(key: str, value: Any) -> str:
+    """Return one setting of a YAML file as a `KEY=VALUE` override for Hydra."""
+    if value is False and key in _WORD_FOR_FALSE:
+        value = _WORD_FOR_FALSE[key]
+
+    chooses_option_of_group = key in GROUPS and isinstance(value, str)
+    if not chooses_option_of_group:
+        return f"{key}={spelt(value)}"
+    if key in _GROUPS_OPEN_TO_PLUGINS and not (CONF / key / f"{value}.yaml").is_file():
+        return f"{key}.name={spelt(value)}"  # an option that a plugin provides
+    return f"{key}={value}"
 
 
-def _show(heading: str, translation: Translation, overruled: set[str]) -> None:
-    if (launcher := find_launcher()) is None or launcher.rank == 0:
-        aside(f"{heading}, which become:")
-        for theirs, ours, why in translation.lines:
-            shown = " ".join(f"{key}={_shortened(value)}" for key, value in ours.items() if key not in overruled)
-            if ours and not shown:
-                why = f"{' and '.join(ours)} is set otherwise"
-            aside(f"  {theirs} -> " + (f"{shown}  ({why})" if shown and why else shown or f"nothing: {why}"))
+def _show_translation(heading: str, translation: Translation, overruled_keys: set[str]) -> None:
+    """Print, on the first rank alone, which of our settings each key of another tool's file becomes.
+
+    `overruled_keys` are our keys that are also set directly, so that their translated values do not apply.
+    """
+    launcher = find_launcher()
+    if launcher is not None and launcher.rank != 0:
+        return
+
+    aside(f"{heading}, which become:")
+    for their_keys, our_settings, reason in translation.lines:
+        aside(f"  {their_keys} -> {_describe_translated(our_settings, reason, overruled_keys)}")
 
 
-def _shortened(value: Any) -> str:
+def _describe_translated(our_settings: Mapping[str, Any], reason: str, overruled_keys: set[str]) -> str:
+    """Return the words for what another tool's key becomes: our settings that apply, or why there are none."""
+    if not our_settings:
+        return f"nothing: {reason}"
+
+    applied = [f"{key}={_format_value(value)}" for key, value in our_settings.items() if key not in overruled_keys]
+    if not applied:
+        return f"nothing: {' and '.join(our_settings)} is set otherwise"
+
+    text = " ".join(applied)
+    if reason:
+        text += f"  ({reason})"
+    return text
+
+
+def _format_value(value: Any) -> str:
+    """Return a setting's value on one line, for display. Of a Jinja template, return only the beginning."""
     text = " ".join(value.split()) if isinstance(value, str) else spelt(value)
-    return f"{text[:40]}..." if "{%" in text else text
+    if "{%" in text:
+        return f"{text[:40]}..."
+    return text

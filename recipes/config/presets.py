@@ -16,24 +16,40 @@ CONF = ROOT / "conf"  # by path rather than as a package, which the user's own c
 
 
 def own_presets() -> Path | None:
-    own = Path("conf").resolve()
-    return own if own.is_dir() and own != CONF else None
+    """Return the user's conf/ in the current folder, or None if there is none or it is the one that we ship."""
+    folder = Path("conf").resolve()
+    if folder.is_dir() and folder != CONF:
+        return folder
+    return None
 
 
 def check_not_doubled(choices: Mapping[str, str | None]) -> None:
-    """Given the option that Hydra took from each group. Of two by one name it takes ours, and says nothing."""
-    if own := own_presets():
-        for file in (f"{group}/{option}.yaml" for group, option in choices.items()):
-            ours, theirs = CONF / file, own / file
-            if ours.is_file() and theirs.is_file() and ours.read_bytes() != theirs.read_bytes():
-                raise UserError(f"{theirs} has the name of a preset that comes with Tunewright. Rename yours.")
+    """Raise `UserError` if a chosen preset is both in our conf/ and in the user's, with different contents.
+
+    `choices` has the option that Hydra took from each config group. Where two presets have the same name, Hydra takes
+    ours and says nothing.
+    """
+    user_folder = own_presets()
+    if user_folder is None:
+        return
+
+    for group, option in choices.items():
+        file = f"{group}/{option}.yaml"
+        our_file = CONF / file
+        user_file = user_folder / file
+        if our_file.is_file() and user_file.is_file() and our_file.read_bytes() != user_file.read_bytes():
+            raise UserError(f"{user_file} has the name of a preset that comes with Tunewright. Rename yours.")
 
 
 def is_built_in(plugin: Mapping[str, Any] | None) -> bool:
-    """Given its entry in the config. One that was handed over as an instance has none."""
+    """Return whether a plugin's entry in the config is one of the defaults that we ship.
+
+    Pass None for a plugin that was handed over as an instance, which has no entry.
+    """
     return plugin in default_plugins().values()
 
 
 @functools.cache
 def default_plugins() -> dict[str, dict[str, str]]:
+    """Return the config entries, by name, of the plugins that conf/common.yaml gives every run."""
     return yaml.safe_load((CONF / "common.yaml").read_bytes())["plugins"]
