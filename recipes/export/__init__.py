@@ -1,1 +1,1 @@
-"""One merged model from a run. No more than a layer of it and one new shard are in memory at any time."""
+"""`export`: merge a run into one model, with at most one layer and one new shard in memory at any time."""

@@ -43,68 +43,128 @@ from recipes.run_folder.opening import open_run
 from recipes.terminal.console import say
 from recipes.terminal.progress import busy
 
-_OPTIONS: dict[str, Option] = RUN_OPTIONS | {"to": "", "format": ("auto", "safetensors", "gguf")}
-_OPTIONS |= {"precision": "auto", "merge_into": ("auto", "dequantized", "original")}
-_OPTIONS |= {"push": "", "private": ("true", "false"), "quantize": "", "llama_cpp": "", "check": ("true", "false")}
-_OPTIONS |= {"sampling": ("false", "true"), "force": ("false", "true")}
+_OPTIONS: dict[str, Option] = {
+    **RUN_OPTIONS,
+    "to": "",
+    "format": ("auto", "safetensors", "gguf"),
+    "precision": "auto",
+    "merge_into": ("auto", "dequantized", "original"),
+    "push": "",
+    "private": ("true", "false"),
+    "quantize": "",
+    "llama_cpp": "",
+    "check": ("true", "false"),
+    "sampling": ("false", "true"),
+    "force": ("false", "true"),
+}
 
 
 def export(options: dict[str, str], overrides: list[str]) -> dict[str, Any]:
-    run, is_private = open_run(options), options["private"] == "true"
+    """Export the run that the command line names, upload it if `push=` asks, and return the command's JSON object."""
+    run = open_run(options)
     if options["force"] == "false":
         refuse_if_failed(run.folder, "exported")
-    to, kind = _destination(run, options)
-    if kind == "gguf" and run.learnt_images:
+    export_options = _checked_options(run, options)
+    repo = options["push"]
+    is_private = options["private"] == "true"
+    if repo:
+        check_push(repo, private=is_private)
+
+    with busy("getting ready"):
+        from recipes.export.exporting import export_run
+
+        report = export_run(run, export_options)
+    show_export(run, export_options, report)
+
+    address = None
+    if repo:
+        with busy("uploading"):
+            address = push(export_options.to, repo, private=is_private)
+        if is_private:
+            say(f"It is at {address}, and private.")
+        else:
+            say(f"It is at {address}")
+    return {"run": str(run.folder.resolve()), "to": str(export_options.to.resolve()), **report, "pushed_to": address}
+
+
+def _checked_options(run: FinishedRun, options: dict[str, str]) -> ExportOptions:
+    """Turn the command line's text into `ExportOptions`. Raise a `UserError` for an export that cannot work."""
+    file_format = _file_format(options)
+    to = _destination(run, options, file_format)
+    if file_format == "gguf" and run.learnt_images:
         raise UserError(
             "this run learnt from images, and a GGUF file would lack its vision tower. Export it as safetensors. "
-            "Of that folder, llama.cpp's convert_hf_to_gguf.py makes the model, and with --mmproj the tower."
+            "From that folder, llama.cpp's convert_hf_to_gguf.py makes the model, and with --mmproj the tower."
         )
     check_free(to)
     if options["merge_into"] == "dequantized" and not run.storage.quantizer.quantizes:
         raise UserError(f"the run in {run.folder} was not quantized, so leave merge_into= out.")
-    if options["precision"] not in ("auto", "bf16", "fp16", "fp32"):
-        fewer = "For fewer bits, use format=gguf quantize=q8_0, or q4_k_m."
-        raise UserError(f"precision={options['precision']}: expected auto, bf16, fp16 or fp32. {fewer}")
-    programs, quantize = (
-        Programs(Path(expand_home(options["llama_cpp"])) if options["llama_cpp"] else None),
-        options["quantize"].lower(),
-    )
-    if programs.llama_cpp and not programs.llama_cpp.is_dir():
-        raise UserError(missing_path("llama_cpp", str(programs.llama_cpp)))
+
+    precision = _requested_precision(options["precision"])
+    programs = _programs_in(options["llama_cpp"])
+    quantize = options["quantize"].lower()
     if quantize:
         programs.check_quantization(quantize)
-    if options["push"]:
-        check_push(options["push"], private=is_private)
-
-    precision = None if options["precision"] == "auto" else cast(Precision, options["precision"])
-    dequantizes, checks = options["merge_into"] != "original", options["check"] == "true"
-    order = ExportOptions(
-        to, kind, precision, dequantizes, quantize or None, checks, options["sampling"] == "true", programs
+    return ExportOptions(
+        to=to,
+        format=file_format,
+        precision=precision,
+        dequantize=options["merge_into"] != "original",
+        quantize=quantize or None,
+        check=options["check"] == "true",
+        sampling=options["sampling"] == "true",
+        programs=programs,
     )
-    with busy("getting ready"):
-        from recipes.export.exporting import export_run
-
-        facts = export_run(run, order)
-    show_export(run, order, facts)
-    address = None
-    if options["push"]:
-        with busy("uploading"):
-            address = push(to, options["push"], private=is_private)
-        say(f"It is at {address}" + ", and private." * is_private)
-    return {"run": str(run.folder.resolve()), "to": str(to.resolve()), **facts, "pushed_to": address}
 
 
-def _destination(run: FinishedRun, options: dict[str, str]) -> tuple[Path, str]:
-    is_one_file = options["to"].lower().endswith(".gguf")
-    if is_one_file and options["format"] == "safetensors":
+def _file_format(options: dict[str, str]) -> str:
+    """Return "gguf" if `format=`, `quantize=` or the suffix of `to=` asks for it, and otherwise "safetensors"."""
+    names_gguf_file = options["to"].lower().endswith(".gguf")
+    if names_gguf_file and options["format"] == "safetensors":
         raise UserError(f"to={options['to']} names a GGUF file, but format=safetensors. Leave one of them out.")
     if options["quantize"] and options["format"] == "safetensors":
         raise UserError("quantize= makes a GGUF file, but format=safetensors. Leave one of them out.")
-    kind = "gguf" if is_one_file or options["format"] == "gguf" or options["quantize"] else "safetensors"
-    name = "-".join(filter(None, ["gguf" if kind == "gguf" else "merged", options["quantize"].lower()]))
-    return Path(expand_home(options["to"]) or run.exports_to / (f"{name}-{run.step}" if run.step else name)), kind
+    if names_gguf_file or options["format"] == "gguf" or options["quantize"]:
+        return "gguf"
+    return "safetensors"
+
+
+def _destination(run: FinishedRun, options: dict[str, str], file_format: str) -> Path:
+    """Return the path in `to=`, or by default a folder of the run with a name such as merged or gguf-q8_0-500."""
+    given = expand_home(options["to"])
+    if given:
+        return Path(given)
+
+    name = "gguf" if file_format == "gguf" else "merged"
+    if options["quantize"]:
+        name += f"-{options['quantize'].lower()}"
+    if run.step:
+        name += f"-{run.step}"
+    return run.exports_to / name
+
+
+def _requested_precision(setting: str) -> Precision | None:
+    """Return the precision that `precision=` names, or None for auto."""
+    if setting == "auto":
+        return None
+    if setting not in ("bf16", "fp16", "fp32"):
+        raise UserError(
+            f"precision={setting}: expected auto, bf16, fp16 or fp32. "
+            "For fewer bits, use format=gguf quantize=q8_0, or q4_k_m."
+        )
+    return cast(Precision, setting)
+
+
+def _programs_in(llama_cpp: str) -> Programs:
+    """Return the finder of llama.cpp's programs, which looks first in the folder that `llama_cpp=` names, if any."""
+    if not llama_cpp:
+        return Programs()
+    folder = Path(expand_home(llama_cpp))
+    if not folder.is_dir():
+        raise UserError(missing_path("llama_cpp", str(folder)))
+    return Programs(folder)
 
 
 if __name__ == "__main__":
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that half an export is cleared away
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that a half-written export is deleted
     sys.exit(run_tool(export, __doc__, _OPTIONS, sys.argv[1:], overrides=()))

@@ -20,44 +20,74 @@ from recipes.run_folder.metric_names import SCORES
 from recipes.run_folder.opening import open_run
 from recipes.terminal.console import spelt_out
 
+_LIBRARY_BY_FORMAT = {"gguf": "gguf", "adapter": "peft"}  # any other format is for transformers
+
 
 def write_card(folder: Path) -> None:
-    """Of the model in a run's own folder."""
-    run = open_run({"run": str(folder), "base": "", "allow_code": "true"})  # nothing of it is loaded
-    write_whole(run.model_folder / CARD, model_card(run, {"format": "adapter" if run.adapter.enabled else "whole"}))
+    """Write the model card (README.md) beside the model that the run in `folder` saved."""
+    run = open_run({"run": str(folder), "base": "", "allow_code": "true"})  # safe, since no model is loaded
+    saved_as = "adapter" if run.adapter.enabled else "whole"
+    write_whole(run.model_folder / CARD, model_card(run, {"format": saved_as}))
 
 
-def model_card(run: FinishedRun, facts: Mapping[str, object]) -> str:
-    """`facts` has the `format`, and of an export what its check found."""
-    record, is_ours = run.record.run, not isinstance(run, ForeignAdapter)
-    on_hub = {"base_model": record.base_model} if record.base_revision else {}
-    data = {"datasets": [run.dataset.path]} if run.dataset.revision else {}
-    library = {"gguf": "gguf", "adapter": "peft"}.get(str(facts["format"]), "transformers")
-    header = {**on_hub, **data, "library_name": library, "pipeline_tag": "text-generation"}
+def model_card(run: FinishedRun, report: Mapping[str, object]) -> str:
+    """Return the Markdown of the run's model card, rendered from card.jinja.
+
+    `report` holds the model's `format`. For an export, it also holds the results of the export's checks.
+    """
+    is_ours = not isinstance(run, ForeignAdapter)
     rules = prompt_rules_of(run)
+    earlier_run = None
+    if run.record.starting_adapter_digest:
+        earlier_run = short_name(run.model.name)
+    dataset_name = run.dataset.path
+    if not run.dataset.revision:  # the data is local, and its path must not be published
+        dataset_name = short_name(run.dataset.path or "")
+    example_chat = rules.applied(Chat([{"role": "user", "content": "Hello!"}]))
+
     environment = jinja2.Environment(trim_blocks=True, keep_trailing_newline=True, undefined=jinja2.StrictUndefined)
-    environment.filters["code"] = _code
+    environment.filters["code"] = _inline_code
     template = environment.from_string(Path(__file__).with_name("card.jinja").read_text(encoding="utf-8"))
     return template.render(
-        header=yaml.safe_dump(header | {"tags": ["tunewright", *[run.recipe] * is_ours]}, sort_keys=False),
+        header=_yaml_header(run, str(report["format"]), is_ours=is_ours),
         run=run,
         is_ours=is_ours,
         base=run.base_name,
-        earlier=short_name(run.model.name) if run.record.starting_adapter_digest else None,
-        data=run.dataset.path if data else short_name(run.dataset.path or ""),
+        earlier=earlier_run,
+        data=dataset_name,
         rules=rules,
         classes=classes_of(run),
         failure=failure_in(run.folder),
         several_columns=prompt_of_several_columns(run),
-        chat=repr(rules.applied(Chat([{"role": "user", "content": "Hello!"}])).messages),
+        chat=repr(example_chat.messages),
         scores=SCORES.values(),
         has_no_margin=run.summary.margins_near_zero,
-        **facts,
+        **report,
     )
 
 
-def _code(text: object) -> str:
-    """Markdown's inline code, which no backtick or line break of the text can end."""
+def _yaml_header(run: FinishedRun, file_format: str, *, is_ours: bool) -> str:
+    """Return the card's metadata for the hub. It names the base model and the dataset only if they are on the hub."""
+    header: dict[str, object] = {}
+    if run.record.run.base_revision:
+        header["base_model"] = run.record.run.base_model
+    if run.dataset.revision:
+        header["datasets"] = [run.dataset.path]
+    header["library_name"] = _LIBRARY_BY_FORMAT.get(file_format, "transformers")
+    header["pipeline_tag"] = "text-generation"
+
+    tags = ["tunewright"]
+    if is_ours:
+        tags.append(run.recipe)
+    header["tags"] = tags
+    return yaml.safe_dump(header, sort_keys=False)
+
+
+def _inline_code(text: object) -> str:
+    """Return the text as Markdown's inline code, fenced so that no backtick or line break in the text can end it."""
     line = spelt_out(re.sub(r"[ \t\r\n]+", " ", str(text)).strip(" "))
-    fence = "`" * (1 + max(map(len, re.findall("`+", line)), default=0))
-    return f"{fence} {line} {fence}" if "`" in line else f"`{line}`"
+    if "`" not in line:
+        return f"`{line}`"
+    longest_run = max(len(backticks) for backticks in re.findall("`+", line))
+    fence = "`" * (longest_run + 1)
+    return f"{fence} {line} {fence}"

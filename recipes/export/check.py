@@ -1,4 +1,4 @@
-"""Whether an export is the run's model: both read the same text, and their logits are compared."""
+"""Checks that an export is the run's model: both read the same text, and their logits are compared."""
 
 from __future__ import annotations
 
@@ -17,41 +17,59 @@ from recipes.inference.prompting import Prompter
 from recipes.models.vocabulary import AddedTokens
 
 _QUESTION = "Who are you, and what is 12 times 34? Danke, 谢谢!"
-_MOST_TOKENS = 64
-# Of the logits' own spread.
+_MAX_TOKENS = 64  # of the test prompt, and again of the added tokens
+# The largest error that an export's logits may have, as a share of their own spread.
 TOLERANCE = {"fp32": 1e-4, "fp16": 2e-2, "bf16": 1e-1}
 
 
-def probe(tokens: AddedTokens, vision: Vision | None) -> tuple[list[int], dict[str, torch.Tensor]]:
-    """A prompt as the export's template writes it, with the tokens that the run added; and the inputs of its image."""
+def probe_inputs(tokens: AddedTokens, vision: Vision | None) -> tuple[list[int], dict[str, torch.Tensor]]:
+    """Return the token ids on which logits are compared, and the model's inputs for a test image if there is `vision`.
+
+    The ids are a question as the export's template writes it, then the tokens that the run added, then the stop token.
+    """
     images = [vision.probe] if vision else []
     conversation = Conversation(Prompter(tokens.tokenizer, PromptRules(), vision), is_chat=True, images=images)
-    ids = [
-        *conversation.prompt(_QUESTION)[0][0 if vision else -_MOST_TOKENS :],
-        *tokens.ids[:_MOST_TOKENS],
-        tokens.stop_token_id,
-    ]
-    return ids, vision.inputs(torch.tensor([ids]), images) if vision else {}
+    prompt, _ = conversation.prompt(_QUESTION)
+    ending = [*tokens.ids[:_MAX_TOKENS], tokens.stop_token_id]
+    if not vision:
+        return [*prompt[-_MAX_TOKENS:], *ending], {}
+
+    ids = [*prompt, *ending]  # uncut, since the image needs all of its tokens
+    return ids, vision.inputs(torch.tensor([ids]), images)
 
 
-def check_prompts(of_run: Prompter, exported_tokenizer: Any) -> None:
-    """The export's template alone must write a message, bare or inside `dataset.prompt`, as the run's rules do."""
-    of_export, bare = Prompter(exported_tokenizer, PromptRules()), Chat([{"role": "user", "content": _QUESTION}])
-    for chat in (bare, of_run.rules.applied(bare)):
-        with suppress(BrokenRow):  # a template that refuses such a chat refuses it in both
-            if (ours := of_run.text(chat)) != (theirs := of_export.text(chat)):
-                raise RunError(f"the export's template writes {theirs!r} for {ours!r}, so it was not kept.")
+def check_prompts(run_prompter: Prompter, exported_tokenizer: Any) -> None:
+    """Raise a `RunError` unless the export's chat template alone writes the prompts that the run's rules write.
+
+    It tries a bare message, and the same message already put inside `dataset.prompt`.
+    """
+    export_prompter = Prompter(exported_tokenizer, PromptRules())
+    bare = Chat([{"role": "user", "content": _QUESTION}])
+    for chat in (bare, run_prompter.rules.applied(bare)):
+        with suppress(BrokenRow):  # a template that refuses this chat refuses it for the run and the export alike
+            expected = run_prompter.text(chat)
+            actual = export_prompter.text(chat)
+            if actual != expected:
+                raise RunError(f"the export's template writes {actual!r} for {expected!r}, so it was not kept.")
 
 
-def checked_difference(of_run: torch.Tensor, of_export: torch.Tensor, precision: Precision) -> dict[str, float]:
-    """The largest between two logits, and the error as a share of their spread."""
-    ours, theirs = (logits - logits.mean(-1, keepdim=True) for logits in (of_run, of_export))
-    errors = (ours - theirs).norm(dim=-1) / ours.norm(dim=-1)
-    # In 16 bits, a token that was close to another expert may go there.
-    error = float(errors.max() if precision == "fp32" else errors.median())
-    if not (of_export.isfinite().all() and error <= TOLERANCE[precision]):
-        raise RunError(
-            f"the merged model's logits are {error:.2%} off the run's, so it was not kept. "
-            + ("Load the run's model/ with PEFT instead." if precision == "fp32" else "Add precision=fp32.")
-        )
-    return {"logit_difference": float((of_run - of_export).abs().max()), "logit_error": error}
+def check_logits(run_logits: torch.Tensor, export_logits: torch.Tensor, precision: Precision) -> dict[str, float]:
+    """Raise a `RunError` if the export's logits are further from the run's than its precision allows.
+
+    Return the largest difference between two logits, and the error as a share of the logits' spread.
+    """
+    expected = run_logits - run_logits.mean(-1, keepdim=True)
+    actual = export_logits - export_logits.mean(-1, keepdim=True)
+    token_errors = (expected - actual).norm(dim=-1) / expected.norm(dim=-1)
+    if precision == "fp32":
+        error = float(token_errors.max())
+        fix = "Load the run's model/ with PEFT instead."
+    else:
+        # In 16 bits, a router may send a borderline token to another expert, so single tokens may be far off.
+        error = float(token_errors.median())
+        fix = "Add precision=fp32."
+
+    is_close = export_logits.isfinite().all() and error <= TOLERANCE[precision]
+    if not is_close:
+        raise RunError(f"the merged model's logits are {error:.2%} off the run's, so it was not kept. {fix}")
+    return {"logit_difference": float((run_logits - export_logits).abs().max()), "logit_error": error}

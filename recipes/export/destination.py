@@ -1,4 +1,4 @@
-"""`to=`: a folder or a file that appears whole or not at all, and never over another."""
+"""The folder or file in `to=`. It appears whole or not at all, and never replaces existing files."""
 
 from __future__ import annotations
 
@@ -13,72 +13,101 @@ from filelock import FileLock
 from recipes.core.errors import UserError
 from recipes.run_folder.durable import PARTIAL, explaining_disk_trouble, flush, publish_file
 
-_STAGING, _LOCK = ".export.", "lock"
+_STAGING_PREFIX = ".export."
+_LOCK_FILE = "lock"
 
 
 def check_free(to: Path) -> None:
+    """Raise a `UserError` unless `to` is a new path, or a folder that holds nothing but staging folders."""
     try:
-        is_taken = any(not entry.name.startswith(_STAGING) for entry in to.iterdir()) if to.is_dir() else to.exists()
+        is_folder = to.is_dir()
+        if is_folder:
+            is_taken = any(not entry.name.startswith(_STAGING_PREFIX) for entry in to.iterdir())
+        else:
+            is_taken = to.exists()
     except OSError as error:
         raise UserError(f"cannot write to {to}: {error.strerror}. Name another to=.") from None
+
+    if is_taken and is_folder:
+        raise UserError(f"{to} holds files already. Name a new or empty folder with to=.")
     if is_taken:
-        raise UserError(
-            f"{to} {'holds files' if to.is_dir() else 'exists'} already. Name a new or empty folder with to=."
-        )
+        raise UserError(f"{to} exists already. Name a new or empty folder with to=.")
 
 
 @contextmanager
-def staged(to: Path, size: int, *, only: str | None = None) -> Iterator[Path]:
-    """A folder on the same disk, which becomes `to` at the end. With `only`, that one file of it does.
+def staging_folder(to: Path, bytes_needed: int, *, only_file: str | None = None) -> Iterator[Path]:
+    """Yield a temporary folder on the disk of `to`, and move it to `to` if the block succeeds. Otherwise leave nothing.
 
-    A folder that exists may be a mount point or the current one, so it is filled and not replaced.
+    With `only_file`, just the file of that name is moved to `to`. If `to` is a folder already, it may be a mount point
+    or the current folder, so it is filled and not replaced.
     """
-    beside = to if to.is_dir() else to.parent
-    made = [path for path in (beside, *beside.parents) if not path.exists()]
-    staging, lock = beside / f"{_STAGING}{uuid.uuid4().hex[:8]}{PARTIAL}", None
+    fills_existing_folder = to.is_dir()
+    parent = to if fills_existing_folder else to.parent
+    new_folders = [path for path in (parent, *parent.parents) if not path.exists()]
+    staging = parent / f"{_STAGING_PREFIX}{uuid.uuid4().hex[:8]}{PARTIAL}"
+    lock = None
     try:
-        lock = _make(staging, to, size)
-        (contents := staging / "contents").mkdir()
+        _delete_abandoned_staging(parent)
+        lock = _create_and_lock(staging, to, bytes_needed)
+        contents = staging / "contents"
+        contents.mkdir()
         with explaining_disk_trouble(staging, named=to, advice="Make room or name another to=. Nothing was kept."):
             yield contents
+
             for file in contents.iterdir():
                 flush(file)
             check_free(to)
-            if beside == to:
-                _fill(to, contents)
+            if fills_existing_folder:
+                _move_files(contents, to)
+            elif only_file:
+                publish_file(contents / only_file, to)
             else:
-                publish_file(contents / (only or ""), to)
+                publish_file(contents, to)
     finally:
         if lock:
             lock.release()
         shutil.rmtree(staging, ignore_errors=True)
-        for path in made:
-            with suppress(OSError):  # it holds the export
+        for path in new_folders:
+            with suppress(OSError):  # a folder that holds the finished export is not empty, and stays
                 path.rmdir()
 
 
-def _make(staging: Path, to: Path, size: int) -> FileLock:
-    for lock in staging.parent.glob(f"{_STAGING}*{PARTIAL}/{_LOCK}"):
-        with suppress(OSError), FileLock(lock, blocking=False):  # nobody holds that of an export that was killed
-            shutil.rmtree(lock.parent)
+def _delete_abandoned_staging(parent: Path) -> None:
+    """Delete the staging folders that killed exports left in `parent`. A running export holds its folder's lock."""
+    for lock_file in parent.glob(f"{_STAGING_PREFIX}*{PARTIAL}/{_LOCK_FILE}"):
+        with suppress(OSError), FileLock(lock_file, blocking=False):
+            shutil.rmtree(lock_file.parent)
+
+
+def _create_and_lock(staging: Path, to: Path, bytes_needed: int) -> FileLock:
+    """Create the staging folder, check that its disk has room, and return the held lock that marks it as in use."""
     try:
         staging.mkdir(parents=True)
     except OSError as error:
         raise UserError(f"cannot write to {to}: {error.strerror}. Name another to=.") from None
-    if (free := shutil.disk_usage(staging).free) < size:
-        raise UserError(f"the export needs {size / 1e9:.1f} GB, and {to} has {free / 1e9:.1f} GB. Name another to=.")
-    (held := FileLock(staging / _LOCK)).acquire()
-    return held
+
+    free = shutil.disk_usage(staging).free
+    if free < bytes_needed:
+        raise UserError(
+            f"the export needs {bytes_needed / 1e9:.1f} GB, and {to} has {free / 1e9:.1f} GB. Name another to=."
+        )
+    lock = FileLock(staging / _LOCK_FILE)
+    lock.acquire()
+    return lock
 
 
-def _fill(folder: Path, contents: Path) -> None:
-    """Without its config.json no tool takes a folder for a model, so that comes last."""
-    names = sorted((file.name for file in contents.iterdir()), key="config.json".__eq__)
+def _move_files(source: Path, target: Path) -> None:
+    """Move every file of the folder `source` into `target`. If that is interrupted, delete the moved files.
+
+    config.json is moved last, since no tool takes a folder without it for a model.
+    """
+    names = [file.name for file in source.iterdir()]
+    names.sort(key=lambda name: name == "config.json")
     try:
         for name in names:
-            (contents / name).rename(folder / name)
-        flush(folder)
+            (source / name).rename(target / name)
+        flush(target)
     except BaseException:
         for name in names:
-            (folder / name).unlink(missing_ok=True)
+            (target / name).unlink(missing_ok=True)
         raise

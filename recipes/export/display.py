@@ -16,56 +16,74 @@ from recipes.run_folder.failure import failure_note
 from recipes.run_folder.finished_run import FinishedRun
 from recipes.terminal.console import command_line, say, warn
 
-_MOSTLY, _MUCH = 0.9, 0.25
+_MIN_SHARE_KEPT = 0.9  # warn if rounding keeps less than this share of the run's update
+_MAX_QUANTIZATION_COST = 0.25  # warn if quantizing costs more than this share of the loss that tuning gained
 
 
-def show_export(run: FinishedRun, order: ExportOptions, facts: Mapping[str, Any]) -> None:
-    to = order.to
-    size = sum(file.stat().st_size for file in (to.iterdir() if to.is_dir() else [to]))
-    into = f", merged into the {facts['merged_into']} weights" if facts["merged_into"] else ""
-    say(f"The model is in {to}: {decimal(size)} in {order.quantize or facts['precision']}{into}.", "bold")
-    against = "the adapter's on those weights" if facts["merged_into"] == "original" else "the run's"
-    whose = "the merged" if order.format == "gguf" else "its"
-    error, limit = (f"{100 * facts[name]:.3g}%" for name in ("logit_error", "logit_tolerance"))
-    say(f"Checked: {whose} logits on a test prompt are {error} off {against}; {facts['precision']} is allowed {limit}.")
-    if facts["precision_reason"]:
-        say(f"It is in {facts['precision']}, since {facts['precision_reason']}.")
-    if facts["share_kept"] is not None and facts["share_kept"] < _MOSTLY:
-        warn(
-            f"the run's changes are so small that {facts['precision']} keeps only {facts['share_kept']:.0%} of "
-            f"them. precision={'fp16 keeps more, and fp32' if facts['precision'] == 'bf16' else 'fp32 keeps'} all."
-        )
+def show_export(run: FinishedRun, options: ExportOptions, report: Mapping[str, Any]) -> None:
+    """Print where the export is, what its checks found, and how to run it. `report` comes from `export_run`."""
+    _show_location(options, report)
+    _show_accuracy(options, report)
     if run.plugins:
         warn(f"its plugins were not run, so whatever they did to the model is missing: {', '.join(run.plugins)}")
     failure = failure_note(run.folder)
     if failure:
         warn(failure)
-    _show_defaults(prompt_rules_of(run), order)
+    _show_defaults(prompt_rules_of(run), options)
     _show_classes(run)
-    if order.format == "gguf":
-        _show_gguf(run, order, facts)
+
+    if options.format == "gguf":
+        _show_gguf(run, options, report)
     else:
         say("For heavy traffic, on a GPU:")
-        say("  " + shlex.join(_vllm_command(order, facts)), "cyan")
+        _show_command(_vllm_command(options, report))
 
 
-def _show_gguf(run: FinishedRun, order: ExportOptions, facts: Mapping[str, Any]) -> None:
-    to = order.to
-    if facts["converted"]:
-        say(
-            f"llama.cpp's {CONVERTER} wrote the file, since Tunewright's own writer could not: {facts['why_converted']}"
-        )
+def _show_location(options: ExportOptions, report: Mapping[str, Any]) -> None:
+    """Print the export's path, size and precision."""
+    if options.to.is_dir():
+        size = sum(file.stat().st_size for file in options.to.iterdir())
     else:
-        say("Tunewright's own writer wrote the file.")
-    if facts["llama_cpp"]:
-        _show_llama_cpp(run, order, facts["llama_cpp"])
-    elif order.checks:
-        say(f"It was not tried in llama.cpp, as llama-server is not on the PATH. {GET_LLAMA_CPP}")
-    if facts["ollama"]:
-        _show_ollama(facts["ollama"])
-    say("  " + shlex.join(["llama-cli", "--model", str(to / "model.gguf" if to.is_dir() else to)]), "cyan")
-    if to.is_dir():
-        say("  " + shlex.join(["ollama", "create", "my-model", "--file", str(to / "Modelfile")]), "cyan")
+        size = options.to.stat().st_size
+    line = f"The model is in {options.to}: {decimal(size)} in {options.quantize or report['precision']}"
+    if report["merged_into"]:
+        line += f", merged into the {report['merged_into']} weights"
+    say(f"{line}.", "bold")
+
+
+def _show_accuracy(options: ExportOptions, report: Mapping[str, Any]) -> None:
+    """Print how far the export's logits are from the run's, and warn if rounding lost much of the run's update."""
+    precision = report["precision"]
+    subject = "its logits"
+    if options.format == "gguf":
+        subject = "the merged logits"
+    reference = "the run's"
+    if report["merged_into"] == "original":
+        reference = "the adapter's on those weights"
+    error = f"{100 * report['logit_error']:.3g}%"
+    tolerance = f"{100 * report['logit_tolerance']:.3g}%"
+    say(f"Checked: {subject} on a test prompt are {error} off {reference}; {precision} is allowed {tolerance}.")
+    if report["precision_reason"]:
+        say(f"It is in {precision}, since {report['precision_reason']}.")
+
+    share_kept = report["share_kept"]
+    if share_kept is not None and share_kept < _MIN_SHARE_KEPT:
+        fix = "precision=fp32 keeps all."
+        if precision == "bf16":
+            fix = "precision=fp16 keeps more, and fp32 all."
+        warn(f"the run's changes are so small that {precision} keeps only {share_kept:.0%} of them. {fix}")
+
+
+def _show_defaults(rules: PromptRules, options: ExportOptions) -> None:
+    """Print the defaults that the export takes from the run: its prompts, its template's switches, greedy replies."""
+    if rules.system_prompt:
+        say(f"Its template gives the run's system prompt to a chat that has none: {rules.system_prompt}")
+    if rules.template:
+        say(f"Its template puts each message into the run's dataset.prompt: {str(rules.template)!r}")
+    for name, value in rules.switches.items():
+        say(f"Its template has {name}={value} by default, as in training.")
+    if not options.sampling:
+        say("Its replies are greedy by default, as in evaluate.")
 
 
 def _show_classes(run: FinishedRun) -> None:
@@ -80,58 +98,85 @@ def _show_classes(run: FinishedRun) -> None:
     say("  " + command_line("evaluate", *settings, "classes=false"), "cyan")
 
 
-def _show_defaults(rules: PromptRules, order: ExportOptions) -> None:
-    if rules.system_prompt:
-        say(f"Its template gives the run's system prompt to a chat that has none: {rules.system_prompt}")
-    if rules.template:
-        say(f"Its template puts each message into the run's dataset.prompt: {str(rules.template)!r}")
-    for name, value in rules.switches.items():
-        say(f"Its template has {name}={value} by default, as in training.")
-    if not order.samples:
-        say("Its replies are greedy by default, as in evaluate.")
-
-
-def _vllm_command(order: ExportOptions, facts: Mapping[str, Any]) -> list[str]:
-    """vLLM samples whatever `do_sample` says, and rounds fp32 weights to 16 bits."""
-    command = ["vllm", "serve", str(order.to)]
-    if not order.samples:
+def _vllm_command(options: ExportOptions, report: Mapping[str, Any]) -> list[str]:
+    """Return the command that serves the export with vLLM."""
+    command = ["vllm", "serve", str(options.to)]
+    if not options.sampling:  # vLLM samples, whatever `do_sample` says
         command += ["--override-generation-config", '{"temperature": 0}']
-    if facts["precision"] == "fp32" and facts["precision_reason"]:
+    if report["precision"] == "fp32" and report["precision_reason"]:  # vLLM would round the weights to 16 bits
         command += ["--dtype", "float32"]
     return command
 
 
-def _show_llama_cpp(run: FinishedRun, order: ExportOptions, found: Mapping[str, Any]) -> None:
+def _show_gguf(run: FinishedRun, options: ExportOptions, report: Mapping[str, Any]) -> None:
+    """Print which writer made the GGUF file, how it did in llama.cpp and Ollama, and the commands that run it."""
+    if report["converted"]:
+        reason = report["why_converted"]
+        say(f"llama.cpp's {CONVERTER} wrote the file, since Tunewright's own writer could not: {reason}")
+    else:
+        say("Tunewright's own writer wrote the file.")
+
+    if report["llama_cpp"]:
+        _show_llama_cpp(run, options, report["llama_cpp"])
+    elif options.check:
+        say(f"It was not tried in llama.cpp, as llama-server is not on the PATH. {GET_LLAMA_CPP}")
+    if report["ollama"]:
+        _show_ollama(report["ollama"])
+
+    if options.to.is_dir():
+        _show_command(["llama-cli", "--model", str(options.to / "model.gguf")])
+        _show_command(["ollama", "create", "my-model", "--file", str(options.to / "Modelfile")])
+    else:
+        _show_command(["llama-cli", "--model", str(options.to)])
+
+
+def _show_llama_cpp(run: FinishedRun, options: ExportOptions, result: Mapping[str, Any]) -> None:
+    """Print the result of the check in llama.cpp: the prompts that it tokenized, and its loss on held-out tokens."""
     say(
-        f"llama.cpp sees the tokens that training saw in {found['prompts']} prompts, "
-        f"{found['held_out_prompts']} of them held out."
+        f"llama.cpp sees the tokens that training saw in {result['prompts']} prompts, "
+        f"{result['held_out_prompts']} of them held out."
     )
-    if not found["tokens"]:
+    if not result["tokens"]:
         say("The run held out no rows that it could be scored on there.")
         return
     say(
-        f"On {found['tokens']} held-out tokens, its likeliest is the run's for {found['top_token_agreement']:.1%}. "
-        f"The loss is {found['loss']:.4f}, and the run's {found['run_loss']:.4f}: a cost of {found['loss_cost']:+.4f}."
+        f"On {result['tokens']} held-out tokens, its likeliest is the run's for {result['top_token_agreement']:.1%}. "
+        f"The loss is {result['loss']:.4f}, and the run's {result['run_loss']:.4f}: "
+        f"a cost of {result['loss_cost']:+.4f}."
     )
-    before, after = run.summary.score_before("loss"), run.summary.score_after("loss")
-    is_by_pair = "reward_accuracy" in (run.summary.eval_after or {})
-    if before is None or after is None or is_by_pair or run.summary.score_after("token_accuracy") is None:
+    if options.quantize:
+        _warn_of_costly_quantization(run, options.quantize, result["loss_cost"])
+
+
+def _warn_of_costly_quantization(run: FinishedRun, quantization: str, loss_cost: float) -> None:
+    """Warn if quantizing raised the held-out loss by a large share of what tuning had lowered it."""
+    before = run.summary.score_before("loss")
+    after = run.summary.score_after("loss")
+    loss_is_per_pair = "reward_accuracy" in (run.summary.eval_after or {})
+    loss_is_per_token = not loss_is_per_pair and run.summary.score_after("token_accuracy") is not None
+    if before is None or after is None or not loss_is_per_token:
         return
+
     gain = before - after
-    if order.quantize and found["loss_cost"] > _MUCH * gain > 0:
-        fix = "Leave quantize= out." if order.quantize == "q8_0" else "quantize=q8_0 keeps more."
-        warn(f"quantizing cost {found['loss_cost'] / gain:.0%} of the {gain:.4f} that tuning gained in loss. {fix}")
+    if gain > 0 and loss_cost > _MAX_QUANTIZATION_COST * gain:
+        fix = "quantize=q8_0 keeps more."
+        if quantization == "q8_0":
+            fix = "Leave quantize= out."
+        warn(f"quantizing cost {loss_cost / gain:.0%} of the {gain:.4f} that tuning gained in loss. {fix}")
 
 
-def _show_ollama(found: Mapping[str, Any]) -> None:
-    if found["carries"]:
-        tried = (
-            f"Ollama writes {found['prompts']} prompts as training did"
-            if found["prompts"]
-            else "It was not tried in Ollama"
-        )
-        say(f"The Modelfile carries over {', '.join(found['carries'])}. {tried}.")
-    if "tools" in found["carries"]:
+def _show_ollama(result: Mapping[str, Any]) -> None:
+    """Print which features of the chat template the Modelfile has, and warn of each one that it lacks."""
+    if result["carries"]:
+        outcome = "It was not tried in Ollama"
+        if result["prompts"]:
+            outcome = f"Ollama writes {result['prompts']} prompts as training did"
+        say(f"The Modelfile carries over {', '.join(result['carries'])}. {outcome}.")
+    if "tools" in result["carries"]:
         say("Ollama writes tools' JSON without spaces, so only there its tokens are not quite those of training.")
-    for ability, reason in found["lacks"].items():
-        warn(f"the Modelfile does not carry over {ability}: {reason}. llama.cpp's server has the template itself.")
+    for feature, reason in result["lacks"].items():
+        warn(f"the Modelfile does not carry over {feature}: {reason}. llama.cpp's server has the template itself.")
+
+
+def _show_command(words: list[str]) -> None:
+    say("  " + shlex.join(words), "cyan")

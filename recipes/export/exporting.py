@@ -1,4 +1,4 @@
-"""An export from start to end: merge, check, perhaps convert, and only then give it its name."""
+"""An export from start to end: merge, check, convert to GGUF if asked, and only then move it to its destination."""
 
 from __future__ import annotations
 
@@ -7,16 +7,18 @@ import dataclasses
 import gc
 import json
 import shutil
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from recipes.compat.checks import check_libraries
 from recipes.core.errors import UserError
+from recipes.core.run import BaseModel
 from recipes.data.tokenize.preamble import write_rules_into_template
 from recipes.export.card import model_card
-from recipes.export.check import TOLERANCE, check_prompts, checked_difference, probe
-from recipes.export.destination import staged
+from recipes.export.check import TOLERANCE, check_logits, check_prompts, probe_inputs
+from recipes.export.destination import staging_folder
 from recipes.export.gguf.exporting import GgufExport
 from recipes.export.gguf.writing import GGUF_FILE
 from recipes.export.lazy import LazyModel
@@ -26,11 +28,13 @@ from recipes.export.precision import export_precision
 from recipes.images.decoding import MAX_PIXELS
 from recipes.images.vision import PROCESSOR_FILES, Vision
 from recipes.inference.models import quiet_libraries
+from recipes.inference.prompting import Prompter
 from recipes.inference.responder import Responder
 from recipes.models.base_model import resolve_model
 from recipes.models.hub import fetch, files_of
 from recipes.models.loading import model_config
-from recipes.models.storage import dtype_of
+from recipes.models.storage import Storage, dtype_of
+from recipes.models.vocabulary import AddedTokens
 from recipes.run_folder.finished_run import FinishedRun, saved_tokenizer
 from recipes.run_folder.folder import CARD
 from recipes.system.garbage import collect_as_usual
@@ -41,93 +45,159 @@ _TOKEN_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
 
 
 @quiet_libraries()
-def export_run(run: FinishedRun, order: ExportOptions) -> dict[str, Any]:
+def export_run(run: FinishedRun, options: ExportOptions) -> dict[str, Any]:
+    """Write the run's merged model to `options.to`, and return a report of its format, its precision and its checks.
+
+    The model is written to a staging folder and read back from there. If it fails a check, nothing is kept.
+    """
     check_libraries()
     collect_as_usual()
-    source, tokens, trusted = run.tuned_model, run.tokens(), run.model.trust_remote_code
-    began_as = run.starting_model() if run.step and not run.adapter.enabled else None
-    storage = run.storage if order.dequantizes else None
-    precision = export_precision(run, order.precision, storage)
-    lazy = LazyModel(source, tokens, trusted=trusted, storage=storage, began_as=began_as)
-    if type(lazy.model.config) is not type(model_config(source, trusted)):
-        warn("the adapter was made on the language model alone, so the export is that model, and takes no images.")
-    tokens = dataclasses.replace(tokens, tokenizer=copy.deepcopy(tokens.tokenizer))
-    responder = Responder(run, run.tokens().tokenizer)
-    write_rules_into_template(responder.prompter.rules, tokens.tokenizer)
-    gguf = GgufExport(run, order, responder.prompter, lazy.model.config, tokens) if order.format == "gguf" else None
-    dtype, vision = dtype_of(precision.value), run.vision if run.learnt_images else None
-    ids, images = probe(tokens, vision)
-    size = sum(weight.numel() for weight in set(lazy.weights.values())) * dtype.itemsize * (2 if gguf else 1)
+    storage = run.storage if options.dequantize else None
+    starting_model = None
+    if run.step and not run.adapter.enabled:  # a checkpoint lacks the towers that training did not load
+        starting_model = run.starting_model()
+    precision = export_precision(run, options.precision, storage)
+    dtype = dtype_of(precision.value)
+    run_tokens = run.tokens()
+    model = _open_tuned_model(run, run_tokens, storage, starting_model)
 
-    with staged(order.to, size, only=GGUF_FILE if order.is_one_file else None) as staging:
-        folder = staging / "merged" if gguf else staging
-        folder.mkdir(exist_ok=True)
-        of_run = lazy.logits([ids], "asking the run", **images)[0]
-        share_kept = write_merged(lazy, folder, dtype)
-        del lazy
+    prompter = Responder(run, run.tokens().tokenizer).prompter
+    tokens = _tokens_to_export(run_tokens, prompter)
+    gguf_export = None
+    if options.format == "gguf":
+        gguf_export = GgufExport(run, options, prompter, model.model.config, tokens)
+    vision = run.vision if run.learnt_images else None
+    probe_ids, probe_images = probe_inputs(tokens, vision)
+
+    bytes_needed = sum(weight.numel() for weight in set(model.weights.values())) * dtype.itemsize
+    if gguf_export:
+        bytes_needed *= 2  # the GGUF file is made from a safetensors copy
+    only_file = GGUF_FILE if options.is_one_file else None
+
+    with staging_folder(options.to, bytes_needed, only_file=only_file) as staging:
+        merged_folder = staging
+        if gguf_export:
+            merged_folder = staging / "merged"
+            merged_folder.mkdir()
+        run_logits = model.logits([probe_ids], "asking the run", **probe_images)[0]
+        share_kept = write_merged(model, merged_folder, dtype)
+        if not run.adapter.enabled:
+            share_kept = precision.share_kept
+        del model
         gc.collect()
-        _write_the_rest(run, order, files_of(source), folder, staging)
-        tokens.tokenizer.save_pretrained(folder)
-        if vision:
-            vision.save(folder)
 
-        exported = resolve_model(
-            run.model.model_copy(update={"name": str(folder), "revision": None}), allows_kernel=True
-        )
-        reread = dataclasses.replace(tokens, tokenizer=saved_tokenizer(folder, trusted))
-        if not run.learnt_plain_text:
-            check_prompts(responder.prompter, reread.tokenizer)
-        merged = LazyModel(exported, reread, trusted=trusted)
-        ids, images = probe(reread, vision and Vision(exported, reread.tokenizer, MAX_PIXELS, trusted=trusted))
-        of_export = merged.logits([ids], "checking the export", **images)[0]
-        facts = {
-            "format": order.format,
+        _write_generation_config(run, merged_folder, sampling=options.sampling)
+        _copy_publisher_files(run, merged_folder, staging)
+        tokens.tokenizer.save_pretrained(merged_folder)
+        if vision:
+            vision.save(merged_folder)
+
+        merged, export_logits = _read_back(run, merged_folder, tokens, prompter)
+        report = {
+            "format": options.format,
             "precision": precision.value,
             "precision_reason": precision.reason,
-            "merged_into": _merged_into(run, order),
-            **checked_difference(of_run, of_export, precision.value),
+            "merged_into": _merged_into(run, options),
+            **check_logits(run_logits, export_logits, precision.value),
             "logit_tolerance": TOLERANCE[precision.value],
-            "share_kept": share_kept if run.adapter.enabled else precision.share_kept,
+            "share_kept": share_kept,
         }
-        if gguf:
-            facts |= gguf.finish(merged, folder, staging, precision.value)
-        (staging / CARD).write_text(model_card(run, facts), encoding="utf-8")
-        for file in staging.iterdir():  # safetensors would keep a server's user from reading them
-            shutil.copymode(staging / CARD, file)
-    return facts
+        if gguf_export:
+            report |= gguf_export.write_and_check(merged, merged_folder, staging, precision.value)
+
+        card = staging / CARD
+        card.write_text(model_card(run, report), encoding="utf-8")
+        for file in staging.iterdir():  # safetensors makes its files private, so a server's user could not read them
+            shutil.copymode(card, file)
+    return report
 
 
-def _merged_into(run: FinishedRun, order: ExportOptions) -> str | None:
-    """Which of a quantized run's base weights the adapter goes into."""
+def _open_tuned_model(
+    run: FinishedRun, tokens: AddedTokens, storage: Storage | None, starting_model: BaseModel | None
+) -> LazyModel:
+    """Return the run's model with no weights loaded yet. Warn if it is only the language part of its base model."""
+    trusted = run.model.trust_remote_code
+    model = LazyModel(run.tuned_model, tokens, trusted=trusted, storage=storage, starting_model=starting_model)
+    if type(model.model.config) is not type(model_config(run.tuned_model, trusted)):
+        warn("the adapter was made on the language model alone, so the export is that model, and takes no images.")
+    return model
+
+
+def _tokens_to_export(tokens: AddedTokens, prompter: Prompter) -> AddedTokens:
+    """Return the run's tokens with a copy of its tokenizer, whose chat template applies the run's prompt rules."""
+    tokenizer = copy.deepcopy(tokens.tokenizer)
+    write_rules_into_template(prompter.rules, tokenizer)
+    return dataclasses.replace(tokens, tokenizer=tokenizer)
+
+
+def _read_back(
+    run: FinishedRun, folder: Path, tokens: AddedTokens, run_prompter: Prompter
+) -> tuple[LazyModel, torch.Tensor]:
+    """Open the export in `folder` and check its chat template. Return its model, and its logits on the test prompt."""
+    trusted = run.model.trust_remote_code
+    source = resolve_model(run.model.model_copy(update={"name": str(folder), "revision": None}), allows_kernel=True)
+    saved_tokens = dataclasses.replace(tokens, tokenizer=saved_tokenizer(folder, trusted))
+    if not run.learnt_plain_text:
+        check_prompts(run_prompter, saved_tokens.tokenizer)
+
+    model = LazyModel(source, saved_tokens, trusted=trusted)
+    vision = None
+    if run.learnt_images:
+        vision = Vision(source, saved_tokens.tokenizer, MAX_PIXELS, trusted=trusted)
+    probe_ids, probe_images = probe_inputs(saved_tokens, vision)
+    return model, model.logits([probe_ids], "checking the export", **probe_images)[0]
+
+
+def _merged_into(run: FinishedRun, options: ExportOptions) -> str | None:
+    """Return which base weights a quantized run's adapter is merged into, or None if the run was not quantized."""
     if not run.storage.quantizer.quantizes:
         return None
-    if order.dequantizes:
+    if options.dequantize:
         return "dequantized"
     return "original"
 
 
-def _generation_config(run: FinishedRun, *, samples: bool) -> dict[str, Any]:
-    """Greedy and without penalties, as the run is evaluated. With `samples`, the base model's settings instead."""
-    config = {key: value for key, value in run.generation_config.items() if key != "_from_model_config"}
-    if not samples:
-        config = {key: config[key] for key in _TOKEN_IDS if key in config} | {"do_sample": False}
-    return config | {"use_cache": True}
+def _write_generation_config(run: FinishedRun, folder: Path, *, sampling: bool) -> None:
+    """Write generation_config.json for greedy replies without penalties, which is how the run is evaluated.
+
+    With `sampling`, it has the base model's settings instead.
+    """
+    saved = run.generation_config
+    if sampling:
+        config = {key: value for key, value in saved.items() if key != "_from_model_config"}
+    else:
+        config = {key: saved[key] for key in _TOKEN_IDS if key in saved}
+        config["do_sample"] = False
+    config["use_cache"] = True
+    (folder / "generation_config.json").write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")
 
 
-def _write_the_rest(run: FinishedRun, order: ExportOptions, source: Path, folder: Path, beside_card: Path) -> None:
-    generation = _generation_config(run, samples=order.samples)
-    (folder / "generation_config.json").write_text(json.dumps(generation, indent=2) + "\n", encoding="utf-8")
-    for file in source.glob("*.py") if run.model.trust_remote_code else ():
-        shutil.copyfile(file, folder / file.name)
-    for names, to in ((_LICENCES, beside_card), (PROCESSOR_FILES, folder)):
-        for file in filter(None, (_of_the_publisher(run, name) for name in names)):
-            shutil.copyfile(file, to / file.name)
+def _copy_publisher_files(run: FinishedRun, model_folder: Path, licence_folder: Path) -> None:
+    """Copy the model's own code and its processor's files to `model_folder`, and its licences to `licence_folder`."""
+    if run.model.trust_remote_code:
+        for code_file in files_of(run.tuned_model).glob("*.py"):
+            shutil.copyfile(code_file, model_folder / code_file.name)
+    for names, target in ((_LICENCES, licence_folder), (PROCESSOR_FILES, model_folder)):
+        for name in names:
+            file = _base_model_file(run, name)
+            if file:
+                shutil.copyfile(file, target / file.name)
 
 
-def _of_the_publisher(run: FinishedRun, name: str) -> Path | None:
-    base, revision = run.record.run.base_model, run.record.run.base_revision
+def _base_model_file(run: FinishedRun, name: str) -> Path | None:
+    """Return the base model's file of that name, from the hub or from its folder, or None if there is none to be had.
+
+    A link in a local folder counts as missing, since it could lead to a private file.
+    """
+    base_model = run.record.run.base_model
+    revision = run.record.run.base_revision
     if revision:
-        with suppress(UserError):
-            return fetch(base, name, revision, optional=True)
-    file = Path(run.moved_base or base, name)
-    return file if not revision and file.is_file() and not file.is_symlink() else None
+        try:
+            return fetch(base_model, name, revision, optional=True)
+        except UserError:
+            return None
+
+    file = Path(run.moved_base or base_model, name)
+    if file.is_file() and not file.is_symlink():
+        return file
+    return None

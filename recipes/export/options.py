@@ -1,4 +1,4 @@
-"""What an export is to be."""
+"""The settings of one export."""
 
 from __future__ import annotations
 
@@ -11,15 +11,18 @@ from recipes.export.programs import Programs
 
 @dataclass(frozen=True)
 class ExportOptions:
+    """The options of the `export` command, parsed and checked."""
+
     to: Path
-    format: str
-    precision: Precision | None  # None is the run's, or a finer one where that would lose the update
-    dequantizes: bool
-    quantize: str | None = None  # one of llama.cpp's types
-    checks: bool = True  # in the programs that will run it
-    samples: bool = False  # by default, as the base model's publisher has it
+    format: str  # "safetensors" or "gguf"
+    precision: Precision | None  # None is the run's precision, or a finer one if the run's would lose the update
+    dequantize: bool  # after a quantized run, merge into the dequantized weights rather than the original ones
+    quantize: str | None = None  # one of llama.cpp's types, such as q8_0
+    check: bool = True  # try a GGUF file in llama.cpp and Ollama
+    sampling: bool = False  # keep the publisher's sampling settings, rather than make replies greedy by default
     programs: Programs = Programs()  # noqa: RUF009
 
     @property
     def is_one_file(self) -> bool:
+        """Whether `to` names a single GGUF file rather than a folder."""
         return self.to.suffix.lower() == ".gguf" and not self.to.is_dir()

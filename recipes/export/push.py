@@ -11,7 +11,10 @@ from recipes.core.errors import RunError, UserError, first_line
 
 
 def check_push(repo: str, *, private: bool) -> None:
-    """Before the work is done. Nothing is made on the hub yet."""
+    """Raise a `UserError` if a push to `repo` would fail, publish a private model or overwrite another model.
+
+    It is called before the export's work is done, and creates nothing on the hub.
+    """
     from huggingface_hub import HfApi, get_token
 
     if not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", repo, re.ASCII):
@@ -21,24 +24,28 @@ def check_push(repo: str, *, private: bool) -> None:
     try:
         api = HfApi()
         api.whoami()
-        there = api.model_info(repo) if api.repo_exists(repo) else None
+        if not api.repo_exists(repo):
+            return
+        existing = api.model_info(repo)
     except Exception as error:
         raise UserError(
             f"cannot push to {repo}: {first_line(error)}\nCheck the network and `hf auth login`."
         ) from error
-    if there and private and not there.private:
+
+    if private and not existing.private:
         raise UserError(f"{repo} exists and is public. Name another, or add private=false to publish the model.")
-    if there and holds_a_model(there):
+    if holds_a_model(existing):
         raise UserError(f"{repo} holds a model already. Name another, or export without push= and use `hf upload`.")
 
 
-def holds_a_model(repository: Any) -> bool:
-    """By the hub's `ModelInfo`."""
-    return any(file.rfilename.endswith((".safetensors", ".gguf", ".bin")) for file in repository.siblings or ())
+def holds_a_model(model_info: Any) -> bool:
+    """Return whether the repository that the hub's `ModelInfo` describes has a file of weights."""
+    files = model_info.siblings or ()
+    return any(file.rfilename.endswith((".safetensors", ".gguf", ".bin")) for file in files)
 
 
 def push(export: Path, repo: str, *, private: bool, revision: str | None = None) -> str:
-    """Returns its address."""
+    """Upload a folder or a file to `repo` on the hub, creating the repository if needed. Return its web address."""
     from huggingface_hub import HfApi
 
     try:
@@ -49,6 +56,16 @@ def push(export: Path, repo: str, *, private: bool, revision: str | None = None)
         else:
             api.upload_file(repo_id=repo, path_or_fileobj=export, path_in_repo=export.name)
     except Exception as error:
-        again = shlex.join(["hf", "upload", repo, str(export), *["."] * export.is_dir(), *["--private"] * private])
-        raise RunError(f"the push failed: {first_line(error)}\n{export} is whole. To try again:\n{again}") from error
+        retry = _upload_command(export, repo, private=private)
+        raise RunError(f"the push failed: {first_line(error)}\n{export} is whole. To try again:\n{retry}") from error
     return str(address)
+
+
+def _upload_command(export: Path, repo: str, *, private: bool) -> str:
+    """Return the shell command with which the user can upload the export by hand."""
+    words = ["hf", "upload", repo, str(export)]
+    if export.is_dir():
+        words.append(".")  # into the repository's root
+    if private:
+        words.append("--private")
+    return shlex.join(words)

@@ -12,9 +12,9 @@ from recipes.terminal.console import say
 
 
 def make_repository(run: Run) -> str | None:
-    """Create the run's repository before training, so that a missing token is told at once. Return its id.
+    """Create the run's repository before training, so that a missing token is reported at once. Return its id.
 
-    It is named as the run's folder is, and private, unless the settings say otherwise. None if the run pushes nothing.
+    By default the repository is private and has the name of the run's folder. Return None if the run pushes nothing.
     """
     settings = run.config.trainer_settings
     if not settings.get("push_to_hub"):
@@ -22,15 +22,17 @@ def make_repository(run: Run) -> str | None:
     from huggingface_hub import HfApi
     from huggingface_hub.errors import HfHubHTTPError
 
-    name, api = settings.get("hub_model_id") or run.folder.resolve().name, HfApi()
+    name = settings.get("hub_model_id") or run.folder.resolve().name
+    api = HfApi()
     try:
-        with suppress(HfHubHTTPError):  # it exists, or else the next call fails alike
+        with suppress(HfHubHTTPError):  # the repository exists; any other cause makes the next call fail too
             return api.create_repo(name, private=_is_private(run)).repo_id
         repo = api.create_repo(name, private=_is_private(run), exist_ok=True).repo_id
         existing = api.model_info(repo)
     except Exception as error:
         fix = "Check the network, `hf auth login` and train.hub_model_id=OWNER/NAME."
         raise UserError(f"cannot push to {name}: {first_line(error)}\n{fix}") from error
+
     if not existing.private and _is_private(run):
         raise UserError(
             f"{repo} exists and is public. Name another with train.hub_model_id=, "
@@ -42,9 +44,12 @@ def make_repository(run: Run) -> str | None:
 
 
 def push_model(run: Run, repo: str) -> None:
+    """Upload the run's model/ folder to `repo`, and print its address."""
     revision = run.config.trainer_settings.get("hub_revision")
-    say(f"The model is uploaded to {push(run.folder / MODEL, repo, private=_is_private(run), revision=revision)}")
+    address = push(run.folder / MODEL, repo, private=_is_private(run), revision=revision)
+    say(f"The model is uploaded to {address}")
 
 
 def _is_private(run: Run) -> bool:
+    """Return whether the repository is to be private, which it is unless train.hub_private_repo=false."""
     return run.config.trainer_settings.get("hub_private_repo") is not False

@@ -1,4 +1,7 @@
-"""How llama.cpp expects each family's shape and weights. Tests hold each to transformers in the real llama.cpp."""
+"""The metadata and tensors that llama.cpp expects of each model family.
+
+Tests compare each family in the real llama.cpp with the same model in transformers.
+"""
 
 from __future__ import annotations
 
@@ -13,7 +16,7 @@ from gguf import MODEL_ARCH
 
 from recipes.core.errors import UserError
 
-Named = Iterator[tuple[str, torch.Tensor]]
+NamedTensors = Iterator[tuple[str, torch.Tensor]]
 FAMILIES = {
     "llama": MODEL_ARCH.LLAMA,
     "mistral": MODEL_ARCH.LLAMA,
@@ -26,32 +29,47 @@ FAMILIES = {
     "phi3": MODEL_ARCH.PHI3,
     "gpt2": MODEL_ARCH.GPT2,
 }
-_EXPERTS = re.compile(r".*\.(\d+)\.mlp\.experts\.(gate_up|down)_proj")
+_EXPERTS = re.compile(r".*\.(?P<layer>\d+)\.mlp\.experts\.(?P<projections>gate_up|down)_proj")
 _GEMMAS = (MODEL_ARCH.GEMMA2, MODEL_ARCH.GEMMA3)
+# The config's key for the activation, and how the name begins of the activation that llama.cpp computes.
+_USUAL_ACTIVATION = ("hidden_act", "silu")
 _ACTIVATIONS = {
     MODEL_ARCH.GPT2: ("activation_function", "gelu"),
-    **dict.fromkeys(_GEMMAS, ("hidden_activation", "gelu")),
+    MODEL_ARCH.GEMMA2: ("hidden_activation", "gelu"),
+    MODEL_ARCH.GEMMA3: ("hidden_activation", "gelu"),
 }
+_COMMON_ROPE_TYPES = ("default", "linear", "yarn")
+_EXTRA_ROPE_TYPES = {MODEL_ARCH.LLAMA: ("llama3",), MODEL_ARCH.PHI3: ("longrope",)}
 _GEMMA_27B_LAYERS = {MODEL_ARCH.GEMMA2: 46, MODEL_ARCH.GEMMA3: 62}
+_GEMMA_GLOBAL_LAYER_PERIOD = {MODEL_ARCH.GEMMA2: 2, MODEL_ARCH.GEMMA3: 6}
 ELSEWHERE = "llama.cpp's convert_hf_to_gguf.py is used for others: name a checkout of llama.cpp with llama_cpp=DIR."
 
 
 class Family:
+    """Translates one model's config and weights from transformers' conventions to llama.cpp's."""
+
     def __init__(self, config: Any) -> None:
+        """Raise a `UserError` if the family is unknown, or if llama.cpp would compute this model differently."""
         if config.model_type not in FAMILIES:
             known = ", ".join(FAMILIES)
             raise UserError(f"format=gguf writes {known}, and this model is {config.model_type}. {ELSEWHERE}")
-        self._config, self._architecture = config, FAMILIES[config.model_type]
+        self._config = config
+        self._architecture = FAMILIES[config.model_type]
         self.name: str = gguf.MODEL_ARCH_NAMES[self._architecture]
-        self._names = gguf.get_tensor_name_map(self._architecture, config.num_hidden_layers)
-        self._head = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
-        rope = getattr(config, "rope_parameters", None) or {}
-        self._rope, self._local_rope = rope.get("full_attention", rope), rope.get("sliding_attention")
-        self._rotated = int(self._head * self._rope.get("partial_rotary_factor", 1))
-        if unusual := next(self._what_llama_cpp_assumes_otherwise(), None):
-            raise UserError(f"format=gguf cannot describe this model's {unusual}. {ELSEWHERE}")
+        self._tensor_names = gguf.get_tensor_name_map(self._architecture, config.num_hidden_layers)
+        self._head_dim = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
 
-    def describe(self, writer: gguf.GGUFWriter) -> None:
+        rope = getattr(config, "rope_parameters", None) or {}
+        self._rope = rope.get("full_attention", rope)
+        self._sliding_rope = rope.get("sliding_attention")
+        self._rotary_dim = int(self._head_dim * self._rope.get("partial_rotary_factor", 1))
+
+        unsupported = self._unsupported_feature()
+        if unsupported:
+            raise UserError(f"format=gguf cannot describe this model's {unsupported}. {ELSEWHERE}")
+
+    def add_metadata(self, writer: gguf.GGUFWriter) -> None:
+        """Add the model's sizes and other hyperparameters to the GGUF file's metadata."""
         config = self._config
         writer.add_block_count(config.num_hidden_layers)
         writer.add_context_length(config.max_position_embeddings)
@@ -62,88 +80,110 @@ class Family:
             writer.add_feed_forward_length(config.n_inner or 4 * config.hidden_size)
             writer.add_layer_norm_eps(config.layer_norm_epsilon)
             return
+
         writer.add_feed_forward_length(config.intermediate_size)
         writer.add_head_count_kv(config.num_key_value_heads)
-        writer.add_key_length(self._head)
-        writer.add_value_length(self._head)
+        writer.add_key_length(self._head_dim)
+        writer.add_value_length(self._head_dim)
         writer.add_layer_norm_rms_eps(config.rms_norm_eps)
-        self._describe_rope(writer)
-        of_some = {
+        self._add_rope_metadata(writer)
+
+        optional_settings = {
             "num_local_experts": writer.add_expert_count,
             "num_experts_per_tok": writer.add_expert_used_count,
             "moe_intermediate_size": writer.add_expert_feed_forward_length,
             "attn_logit_softcapping": writer.add_attn_logit_softcapping,
             "final_logit_softcapping": writer.add_final_logit_softcapping,
         }
-        for name, add in of_some.items():
-            if value := getattr(config, name, None):
+        for name, add in optional_settings.items():
+            value = getattr(config, name, None)
+            if value:
                 add(value)
         if self._architecture in (*_GEMMAS, MODEL_ARCH.PHI3):
             writer.add_sliding_window(config.sliding_window or 0)
 
-    def rope_tensors(self, model: torch.nn.Module) -> Named:
-        """What each frequency is divided by."""
-        if self._rope.get("rope_type") == "llama3":
-            plain = self._rope["rope_theta"] ** -(torch.arange(0, self._rotated, 2) / self._rotated)
-            yield "rope_freqs.weight", plain / model.base_model.rotary_emb.inv_freq
-        if self._rope.get("rope_type") == "longrope":
-            for reach in ("long", "short"):
-                yield f"rope_factors_{reach}.weight", torch.tensor(self._rope[f"{reach}_factor"], dtype=torch.float32)
+    def rope_tensors(self, model: torch.nn.Module) -> NamedTensors:
+        """Yield the factors that llama.cpp divides each RoPE frequency by, for Llama 3's scaling and for LongRoPE."""
+        rope_type = self._rope.get("rope_type")
+        if rope_type == "llama3":
+            unscaled = self._rope["rope_theta"] ** -(torch.arange(0, self._rotary_dim, 2) / self._rotary_dim)
+            yield "rope_freqs.weight", unscaled / model.base_model.rotary_emb.inv_freq
+        elif rope_type == "longrope":
+            yield "rope_factors_long.weight", torch.tensor(self._rope["long_factor"], dtype=torch.float32)
+            yield "rope_factors_short.weight", torch.tensor(self._rope["short_factor"], dtype=torch.float32)
 
-    def tensors(self, name: str, weight: torch.Tensor) -> Named:
-        """What one of transformers' weights becomes."""
-        if experts := _EXPERTS.fullmatch(name):
-            kinds = experts[2].split("_")
-            for kind, stack in zip(kinds, weight.chunk(len(kinds), dim=1), strict=True):
-                yield f"blk.{experts[1]}.ffn_{kind}_exps.weight", stack
+    def convert_weight(self, name: str, weight: torch.Tensor) -> NamedTensors:
+        """Yield the tensors that one of transformers' weights becomes, with llama.cpp's names and layout."""
+        experts = _EXPERTS.fullmatch(name)
+        if experts:  # transformers fuses the experts' gate and up projections, and llama.cpp keeps them apart
+            projections = experts["projections"].split("_")
+            for projection, stack in zip(projections, weight.chunk(len(projections), dim=1), strict=True):
+                yield f"blk.{experts['layer']}.ffn_{projection}_exps.weight", stack
             return
-        renamed = self._names.get_name(name, try_suffixes=(".weight", ".bias"))
-        if renamed is None:
+
+        gguf_name = self._tensor_names.get_name(name, try_suffixes=(".weight", ".bias"))
+        if gguf_name is None:
             raise UserError(f"format=gguf has no place for this model's {name}. {ELSEWHERE}")
         if self._architecture == MODEL_ARCH.LLAMA and re.search(r"\.[qk]_proj\.", name):
-            # llama.cpp rotates neighbours together, and transformers the two halves of a head.
-            weight = weight.unflatten(0, (-1, 2, self._head // 2)).transpose(1, 2).flatten(0, 2)
+            # llama.cpp's RoPE pairs neighbouring dimensions, and transformers' pairs the two halves of a head.
+            weight = weight.unflatten(0, (-1, 2, self._head_dim // 2)).transpose(1, 2).flatten(0, 2)
         elif self._architecture in _GEMMAS and name.endswith("norm.weight"):
-            weight = weight.float() + 1
+            weight = weight.float() + 1  # Gemma's norms multiply by 1 + weight
         elif self._architecture == MODEL_ARCH.GPT2 and ".c_" in name:
-            weight = weight.t()
-        yield renamed, weight
+            weight = weight.t()  # GPT-2's Conv1D layers store their weights transposed
+        yield gguf_name, weight
 
-    def _describe_rope(self, writer: gguf.GGUFWriter) -> None:
-        rope, kind = self._rope, self._rope["rope_type"]
-        original = rope.get("original_max_position_embeddings") or self._config.max_position_embeddings
-        writer.add_rope_dimension_count(self._rotated)
+    def _add_rope_metadata(self, writer: gguf.GGUFWriter) -> None:
+        """Add the settings of the rotary position embeddings, and of their scaling, to the GGUF file's metadata."""
+        rope = self._rope
+        rope_type = rope["rope_type"]
+        original_length = rope.get("original_max_position_embeddings") or self._config.max_position_embeddings
+        writer.add_rope_dimension_count(self._rotary_dim)
         writer.add_rope_freq_base(rope["rope_theta"])
-        if self._local_rope:
-            writer.add_rope_freq_base_swa(self._local_rope["rope_theta"])
-        if kind in ("linear", "yarn"):
-            writer.add_rope_scaling_type(gguf.RopeScalingType(kind))
-            writer.add_rope_scaling_factor(rope["factor"])
-        if kind in ("yarn", "longrope"):
-            writer.add_rope_scaling_orig_ctx_len(original)
-        if kind == "longrope":
-            stretch = max(1.0, rope.get("factor") or self._config.max_position_embeddings / original)
-            usual = math.sqrt(1 + math.log(stretch) / math.log(original))
-            writer.add_rope_scaling_attn_factors(rope.get("attention_factor") or usual)
+        if self._sliding_rope:
+            writer.add_rope_freq_base_swa(self._sliding_rope["rope_theta"])
 
-    def _what_llama_cpp_assumes_otherwise(self) -> Iterator[str]:
-        config, architecture = self._config, self._architecture
-        scalings = {MODEL_ARCH.LLAMA: ("llama3",), MODEL_ARCH.PHI3: ("longrope",)}.get(architecture, ())
-        if self._rope.get("rope_type", "default") not in ("default", "linear", "yarn", *scalings):
-            yield f"{self._rope['rope_type']} scaling of positions"
-        if self._rope.get("rope_type") == "yarn" and self._rope.keys() & {"attention_factor", "mscale", "beta_fast"}:
-            yield "tuned YaRN"
-        key, usual = _ACTIVATIONS.get(architecture, ("hidden_act", "silu"))
-        if not getattr(config, key).startswith(usual):
-            yield "activation"
+        if rope_type in ("linear", "yarn"):
+            writer.add_rope_scaling_type(gguf.RopeScalingType(rope_type))
+            writer.add_rope_scaling_factor(rope["factor"])
+        if rope_type in ("yarn", "longrope"):
+            writer.add_rope_scaling_orig_ctx_len(original_length)
+        if rope_type == "longrope":
+            factor = max(1.0, rope.get("factor") or self._config.max_position_embeddings / original_length)
+            default_attention_factor = math.sqrt(1 + math.log(factor) / math.log(original_length))
+            writer.add_rope_scaling_attn_factors(rope.get("attention_factor") or default_attention_factor)
+
+    def _unsupported_feature(self) -> str | None:
+        """Return a name for the first setting of this model that llama.cpp would compute differently, or None."""
+        config = self._config
+        rope_type = self._rope.get("rope_type", "default")
+        if rope_type not in (*_COMMON_ROPE_TYPES, *_EXTRA_ROPE_TYPES.get(self._architecture, ())):
+            return f"{rope_type} scaling of positions"
+        if rope_type == "yarn" and self._rope.keys() & {"attention_factor", "mscale", "beta_fast"}:
+            return "tuned YaRN"
+
+        activation_key, expected_activation = _ACTIVATIONS.get(self._architecture, _USUAL_ACTIVATION)
+        if not getattr(config, activation_key).startswith(expected_activation):
+            return "activation"
         if not getattr(config, "norm_topk_prob", True) or getattr(config, "mlp_only_layers", None):
-            yield "routing"
-        if architecture in _GEMMAS:
-            period = 2 if architecture == MODEL_ARCH.GEMMA2 else 6
-            if any((kind == "full_attention") != (at % period == 0) for at, kind in enumerate(config.layer_types, 1)):
-                yield "order of local and global layers"
-            is_27b = config.num_hidden_layers == _GEMMA_27B_LAYERS[architecture]
-            if config.query_pre_attn_scalar != (
-                config.hidden_size // config.num_attention_heads if is_27b else self._head
-            ):
-                yield "scale of attention"
+            return "routing"
+        if self._architecture in _GEMMAS:
+            return self._unsupported_gemma_feature()
+        return None
+
+    def _unsupported_gemma_feature(self) -> str | None:
+        """Return a name for the first setting of a Gemma that differs from what llama.cpp has built in, or None."""
+        config = self._config
+        period = _GEMMA_GLOBAL_LAYER_PERIOD[self._architecture]
+        for number, layer_type in enumerate(config.layer_types, 1):
+            is_global = layer_type == "full_attention"
+            should_be_global = number % period == 0
+            if is_global != should_be_global:
+                return "order of local and global layers"
+
+        expected_scalar = self._head_dim
+        if config.num_hidden_layers == _GEMMA_27B_LAYERS[self._architecture]:
+            expected_scalar = config.hidden_size // config.num_attention_heads
+        if config.query_pre_attn_scalar != expected_scalar:
+            return "scale of attention"
+        return None

@@ -1,10 +1,10 @@
-"""What a GGUF file is tried on: held-out rows as training saw them, and chats that ask for each ability."""
+"""The inputs that a GGUF file is tried on: held-out rows as training saw them, and a chat for each feature."""
 
 from __future__ import annotations
 
+import math
 import os
 import re
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from recipes.core.rows import Row
@@ -18,68 +18,109 @@ from recipes.run_folder.finished_run import FinishedRun, reading_result
 from recipes.run_folder.held_out import HELD_OUT, read_held_out
 from recipes.run_folder.identity import digest_of
 
-_MOST_ROWS, _MOST_SCORED, _LONGEST = 20, 400, 1024  # each token that is scored is a request to llama.cpp
-_SLOT = "ProbeSlot"
+_MAX_ROWS = 20
+_MAX_SCORED_TOKENS = 400  # in all rows together. Each takes a request to llama.cpp
+_MAX_PROMPT_TOKENS = 1024
+_PLACEHOLDER = "ProbeSlot"
 
 
-def said(role: str, content: str) -> Message:
+def _message(role: str, content: str) -> Message:
     return {"role": role, "content": content}
 
 
-ASKED = said("user", "What is 12 times 34?")
-CHATS = {
-    "plain chats": Chat([ASKED]),
-    "system prompts": Chat([said("system", "Be brief."), ASKED]),
-    "several turns": Chat([ASKED, said("assistant", "408."), said("user", "Danke, and twice that?")]),
+QUESTION = _message("user", "What is 12 times 34?")
+CHATS_BY_FEATURE = {
+    "plain chats": Chat([QUESTION]),
+    "system prompts": Chat([_message("system", "Be brief."), QUESTION]),
+    "several turns": Chat([QUESTION, _message("assistant", "408."), _message("user", "Danke, and twice that?")]),
 }
 
 
 @dataclass(frozen=True)
 class Samples:
-    rows: list[Row]  # each with a share of its tokens with loss
-    chats: list[Chat]  # whose prompts are exactly those of held-out rows
+    """Some of a run's held-out rows, as tokens to score and as chats to render."""
+
+    rows: list[Row]  # each is cut off after the first tokens of its reply
+    chats: list[Chat]  # each renders to exactly the prompt of a held-out row
 
 
 def held_out_samples(run: FinishedRun, prompter: Prompter) -> Samples:
+    """Return a few of the run's held-out rows, and the chats that their prompts were made from.
+
+    Raise `CheckFailed` if the run's chat template was edited after training and gives none of those prompts any more.
+    """
+    rows = _choose_rows(run)
+    chats = []
+    if rows and prompter.tokenizer.chat_template and not run.learnt_plain_text:
+        for row in rows:
+            chat = _recover_chat(row["input_ids"][: first_learnt(row)], prompter)
+            if chat:
+                chats.append(chat)
+
+        trained_digest = run.record.run.template_digest
+        has_changed = trained_digest is not None and trained_digest != digest_of(prompter.tokenizer.chat_template)
+        if has_changed and not chats:
+            raise CheckFailed(
+                f"the chat template in {run.model_folder} has changed, and no longer gives the prompts of training."
+            )
+
+    shortened: list[Row] = []
+    for row in rows:
+        end = first_learnt(row) + _MAX_SCORED_TOKENS // len(rows)
+        shortened.append({"input_ids": row["input_ids"][:end], "labels": row["labels"][:end]})
+    return Samples(shortened, chats)
+
+
+def _choose_rows(run: FinishedRun) -> list[Row]:
+    """Return evenly spaced held-out rows whose prompts are short. Of a preference pair, take the first sequence."""
+    if not run.holds_rows_out:
+        return []
     with reading_result(run.folder / HELD_OUT):
-        stored = read_held_out(run.folder) if run.holds_rows_out else []
-    every = [(PAIRS if PAIR_COLUMNS[0] in row else COMPLETIONS).sequences(row)[0] for row in stored]
-    short = [row for row in every if first_learnt(row) < _LONGEST]
-    rows = short[:: -(-len(short) // _MOST_ROWS) or 1]
-    prompts = [row["input_ids"][: first_learnt(row)] for row in rows]
-    is_chat = prompter.tokenizer.chat_template and not run.learnt_plain_text
-    chats = [chat for ids in prompts if is_chat and (chat := next(_chats_giving(ids, prompter), None))]
-    trained_with = run.record.run.template_digest
-    has_changed = trained_with not in (None, digest_of(prompter.tokenizer.chat_template))
-    if is_chat and prompts and not chats and has_changed:
-        raise CheckFailed(
-            f"the chat template in {run.model_folder} has changed, and no longer gives the prompts of training."
-        )
-    ends = [first_learnt(row) + _MOST_SCORED // len(rows) for row in rows]
-    return Samples(
-        [{name: row[name][:end] for name in ("input_ids", "labels")} for row, end in zip(rows, ends, strict=True)],
-        chats,
-    )
+        stored_rows = read_held_out(run.folder)
+
+    rows = []
+    for stored in stored_rows:
+        kind = PAIRS if PAIR_COLUMNS[0] in stored else COMPLETIONS
+        row = kind.sequences(stored)[0]
+        if first_learnt(row) < _MAX_PROMPT_TOKENS:
+            rows.append(row)
+    stride = max(1, math.ceil(len(rows) / _MAX_ROWS))
+    return rows[::stride]
 
 
-def _chats_giving(ids: list[int], prompter: Prompter) -> Iterator[Chat]:
-    """A run keeps only tokens, so the words are found between what the template writes around them."""
-    text = prompter.tokenizer.decode(ids, clean_up_tokenization_spaces=False)
-    bare = Prompter(prompter.tokenizer, replace(prompter.rules, template=None))
+def _recover_chat(prompt_ids: list[int], prompter: Prompter) -> Chat | None:
+    """Return a chat of one question, perhaps after a system message, that renders to exactly these tokens, or None.
+
+    A run stores only tokens, so the messages are found between the fixed texts that the template writes around them.
+    """
+    tokenizer = prompter.tokenizer
+    text = tokenizer.decode(prompt_ids, clean_up_tokenization_spaces=False)
+    without_dataset_prompt = Prompter(tokenizer, replace(prompter.rules, template=None))
     for roles in (["user"], ["system", "user"]):
         try:
-            around = bare.text(Chat([said(role, _SLOT) for role in roles])).split(_SLOT)
-            if match := re.fullmatch("(.*?)".join(map(re.escape, around)), text, re.DOTALL):
-                chat = Chat([said(role, words) for role, words in zip(roles, match.groups(), strict=False)])
-                # A control token among the words is one that the template no longer writes.
-                has_control = any(
-                    token in words for words in match.groups() for token in prompter.tokenizer.added_tokens_encoder
-                )
-                yield from [chat] * (prompter.ids(chat) == ids and not has_control)
+            outline = without_dataset_prompt.text(Chat([_message(role, _PLACEHOLDER) for role in roles]))
+            pattern = "(.*?)".join(re.escape(fixed) for fixed in outline.split(_PLACEHOLDER))
+            match = re.fullmatch(pattern, text, re.DOTALL)
+            if not match:
+                continue
+            contents = match.groups()
+            chat = Chat([_message(role, content) for role, content in zip(roles, contents, strict=False)])
+            # A control token inside a message is one that the template wrote in training, and no longer writes.
+            has_control_token = any(_has_added_token(content, prompter) for content in contents)
+            if prompter.ids(chat) == prompt_ids and not has_control_token:
+                return chat
         except BrokenRow:
             continue
+    return None
 
 
-def first_difference(ours: str, theirs: str) -> str:
-    start = max(0, len(os.path.commonprefix([ours, theirs])) - 20)  # noqa: RUF071
-    return f"training saw {ours[start : start + 80]!r}, and it sees {theirs[start : start + 80]!r}"
+def _has_added_token(text: str, prompter: Prompter) -> bool:
+    """Return whether the text contains any of the tokenizer's added tokens, such as <|im_end|>."""
+    return any(token in text for token in prompter.tokenizer.added_tokens_encoder)
+
+
+def first_difference(in_training: str, in_program: str) -> str:
+    """Return a phrase for an error message that quotes both versions of a prompt around their first difference."""
+    common_length = len(os.path.commonprefix([in_training, in_program]))  # noqa: RUF071
+    start = max(0, common_length - 20)
+    return f"training saw {in_training[start : start + 80]!r}, and it sees {in_program[start : start + 80]!r}"

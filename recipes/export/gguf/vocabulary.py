@@ -1,9 +1,9 @@
-"""A tokenizer in llama.cpp's terms."""
+"""Describes a tokenizer in a GGUF file's metadata, in llama.cpp's terms."""
 
 from __future__ import annotations
 
 import json
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from typing import Any
 
 import gguf
@@ -13,85 +13,164 @@ from recipes.core.errors import UserError
 from recipes.export.gguf.families import ELSEWHERE
 from recipes.models.vocabulary import AddedTokens
 
-_SPACE = "\N{LOWER ONE EIGHTH BLOCK}"
-_CONTRACTION, _BEFORE = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)", r"[^\r\n\p{L}\p{N}]?"
-_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
-_MARKS, _BLANKS = r" ?[^\s\p{L}\p{N}]+", r"\s*[\r\n]+|\s+(?!\S)|\s+"
-_WORDS = rf"{_CONTRACTION}|{_BEFORE}\p{{L}}+"
-_CASED = rf"{_BEFORE}{_UPPER}*{_LOWER}+", rf"{_BEFORE}{_UPPER}+{_LOWER}*"
-# llama.cpp has the ways of cutting text into words built in, and a file only names one.
-_SPLITTERS = {
+_SENTENCEPIECE_SPACE = "\N{LOWER ONE EIGHTH BLOCK}"
+
+# The parts of the regular expressions with which well-known tokenizers cut text into words.
+_CONTRACTION = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
+_WORD_PREFIX = r"[^\r\n\p{L}\p{N}]?"
+_UPPER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]"
+_LOWER = r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+_MARKS = r" ?[^\s\p{L}\p{N}]+"
+_BLANKS = r"\s*[\r\n]+|\s+(?!\S)|\s+"
+_WORDS = rf"{_CONTRACTION}|{_WORD_PREFIX}\p{{L}}+"
+_LOWER_WORD = rf"{_WORD_PREFIX}{_UPPER}*{_LOWER}+"
+_UPPER_WORD = rf"{_WORD_PREFIX}{_UPPER}+{_LOWER}*"
+# llama.cpp has its pre-tokenizers built in, and a file only names one. These are the names, by the tokenizer's steps.
+_PRE_TOKENIZERS = {
     ("ByteLevel",): "gpt-2",
     ("Digits", "ByteLevel"): "smollm",
     (rf"{_WORDS}|\p{{N}}{{1,3}}|{_MARKS}[\r\n]*|{_BLANKS}",): "llama-bpe",
     (rf"{_WORDS}|\p{{N}}|{_MARKS}[\r\n]*|{_BLANKS}",): "qwen2",
-    (rf"{_CASED[0]}|{_CASED[1]}|\p{{N}}|{_MARKS}[\r\n/]*|{_BLANKS}",): "tekken",
-    (rf"{_CASED[0]}{_CONTRACTION}?|{_CASED[1]}{_CONTRACTION}?|\p{{N}}{{1,3}}|{_MARKS}[\r\n/]*|{_BLANKS}",): "gpt-4o",
+    (rf"{_LOWER_WORD}|{_UPPER_WORD}|\p{{N}}|{_MARKS}[\r\n/]*|{_BLANKS}",): "tekken",
+    (
+        rf"{_LOWER_WORD}{_CONTRACTION}?|{_UPPER_WORD}{_CONTRACTION}?|\p{{N}}{{1,3}}|{_MARKS}[\r\n/]*|{_BLANKS}",
+    ): "gpt-4o",
 }
 
 
 class GgufVocabulary:
-    """Byte-level BPE, or SentencePiece's."""
+    """Translates a BPE tokenizer, either byte-level or in SentencePiece's style, to GGUF metadata."""
 
-    def __init__(self, tokens: AddedTokens, stops: list[int], prompt: list[int], *, is_chat: bool) -> None:
-        """The prompt is any that the model might be given."""
-        self._tokenizer, self._stops = tokens.tokenizer, stops
-        self._opens_with_bos = prompt[0] == self._tokenizer.bos_token_id == self._tokenizer.encode("a")[0]
-        # llama.cpp puts SentencePiece's space at the start and after every control token, or nowhere.
-        self._before_text = self._tokenizer.eos_token * (is_chat and prompt[0] in self._tokenizer.added_tokens_decoder)
-        rules = json.loads(self._tokenizer.backend_tokenizer.to_str()) if self._tokenizer.is_fast else {}
-        self._model = rules.get("model", {})
-        self._splitter = _SPLITTERS.get(tuple(_steps(rules.get("pre_tokenizer"))))
-        if self._model.get("type") != "BPE" or not (self._splitter or self._model["byte_fallback"]):
+    def __init__(self, tokens: AddedTokens, stop_ids: list[int], prompt: list[int], *, is_chat: bool) -> None:
+        """Raise a `UserError` for any other kind of tokenizer.
+
+        `prompt` is any prompt that the model might be given. It shows which token a prompt begins with.
+        """
+        tokenizer = tokens.tokenizer
+        self._tokenizer = tokenizer
+        self._stop_ids = stop_ids
+        self._adds_bos = prompt[0] == tokenizer.bos_token_id and tokenizer.encode("a")[0] == tokenizer.bos_token_id
+        self._text_follows_control_token = is_chat and prompt[0] in tokenizer.added_tokens_decoder
+
+        definition = {}
+        if tokenizer.is_fast:
+            definition = json.loads(tokenizer.backend_tokenizer.to_str())
+        self._bpe = definition.get("model", {})
+        # None for a tokenizer in SentencePiece's style.
+        self._pre_tokenizer = _PRE_TOKENIZERS.get(tuple(_pre_tokenizer_steps(definition.get("pre_tokenizer"))))
+        if self._bpe.get("type") != "BPE" or not (self._pre_tokenizer or self._bpe["byte_fallback"]):
             raise UserError(f"format=gguf does not know this model's kind of tokenizer. {ELSEWHERE}")
 
-    def describe(self, writer: gguf.GGUFWriter, size: int) -> None:
-        tokenizer = self._tokenizer
-        known = {number: token for token, number in tokenizer.get_vocab().items()}
-        added = {number: token.special for number, token in tokenizer.added_tokens_decoder.items()}
-        types = [self._type(number, known.get(number), added.get(number)) for number in range(size)]
-        spellings = [known.get(number, f"[PAD{number}]") for number in range(size)]
-        writer.add_tokenizer_model("gpt2" if self._splitter else "llama")
-        writer.add_tokenizer_pre(self._splitter or "default")
-        writer.add_token_types(types)
-        if self._splitter:
-            writer.add_token_list(spellings)
-            writer.add_token_merges([" ".join(pair) for pair in self._model["merges"]])
-        else:  # llama.cpp joins the neighbours whose union scores highest, and finds added tokens in the text as it is
-            ranks = {"".join(pair): rank for rank, pair in reversed(list(enumerate(self._model["merges"])))}
-            writer.add_token_scores([-float(ranks.get(token, len(self._model["merges"]))) for token in spellings])
-            writer.add_token_list(
-                [one.replace(_SPACE, " ") if at in added else one for at, one in enumerate(spellings)]
-            )
-            writer.add_add_space_prefix(_SPACE in "".join(tokenizer.tokenize(f"{self._before_text}a")))
+    def add_metadata(self, writer: gguf.GGUFWriter, vocab_size: int) -> None:
+        """Add the tokens, their merges, the special tokens and the chat template to the GGUF file's metadata.
 
-        # Templates write `eos_token`, so that stays. llama.cpp also stops on the ends of a turn and of a message.
-        others = [stop for stop in self._stops if stop != tokenizer.eos_token_id]
-        special = {kind: getattr(tokenizer, f"{kind}_token_id") for kind in ("bos", "eos", "unk", "pad")}
-        for kind, number in (special | dict(zip(("eot", "eom"), others, strict=False))).items():
-            if number is not None and number < size:
-                getattr(writer, f"add_{kind}_token_id")(number)
-        writer.add_add_bos_token(self._opens_with_bos)
+        `vocab_size` is the number of the model's embeddings. Those that have no token get a padding name.
+        """
+        tokenizer = self._tokenizer
+        token_by_id = {token_id: token for token, token_id in tokenizer.get_vocab().items()}
+        added_by_id = tokenizer.added_tokens_decoder
+        types = []
+        tokens = []
+        for token_id in range(vocab_size):
+            types.append(self._token_type(token_id, token_by_id.get(token_id), added_by_id.get(token_id)))
+            tokens.append(token_by_id.get(token_id, f"[PAD{token_id}]"))
+
+        if self._pre_tokenizer:
+            writer.add_tokenizer_model("gpt2")
+            writer.add_tokenizer_pre(self._pre_tokenizer)
+            writer.add_token_types(types)
+            writer.add_token_list(tokens)
+            writer.add_token_merges([" ".join(pair) for pair in self._bpe["merges"]])
+        else:
+            writer.add_tokenizer_model("llama")
+            writer.add_tokenizer_pre("default")
+            writer.add_token_types(types)
+            self._add_sentencepiece_tokens(writer, tokens, added_by_id)
+
+        self._add_special_token_ids(writer, vocab_size)
+        writer.add_add_bos_token(self._adds_bos)
         writer.add_add_eos_token(False)
         writer.add_chat_template(tokenizer.get_chat_template())
 
-    def _type(self, number: int, token: str | None, is_special: bool | None) -> TokenType:
+    def _add_sentencepiece_tokens(self, writer: gguf.GGUFWriter, tokens: list[str], added_ids: Container[int]) -> None:
+        """Add the tokens of a tokenizer in SentencePiece's style, with scores that stand in for its merges."""
+        # llama.cpp joins the two neighbours whose union scores highest, so an earlier merge gets a higher score.
+        merges = self._bpe["merges"]
+        ranks: dict[str, int] = {}
+        for rank, pair in enumerate(merges):
+            ranks.setdefault("".join(pair), rank)
+        writer.add_token_scores([-float(ranks.get(token, len(merges))) for token in tokens])
+
+        # llama.cpp looks for added tokens in the raw text, so they are written with real spaces.
+        spellings = []
+        for token_id, token in enumerate(tokens):
+            if token_id in added_ids:
+                spellings.append(token.replace(_SENTENCEPIECE_SPACE, " "))
+            else:
+                spellings.append(token)
+        writer.add_token_list(spellings)
+
+        # llama.cpp puts SentencePiece's space at the start and after every control token, or nowhere. So do what the
+        # tokenizer does at the place where a prompt's text begins.
+        probe = "a"
+        if self._text_follows_control_token:
+            probe = self._tokenizer.eos_token + probe
+        writer.add_add_space_prefix(_SENTENCEPIECE_SPACE in "".join(self._tokenizer.tokenize(probe)))
+
+    def _add_special_token_ids(self, writer: gguf.GGUFWriter, vocab_size: int) -> None:
+        """Add the ids of the tokenizer's special tokens, and of up to two more tokens that end a reply.
+
+        The end token stays the tokenizer's `eos_token`, since templates write it. llama.cpp also stops on an "end of
+        turn" and an "end of message" token, so the run's other stop tokens take those two roles.
+        """
+        tokenizer = self._tokenizer
+        ids_by_role = {
+            "bos": tokenizer.bos_token_id,
+            "eos": tokenizer.eos_token_id,
+            "unk": tokenizer.unk_token_id,
+            "pad": tokenizer.pad_token_id,
+        }
+        other_stops = [stop for stop in self._stop_ids if stop != tokenizer.eos_token_id]
+        ids_by_role.update(zip(("eot", "eom"), other_stops, strict=False))
+        for role, token_id in ids_by_role.items():
+            if token_id is not None and token_id < vocab_size:
+                getattr(writer, f"add_{role}_token_id")(token_id)
+
+    def _token_type(self, token_id: int, token: str | None, added_token: Any) -> TokenType:
+        """Return llama.cpp's type for one token.
+
+        `token` is None if no token has this id. `added_token` is the tokenizer's `AddedToken` for it, or None.
+        """
         if token is None:
             return TokenType.UNUSED
-        if is_special or number in self._stops:
-            return TokenType.UNKNOWN if token == self._model["unk_token"] and not self._splitter else TokenType.CONTROL
-        if not self._splitter and len(token) == len("<0x00>") and token.startswith("<0x"):
+        is_sentencepiece = not self._pre_tokenizer
+        is_special = added_token is not None and added_token.special
+        if is_special or token_id in self._stop_ids:
+            if is_sentencepiece and token == self._bpe["unk_token"]:
+                return TokenType.UNKNOWN
+            return TokenType.CONTROL
+        if is_sentencepiece and len(token) == len("<0x00>") and token.startswith("<0x"):
             return TokenType.BYTE
-        return TokenType.NORMAL if is_special is None else TokenType.USER_DEFINED
+        if added_token is not None:
+            return TokenType.USER_DEFINED
+        return TokenType.NORMAL
 
 
-def _steps(splitter: dict[str, Any] | None) -> Iterator[str]:
-    if not splitter or (splitter["type"] == "ByteLevel" and not splitter["use_regex"]):
+def _pre_tokenizer_steps(pre_tokenizer: dict[str, Any] | None) -> Iterator[str]:
+    """Yield each step with which a pre-tokenizer from tokenizer.json cuts text: its regular expression, or its type."""
+    if not pre_tokenizer:
         return
-    if splitter["type"] == "Sequence":
-        for step in splitter["pretokenizers"]:
-            yield from _steps(step)
+    step_type = pre_tokenizer["type"]
+    if step_type == "ByteLevel" and not pre_tokenizer["use_regex"]:  # it only maps bytes to characters
+        return
+
+    regex = pre_tokenizer.get("pattern", {}).get("Regex")
+    if step_type == "Sequence":
+        for step in pre_tokenizer["pretokenizers"]:
+            yield from _pre_tokenizer_steps(step)
+    elif regex:
+        yield regex
+    elif pre_tokenizer.get("add_prefix_space"):
+        yield f"{step_type} with a space"
     else:
-        yield splitter.get("pattern", {}).get("Regex") or splitter["type"] + " with a space" * (
-            splitter.get("add_prefix_space") or 0
-        )
+        yield step_type

@@ -74,7 +74,7 @@ def test_a_template_that_is_broken_fails_the_check(run, monkeypatch):
     Path("edited/model/chat_template.jinja").write_text(CHATML.replace("<|im_end|>", ""))
     assert "no longer gives the prompts of training" in command("export", "run=edited", "to=out.gguf", code=1)[1]
 
-    monkeypatch.setattr(GgufExport, "_go_template", lambda _: GoTemplate("{{ .Prompt }}", has=["plain chats"]))
+    monkeypatch.setattr(GgufExport, "_go_template", lambda _: GoTemplate("{{ .Prompt }}", features=["plain chats"]))
     assert "Ollama writes another prompt" in command("export", f"run={run}", "format=gguf", "to=out", code=1)[1]
 
     monkeypatch.setattr(exporting, "write_rules_into_template", lambda *_: None)

@@ -110,13 +110,15 @@ def with_tokenizer(backend):
 @needs_llama_cpp
 @pytest.mark.parametrize("kind", ["first", "always", "llama-bpe", "qwen2", "tekken", "gpt-4o"])
 def test_llama_cpp_cuts_text_as_the_tokenizer_does(small_run, kind):
-    from recipes.export.gguf.vocabulary import _SPLITTERS
+    from recipes.export.gguf.vocabulary import _PRE_TOKENIZERS
 
-    patterns = {name: steps[0] for steps, name in _SPLITTERS.items()}
+    patterns = {name: steps[0] for steps, name in _PRE_TOKENIZERS.items()}
     with_tokenizer(byte_level(patterns[kind]) if kind in patterns else sentencepiece_like(kind))
     command("export", exported(small_run, "train.max_steps=1"), "to=one.gguf")
     # Where a space is put after each control token, llama.cpp would add it to one that is there already.
-    chat = f"<s>{TEXT}</s>red" + "<s> cat" * (kind != "always")
+    chat = f"<s>{TEXT}</s>red"
+    if kind != "always":
+        chat += "<s> cat"
     expected = AutoTokenizer.from_pretrained("plain").encode(chat, add_special_tokens=False)
     with serving("one.gguf") as post:
         assert post("tokenize", content=chat)["tokens"] == expected
@@ -126,9 +128,12 @@ def test_the_rules_of_cutting_are_the_ones_that_transformers_knows():
     from transformers.convert_slow_tokenizer import TikTokenConverter
     from transformers.models.qwen2.tokenization_qwen2 import PRETOKENIZE_REGEX
 
-    from recipes.export.gguf.vocabulary import _SPLITTERS
+    from recipes.export.gguf.vocabulary import _PRE_TOKENIZERS
 
-    assert (_SPLITTERS[TikTokenConverter().pattern,], _SPLITTERS[PRETOKENIZE_REGEX,]) == ("llama-bpe", "qwen2")
+    assert (_PRE_TOKENIZERS[TikTokenConverter().pattern,], _PRE_TOKENIZERS[PRETOKENIZE_REGEX,]) == (
+        "llama-bpe",
+        "qwen2",
+    )
 
 
 @pytest.mark.slow
