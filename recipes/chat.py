@@ -26,9 +26,8 @@ import functools
 import importlib
 import re
 import sys
-from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 from recipes.cli.tool import CLASSES_OPTION, DEVICE_KEYS, RUN_OPTIONS, Option, number_or_auto, run_tool
@@ -43,6 +42,7 @@ from recipes.inference.conversation import Conversation
 from recipes.inference.display import showing_replies
 from recipes.inference.loading import load_models
 from recipes.inference.responder import Responder, token_limit
+from recipes.run_folder.finished_run import FinishedRun
 from recipes.run_folder.opening import open_run
 from recipes.terminal.console import aside, say, show_error
 from recipes.terminal.progress import busy
@@ -50,127 +50,194 @@ from recipes.terminal.progress import busy
 if TYPE_CHECKING:
     from recipes.inference.models import Models, Side
 
-_KEYS = "/new starts again, Ctrl-C stops a reply, and /exit or Ctrl-D ends it."
-_NOT_GIVEN = "\0"  # which no command line can hold
-_OPTIONS: dict[str, Option] = RUN_OPTIONS | {"prompt": _NOT_GIVEN, "system_prompt": _NOT_GIVEN, "temperature": 0.0}
-_OPTIONS |= {"image": "", "compare": ("false", "true"), "max_new_tokens": "auto", "mode": ("auto", "chat", "text")}
-_OPTIONS |= CLASSES_OPTION
-_LEAST_TOKEN_LIMIT = 512
+_HELP = "/new starts again, Ctrl-C stops a reply, and /exit or Ctrl-D ends it."
+_NOT_GIVEN = "\0"  # the default of an option that may be given empty. No command line can hold this character
+_OPTIONS: dict[str, Option] = {
+    **RUN_OPTIONS,
+    "prompt": _NOT_GIVEN,
+    "system_prompt": _NOT_GIVEN,
+    "temperature": 0.0,
+    "image": "",
+    "compare": ("false", "true"),
+    "max_new_tokens": "auto",
+    "mode": ("auto", "chat", "text"),
+    **CLASSES_OPTION,
+}
+_MIN_TOKEN_LIMIT = 512
 
 
 def chat(options: dict[str, str], overrides: list[str]) -> dict[str, Any]:
-    run, images, compares = open_run(options), _images(options["image"]), options["compare"] == "true"
-    question = _only_question(options, has_images=bool(images))
+    """Answer a single question and return it with its reply, or else hold a conversation in the terminal."""
+    run = open_run(options)
+    images = _read_images(options["image"])
+    question = _single_question(options, has_images=bool(images))
+    session = _start_session(run, options, overrides, images)
+    if question is not None:
+        return session.answer(question)
+
+    if session.conversation.is_chat:
+        say(f"{run.folder} is listening.\n{_HELP}", "dim")
+    else:
+        say(f"{run.folder} goes on from your text.\n{_HELP}", "dim")
+    _converse(session)
+    return {}
+
+
+@dataclass(frozen=True)
+class _Session:
+    """The loaded models, the conversation with them, and the settings for their replies."""
+
+    models: Models
+    responder: Responder
+    sides: tuple[Side, ...]  # the models that reply: the tuned one, and perhaps the base model too
+    conversation: Conversation
+    max_new_tokens: int
+    temperature: float
+
+    def answer(self, question: str) -> dict[str, Any]:
+        """Show each model's reply as it is generated, add the turn to the conversation, and return it for `json=true`.
+
+        Both models see the tuned model's earlier replies, so that they answer the same prompt.
+        """
+        if self.conversation.images:  # they go at the start of the message, wherever its markers are
+            question = re.sub(rf"\n?{IMAGE_MARKER}\n?", "", question)
+        prompt, left_out = self.conversation.prompt(question)
+        if left_out:
+            aside(f"note: the model has no room for the first {left_out} of the earlier turns")
+        limit = self.max_new_tokens
+        if self.models.max_positions:
+            limit = min(limit, self.models.max_positions - len(prompt))
+
+        replies = {}
+        with showing_replies(self.sides) as show:
+            for side in self.sides:
+                show(side, "")
+                with self.models.using(side) as model:
+                    (replies[side],) = self.responder.replies(
+                        model,
+                        [prompt],
+                        limit,
+                        freely=side == "base",
+                        temperature=self.temperature,
+                        on_text=functools.partial(show, side),
+                    )
+        for side, reply in replies.items():
+            if not reply.has_ended:
+                aside(f"note: the {side} model's reply had not ended after {limit:,} tokens")
+
+        tuned = replies["tuned"]
+        self.conversation.turns.append((question, tuned.text))
+        result: dict[str, Any] = {"prompt": question, "reply": tuned.text, "ended": tuned.has_ended}
+        if "base" in replies:
+            result["base"] = {"reply": replies["base"].text, "ended": replies["base"].has_ended}
+        return result
+
+
+def _start_session(run: FinishedRun, options: dict[str, str], overrides: list[str], images: list[Image]) -> _Session:
+    """Load the run's models, print the notes on how they will answer, and return a session with no turns yet."""
     config = compose(DEFAULT_RECIPE, overrides, names_data=True)
-    longest = number_or_auto(options, "max_new_tokens") or token_limit(run, _LEAST_TOKEN_LIMIT)
-    is_chat = bool(images) or (not run.learnt_plain_text if options["mode"] == "auto" else options["mode"] == "chat")
-    rules, takes_classes = prompt_rules_of(run), is_chat and options["classes"] == "auto"
+    max_new_tokens = number_or_auto(options, "max_new_tokens") or token_limit(run, _MIN_TOKEN_LIMIT)
+    is_chat = _is_chat(run, options["mode"], has_images=bool(images))
+    takes_classes = is_chat and options["classes"] == "auto"
+    rules = prompt_rules_of(run)
     if options["system_prompt"] != _NOT_GIVEN:
-        rules = replace(rules, system_prompt=_as_text(options["system_prompt"]))
+        rules = replace(rules, system_prompt=_valid_unicode(options["system_prompt"]))
+    compares = options["compare"] == "true"
     sides: tuple[Side, ...] = ("tuned", "base") if compares else ("tuned",)
+
     with busy("loading the model"):
         models, notes = load_models(run, config, with_base=compares, keeps_both=compares)
         if is_chat and not models.tokens.tokenizer.chat_template:
             raise UserError("this model has no chat template. Give it text alone to go on from, with mode=text.")
-        vision = models.take_images() if images else models.vision
-        responder = Responder(run, models.tokens.tokenizer, vision, rules=rules, takes_classes=takes_classes)
+        if images:
+            models.take_images()
+        responder = Responder(run, models.tokens.tokenizer, models.vision, rules=rules, takes_classes=takes_classes)
         for side in sides:
-            with models.using(side):
+            with models.using(side):  # loads it now, rather than at the first question
                 pass
     if is_chat:
         notes += responder.notes()
     for note in notes:
         aside(f"note: {note}")
 
-    max_prompt = models.max_positions and models.max_positions - min(longest, models.max_positions // 4)
+    max_prompt = models.max_positions
+    if max_prompt:  # keep room for the reply, but at most a quarter of the model's positions
+        max_prompt -= min(max_new_tokens, max_prompt // 4)
     conversation = Conversation(responder.prompter, is_chat, max_prompt, images)
-    answer = functools.partial(_answer, models, responder, sides, conversation, longest, float(options["temperature"]))
-    if question is not None:
-        return answer(question)
-    say(f"{run.folder} {'is listening' if is_chat else 'goes on from your text'}.\n{_KEYS}", "dim")
-    _converse(conversation, answer)
-    return {}
+    return _Session(models, responder, sides, conversation, max_new_tokens, float(options["temperature"]))
 
 
-def _images(named: str) -> list[Image]:
-    is_list = named.startswith("[") and named.endswith("]")
-    return [ImageReader(fetches=True).read(one) for one in (named[1:-1].split(",") if is_list else [named]) if one]
+def _is_chat(run: FinishedRun, mode: str, *, has_images: bool) -> bool:
+    """Return whether a question goes through the chat template, rather than being continued as plain text."""
+    if has_images:
+        return True
+    if mode == "auto":
+        return not run.learnt_plain_text
+    return mode == "chat"
 
 
-def _only_question(options: dict[str, str], *, has_images: bool) -> str | None:
-    if options["prompt"] == _NOT_GIVEN and sys.stdin.isatty() and options["json"] == "false":
+def _read_images(setting: str) -> list[Image]:
+    """Read the images that `image=` names: one file or web address, or a list such as [a.png,b.png]."""
+    names = [setting]
+    if setting.startswith("[") and setting.endswith("]"):
+        names = setting[1:-1].split(",")
+    return [ImageReader(fetches=True).read(name) for name in names if name]
+
+
+def _single_question(options: dict[str, str], *, has_images: bool) -> str | None:
+    """Return the question from `prompt=` or from piped input, or None if a conversation is to be held instead."""
+    if options["prompt"] != _NOT_GIVEN:
+        text = options["prompt"]
+    elif not sys.stdin.isatty():
+        text = sys.stdin.buffer.read().decode("utf-8-sig", errors="replace")
+        if "\n" in text.strip():
+            aside("note: these lines are one prompt. For an answer to each, use predict with dataset.path=FILE to=FILE")
+    elif options["json"] == "false":
         return None
-    piped = "" if options["prompt"] != _NOT_GIVEN or sys.stdin.isatty() else _piped()
-    if "\n" in piped.strip():
-        aside("note: these lines are one prompt. For an answer to each, use predict with dataset.path=FILE to=FILE")
-    if (question := _as_text(options["prompt"].strip(_NOT_GIVEN) or piped).strip()) or has_images:
-        return question
-    raise UserError("there is nothing to answer. Give prompt=TEXT or pipe text in, or start it in a terminal.")
+    else:
+        text = ""
+
+    question = _valid_unicode(text).strip()
+    if not question and not has_images:
+        raise UserError("there is nothing to answer. Give prompt=TEXT or pipe text in, or start it in a terminal.")
+    return question
 
 
-def _piped() -> str:
-    return sys.stdin.buffer.read().decode("utf-8-sig", errors="replace")
+def _valid_unicode(typed: str) -> str:
+    """Return typed text with its lone surrogates decoded as UTF-8.
 
-
-def _as_text(typed: str) -> str:
-    """Under another locale Python hands on bytes as lone surrogates, which no tokenizer takes."""
+    Under another locale, Python passes on bytes that it cannot decode as lone surrogates, which no tokenizer takes.
+    """
     return typed.encode(errors="surrogateescape").decode(errors="replace")
 
 
-def _converse(conversation: Conversation, answer: Callable[[str], object]) -> None:
+def _converse(session: _Session) -> None:
+    """Read questions and commands from the terminal, and answer each, until /exit or the end of the input."""
     with suppress(ImportError):
         importlib.import_module("readline")  # gives `input` its editing keys and its history
     while True:
         try:
-            typed = _as_text(input("\n> ")).strip()
+            typed = _valid_unicode(input("\n> ")).strip()
         except EOFError:
             say("")
             return
-        except KeyboardInterrupt:  # it may have been meant for a reply that had just ended
-            say(f"\n{_KEYS}", "dim")
+        except KeyboardInterrupt:  # Ctrl-C may have been meant for a reply that had just ended, so do not exit
+            say(f"\n{_HELP}", "dim")
             continue
+
         try:
             if typed in ("/exit", "/quit"):
                 return
             if typed == "/new":
-                conversation.turns.clear()
+                session.conversation.turns.clear()
             elif typed in ("/help", "/?"):
-                say(_KEYS, "dim")
+                say(_HELP, "dim")
             elif typed:
-                answer(typed)
+                session.answer(typed)
         except KeyboardInterrupt:
             aside("stopped, and left out of the conversation")
         except UserError as error:
             show_error(error)
-
-
-def _answer(
-    models: Models,
-    responder: Responder,
-    sides: tuple[Side, ...],
-    conversation: Conversation,
-    longest: int,
-    temperature: float,
-    question: str,
-) -> dict[str, Any]:
-    """Both models see the tuned one's earlier replies, so that they answer the same prompt."""
-    question = re.sub(rf"\n?{IMAGE_MARKER}\n?", "", question) if conversation.images else question  # they come first
-    prompt, left_out = conversation.prompt(question)
-    if left_out:
-        aside(f"note: the model has no room for the first {left_out} of the earlier turns")
-    limit = min(longest, models.max_positions - len(prompt)) if models.max_positions else longest
-    ask = functools.partial(responder.replies, prompts=[prompt], max_new_tokens=limit, temperature=temperature)
-    replies = {}
-    with showing_replies(sides) as show:
-        for side in sides:
-            show(side, "")
-            with models.using(side) as model:
-                (replies[side],) = ask(model, freely=side == "base", on_text=functools.partial(show, side))
-    for side in (side for side in sides if not replies[side].has_ended):
-        aside(f"note: the {side} model's reply had not ended after {limit:,} tokens")
-    conversation.turns.append((question, replies["tuned"].text))
-    said: dict[str, Any] = {side: {"reply": reply.text, "ended": reply.has_ended} for side, reply in replies.items()}
-    return {"prompt": question, **said.pop("tuned"), **said}
 
 
 if __name__ == "__main__":

@@ -1,1 +1,1 @@
-"""A finished run's model at work: loading it, and generating with it."""
+"""Loads a finished run's model, and generates replies with it."""

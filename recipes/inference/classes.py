@@ -1,8 +1,8 @@
-"""Finds which of a closed set of replies a model finds likeliest, and how likely.
+"""Finds which of a closed set of replies (the classes) a model finds likeliest, and how likely.
 
-The classes' tokens form a tree. A walk follows the likeliest branch at each node down to one class, and notes the
-probability of every branch that it passes by. No class under a branch is likelier than the branch, so further walks
-need start only at those branches that could still change the answer. For a trained model those are few.
+The classes' tokens form a tree. A walk follows the likeliest branch at each node down to one class, and records the
+probability of every branch that it passes by. No class under a branch is likelier than that branch, so further walks
+need to start only at the branches that could still change the answer. A trained model leaves few such branches.
 """
 
 from __future__ import annotations
@@ -22,17 +22,17 @@ from recipes.models.decoding import ComputedPrompts
 from recipes.system.transfer import to_device
 
 _NO_BRANCH = -1
-_NEGLIGIBLE = 1e-4  # of the probability of all classes together
-_LEAST_WIDTH = 16  # walks at once
+_NEGLIGIBLE = 1e-4  # as a share of the probability of all classes together
+_MIN_WALKS_PER_BATCH = 16
 
 
 class ClassTree:
-    """Node 0 is the root. A leaf is the end token of a class."""
+    """A prefix tree of the classes' tokens. Nodes are numbers, and 0 is the root. A leaf is a class's end token."""
 
     def __init__(self, classes: Mapping[str, Sequence[int]]) -> None:
-        self.branches: list[dict[int, int]] = [{}]  # for each node, the node that follows each next token
-        self.names: dict[int, str] = {}  # by leaf
-        self.depth = max(map(len, classes.values()))
+        self.branches: list[dict[int, int]] = [{}]  # for each node, the child that each next token leads to
+        self.names: dict[int, str] = {}  # the class at each leaf
+        self.depth = max(len(tokens) for tokens in classes.values())
         for name, tokens in classes.items():
             node = 0
             for token in tokens:
@@ -44,35 +44,67 @@ class ClassTree:
 
 
 class _Branch(NamedTuple):
-    log_prob: float  # of its tokens
-    path: tuple[int, ...]  # which of its branches to take at each node, from the root
+    """A place in the class tree from which a walk can start."""
+
+    log_prob: float  # of the tokens that lead to it
+    path: tuple[int, ...]  # the index of the branch to take at each node, from the root
+
+
+class _Step(NamedTuple):
+    """What a walk did at one node."""
+
+    taken: int  # the index of the branch that it took
+    log_probs: list[float]  # of each of the node's branches
 
 
 @dataclass
 class _Search:
-    """What is known of one prompt's classes."""
+    """The state of the search for one prompt's likeliest class."""
 
-    found: dict[str, float] = field(default_factory=dict)  # the log-probabilities of some classes
+    found: dict[str, float] = field(default_factory=dict)  # the log-probability of each class that a walk has reached
     unexplored: list[_Branch] = field(default_factory=lambda: [_Branch(0.0, ())])
 
     def take_branches(self, *, needs_probability: bool) -> list[_Branch]:
         """Remove and return the unexplored branches that could still change the answer, or its probability."""
         best = max(self.found.values(), default=-math.inf)
-        self.unexplored.sort()
-        left, mass = 0, 0.0
+        self.unexplored.sort()  # the least likely first
+        skipped = 0
+        skipped_mass = 0.0  # relative to the best class
         for branch in self.unexplored:
             if branch.log_prob > best:
                 break
-            mass += math.exp(branch.log_prob - best)
-            if needs_probability and mass > _NEGLIGIBLE:
+            skipped_mass += math.exp(branch.log_prob - best)
+            if needs_probability and skipped_mass > _NEGLIGIBLE:
                 break
-            left += 1
-        taken, self.unexplored = self.unexplored[left:], self.unexplored[:left]
+            skipped += 1
+
+        taken = self.unexplored[skipped:]
+        self.unexplored = self.unexplored[:skipped]
         return taken
 
+    def record_walk(self, tree: ClassTree, start: tuple[int, ...], steps: Sequence[_Step]) -> None:
+        """Record the class that a walk ended at, and the branches that it passed by below its `start` path."""
+        node = 0
+        log_prob = 0.0
+        path: tuple[int, ...] = ()
+        for taken, log_probs in steps:
+            children = list(tree.branches[node].values())
+            if not children:
+                break
+            if len(path) >= len(start):  # earlier walks have recorded the branches above the start
+                for other in range(len(children)):
+                    if other != taken:
+                        self.unexplored.append(_Branch(log_prob + log_probs[other], (*path, other)))
+            node = children[taken]
+            log_prob += log_probs[taken]
+            path = (*path, taken)
+        self.found[tree.names[node]] = log_prob
+
     def answer(self) -> tuple[str, float]:
-        name = max(self.found, key=self.found.__getitem__)
-        return name, 1 / sum(math.exp(log_prob - self.found[name]) for log_prob in self.found.values())
+        """Return the likeliest class found, and its share of the probability of all the classes found."""
+        best = max(self.found, key=self.found.__getitem__)
+        relative_total = sum(math.exp(log_prob - self.found[best]) for log_prob in self.found.values())
+        return best, 1 / relative_total
 
 
 def classify(
@@ -83,102 +115,107 @@ def classify(
     *,
     needs_probability: bool = False,
 ) -> list[tuple[str, float]]:
-    """For each prompt the class whose tokens, with its end token, are likeliest, and its probability among the classes.
+    """Return, for each prompt, the likeliest class and its probability among the classes.
 
-    Without `needs_probability` the search ends once the class is certain, and the probability is only an upper bound.
+    `classes` maps each name to its tokens, including the end token. Without `needs_probability`, the search ends as
+    soon as the class is certain, and the probability is only an upper bound.
     """
-    tree, computed = ClassTree(classes), ComputedPrompts(model, prompts, shares=vision is None)
+    tree = ClassTree(classes)
+    computed_prompts = ComputedPrompts(model, prompts, shares=vision is None)
     table = _BranchTable(tree, model.device)
-    searches, width = [_Search() for _ in prompts], max(len(prompts), _LEAST_WIDTH)
+    searches = [_Search() for _ in prompts]
+    batch_size = max(len(prompts), _MIN_WALKS_PER_BATCH)
     while True:
-        due = [
-            (row, branch)
-            for row, search in enumerate(searches)
-            for branch in search.take_branches(needs_probability=needs_probability)
-        ]
-        if not due:
+        pending = []  # for each walk to make, the index of its prompt and the path where it starts
+        for row, search in enumerate(searches):
+            for branch in search.take_branches(needs_probability=needs_probability):
+                pending.append((row, branch.path))
+        if not pending:
             return [search.answer() for search in searches]
-        for first in range(0, len(due), width):
-            rows, branches = zip(*due[first : first + width], strict=True)
-            walks = _Walks(table, [branch.path for branch in branches], tree.depth)
-            inputs = computed.inputs_for(rows)
+
+        for first in range(0, len(pending), batch_size):
+            batch = pending[first : first + batch_size]
+            rows = [row for row, _ in batch]
+            walks = _Walks(table, [path for _, path in batch], tree.depth)
+            inputs = computed_prompts.inputs_for(rows)
             if vision:
                 inputs |= vision.inputs(inputs["input_ids"], images_among([prompts[row] for row in rows]))
             model.generate(
                 **inputs, max_new_tokens=tree.depth, logits_processor=[walks], stopping_criteria=[walks.have_ended]
             )
-            for row, branch, steps in zip(rows, branches, walks.steps(), strict=True):
-                _note_walk(searches[row], tree, branch.path, steps)
-
-
-def _note_walk(search: _Search, tree: ClassTree, start: tuple[int, ...], steps: Sequence[_Step]) -> None:
-    """Add the class that a walk ended at, and the branches that it passed by below its start."""
-    node, log_prob, path = 0, 0.0, tuple[int, ...]()
-    for taken, log_probs in steps:
-        children = list(tree.branches[node].values())
-        if not children:
-            break
-        if len(path) >= len(start):
-            others = (other for other in range(len(children)) if other != taken)
-            search.unexplored += [_Branch(log_prob + log_probs[other], (*path, other)) for other in others]
-        node, log_prob, path = children[taken], log_prob + log_probs[taken], (*path, taken)
-    search.found[tree.names[node]] = log_prob
-
-
-class _Step(NamedTuple):
-    taken: int  # among the node's branches
-    log_probs: list[float]  # of each of them
+            for (row, path), steps in zip(batch, walks.steps(), strict=True):
+                searches[row].record_walk(tree, path, steps)
 
 
 class _BranchTable:
-    """A tree on a device. All nodes' branches lie end to end, since the root may have thousands and most have one."""
+    """A `ClassTree` as tensors on a device.
+
+    All nodes' branches lie end to end rather than in a matrix, since the root may have thousands and most have one.
+    """
 
     def __init__(self, tree: ClassTree, device: torch.device) -> None:
-        branches = [of_node or {0: node} for node, of_node in enumerate(tree.branches)]  # a leaf leads to itself
+        tokens: list[int] = []
+        children: list[int] = []
+        counts = []
+        for node, branches in enumerate(tree.branches):
+            if not branches:
+                branches = {0: node}  # a leaf leads to itself
+            tokens.extend(branches.keys())
+            children.extend(branches.values())
+            counts.append(len(branches))
+
         self.device = device
-        self._tokens = to_device(torch.tensor([token for of_node in branches for token in of_node]), device)
-        self._children = to_device(torch.tensor([child for of_node in branches for child in of_node.values()]), device)
-        self._counts = to_device(torch.tensor(list(map(len, branches))), device)
-        self._firsts = self._counts.cumsum(0) - self._counts
-        self._columns = torch.arange(max(map(len, branches)), device=device)
+        self._tokens = to_device(torch.tensor(tokens), device)
+        self._children = to_device(torch.tensor(children), device)
+        self._counts = to_device(torch.tensor(counts), device)
+        self._offsets = self._counts.cumsum(0) - self._counts  # where each node's branches begin
+        self._columns = torch.arange(max(counts), device=device)
 
     def branches_of(self, nodes: Tensor) -> tuple[Tensor, Tensor]:
-        """For each node, a row of its next tokens and a row of the nodes that they lead to, padded by `_NO_BRANCH`."""
+        """Return two matrices with a row for each node: its next tokens, and its children padded by `_NO_BRANCH`."""
         is_padding = self._columns >= self._counts[nodes, None]
-        places = (self._firsts[nodes, None] + self._columns).masked_fill(is_padding, 0)
-        return self._tokens[places], self._children[places].masked_fill(is_padding, _NO_BRANCH)
+        indices = (self._offsets[nodes, None] + self._columns).masked_fill(is_padding, 0)
+        return self._tokens[indices], self._children[indices].masked_fill(is_padding, _NO_BRANCH)
 
     def is_leaf(self, nodes: Tensor) -> Tensor:
-        return self._children[self._firsts[nodes]] == nodes
+        """Return for each node whether it is a leaf, which in this table is its own first child."""
+        return self._children[self._offsets[nodes]] == nodes
 
 
 class _Walks(LogitsProcessor):
-    """Takes each row along its path, and from there greedily down the tree. No token waits for the host."""
+    """Steers `generate` so that each row follows its given path in the class tree, and then the likeliest branches.
+
+    All of its work stays on the device, so no token waits for the host.
+    """
 
     def __init__(self, table: _BranchTable, paths: Sequence[tuple[int, ...]], depth: int) -> None:
         self._table = table
-        padded = [[*path, *[_NO_BRANCH] * (depth - len(path))] for path in paths]
+        padded = [list(path) + [_NO_BRANCH] * (depth - len(path)) for path in paths]
         self._paths = to_device(torch.tensor(padded), table.device)
-        self._nodes = torch.zeros(len(paths), dtype=torch.long, device=table.device)
+        self._nodes = torch.zeros(len(paths), dtype=torch.long, device=table.device)  # where each row is now
         self._taken: list[Tensor] = []
         self._log_probs: list[Tensor] = []
 
     def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
+        """Move each row one node down, record the step, and return scores that force the token of the branch taken."""
         tokens, children = self._table.branches_of(self._nodes)
         log_probs = scores.float().log_softmax(1).gather(1, tokens).nan_to_num(torch.finfo().min)
         log_probs = log_probs.masked_fill(children == _NO_BRANCH, -torch.inf)
         given = self._paths[:, len(self._taken), None]
         taken = torch.where(given == _NO_BRANCH, log_probs.argmax(1, keepdim=True), given)
+
         self._taken.append(taken)
         self._log_probs.append(log_probs)
         self._nodes = children.gather(1, taken)[:, 0]
         return scores.scatter(1, tokens.gather(1, taken), torch.inf)
 
     def have_ended(self, input_ids: Tensor, scores: object, **_: object) -> Tensor:
+        """Return for each row whether it has reached a class. This is a stopping criterion for `generate`."""
         return self._table.is_leaf(self._nodes)
 
     def steps(self) -> Iterator[list[_Step]]:
-        """Each row's."""
-        taken, log_probs = torch.cat(self._taken, 1).cpu().tolist(), torch.stack(self._log_probs, 1).cpu().tolist()
-        for of_row in zip(taken, log_probs, strict=True):
-            yield list(map(_Step, *of_row))
+        """Copy the recorded steps to the host, and yield the list of steps of each row."""
+        taken = torch.cat(self._taken, 1).cpu().tolist()
+        log_probs = torch.stack(self._log_probs, 1).cpu().tolist()
+        for row_taken, row_log_probs in zip(taken, log_probs, strict=True):
+            yield list(map(_Step, row_taken, row_log_probs))

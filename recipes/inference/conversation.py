@@ -1,4 +1,4 @@
-"""A conversation, put to the model as its training rows were."""
+"""Turns a conversation into a prompt, in the way that the run's training rows were built."""
 
 from __future__ import annotations
 
@@ -13,16 +13,21 @@ from recipes.inference.prompting import Prompter
 
 @dataclass
 class Conversation:
+    """The questions and replies so far, from which the prompt for the next question is built."""
+
     prompter: Prompter
-    is_chat: bool  # otherwise the model goes on from the text
+    is_chat: bool  # otherwise the model continues the question as plain text
     max_prompt: int | None = None  # in tokens
-    images: Sequence[Image] = ()  # they open the first question that there is room for
-    turns: list[tuple[str, str]] = field(default_factory=list)
+    images: Sequence[Image] = ()  # they go at the start of the first question that fits in the prompt
+    turns: list[tuple[str, str]] = field(default_factory=list)  # each earlier question, with its reply
 
     def prompt(self, question: str) -> tuple[PromptIds, int]:
-        """The tokens, and how many of the first turns had to be left out."""
+        """Return the prompt's tokens, and how many of the oldest turns had to be left out to fit `max_prompt`."""
         for left_out in range(len(self.turns) + 1):
-            ids = self._ids(self._chat(self.turns[left_out:], question) if self.is_chat else Document(question))
+            if self.is_chat:
+                ids = self._tokenize(self._chat(self.turns[left_out:], question))
+            else:
+                ids = self._tokenize(Document(question))
             if self.max_prompt is None or len(ids) <= self.max_prompt:
                 return ids, left_out
         raise UserError(
@@ -30,18 +35,22 @@ class Conversation:
         )
 
     def _chat(self, turns: list[tuple[str, str]], question: str) -> Chat:
+        """Return a chat of the earlier turns and the new question, with the images in its first message."""
         messages: list[Message] = []
-        for asked, answered in turns:
-            messages += [{"role": "user", "content": asked}, {"role": "assistant", "content": answered}]
+        for earlier_question, reply in turns:
+            messages.append({"role": "user", "content": earlier_question})
+            messages.append({"role": "assistant", "content": reply})
         messages.append({"role": "user", "content": question})
         if self.images:
-            messages[0] |= {"content": IMAGE * len(self.images) + messages[0]["content"], "images": self.images}
+            messages[0]["content"] = IMAGE * len(self.images) + messages[0]["content"]
+            messages[0]["images"] = self.images
         return Chat(messages)
 
-    def _ids(self, prompt: Chat | Document) -> PromptIds:
+    def _tokenize(self, prompt: Chat | Document) -> PromptIds:
+        """Return the prompt's tokens. Raise a `UserError` if the chat template or the prompt rules refuse it."""
         try:
             return self.prompter.with_images(prompt)
         except BrokenRow as error:
-            if error.__cause__:  # without the advice, which is for training
+            if error.__cause__:  # show the template's own error, since the advice in `error` is about training
                 raise UserError(f"the chat template refuses that: {first_line(error.__cause__)}") from error
             raise UserError(f"that cannot be asked: {error}") from error

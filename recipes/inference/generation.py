@@ -1,4 +1,4 @@
-"""Replies to prompts that are tokenized already."""
+"""Generates replies to prompts that are tokenized already."""
 
 from __future__ import annotations
 
@@ -15,13 +15,15 @@ from recipes.images.references import images_among
 from recipes.images.vision import Vision
 from recipes.models.decoding import decode
 
-_UNFINISHED_LETTER = "\N{REPLACEMENT CHARACTER}"
+_INCOMPLETE_CHARACTER = "\N{REPLACEMENT CHARACTER}"  # what the first bytes of a longer character decode to
 
 
 @dataclass(frozen=True)
 class Reply:
+    """A model's reply to one prompt."""
+
     text: str
-    has_ended: bool  # by itself, rather than at the limit
+    has_ended: bool  # with a stop token, rather than at the token limit
     ids: Sequence[int] = field(default=(), compare=False)
     probability: float | None = field(default=None, compare=False)  # of a class, among all the classes
 
@@ -36,7 +38,10 @@ def generate(
     vision: Vision | None = None,
     **options: Any,
 ) -> list[Reply]:
-    """`on_text` hears each new piece of the first prompt's reply. At a temperature of 0 nothing is random."""
+    """Return the model's reply to each prompt: greedy at a temperature of 0, and otherwise sampled.
+
+    `on_text` is called with each new piece of the first prompt's reply.
+    """
     stops = model.generation_config.eos_token_id
     if temperature:
         options |= {"do_sample": True, "temperature": temperature}
@@ -48,28 +53,42 @@ def generate(
 
 
 def reply_of(ids: list[int], tokenizer: PreTrainedTokenizerBase, stops: Sequence[int]) -> Reply:
+    """Decode generated tokens into a `Reply`, whose text ends before the first stop token."""
     end = next((index for index, token in enumerate(ids) if token in stops), None)
-    return Reply(tokenizer.decode(ids[:end], clean_up_tokenization_spaces=False), end is not None, ids)
+    text = tokenizer.decode(ids[:end], clean_up_tokenization_spaces=False)
+    return Reply(text, has_ended=end is not None, ids=ids)
 
 
 class _Streamer(BaseStreamer):
-    """transformers' own shows the stop token, or else hides every control token, and waits for whole words."""
+    """Passes each new piece of the first row's text to a callback, while `generate` runs.
 
-    def __init__(self, tokenizer: PreTrainedTokenizerBase, stops: Sequence[int], tell: Callable[[str], None]) -> None:
-        self._tokenizer, self._stops, self._tell = tokenizer, stops, tell
+    transformers' own streamer either shows the stop token or hides every control token, and waits for whole words.
+    """
+
+    def __init__(
+        self, tokenizer: PreTrainedTokenizerBase, stops: Sequence[int], on_text: Callable[[str], None]
+    ) -> None:
+        self._tokenizer = tokenizer
+        self._stops = stops
+        self._on_text = on_text
         self._ids: list[int] = []
-        self._text, self._told = "", 0
+        self._text = ""
+        self._sent_length = 0
 
     def put(self, value: torch.Tensor) -> None:
-        if value.dim() == 1:  # the prompts come as a matrix
-            self._ids.append(int(value[0]))
-            self._text = reply_of(self._ids, self._tokenizer, self._stops).text
-            self._tell_up_to(len(self._text.rstrip(_UNFINISHED_LETTER)))
+        """Take each row's next token, and send the first row's new text, except for a character that is incomplete."""
+        if value.dim() != 1:  # the first call passes the prompts, as a matrix
+            return
+        self._ids.append(int(value[0]))
+        self._text = reply_of(self._ids, self._tokenizer, self._stops).text
+        self._send_up_to(len(self._text.rstrip(_INCOMPLETE_CHARACTER)))
 
     def end(self) -> None:
-        self._tell_up_to(len(self._text))
+        """Send any text that was held back. `generate` calls this when it has finished."""
+        self._send_up_to(len(self._text))
 
-    def _tell_up_to(self, end: int) -> None:
-        if end > self._told:
-            self._tell(self._text[self._told : end])
-            self._told = end
+    def _send_up_to(self, end: int) -> None:
+        """Pass the callback the text before index `end` that it has not had yet."""
+        if end > self._sent_length:
+            self._on_text(self._text[self._sent_length : end])
+            self._sent_length = end

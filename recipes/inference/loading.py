@@ -1,4 +1,4 @@
-"""What the commands that use a finished run do before the first token: choose devices, and get its models."""
+"""Chooses the devices and the precision for a finished run, and prepares its models for loading."""
 
 from __future__ import annotations
 
@@ -26,34 +26,43 @@ if TYPE_CHECKING:
 def load_models(
     run: FinishedRun, config: Config, *, with_base: bool, keeps_both: bool = False, may_replicate: bool = False
 ) -> tuple[Models, list[str]]:
-    """The models, and notes on how they differ from what was trained. Call it before torch is imported.
+    """Return the run's `Models`, and notes for the user on how they differ from what was trained.
 
-    A command that has many prompts `may_replicate` the model, with a copy on each device.
+    Call it before torch is imported, since it sets which GPUs the process sees. `with_base` also offers the model that
+    the run began from, and `keeps_both` lets both stay in memory. With `may_replicate`, each device may get its own
+    copy of the model, which suits a command with many prompts.
     """
     if config.precision == "fp8":
         raise UserError("precision=fp8 is for training. Use bf16.")
     if config.parallel.name not in ("auto", "split"):
         raise UserError(f"parallel={config.parallel.name} is for training. Leave it out, or use parallel=split.")
+
     machine = inspect_machine()
     placement = place(config, provided(ParallelLayout).get(config.parallel.name), machine, None)
-    choose_precision(config, machine, placement)  # so that one which the devices lack is refused at once
-    if placement.gpus and (problem := torch_problem(machine, placement.gpus)):
-        raise UserError(problem)
+    choose_precision(config, machine, placement)  # refuses at once a precision that the devices lack
+    if placement.gpus:
+        problem = torch_problem(machine, placement.gpus)
+        if problem:
+            raise UserError(problem)
     os.environ.update(device_environment(placement))
 
     from recipes.inference.models import Models
 
-    source, notes = run.tuned_model, []
+    source = run.tuned_model
     precision = in_the_runs_precision(config, machine, placement, run.precision, source.model_type)
     storage = dataclasses.replace(run.storage, precision=precision.value)
-    weights = 0.0  # which matter only where there are GPUs to choose from
+    weight_bytes = 0.0  # needed only where there are GPUs to choose from
     if len(placement.gpus) > 1:
-        copies = 2 if keeps_both and not run.adapter.shares_base_weights else 1
-        weights = copies * ModelSize.of(source, storage, trusted=run.model.trust_remote_code).weight_bytes
-    devices = choose_devices(config, machine, placement, weights, may_replicate=may_replicate)
+        weight_bytes = ModelSize.of(source, storage, trusted=run.model.trust_remote_code).weight_bytes
+        if keeps_both and not run.adapter.shares_base_weights:
+            weight_bytes *= 2
+    devices = choose_devices(config, machine, placement, weight_bytes, may_replicate=may_replicate)
+
+    notes = []
     if precision.value != run.precision:
         notes.append(f"it was trained in {run.precision} and runs in {precision.value}: {precision.reason}")
-    if failure := failure_note(run.folder):
+    failure = failure_note(run.folder)
+    if failure:
         notes.append(failure)
     if run.plugins:
         notes.append(f"no code in a run's folder is run, so its plugins play no part here: {', '.join(run.plugins)}")

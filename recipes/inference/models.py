@@ -8,7 +8,7 @@ import logging
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 import transformers
@@ -21,7 +21,7 @@ from recipes.core.errors import RunError, UserError
 from recipes.core.quantizer import Quantizer
 from recipes.core.run import BaseModel
 from recipes.images.vision import Vision
-from recipes.inference.merging import merge_where_it_survives
+from recipes.inference.merging import merge_adapter_where_safe
 from recipes.models.adapters import loadable
 from recipes.models.decoding import varying_shapes
 from recipes.models.hub import cache_only
@@ -37,81 +37,107 @@ _MORE_MEMORY = "Spread it over several GPUs with parallel=split, or take the CPU
 
 
 class Models:
-    """An adapter's two sides share their base weights. Otherwise one is loaded at a time, unless both are kept."""
+    """The two sides of a run, each loaded on first use: the "base" model that it began from, and the "tuned" one.
+
+    With an adapter, both sides share one copy of the base weights. Otherwise only one side is in memory at a time,
+    unless `keeps_both` is set.
+    """
 
     def __init__(
         self, run: FinishedRun, devices: Devices, storage: Storage, *, with_base: bool, keeps_both: bool = False
     ) -> None:
-        self._run, self.devices, self._storage, self._keeps_both = run, devices, storage, keeps_both
-        self._sources = {"tuned": run.tuned_model} | ({"base": run.starting_model()} if with_base else {})
+        self._run = run
+        self.devices = devices
+        self._storage = storage
+        self._keeps_both = keeps_both
+        self._sources = {"tuned": run.tuned_model}
+        if with_base:
+            self._sources["base"] = run.starting_model()
         self._loaded: dict[str, torch.nn.Module] = {}
         self.tokens = run.tokens()
         self.max_positions = self._sources["tuned"].max_positions
         self.vision: Vision | None = None
 
     def take_images(self) -> Vision:
-        """From now on the models are loaded with their vision tower."""
+        """Load the models with their vision tower from now on, and return the object that prepares their images."""
         if self.vision is None:
             self.vision = self._run.vision
             self.unload()
         return self.vision
 
     def add_base(self) -> None:
+        """Make the "base" side available too. Raise a `UserError` if the model that the run began from is missing."""
         self._sources["base"] = self._run.starting_model()
         self.unload()  # a model that is loaded already may have its adapter merged
 
     def batch_limit(self, asked: int | None, *, without_gpu: int) -> BatchLimit:
-        """How many prompts to answer at once: as `asked`, or else what the GPU holds, or else `without_gpu`."""
+        """Return how many prompts to answer at once: as `asked`, or else what the GPU holds, or else `without_gpu`."""
         if self.devices.placement.kind != "cuda":
             return limit_without_gpu(self.devices.placement, asked or without_gpu)
         size = ModelSize.of(self._sources["tuned"], self._storage, trusted=self._run.model.trust_remote_code)
         return limit_on_gpu(self.devices, self._storage, size, asked, without_gpu)
 
     def of_run(self, run: FinishedRun) -> Models:
-        """Another run's, on these devices and in this precision."""
+        """Return the models of another run, on the same devices and in the same precision as these."""
         storage = dataclasses.replace(run.storage, precision=self._storage.precision)
         return Models(run, self.devices, storage, with_base=True)
 
     def of_model(self, source: BaseModel, quantizer: Quantizer | None = None) -> Models:
-        """Whose tuned side is that model, loaded as this run's base is and with this run's tokenizer."""
+        """Return `Models` whose tuned side is `source`, loaded like this run's base model and with its tokenizer."""
         storage = dataclasses.replace(self._storage, quantizer=quantizer or self._storage.quantizer)
         other = Models(self._run, self.devices, storage, with_base=False)
-        other._sources, other.max_positions = {"tuned": source}, source.max_positions
+        other._sources = {"tuned": source}
+        other.max_positions = source.max_positions
         return other
 
     def unload(self) -> None:
+        """Drop every loaded model, and free its memory."""
         self._loaded.clear()
         gc.collect()
         torch.cuda.empty_cache()
 
     @contextmanager
     def using(self, side: Side) -> Iterator[torch.nn.Module]:
+        """Yield the base or the tuned model, loading it if needed. Turn a lack of GPU memory into a `RunError`."""
         try:
             with quiet_libraries(), varying_shapes(self._first_device):
                 if side == "tuned" or not self._run.adapter.shares_base_weights:
                     yield self._model(side)
                 else:
-                    with self._as_it_began(self._model("tuned")) as model:
+                    with self._as_base_model(self._model("tuned")) as model:
                         yield model
         except torch.OutOfMemoryError as error:
             raise RunError(f"the GPU ran out of memory. {_MORE_MEMORY}") from error
 
     @property
     def _first_device(self) -> torch.device:
+        """The first GPU that this process sees, or the placement's other kind of device, such as the CPU."""
         placement = self.devices.placement
         if placement.gpus:
             return torch.device("cuda", 0)
         return torch.device(placement.kind)
 
     @contextmanager
-    def _as_it_began(self, model: PeftModel) -> Iterator[torch.nn.Module]:
-        if (earlier := self._sources["base"].adapter) is None:
+    def _as_base_model(self, model: PeftModel) -> Iterator[torch.nn.Module]:
+        """Make the tuned model behave, during the block, like the model that the run began from.
+
+        That disables the run's adapter. If the run continued an earlier run's adapter, it switches to that one instead.
+        """
+        earlier_adapter = self._sources["base"].adapter
+        if earlier_adapter is None:
             with model.disable_adapter():
                 yield model
             return
+
         if "earlier" not in model.peft_config:
-            frozen = loadable(earlier, lambda: model.get_input_embeddings().original_module.weight)
-            with reading_result(earlier), cache_only(), frozen as files, keeping_targets(), keeping_adapter_names():
+            saved = loadable(earlier_adapter, lambda: model.get_input_embeddings().original_module.weight)
+            with (
+                reading_result(earlier_adapter),
+                cache_only(),
+                saved as files,
+                keeping_targets(),
+                keeping_adapter_names(),
+            ):
                 model.add_adapter("earlier", adapter_config(files))
                 model.load_adapter(str(files), "earlier", torch_device="cpu")
         model.set_adapter("earlier")
@@ -121,6 +147,7 @@ class Models:
             model.set_adapter("default")
 
     def _model(self, side: Side) -> torch.nn.Module:
+        """Return that side's model. If it is not loaded, load it, and first drop the other unless both are kept."""
         if side not in self._loaded:
             if not self._keeps_both:
                 self.unload()
@@ -128,40 +155,65 @@ class Models:
         return self._loaded[side]
 
     def _load(self, source: BaseModel) -> torch.nn.Module:
-        placement, quantizer, dtype = self.devices.placement, self._storage.quantizer, dtype_of(self._storage.precision)
-        avoid_broken_triton(self._first_device)  # torch's own kernels then take its place, with the same result
-        with reading_result(source.name), _refusing_to_offload():
-            model = load_model(
-                dataclasses.replace(source, vision="attached" if self.vision else "dropped"),
-                revision=source.revision,
-                trust_remote_code=self._run.model.trust_remote_code,
-                dtype=dtype,
-                device_map="auto" if placement.gpus[1:] else {"": 0 if placement.gpus else placement.kind},
-                **quantizer.loading_arguments(dtype, self._storage.double_quant),
-            )
-        if placement.gpus and {"cpu", "disk"} & set(getattr(model, "hf_device_map", {}).values()):
-            raise UserError(f"the model does not fit the GPUs. {_MORE_MEMORY}")
+        """Load a model for generation, with the run's added tokens and stop tokens, and with its adapter if any."""
+        model = self._load_base_weights(source)
         self.tokens.grow_embeddings(model)
-        quantizer.mend(model, under_dora=self._run.adapter.name == "dora")
-        # Without the publisher's sampling and penalties, which would fill in for whatever a call leaves unset.
+        self._storage.quantizer.mend(model, under_dora=self._run.adapter.name == "dora")
+        # Drop the publisher's sampling and penalties, which would fill in for whatever a call leaves unset.
         model.generation_config = GenerationConfig(
             eos_token_id=self._run.stop_token_ids, pad_token_id=self.tokens.tokenizer.pad_token_id, use_cache=True
         )
+
         model = with_adapter(model, source.adapter)
-        is_also_the_base = "base" in self._sources and self._run.adapter.shares_base_weights
-        if source.adapter and not is_also_the_base:
-            merge_where_it_survives(model)
-        if placement.gpus[1:]:  # a head with added tokens passes by the hook through which accelerate would do this
-            model.get_output_embeddings().register_forward_pre_hook(_to_own_device)
+        also_serves_as_base = "base" in self._sources and self._run.adapter.shares_base_weights
+        if source.adapter and not also_serves_as_base:
+            merge_adapter_where_safe(model)
+        if len(self.devices.placement.gpus) > 1:
+            # A head with added tokens bypasses the hook with which accelerate would move its input.
+            model.get_output_embeddings().register_forward_pre_hook(_move_input_to_own_device)
         return model.eval()
 
+    def _load_base_weights(self, source: BaseModel) -> Any:
+        """Load the model without its adapter onto the devices. Raise a `UserError` if it does not fit the GPUs."""
+        placement = self.devices.placement
+        device_map: str | dict[str, int | str]
+        if len(placement.gpus) > 1:
+            device_map = "auto"
+        elif placement.gpus:
+            device_map = {"": 0}
+        else:
+            device_map = {"": placement.kind}
+        if self.vision:
+            source = dataclasses.replace(source, vision="attached")
+        else:
+            source = dataclasses.replace(source, vision="dropped")
 
-def _to_own_device(head: torch.nn.Module, inputs: tuple[torch.Tensor]) -> torch.Tensor:
+        dtype = dtype_of(self._storage.precision)
+        avoid_broken_triton(self._first_device)  # torch's own kernels then take its place, with the same result
+        with reading_result(source.name), _refusing_to_offload():
+            model = load_model(
+                source,
+                revision=source.revision,
+                trust_remote_code=self._run.model.trust_remote_code,
+                dtype=dtype,
+                device_map=device_map,
+                **self._storage.quantizer.loading_arguments(dtype, self._storage.double_quant),
+            )
+
+        devices_used = set(getattr(model, "hf_device_map", {}).values())
+        if placement.gpus and devices_used & {"cpu", "disk"}:
+            raise UserError(f"the model does not fit the GPUs. {_MORE_MEMORY}")
+        return model
+
+
+def _move_input_to_own_device(head: torch.nn.Module, inputs: tuple[torch.Tensor]) -> torch.Tensor:
+    """Return the head's input on the device of the head's weights. This is a forward pre-hook."""
     return inputs[0].to(next(head.parameters()).device)
 
 
 @contextmanager
 def _refusing_to_offload() -> Iterator[None]:
+    """Turn transformers' error about layers that would have to go to the CPU into a `UserError` with a fix."""
     try:
         yield
     except ValueError as error:
@@ -172,14 +224,18 @@ def _refusing_to_offload() -> Iterator[None]:
 
 @contextmanager
 def quiet_libraries() -> Iterator[None]:
-    """Their bars and advice are for a programmer, and would land in the middle of a reply."""
-    disabled, has_bars = logging.root.manager.disable, transformers.logging.is_progress_bar_enabled()
+    """Silence the libraries' warnings and progress bars during the block.
+
+    They are meant for a programmer, and would land in the middle of a reply.
+    """
+    previous_level = logging.root.manager.disable
+    had_progress_bars = transformers.logging.is_progress_bar_enabled()
     logging.disable(logging.WARNING)
     transformers.logging.disable_progress_bar()
     try:
         with warnings.catch_warnings(action="ignore"):
             yield
     finally:
-        logging.disable(disabled)
-        if has_bars:
+        logging.disable(previous_level)
+        if had_progress_bars:
             transformers.logging.enable_progress_bar()

@@ -1,4 +1,4 @@
-"""How to find the thought and the calls in what the run's model writes."""
+"""Sets a tokenizer up to find the thought and the tool calls in a reply of the run's model."""
 
 from __future__ import annotations
 
@@ -11,32 +11,65 @@ from recipes.data.examples import BrokenRow, Chat
 from recipes.data.tokenize.template import CALLING, QUESTION, REPLY, TOOL
 from recipes.inference.prompting import Prompter
 
-_TAGGED_JSON = re.compile(r'<tool_call>\s*\{"name": "f", "arguments"')
+_TAGGED_CALL = re.compile(r'<tool_call>\s*\{"name": "f", "arguments"')
+# A reply begins where the prompt ends, or at a <think> with which the prompt ends.
+_REPLY_START = r"(?=<think>\s*\Z)|(?<!<think>)(?<!<think>\n)\Z"
 
 
-def teach_parsing(prompter: Prompter, stops: list[int], is_known: Callable[[], object] = bool) -> bool:
-    """Gives the tokenizer a response template, unless the caller knows one. Returns whether that finds calls."""
+def teach_parsing(prompter: Prompter, stops: list[int], known_template: Callable[[], object] | None = None) -> bool:
+    """Give the tokenizer a response template, with which transformers parses replies. Return whether it finds calls.
+
+    The tokenizer's own response template comes first, then one that TRL ships, and last one that is built here by
+    probing the chat template. `known_template` returns a response template that the caller would use anyway, if any.
+    """
     from trl.chat_template_utils import add_response_schema
 
-    tokenizer, waiting = prompter.tokenizer, prompter.text(Chat([QUESTION]))
-    calling = ""
-    with suppress(BrokenRow):
-        calling = prompter.text(Chat([QUESTION, CALLING], [TOOL]), awaits_reply=False)
-    thinking = prompter.text(Chat([QUESTION, REPLY | {"reasoning_content": "ProbeThought"}]), awaits_reply=False)
-    is_tagged = bool(_TAGGED_JSON.search(calling))
-    if not is_tagged or not prompter.template.lacks & {"tools"}:
-        with suppress(ValueError):  # TRL knows the templates that it ships
-            tokenizer.response_template or add_response_schema(tokenizer)
-        if tokenizer.response_template or (not is_tagged and is_known()):
+    tokenizer = prompter.tokenizer
+    writes_think_tags = _writes_think_tags(prompter)
+    writes_tagged_calls = _writes_tagged_calls(prompter)
+
+    # Tagged calls from a chat template that lacks tools are in our own format, which no library's parser expects.
+    calls_are_ours = writes_tagged_calls and "tools" in prompter.template.lacks
+    if not calls_are_ours:
+        if not tokenizer.response_template:
+            with suppress(ValueError):  # TRL knows only the chat templates that it ships
+                add_response_schema(tokenizer)
+        if tokenizer.response_template:
             return True
+        if not writes_tagged_calls and known_template and known_template():
+            return True
+
     fields: dict[str, Any] = {"content": {"close": tokenizer.convert_ids_to_tokens(stops), "content": "text"}}
-    if "<think>" in thinking or waiting.rstrip().endswith("<think>"):
+    if writes_think_tags:
         fields["reasoning_content"] = {"open": "<think>", "close": "</think>", "content": "text"}
-    if is_tagged:
-        transform = {"type": "function", "function": "{content}"}
-        fields["tool_calls"] = {"open_pattern": r"\s*<tool_call>", "close": "</tool_call>", "content": "json"}
-        fields["tool_calls"] |= {"repeats": True, "transform": transform}
-    # The reply begins where the prompt ends, or inside a thought that the prompt opens.
-    start = r"(?=<think>\s*\Z)|(?<!<think>)(?<!<think>\n)\Z"
-    tokenizer.response_template = {"defaults": {"role": "assistant"}, "start_anchor_pattern": start, "fields": fields}
-    return is_tagged
+    if writes_tagged_calls:
+        fields["tool_calls"] = {
+            "open_pattern": r"\s*<tool_call>",
+            "close": "</tool_call>",
+            "content": "json",
+            "repeats": True,
+            "transform": {"type": "function", "function": "{content}"},
+        }
+    tokenizer.response_template = {
+        "defaults": {"role": "assistant"},
+        "start_anchor_pattern": _REPLY_START,
+        "fields": fields,
+    }
+    return writes_tagged_calls
+
+
+def _writes_think_tags(prompter: Prompter) -> bool:
+    """Return whether the chat template puts a reply's thought in <think> tags, or ends a prompt with such a tag."""
+    prompt = prompter.text(Chat([QUESTION]))
+    reply = REPLY | {"reasoning_content": "ProbeThought"}
+    with_thought = prompter.text(Chat([QUESTION, reply]), awaits_reply=False)
+    return "<think>" in with_thought or prompt.rstrip().endswith("<think>")
+
+
+def _writes_tagged_calls(prompter: Prompter) -> bool:
+    """Return whether a tool call is written as JSON inside <tool_call> tags."""
+    try:
+        with_call = prompter.text(Chat([QUESTION, CALLING], [TOOL]), awaits_reply=False)
+    except BrokenRow:
+        return False
+    return bool(_TAGGED_CALL.search(with_call))

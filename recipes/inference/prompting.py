@@ -20,37 +20,54 @@ if TYPE_CHECKING:
 
 
 class Prompter:
+    """Renders and tokenizes prompts with a run's chat template and its `PromptRules`."""
+
     def __init__(self, tokenizer: PreTrainedTokenizerBase, rules: PromptRules, vision: Vision | None = None) -> None:
-        self.tokenizer, self.rules = tokenizer, rules
-        self._encoder, self._vision = Encoder(tokenizer), vision
+        self.tokenizer = tokenizer
+        self.rules = rules
+        self._encoder = Encoder(tokenizer)
+        self._vision = vision
         self._template = ChatTemplate(tokenizer, vision) if tokenizer.chat_template else None
-        self._bos = [id_ for id_ in tokenizer.encode("a")[:1] if id_ == tokenizer.bos_token_id]
+        self._bos: list[int] = []  # the BOS token, if the tokenizer puts it before plain text
+        if tokenizer.encode("a")[:1] == [tokenizer.bos_token_id]:
+            self._bos = [tokenizer.bos_token_id]
 
     def ids(self, prompt: Chat | Document) -> list[int]:
-        if isinstance(prompt, Chat) and self._template:
+        """Return the tokens of a prompt without images. With no chat template, a chat is its last message's text."""
+        if isinstance(prompt, Document):
+            ids = self._encoder.ids(prompt.text)
+        elif self._template:
             return self._encoder.ids(self.text(prompt))
-        ids = self._encoder.ids(prompt.text if isinstance(prompt, Document) else prompt.messages[-1]["content"])
-        return self._bos * (ids[:1] != self._bos) + ids
+        else:
+            ids = self._encoder.ids(prompt.messages[-1]["content"])
+
+        if ids[:1] == self._bos:
+            return ids
+        return self._bos + ids
 
     def with_images(self, prompt: Chat | Document) -> PromptIds:
-        """For a prompt that may have some."""
+        """Return the tokens of a prompt that may have images, together with those images."""
         if not (self._vision and isinstance(prompt, Chat)):
             return PromptIds(self.ids(prompt))
-        ids = self._encoder.ids(self._vision.expanded(self.text(prompt), images := images_in(prompt)))
+        text = self.text(prompt)
+        images = images_in(prompt)
+        ids = self._encoder.ids(self._vision.expanded(text, images))
         return PromptIds(ids, self._vision.among(ids, images))
 
     def text(self, chat: Chat, *, awaits_reply: bool = True) -> str:
+        """Return the chat as the template renders it under the run's rules. `awaits_reply` adds a reply's opening."""
         chat = self.rules.applied(chat)
         messages = chat.messages
         if not self.template.takes_inline_thoughts:
-            messages = list(map(with_thought_apart, messages))
+            messages = [with_thought_apart(message) for message in messages]
         text = self.template.render(messages, chat.tools, add_generation_prompt=awaits_reply, **chat.options)
         return text + chat.opening
 
     def reply_ids(self, texts: Sequence[str], stops: Sequence[int]) -> list[list[int]]:
-        """What the model would write to give each of these replies, up to its end token."""
+        """Return, for each text, the tokens that the model would generate to reply with it, up to its end token."""
         vocabulary = Vocabulary(self.tokenizer, self.template, {}, ())
-        renderer, replies = Renderer(vocabulary, stops, as_trl=False), []
+        renderer = Renderer(vocabulary, stops, as_trl=False)
+        replies = []
         for text in texts:
             marked = renderer.reply([QUESTION], [{"role": "assistant", "content": text}], None, {}, [])
             ids, ((start, end),) = self._encoder.with_spans(marked.text, marked.spans)
@@ -59,5 +76,6 @@ class Prompter:
 
     @property
     def template(self) -> ChatTemplate:
+        """The chat template. Use this only with a tokenizer that has one."""
         assert self._template
         return self._template

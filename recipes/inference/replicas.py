@@ -1,6 +1,6 @@
 """Answers batches of prompts on several devices at once, each in a process that has its own copy of the model.
 
-Threads would not do, since generation keeps one Python busy with launches.
+Threads would not help, since generation keeps one Python interpreter busy with kernel launches.
 """
 
 from __future__ import annotations
@@ -34,14 +34,18 @@ def answer_batches(
     batches: Iterable[Item],
     replicas: tuple[Placement, ...],
 ) -> Generator[Result]:
-    """Yield `answer(model, batch)` for each batch, in order. Without `replicas`, this process answers."""
+    """Yield `answer(model, batch)` for each batch, in order.
+
+    One worker process answers on each placement in `replicas`. If there are none, this process answers.
+    """
     if not replicas:
         for batch in batches:
             yield _answer_with(models, side, answer, batch)
         return
+
     aside(f"note: {len(replicas)} processes answer side by side, on {replicas[0].label}")
     models.unload()
-    # As bytes, so that a worker imports torch only once it has been given its device.
+    # The job is passed as bytes, so that a worker imports torch only after it has been given its device.
     job = cloudpickle.dumps(functools.partial(_answer_with, models, side, answer))
     try:
         yield from in_workers(functools.partial(_start_replica, job, replicas), batches, len(replicas), "spawn")
@@ -52,15 +56,19 @@ def answer_batches(
 
 
 def _answer_with(models: Models, side: Side, answer: Callable[[Any, Item], Result], batch: Item) -> Result:
+    """Return `answer(model, batch)` for the base or the tuned model, which is loaded on first use."""
     with models.using(side) as model:
         return answer(model, batch)
 
 
 def _start_replica(job: bytes, replicas: tuple[Placement, ...], number: int) -> Callable[[Any], Any]:
-    """In a new process. It sees only its own GPU, and so loads the model there."""
+    """Set up a new worker process, and return the function with which it answers a batch.
+
+    The worker sees only its own GPU, and so loads the model there.
+    """
     os.environ.update(device_environment(replicas[number]))
     os.environ.setdefault("OMP_NUM_THREADS", str(cores_for_each(len(replicas))))
-    os.dup2(2, 1)  # standard output may be the command's JSON
+    os.dup2(2, 1)  # send output to standard error, since standard output may hold the command's JSON
     logging.getLogger("DeepSpeed").disabled = True
     collect_seldom()
     return pickle.loads(job)

@@ -1,4 +1,4 @@
-"""The one way in which a finished run is asked: by `chat`, `predict`, `evaluate`, `serve` and an export's checks."""
+"""How a finished run answers prompts, shared by `chat`, `predict`, `evaluate`, `serve` and an export's checks."""
 
 from __future__ import annotations
 
@@ -34,11 +34,15 @@ class Responder:
         rules: PromptRules | None = None,
         takes_classes: bool = True,
     ) -> None:
-        self._run, self._vision = run, vision
+        """`rules` replace the run's own prompt rules. Without `takes_classes`, a classifier answers in free text."""
+        self._run = run
+        self._vision = vision
         self.prompter = Prompter(tokenizer, rules or prompt_rules_of(run), vision)
-        self.classes: dict[str, list[int]] = {}  # with the tokens of each
-        if takes_classes and (names := classes_of(run)):
-            self.classes = dict(zip(names, self.prompter.reply_ids(names, run.stop_token_ids), strict=True))
+        self.classes: dict[str, list[int]] = {}  # the tokens of each class, by its name
+        if takes_classes:
+            names = classes_of(run)
+            if names:
+                self.classes = dict(zip(names, self.prompter.reply_ids(names, run.stop_token_ids), strict=True))
 
     def replies(
         self,
@@ -51,53 +55,75 @@ class Responder:
         temperature: float = 0.0,
         on_text: Callable[[str], None] | None = None,
     ) -> list[Reply]:
-        """`freely` sets the classes aside. `on_text` hears each new piece of the first prompt's reply."""
+        """Return the model's reply to each prompt: one of the run's classes if it has any, or else free text.
+
+        `freely` asks for free text in any case. `on_text` is called with each new piece of the first prompt's reply.
+        """
         from recipes.inference.classes import classify
         from recipes.inference.generation import Reply, generate
 
-        tokenizer, vision = self.prompter.tokenizer, self._vision
+        tokenizer = self.prompter.tokenizer
         if freely or not self.classes:
-            return generate(model, tokenizer, prompts, max_new_tokens, temperature, on_text, vision)
+            return generate(model, tokenizer, prompts, max_new_tokens, temperature, on_text, self._vision)
         if temperature:
-            among_classes = self.generation_arguments(model, prompts[0], samples=True)
-            return generate(model, tokenizer, prompts, max_new_tokens, temperature, on_text, vision, **among_classes)
+            constraint = self.generation_arguments(model, prompts[0], samples=True)
+            return generate(model, tokenizer, prompts, max_new_tokens, temperature, on_text, self._vision, **constraint)
+
         chosen = classify(model, prompts, self.classes, self._vision, needs_probability=with_probability)
+        replies = []
+        for name, probability in chosen:
+            reported = probability if with_probability else None
+            replies.append(Reply(name, has_ended=True, ids=self.classes[name], probability=reported))
         if on_text:
-            on_text(chosen[0][0])
-        return [Reply(name, True, self.classes[name], share if with_probability else None) for name, share in chosen]
+            on_text(replies[0].text)
+        return replies
 
     def generation_arguments(self, model: Any, prompt: Sequence[int], *, samples: bool) -> dict[str, Any]:
-        """What makes transformers' `generate` answer one prompt with its likeliest class, or sample a class."""
+        """Return arguments that make transformers' `generate` answer one prompt with a class, if the run has classes.
+
+        The reply is then the likeliest class. With `samples`, it may be any class.
+        """
         from recipes.inference.classes import classify
 
         if not self.classes:
             return {}
-        allowed = list(self.classes.values())
+        allowed_replies = list(self.classes.values())
         if not samples:
-            ((likeliest, _),) = classify(model, [prompt], self.classes, self._vision)
-            allowed = [self.classes[likeliest]]
+            likeliest, _ = classify(model, [prompt], self.classes, self._vision)[0]
+            allowed_replies = [self.classes[likeliest]]
 
-        def next_tokens(row: int, ids: Any) -> list[int]:
+        def allowed_next_tokens(row: int, ids: Any) -> list[int]:
+            """Return the tokens that continue an allowed reply after `ids`, or an end token once it is complete."""
             written = ids[len(prompt) :].tolist()
-            going_on = (tokens[len(written) :] for tokens in allowed if tokens[: len(written)] == written)
-            return sorted({rest[0] for rest in going_on if rest}) or allowed[0][-1:]
+            next_tokens = set()
+            for reply in allowed_replies:
+                if len(reply) > len(written) and reply[: len(written)] == written:
+                    next_tokens.add(reply[len(written)])
+            if not next_tokens:
+                return allowed_replies[0][-1:]
+            return sorted(next_tokens)
 
-        return {"prefix_allowed_tokens_fn": next_tokens}
+        return {"prefix_allowed_tokens_fn": allowed_next_tokens}
 
     def notes(self) -> Iterator[str]:
-        """What someone who types a message should know of how it is answered."""
-        template, setting = self.prompter.rules.template, prompt_of_several_columns(self._run)
+        """Yield notes for someone who types a message, on how it becomes a prompt and how it is answered."""
+        template = self.prompter.rules.template
+        multi_column_prompt = prompt_of_several_columns(self._run)
         if template:
             yield f"each message is put into the run's dataset.prompt, {str(template)!r}"
-        elif setting:
-            yield f"the run's prompts were built from several columns, so write each message as {setting!r}"
+        elif multi_column_prompt:
+            yield f"the run's prompts were built from several columns, so write each message as {multi_column_prompt!r}"
         yield from self.notes_on_replies()
 
     def notes_on_replies(self) -> Iterator[str]:
+        """Yield a note for the user if replies are limited to the run's classes."""
         if self.classes:
             yield f"each answer is one of the run's {len(self.classes)} labels; classes=false frees it"
 
 
 def token_limit(run: FinishedRun, least: int) -> int:
-    """How long a reply may be where its caller does not say: twice the longest that the run learnt, or `least`."""
+    """Return the default limit on a reply's tokens.
+
+    It is the largest of `least`, the run's `max_completion_length`, and twice the longest reply that the run learnt.
+    """
     return max(least, run.record.max_completion_length, 2 * run.record.run.longest_reply)

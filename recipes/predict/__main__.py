@@ -30,7 +30,7 @@ from recipes.config.recipes import DEFAULT_RECIPE
 from recipes.core.config import expand_home
 from recipes.data.rules_of_run import classes_of
 from recipes.inference.responder import token_limit
-from recipes.predict.answering import Answerer, Limits
+from recipes.predict.answering import Limits, Predictor
 from recipes.predict.inputs import spooled_rows
 from recipes.predict.journal import opened_journal
 from recipes.predict.tables import check_destination, write_table
@@ -40,35 +40,51 @@ from recipes.run_folder.opening import open_run
 from recipes.terminal.console import aside, say, warn
 from recipes.terminal.progress import busy
 
-_OPTIONS: dict[str, Option] = RUN_OPTIONS | {"to": "", "max_new_tokens": "auto", "batch_size": "auto"}
-_OPTIONS |= CLASSES_OPTION
-_LEAST_TOKEN_LIMIT = 512
-_ADVICE = "Make room, and the same command goes on."
+_OPTIONS: dict[str, Option] = {
+    **RUN_OPTIONS,
+    "to": "",
+    "max_new_tokens": "auto",
+    "batch_size": "auto",
+    **CLASSES_OPTION,
+}
+_MIN_TOKEN_LIMIT = 512
+_FULL_DISK_ADVICE = "Make room, and the same command goes on."
 
 
 def predict(options: dict[str, str], overrides: list[str]) -> dict[str, Any]:
-    run, config = open_run(options), compose(DEFAULT_RECIPE, overrides, names_data=True)
-    check_destination(to := Path(expand_home(options["to"])))
+    """Answer every input row, write the rows with their answers to `to=`, and return the command's JSON object."""
+    run = open_run(options)
+    config = compose(DEFAULT_RECIPE, overrides, names_data=True)
+    to = Path(expand_home(options["to"]))
+    check_destination(to)
     classes = classes_of(run) if options["classes"] == "auto" else []
-    longest = number_or_auto(options, "max_new_tokens") or token_limit(run, _LEAST_TOKEN_LIMIT)
-    limits = Limits(number_or_auto(options, "batch_size"), longest)
+    max_new_tokens = number_or_auto(options, "max_new_tokens") or token_limit(run, _MIN_TOKEN_LIMIT)
+    limits = Limits(number_or_auto(options, "batch_size"), max_new_tokens)
 
-    with explaining_disk_trouble(to.parent, advice=_ADVICE), spooled_rows(run, config, to) as rows:
-        # The batch's size changes no more than the rounding, and may have to be lowered to go on.
-        job = digest_of([run.weights_digest, rows.digest, limits.max_new_tokens, classes, config.precision])
-        with opened_journal(to, job) as journal, busy("loading the model"):
-            answerer = Answerer(run, config, rows, limits, takes_classes=bool(classes))
-            for note in (*rows.notes, *answerer.notes, *journal.notes):
+    with explaining_disk_trouble(to.parent, advice=_FULL_DISK_ADVICE), spooled_rows(run, config, to) as rows:
+        # Earlier answers are reused only if this digest matches. It leaves out the batch size, which changes no more
+        # than the rounding, and which the user may have to lower in order to go on.
+        job_digest = digest_of([run.weights_digest, rows.digest, limits.max_new_tokens, classes, config.precision])
+        with opened_journal(to, job_digest) as journal, busy("loading the model"):
+            predictor = Predictor(run, config, rows, limits, takes_classes=bool(classes))
+            for note in (*rows.notes, *predictor.notes, *journal.notes):
                 aside(f"note: {note}")
-            answerer.answer_all(journal)
-            added = answerer.added_columns()
-            columns = [*rows.columns, *map(rows.column_for, added)]
-            written = write_table(to, columns, lambda: rows.beside(journal.windows(), added))
-    say(f"{answerer.counts['answered']:,} of {rows.count:,} rows are answered, in {to}", "bold")
-    for warning in (*answerer.warnings(), *written):
+            predictor.answer_all(journal)
+
+            added_columns = predictor.added_columns()
+            columns = [*rows.columns, *(rows.unused_column_name(name) for name in added_columns)]
+            file_warnings = write_table(to, columns, lambda: rows.with_results(journal.windows(), added_columns))
+
+    say(f"{predictor.counts['answered']:,} of {rows.count:,} rows are answered, in {to}", "bold")
+    for warning in (*predictor.warnings(), *file_warnings):
         warn(warning)
-    facts = {"run": str(run.folder.resolve()), "to": str(to.resolve()), "rows": rows.count}
-    return facts | answerer.counts | {"classes": classes}
+    return {
+        "run": str(run.folder.resolve()),
+        "to": str(to.resolve()),
+        "rows": rows.count,
+        **predictor.counts,
+        "classes": classes,
+    }
 
 
 if __name__ == "__main__":

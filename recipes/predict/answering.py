@@ -1,4 +1,4 @@
-"""Puts the rows to the model, batch by batch."""
+"""Has the model answer the input rows, batch by batch."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from recipes.inference.loading import load_models
 from recipes.inference.replicas import answer_batches
 from recipes.inference.responder import Responder
 from recipes.planning.batching import batches, halving
-from recipes.predict.inputs import InputRow, Result, Rows
+from recipes.predict.inputs import InputRow, Result, SpooledRows
 from recipes.predict.journal import Answers, Journal
 from recipes.run_folder.finished_run import FinishedRun
 from recipes.terminal.progress import report_progress
@@ -27,58 +27,76 @@ from recipes.terminal.progress import report_progress
 if TYPE_CHECKING:
     from recipes.inference.generation import Reply
 
-_BATCH_SIZE = 64  # without a GPU
+_BATCH_SIZE_WITHOUT_GPU = 64
 
 
 @dataclass(frozen=True)
 class Limits:
-    batch_size: int | None  # None goes by the device
+    """The most rows in one batch, and the most tokens in one reply."""
+
+    batch_size: int | None  # None chooses it by the device
     max_new_tokens: int
 
 
 @dataclass(frozen=True)
 class _Batch:
-    """Rows of one window, by their place in it: either prompts to answer, or rows that cannot be asked."""
+    """Some rows of one window, by their index in it: either prompts to answer, or the errors of rows that have none."""
 
     window: int
     prompts: Mapping[int, Sequence[int]] = field(default_factory=dict)
-    room: int = 0  # for new tokens
+    max_new_tokens: int = 0
     errors: Answers = field(default_factory=dict)
 
 
-class Answerer:
-    def __init__(self, run: FinishedRun, config: Config, rows: Rows, limits: Limits, *, takes_classes: bool) -> None:
+class Predictor:
+    """Answers the input rows with a run's model, and counts the outcomes."""
+
+    def __init__(
+        self, run: FinishedRun, config: Config, rows: SpooledRows, limits: Limits, *, takes_classes: bool
+    ) -> None:
+        self._rows = rows
+        self._limits = limits
         self._models, self.notes = load_models(run, config, with_base=False, may_replicate=True)
-        try:
-            vision = self._models.take_images() if rows.first_with_image else None
-        except BadImage as error:
-            raise UserError(f"{rows.first_with_image} has an image, but {error} Add dataset.images=ignore.") from None
+        vision = None
+        if rows.first_with_image:
+            try:
+                vision = self._models.take_images()
+            except BadImage as error:
+                raise UserError(
+                    f"{rows.first_with_image} has an image, but {error} Add dataset.images=ignore."
+                ) from None
+
         tokenizer = self._models.tokens.tokenizer
         self._responder = Responder(run, tokenizer, vision, rules=rows.rules, takes_classes=takes_classes)
-        self._classes = self._responder.classes
-        self._new_tokens = max(map(len, self._classes.values()), default=limits.max_new_tokens)
-        self._rows, self._limits, self._first_error = rows, limits, ""
-        self._has_thoughts = False
-        self.counts = {"answered": 0, "errors": 0, "cut_short": 0}
         self.notes += self._responder.notes_on_replies()
+        self._classes = self._responder.classes
+        self._max_new_tokens = limits.max_new_tokens
+        if self._classes:
+            self._max_new_tokens = max(len(tokens) for tokens in self._classes.values())
+
+        self.counts = {"answered": 0, "errors": 0, "cut_short": 0}
+        self._first_error = ""
+        self._has_thoughts = False
 
     def answer_all(self, journal: Journal) -> None:
-        """Answer the rows that the journal lacks, add them to it, and count the outcomes of all."""
-        answered, total = sum(map(len, journal.windows())), self._rows.count
-        answer = functools.partial(_answer, self._responder)
+        """Answer the rows that the journal lacks and add them to it. Then count the outcomes of all rows."""
+        answered = journal.count_answers()
+        total = self._rows.count
+        answer = functools.partial(_answer_batch, self._responder)
         replicas = self._models.devices.replicas_for(total - answered)
-        results = answer_batches(self._models, "tuned", answer, self._batches(journal), replicas)
+        results = answer_batches(self._models, "tuned", answer, self._remaining_batches(journal), replicas)
         with closing(results):
             for window, answers in results:
                 journal.add(window, answers)
                 answered += len(answers)
                 report_progress(f"answering: {answered:,} of {total:,} rows", answered / total)
+
         for rows, answers in zip(self._rows.windows(), journal.windows(), strict=True):
-            for at in sorted(answers):
-                self._count(rows[at], answers[at])
+            for index in sorted(answers):
+                self._count_outcome(rows[index], answers[index])
 
     def added_columns(self) -> list[str]:
-        """Those that the answers add to the rows' own."""
+        """Return the names of the columns that the answers add to the input's own. Call it after `answer_all`."""
         columns = ["prediction"]
         if self._classes:
             columns.append("probability")
@@ -91,69 +109,99 @@ class Answerer:
         return columns
 
     def warnings(self) -> Iterator[str]:
+        """Yield a warning if some rows got no answer, and another if some replies were cut short."""
         errors = self.counts["errors"]
         if errors:
-            column = self._rows.column_for("error")
+            column = self._rows.unused_column_name("error")
             yield f"rows without an answer: {errors:,}. The column {column} says why; first, {self._first_error}"
         cut = self.counts["cut_short"]
         if cut:
-            column = self._rows.column_for("cut")
+            column = self._rows.unused_column_name("cut")
             yield f"replies that were cut short, by max_new_tokens or the model's limit: {cut:,}; see column {column}"
 
-    def _batches(self, journal: Journal) -> Iterator[_Batch]:
-        """The batches are planned as if none were done, so that each row has the company that it would have had."""
-        limit = self._models.batch_limit(self._limits.batch_size, without_gpu=_BATCH_SIZE)
-        earlier = journal.windows()
-        for number, window in enumerate(self._rows.windows()):
-            skipped = next(earlier, {}).keys()
-            if len(skipped) == len(window):
-                continue
-            earlier.close()  # or it would read on into what is added now
-            prompts, errors = {}, {}
-            for at, row in enumerate(window):
-                try:
-                    prompts[at] = self._ids(row)
-                except (BrokenRow, BadImage) as error:
-                    errors[at] = {"prediction": None, "error": str(error)}
-            if errors.keys() - skipped:
-                yield _Batch(number, errors=errors)
-            lengths = {at: len(ids) for at, ids in prompts.items()}
-            for places, room in batches(lengths, limit, self._new_tokens, self._models.max_positions):
-                asked = {at: prompts[at] for at in places if at not in skipped}
-                if asked:
-                    yield _Batch(number, asked, room)
+    def _remaining_batches(self, journal: Journal) -> Iterator[_Batch]:
+        """Yield the batches of rows that the journal has no answers for yet.
 
-    def _ids(self, row: InputRow) -> Sequence[int]:
+        Batches are planned as if no row were done, so that a resumed job groups the rows as an unbroken one would.
+        """
+        limit = self._models.batch_limit(self._limits.batch_size, without_gpu=_BATCH_SIZE_WITHOUT_GPU)
+        earlier_answers = journal.windows()
+        for number, window in enumerate(self._rows.windows()):
+            done = next(earlier_answers, {}).keys()
+            if len(done) == len(window):
+                continue
+            earlier_answers.close()  # or it would go on to read the answers that are added from now on
+
+            prompts, errors = self._tokenize_window(window)
+            if errors.keys() - done:
+                yield _Batch(number, errors=errors)
+            lengths = {index: len(ids) for index, ids in prompts.items()}
+            for indices, max_new_tokens in batches(lengths, limit, self._max_new_tokens, self._models.max_positions):
+                remaining = {index: prompts[index] for index in indices if index not in done}
+                if remaining:
+                    yield _Batch(number, remaining, max_new_tokens)
+
+    def _tokenize_window(self, window: list[InputRow]) -> tuple[dict[int, Sequence[int]], Answers]:
+        """Return the prompt's tokens for each usable row, and an error result for each other row, both by index."""
+        prompts = {}
+        errors: Answers = {}
+        for index, row in enumerate(window):
+            try:
+                prompts[index] = self._tokenize(row)
+            except (BrokenRow, BadImage) as error:
+                errors[index] = {"prediction": None, "error": str(error)}
+        return prompts, errors
+
+    def _tokenize(self, row: InputRow) -> Sequence[int]:
+        """Return the tokens of a row's prompt. Raise `BrokenRow` if it has none, or leaves no room for a reply."""
         if isinstance(row.prompt, str):
             raise BrokenRow(row.prompt)
         positions = self._models.max_positions
-        is_vast = positions and len(text_in(row.prompt)) > MAX_CHARACTERS_PER_TOKEN * positions  # not worth tokenizing
-        ids = () if is_vast else self._responder.prompter.with_images(row.prompt)
-        if is_vast or (positions and len(ids) + (self._new_tokens if self._classes else 1) > positions):
-            raise BrokenRow(f"the prompt is too long: it leaves no room in the model's {positions:,} positions.")
-        return ids
+        if not positions:
+            return self._responder.prompter.with_images(row.prompt)
 
-    def _count(self, row: InputRow, result: Result) -> None:
-        self.counts["errors" if "error" in result else "answered"] += 1
-        self.counts["cut_short"] += bool(result.get("cut"))
-        self._has_thoughts |= "reasoning" in result
-        if "error" in result and not self._first_error:
-            self._first_error = f"{row.origin}: {result['error']}"
+        could_fit = len(text_in(row.prompt)) <= MAX_CHARACTERS_PER_TOKEN * positions  # or it is not worth tokenizing
+        if could_fit:
+            ids = self._responder.prompter.with_images(row.prompt)
+            reply_tokens = self._max_new_tokens if self._classes else 1  # a class must fit whole
+            if len(ids) + reply_tokens <= positions:
+                return ids
+        raise BrokenRow(f"the prompt is too long: it leaves no room in the model's {positions:,} positions.")
+
+    def _count_outcome(self, row: InputRow, result: Result) -> None:
+        """Add one row's result to `counts`, and remember the first error and whether any reply had a thought."""
+        if "error" in result:
+            self.counts["errors"] += 1
+            if not self._first_error:
+                self._first_error = f"{row.origin}: {result['error']}"
+        else:
+            self.counts["answered"] += 1
+        if result.get("cut"):
+            self.counts["cut_short"] += 1
+        if "reasoning" in result:
+            self._has_thoughts = True
 
 
-def _answer(responder: Responder, model: Any, batch: _Batch) -> tuple[int, Answers]:
-    """The batch's window, and its rows' results. This may run in another process."""
+def _answer_batch(responder: Responder, model: Any, batch: _Batch) -> tuple[int, Answers]:
+    """Return the number of the batch's window, and the result of each of its rows. This may run in another process."""
     if batch.errors:
         return batch.window, batch.errors
-    ask = functools.partial(responder.replies, model, max_new_tokens=batch.room, with_probability=True)
+    ask = functools.partial(responder.replies, model, max_new_tokens=batch.max_new_tokens, with_probability=True)
+    replies = halving(ask, list(batch.prompts.values()))
+
     results: Answers = {}
-    for at, reply in zip(batch.prompts, halving(ask, list(batch.prompts.values())), strict=True):
-        results[at] = _result(reply, responder.prompter.tokenizer.decode(list(batch.prompts[at][-END_OF_PROMPT:])))
+    for (index, prompt), reply in zip(batch.prompts.items(), replies, strict=True):
+        end_of_prompt = responder.prompter.tokenizer.decode(list(prompt[-END_OF_PROMPT:]))
+        results[index] = _result_of(reply, end_of_prompt)
     return batch.window, results
 
 
-def _result(reply: Reply, end_of_prompt: str) -> Result:
-    if reply.probability is not None:  # it is one of the classes
+def _result_of(reply: Reply, end_of_prompt: str) -> Result:
+    """Return the output's cells for one reply, with its thought in a cell of its own.
+
+    `end_of_prompt` shows whether the prompt itself opened a thought.
+    """
+    if reply.probability is not None:  # the reply is one of the classes
         return {"prediction": reply.text, "cut": False, "probability": round(reply.probability, 6)}
     thought, answer = part_reply(reply.text, end_of_prompt)
     result = {"prediction": answer, "cut": not reply.has_ended}

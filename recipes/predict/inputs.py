@@ -1,4 +1,4 @@
-"""The rows to answer. They are read once, before the model loads, and wait on the disk."""
+"""The rows to answer. They are read once, before the model loads, and kept in a temporary file."""
 
 from __future__ import annotations
 
@@ -33,80 +33,109 @@ from recipes.system.permissions import keep_as_private_as
 from recipes.terminal.console import warn
 from recipes.terminal.progress import busy, report_progress
 
-WINDOW = 512  # rows that are held at once, and sorted by length among themselves
-_INHERITED = ("columns", "prompt", "completion")
-_OF_TRAINING = ("eval_", "max_length", "long_replies", "max_prompt_length", "max_pixels", "train_on", "seed")
+WINDOW = 512  # the rows that are in memory at once, and are sorted by length among themselves
+_INHERITED_SETTINGS = ("columns", "prompt", "completion")
+_TRAINING_ONLY_PREFIXES = ("eval_", "max_length", "long_replies", "max_prompt_length", "max_pixels", "train_on", "seed")
 Result = dict[str, Any]  # `prediction`, `cut`, and perhaps `probability` or `reasoning`; or `error`
 
 
 @dataclass(frozen=True)
 class InputRow:
-    origin: str
-    values: dict[str, Any]
-    prompt: Prompt | str  # or what is wrong with it
+    """One row of the input, with the prompt that was read from it."""
+
+    origin: str  # where the row is in the input, for messages
+    values: dict[str, Any]  # its cells, which are copied to the output
+    prompt: Prompt | str  # a string is the reason why the row has no prompt
 
 
-class Rows:
+class SpooledRows:
+    """The input's rows, pickled to a temporary file in windows of `WINDOW` rows so that they can be read again."""
+
     def __init__(self, spool: IO[bytes], rules: PromptRules) -> None:
-        self._spool, self._digest = spool, xxhash.xxh3_128(ascii(rules).encode())
-        self.rules, self.count, self.first_with_image = rules, 0, ""
+        self._spool = spool
+        self._digest = xxhash.xxh3_128(ascii(rules).encode())
+        self.rules = rules
+        self.count = 0
+        self.has_usable_row = False
+        self.first_with_image = ""  # the origin of that row, if there is one
         self.notes: list[str] = []
-        self.columns: dict[str, None] = {}
+        self.columns: dict[str, None] = {}  # a set that keeps its order
 
     @property
     def digest(self) -> str:
+        """A hash of the prompt rules and of every row's prompt."""
         return self._digest.hexdigest()
 
     def add(self, window: list[InputRow]) -> None:
+        """Append a window of rows to the file, and update the digest, the columns and the count."""
         pickle.dump(window, self._spool)
         self._digest.update(ascii([row.prompt for row in window]).encode())
-        self.columns |= dict.fromkeys(name for row in window for name in row.values)
         self.count += len(window)
-        pictured = (row.origin for row in window if not isinstance(row.prompt, str) and images_in(row.prompt))
-        self.first_with_image = self.first_with_image or next(pictured, "")
+        for row in window:
+            self.columns.update(dict.fromkeys(row.values))
+            if isinstance(row.prompt, str):
+                continue
+            self.has_usable_row = True
+            if not self.first_with_image and images_in(row.prompt):
+                self.first_with_image = row.origin
 
     def windows(self) -> Iterator[list[InputRow]]:
+        """Yield the windows of rows, read from the start of the file."""
         self._spool.seek(0)
         for _ in range(0, self.count, WINDOW):
             yield pickle.load(self._spool)
 
-    def beside(self, results: Iterable[Mapping[int, Result]], added: Sequence[str]) -> Iterator[list[dict[str, Any]]]:
-        """The output's rows, window by window, with those parts of each result that are among the `added` columns."""
-        for window, answers in zip(self.windows(), results, strict=True):
-            yield [
-                row.values | {self.column_for(name): answers[at][name] for name in added if name in answers[at]}
-                for at, row in enumerate(window)
-            ]
+    def with_results(
+        self, results: Iterable[Mapping[int, Result]], added_columns: Sequence[str]
+    ) -> Iterator[list[dict[str, Any]]]:
+        """Yield the output's rows, window by window: each input row, and the `added_columns` that its result has."""
+        output_names = {name: self.unused_column_name(name) for name in added_columns}
+        for window, window_results in zip(self.windows(), results, strict=True):
+            output_rows = []
+            for index, row in enumerate(window):
+                result = window_results[index]
+                added_cells = {output_names[name]: result[name] for name in added_columns if name in result}
+                output_rows.append(row.values | added_cells)
+            yield output_rows
 
-    def column_for(self, name: str) -> str:
-        """A column of the input is never replaced."""
-        names = itertools.chain([name], (f"{name}_{number}" for number in itertools.count(2)))
-        return next(free for free in names if free not in self.columns)
+    def unused_column_name(self, name: str) -> str:
+        """Return `name`, or name_2, name_3 and so on if the input has that column, which must not be replaced."""
+        candidate = name
+        number = 1
+        while candidate in self.columns:
+            number += 1
+            candidate = f"{name}_{number}"
+        return candidate
 
 
 @contextmanager
-def spooled_rows(run: FinishedRun, config: Config, to: Path) -> Iterator[Rows]:
-    dataset = _as_the_runs(run, config)
+def spooled_rows(run: FinishedRun, config: Config, to: Path) -> Iterator[SpooledRows]:
+    """Read all input rows into a temporary file beside `to`, and yield them. Raise a `UserError` if none is usable."""
+    dataset = _dataset_settings(run, config)
     check_data(config, has_table=False)
     to.parent.mkdir(parents=True, exist_ok=True)
     keep_as_private_as(file for source in select_sources(dataset).training for file in source.local_files)
+
     with tempfile.TemporaryFile(dir=to.parent) as spool:
-        rows, is_usable = Rows(spool, prompt_rules_of(run, config)), False
+        rows = SpooledRows(spool, prompt_rules_of(run, config))
         with busy("reading the rows"):
-            every = _read(run, dataset, rows.rules, rows.notes)
-            while window := list(itertools.islice(every, WINDOW)):
-                is_usable = is_usable or any(not isinstance(row.prompt, str) for row in window)
+            unread = _read_rows(run, dataset, rows.rules, rows.notes)
+            while True:
+                window = list(itertools.islice(unread, WINDOW))
+                if not window:
+                    break
                 rows.add(window)
                 check_size(to, rows.count)
                 report_progress(f"reading the rows: {rows.count:,}")
+
         if not rows.count:
             raise UserError(f"{dataset.path or 'the mix'} has no rows. Check the data.")
-        if not is_usable:
+        if not rows.has_usable_row:
             first = next(rows.windows())[0]
             raise UserError(f"{first.origin}: {first.prompt}")
-        renamed = rows.column_for("prediction")
-        if renamed != "prediction":
-            rows.notes.append(f"the rows have a column prediction, so the answers are in {renamed}")
+        prediction_column = rows.unused_column_name("prediction")
+        if prediction_column != "prediction":
+            rows.notes.append(f"the rows have a column prediction, so the answers are in {prediction_column}")
         if dataset.images == "ignore" and "dataset.images" not in config.given:
             rows.notes += passed_over(rows.columns)
         elif run.learnt_images and not rows.first_with_image and dataset.images != "ignore":
@@ -114,37 +143,48 @@ def spooled_rows(run: FinishedRun, config: Config, to: Path) -> Iterator[Rows]:
         yield rows
 
 
-def _as_the_runs(run: FinishedRun, config: Config) -> DatasetConfig:
+def _dataset_settings(run: FinishedRun, config: Config) -> DatasetConfig:
+    """Return the settings for reading the input: those that the user gave, with the run's own as their defaults."""
     given = config.given_in("dataset")
     if not (config.dataset.path or config.dataset.mix):
         raise UserError("name the rows to answer with dataset.path=FILE.")
-    idle = sorted(key for key in given if key.startswith(_OF_TRAINING))
-    if idle:
-        raise UserError(f"dataset.{idle[0]} is for training. Leave it out.")
-    inherited = {key: getattr(run.dataset, key) for key in _INHERITED} | {"documents": "line"}
-    inherited |= {"format": "trl"} if run.dataset.format == "trl" else {}
-    inherited |= {"images": "ignore"} if run.dataset.images == "ignore" else {}
-    inherited |= {"prompt": None} if "columns" in given else {}
-    return config.dataset.model_copy(update={key: value for key, value in inherited.items() if key not in given})
+    for key in sorted(given):
+        if key.startswith(_TRAINING_ONLY_PREFIXES):
+            raise UserError(f"dataset.{key} is for training. Leave it out.")
+
+    defaults = {key: getattr(run.dataset, key) for key in _INHERITED_SETTINGS}
+    defaults["documents"] = "line"
+    if run.dataset.format == "trl":
+        defaults["format"] = "trl"
+    if run.dataset.images == "ignore":
+        defaults["images"] = "ignore"
+    if "columns" in given:  # the run's dataset.prompt names the run's columns
+        defaults["prompt"] = None
+    return config.dataset.model_copy(update={key: value for key, value in defaults.items() if key not in given})
 
 
-def _read(run: FinishedRun, dataset: DatasetConfig, rules: PromptRules, notes: list[str]) -> Iterator[InputRow]:
+def _read_rows(run: FinishedRun, dataset: DatasetConfig, rules: PromptRules, notes: list[str]) -> Iterator[InputRow]:
+    """Yield every row of the input, and add the readers' remarks to `notes`. A broken row is yielded with its error."""
+    learnt_format = "text" if run.learnt_plain_text else run.learnt_format
     for source in select_sources(dataset).training:
-        learnt = "text" if run.learnt_plain_text else run.learnt_format
-        reader = PromptReader(source.config, learnt=learnt, is_templated_later=rules.template is not None)
+        reader = PromptReader(source.config, learnt=learnt_format, is_templated_later=rules.template is not None)
         if source.config.format != "text":
             source.config = source.config.model_copy(update={"format": ONLY_PROMPTS, "completion": None})
         source.config = source.config.model_copy(update={"skip_broken": True})
-        source.keeps_every_row, images = True, ImageReader.of(source.config)
+        source.keeps_every_row = True
+        image_reader = ImageReader.of(source.config)
+
         for origin, values in source.rows():
-            kept = values.cells if isinstance(values, PartlyRead) else {}
+            cells = {}
+            if isinstance(values, PartlyRead):
+                cells = values.cells
             try:
                 if isinstance(values, Exception):
                     raise values
                 check_limits(values)
-                kept = {str(name): value for name, value in values.items()}
-                read = functools.partial(images.read, data_file=source.current_file)
-                yield InputRow(origin, kept, with_read_images(reader.read(values), read))
+                cells = {str(name): value for name, value in values.items()}
+                read_image = functools.partial(image_reader.read, data_file=source.current_file)
+                yield InputRow(origin, cells, with_read_images(reader.read(values), read_image))
             except (BrokenRow, UselessRow, BadImage) as error:
-                yield InputRow(origin, kept, str(error))
-        notes += [remark.text for remark in (*source.found, *source.remarks)]
+                yield InputRow(origin, cells, str(error))
+        notes.extend(remark.text for remark in (*source.found, *source.remarks))

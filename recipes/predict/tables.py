@@ -17,135 +17,184 @@ from recipes.data.formats.cells import Uncomputed
 from recipes.predict.formulas import is_formula
 from recipes.run_folder.durable import PARTIAL, publish_file
 
-Windows = Callable[[], Iterable[list[dict[str, Any]]]]  # gives the rows anew each time
+Windows = Callable[[], Iterable[list[dict[str, Any]]]]  # each call gives all the rows again, a window at a time
 
-_SHEET_ROWS, _CELL_CHARACTERS = 1_048_575, 32_767
-_NOT_IN_XML = re.compile(r"[\x00-\x08\x0b-\x1f\ufffe\uffff]|_(?=x[0-9A-Fa-f]{4}_)")
+_MAX_SHEET_ROWS = 1_048_575  # below the header
+_MAX_CELL_CHARACTERS = 32_767
+# The characters that XML cannot hold, and an underscore that Excel would take for the start of an escape like _x0041_.
+_NEEDS_EXCEL_ESCAPE = re.compile(r"[\x00-\x08\x0b-\x1f\ufffe\uffff]|_(?=x[0-9A-Fa-f]{4}_)")
 
 
 def check_destination(to: Path) -> None:
+    """Raise a `UserError` unless `to` is a new file, of a kind that can be written, in a place that can hold it."""
     if to.suffix.lower() not in _WRITERS:
         raise UserError(f"name the output with to=FILE, ending in {', '.join(_WRITERS)}.")
     if to.exists() or to.is_symlink():
         raise UserError(f"{to} exists already, and is never overwritten. Name a new file with to=.")
-    if (blocking := next(path for path in to.absolute().parents if path.exists())).is_file():
-        raise UserError(f"{blocking} is a file, not a folder. Name another to=.")
+    nearest_existing = next(path for path in to.absolute().parents if path.exists())
+    if nearest_existing.is_file():
+        raise UserError(f"{nearest_existing} is a file, not a folder. Name another to=.")
 
 
 def check_size(to: Path, rows: int) -> None:
-    if to.suffix.lower() == ".xlsx" and rows > _SHEET_ROWS:
-        raise UserError(f"a sheet holds {_SHEET_ROWS:,} rows, and there are more. Write a .csv or .parquet file.")
+    """Raise a `UserError` if `to` is an Excel file and a sheet cannot hold that many rows."""
+    if to.suffix.lower() == ".xlsx" and rows > _MAX_SHEET_ROWS:
+        raise UserError(f"a sheet holds {_MAX_SHEET_ROWS:,} rows, and there are more. Write a .csv or .parquet file.")
 
 
 def write_table(to: Path, columns: list[str], windows: Windows) -> list[str]:
-    """Returns what the kind of file made it change."""
+    """Write the rows to `to`, in the format that its suffix names. Return warnings about values that had to change."""
+    write = _WRITERS[to.suffix.lower()]
     partial = to.with_name(f".{to.name}{PARTIAL}")
     try:
-        changes = list(_WRITERS[to.suffix.lower()](partial, columns, windows))
+        warnings = write(partial, columns, windows)
         check_destination(to)
         publish_file(partial, to)
     finally:
         partial.unlink(missing_ok=True)
-    return changes
+    return warnings
 
 
-def _jsonl(path: Path, columns: list[str], windows: Windows) -> Iterable[str]:
+def _write_jsonl(path: Path, columns: list[str], windows: Windows) -> list[str]:
+    """Write each row as a line of JSON. No value has to change, so return no warnings."""
     with path.open("w", encoding="utf-8", errors="backslashreplace", newline="\n") as file:
-        file.writelines(_json(row) + "\n" for row in _rows(windows))
-    return ()
+        file.writelines(_to_json(row) + "\n" for row in _all_rows(windows))
+    return []
 
 
-def _delimited(separator: str, path: Path, columns: list[str], windows: Windows) -> Iterator[str]:
-    guarded = 0
-    with path.open("w", encoding="utf-8-sig", newline="") as file:  # Excel takes a file without the mark for ANSI
+def _write_delimited(separator: str, path: Path, columns: list[str], windows: Windows) -> list[str]:
+    """Write a CSV or TSV file. Put a ' before each cell that a spreadsheet would run, and return a warning if any."""
+    escaped = 0
+    with path.open("w", encoding="utf-8-sig", newline="") as file:  # Excel takes a file without the BOM for ANSI
         writer = csv.writer(file, delimiter=separator)
-        for cells in _lines(columns, windows):
-            texts = list(map(_text, cells))
-            risky = list(map(is_formula, texts))
-            writer.writerow("'" * is_risky + text for is_risky, text in zip(risky, texts, strict=True))
-            guarded += sum(risky)
-    if guarded:
-        yield (
-            f"a ' was put before {guarded:,} of the cells, which a spreadsheet would otherwise run as formulas. "
-            "A .jsonl or .xlsx file keeps them as they are."
-        )
+        for cells in _header_and_rows(columns, windows):
+            texts = []
+            for cell in cells:
+                text = _cell_text(cell)
+                if is_formula(text):
+                    text = "'" + text
+                    escaped += 1
+                texts.append(text)
+            writer.writerow(texts)
+
+    if not escaped:
+        return []
+    return [
+        f"a ' was put before {escaped:,} of the cells, which a spreadsheet would otherwise run as formulas. "
+        "A .jsonl or .xlsx file keeps them as they are."
+    ]
 
 
-def _workbook(path: Path, columns: list[str], windows: Windows) -> Iterator[str]:
+def _write_workbook(path: Path, columns: list[str], windows: Windows) -> list[str]:
+    """Write an Excel workbook of one sheet. Return a warning if any cell is longer than Excel allows."""
     import openpyxl
     from openpyxl.cell import WriteOnlyCell
 
-    book, cut = openpyxl.Workbook(write_only=True), 0
+    book = openpyxl.Workbook(write_only=True)
     sheet = book.create_sheet("predictions")
-
-    def cell_of(value: Any) -> Any:
-        nonlocal cut
-        if value is None or (isinstance(value, int | float) and abs(value) < 1e15):  # Excel keeps 15 digits
-            return value
-        text = _NOT_IN_XML.sub(lambda match: f"_x{ord(match[0]):04X}_", _text(value))
-        cut += len(text) > _CELL_CHARACTERS
-        (cell := WriteOnlyCell(sheet, text)).data_type = "s"
-        return cell
-
-    for cells in _lines(columns, windows):
-        sheet.append(list(map(cell_of, cells)))
+    too_long = 0
+    for values in _header_and_rows(columns, windows):
+        cells = []
+        for value in values:
+            if value is None or (isinstance(value, int | float) and abs(value) < 1e15):  # Excel keeps 15 digits
+                cells.append(value)
+                continue
+            text = _NEEDS_EXCEL_ESCAPE.sub(lambda match: f"_x{ord(match[0]):04X}_", _cell_text(value))
+            if len(text) > _MAX_CELL_CHARACTERS:
+                too_long += 1
+            cell = WriteOnlyCell(sheet, text)
+            cell.data_type = "s"  # a string, even if it starts with "="
+            cells.append(cell)
+        sheet.append(cells)
     book.save(path)
-    if cut:
-        yield f"cells that are cut at Excel's {_CELL_CHARACTERS:,} characters: {cut:,}. Other kinds of file keep all."
+
+    if not too_long:
+        return []
+    return [
+        f"cells that are cut at Excel's {_MAX_CELL_CHARACTERS:,} characters: {too_long:,}. "
+        "Other kinds of file keep all."
+    ]
 
 
-def _parquet(path: Path, columns: list[str], windows: Windows) -> Iterator[str]:
+def _write_parquet(path: Path, columns: list[str], windows: Windows) -> list[str]:
+    """Write a Parquet file. A column whose values share no type is written as text, and named in a returned warning."""
     import pyarrow
     from pyarrow import parquet
 
-    mixed = set[str]()
-    types = {name: pyarrow.schema({name: pyarrow.null()}) for name in columns}
-    for window in windows():
-        for name in types.keys() - mixed:
-            try:
-                found = pyarrow.schema({name: pyarrow.array([row.get(name) for row in window]).type})
-                types[name] = pyarrow.unify_schemas([types[name], found], promote_options="permissive")
-            except (pyarrow.ArrowException, ValueError, OverflowError):
-                mixed.add(name)
-    mixed |= {name for name in columns if "struct<>" in str(types[name].types[0])}  # which Parquet cannot hold
-    schema = pyarrow.schema({name: pyarrow.string() if name in mixed else types[name].types[0] for name in columns})
+    types = _arrow_types(columns, windows)
+    text_columns = sorted(set(columns) - types.keys())
+    schema = pyarrow.schema({name: types.get(name, pyarrow.string()) for name in columns})
     with parquet.ParquetWriter(path, schema) as writer:
         for window in windows():
-            rows = [row | {name: _text(row[name]) for name in mixed if row.get(name) is not None} for row in window]
+            rows = []
+            for row in window:
+                as_text = {name: _cell_text(row[name]) for name in text_columns if row.get(name) is not None}
+                rows.append(row | as_text)
             writer.write_table(pyarrow.Table.from_pylist(rows, schema))
-    if mixed:
-        yield f"columns with values of several types are written as text: {', '.join(sorted(mixed))}."
+
+    if not text_columns:
+        return []
+    return [f"columns with values of several types are written as text: {', '.join(text_columns)}."]
 
 
-def _rows(windows: Windows) -> Iterator[dict[str, Any]]:
-    return (row for window in windows() for row in window)
+def _arrow_types(columns: list[str], windows: Windows) -> dict[str, Any]:
+    """Return the Arrow type that fits all values of each column. Leave out a column for which Parquet has none."""
+    import pyarrow
+
+    schemas = {name: pyarrow.schema({name: pyarrow.null()}) for name in columns}  # each has just its own column
+    for window in windows():
+        for name in list(schemas):
+            try:
+                window_type = pyarrow.array([row.get(name) for row in window]).type
+                window_schema = pyarrow.schema({name: window_type})
+                schemas[name] = pyarrow.unify_schemas([schemas[name], window_schema], promote_options="permissive")
+            except (pyarrow.ArrowException, ValueError, OverflowError):
+                del schemas[name]
+
+    types = {}
+    for name, schema in schemas.items():
+        if "struct<>" not in str(schema.types[0]):  # Parquet cannot hold a struct without fields
+            types[name] = schema.types[0]
+    return types
 
 
-def _lines(columns: list[str], windows: Windows) -> Iterator[list[Any]]:
+def _all_rows(windows: Windows) -> Iterator[dict[str, Any]]:
+    """Yield the rows of all windows, one by one."""
+    for window in windows():
+        yield from window
+
+
+def _header_and_rows(columns: list[str], windows: Windows) -> Iterator[list[Any]]:
+    """Yield the columns' names, and then each row's values in that order, with None for a value that it lacks."""
     yield list(columns)
-    yield from ([row.get(name) for name in columns] for row in _rows(windows))
+    for row in _all_rows(windows):
+        yield [row.get(name) for name in columns]
 
 
-def _text(value: Any) -> str:
+def _cell_text(value: Any) -> str:
+    """Return a value as the text of a cell: empty if it is missing, and as JSON if it is a dict, a list or a bool."""
     if value is None or isinstance(value, Uncomputed) or (isinstance(value, float) and math.isnan(value)):
         return ""
-    text = _json(value) if isinstance(value, dict | list | bool) else _spelt(value)
-    return text.encode(errors="backslashreplace").decode()
+    text = _to_json(value) if isinstance(value, dict | list | bool) else _to_string(value)
+    return text.encode(errors="backslashreplace").decode()  # escapes lone surrogates, which UTF-8 cannot hold
 
 
-def _json(value: Any) -> str:
-    return json.dumps(value, ensure_ascii=False, default=_spelt)
+def _to_json(value: Any) -> str:
+    """Return the value as JSON, in which any type that JSON lacks becomes a string."""
+    return json.dumps(value, ensure_ascii=False, default=_to_string)
 
 
-def _spelt(value: Any) -> str:
-    """Bytes, such as an image's, in base64, in which they are read again."""
-    return base64.b64encode(value).decode() if isinstance(value, bytes) and b"\0" in value else str(value)
+def _to_string(value: Any) -> str:
+    """Return `str(value)`, except that binary data such as an image is given in base64, which our readers take."""
+    if isinstance(value, bytes) and b"\0" in value:
+        return base64.b64encode(value).decode()
+    return str(value)
 
 
-_WRITERS: dict[str, Callable[[Path, list[str], Windows], Iterable[str]]] = {
-    ".jsonl": _jsonl,
-    ".csv": functools.partial(_delimited, ","),
-    ".tsv": functools.partial(_delimited, "\t"),
-    ".xlsx": _workbook,
-    ".parquet": _parquet,
+_WRITERS: dict[str, Callable[[Path, list[str], Windows], list[str]]] = {
+    ".jsonl": _write_jsonl,
+    ".csv": functools.partial(_write_delimited, ","),
+    ".tsv": functools.partial(_write_delimited, "\t"),
+    ".xlsx": _write_workbook,
+    ".parquet": _write_parquet,
 }

@@ -39,20 +39,29 @@ from recipes.run_folder.opening import open_run
 from recipes.terminal.console import aside, say
 from recipes.terminal.progress import busy
 
-_OPTIONS: dict[str, Option] = RUN_OPTIONS | CLASSES_OPTION | {"port": 8000, "host": "127.0.0.1", "api_key": ""}
-_OPTIONS |= {"force": ("false", "true")}
-_NEEDED = ("fastapi", "openai", "uvicorn")
-_OUTPUT = sys.stdout
+_OPTIONS: dict[str, Option] = {
+    **RUN_OPTIONS,
+    **CLASSES_OPTION,
+    "port": 8000,
+    "host": "127.0.0.1",
+    "api_key": "",
+    "force": ("false", "true"),
+}
+_REQUIRED_PACKAGES = ("fastapi", "openai", "uvicorn")
+_REAL_STDOUT = sys.stdout  # with json=true, `sys.stdout` is redirected while the command runs
 
 
 def serve(options: dict[str, str], overrides: list[str]) -> dict[str, Any]:
-    run, config = open_run(options), compose(DEFAULT_RECIPE, overrides, names_data=True)
+    """Load the run's model and serve it until Ctrl-C or SIGTERM, and then exit the process with code 0."""
+    run = open_run(options)
+    config = compose(DEFAULT_RECIPE, overrides, names_data=True)
     if options["force"] == "false":
         refuse_if_failed(run.folder, "served")
-    if not all(map(importlib.util.find_spec, _NEEDED)):
-        raise UserError(f"serving needs the extra `serve`. Run `pip install {' '.join(_NEEDED)}`.")
+    if not all(importlib.util.find_spec(package) for package in _REQUIRED_PACKAGES):
+        raise UserError(f"serving needs the extra `serve`. Run `pip install {' '.join(_REQUIRED_PACKAGES)}`.")
+
     key = options["api_key"] or os.environ.get("TUNEWRIGHT_API_KEY", "")
-    with _bound(options["host"], int(options["port"]), has_key=bool(key)) as listener:
+    with _listening_socket(options["host"], int(options["port"]), has_key=bool(key)) as listener:
         with busy("loading the model"):
             models, notes = load_models(run, config, with_base=False, keeps_both=True)
 
@@ -61,18 +70,21 @@ def serve(options: dict[str, str], overrides: list[str]) -> dict[str, Any]:
             api = Api(run, models, key, takes_classes=options["classes"] == "auto")
         for note in (*notes, *api.notes):
             aside(f"note: {note}")
-        host, port = listener.getsockname()[:2]
-        url = f"http://{f'[{host}]' if ':' in host else host}:{port}/v1"
+
+        url = _base_url(listener)
         say(f"Serving at {url}, as the model {' and '.join(api.names)}. Ctrl-C stops it.", "bold")
         if options["json"] == "true":
-            print(to_json({"url": url, "models": list(api.names)}), file=_OUTPUT, flush=True)
+            print(to_json({"url": url, "models": list(api.names)}), file=_REAL_STDOUT, flush=True)
         with suppress(KeyboardInterrupt):
             api.serve(listener)
     raise SystemExit(0)
 
 
-def _bound(host: str, port: int, *, has_key: bool) -> socket.socket:
-    """Before the model loads, so that a busy port is told at once. Clients wait until it has."""
+def _listening_socket(host: str, port: int, *, has_key: bool) -> socket.socket:
+    """Return a socket that listens on that host and port. Without an API key, refuse any host but loopback.
+
+    It is opened before the model loads, so that a busy port is reported at once. Clients wait until the model is ready.
+    """
     if port > 65535:
         raise UserError(f"port={port}: expected a number up to 65535.")
     try:
@@ -81,6 +93,7 @@ def _bound(host: str, port: int, *, has_key: bool) -> socket.socket:
         raise UserError(f"host={host} is not an address. Use 127.0.0.1, or 0.0.0.0 for every network.") from None
     if not has_key and not ipaddress.ip_address(address[0]).is_loopback:
         raise UserError(f"host={host} would let others use the model. Add api_key=KEY, or set TUNEWRIGHT_API_KEY.")
+
     listener = socket.socket(family)
     listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
     try:
@@ -92,6 +105,14 @@ def _bound(host: str, port: int, *, has_key: bool) -> socket.socket:
             f"cannot listen on {host}, port {port}: {error.strerror}. Name another port= or host=."
         ) from None
     return listener
+
+
+def _base_url(listener: socket.socket) -> str:
+    """Return the URL that an OpenAI client needs to reach the server on this socket."""
+    host, port = listener.getsockname()[:2]
+    if ":" in host:  # an IPv6 address
+        host = f"[{host}]"
+    return f"http://{host}:{port}/v1"
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""A chat request, checked. Only the fields that are named here reach the template or the model."""
+"""Validates a chat request. Only the fields that are named here reach the template or the model."""
 
 from __future__ import annotations
 
@@ -15,6 +15,8 @@ _Stop = Annotated[str, Field(min_length=1, max_length=200)]
 
 
 class ChatRequest(BaseModel):
+    """The body of a request to /v1/chat/completions, with the field names of OpenAI's API."""
+
     model: str | None = None
     messages: list[dict[str, Any]] = Field(min_length=1)
     tools: list[dict[str, Any]] | None = None
@@ -27,7 +29,7 @@ class ChatRequest(BaseModel):
     stop: _Stop | Annotated[list[_Stop], Field(max_length=16)] | None = None
     stream: bool | None = None
     stream_options: dict[str, Any] | None = None
-    # The reply would not be what these ask for, so any other value is refused.
+    # The server cannot do what these fields ask for, so it accepts only the values that change nothing.
     tool_choice: Literal["auto", "none"] | None = None
     n: Literal[1] | None = None
     logprobs: Literal[False] | None = None
@@ -38,19 +40,23 @@ class ChatRequest(BaseModel):
     generation_config: None = None
 
     def chat(self) -> Chat:
-        """As a row of these messages would be read for training."""
+        """Return the request's messages, tools and images as a `Chat`, read in the way that a training row is."""
         tools = None if self.tool_choice == "none" else self.tools
         row = {"messages": self.messages, "tools": tools, "template_arguments": self.chat_template_kwargs}
         chat = conversation(Cells(row, {name: Column(name) for name in row}, []))
         return with_read_images(chat, ImageReader(opens_files=False).read)
 
-    def generation(self, usual_limit: int, room: int | None) -> dict[str, Any]:
-        """Arguments for `generate`. Without a temperature, the reply is greedy, as in `chat` and `predict`."""
-        most = self.max_completion_tokens or self.max_tokens or usual_limit
-        sampling = {"do_sample": True, "temperature": self.temperature, "top_p": self.top_p, "top_k": 0}
-        return {
-            "max_new_tokens": min(most, room or most),
-            "stop_strings": [self.stop] if isinstance(self.stop, str) else self.stop or None,
-            "seed": self.seed,
-            **(sampling if self.temperature else {}),
-        }
+    def generation_arguments(self, default_limit: int, positions_left: int | None) -> dict[str, Any]:
+        """Return the arguments for `generate`. Without a temperature, the reply is greedy, as in `chat` and `predict`.
+
+        `default_limit` applies if the request sets no token limit, and `positions_left` caps either.
+        """
+        max_new_tokens = self.max_completion_tokens or self.max_tokens or default_limit
+        if positions_left:
+            max_new_tokens = min(max_new_tokens, positions_left)
+        stop_strings = [self.stop] if isinstance(self.stop, str) else self.stop
+
+        arguments = {"max_new_tokens": max_new_tokens, "stop_strings": stop_strings or None, "seed": self.seed}
+        if self.temperature:
+            return arguments | {"do_sample": True, "temperature": self.temperature, "top_p": self.top_p, "top_k": 0}
+        return arguments

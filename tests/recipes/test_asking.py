@@ -119,7 +119,8 @@ def test_a_run_of_the_release_gets_its_prompt_from_its_settings(tiny_model):
 
 
 def test_a_system_message_that_only_some_rows_have_is_no_default(tiny_model):
-    rows = [{"system": "salt" * (n > 0), "prompt": f"#{n}", "completion": words(n, 2)} for n in range(8)]
+    rows = [{"system": "salt", "prompt": f"#{n}", "completion": words(n, 2)} for n in range(8)]
+    rows[0]["system"] = ""
     data = f"dataset.path={write_rows(Path('rows.jsonl'), rows)}"
     run = train_here("sft", f"model.name={tiny_model}", data, "train.max_steps=1")
     assert yaml.safe_load((run.folder / "config.yaml").read_text())["run"]["system_prompt"] is None

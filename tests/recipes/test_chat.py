@@ -1,4 +1,7 @@
+"""`chat`, with one prompt, with piped text and in a conversation."""
+
 import io
+import itertools
 from pathlib import Path
 
 import pytest
@@ -20,8 +23,13 @@ ODD = "[red]星\x1b[2J"
 
 
 def chat_of(system, *texts):
-    turns = [{"role": ("user", "assistant")[index % 2], "content": text} for index, text in enumerate(texts)]
-    return {"messages": [{"role": "system", "content": system}] * bool(system) + turns}
+    """Return a row with an optional system message, in which the user and the assistant take turns to say `texts`."""
+    messages = []
+    if system:
+        messages.append({"role": "system", "content": system})
+    for role, text in zip(itertools.cycle(["user", "assistant"]), texts):
+        messages.append({"role": role, "content": text})
+    return {"messages": messages}
 
 
 @pytest.fixture(scope="module")

@@ -235,7 +235,8 @@ def test_every_row_of_the_input_is_one_row_of_the_output(runs, name, content, pr
 def test_a_sheets_empty_and_hidden_rows_keep_their_places(runs):
     import openpyxl
 
-    sheet = (book := openpyxl.Workbook()).active
+    book = openpyxl.Workbook()
+    sheet = book.active
     sheet["A1"], sheet["A2"], sheet["A4"] = "prompt", "red", "blue"
     sheet.row_dimensions[2].hidden = True
     book.save("rows.xlsx")

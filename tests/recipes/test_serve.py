@@ -107,7 +107,8 @@ def test_a_client_that_hangs_up_leaves_nothing_generating(small_run):
     """Requests are answered in turn, and these would each take hours."""
     make_model(Path("endless"), max_position_embeddings=10**7)
     run = train_here("sft", *small_run["sft"], "model.name=endless", "train.max_steps=1", "output_dir=run").folder
-    settings = json.loads((file := run / "model/generation_config.json").read_text())
+    file = run / "model/generation_config.json"
+    settings = json.loads(file.read_text())
     file.write_text(json.dumps(settings | {"eos_token_id": [0]}))
     with served(f"run={run}") as client:
         with ask(client, "red", stream=True, max_tokens=10**6) as stream:
