@@ -22,7 +22,7 @@ class TimingSaves(recipes.Plugin):
 
         class Noting(TrainerCallback):
             def on_save(self, *_, **__):
-                times.append(trainer.seconds_to_save)
+                times.append(trainer.checkpointer.seconds_to_save)
                 file.write_text(json.dumps([times, run.config.checkpoint_minutes]))
 
         trainer.add_callback(Noting())

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import json
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -14,6 +14,7 @@ from recipes.core.config import Config
 from recipes.core.errors import UserError, did_you_mean
 from recipes.core.plugin import Plugin
 from recipes.core.run import Run
+from recipes.core.trainer import PluginTrainer
 from recipes.models.adapters import (
     ADAPTER_CONFIG,
     adapted_tower,
@@ -33,97 +34,123 @@ from recipes.terminal.console import command_line, say, warn
 
 if TYPE_CHECKING:
     from torch import Tensor, nn
-    from transformers import Trainer
 
-_WHOLE, _ROWS = "modules_to_save", "trainable_token_indices"
-_WITHOUT_ONE = ("adapter.name", "adapter.vision")
+_WHOLE = "modules_to_save"  # PEFT's setting for layers that are trained whole
+_ROWS = "trainable_token_indices"  # and the one for rows of the embeddings that are trained
+_KEYS_WITHOUT_AN_ADAPTER = ("adapter.name", "adapter.vision")
 
 
 class AdapterPlugin(Plugin):
     def check(self, config: Config) -> Iterator[str]:
+        """Yield the `adapter.*` settings that would have no effect or cannot be trained, each with its fix."""
         if not config.adapter.enabled:
-            for key in sorted(key for key in config.given if key.startswith("adapter.") and key not in _WITHOUT_ONE):
-                yield f"{key} has no effect without an adapter. Leave it out, or use adapter=lora."
+            for key in sorted(config.given):
+                if key.startswith("adapter.") and key not in _KEYS_WITHOUT_AN_ADAPTER:
+                    yield f"{key} has no effect without an adapter. Leave it out, or use adapter=lora."
         elif str(config.adapter.start).startswith("pissa_niter"):
             yield "pissa_niter is random, so the saved adapter would load as another model. Use plain pissa."
         elif "lm_head" in config.adapter.target_modules:
             yield "TRL cannot train an adapter on lm_head. Move it to adapter.modules_to_save=[lm_head]."
 
     def adapt_model(self, model: nn.Module, run: Run) -> nn.Module:
+        """Return the model with a new adapter, or with the earlier run's that this run continues."""
         if not run.config.adapter.enabled:
             return model
         from recipes.compat.adapters import expose_head_bias
 
         with taking_an_adapter(model):
-            model = _continued(model, run.model.adapter, run) if run.model.adapter else _new(model, run)
+            if run.model.adapter:
+                model = _with_earlier_adapter(model, run.model.adapter, run)
+            else:
+                model = _with_new_adapter(model, run)
         expose_head_bias(model)
         return model
 
-    def attach(self, trainer: Trainer, run: Run) -> None:
+    def attach(self, trainer: PluginTrainer, run: Run) -> None:
+        """Have the trainer load a checkpoint's adapter through the host. PEFT would use GPU 0 in every rank."""
         from recipes.compat.patching import keeping_adapter_names
 
         if run.config.adapter.enabled:
-            # Unless told otherwise, PEFT reads a file onto GPU 0 in every rank. The trainer loads checkpoints this way.
             load = functools.partial(trainer.model.load_adapter, torch_device="cpu")
             trainer.model.load_adapter = keeping_adapter_names()(load)
 
 
-def _new(model: nn.Module, run: Run) -> nn.Module:
+def _with_new_adapter(model: nn.Module, run: Run) -> nn.Module:
+    """Return the model wrapped by PEFT, with an adapter as the `adapter.*` settings describe it."""
     from peft import LoraConfig, get_peft_model
 
     adapter = run.config.adapter
     for key in ("target_modules", _WHOLE):
         _check_modules(model, key, getattr(adapter, key, None))
     with explaining_refusals():
-        more = {"task_type": "CAUSAL_LM", **_added_tokens(model, run)}
-        as_released = run.model.keeps_towers
-        lora = LoraConfig(**lora_arguments(adapter) | more) if as_released else lora_config(model, adapter, **more)
-        with nullcontext() if adapter.reads_base_weights else _unrounded_start():
+        more = {"task_type": "CAUSAL_LM", **_settings_for_added_tokens(model, run)}
+        if run.model.keeps_towers:  # its checkpoints have an adapter on every layer that PEFT itself chooses
+            lora = LoraConfig(**lora_arguments(adapter) | more)
+        else:
+            lora = lora_config(model, adapter, **more)
+
+        if adapter.reads_base_weights:
+            return get_peft_model(model, lora, revision=run.model.revision)
+        with _unrounded_start():
             return get_peft_model(model, lora, revision=run.model.revision)
 
 
-def _continued(model: nn.Module, folder: Path, run: Run) -> nn.Module:
+def _with_earlier_adapter(model: nn.Module, folder: Path, run: Run) -> nn.Module:
+    """Return the model wrapped by PEFT, with the adapter in this folder made trainable."""
     from peft import PeftModel
 
     from recipes.compat.adapters import loading_into_shards
 
-    whole = run.config.adapter.passed_on.get(_WHOLE) or ()
-    if run.model.resized_to and not all(is_among(layer, whole) for layer in vocabulary_layers(model)):
+    trained_whole = run.config.adapter.passed_on.get(_WHOLE) or ()
+    if run.model.resized_to and not all(is_among(layer, trained_whole) for layer in vocabulary_layers(model)):
         export = command_line("export", f"run={run.config.model.name}")
         raise UserError(f"this adapter has resized embeddings that it does not train. Name the result of: {export}")
-    mended = loadable(folder, lambda: model.get_input_embeddings().weight)
-    with reading_result(folder), nullcontext(folder) if _as_begun(run).get(_ROWS) else mended as files:
+
+    with reading_result(folder), ExitStack() as stack:
+        files = folder
+        if not _config_in_checkpoints(run).get(_ROWS):
+            files = stack.enter_context(loadable(folder, lambda: model.get_input_embeddings().weight))
         earlier = adapter_config(files)
         earlier.lora_dropout = run.config.adapter.dropout
-        if tower := adapted_tower(getattr(model, "detached_towers", ()), files):
+        tower = adapted_tower(getattr(model, "detached_towers", ()), files)
+        if tower:
             warn(f"this run trains on text, so its adapter leaves out what {run.config.model.name} has for {tower}.")
         with loading_whole(folder), loading_into_shards(model):
             return PeftModel.from_pretrained(model, str(files), config=earlier, is_trainable=True, torch_device="cpu")
 
 
-def _added_tokens(model: nn.Module, run: Run) -> dict[str, Any]:
-    """Only their rows of the embeddings and the head are trained and saved, unless the whole layer is."""
+def _settings_for_added_tokens(model: nn.Module, run: Run) -> dict[str, Any]:
+    """Return PEFT's settings that train the added tokens' rows of the embeddings and the head.
+
+    A layer that is trained whole needs no such setting.
+    """
     adapter = run.config.adapter
     if not run.data.added_token_ids:
         return {}
     if adapter.passed_on.get(_ROWS):
         raise UserError(f"the run adds tokens, so it sets adapter.{_ROWS} itself. Name yours in model.add_tokens.")
-    layers, whole = vocabulary_layers(model), list(adapter.passed_on.get(_WHOLE) or ())
+    layers = vocabulary_layers(model)
     if isinstance(adapter.target_modules, list) and is_among(layers[0], adapter.target_modules):
         name = layers[0].rpartition(".")[2]
         raise UserError(
             f"PEFT cannot train added tokens, or a new end token, under an adapter on {name}. "
             f"Take that out of adapter.target_modules. To train all of it, add 'adapter.{_WHOLE}=[{name}]'."
         )
-    if (twin := tied_twin(model, whole)) and _as_begun(run).get(_WHOLE) != whole:
+
+    trained_whole = list(adapter.passed_on.get(_WHOLE) or ())
+    twin = tied_twin(model, trained_whole)
+    if twin and _config_in_checkpoints(run).get(_WHOLE) != trained_whole:
         say(f"note: {' and '.join(layers)} are tied and have added tokens, so both are trained whole")
-        whole += twin
-    by_row = [layer for layer in layers[: 1 if is_tied(model) else 2] if not is_among(layer, whole)]  # PEFT ties them
-    return {_WHOLE: whole or None, _ROWS: {layer: list(run.data.added_token_ids) for layer in by_row} or None}
+        trained_whole += twin
+
+    if is_tied(model):  # PEFT gives the head the rows of the embeddings
+        layers = layers[:1]
+    rows = {layer: list(run.data.added_token_ids) for layer in layers if not is_among(layer, trained_whole)}
+    return {_WHOLE: trained_whole or None, _ROWS: rows or None}
 
 
-def _as_begun(run: Run) -> dict[str, Any]:
-    """The adapter's config in the run's checkpoints. It keeps that form, though the first release chose another."""
+def _config_in_checkpoints(run: Run) -> dict[str, Any]:
+    """Return the adapter's config in the run's checkpoints, or nothing. A continued run's adapter must match it."""
     for file in (run.folder / CHECKPOINTS).glob(f"checkpoint-*/{ADAPTER_CONFIG}"):
         with suppress(OSError, ValueError):  # a damaged one is passed over
             return json.loads(file.read_bytes())
@@ -132,7 +159,10 @@ def _as_begun(run: Run) -> dict[str, Any]:
 
 @contextmanager
 def _unrounded_start() -> Iterator[None]:
-    """PEFT rounds a new adapter to the base weights' type, so its start would depend on how those were loaded."""
+    """Give an adapter that is made in this block its first values back, as they were before PEFT rounded them.
+
+    PEFT rounds a new adapter to the base weights' type, so its start would depend on how those were loaded.
+    """
     from torch.nn.modules.module import register_module_parameter_registration_hook
 
     first_values: dict[tuple[nn.Module, str], Tensor] = {}
@@ -149,7 +179,7 @@ def _unrounded_start() -> Iterator[None]:
 
 
 def _check_modules(model: nn.Module, key: str, wanted: object) -> None:
-    """PEFT passes over a misspelt name as long as another one matches."""
+    """Raise `UserError` if a setting names a module that the model lacks. PEFT would, only if none of them matched."""
     if isinstance(wanted, str) and wanted.isidentifier():  # PEFT would take it for a pattern over whole paths
         raise UserError(f"adapter.{key} takes a list: 'adapter.{key}=[{wanted}]'")
     if not isinstance(wanted, list):

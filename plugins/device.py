@@ -15,6 +15,7 @@ _STEPS_BETWEEN_CLEARING_GRAPHS = 4
 
 class DevicePlugin(Plugin):
     def trainer_arguments(self, run: Run) -> dict[str, Any]:
+        """Have the trainer use the planned kind of device, and refuse a GPU on which CUDA does not start."""
         import torch
 
         kind = run.plan.placement.kind
@@ -26,6 +27,7 @@ class DevicePlugin(Plugin):
         return arguments
 
     def model_arguments(self, run: Run) -> dict[str, Any]:
+        """Return the `device_map` that loads the model where the layout wants it."""
         from accelerate import PartialState
 
         if run.plan.layout.loads_on == "own":  # ZeRO-3 shards as it loads and takes no map; split has one of layers
@@ -36,9 +38,11 @@ class DevicePlugin(Plugin):
 
 
 def device_map(kind: DeviceKind, state: Any) -> dict[str, int | str]:
-    """`{"": PartialState().process_index}`, made to hold everywhere.
+    """Return `{"": PartialState().process_index}`, in the form that holds on any machine.
 
     On one node the local index is the process index. On several, rank 1 of two one-GPU nodes has only `cuda:0`.
     Without CUDA, an index would name a GPU that is not there.
     """
-    return {"": state.local_process_index if kind == "cuda" else kind}
+    if kind == "cuda":
+        return {"": state.local_process_index}
+    return {"": kind}

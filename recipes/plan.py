@@ -8,14 +8,12 @@ exits with 0 whether or not the run fits.
 
 from __future__ import annotations
 
-import functools
 import os
 import sys
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from recipes import preflight
 from recipes.cli.plan_view import show_plan
 from recipes.cli.run_file import compose_run
 from recipes.cli.tool import run_tool
@@ -23,15 +21,17 @@ from recipes.config.plugins import problems_found_by
 from recipes.config.recipes import DEFAULT_RECIPE, find_recipe
 from recipes.core.config import Config
 from recipes.core.errors import Problems, UserError
-from recipes.core.run import GIB, BaseModel, Memory
+from recipes.core.run import GIB, BaseModel, Memory, Plan
 from recipes.data.prepare import max_length_of
 from recipes.data.readers.selection import select_sources
+from recipes.methods.components import find_components, frozen_model_bytes
 from recipes.models.loading import model_config
+from recipes.pipeline.checks import check_without_devices, unmet_needs
+from recipes.pipeline.preparation import settled_rows
 from recipes.planning.forecast import Forecast, host_bytes
 from recipes.planning.hardware import described_machine
 from recipes.planning.machine import inspect_machine
 from recipes.planning.planner import Planner
-from recipes.planning.teacher import find_teacher, teacher_bytes
 from recipes.planning.towers import with_towers
 from recipes.planning.workload import Workload, assumed_workload, real_workload
 from recipes.run_folder.earlier_run import Start
@@ -41,31 +41,21 @@ from recipes.terminal.progress import busy
 
 
 def plan(options: dict[str, str], overrides: list[str]) -> dict[str, Any]:
+    """Plan the run for this machine or a described one, show the plan, and return the command's JSON."""
     recipe = find_recipe(options["recipe"])
-    start, plugins = preflight.check_without_devices(recipe, compose_run(recipe, overrides))
-    config, problems = start.config, Problems()
-    problems.add(problem for plugin in plugins.values() for problem in problems_found_by(plugin, config))
+    start, plugins = check_without_devices(recipe, compose_run(recipe, overrides))
+    config = start.config
+    problems = Problems()
+    for plugin in plugins.values():
+        problems.add(problems_found_by(plugin, config))
     problems.raise_if_any()
+
     machine = inspect_machine() if config.hardware == "auto" else described_machine(config)
     planner = Planner(recipe, config, machine, plugins=plugins)
-    chosen = planner.outline()
+    outline = planner.outline()
     with busy("counting"), diverted(Path(os.devnull), STDERR):
-        try:
-            model, shape = _shape(start)
-            beside: dict[str, Any] = {"teacher_bytes": teacher_bytes(config, find_teacher(config, plugins.values()))}
-        except UserError as reason:
-            report = _no_figures(reason)
-        else:
-            config, workload, rows = _workload(planner, start, model, shape)
-            forecast = replace(planner, config=config).plan(shape, replace(workload, **beside))
-            chosen = forecast.plan
-            rows_of = functools.partial(assumed_workload, config, recipe.rows, continues=bool(start.adapter), **beside)
-            memory, folder = chosen.memory.value, Path(config.output_dir or RUNS / "new")
-            report = (
-                _figures(forecast, memory, folder) | {"planned_for": rows, "longest_row": forecast.longest_row(rows_of)}
-                if memory
-                else _no_figures(chosen.memory.reason)
-            )
+        chosen, figures = _estimate(planner, outline, start)
+
     report = {
         "model": config.model.name,
         "parallel": chosen.parallel.value,
@@ -77,16 +67,42 @@ def plan(options: dict[str, str], overrides: list[str]) -> dict[str, Any]:
         "micro_batch_size": None,
         "longest_row": None,
         "needs": config.unmet_needs(),
-    } | report
+        **figures,
+    }
     if options["json"] == "false":
         show_plan(report, chosen)
-        for need in preflight.unmet_needs(config):
+        for need in unmet_needs(config):
             say(f"To train, {need}")
     return report
 
 
-def _shape(start: Start) -> tuple[BaseModel | None, Any]:
-    """The model, unless only its preset knows it, and its config."""
+def _estimate(planner: Planner, outline: Plan, start: Start) -> tuple[Plan, dict[str, Any]]:
+    """Return the complete plan with its figures of memory, or else the outline with the reason why there are none."""
+    try:
+        model, shape = _model_and_shape(start)
+        frozen_bytes = frozen_model_bytes(start.config, find_components(start.config, planner.plugins.values()))
+    except UserError as reason:
+        return outline, _no_figures(reason)
+
+    config, workload, planned_for = _workload(planner, start, model, shape)
+    forecast = replace(planner, config=config).plan(shape, replace(workload, teacher_bytes=frozen_bytes))
+    memory = forecast.plan.memory.value
+    if memory is None:
+        return forecast.plan, _no_figures(forecast.plan.memory.reason)
+
+    def workload_of_length(length: int) -> Workload:
+        kind = planner.recipe.rows
+        return assumed_workload(config, kind, length, continues=bool(start.adapter), teacher_bytes=frozen_bytes)
+
+    figures = _figures(forecast, memory, Path(config.output_dir or RUNS / "new"))
+    return forecast.plan, figures | {
+        "planned_for": planned_for,
+        "longest_row": forecast.longest_row(workload_of_length),
+    }
+
+
+def _model_and_shape(start: Start) -> tuple[BaseModel | None, Any]:
+    """Return the model and its transformers config. If it cannot be reached, return None and its preset's config."""
     from transformers import AutoConfig
 
     try:
@@ -100,15 +116,21 @@ def _shape(start: Start) -> tuple[BaseModel | None, Any]:
 
 
 def _workload(planner: Planner, start: Start, model: BaseModel | None, shape: Any) -> tuple[Config, Workload, str]:
-    """Return the config with the settings that follow from the rows, the work to plan for, and that work in words."""
-    config, kind = start.config, planner.recipe.rows
+    """Return the config with the settings that follow from the rows, the work to plan for, and that work in words.
+
+    That is the heaviest step of the real rows if they can be had, and else a step whose rows are all of `max_length`.
+    """
+    config = start.config
+    kind = planner.recipe.rows
     length = max_length_of(config, getattr(shape.get_text_config(), "max_position_embeddings", None))
-    why, selection = "the tokenizer cannot be reached", select_sources(config.dataset, sample=kind.sample)
+    selection = select_sources(config.dataset, sample=kind.sample)
     if selection.name == "sample" and not config.dataset.path:
         why = "no data is named"
-    elif model:
+    elif model is None:
+        why = "the tokenizer cannot be reached"
+    else:
         try:
-            config, data = preflight.settled_rows(planner.recipe, start, model, planner.plugins)
+            config, data = settled_rows(planner.recipe, start, model, planner.plugins)
             with_towers(config, model, data, planner.outline().layout)
             workload = real_workload(config, kind, model, data)
             longest = f"its longest row has {workload.longest:,} tokens"
@@ -122,26 +144,36 @@ def _workload(planner: Planner, start: Start, model: BaseModel | None, shape: An
 
 
 def _no_figures(reason: object) -> dict[str, Any]:
+    """Return the JSON fields of a plan whose memory cannot be estimated."""
     return {"fits": None, "memory_gib": None, "suggestions": [], "problems": [f"cannot estimate: {reason}"]}
 
 
-def _figures(seen: Forecast, memory: Memory, folder: Path) -> dict[str, Any]:
-    shortages = list(seen.shortages(folder))
-    parts = {name: getattr(memory, name) for name in ("weights", "gradients", "optimizer", "activations")}
-    parts |= {"other": memory.buffers + memory.runtime, "total": memory.total}
+def _figures(forecast: Forecast, memory: Memory, folder: Path) -> dict[str, Any]:
+    """Return the JSON fields that say what the run needs, whether it fits, and what would fit instead."""
+    shortages = list(forecast.shortages(folder))
+    largest = forecast.worst
+    assert largest
+    parts = {
+        "weights": memory.weights,
+        "gradients": memory.gradients,
+        "optimizer": memory.optimizer,
+        "activations": memory.activations,
+        "other": memory.buffers + memory.runtime,
+        "total": memory.total,
+    }
     return {
         "fits": not shortages,
-        "parameters": seen.parameters,
-        "micro_batch_size": seen.worst[0],
-        "tokens_per_pass": seen.worst[1],
+        "parameters": forecast.parameters,
+        "micro_batch_size": largest.rows,
+        "tokens_per_pass": largest.tokens,
         "recomputed_layers": memory.recomputed_layers,
         "memory_gib": {name: round(size / GIB, 6) for name, size in parts.items()},
-        "free_gib": round(seen.capacity / GIB, 3),
-        "host_gib": round(host_bytes(seen.plan, memory) / GIB, 3),
-        "disk_gib": round(seen.disk_bytes(memory) / GIB, 3),
+        "free_gib": round(forecast.capacity / GIB, 3),
+        "host_gib": round(host_bytes(forecast.plan, memory) / GIB, 3),
+        "disk_gib": round(forecast.disk_bytes(memory) / GIB, 3),
         "problems": shortages,
-        "suggestions": [one.overrides for one in seen.suggestions],
-        "suggestion_notes": [one.price for one in seen.suggestions],
+        "suggestions": [suggestion.overrides for suggestion in forecast.suggestions],
+        "suggestion_notes": [suggestion.price for suggestion in forecast.suggestions],
     }
 
 

@@ -13,7 +13,6 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from recipes import preflight
 from recipes.cli.preview_view import decoder, show_preview
 from recipes.cli.run_file import compose_run
 from recipes.cli.tool import run_tool
@@ -22,31 +21,32 @@ from recipes.core.errors import UserError
 from recipes.core.rows import Row, RowKind
 from recipes.core.run import PreparedData
 from recipes.images.references import IMAGE_REFS, images_of
+from recipes.pipeline.checks import check_without_devices, unmet_needs
+from recipes.pipeline.preparation import naming_download, settled_rows, settled_start
 from recipes.terminal.console import STDERR, diverted
 from recipes.terminal.progress import busy
 
 
 def preview(options: dict[str, str], overrides: list[str]) -> dict[str, Any]:
+    """Prepare the run's data, show its first rows, and return the command's JSON."""
     recipe = find_recipe(options["recipe"])
-    start, plugins = preflight.check_without_devices(recipe, compose_run(recipe, overrides))
-    missing = preflight.unmet_needs(start.config)
+    start, plugins = check_without_devices(recipe, compose_run(recipe, overrides))
+    missing = unmet_needs(start.config)
     if missing:
         raise UserError(*missing)
-    with (
-        busy("preparing the data"),
-        diverted(Path(os.devnull), STDERR),
-        preflight.naming_download(recipe, start.config),
-    ):
-        start = preflight.with_teachers_template(start)
-        config, data = preflight.settled_rows(recipe, start, start.resolve(), plugins)
-    rows = [data.in_file_order[index] for index in range(min(int(options["show"]), len(data.in_file_order)))]
+    with busy("preparing the data"), diverted(Path(os.devnull), STDERR), naming_download(recipe, start.config):
+        start = settled_start(start)
+        config, data = settled_rows(recipe, start, start.resolve(), plugins)
+
+    count = min(int(options["show"]), len(data.in_file_order))
+    rows = [data.in_file_order[index] for index in range(count)]
     if options["json"] == "false":
         show_preview(config, data, recipe.rows, rows)
     return {
         **dataclasses.asdict(data.audit),
         "max_length": data.max_length,
         "train_sequences": len(data.train),
-        "held_out_sequences": 0 if data.held_out is None else len(data.held_out),
+        "held_out_sequences": len(data.held_out or ()),
         "notes": data.notes,
         "warnings": data.warnings,
         "rows": [_in_json(row, data, recipe.rows) for row in rows],
@@ -54,17 +54,15 @@ def preview(options: dict[str, str], overrides: list[str]) -> dict[str, Any]:
 
 
 def _in_json(row: Row, data: PreparedData, kind: RowKind) -> dict[str, Any]:
-    shown = kind.texts(row, decoder(data)) | {name: row[name] for name in row if name not in ("cells", IMAGE_REFS)}
-    images = [
-        {
-            "name": image.name,
-            "width": image.width,
-            "height": image.height,
-            "tokens": data.vision.expansion(image).tokens,
-        }
-        for image in images_of(row)
-    ]
-    return shown | ({"images": images} if data.vision else {})
+    """Return a row's decoded texts and its token ids, with the size of each of its images if the run has images."""
+    shown: dict[str, Any] = kind.texts(row, decoder(data))
+    shown |= {name: value for name, value in row.items() if name not in ("cells", IMAGE_REFS)}
+    if data.vision:
+        shown["images"] = []
+        for image in images_of(row):
+            tokens = data.vision.expansion(image).tokens
+            shown["images"].append({"name": image.name, "width": image.width, "height": image.height, "tokens": tokens})
+    return shown
 
 
 if __name__ == "__main__":

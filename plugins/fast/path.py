@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -13,16 +13,16 @@ from plugins.fast.checkpointing import Checkpointing
 from plugins.fast.context import Context
 from plugins.fast.fused import fuse_elementwise
 from plugins.fast.lora import fuse_lora
-from plugins.fast.memory_budget import activation_budget, keep_freed_memory
+from plugins.fast.memory_budget import activation_budget
 from plugins.fast.padding_free import PaddingFree, backbone_of, decoder_layers
 from plugins.fast.parts import NEEDS, SITUATIONAL, DoesNotApply, Part, Parts
 from plugins.fast.recurrent import keep_rows_apart
 from plugins.fast.tiles import tile_mlps
-from plugins.fast.walks import quicken_walks
 from plugins.precision import compute_dtype
 from recipes.compat.models import causal_model, has_sinks
 from recipes.core.errors import RunError, UserError
-from recipes.core.run import FastPathReport, Run
+from recipes.core.run import FastPathReport, MicroBatchLimit
+from recipes.core.trainer import RankState
 from recipes.distributed.group import from_all_ranks
 from recipes.models.mixers import mixers_of
 from recipes.models.towers import attends_both_ways
@@ -33,127 +33,181 @@ _OF_CONTEXT = (Part.PADDING_FREE, Part.ATTENTION, Part.CONTEXT)
 
 
 class FastPath:
-    def __init__(self, trainer: Any, run: Run, wanted: list[Part], unwanted: dict[Part, str]) -> None:
-        self._context = Context(run.plan.context, trainer.args.device) if run.plan.context > 1 else None
-        uses = {
-            Part.EFFICIENT: needs_efficient(trainer.args.device, compute_dtype(run)),
-            Part.RECURRENT: mixers_of(causal_model(trainer.model)),
-            Part.TILES: run.plan.tiles_mlp,
-            Part.CONTEXT: self._context,
-        }
-        foreign = {part for part in SITUATIONAL if not uses[part]}
-        wanted = [part for part in wanted if part not in foreign]
-        self._trainer, self._run = trainer, run
-        self._unwanted = {part: reason for part, reason in unwanted.items() if part not in foreign}
-        self._config = causal_model(trainer.model).config.get_text_config()
-        self._has_sinks = has_sinks(trainer.model)
+    """The parts of the fast path on one rank's model. A part that is in place does nothing until it is in `on`."""
+
+    def __init__(
+        self,
+        rank: RankState,
+        wanted: list[Part],
+        unwanted: dict[Part, str],
+        *,
+        frozen_copies: Sequence[torch.nn.Module] = (),
+        has_neftune: bool = False,
+    ) -> None:
+        """Put each wanted part in place that can serve this run, and note in `off` why any other cannot.
+
+        `unwanted` has the reason for each part that the settings leave out. `frozen_copies` are reference models.
+        """
+        run = rank.run
+        self._run = run
+        self._model = rank.model
+        self._models = [rank.model, *frozen_copies]
+        self._device = rank.device
+        self._has_neftune = has_neftune
+        self._config = causal_model(rank.model).config.get_text_config()
+        self._has_sinks = has_sinks(rank.model)
+        self._context = Context(run.plan.context, rank.device) if run.plan.context > 1 else None
         self.on: Parts = set()
         self.off: dict[Part, str] = {}
-        for part in sorted(wanted, key=lambda part: part != Part.KERNELS):  # fused LoRA falls back on their MLP
+
+        irrelevant = self._irrelevant_parts()
+        wanted = [part for part in wanted if part not in irrelevant]
+        self._unwanted = {part: reason for part, reason in unwanted.items() if part not in irrelevant}
+        # The kernels come first, since fused LoRA falls back on their MLP.
+        for part in sorted(wanted, key=lambda part: part != Part.KERNELS):
             try:
-                if reason_of_recipe := run.recipe.without.get(part):
-                    raise DoesNotApply(reason_of_recipe)
-                if NEEDS.get(part) in self.off:
-                    raise DoesNotApply(f"it needs {NEEDS[part]}")
+                self._check_applies(part)
                 self._put_in_place(part)
             except DoesNotApply as reason:
                 self.off[part] = str(reason)
         self._placed = [part for part in wanted if part not in self.off]
 
-    def start(self, *, chooses_checkpoints: bool) -> None:
-        """Once the model can run."""
-        trainer, run = self._trainer, self._run
-        faults = SelfCheck(trainer, run, self.on, self._context).turn_on(self._placed)
-        self.off |= faults
+    def turn_on(self, rank: RankState) -> None:
+        """Turn on the parts that agree with the plain path, once the model can run.
+
+        Raises an error if the run cannot do without a part that does not agree. Under `speed=off` all stay off.
+        """
+        self.off |= SelfCheck(rank, self.on, self._context).turn_on(self._placed)
         if Part.FP8 in self.off:
             raise RunError(f"precision=fp8 cannot run here: {self.off[Part.FP8]}. Use precision=bf16.")
         if Part.CONTEXT in self.off:
             causes = "; ".join(f"{part}: {self.off[part]}" for part in _OF_CONTEXT if part in self.off)
             raise UserError(f"this model's rows cannot be split over ranks ({causes}). Set parallel.context=1.")
-        if Part.PADDING_FREE not in self.on and "seq_lengths" in run.data.train.column_names:
-            raise UserError(
-                f"a {self._config.model_type} model lets packed rows see each other. Set train.packing=false."
-            )
-        if run.config.speed == "off":
+        if Part.PADDING_FREE not in self.on and self._run.data.is_packed:
+            model_type = self._config.model_type
+            raise UserError(f"a {model_type} model lets packed rows see each other. Set train.packing=false.")
+        if self._run.config.speed == "off":
             self.on.clear()
             self.off = dict.fromkeys(self._placed, "speed=off")
-            return
-        self._size_micro_batches()
-        if not run.plan.uses_deepspeed:  # whose engine has walks of its own
-            quicken_walks(trainer.model_wrapped)
-        if run.plan.placement.kind == "cpu":
-            keep_freed_memory()
-        if chooses_checkpoints:
-            self._fit_into_memory()
-        said = ", ".join(part for part in Part if part in self.on) or "none"
-        say(f"Fast path: {said}.")
+
+    def size_micro_batches(self, limit: MicroBatchLimit, *, needs_logits: bool) -> None:
+        """Change the limit so that it counts tokens as the parts that are on do, and lower it where they need that."""
+        if Part.SHARED in self.on:
+            limit.form = "shared"
+        elif Part.PADDING_FREE in self.on:
+            limit.form = "flat"
+        else:
+            limit.form = "padded"
+
+        if Part.PADDING_FREE in self.on and Part.ATTENTION not in self.on:
+            bounds = (limit.tokens, self._run.model.max_positions, _SMALL_MICRO_BATCH)
+            limit.tokens = min(bound for bound in bounds if bound)
+        if limit.tokens and needs_logits:
+            limit.tokens = min(limit.tokens, _SMALL_MICRO_BATCH)
+
+    def checkpoint_layers(self, rank: RankState) -> Checkpointing | None:
+        """Checkpoint only the layers whose activations do not fit, and return the object that chooses them.
+
+        A model that does not mark its layers has all of them checkpointed, and None is returned.
+        """
+        layers = decoder_layers(self._model)
+        if not layers:
+            if backbone_of(self._model).supports_gradient_checkpointing:
+                self._model.activation_checkpointing_enable()
+            return None
+        budgets = {device: activation_budget(rank, device) for device in rank.devices}
+        if self._context:  # a layer that is computed again talks again, so all ranks must choose the same ones
+            budgets = {device: min(from_all_ranks(budget)) for device, budget in budgets.items()}
+        return Checkpointing(layers, budgets, self._attention_span)
+
+    def show(self) -> None:
+        """Print the parts that are on, and why each other one is off, unless that is only for lack of another."""
+        names = [part for part in Part if part in self.on]
+        say(f"Fast path: {', '.join(names) or 'none'}.")
         for part, reason in self.off.items():
             if NEEDS.get(part) not in self.off:
                 say(f"  without {part}: {reason}. The result is the same.", "dim")
 
     def report(self) -> FastPathReport:
+        """Return the parts that are on, and why each other one is off, for the run's summary."""
         reasons = self._unwanted | self.off
-        on, off = (part for part in Part if part in self.on), (part for part in Part if part in reasons)
-        return {"on": [part.value for part in on], "off": {part.value: reasons[part] for part in off}}
+        return {
+            "on": [part.value for part in Part if part in self.on],
+            "off": {part.value: reasons[part] for part in Part if part in reasons},
+        }
 
-    def _put_in_place(self, part: Part) -> None:
-        trainer, run, model = self._trainer, self._run, self._trainer.model
-        models = [trainer.accelerator.unwrap_model(one) for one in (model, getattr(trainer, "ref_model", None)) if one]
+    def _irrelevant_parts(self) -> set[Part]:
+        """Return the parts that only some models or plans have a use for, and this run does not."""
+        has_use = {
+            Part.EFFICIENT: needs_efficient(self._device, compute_dtype(self._run)),
+            Part.RECURRENT: mixers_of(causal_model(self._model)),
+            Part.TILES: self._run.plan.tiles_mlp,
+            Part.CONTEXT: self._context,
+        }
+        return {part for part in SITUATIONAL if not has_use[part]}
+
+    def _check_applies(self, part: Part) -> None:
+        """Raise `DoesNotApply` if the recipe, the layout, the model or the rows rule a part out."""
+        run = self._run
+        vision = run.data.vision
+        if run.recipe.without.get(part):
+            raise DoesNotApply(run.recipe.without[part])
+        if NEEDS.get(part) in self.off:
+            raise DoesNotApply(f"it needs {NEEDS[part]}")
+
         if part in (Part.LORA, Part.KERNELS) and run.plan.layout.gathers_on_call:
             raise DoesNotApply(f"parallel={run.plan.layout.name} gathers a weight only when its own module is called")
-        is_packed = "seq_lengths" in run.data.train.column_names
-        if part == Part.PADDING_FREE and trainer.args.neftune_noise_alpha and not is_packed:
-            raise DoesNotApply("NEFTune scales its noise by the length of the micro-batch")
-        if part == Part.SHARED and run.model.has_router:
-            raise DoesNotApply("the router's loss counts every token of every row")
-        if (vision := run.data.vision) and part == Part.SHARED:
-            raise DoesNotApply("rows that begin with the same tokens may have different images")
-        if part == Part.PADDING_FREE and vision and attends_both_ways(model, types_tokens=vision.types_tokens):
-            raise DoesNotApply("an image's tokens attend to each other in both directions")
-        place: dict[Part, Callable[[], object]] = {
-            Part.PADDING_FREE: lambda: list(map(self._join_rows, models)),
-            Part.ATTENTION: lambda: list(map(take_over_attention, map(causal_model, models))),
-            Part.FLASH: lambda: check_flash(self._config, trainer.args.device, compute_dtype(run)),
-            Part.EFFICIENT: lambda: check_efficient(self._config, has_sinks=self._has_sinks),
-            Part.LORA: lambda: fuse_lora(model, self.on, compute_dtype(run)),
-            Part.TILES: lambda: tile_mlps(model, self.on),
-            Part.KERNELS: lambda: fuse_elementwise(model, self.on),
-        }
-        place.get(part, lambda: None)()
+        if part == Part.SHARED:
+            if run.model.has_router:
+                raise DoesNotApply("the router's loss counts every token of every row")
+            if vision:
+                raise DoesNotApply("rows that begin with the same tokens may have different images")
+        if part == Part.PADDING_FREE:
+            if self._has_neftune and not run.data.is_packed:
+                raise DoesNotApply("NEFTune scales its noise by the length of the micro-batch")
+            if vision and attends_both_ways(self._model, types_tokens=vision.types_tokens):
+                raise DoesNotApply("an image's tokens attend to each other in both directions")
 
-    def _join_rows(self, model: Any) -> None:
-        """Under `speed=off` nothing of ours stays on, so the check must see the model's own way with packed rows."""
+    def _put_in_place(self, part: Part) -> None:
+        """Install a part's hooks or functions, or raise `DoesNotApply`. Some parts are only a mode of another."""
+        dtype = compute_dtype(self._run)
+        match part:
+            case Part.PADDING_FREE:
+                for model in self._models:
+                    self._join_rows(model)
+            case Part.ATTENTION:
+                for model in self._models:
+                    take_over_attention(causal_model(model))
+            case Part.FLASH:
+                check_flash(self._config, self._device, dtype)
+            case Part.EFFICIENT:
+                check_efficient(self._config, has_sinks=self._has_sinks)
+            case Part.LORA:
+                fuse_lora(self._model, self.on, dtype)
+            case Part.TILES:
+                tile_mlps(self._model, self.on)
+            case Part.KERNELS:
+                fuse_elementwise(self._model, self.on)
+
+    def _join_rows(self, model: torch.nn.Module) -> None:
+        """Install the hooks that take a batch's padding out, and keep the joined rows apart in recurrent layers.
+
+        Under `speed=off` nothing of ours stays on, so the check must see the model's own way with packed rows.
+        """
         mixers = mixers_of(causal_model(model)) if self._run.config.speed == "auto" else []
         keep_rows_apart(mixers, self.on, calls_once=self._run.plan.layout.gathers_on_call)
         PaddingFree(model, self.on, self._run.model.max_positions, self._context, has_mixers=bool(mixers))
 
-    def _size_micro_batches(self) -> None:
-        trainer, limit = self._trainer, self._trainer.pass_limit
-        limit.form = "shared" if Part.SHARED in self.on else "flat" if Part.PADDING_FREE in self.on else "padded"
-        if Part.PADDING_FREE not in self.on and getattr(trainer.data_collator, "padding_free", False):
-            trainer.data_collator.padding_free = False
-        if Part.PADDING_FREE in self.on and Part.ATTENTION not in self.on:
-            limit.tokens = min(filter(None, (limit.tokens, self._run.model.max_positions, _SMALL_MICRO_BATCH)))
-        takes_logits = trainer.label_smoother or trainer.compute_loss_func or trainer.loss_terms
-        if limit.tokens and (takes_logits or self._run.recipe.memory(self._run.config, self._run.plan).logits):
-            limit.tokens = min(limit.tokens, _SMALL_MICRO_BATCH)
-
-    def _fit_into_memory(self) -> None:
-        trainer, backbone = self._trainer, backbone_of(self._trainer.model)
-        if not (layers := decoder_layers(trainer.model)):  # they cannot be chosen one by one
-            if backbone.supports_gradient_checkpointing:
-                trainer.model.activation_checkpointing_enable()
-            return
-        stages = self._run.plan.placement.stages
-        devices = [torch.device("cuda", stage) for stage in range(stages)] if stages > 1 else [trainer.args.device]
-        budgets = {device: activation_budget(trainer, self._run.plan, device) for device in devices}
-        if self._context:  # a layer that is computed again talks again, so all ranks must choose the same ones
-            budgets = {device: min(from_all_ranks(budget)) for device, budget in budgets.items()}
-        trainer.when_short_of_memory.append(Checkpointing(layers, budgets, self._attention_span).halve_budget)
-
     def _attention_span(self, states: torch.Tensor, named: dict[str, Any]) -> int:
-        if (layout := named.get("varlen")) is None:
+        """Return how many attention scores a layer keeps for each token, given its input and its keyword arguments.
+
+        That is 1 where a fused kernel keeps none, and else the length of the longest row.
+        """
+        layout = named.get("varlen")
+        if layout is None:
             return states.shape[1]
         keeps_scores = getattr(self._config, "attn_logit_softcapping", None)
         keeps_masks = self._has_sinks and Part.FLASH not in self.on
-        return max(layout.key_lengths) if keeps_scores or keeps_masks else 1
+        if keeps_scores or keeps_masks:
+            return max(layout.key_lengths)
+        return 1

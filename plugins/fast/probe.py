@@ -10,8 +10,8 @@ import functools
 import itertools
 import math
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
-from typing import Any
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -24,11 +24,13 @@ from plugins.fast.padding_free import backbone_of, decoder_layers
 from plugins.fast.parts import Part, Parts
 from plugins.fast.varlen import Varlen
 from recipes.compat.models import causal_model, local_part
-from recipes.core.run import NO_LOSS, Run
+from recipes.compat.patching import replaced
+from recipes.core.run import NO_LOSS
+from recipes.core.trainer import RankState
 from recipes.images.vision import Vision
 from recipes.models.experts import callable_experts
 
-Readings = dict[str, list[Tensor]]
+Readings = dict[str, list[Tensor]]  # by the words that name them in a message
 
 _TEXT = (
     "The ferry left the harbour an hour before dawn, and most of its passengers slept until the island came into "
@@ -36,80 +38,117 @@ _TEXT = (
 )
 _TOKENS = 34
 _WINDOW = 4
-_MOST_WEIGHTS, _LARGEST_WEIGHT = 64, 1 << 22  # of those whose gradients are read
+# Of the weights whose gradients are read.
+_MOST_WEIGHTS = 64
+_LARGEST_WEIGHT = 1 << 22
+
+
+class _ForwardPass(NamedTuple):
+    log_probs: Tensor  # of the tokens with loss
+    updates: list[Tensor]  # what each layer added to its input, in the shape of the padded rows
+    gains: list[Tensor]  # the factors on each layer's input channels, whose gradients stand for the inputs'
 
 
 class Probe:
-    def __init__(self, trainer: Any, run: Run, on: Parts, context: Context | None = None) -> None:
-        self._trainer, self._model, self._on, self._context = trainer, trainer.model, on, context
-        self._layers = decoder_layers(self._model)
-        self._rows, self._vision = _rows(run.data.tokenizer, run.data.vision), run.data.vision
+    """Runs three fixed rows through a rank's model, with chosen parts of the fast path on."""
+
+    def __init__(self, rank: RankState, on: Parts, context: Context | None = None) -> None:
+        self._rank = rank
+        self._model = rank.model
+        self._on = on
+        self._context = context
+        self._layers = decoder_layers(rank.model)
+        self._vision = rank.run.data.vision
+        self._rows = _probe_rows(rank.run.data.tokenizer, self._vision)
         # A backward pass outside a step would upset a sharded layout's bookkeeping.
-        self._goes_back = not run.plan.layout.shards_optimizer
+        self._goes_back = not rank.run.plan.layout.shards_optimizer
 
     @contextmanager
     def prepared(self) -> Iterator[None]:
+        """Change the model, until the block ends, so that faults show in short rows and the readings stay cheap."""
         self._model.eval()
-        one_look = _one_look(backbone_of(self._model)) if self._vision else nullcontext()
-        with _strong_adapter(self._model), _narrow_window(causal_model(self._model)), _frugal(self._model), one_look:
+        with ExitStack() as stack:
+            stack.enter_context(_strong_adapter(self._model))
+            stack.enter_context(_narrow_window(causal_model(self._model)))
+            stack.enter_context(_checkpointed_experts(self._model))
+            if self._vision:
+                stack.enter_context(_cached_image_features(backbone_of(self._model)))
             yield
 
     def read(self, parts: Parts, nudge: float = 0.0) -> Readings:
-        """`nudge` is how far each layer's input is moved, relative to its size."""
+        """Return each layer's output, the log-probabilities and some gradients, with these parts on.
+
+        `nudge` is how far each layer's input is moved, relative to its size.
+        """
         with torch.set_grad_enabled(self._goes_back):
-            log_probs, updates, gains = self._forward(self._rows, parts, nudge)
-            updates = [update[self._rows != NO_LOSS] for update in updates]
-            readings = {"the layers' outputs": updates, "the log-probabilities": [log_probs]}
+            forward = self._forward(self._rows, parts, nudge)
+            updates = [update[self._rows != NO_LOSS] for update in forward.updates]
+            readings = {"the layers' outputs": updates, "the log-probabilities": [forward.log_probs]}
             if self._goes_back:
                 # Each layer counts alike, and any direction serves.
-                total = log_probs.mean() + sum((one * _normal(one.shape)).sum() / len(one) for one in updates)
-                trained = [weight for weight in self._model.parameters() if weight.requires_grad]
-                weights = [weight for weight in trained if weight.numel() < _LARGEST_WEIGHT][:_MOST_WEIGHTS]
-                gains = [gain for gain in gains if gain.requires_grad]  # a model may run layers without gradients
-                found = torch.autograd.grad(total, [*gains, *weights], allow_unused=True, materialize_grads=True)
-                if context := self._splitting(parts):  # as DDP would average them
-                    found = [context.summed(one) / context.size for one in found]
-                readings["the inputs' gradients"] = list(found[: len(gains)])
-                readings["the weights' gradients"] = list(found[len(gains) :])
-        return {name: [one.detach().float().cpu() for one in tensors] for name, tensors in readings.items()}
+                of_layers = sum((update * _normal(update.shape)).sum() / len(update) for update in updates)
+                readings |= self._gradients(forward.log_probs.mean() + of_layers, forward.gains, parts)
+        return {name: [tensor.detach().float().cpu() for tensor in tensors] for name, tensors in readings.items()}
 
     def leak(self, parts: Parts) -> float:
-        """How far the other rows move when the first one changes, against its own move."""
-        changed, is_real = self._rows.clone(), self._rows != NO_LOSS
+        """Return how far the other rows' outputs move when the first row changes, relative to that row's own move."""
+        changed = self._rows.clone()
         changed[0] = changed[0].flip(0)
         with torch.no_grad():
-            both = (torch.stack(self._forward(rows, parts, 0.0)[1], 2) for rows in (self._rows, changed))
-        moves = torch.sub(*both).flatten(2).norm(dim=2) * is_real
+            before = torch.stack(self._forward(self._rows, parts, 0.0).updates, 2)
+            after = torch.stack(self._forward(changed, parts, 0.0).updates, 2)
+        moves = (before - after).flatten(2).norm(dim=2).masked_fill(self._rows == NO_LOSS, 0)
         return (moves[1:].norm() / moves[0].norm()).item()
 
-    def _splitting(self, parts: Parts) -> Context | None:
+    def _gradients(self, total: Tensor, gains: list[Tensor], parts: Parts) -> Readings:
+        """Return the gradients of a number with respect to the layers' inputs and the first small trained weights."""
+        trained = [weight for weight in self._model.parameters() if weight.requires_grad]
+        weights = [weight for weight in trained if weight.numel() < _LARGEST_WEIGHT][:_MOST_WEIGHTS]
+        gains = [gain for gain in gains if gain.requires_grad]  # a model may run layers without gradients
+        found = list(torch.autograd.grad(total, [*gains, *weights], allow_unused=True, materialize_grads=True))
+        context = self._context_in_use(parts)
+        if context:  # as DDP would average them
+            found = [context.summed(gradient) / context.size for gradient in found]
+        return {"the inputs' gradients": found[: len(gains)], "the weights' gradients": found[len(gains) :]}
+
+    def _context_in_use(self, parts: Parts) -> Context | None:
+        """Return the group of ranks that share each row, if these parts split rows."""
         return self._context if Part.CONTEXT in parts else None
 
-    def _forward(self, rows: Tensor, parts: Parts, nudge: float) -> tuple[Tensor, list[Tensor], list[Tensor]]:
-        """The log-probabilities; what each layer added, in the rows' shape; and the gains on the layers' inputs."""
+    def _forward(self, rows: Tensor, parts: Parts, nudge: float) -> _ForwardPass:
+        """Run padded rows through the model with only these parts on, and with each layer given the embeddings."""
         self._on.clear()
         self._on.update(parts)
-        taps, is_real = _Taps(nudge), rows != NO_LOSS
-        batch = {"input_ids": rows * is_real, "attention_mask": is_real.long(), "labels": rows}
-        if self._vision:
-            batch |= self._vision.inputs(batch["input_ids"], [self._vision.probe])
-            batch["labels"] = rows.masked_fill(rows == self._vision.feature_id, NO_LOSS)
-        with ExitStack() as hooks, self._trainer.accelerator.autocast():
+        taps = _Taps(nudge)
+        with ExitStack() as hooks, self._rank.autocast():
             hooks.enter_context(self._model.get_input_embeddings().register_forward_hook(taps.after_embedding))
             for layer in self._layers:
                 hooks.enter_context(layer.register_forward_pre_hook(taps.before_layer, with_kwargs=True))
                 hooks.enter_context(layer.register_forward_hook(taps.after_layer))
-            batch = {name: tensor.to(self._trainer.args.device) for name, tensor in batch.items()}
-            output = self._model(**batch, use_cache=False, fused_lm_head=True)
-        places = torch.arange(rows.numel()).view(rows.shape)
+            output = self._model(**self._batch(rows), use_cache=False, fused_lm_head=True)
+
+        updates = taps.updates
+        context = self._context_in_use(parts)
+        if context:
+            updates = [context.joined(update) for update in updates]
         if taps.is_padding_free:
             starts = (torch.arange(rows.shape[1]) == 0).expand(rows.shape)
-            places = Varlen(rows, starts, is_real, shares=Part.SHARED in parts).places
-        updates = map(context.joined, taps.updates) if (context := self._splitting(parts)) else taps.updates
-        updates = [one.flatten(0, -2).cpu()[places] for one in updates]
+            places = Varlen(rows, starts, rows != NO_LOSS, shares=Part.SHARED in parts).places
+        else:
+            places = torch.arange(rows.numel()).view(rows.shape)
+        updates = [update.flatten(0, -2).cpu()[places] for update in updates]
         if not updates:  # a model that does not say what its layers are is read as a whole
             updates = [nn.functional.pad(output.log_probs, (1, 0))[..., None].cpu()]
-        return output.log_probs[output.label_mask].float().cpu(), updates, taps.gains
+        return _ForwardPass(output.log_probs[output.label_mask].float().cpu(), updates, taps.gains)
+
+    def _batch(self, rows: Tensor) -> dict[str, Tensor]:
+        """Return the model's inputs, on its device, for rows that are padded with `NO_LOSS`."""
+        is_padding = rows == NO_LOSS
+        batch = {"input_ids": rows.masked_fill(is_padding, 0), "attention_mask": (~is_padding).long(), "labels": rows}
+        if self._vision:
+            batch |= self._vision.inputs(batch["input_ids"], [self._vision.probe])
+            batch["labels"] = rows.masked_fill(rows == self._vision.feature_id, NO_LOSS)
+        return {name: tensor.to(self._rank.device) for name, tensor in batch.items()}
 
 
 class _Taps:
@@ -123,28 +162,40 @@ class _Taps:
         self.is_padding_free = False
 
     def after_embedding(self, module: nn.Module, arguments: Any, states: Tensor) -> Tensor:
+        """Note whether the rows have been joined into one, and return the embeddings times a gain."""
         self.is_padding_free = len(states) == 1
-        return self._gained(states)
+        return self._with_gain(states)
 
     def before_layer(self, layer: nn.Module, arguments: tuple[Any, ...], named: dict[str, Any]) -> Any:
-        self._passed_by = arguments[0] if arguments else named["hidden_states"]
-        self._input = self._gained(self._passed_by.detach())
-        return ((self._input, *arguments[1:]), named) if arguments else ((), named | {"hidden_states": self._input})
+        """Keep the states that reach a layer, and give the layer a detached copy of them times a gain."""
+        self._incoming = arguments[0] if arguments else named["hidden_states"]
+        self._input = self._with_gain(self._incoming.detach())
+        if arguments:
+            return (self._input, *arguments[1:]), named
+        return (), named | {"hidden_states": self._input}
 
     def after_layer(self, layer: nn.Module, arguments: Any, output: Any) -> Any:
+        """Note what a layer added to its input, and return the states that reached it in place of its output."""
         states = output if isinstance(output, Tensor) else output[0]
         self.updates.append(states.float() - self._input.to(states.device))
-        passed_by = self._passed_by.to(states.device)
-        return passed_by if isinstance(output, Tensor) else type(output)([passed_by, *output[1:]])
+        incoming = self._incoming.to(states.device)
+        if isinstance(output, Tensor):
+            return incoming
+        return type(output)([incoming, *output[1:]])
 
-    def _gained(self, states: Tensor) -> Tensor:
+    def _with_gain(self, states: Tensor) -> Tensor:
+        """Return the states with each channel multiplied by a new factor near 1, and keep the factors in `gains`."""
         gain = 1 + self._nudge * _normal(states.shape[-1:], seed=len(self.gains))
-        self.gains.append(gain.to(states.device).requires_grad_(torch.is_grad_enabled()))
-        return (states * self.gains[-1]).to(states.dtype)
+        gain = gain.to(states.device).requires_grad_(torch.is_grad_enabled())
+        self.gains.append(gain)
+        return (states * gain).to(states.dtype)
 
 
-def _rows(tokenizer: Any, vision: Vision | None) -> Tensor:
-    """Three of unequal length, two of which begin alike. They are the same for any data, and so is the verdict."""
+def _probe_rows(tokenizer: Any, vision: Vision | None) -> Tensor:
+    """Return three rows of unequal length, two of which begin alike, padded with `NO_LOSS`.
+
+    They are the same for any data, and so is the verdict. For a run with images, the third row has one.
+    """
     tokens = torch.tensor(list(itertools.islice(itertools.cycle(tokenizer(_TEXT)["input_ids"]), _TOKENS)))
     rows = [tokens[:16], torch.cat([tokens[:9], tokens[16:22]]), tokens[22:]]
     if vision:
@@ -155,65 +206,66 @@ def _rows(tokenizer: Any, vision: Vision | None) -> Tensor:
 
 @contextmanager
 def _strong_adapter(model: nn.Module) -> Iterator[None]:
-    """A new adapter is zero and a trained one small, which would hide a fault in its arithmetic."""
-    weights = [(b.weight, layer.scaling[name]) for layer in fusable_layers(model) for name, b in layer.lora_B.items()]
-    # What ZeRO-3 has gathered is a copy, which it drops after a micro-batch. Its adapter is never fused.
-    own = [
-        (local_part(weight.data), scale)
-        for weight, scale in weights
-        if weight.numel() and not hasattr(weight, "ds_tensor")
-    ]
-    originals = [weight.clone() for weight, _ in own]
+    """Fill the adapter with large random values until the block ends.
+
+    A new adapter is zero and a trained one small, which would hide a fault in its arithmetic.
+    """
+    weights = []  # this rank's part of each B matrix, with its scale
+    for layer in fusable_layers(model):
+        for name, matrix in layer.lora_B.items():
+            # What ZeRO-3 has gathered is a copy, which it drops after a micro-batch. Its adapter is never fused.
+            if matrix.weight.numel() and not hasattr(matrix.weight, "ds_tensor"):
+                weights.append((local_part(matrix.weight.data), layer.scaling[name]))
+
+    originals = [weight.clone() for weight, _ in weights]
     try:
-        for number, (weight, scale) in enumerate(own):
+        for number, (weight, scale) in enumerate(weights):
             weight.copy_(_normal(weight.shape, seed=number) * 2 / (scale * math.sqrt(weight.shape[1])))
         yield
     finally:
-        for (weight, _), original in zip(own, originals, strict=True):
+        for (weight, _), original in zip(weights, originals, strict=True):
             weight.copy_(original)
 
 
 @contextmanager
 def _narrow_window(model: Any) -> Iterator[None]:
-    """A real model's sliding window is far longer than these rows."""
+    """Shorten the model's sliding window until the block ends, since a real one is far longer than the probe's rows."""
     config = model.config.get_text_config()
     real = getattr(config, "sliding_window", None)
-    owners = [one for one in (config, *model.modules()) if real and vars(one).get("sliding_window") == real]
-    try:
-        for owner in owners:
-            owner.sliding_window = _WINDOW
+    with ExitStack() as stack:
+        for owner in (config, *model.modules()):
+            if real and vars(owner).get("sliding_window") == real:
+                stack.enter_context(replaced(owner, "sliding_window", _WINDOW))
         yield
-    finally:
-        for owner in owners:
-            owner.sliding_window = real
 
 
 @contextmanager
-def _frugal(model: nn.Module) -> Iterator[None]:
-    """Experts that are unpacked or adapted keep a copy of their weights, and those of all layers would not fit."""
-    with ExitStack() as undoing:
+def _checkpointed_experts(model: nn.Module) -> Iterator[None]:
+    """Checkpoint the experts until the block ends.
+
+    Experts that are unpacked or adapted keep a copy of their weights, and those of all layers would not fit.
+    """
+    with ExitStack() as stack:
         for experts in callable_experts(model):
-            undoing.callback(setattr, experts, "forward", experts.forward)
-            experts.forward = functools.partial(checkpoint, experts.forward, use_reentrant=False)
+            forward = functools.partial(checkpoint, experts.forward, use_reentrant=False)
+            stack.enter_context(replaced(experts, "forward", forward))
         yield
 
 
-@contextmanager
-def _one_look(backbone: Any) -> Iterator[None]:
-    """No part touches the tower, so the image goes through it once."""
-    usual, seen = backbone.get_image_features, list[Any]()
+def _cached_image_features(backbone: Any) -> AbstractContextManager[None]:
+    """Have the probe's image go through the vision tower only once until the block ends. No part touches the tower."""
+    compute_features = backbone.get_image_features
+    cached: list[Any] = []
 
     def features(*arguments: Any, **named: Any) -> Any:
-        with torch.no_grad():
-            seen[:] = seen or [usual(*arguments, **named)]
-        return seen[0]
+        if not cached:
+            with torch.no_grad():
+                cached.append(compute_features(*arguments, **named))
+        return cached[0]
 
-    backbone.get_image_features = features
-    try:
-        yield
-    finally:
-        del backbone.get_image_features
+    return replaced(backbone, "get_image_features", features)
 
 
 def _normal(shape: torch.Size, seed: int = 0) -> Tensor:
+    """Return standard normal numbers that depend only on the shape and the seed."""
     return torch.randn(shape, generator=torch.Generator().manual_seed(seed))

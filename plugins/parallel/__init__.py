@@ -13,10 +13,10 @@ from recipes.core.errors import RunError
 from recipes.core.layout import ParallelLayout
 from recipes.core.plugin import Plugin
 from recipes.core.run import Plan, Run
+from recipes.core.trainer import PluginTrainer
 
 if TYPE_CHECKING:
     import torch
-    from transformers import Trainer
 
 SINGLE = ParallelLayout("single", "one device", needs_group=False)
 DDP = ParallelLayout(
@@ -33,6 +33,7 @@ class ParallelPlugin(Plugin):
     provides = (SINGLE, DDP)
 
     def trainer_arguments(self, run: Run) -> dict[str, Any]:
+        """Return DDP's options that save time, unless the user has set them."""
         if run.plan.layout != DDP:
             return {}
         defaults = {
@@ -43,27 +44,25 @@ class ParallelPlugin(Plugin):
         }
         return {name: value for name, value in defaults.items() if name not in run.config.trainer_settings}
 
-    def attach(self, trainer: Trainer, run: Run) -> None:
+    def attach(self, trainer: PluginTrainer, run: Run) -> None:
+        """Have the weights' places checked once the model can run, and keep a single rank out of DDP."""
         from recipes.compat.ddp import keep_out_of_ddp
 
-        def check() -> None:
-            if wrong := list(misplaced(trainer.model, run.plan, trainer.args.device)):
-                raise RunError(
-                    f"under parallel={run.plan.parallel.value}, {wrong[0]}"
-                    + (f", and so are {len(wrong) - 1} more" if wrong[1:] else "")
-                    + ". A plugin may have moved or added it, or the layout's own plugin was removed."
-                )
-
-        trainer.when_ready.append(check)
+        trainer.when_ready.append(lambda: _check_places(trainer.model, run.plan, trainer.args.device))
         # A launcher gives even one rank a process group. DDP would then keep a second copy of the gradients.
         if run.plan.layout == SINGLE and trainer.accelerator.distributed_type != "NO":
             keep_out_of_ddp(trainer)
 
 
 def misplaced(model: torch.nn.Module, plan: Plan, device: torch.device) -> Iterator[str]:
-    allowed = {"cpu" if plan.offload and plan.layout.shards_weights else _name(device)}
+    """Yield a description of each parameter that is not sharded, or not on the device, as the layout says."""
     if plan.layout.spans_devices:
         allowed = {f"cuda:{stage}" for stage in range(plan.placement.stages)}
+    elif plan.offload and plan.layout.shards_weights:
+        allowed = {"cpu"}
+    else:
+        allowed = {_name(device)}
+
     for name, parameter in model.named_parameters():
         part = local_part(parameter)
         if plan.layout.shards_weights and part is parameter:
@@ -72,5 +71,19 @@ def misplaced(model: torch.nn.Module, plan: Plan, device: torch.device) -> Itera
             yield f"{name} is on {part.device}, not on {' or '.join(sorted(allowed))}"
 
 
+def _check_places(model: torch.nn.Module, plan: Plan, device: torch.device) -> None:
+    """Raise `RunError` if any parameter is not where the layout says."""
+    wrong = list(misplaced(model, plan, device))
+    if not wrong:
+        return
+    trouble = f"under parallel={plan.parallel.value}, {wrong[0]}"
+    if len(wrong) > 1:
+        trouble += f", and so are {len(wrong) - 1} more"
+    raise RunError(f"{trouble}. A plugin may have moved or added it, or the layout's own plugin was removed.")
+
+
 def _name(device: torch.device) -> str:
-    return f"cuda:{device.index or 0}" if device.type == "cuda" else device.type
+    """Return a device's name, always with an index for CUDA and never with one for others."""
+    if device.type == "cuda":
+        return f"cuda:{device.index or 0}"
+    return device.type

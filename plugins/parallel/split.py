@@ -32,6 +32,7 @@ class SplitPlugin(Plugin):
     provides = (SPLIT,)
 
     def model_arguments(self, run: Run) -> dict[str, Any]:
+        """Return a `device_map` that spreads the layers over the run's GPUs."""
         if run.plan.layout != SPLIT:
             return {}
         trusted = run.config.model.trust_remote_code
@@ -40,7 +41,7 @@ class SplitPlugin(Plugin):
 
 
 def map_of_layers(model: nn.Module, devices: Sequence[int | str]) -> dict[str, int | str]:
-    """Equal runs of layers, and all else on the first device.
+    """Return a `device_map` with an equal run of layers on each device, and all else on the first.
 
     The head is there too, because that is where the trainer works and where TRL launches its fused head's kernel.
     transformers' own "auto" leaves a GPU idle or moves layers to the CPU, depending on what is free.
@@ -49,10 +50,16 @@ def map_of_layers(model: nn.Module, devices: Sequence[int | str]) -> dict[str, i
     layers = [layer for layer in repeated_layers(model) if not is_inside(layer, towers)]
     if len(layers) < len(devices):
         raise UserError(f"the model's {len(layers)} layers cannot be split over {len(devices)} devices. Use fewer.")
+
     device_map = {}
     for name, _ in itertools.chain(model.named_parameters(remove_duplicate=False), model.named_buffers()):
-        if not any(name.startswith(f"{layer}.") for layer in layers):
-            owner = name.rpartition(".")[0]
-            holds_layers = not owner or any(layer.startswith(f"{owner}.") for layer in layers)
-            device_map[name if holds_layers else owner] = devices[0]
-    return device_map | {name: devices[index * len(devices) // len(layers)] for index, name in enumerate(layers)}
+        if any(name.startswith(f"{layer}.") for layer in layers):
+            continue
+        owner = name.rpartition(".")[0]
+        if not owner or any(layer.startswith(f"{owner}.") for layer in layers):
+            device_map[name] = devices[0]  # the tensor alone, since its module holds layers too
+        else:
+            device_map[owner] = devices[0]
+    for index, layer in enumerate(layers):
+        device_map[layer] = devices[index * len(devices) // len(layers)]
+    return device_map

@@ -15,14 +15,16 @@ from recipes.core.layout import ParallelLayout
 from recipes.core.plugin import Plugin
 from recipes.core.quantizer import Quantizer
 from recipes.core.run import Run
+from recipes.core.trainer import PluginTrainer
 
 if TYPE_CHECKING:
     from torch import Tensor, nn
-    from transformers import Trainer, TrainerCallback
+    from transformers import TrainerCallback
 
 
 class _Zero(ParallelLayout):
     def problems(self, config: Config, quantizer: Quantizer, precision: str | None, offload: bool) -> Iterator[str]:
+        """Yield what no sharded layout can work with, and what only DeepSpeed cannot, each with its fix."""
         asked = f"parallel={self.name}"
         if importlib.util.find_spec("deepspeed") is None:
             yield f"{asked} needs DeepSpeed. Install it with `pip install deepspeed`, or use parallel=fsdp."
@@ -43,6 +45,7 @@ class ZeroPlugin(Plugin):
     provides = (ZERO2, ZERO3)
 
     def trainer_arguments(self, run: Run) -> dict[str, Any]:
+        """Have DeepSpeed join the process group, and return its config for the layout's stage."""
         stage = _STAGES.get(run.plan.layout)
         if stage is None:
             return {}
@@ -51,10 +54,12 @@ class ZeroPlugin(Plugin):
         # On a CPU, DeepSpeed would first compile an all-reduce that only its inference uses.
         deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
         # ZeRO-3 shards while the model loads, so DeepSpeed must have adopted the process group by then.
-        deepspeed.init_distributed("nccl" if run.plan.placement.gpus else "gloo", auto_mpi_discovery=False)
+        backend = "nccl" if run.plan.placement.gpus else "gloo"
+        deepspeed.init_distributed(backend, auto_mpi_discovery=False)
         return {"deepspeed": deepspeed_config(stage, run)}
 
-    def attach(self, trainer: Trainer, run: Run) -> None:
+    def attach(self, trainer: PluginTrainer, run: Run) -> None:
+        """Tell the trainer how to save a model that DeepSpeed has sharded, and add what ZeRO needs to run it."""
         if run.plan.layout in _STAGES:
             trainer.shards = ZeroShards()
             if not run.folder_is_shared and trainer.args.should_save:
@@ -64,7 +69,10 @@ class ZeroPlugin(Plugin):
 
 
 def _completing_checkpoints() -> TrainerCallback:
-    """On resuming, DeepSpeed counts every rank's file on every node, although each rank reads only its own."""
+    """Return a callback that adds an empty file to this node's checkpoint for each rank of another node.
+
+    On resuming, DeepSpeed counts every rank's file on every node, although each rank reads only its own.
+    """
     from transformers import TrainerCallback
 
     class AddStandIns(TrainerCallback):
@@ -78,7 +86,10 @@ def _completing_checkpoints() -> TrainerCallback:
 
 
 def _gather_head_with_model(model: nn.Module) -> None:
-    """TRL's fused head gathers the head's weights by hand, which fails while ZeRO-3 is prefetching them."""
+    """Have ZeRO-3 gather the head's weights whenever the model is called.
+
+    TRL's fused head would gather them by hand, which fails while ZeRO-3 is prefetching them.
+    """
     import deepspeed
 
     owner = causal_model(model)
@@ -87,13 +98,15 @@ def _gather_head_with_model(model: nn.Module) -> None:
 
 
 def deepspeed_config(stage: int, run: Run) -> dict[str, Any]:
-    """transformers fills in each "auto" from the trainer's arguments and the model's width."""
+    """Return DeepSpeed's config. transformers fills in each "auto" from its arguments and the model's width."""
     zero: dict[str, Any] = {"stage": stage, "reduce_bucket_size": "auto"}
     if stage == 3:
         zero |= {"stage3_prefetch_bucket_size": "auto", "stage3_param_persistence_threshold": "auto"}
     if run.plan.offload:
         to_host = {"device": "cpu", "pin_memory": bool(run.plan.placement.gpus)}
-        zero |= {"offload_optimizer": to_host} | ({"offload_param": to_host} if stage == 3 else {})
+        zero["offload_optimizer"] = to_host
+        if stage == 3:
+            zero["offload_param"] = to_host
     return {
         "zero_optimization": zero,
         "zero_force_ds_cpu_optimizer": False,  # the run's own optimizer, so that offloading changes no result
@@ -101,11 +114,15 @@ def deepspeed_config(stage: int, run: Run) -> dict[str, Any]:
         "fp16": {"enabled": "auto", "initial_scale_power": 16},
         "data_types": {"grad_accum_dtype": "fp32"},
         "checkpoint": {"use_node_local_storage": not run.folder_is_shared},
-        **dict.fromkeys(("gradient_clipping", "gradient_accumulation_steps", "train_micro_batch_size_per_gpu"), "auto"),
+        "gradient_clipping": "auto",
+        "gradient_accumulation_steps": "auto",
+        "train_micro_batch_size_per_gpu": "auto",
     }
 
 
 class ZeroShards:
+    """The `Shards` of a model whose weights or optimizer state DeepSpeed has sharded."""
+
     def gather(self, parameter: nn.Parameter) -> Tensor:
         import deepspeed
 

@@ -16,6 +16,7 @@ Line = tuple[str, str, str]  # a name, a value and the reason for it
 
 
 def show_opening(run: Run) -> None:
+    """Print the run's panel, and then every warning about its devices, its data and its settings."""
     show_panel(f"Tunewright {run.recipe.name.upper()}", _lines(run))
     for warning in (
         *run.plan.placement.warnings,
@@ -27,21 +28,33 @@ def show_opening(run: Run) -> None:
 
 
 def show_panel(title: str, lines: Iterable[Line]) -> None:
+    """Print lines in a box, each with its name in bold and any reason dimmed and in brackets."""
     table = Table.grid(padding=(0, 2))
     table.add_column(style="bold", no_wrap=True)
     table.add_column(overflow="fold")
     for name, value, reason in lines:
-        table.add_row(name, plain(value) + plain(f"  ({reason})" if reason else "", "dim"))
+        text = plain(value)
+        if reason:
+            text += plain(f"  ({reason})", "dim")
+        table.add_row(name, text)
     console.print(Panel(table, title=title, title_align="left", expand=False))
 
 
 def data_lines(config: Config, data: PreparedData, kind: RowKind) -> Iterator[Line]:
+    """Yield how the data was read, how many rows were kept, dropped and cut, and any notes on them."""
     audit = data.audit
+    reading = f"read as {audit.format}"
     loss_on = kind.loss_on(config.dataset, audit.format)
-    yield "data", data.described, f"read as {audit.format}" + f", loss on {loss_on}" * bool(loss_on)
-    held_out = 0 if data.held_out is None else len(data.held_out)
-    unit = "" if len(data.train) + held_out == audit.rows_kept else " sequences"
-    yield "rows", f"{audit.rows_read:,} read: {len(data.train):,}{unit} to train on, {held_out:,} held out", ""
+    if loss_on:
+        reading += f", loss on {loss_on}"
+    yield "data", data.described, reading
+
+    held_out = len(data.held_out or ())
+    to_train_on = f"{len(data.train):,}"
+    if len(data.train) + held_out != audit.rows_kept:  # rows were packed, split or repeated
+        to_train_on += " sequences"
+    yield "rows", f"{audit.rows_read:,} read: {to_train_on} to train on, {held_out:,} held out", ""
+
     for reason, count in audit.dropped.items():
         yield "", f"{count:,} dropped", reason
     if audit.truncated:
@@ -51,67 +64,92 @@ def data_lines(config: Config, data: PreparedData, kind: RowKind) -> Iterator[Li
 
 
 def schedule_lines(config: Config, rows: int) -> Iterator[Line]:
-    """The batch size, the length and the learning rate, with the reason for each that the user did not set."""
-    reasons, steps = config.reasons, config.steps(rows)
+    """Yield the batch size, the length and the learning rate, with the reason for each that the user did not set."""
+    steps = config.steps(rows)
     epochs = f"{steps / config.steps_per_epoch(rows):.3g}"
-    length = f"{steps:,}, in one epoch" if epochs == "1" else f"{steps:,}, in {epochs} epochs"
-    yield "batch size", f"{config.train.batch_size:,} rows", reasons.get(BATCH_SIZE, "")
-    yield "steps", length, reasons.get(EPOCHS, "")
-    yield "learning rate", f"{config.learning_rate:g}", reasons.get(RATE, "")
+    length = "one epoch" if epochs == "1" else f"{epochs} epochs"
+    yield "batch size", f"{config.train.batch_size:,} rows", config.reasons.get(BATCH_SIZE, "")
+    yield "steps", f"{steps:,}, in {length}", config.reasons.get(EPOCHS, "")
+    yield "learning rate", f"{config.learning_rate:g}", config.reasons.get(RATE, "")
 
 
 def layout_in_words(plan: Plan) -> str:
-    counts = {"{} ranks": plan.placement.world_size, "{} replicas": plan.replicas, "each row on {}": plan.context}
-    shown = [words.format(count) for words, count in counts.items() if count > 1]
-    return ", ".join([plan.parallel.value, *shown, *["offloaded"] * plan.offload])
+    """Return the layout with what sets it apart, as in "fsdp, 8 ranks, 2 replicas, offloaded"."""
+    parts = [plan.parallel.value]
+    if plan.placement.world_size > 1:
+        parts.append(f"{plan.placement.world_size} ranks")
+    if plan.replicas > 1:
+        parts.append(f"{plan.replicas} replicas")
+    if plan.context > 1:
+        parts.append(f"each row on {plan.context}")
+    if plan.offload:
+        parts.append("offloaded")
+    return ", ".join(parts)
 
 
 def _lines(run: Run) -> Iterator[Line]:
-    config, plan = run.config, run.plan
-    adapter = config.adapter
-    yield "model", config.model.name, f"continues its adapter on {run.model.name}" if run.model.adapter else ""
-    shape = f"{adapter.name}, r {adapter.r}, alpha {adapter.alpha}, on {_listed(adapter.target_modules)}"
-    yield "adapter", shape if adapter.enabled else "none", "" if adapter.enabled else "all weights are trained"
-    if run.model.vision != "dropped":
-        is_frozen = run.model.vision == "frozen"
-        yield (
-            "vision tower",
-            "frozen" if is_frozen else "trained, with its projector",
-            "adapter.vision=true trains it" * is_frozen,
-        )
-    if plan.quantizer.quantizes:
-        yield "quantization", plan.quantization.value, plan.quantization.reason
+    """Yield all the lines of a run's panel."""
+    yield from _model_lines(run)
+    for component in run.components:
+        yield component.key, *component.panel_line()
+    yield from data_lines(run.config, run.data, run.recipe.rows)
+    yield from schedule_lines(run.config, len(run.data.train))
+    yield from _plan_lines(run.config, run.plan)
+    yield "output", str(run.folder), ""
 
-    if teacher := run.teacher:
-        yield "teacher", str(config.teacher.name), f"in {teacher.quantizer.name}" * teacher.quantizer.quantizes
-    if config.rewards:
-        yield "rewards", ", ".join(config.rewards), ""
 
-    yield from data_lines(config, run.data, run.recipe.rows)
-    yield from schedule_lines(config, len(run.data.train))
+def _model_lines(run: Run) -> Iterator[Line]:
+    """Yield the model, and which of its weights are trained, frozen or quantized."""
+    if run.model.adapter:
+        yield "model", run.config.model.name, f"continues its adapter on {run.model.name}"
+    else:
+        yield "model", run.config.model.name, ""
 
+    adapter = run.config.adapter
+    if adapter.enabled:
+        targets = adapter.target_modules
+        if not isinstance(targets, str):
+            targets = ", ".join(targets)
+        yield "adapter", f"{adapter.name}, r {adapter.r}, alpha {adapter.alpha}, on {targets}", ""
+    else:
+        yield "adapter", "none", "all weights are trained"
+
+    if run.model.vision == "frozen":
+        yield "vision tower", "frozen", "adapter.vision=true trains it"
+    elif run.model.vision == "attached":
+        yield "vision tower", "trained, with its projector", ""
+    if run.plan.quantizer.quantizes:
+        yield "quantization", run.plan.quantization.value, run.plan.quantization.reason
+
+
+def _plan_lines(config: Config, plan: Plan) -> Iterator[Line]:
+    """Yield the devices, the layout, the precision, the micro-batch and the expected memory."""
     yield "devices", plan.placement.label, plan.placement.reason
     yield "parallel", layout_in_words(plan), plan.parallel.reason
     yield "precision", plan.precision.value, plan.precision.reason
+
     limit = plan.micro_batch_limit
     at_most = f"{limit.rows} rows" if limit.rows else f"{limit.tokens:,} tokens"
     why = "the fastest that fits" if config.train.micro_batch_size == "auto" else "as asked"
     yield "micro-batch", f"up to {at_most}", why
+
     memory = plan.memory.value
-    expected = f"about {memory.total / GIB:.1f} GiB a device" if memory else "cannot estimate"
-    yield "memory", expected, plan.memory.reason
-    yield "output", str(run.folder), ""
-
-
-def _listed(modules: str | list[str]) -> str:
-    return modules if isinstance(modules, str) else ", ".join(modules)
+    if memory:
+        yield "memory", f"about {memory.total / GIB:.1f} GiB a device", plan.memory.reason
+    else:
+        yield "memory", "cannot estimate", plan.memory.reason
 
 
 def _grouping_warnings(run: Run) -> Iterator[str]:
+    """Yield a warning for each way in which this model's result depends on which rows share a micro-batch."""
     depends = "so the result depends on the number of ranks and on train.micro_batch_size."
     if run.model.has_router and run.config.trainer_settings.get("router_aux_loss_coef") != 0:
         yield f"the router's loss is a mean over a micro-batch, {depends} train.router_aux_loss_coef=0 turns it off."
-    if (length := run.model.rope_changes_after) and min(max(run.data.lengths), run.data.max_length) > length:
+
+    length = run.model.rope_changes_after
+    if length and min(max(run.data.lengths), run.data.max_length) > length:
         yield f"a row of over {length:,} tokens shifts the positions in its micro-batch, {depends} Set that to 1."
-    if reason := run.plan.quantizer.batch_dependence:
-        yield f"{run.plan.quantizer.name} {reason}, {depends} quantization=nf4 does not."
+
+    quantizer = run.plan.quantizer
+    if quantizer.batch_dependence:
+        yield f"{quantizer.name} {quantizer.batch_dependence}, {depends} quantization=nf4 does not."

@@ -42,15 +42,22 @@ RELIED_ON = {
 
 
 def check_libraries() -> None:
-    if lost := [f"{name} in {owner.replace(':', '.')}" for owner in RELIED_ON for name in _lacking(owner)]:
-        raise untested(", ".join(lost))
+    """Raise `UserError` if the installed libraries lack any name in `RELIED_ON`."""
+    missing = []
+    for owner in RELIED_ON:
+        for name in _missing_names(owner):
+            missing.append(f"{name} in {owner.replace(':', '.')}")
+    if missing:
+        raise untested(", ".join(missing))
 
 
 def are_tested() -> bool:
+    """Return whether each library has the minor version that the tests ran on."""
     return all(metadata.version(name).startswith(f"{version}.") for name, version in TESTED.items())
 
 
 def untested(what: str) -> UserError:
+    """Return the error for libraries that lack `what`, with the command that installs the tested versions."""
     installed = ", ".join(f"{name} {metadata.version(name)}" for name in TESTED)
     tested = " ".join(f"'{name}=={version}.*'" for name, version in TESTED.items())
     return UserError(
@@ -59,7 +66,8 @@ def untested(what: str) -> UserError:
     )
 
 
-def _lacking(owner: str) -> list[str]:
+def _missing_names(owner: str) -> list[str]:
+    """Return the names that Tunewright relies on and this module or class lacks."""
     try:
         found = pkgutil.resolve_name(owner)
     except (ImportError, AttributeError):

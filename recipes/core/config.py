@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import codecs
 import math
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -19,25 +20,41 @@ from pydantic import (
     model_validator,
 )
 
+from recipes.core.figures import LOSS, REWARD, MainFigure
+
 Auto = Literal["auto"]
 Precision = Literal["bf16", "fp16", "fp32", "fp8"]
-# The names that come with Tunewright. Plugins and users' files add others.
-Quantization = Literal["none", "nf4", "int8"]
-Layout = Literal["single", "ddp", "fsdp", "zero2", "zero3", "split"]
 RECIPES = ("sft", "dpo", "kto", "distill", "grpo")
 # The keys whose `auto` is settled once the model and the rows are known.
-BATCH_SIZE, EPOCHS, RATE = "train.batch_size", "train.num_train_epochs", "train.learning_rate"
-RATE_OF_ADAPTER, RATE_OF_FULL = "default_learning_rate.adapter", "default_learning_rate.full"
+BATCH_SIZE = "train.batch_size"
+EPOCHS = "train.num_train_epochs"
+RATE = "train.learning_rate"
+RATE_OF_ADAPTER = "default_learning_rate.adapter"
+RATE_OF_FULL = "default_learning_rate.full"
+# The values of PEFT's `init_lora_weights` with which a new adapter changes nothing until it is trained.
+_NEUTRAL_STARTS = (True, "gaussian")
+# The beginnings of those with which the adapter takes a part of the base weights out of them.
+_STARTS_THAT_CHANGE_THE_BASE = ("pissa", "olora", "loftq", "corda", "astra", "lora_ga")
 
 
 def expand_home(path: str) -> str:
+    """Return the path with a leading `~` or `~user` replaced by that home folder."""
+    if not path.startswith("~"):
+        return path
     try:
-        return str(Path(path).expanduser()) if path.startswith("~") else path
+        return str(Path(path).expanduser())
     except RuntimeError:  # `~name` where there is no such user is an ordinary file name
         return path
 
 
+def reward_file(named: str) -> str | None:
+    """Return the file of a reward that is named as `FILE.py` or `FILE.py:FUNCTION`, or None for a built-in one."""
+    match = re.fullmatch(r"(?!regex:)(.+\.py)(:\w+)?", named, re.DOTALL)
+    return match[1] if match else None
+
+
 def _check_encoding(name: str) -> str:
+    """Return the name if it is `auto` or that of a text encoding, and else raise `ValueError`."""
     try:
         if name != "auto":
             "".encode(codecs.lookup(name).name)  # some codecs, such as hex, are not for text
@@ -46,12 +63,19 @@ def _check_encoding(name: str) -> str:
     return name
 
 
+def _one_text_as_list(value: Any) -> Any:
+    """Let a key that takes a list of names be given a single name."""
+    return [value] if isinstance(value, str) else value
+
+
 PathText = Annotated[str, Field(min_length=1), AfterValidator(expand_home)]
 Share = Annotated[float, Field(ge=0, lt=1)]
 Rate = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 
 
 class Section(BaseModel):
+    """A part of the config. It is frozen, converts no types, and refuses unknown keys."""
+
     model_config = ConfigDict(frozen=True, strict=True, extra="forbid")
 
 
@@ -62,6 +86,7 @@ class OpenSection(Section):
 
     @property
     def passed_on(self) -> dict[str, Any]:
+        """The settings that go to the library's config class as they are."""
         return dict(self.model_extra or {})
 
 
@@ -133,7 +158,7 @@ class DatasetConfig(Section):
 
     @property
     def templates(self) -> dict[str, str | list[str]]:
-        """The fields that are built from columns."""
+        """The `prompt` and `completion` settings that are given. Each builds that field from a row's columns."""
         return {name: text for name, text in (("prompt", self.prompt), ("completion", self.completion)) if text}
 
     def ignores(self, column: object) -> bool:
@@ -163,18 +188,25 @@ class AdapterConfig(OpenSection):
 
     @property
     def start(self) -> bool | str:
+        """How the adapter's first values are chosen: PEFT's `init_lora_weights`."""
         return self.passed_on.get("init_lora_weights", True)
+
+    @property
+    def starts_neutral(self) -> bool:
+        """Whether a new adapter changes nothing until it is trained."""
+        return self.start in _NEUTRAL_STARTS
 
     @property
     def shares_base_weights(self) -> bool:
         """Whether turning the adapter off brings the base model back."""
-        takes_a_part = str(self.start).lower().startswith(("pissa", "olora", "loftq", "corda", "astra", "lora_ga"))
-        return self.enabled and not takes_a_part and self.passed_on.get("bias", "none") == "none"
+        changes_weights = str(self.start).lower().startswith(_STARTS_THAT_CHANGE_THE_BASE)
+        trains_biases = self.passed_on.get("bias", "none") != "none"
+        return self.enabled and not changes_weights and not trains_biases
 
     @property
     def reads_base_weights(self) -> bool:
         """Whether the adapter's first values are computed from the weights that it adapts."""
-        return self.enabled and (self.name == "dora" or self.start not in (True, False, "gaussian"))
+        return self.enabled and (self.name == "dora" or self.start not in (*_NEUTRAL_STARTS, False))
 
 
 class ParallelConfig(Section):
@@ -232,7 +264,7 @@ class Config(Section):
     default_learning_rate: LearningRates
     # Only a recipe that lists one of these two in its `own_keys` takes it.
     teacher: TeacherConfig = Field(default=TeacherConfig(), exclude_if=lambda teacher: teacher.name is None)
-    rewards: Annotated[list[str], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)] = Field(
+    rewards: Annotated[list[str], BeforeValidator(_one_text_as_list)] = Field(
         default=[], exclude_if=lambda rewards: not rewards, description="a list such as [final_number,my_file.py]"
     )
     output_dir: PathText | None = Field(description="a folder")
@@ -253,18 +285,25 @@ class Config(Section):
     @model_validator(mode="before")
     @classmethod
     def _read_off_as_text(cls, values: dict[str, Any]) -> dict[str, Any]:
-        """YAML reads an unquoted `speed: off` as false."""
-        return {**values, "speed": "off"} if values.get("speed") is False else values
+        """Turn `speed: false` into `off`, since YAML reads an unquoted `off` as false."""
+        if values.get("speed") is False:
+            return {**values, "speed": "off"}
+        return values
 
     def unmet_needs(self, *, has_table: bool = False) -> dict[str, str]:
-        """What an experiment leaves to its user, and the command does not give."""
-        names_data = self.dataset.path or self.dataset.mix
-        has_data = has_table or (names_data and not self.given.isdisjoint(("dataset", "dataset.path", "dataset.mix")))
-        given = self.given - {"dataset.path"} | ({"dataset.path"} if has_data else set())
-        return {key: what for key, what in self.needs.items() if key not in given}
+        """Return the keys that an experiment leaves to its user and the command does not give, with what each is for.
+
+        Rows may be given in several ways, and any of them meets a need for `dataset.path`.
+        """
+        command_chooses_data = not self.given.isdisjoint(("dataset", "dataset.path", "dataset.mix"))
+        has_data = has_table or (command_chooses_data and (self.dataset.path or self.dataset.mix))
+        met = set(self.given - {"dataset.path"})
+        if has_data:
+            met.add("dataset.path")
+        return {key: what for key, what in self.needs.items() if key not in met}
 
     def given_in(self, section: str) -> set[str]:
-        """The names of that section's keys which the command gives."""
+        """Return the names of the keys in a section that the command sets, such as {"r"} for `adapter.r=8`."""
         return {key.split(".")[1] for key in self.given if key.startswith(f"{section}.")}
 
     def with_values(self, values: Mapping[str, Any]) -> Config:
@@ -280,6 +319,7 @@ class Config(Section):
 
     @property
     def learning_rate(self) -> float:
+        """The rate that the run trains at: the one that is given, or else the automatic one."""
         if self.train.learning_rate != "auto":
             return self.train.learning_rate
         return self.auto_learning_rate
@@ -287,7 +327,14 @@ class Config(Section):
     @property
     def auto_learning_rate(self) -> float:
         """What `train.learning_rate=auto` means for this run."""
-        return self.default_learning_rate.adapter if self.adapter.enabled else self.default_learning_rate.full
+        if self.adapter.enabled:
+            return self.default_learning_rate.adapter
+        return self.default_learning_rate.full
+
+    @property
+    def main_figure(self) -> MainFigure:
+        """The figure by which the run's progress is judged."""
+        return REWARD if self.rewards else LOSS
 
     @property
     def trainer_settings(self) -> dict[str, Any]:
@@ -302,20 +349,12 @@ class Config(Section):
         """Whether it is left to the fast path which layers' activations are checkpointed."""
         return self.speed == "auto" and not any(key.startswith("activation_") for key in self.trainer_settings)
 
-    def scores_pairs_ahead(self, layout: Layout) -> bool:
-        """For plugins, by the name of a layout that comes with Tunewright."""
-        return layout not in ("single", "ddp") or self.precomputes_reference
-
-    @property
-    def precomputes_reference(self) -> bool:
-        """Whether a model that is its own reference scores the rows before it changes, rather than be there twice."""
-        settings = self.trainer_settings
-        by_default = self.speed == "auto" and not self.adapter.enabled and not settings.get("sync_ref_model")
-        return settings.get("precompute_ref_log_probs", by_default)
-
     def steps_per_epoch(self, rows: int) -> int:
+        """Return the number of steps that take each of so many rows once. The last step may be short."""
         return math.ceil(rows / self.train.batch_size)
 
     def steps(self, rows: int) -> int:
-        per_epoch = self.steps_per_epoch(rows)
-        return self.train.max_steps if self.train.max_steps > 0 else math.ceil(self.train.num_train_epochs * per_epoch)
+        """Return the number of steps of a run on so many rows: `train.max_steps`, or else those of its epochs."""
+        if self.train.max_steps > 0:
+            return self.train.max_steps
+        return math.ceil(self.train.num_train_epochs * self.steps_per_epoch(rows))

@@ -48,9 +48,9 @@ class Interrupted(TunewrightError):
     exit_code = 130
 
     def __str__(self) -> str:
-        return (
-            " ".join(self.args) or "interrupted. The same command, without fresh=true, continues from any checkpoint."
-        )
+        if self.args:
+            return " ".join(self.args)
+        return "interrupted. The same command, without fresh=true, continues from any checkpoint."
 
 
 class Problems:
@@ -64,47 +64,59 @@ class Problems:
 
     @contextmanager
     def collecting(self) -> Iterator[None]:
+        """Keep the problems of a `UserError` that the block raises, and go on after the block."""
         try:
             yield
         except UserError as error:
             self.add(error.problems)
 
     def raise_if_any(self) -> None:
+        """Raise one `UserError` with all the distinct problems, if any was found."""
         if self._found:
             raise UserError(*dict.fromkeys(self._found))
 
 
 def did_you_mean(word: str, options: Iterable[str]) -> str:
-    """A sentence to append to a message, or nothing if no option is close."""
+    """Return " Did you mean OPTION?" for the option closest to a word, or an empty string if none is close."""
     close = difflib.get_close_matches(word, list(options), n=1)
-    return f" Did you mean {close[0]}?" if close else ""
+    if not close:
+        return ""
+    return f" Did you mean {close[0]}?"
 
 
 def first_line(error: BaseException) -> str:
-    """The gist of a library's error, whose message may run to paragraphs."""
-    return next((line.strip() for line in str(error).splitlines() if line.strip()), type(error).__name__)
+    """Return the first line of an error's message, which may run to paragraphs, or its type's name if it has none."""
+    for line in str(error).splitlines():
+        if line.strip():
+            return line.strip()
+    return type(error).__name__
 
 
 def described(error: BaseException) -> str:
-    """The error's type and gist, as in `KeyError: 'answer'`."""
+    """Return the error's type and first line, as in `KeyError: 'answer'`."""
     if isinstance(error, SystemExit):
         return f"a call of sys.exit({error.code!r})"
     return f"{type(error).__name__}: {first_line(error)}"
 
 
 def is_lack_of_memory(error: BaseException) -> bool:
-    """Only torch's own CUDA allocator has a class for it."""
+    """Return whether an error says that memory ran out. Only torch's own CUDA allocator has a class for that."""
     words = ("out of memory", "ALLOC_FAILED", "can't allocate memory")
     is_said = isinstance(error, RuntimeError) and any(word in str(error) for word in words)
     return is_said or type(error).__name__ == "OutOfMemoryError"
 
 
 def missing_path(key: str, path: str) -> str:
-    """The message for a path that does not exist, with the closest name in its folder."""
-    parent, name = Path(path).parent, Path(path).name
-    close = difflib.get_close_matches(name, [entry.name for entry in parent.iterdir()] if parent.is_dir() else [], n=1)
-    where = "" if Path(path).is_absolute() else f" in {Path.cwd()}"
-    fix = f"Did you mean {parent / close[0]}?" if close else "Check the path."
+    """Return the message for a key whose path does not exist, with the closest name in that path's folder."""
+    parent = Path(path).parent
+    names = [entry.name for entry in parent.iterdir()] if parent.is_dir() else []
+    close = difflib.get_close_matches(Path(path).name, names, n=1)
     if "${" in path:
         fix = f"A path is taken as typed. For Hydra to fill it in, quote it twice: '{key}=\"{path}\"'"
-    return f"{key}={path} does not exist{where}. {fix}"
+    elif close:
+        fix = f"Did you mean {parent / close[0]}?"
+    else:
+        fix = "Check the path."
+    if Path(path).is_absolute():
+        return f"{key}={path} does not exist. {fix}"
+    return f"{key}={path} does not exist in {Path.cwd()}. {fix}"

@@ -47,8 +47,9 @@ class ParallelLayout:
         return self.shards_optimizer or self.spans_devices
 
     def problems(self, config: Config, quantizer: Quantizer, precision: str | None, offload: bool) -> Iterator[str]:
-        """What the layout cannot work with, each with its fix."""
-        asked, optim = f"parallel={self.name}", config.trainer_settings.get("optim")
+        """Yield the settings that the layout cannot work with, each with its fix."""
+        asked = f"parallel={self.name}"
+        optim = config.trainer_settings.get("optim")
         if offload and not self.shards_optimizer:
             yield f"parallel.offload=true needs a sharded layout, and this run's is {self.name}. Add parallel=fsdp."
         if self.shards_weights and not quantizer.can_shard:
@@ -64,7 +65,7 @@ class Shards(Protocol):
     """A layout's plugin sets `trainer.shards` to one of these. All ranks call its methods together."""
 
     def gather(self, parameter: nn.Parameter) -> Tensor:
-        """The whole of a parameter, in the precision in which it is trained."""
+        """Return the whole of a parameter, in the precision in which it is trained."""
 
     def assign(self, parameter: nn.Parameter, whole: Tensor) -> None:
         """Set this rank's part of a parameter."""
@@ -74,10 +75,10 @@ class Lockstep(Protocol):
     """For a layout whose ranks talk mid-step. Without one as `trainer.lockstep`, lack of memory ends its run."""
 
     def micro_batches(self, count: int, *, trains: bool) -> AbstractContextManager[None]:
-        """Around a step's micro-batches."""
+        """Return a context manager to put around the `count` micro-batches of a step."""
 
     def knows_micro_batch(self, *, trains: bool) -> bool:
-        """Whether it has seen a whole micro-batch of this kind, and so could catch up in another."""
+        """Return whether a whole micro-batch of this kind has run, so that a rank could catch up in another."""
 
     def catch_up(self) -> None:
         """On a rank whose micro-batches failed: let the others finish theirs."""

@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 if TYPE_CHECKING:
     from torch import nn
-    from transformers import Trainer
 
     from recipes.core.config import Config
     from recipes.core.layout import ParallelLayout
     from recipes.core.quantizer import Quantizer
     from recipes.core.run import Run
+    from recipes.core.trainer import PluginTrainer
 
 
 class Plugin:
@@ -26,7 +26,7 @@ class Plugin:
     provides: ClassVar[Sequence[ParallelLayout | Quantizer]] = ()  # which the config can then name
 
     def check(self, config: Config) -> Iterable[str]:
-        """What is wrong with the config, each problem with its fix. Runs before anything is downloaded."""
+        """Return what is wrong with the config, each problem with its fix. Runs before anything is downloaded."""
         return ()
 
     def transform_row(self, row: dict[str, Any]) -> dict[str, Any] | None:
@@ -34,18 +34,18 @@ class Plugin:
         return row
 
     def trainer_arguments(self, run: Run) -> Mapping[str, Any]:
-        """Arguments for the recipe's config class, such as `SFTConfig`."""
+        """Return arguments for the recipe's config class, such as `SFTConfig`."""
         return {}
 
     def model_arguments(self, run: Run) -> Mapping[str, Any]:
-        """Arguments for `from_pretrained`. The trainer's arguments exist by now, so `PartialState()` is safe."""
+        """Return arguments for `from_pretrained`. The trainer's exist by now, so `PartialState()` is safe."""
         return {}
 
     def adapt_model(self, model: nn.Module, run: Run) -> nn.Module:
         """Change or wrap the model that will be trained, and return it."""
         return model
 
-    def attach(self, trainer: Trainer, run: Run) -> None:
+    def attach(self, trainer: PluginTrainer, run: Run) -> None:
         """Add callbacks to the trainer, or otherwise set it up, just before training."""
 
 

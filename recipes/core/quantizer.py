@@ -25,19 +25,23 @@ class Quantizer:
 
     @property
     def quantizes(self) -> bool:
+        """Whether it changes how weights are stored, as every subclass does."""
         return type(self) is not Quantizer
 
     def loading_arguments(self, dtype: torch.dtype, double_quant: bool, *, defers: bool = False) -> dict[str, Any]:
-        """What has `from_pretrained` quantize. A layout that loads on the host `defers` that to a layer's move."""
+        """Return the arguments that have `from_pretrained` quantize the model.
+
+        A layout that loads on the host `defers` quantizing until each layer moves to its device.
+        """
         return {}
 
     def mend(self, model: torch.nn.Module, *, under_dora: bool) -> None:
-        """Whatever its layers need once they are loaded."""
+        """Make any changes that the quantized layers need once they are loaded."""
 
     def round_trip(self, weight: torch.Tensor, double_quant: bool) -> torch.Tensor:
-        """A linear layer's weight, or a stack of experts, as the quantized model computes with it."""
+        """Return a linear layer's weight, or a stack of experts, as the quantized model computes with it."""
         return weight
 
     def stored_bytes(self, outputs: int, inputs: int, itemsize: int, double_quant: bool) -> tuple[int, int]:
-        """Of such a weight: its values, and its scales, which no layout shards."""
+        """Return the bytes of a weight of this shape: of its values, and of its scales, which no layout shards."""
         return outputs * inputs * itemsize, 0

@@ -57,58 +57,61 @@ class RowKind(ABC):
     reply_columns: tuple[str, ...] = ()  # which count before the usual ones
 
     def check(self, config: DatasetConfig) -> Iterable[str]:
-        """The settings that have no meaning for this kind, each with its fix."""
+        """Return the settings that have no meaning for this kind, each with its fix."""
         return ()
 
     def with_own_columns(self, row: dict[str, Any]) -> dict[str, Any]:
-        """The row with any columns that only this kind finds inside others."""
+        """Return the row as it was read, with any columns added that this kind finds inside other columns."""
         return row
 
     @abstractmethod
     def prefers(self, row_format: Any, fields: Collection[str]) -> bool:
-        """Whether the format comes first for a row that has these fields, and so fits several."""
+        """Return whether to take this format first, for a row whose fields fit several."""
 
     def refusal(self, row_format: Any, fields: Collection[str]) -> str | None:
-        """Why rows of that format cannot be taken, with the fix."""
+        """Return why this kind cannot take rows of a format, with the fix, or None if it can."""
         return None
 
     def normalise(self, example: Any, remarks: list[Any]) -> Any:
-        """What this kind learns of an example that was read as another."""
+        """Return the part of an example that this kind learns, such as only the chosen reply of a pair."""
         return example
 
     def beside_tokens(self, example: Any, cells: Any) -> Row:
-        """Further columns, which each of the row's sequences gets."""
+        """Return further columns, which each of the row's sequences gets."""
         return {}
 
     @abstractmethod
-    def tokenize(self, example: Any, labeller: Any, config: DatasetConfig, remarks: list[Any]) -> Any: ...
+    def tokenize(self, example: Any, labeller: Any, config: DatasetConfig, remarks: list[Any]) -> Any:
+        """Return the example as token ids in this kind's `columns`, and add to `remarks` what was done to it."""
 
     def parts(self, row: Row) -> tuple[int, ...]:
+        """Return the number of tokens in each of a row's `columns`."""
         return tuple(len(row[name]) for name in self.columns)
 
     @abstractmethod
     def prompt(self, row: Row) -> list[int]:
-        """Rows that share it are not independent of each other."""
+        """Return the tokens of a row's prompt. Rows that share them are not independent of each other."""
 
     @abstractmethod
     def sequences(self, row: Row) -> list[Row]:
-        """As `input_ids` and `labels`. A plugin's metrics and loss terms get the first."""
+        """Return a row's sequences as `input_ids` and `labels`. A plugin's metrics and loss terms get the first."""
 
     @abstractmethod
     def metric_weights(self, row: Row) -> dict[str, int]:
-        """For each metric of TRL's that is a mean over tokens, how many the row has."""
+        """Return, for each metric of TRL's that is a mean over some tokens, how many of those the row has."""
 
     def shows_a_good_reply(self, row: Row) -> bool:
-        """Whether its first sequence is one that a model should find likely."""
+        """Return whether the row's first sequence is one that a model should find likely."""
         return True
 
     def loss_on(self, config: DatasetConfig, row_format: str) -> str | None:
-        """Which tokens carry loss, in words, if the settings choose that."""
+        """Return which tokens carry loss, in words, or None if the settings have no say in that."""
         return None
 
     @abstractmethod
-    def sections(self, row: Row, decode: Decode) -> list[Section]: ...
+    def sections(self, row: Row, decode: Decode) -> list[Section]:
+        """Return the parts of a row, as a preview shows them."""
 
     @abstractmethod
     def texts(self, row: Row, decode: Decode) -> dict[str, str]:
-        """For a preview's JSON."""
+        """Return the decoded parts of a row by name, for a preview's JSON."""

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass, field
+from dataclasses import KW_ONLY, dataclass, field, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Generic, Literal, Protocol, TypedDict, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, Literal, Protocol, Self, TypedDict, TypeVar
 
 from recipes.core.config import Config, Precision
 from recipes.core.defaults import DefaultRules
@@ -19,10 +20,8 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 DeviceKind = Literal["cpu", "cuda", "mps"]
-SHARDED = ("fsdp", "zero2", "zero3")  # of those that come with Tunewright; `Plan.layout` answers for any
 GIB = 2**30
 PAIR_COLUMNS = ("prompt_ids", "chosen_ids", "rejected_ids")
-_NEEDED: Any = None  # for a field that must be given, but follows those that have a default
 NO_LOSS = -100  # the label of a token that is not trained on
 
 
@@ -59,9 +58,6 @@ class MicroBatchLimit:
     form: Literal["padded", "flat", "shared"] = "padded"
 
 
-PassLimit = MicroBatchLimit  # its released name
-
-
 @dataclass(frozen=True)
 class Memory:
     """What the fullest device is expected to hold at its peak, in bytes."""
@@ -80,6 +76,7 @@ class Memory:
 
     @property
     def tensors(self) -> int:
+        """The bytes of all tensors on the device, which is all but the runtime's."""
         return self.weights + self.gradients + self.optimizer + self.activations + self.buffers
 
     @property
@@ -95,42 +92,30 @@ class Plan:
     parallel: Choice[str]
     precision: Choice[Precision]
     quantization: Choice[str]
-    pass_limit: MicroBatchLimit
+    micro_batch_limit: MicroBatchLimit
+    # What `parallel` and `quantization` name.
+    layout: ParallelLayout
+    quantizer: Quantizer = field(default_factory=Quantizer)
     offload: bool = False
-    layout_is_asked: bool = True
+    layout_is_asked: bool = True  # the user named the layout, so the planner may not choose another
     local_ranks: int = 1  # on this node
     machine: Any = None  # as it was before this run took any memory
     # Known once the model's shape and the rows are.
     memory: Choice[Memory | None] = Choice(None, "not estimated yet")
     heaviest_rows: tuple[int, ...] = ()  # the run's heaviest step, with its longest row among them
-    # What `parallel` and `quantization` name. A plan made by hand, as in a plugin's test, may have only the names.
-    layout: ParallelLayout = _NEEDED
-    quantizer: Quantizer = field(default_factory=Quantizer)
     context: int = 1  # the ranks, next to each other, that share each row
     replicas: int = 1  # of a sharded model
     tiles_mlp: bool = False
 
     @property
     def gpus_with_own_memory(self) -> list[Any]:
-        """Those of the run. A GPU that shares the host's memory reports none."""
+        """The run's GPUs, without any that shares the host's memory and so reports none of its own."""
         return [gpu for gpu in self.machine.gpus if gpu.uuid in self.placement.gpus and gpu.total_bytes]
 
     @property
     def data_ranks(self) -> int:
-        """Among how many a step's rows are dealt."""
+        """The number of ranks among which a step's rows are dealt. Those that share each row count as one."""
         return self.placement.world_size // self.context
-
-    @property
-    def micro_batch_limit(self) -> MicroBatchLimit:
-        return self.pass_limit
-
-    @property
-    def uses_deepspeed(self) -> bool:
-        return self.layout.uses_deepspeed if self.layout else self.parallel.value in ("zero2", "zero3")
-
-    @property
-    def needs_group(self) -> bool:
-        return self.layout.needs_group if self.layout else self.parallel.value not in ("single", "split")
 
 
 @dataclass(frozen=True)
@@ -213,6 +198,19 @@ class PreparedData:
     vision: Any = None  # a `recipes.images.vision.Vision`, if any row has an image
     has_exact_replies: bool = False  # they are right or wrong, as labels and fields are, rather than free text
 
+    @property
+    def is_packed(self) -> bool:
+        """Whether several rows have been joined into each training sequence."""
+        return "seq_lengths" in self.train.column_names
+
+    def with_note(self, note: str) -> PreparedData:
+        """Return a copy with one more note for the opening panel."""
+        return replace(self, notes=(*self.notes, note))
+
+    def with_warnings(self, warnings: Iterable[str]) -> PreparedData:
+        """Return a copy with these warnings after its own."""
+        return replace(self, warnings=(*self.warnings, *warnings))
+
 
 @dataclass(frozen=True)
 class MemoryNeeds:
@@ -226,10 +224,69 @@ class MemoryNeeds:
     engine_share: float = 0  # of each GPU, which an engine such as vLLM takes to sample them
 
 
-@dataclass(frozen=True)
-class Teacher:
-    model: BaseModel
-    quantizer: Quantizer
+class Component(ABC):
+    """Something that a method trains with beside the model and the rows, such as a teacher or rewards.
+
+    A recipe takes one by listing its `key` in `own_keys`. The components are in `recipes.methods`, and shared code
+    knows them only by these methods.
+    """
+
+    key: ClassVar[str]  # its section of the config
+    has_downloads: ClassVar[bool] = False  # whether that section decides what `download` must fetch
+
+    @classmethod
+    @abstractmethod
+    def is_named_in(cls, config: Config) -> bool:
+        """Return whether the config asks for this component."""
+
+    @classmethod
+    def problems(cls, config: Config) -> Iterable[str]:
+        """Return what is wrong with its settings, each problem with its fix. Runs before anything is downloaded."""
+        return ()
+
+    @classmethod
+    def settle_config(cls, config: Config, find_model: Callable[[], BaseModel]) -> Config:
+        """Return the config with any settings that the component decides before the rows are prepared."""
+        return config
+
+    @classmethod
+    def check_rows(cls, config: Config, data: PreparedData) -> Iterable[str]:
+        """Return warnings about the prepared rows, or raise `UserError` if the component cannot work with them."""
+        return ()
+
+    @classmethod
+    @abstractmethod
+    def find(cls, config: Config, plugins: Iterable[Any] = ()) -> Self:
+        """Return the component that the config names, without downloading weights, or raise `UserError`."""
+
+    def check_models(self, config: Config, data: PreparedData) -> Iterable[str]:
+        """Return warnings about its `models`, or raise `UserError` if they cannot read the rows' tokens."""
+        return ()
+
+    @property
+    def models(self) -> tuple[BaseModel, ...]:
+        """The frozen models that each rank holds for it, whose weights must be downloaded too."""
+        return ()
+
+    def with_models(self, change: Callable[[BaseModel], BaseModel]) -> Self:
+        """Return the component with each of its `models` replaced by `change(model)`."""
+        return self
+
+    def model_bytes(self, config: Config) -> Callable[[int], float]:
+        """Return a function from the bytes of an unquantized number to the bytes of its `models` on a device."""
+        return lambda itemsize: 0
+
+    @abstractmethod
+    def identity(self) -> Any:
+        """Return JSON values that change whenever the component would lead to another trained model."""
+
+    def pinned_settings(self) -> Mapping[str, Any]:
+        """Return the settings of its section that config.yaml records as they were resolved, such as a commit."""
+        return {}
+
+    @abstractmethod
+    def panel_line(self) -> tuple[str, str]:
+        """Return its value in the opening panel, and a note beside that, which may be empty."""
 
 
 # Takes `train.*`, and a row's sequences as a model and as the starting model scored them.
@@ -241,17 +298,17 @@ class Recipe:
     """A way of training. All that differs between two is here, so nothing else asks which is running."""
 
     name: str
-    takes_pairs: bool = False  # follows from `rows`
-    config_class: str | type = _NEEDED  # the name of one of TRL's, or a subclass of one
-    build_trainer: Callable[[Run], Trainer] = _NEEDED  # in each rank
+    _: KW_ONLY
+    rows: RowKind
+    config_class: str | type  # the name of one of TRL's, or a subclass of one
+    build_trainer: Callable[[Run], Trainer]  # in each rank
     check: Callable[[Config], Iterable[str]] = lambda config: ()
     warn: Callable[[Config], Iterable[str]] = lambda config: ()
-    _: KW_ONLY
-    rows: RowKind = _NEEDED
     defaults: str | Mapping[str, Any] = field(default_factory=dict)  # config keys, or the name of a file in conf/
     default_rules: DefaultRules = field(default_factory=DefaultRules)  # for the rate, the batch and the epochs
     choices: Mapping[str, Sequence[str]] = field(default_factory=dict)  # the values that a `train.*` key may have
-    averages_over: Literal["tokens", "rows"] = _NEEDED  # as the trainer's loss does; by default, as usual for its rows
+    # What the trainer's loss is a mean over. If it is left out, it is filled in with what is usual for the rows.
+    averages_over: Literal["tokens", "rows"] | None = None
     memory: Callable[[Config, Plan], MemoryNeeds] = lambda config, plan: MemoryNeeds()
     # A row's `loss`, and perhaps its `reward_margin`, for `evaluate`. Without it, the loss is that of the tokens.
     score: ScoreRow | None = None
@@ -267,18 +324,19 @@ class Recipe:
     file: Path | None = None  # filled in for a recipe that does not come with Tunewright
 
     def __post_init__(self) -> None:
-        if isinstance(self.rows, RowKind):
-            object.__setattr__(self, "averages_over", self.averages_over or self.rows.usually_averages_over)
-            object.__setattr__(self, "takes_pairs", self.rows.columns == PAIR_COLUMNS)
+        if self.averages_over is None and isinstance(self.rows, RowKind):
+            object.__setattr__(self, "averages_over", self.rows.usually_averages_over)
 
     @property
     def command(self) -> str:
-        """What names it on a command line."""
+        """The word that names the recipe on a command line: its file, or the name of a built-in recipe."""
         return str(self.file or self.name)
 
 
 @dataclass(frozen=True)
 class Run:
+    """One run as every rank gets it, with all that was decided beforehand."""
+
     recipe: Recipe
     config: Config
     plan: Plan
@@ -287,7 +345,7 @@ class Run:
     plugins: Mapping[str, Any] = field(repr=False)  # each a `Plugin`, whose hooks take this
     folder: Path
     folder_is_shared: bool = True  # if not, each node has a run folder of its own
-    teacher: Teacher | None = None
+    components: tuple[Component, ...] = ()
 
     @property
     def steps(self) -> int:
@@ -299,11 +357,12 @@ class Run:
 
 
 Scores = dict[str, float]
-Summary = dict[str, Any]
 
 
 @dataclass(frozen=True)
 class RankReport:
+    """Where one rank had its weights, and how much memory it took."""
+
     rank: int
     device: str
     device_map: dict[str, int | str]
@@ -312,6 +371,8 @@ class RankReport:
 
 
 class FastPathReport(TypedDict):
+    """The parts of the fast path that a run used."""
+
     on: list[str]
     off: dict[str, str]  # each other part, and why
 
@@ -319,7 +380,8 @@ class FastPathReport(TypedDict):
 class FastPathInUse(Protocol):
     """What the speed plugin sets `trainer.fast_path` to."""
 
-    def report(self) -> FastPathReport: ...
+    def report(self) -> FastPathReport:
+        """Return the parts that are on, and why each other one is off."""
 
 
 @dataclass(frozen=True)

@@ -171,7 +171,7 @@ def _start_rank(rank: int, environment: dict[str, str], logs: Path | None, scrat
             log_file = stack.enter_context(rank_log(logs, rank).open("ab"))
         stdout = None if rank == 0 else log_file
         return subprocess.Popen(
-            [sys.executable, "-P", "-m", __name__, scratch, str(rank)],
+            [sys.executable, "-P", "-m", "tunewright._rank", scratch, str(rank)],
             env=environment,
             stdin=subprocess.PIPE,
             stdout=stdout,

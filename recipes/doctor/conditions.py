@@ -7,12 +7,13 @@ from typing import Any
 from recipes.core.errors import RunError
 from recipes.core.plugin import Plugin
 from recipes.core.run import Run
+from recipes.core.trainer import PluginTrainer
 
 
 class LowLossScale(Plugin):
-    """fp16 usually finds its scale by skipping steps, and a trial has only two."""
+    """Starts fp16 at a low loss scale. It usually finds its scale by skipping steps, and a trial has only two."""
 
-    def attach(self, trainer: Any, run: Run) -> None:
+    def attach(self, trainer: PluginTrainer, run: Run) -> None:
         import torch
 
         if trainer.accelerator.scaler:
@@ -30,7 +31,8 @@ class LongRows(Plugin):
 class ShortOfMemory(Plugin):
     """Has all layers but the last checkpointed, with their inputs in host memory on a GPU."""
 
-    def attach(self, trainer: Any, run: Run) -> None:
+    def attach(self, trainer: PluginTrainer, run: Run) -> None:
+        """Checkpoint as many layers as can be, and raise `RunError` unless the first then runs twice per pass."""
         from transformers import TrainerCallback
 
         calls: list[bool] = []  # of the first layer's attention and the last one's: whether it was the first's

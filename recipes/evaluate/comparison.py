@@ -27,8 +27,8 @@ from recipes.evaluate.tasks.findings import Answered, hits
 from recipes.images.locator import pictured
 from recipes.inference.generation import Reply
 from recipes.inference.models import Models
+from recipes.methods.rewards.calling import Attempt, attempt_of
 from recipes.run_folder.finished_run import FinishedRun
-from recipes.training.rewarding import Attempt, attempt_of
 
 _FEW_ROWS = 20
 _RANKED_BY = ("reward_margin", "good_reward", "bad_reward")

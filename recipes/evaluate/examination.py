@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from recipes.core.rows import Row, Scored
 from recipes.data.for_scoring import rows_for_drift
 from recipes.evaluate.harness import Figure, Harness
-from recipes.evaluate.likelihood import logit_pieces, score
+from recipes.evaluate.likelihood import score
 from recipes.evaluate.questions import Question, ask, enough_tokens, turns_of
 from recipes.evaluate.tasks.calls import call_finder
 from recipes.evaluate.tasks.findings import MOSTLY
@@ -22,6 +22,7 @@ from recipes.inference.responder import Responder, token_limit
 from recipes.run_folder.finished_run import FinishedRun
 from recipes.terminal.progress import report_progress
 from recipes.training.drift import Anchor, anchors_of, divergences
+from recipes.training.logit_pieces import logit_pieces
 
 _GENERAL_TOKENS = 48
 _BATCH_SIZE = 16  # without a GPU, and for the harness's tasks

@@ -7,25 +7,25 @@ from collections.abc import Iterator, Sequence
 
 from recipes.config.compose import compose
 from recipes.config.recipes import DEFAULT_RECIPE
-from recipes.config.rewards import Reward, file_in, find_rewards
+from recipes.core.config import reward_file
 from recipes.core.errors import RunError, UserError, first_line
 from recipes.core.rows import Row
-from recipes.core.run import Teacher
 from recipes.evaluate.intervals import Comparison, Sample
-from recipes.evaluate.likelihood import logit_pieces
 from recipes.inference.models import Models
+from recipes.methods.rewards.calling import Attempt, reward_values
+from recipes.methods.rewards.functions import Reward, find_rewards
+from recipes.methods.teacher import Teacher
 from recipes.models.hub import fetch_weights
-from recipes.planning.teacher import find_teacher
 from recipes.run_folder.finished_run import IF_TRUSTED, FinishedRun
 from recipes.terminal.progress import report_progress
 from recipes.training.drift import Anchor, anchors_of
-from recipes.training.rewarding import Attempt, rewards_of
+from recipes.training.logit_pieces import logit_pieces
 
 
 def rewards_to_give(run: FinishedRun, notes: list[str]) -> list[Reward]:
     """A user's reward is code, so one that the folder names runs only with consent."""
     named = run.record.rewards
-    if skipped := [reward for reward in named if file_in(reward) and not run.allows_code]:
+    if skipped := [reward for reward in named if reward_file(reward) and not run.allows_code]:
         notes.append(f"a reward that is code is left out: {', '.join(skipped)}. {IF_TRUSTED}")
     return find_rewards([reward for reward in named if reward not in skipped])
 
@@ -35,11 +35,11 @@ def compare_rewards(
 ) -> Iterator[tuple[str, Comparison]]:
     for reward in rewards:
         try:
-            each = zip(*(rewards_of([reward], side) for side in sides), strict=True)
+            each = zip(*(reward_values(reward, side) for side in sides), strict=True)
         except RunError as error:
             errors.append(str(error))
             continue
-        if pairs := [(before, after) for (before,), (after,) in each if not math.isnan(before + after)]:
+        if pairs := [(before, after) for before, after in each if not math.isnan(before + after)]:
             compared = Sample(range(len(pairs))).hits_or_numbers(f"reward {reward.name}", *zip(*pairs, strict=True))
             yield f"rewards/{reward.name}", compared
         elif sides[0]:
@@ -67,8 +67,8 @@ def teachers_anchors(run: FinishedRun, models: Models, rows: Sequence[Row], note
 
 def _teacher_of(run: FinishedRun) -> Teacher:
     asked = {"model": run.model, "teacher": run.record.teacher, "force": True}
-    teacher = find_teacher(compose(DEFAULT_RECIPE, names_data=True).model_copy(update=asked))
-    if teacher is None or teacher.model.digest != run.record.teacher_digest:
+    teacher = Teacher.find(compose(DEFAULT_RECIPE, names_data=True).model_copy(update=asked))
+    if teacher.model.digest != run.record.teacher_digest:
         raise UserError("its weights have changed")
     fetch_weights(teacher.model.name, teacher.model.revision)
     return teacher

@@ -73,7 +73,7 @@ def fit_micro_batch(model: MemoryModel, config: Config, plan: Plan, workload: Wo
     checkpoints_on_demand = config.chooses_checkpoints and not plan.layout.gathers_on_call
 
     for limit in _limits_to_try(config, largest, _TOKEN_STEP * plan.context):
-        candidate = replace(plan, pass_limit=limit)
+        candidate = replace(plan, micro_batch_limit=limit)
         memory = model.estimate(config, candidate, workload, capacity)
         fit = Fit(candidate, memory, fits=memory.total <= capacity)
 

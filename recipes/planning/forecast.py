@@ -11,6 +11,7 @@ from pathlib import Path
 from recipes.core.config import Config
 from recipes.core.errors import UserError
 from recipes.core.run import GIB, Memory, Plan
+from recipes.planning.micro_batches import MicroBatchShape
 from recipes.planning.suggestions import Suggestion
 from recipes.planning.workload import Workload
 from recipes.system.memory import free_host_bytes
@@ -34,7 +35,7 @@ class Forecast:
     capacity: float = 0  # the free bytes of the fullest device
     steps: int | None = None
     parameters: int = 0
-    worst: tuple[int, ...] = ()  # the rows and the tokens of the largest micro-batch
+    worst: MicroBatchShape | None = None
     suggestions: tuple[Suggestion, ...] = ()
     would_fit: Callable[[Workload], bool] = lambda workload: False  # tells whether the run would fit with other rows
 
@@ -125,7 +126,7 @@ def host_bytes(plan: Plan, memory: Memory) -> float:
         per_rank = _HOST_BYTES_PER_GPU_RANK + memory.on_host
 
     total = plan.local_ranks * per_rank
-    if plan.layout.shards_optimizer and not plan.uses_deepspeed:
+    if plan.layout.shards_optimizer and not plan.layout.uses_deepspeed:
         total += memory.checkpoint  # the rank that writes a checkpoint first gathers all of it
     return total
 

@@ -11,7 +11,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
@@ -25,7 +25,7 @@ from recipes.models.towers import attends_both_ways, detach_towers
 from recipes.planning.activation_checkpointing import MLP_TILE, USABLE_SHARE, WORKING_SHARE, layers_to_checkpoint
 from recipes.planning.activations import LayerActivations, kept_by_a_layer
 from recipes.planning.batching import GpuBudget, generation_bytes, sampling_limit
-from recipes.planning.micro_batches import fullest_micro_batch, width
+from recipes.planning.micro_batches import MicroBatchShape, fullest_micro_batch, width
 from recipes.planning.model_state import FP32_BYTES, ModelState, add_vision_towers, model_state
 from recipes.planning.skeleton import Skeleton
 from recipes.planning.stand_ins import ComputeOptions
@@ -52,14 +52,6 @@ _OPTIMIZERS_WITH_TEMPORARIES = ("adamw_torch", "rmsprop", "adagrad")
 # The most tokens that the fast path joins under one mask, where it has to use the model's own attention.
 _MOST_TOKENS_UNDER_ONE_MASK = 2048
 _GPU_PADDING_MULTIPLE = 128
-
-
-class MicroBatchShape(NamedTuple):
-    """The size of one micro-batch."""
-
-    rows: int
-    tokens: int
-    attention_length: int  # the side of the attention's mask or score matrix
 
 
 @dataclass(frozen=True)
@@ -265,7 +257,7 @@ class MemoryModel:
     def _compute_options(self, config: Config, plan: Plan, workload: Workload) -> ComputeOptions:
         """Return how the layers will be computed under this config and plan."""
         dtype = dtype_of(plan.precision.value)
-        trained_dtype = dtype if plan.uses_deepspeed else torch.float32
+        trained_dtype = dtype if plan.layout.uses_deepspeed else torch.float32
         is_fast = config.speed == "auto"
         on_gpu = plan.placement.kind == "cuda"
         can_fuse = is_fast and not plan.layout.gathers_on_call

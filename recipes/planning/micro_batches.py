@@ -6,8 +6,17 @@ A row's width is the number of tokens that it takes of a micro-batch. Rows are n
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from recipes.core.run import MicroBatchLimit
+
+
+class MicroBatchShape(NamedTuple):
+    """The size of one micro-batch."""
+
+    rows: int
+    tokens: int
+    attention_length: int  # the side of the attention's mask or score matrix
 
 
 def width(parts: Sequence[int], form: str) -> int:

@@ -58,7 +58,7 @@ def model_state(
     trained_in_fp32 = FP32_BYTES * sizes.total(trained, lambda weight: weight.size)
     gradients = trained_in_fp32
     optimizer = sizes.total(trained, lambda weight: optimizer_bytes([weight], optim) / weight.count)
-    if plan.uses_deepspeed and compute.dtype.itemsize < FP32_BYTES:
+    if plan.layout.uses_deepspeed and compute.dtype.itemsize < FP32_BYTES:
         optimizer += trained_in_fp32  # DeepSpeed's master copy of the weights
 
     reference_model = 0.0  # no layout shards it
@@ -114,7 +114,9 @@ def add_vision_towers(
     as_one_weight = Weight(shape=(trained_parameters,), is_trained=True)
     optimizer = optimizer_bytes([as_one_weight], config.trainer_settings["optim"])
 
-    if config.adapter.enabled or plan.uses_deepspeed:  # what is trained is then separate from the towers' own weights
+    if (
+        config.adapter.enabled or plan.layout.uses_deepspeed
+    ):  # what is trained is then separate from the towers' own weights
         state.weights += towers.parameters * compute.dtype.itemsize + trained_in_fp32
     else:
         state.weights += towers.parameters * FP32_BYTES

@@ -67,7 +67,7 @@ class Planner:
             parallel=Choice(layout.value.name, layout.reason),
             precision=precision,
             quantization=Choice(quantizer.value.name, quantizer.reason),
-            pass_limit=largest_limit(config, placement, context),
+            micro_batch_limit=largest_limit(config, placement, context),
             offload=offload,
             layout_is_asked=asked is not None,
             local_ranks=local_ranks,
@@ -95,7 +95,9 @@ class Planner:
             raise
         except Exception as error:  # a model's own code runs here, and may need values or kernels
             why = f"its layers do not run without weights: {first_line(error)}"
-            return Forecast(self.config, replace(outline, pass_limit=cautious_limit(outline), memory=Choice(None, why)))
+            return Forecast(
+                self.config, replace(outline, micro_batch_limit=cautious_limit(outline), memory=Choice(None, why))
+            )
 
         suggestions = []
         if not fit.fits:

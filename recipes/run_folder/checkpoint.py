@@ -31,7 +31,7 @@ from recipes.run_folder.folder import (
     remove,
 )
 from recipes.run_folder.metric_names import scores_at
-from recipes.run_folder.migrate import checkpoint_may_quantize_experts, migrated_summary
+from recipes.run_folder.migrate import checkpoint_has_earlier_model, migrated_summary
 from recipes.run_folder.schema import Summary
 
 _OPTIMIZER_STATE = (OPTIMIZER, "global_step*")  # the second is DeepSpeed's
@@ -77,7 +77,7 @@ def summary_at(folder: Path, finished: Summary | None, step: int, weights: Path)
     """Return a summary as if the run had ended at the checkpoint `weights`, with the scores logged at its step."""
     try:
         log = read_log(folder)
-        quantized_experts = checkpoint_may_quantize_experts(weights / SEAL)
+        quantized_experts = not checkpoint_has_earlier_model(weights / SEAL)
         if finished:
             of_run = finished.stored
         else:

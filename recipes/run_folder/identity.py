@@ -6,7 +6,7 @@ import hashlib
 import json
 import platform
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -15,10 +15,9 @@ from recipes.compat.library_fields import own_fields
 from recipes.config.plugins import code_digest, state_digest
 from recipes.config.presets import is_built_in
 from recipes.config.recipes import recipe_digest
-from recipes.config.rewards import reward_digest
 from recipes.core.config import Config
 from recipes.core.plugin import Plugin
-from recipes.core.run import BaseModel, Plan, PreparedData, Recipe, Teacher
+from recipes.core.run import BaseModel, Component, Plan, PreparedData, Recipe
 from recipes.run_folder.migrate import DEFAULTS_VERSION
 from recipes.run_folder.schema import FORMAT_VERSION, RunRecord
 
@@ -41,11 +40,11 @@ def describe(
     model: BaseModel,
     data: PreparedData,
     plugins: Mapping[str, Plugin],
-    teacher: Teacher | None,
+    components: Sequence[Component],
 ) -> RunRecord:
     """Return the record of a new run: every setting as it was resolved, and the `run` section with the fingerprint."""
-    settings = _resolved_settings(config, plan, model, data, teacher)
-    fingerprinted = _what_decides_the_result(recipe, config, settings, model, data, plugins, teacher)
+    settings = _resolved_settings(config, plan, model, data, components)
+    fingerprinted = _what_decides_the_result(recipe, config, settings, model, data, plugins, components)
 
     run: dict[str, Any] = {
         "format_version": FORMAT_VERSION,
@@ -94,7 +93,7 @@ def folder_name(*parts: str, digest: str) -> str:
 
 
 def _resolved_settings(
-    config: Config, plan: Plan, model: BaseModel, data: PreparedData, teacher: Teacher | None
+    config: Config, plan: Plan, model: BaseModel, data: PreparedData, components: Sequence[Component]
 ) -> dict[str, Any]:
     """Return the settings for config.yaml, with what the plan and the data chose for `auto`, and with hub commits."""
     settings = config.model_dump(exclude=_NOT_RECORDED)
@@ -106,8 +105,9 @@ def _resolved_settings(
     settings["quantization"]["name"] = plan.quantization.value
     settings["parallel"]["name"] = plan.parallel.value
     settings["precision"] = plan.precision.value
-    if teacher and teacher.model.name == config.teacher.name:
-        settings["teacher"]["revision"] = teacher.model.revision
+    for component in components:
+        for name, value in component.pinned_settings().items():
+            settings[component.key][name] = value
     if not config.adapter.enabled:
         settings["adapter"] = config.adapter.model_dump(include={"name", "vision"})
     return settings
@@ -120,7 +120,7 @@ def _what_decides_the_result(
     model: BaseModel,
     data: PreparedData,
     plugins: Mapping[str, Plugin],
-    teacher: Teacher | None,
+    components: Sequence[Component],
 ) -> dict[str, Any]:
     """Return the digests and settings on which the trained model depends. The fingerprint is a digest of these.
 
@@ -131,10 +131,8 @@ def _what_decides_the_result(
         result["recipe_code"] = recipe_digest(recipe)
     result["model"] = model.digest
     result["data"] = data.digest
-    if teacher:
-        result["teacher"] = [teacher.model.digest, teacher.quantizer.name, config.teacher.replies]
-    if config.rewards:
-        result["rewards"] = [reward_digest(reward) for reward in config.rewards]
+    for component in components:
+        result[component.key] = component.identity()
 
     for key in ("quantization", "adapter", "precision"):
         result[key] = settings[key]

@@ -8,11 +8,12 @@ from __future__ import annotations
 
 import json
 import math
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from recipes.core.config import BATCH_SIZE, EPOCHS, RATE_OF_ADAPTER, RATE_OF_FULL, Config
-from recipes.core.run import PreparedData
+from recipes.core.run import PreparedData, Run
 from recipes.run_folder.schema import RunRecord, Summary
 
 # A record has this as `run.defaults_version`. Each release whose defaults compute another result raises it.
@@ -111,12 +112,21 @@ def migrated_summary(stored: dict[str, Any]) -> Summary:
     return Summary.model_validate(fields | {"stored": stored})
 
 
-def checkpoint_may_quantize_experts(seal: Path) -> bool:
-    """Return whether a checkpoint's release put a mixture's experts in NF4, given the checkpoint's whole.json.
+def checkpoint_has_earlier_model(seal: Path) -> bool:
+    """Return whether a checkpoint is of a model as the first release loaded it, given the checkpoint's whole.json.
 
-    Releases that do so also write `keeps_towers: false` there, for any run that they began.
+    That release kept all towers and put no experts in NF4. Later ones write `keeps_towers: false` for their own runs.
     """
-    return not json.loads(seal.read_bytes()).get("keeps_towers", True)
+    return json.loads(seal.read_bytes()).get("keeps_towers", True)
+
+
+def with_earlier_model(run: Run) -> Run:
+    """Return the run with its model loaded as the first release did, so that a checkpoint of that release fits it.
+
+    The optimizer's state fits only the parameters that it was made for, and an adapter only the weights that it saw.
+    """
+    plan = replace(run.plan, quantizer=replace(run.plan.quantizer, covers_experts=False))
+    return replace(run, model=replace(run.model, keeps_towers=True), plan=plan)
 
 
 def generation_config_file(weights: Path, final_model: Path) -> Path:

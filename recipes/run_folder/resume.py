@@ -155,7 +155,7 @@ def check_same_rows(recipe: Recipe, config: Config, data_fingerprint: str) -> No
 def command_to_continue(run: Run) -> str:
     """Return the command that continues this run from its last checkpoint."""
     arguments = [f"resume={run.folder}"]
-    if run.plan.uses_deepspeed or _needs_consent(run):
+    if run.plan.layout.uses_deepspeed or _needs_consent(run):
         arguments.append("allow_code=true")
     return command_line(run.recipe.command, *arguments)
 

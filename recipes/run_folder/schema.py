@@ -14,8 +14,16 @@ from typing import Annotated, Any
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, TypeAdapter
 
 from recipes.config.presets import is_built_in
-from recipes.config.rewards import file_in
-from recipes.core.config import AdapterConfig, DatasetConfig, ModelConfig, Precision, QuantizationConfig, TeacherConfig
+from recipes.core.config import (
+    AdapterConfig,
+    DatasetConfig,
+    ModelConfig,
+    Precision,
+    QuantizationConfig,
+    TeacherConfig,
+    reward_file,
+)
+from recipes.core.figures import LOSS, REWARD, MainFigure
 
 FORMAT_VERSION = 1
 
@@ -192,6 +200,11 @@ class RunRecord:
         return [str(reward) for reward in self.stored.get("rewards", ())]
 
     @property
+    def main_figure(self) -> MainFigure:
+        """The figure by which the run's progress is judged."""
+        return main_figure_of(self.stored)
+
+    @property
     def teacher(self) -> TeacherConfig | None:
         """The `teacher.*` settings, if the run had a teacher."""
         if "teacher" not in self.stored:
@@ -245,7 +258,7 @@ class RunRecord:
                 stored[section][key] = locate(path)
 
         for index, reward in enumerate(stored.get("rewards", ())):
-            file = file_in(reward)
+            file = reward_file(reward)
             if file:
                 stored["rewards"][index] = locate(file) + reward.removeprefix(file)
 
@@ -267,6 +280,11 @@ class RunRecord:
         return RunRecord(stored)
 
 
+def main_figure_of(settings: Mapping[str, Any]) -> MainFigure:
+    """Return the figure by which a run with these stored settings is judged."""
+    return REWARD if settings.get("rewards") else LOSS
+
+
 def risky_settings(settings: Mapping[str, Any]) -> list[str]:
     """Describe each setting, apart from plugins, that runs code or sends data away. Sections may be missing."""
     risks = []
@@ -275,7 +293,7 @@ def risky_settings(settings: Mapping[str, Any]) -> list[str]:
         if value is not None and value not in harmless:
             risks.append(f"{section}.{key}={value}")
     for reward in settings.get("rewards", ()):
-        if file_in(reward):
+        if reward_file(reward):
             risks.append(f"the reward {reward}")
     return risks
 

@@ -55,7 +55,5 @@ def with_models_set_aside(aside: Path, run: Run) -> Run:
             model = replace(model, adapter=new_path(model.adapter))
         return model
 
-    run = replace(run, model=with_new_paths(run.model))
-    if run.teacher:
-        run = replace(run, teacher=replace(run.teacher, model=with_new_paths(run.teacher.model)))
-    return run
+    components = tuple(component.with_models(with_new_paths) for component in run.components)
+    return replace(run, model=with_new_paths(run.model), components=components)

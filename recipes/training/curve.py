@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import functools
 import shutil
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
 
 from transformers import TrainerCallback
@@ -19,82 +20,119 @@ from recipes.run_folder.durable import PARTIAL, explaining_disk_trouble
 from recipes.run_folder.folder import BEST, checkpoint_folder, checkpoint_steps, keep_best
 from recipes.terminal.console import warn
 from recipes.training.checkpoints import seal
-from recipes.training.exact_match import EXACT_MATCH
+from recipes.training.held_out import EXACT_MATCH
+from recipes.training.nan_guard import NanGuard
 from recipes.training.weighted_means import WeightedMeans
 
 _CHOSEN_LOG_PROB = "logps/chosen"  # as TRL logs it: of a whole reply
 
 
 class HeldOutCurve(TrainerCallback):
-    """Every rank holds the same curve, so all agree on when to save."""
+    """Has the held-out rows scored at the curve's steps, and records every scoring of them.
 
-    def __init__(self, trainer: Any, run: Run) -> None:
-        self._trainer, self._run, self.steps, self.curve = trainer, run, curve_steps(run), Curve()
-        self._keeps_best = trainer.args.save_strategy != "no" and not trainer.args.load_best_model_at_end
+    Every rank holds the same curve, so all agree on when to save.
+    """
+
+    def __init__(
+        self,
+        run: Run,
+        nan_guard: NanGuard,
+        *,
+        score_and_log: Callable[[], None],
+        write_weights: Callable[[Path], None],
+        writes: bool,
+        keeps_best: bool,
+    ) -> None:
+        """`score_and_log` must lead to a call of `add`. All ranks call it and `write_weights` together."""
+        self._run = run
+        self._nan_guard = nan_guard
+        self._score_and_log = score_and_log
+        self._write_weights = write_weights
+        self._writes = writes
+        self._keeps_best = keeps_best
+        self._last_step = run.steps
+        self.steps = curve_steps(run)
+        self.curve = Curve()
         self.kept: set[int] = set()  # the steps whose weights are in a `best-STEP` folder, on every node
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        """After a resume, the steps that came after the checkpoint are about to be taken again."""
+        """Take up a continued run's curve, without the points after its checkpoint, whose steps are taken again."""
         step = state.global_step
-        self.curve = from_all_ranks(read_curve(self._run.folder) if args.should_save and step else Curve())[0]
+        self._last_step = state.max_steps
+        stored = read_curve(self._run.folder) if self._writes and step else Curve()
+        self.curve = from_all_ranks(stored)[0]
         self.curve.forget_after(step)
-        if step and not self.curve.sums:  # an earlier release began the run, so there is no start to compare with
+        if step and not self.curve.sums:  # without its first point, the curve has nothing to compare with
             self.steps = set()
+
         # Only the ranks that write look at their folders, and a point counts as kept if all of those have it.
-        saved = from_all_ranks(checkpoint_steps(self._run.folder, BEST) if args.should_save else None)
-        self.kept = set(self.curve.sums).intersection(*(steps for steps in saved if steps is not None))
-        if args.should_save:
+        self.kept = set(self.curve.sums)
+        saved_here = checkpoint_steps(self._run.folder, BEST) if self._writes else None
+        for saved in from_all_ranks(saved_here):
+            if saved is not None:
+                self.kept.intersection_update(saved)
+        if self._writes:
             keep_best(self._run.folder, self.kept)
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        if state.global_step in self.steps and not self._trainer.nan_guard.doubts_weights:
-            is_logged = control.should_log  # logging the scores would count as the step's own entry
-            self._trainer.log(self._trainer.score_held_out())
-            control.should_log = is_logged
+        """Score the held-out rows if this is one of the curve's steps."""
+        if state.global_step in self.steps and not self._nan_guard.weights_may_be_bad:
+            should_log = control.should_log  # logging the scores would count as the step's own entry
+            self._score_and_log()
+            control.should_log = should_log
 
-    def add(self, groups: Sequence[WeightedMeans]) -> None:
-        """Take the scores of each group of held-out rows. Any scoring of them comes here."""
-        step = self._trainer.state.global_step
+    def add(self, step: int, groups: Sequence[WeightedMeans]) -> None:
+        """Record the scores of each group of held-out rows at a step, and keep its weights if they may be the best."""
         self._record(step, groups)
-        if self._trainer.args.should_save:
+        if self._writes:
             write_curve(self._run.folder, self.curve)
-        if not (self._keeps_best and 0 < step < self._trainer.state.max_steps):
+        if not (self._keeps_best and 0 < step < self._last_step):
             return
         wanted = self.curve.worth_keeping({*self.kept, step})
-        if step in wanted and self._write_weights(step):
+        if step in wanted and self._keep_weights(step):
             self.kept = wanted
-            if self._trainer.args.should_save:
+            if self._writes:
                 keep_best(self._run.folder, wanted)
 
     def _record(self, step: int, groups: Sequence[WeightedMeans]) -> None:
-        curve, losses = self.curve, [group.total("loss") for group in groups]
+        """Add a point to the curve: each group's summed loss and, where they are known, its exact replies."""
+        curve = self.curve
+        losses = [group.total("loss") for group in groups]
         # Sampled replies differ in length from one point to the next, so each group keeps its first weight.
-        curve.weights = curve.weights or [weight for _, weight in losses]
-        each = zip(losses, curve.weights, strict=True)
-        curve.sums[step] = [total * first / (weight or 1) for (total, weight), first in each]
+        if not curve.weights:
+            curve.weights = [loss.weight for loss in losses]
+        curve.sums[step] = [
+            loss.sum * first_weight / (loss.weight or 1)
+            for loss, first_weight in zip(losses, curve.weights, strict=True)
+        ]
 
-        matches, rows = zip(*(group.total(EXACT_MATCH) for group in groups), strict=True)
-        if all(rows):
-            curve.rows, curve.exact_matches[step] = list(rows), list(matches)
-        log_probs, replies = zip(*(group.total(_CHOSEN_LOG_PROB) for group in groups), strict=True)
-        if any(replies):
-            curve.chosen_losses[step] = -sum(log_probs) / self._chosen_tokens
+        matches = [group.total(EXACT_MATCH) for group in groups]
+        if all(match.weight for match in matches):
+            curve.rows = [match.weight for match in matches]
+            curve.exact_matches[step] = [match.sum for match in matches]
+
+        chosen = [group.total(_CHOSEN_LOG_PROB) for group in groups]
+        if any(log_prob.weight for log_prob in chosen):
+            curve.chosen_losses[step] = -sum(log_prob.sum for log_prob in chosen) / self._chosen_tokens
 
     @functools.cached_property
     def _chosen_tokens(self) -> int:
-        kind, rows = self._run.recipe.rows, self._run.data.held_out or ()
-        return sum(len(learnt_ids(kind.sequences(row)[0])) for row in rows if kind.shows_a_good_reply(row)) or 1
+        """The number of tokens with loss in the good replies of all held-out rows, and at least 1."""
+        kind = self._run.recipe.rows
+        good_rows = [row for row in self._run.data.held_out or () if kind.shows_a_good_reply(row)]
+        return max(1, sum(len(learnt_ids(kind.sequences(row)[0])) for row in good_rows))
 
-    def _write_weights(self, step: int) -> bool:
+    def _keep_weights(self, step: int) -> bool:
         """Write this step's weights, and return whether every node has them. The run goes on without them."""
-        run, folder = self._run, checkpoint_folder(self._run.folder, step, BEST)
-        partial, is_saved = run.folder / f".{BEST}{PARTIAL}", True
+        folder = checkpoint_folder(self._run.folder, step, BEST)
+        partial = self._run.folder / f".{BEST}{PARTIAL}"
+        is_saved = True
         try:
-            with explaining_disk_trouble(run.folder, advice=f"The weights of step {step:,} are not kept."):
-                self._trainer.write_model(partial, is_checkpoint=True)
-                if self._trainer.args.should_save:
+            with explaining_disk_trouble(self._run.folder, advice=f"The weights of step {step:,} are not kept."):
+                self._write_weights(partial)
+                if self._writes:
                     folder.parent.mkdir(exist_ok=True)
-                    seal(run, partial, folder)
+                    seal(self._run, partial, folder)
         except DiskError as error:
             shutil.rmtree(partial, ignore_errors=True)
             warn(error)

@@ -2,49 +2,76 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from recipes.core.errors import RunError, is_lack_of_memory
 from recipes.core.rows import Row
-from recipes.core.run import Run
+from recipes.core.trainer import RankState
 from recipes.distributed.group import from_all_ranks
 from recipes.planning.micro_batches import fullest_micro_batch
 from recipes.terminal.console import warn
-from recipes.training.out_of_memory import RandomState, free_memory, gpus_of, step_down, too_long
+from recipes.training.out_of_memory import MemoryRecovery, RandomState, free_memory, holdings_of
+from recipes.training.steps import StepCollator
+
+# Takes a batch and its rows, and goes forward and back through them.
+TryMicroBatch = Callable[[dict[str, Any], list[Row]], None]
 
 
-def check_memory(trainer: Any, run: Run) -> None:
-    """All ranks step down together. Where they talk during a micro-batch, one that fails stops the run instead."""
-    rows = trainer.heaviest([trainer.train_dataset[index] for index in run.plan.heaviest_rows])
-    limit, widths = trainer.micro_batch_limit, trainer.step_collator().widths(rows)
-    while rows:
-        chosen = fullest_micro_batch(widths, run.plan.data_ranks, limit)
-        if all(from_all_ranks(_fits(trainer, run, [rows[position] for position in chosen]))):
+def dry_run(
+    rank: RankState, recovery: MemoryRecovery, collator: StepCollator, rows: list[Row], try_micro_batch: TryMicroBatch
+) -> None:
+    """Try the fullest micro-batch of the heaviest step's rows, and give up speed for memory until it fits.
+
+    All ranks step down together. Raises `RunError` if even one row does not fit.
+    """
+    if not rows:
+        return
+    widths = collator.widths(rows)
+    while True:
+        chosen = fullest_micro_batch(widths, rank.run.plan.data_ranks, recovery.training_limit)
+        fits = _fits(rank, collator, [rows[position] for position in chosen], try_micro_batch)
+        if all(from_all_ranks(fits)):
             return
-        if not (change := step_down(trainer, [widths[position] for position in chosen])):
-            raise RunError(too_long(trainer, widths[chosen[0]]))
+        change = recovery.step_down([widths[position] for position in chosen])
+        if not change:
+            raise RunError(recovery.too_long(widths[chosen[0]], holdings_of(rank)))
         warn(f"the worst micro-batch ran out of memory, so {change}. The result is the same.")
 
 
-def _fits(trainer: Any, run: Run, rows: list[Row]) -> bool:
-    memory, devices, random_state = run.plan.memory.value, gpus_of(trainer), RandomState(trainer)
-    # The optimizer makes its state in the first step, unless a checkpoint or DeepSpeed has seen to that.
-    coming = memory.optimizer if memory and not (trainer.optimizer.state or run.plan.uses_deepspeed) else 0
+def _fits(rank: RankState, collator: StepCollator, rows: list[Row], try_micro_batch: TryMicroBatch) -> bool:
+    """Return whether these rows fit as one micro-batch. The gradients and the random state are left as they were.
+
+    Where ranks talk during a micro-batch, one that runs out of memory cannot break off, and its error is raised.
+    """
+    plan = rank.run.plan
+    random_state = RandomState(rank.gpus)
+    # On a GPU, a second try has gradients beside it, and keeps as many activations as the first has shown to fit.
+    tries = 2 if rank.gpus else 1
+    reserved = []
     try:
-        stand_in = [torch.empty(coming, dtype=torch.uint8, device=one) for one in devices]
-        # The second try has gradients beside it, and keeps as many activations as the first has shown to fit.
-        for _ in range(2 if devices else 1):
-            trainer.try_micro_batch(trainer.data_collator(rows), rows)
+        for gpu in rank.gpus:
+            reserved.append(torch.empty(_coming_optimizer_bytes(rank), dtype=torch.uint8, device=gpu))
+        for _ in range(tries):
+            try_micro_batch(collator.collate(rows), rows)
     except RuntimeError as error:
-        if run.plan.layout.shards_optimizer or run.plan.context > 1 or not is_lack_of_memory(error):
+        if plan.layout.shards_optimizer or plan.context > 1 or not is_lack_of_memory(error):
             raise
     else:
         return True
     finally:
-        stand_in = []  # noqa: F841
+        reserved.clear()
         random_state.restore()
-        trainer.model.zero_grad()
+        rank.model.zero_grad()
     free_memory()
     return False
+
+
+def _coming_optimizer_bytes(rank: RankState) -> int:
+    """Return the size of the state that the optimizer will make in the first step. It is 0 if that exists already."""
+    plan = rank.run.plan
+    if plan.memory.value is None or plan.layout.uses_deepspeed or getattr(rank.optimizer, "state", None):
+        return 0
+    return plan.memory.value.optimizer

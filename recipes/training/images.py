@@ -1,4 +1,4 @@
-"""Rows with images in training: their batches, and the towers' part in a step."""
+"""Rows with images in training: their batches, and the vision towers' part in a step."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ from recipes.models.towers import attached_towers, decoder_of
 
 @dataclass(frozen=True)
 class WithImages:
-    """Around one of TRL's collators, which puts the first sequence of every row before the second of any."""
+    """Wraps one of TRL's collators, and adds the rows' images to its batches."""
 
     collate: Callable[[list[Row]], dict[str, Any]]
     vision: Vision
@@ -31,27 +31,42 @@ class WithImages:
 
 
 def with_images(batch: dict[str, Any], rows: Sequence[Row], vision: Vision) -> dict[str, Any]:
+    """Return the batch with the model's inputs for the rows' images.
+
+    A batch of pairs has the first sequence of every row before the second of any, and so needs the images twice.
+    """
     images = [image for row in rows for image in images_of(row)]
-    return batch | vision.inputs(batch["input_ids"], images * (len(batch["input_ids"]) // len(rows)))
+    sequences_per_row = len(batch["input_ids"]) // len(rows)
+    return batch | vision.inputs(batch["input_ids"], images * sequences_per_row)
 
 
 def prepare_towers(model: nn.Module) -> None:
-    """Ranks average the same gradients, so what only an image reaches must get one from text too: a zero."""
+    """Make a model with a vision tower fit for training on several ranks, and checkpoint the tower's layers.
+
+    All ranks must have gradients for the same weights. So those that only an image reaches get a zero from text too.
+    """
     model = causal_model(model)
     of_text = {*decoder_of(model).modules(), *model.get_output_embeddings().modules()}
-    beside = [module for module in model.modules() if module not in of_text]
-    model.get_input_embeddings().register_forward_hook(functools.partial(_reaching, beside))
-    for tower in map(model.get_submodule, attached_towers(model)):
-        for layer in (module for module in tower.modules() if isinstance(module, GradientCheckpointingLayer)):
-            wrap_forward(layer, _checkpointed)  # an image has many more patches than tokens
+    of_images = [module for module in model.modules() if module not in of_text]
+    model.get_input_embeddings().register_forward_hook(functools.partial(_giving_zero_gradients, of_images))
+
+    for name in attached_towers(model):
+        for layer in model.get_submodule(name).modules():
+            if isinstance(layer, GradientCheckpointingLayer):
+                wrap_forward(layer, _checkpointed)  # an image has many more patches than tokens
 
 
-def _reaching(modules: list[nn.Module], embeddings: nn.Module, inputs: object, states: Tensor) -> Tensor:
+def _giving_zero_gradients(modules: list[nn.Module], embeddings: nn.Module, inputs: object, states: Tensor) -> Tensor:
+    """Return the embedded text unchanged, but such that its backward pass gives these modules' weights a zero."""
     weights = [weight for module in modules for weight in module.parameters(recurse=False) if weight.requires_grad]
-    return _Reach.apply(states, *weights) if weights and torch.is_grad_enabled() else states
+    if weights and torch.is_grad_enabled():
+        return _ZeroGradients.apply(states, *weights)
+    return states
 
 
-class _Reach(torch.autograd.Function):
+class _ZeroGradients(torch.autograd.Function):
+    """Passes the states and their gradient through, and gives each of the weights a gradient of zeros."""
+
     @staticmethod
     def forward(ctx: Any, states: Tensor, *weights: Tensor) -> Tensor:
         ctx.kinds = [(weight.shape, weight.dtype, weight.device) for weight in weights]
@@ -59,10 +74,12 @@ class _Reach(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, ...]:
-        return gradient, *(torch.zeros(shape, dtype=dtype, device=device) for shape, dtype, device in ctx.kinds)
+        zeros = [torch.zeros(shape, dtype=dtype, device=device) for shape, dtype, device in ctx.kinds]
+        return gradient, *zeros
 
 
-def _checkpointed(usual: Callable[..., Any], *inputs: Any, **named: Any) -> Any:
+def _checkpointed(forward: Callable[..., Any], *inputs: Any, **named: Any) -> Any:
+    """Call a layer's `forward` so that it keeps no activations, and is computed again in the backward pass."""
     if not torch.is_grad_enabled():
-        return usual(*inputs, **named)
-    return checkpoint(functools.partial(usual, **named), *inputs, use_reentrant=False)
+        return forward(*inputs, **named)
+    return checkpoint(functools.partial(forward, **named), *inputs, use_reentrant=False)

@@ -15,83 +15,133 @@ from recipes.distributed.group import from_all_ranks
 from recipes.planning.step_order import StepOrder
 from recipes.run_folder.summary import with_a_lower_rate
 from recipes.terminal.console import warn
+from recipes.training.step_runner import MicroBatchResult
 
-_PATIENCE = 3  # steps in a row
+_PATIENCE = 3  # bad steps in a row
 _PATIENCE_IN_FP16 = 30  # its loss scale halves at each, from 65,536
 _ROWS_SHOWN = 16
 
 
 class NanGuard:
+    """Counts the steps whose loss or gradient is not finite on some rank. All ranks come to the same counts."""
+
     def __init__(self, run: Run) -> None:
         self._run = run
-        self.bad_steps = 0  # since the last good one
-        self._bad_losses = 0  # in a row
+        self._is_fp16 = run.plan.precision.value == "fp16"
+        self._bad_steps = 0  # since the last good one
+        self._bad_losses = 0  # the steps in a row whose loss itself was not finite
         self._last_trouble = ""
-        self._losses: Sequence[tuple[list[int], torch.Tensor]] = ()
+        self.results: Sequence[MicroBatchResult] = ()  # of this rank's last step
 
     @property
-    def doubts_weights(self) -> bool:
-        """In fp16 an overflow is routine, and the loss scaler skips its step. Losses that stay infinite are not."""
-        return self._bad_losses > 1 if self._run.plan.precision.value == "fp16" else self.bad_steps > 0
+    def weights_may_be_bad(self) -> bool:
+        """Whether the latest steps suggest that the weights are ruined, and so should not be saved or scored.
 
-    def note(self, losses: Sequence[tuple[list[int], torch.Tensor]]) -> None:
-        """The positions of each micro-batch's rows in the step, and its loss."""
-        self._losses = losses
+        In fp16 an overflow is routine, and the loss scaler skips its step. Losses that stay infinite are not routine.
+        """
+        if self._is_fp16:
+            return self._bad_losses > 1
+        return self._bad_steps > 0
+
+    def note(self, results: Sequence[MicroBatchResult]) -> None:
+        """Keep the losses of a step's micro-batches for `check`."""
+        self.results = results
 
     def check(self, model: torch.nn.Module, step: int, grad_norm: Any, *, may_be_zero: bool = False) -> None:
-        """Just before the optimizer's step, on every rank. Steps count from 1."""
-        norm = None if grad_norm is None else float(grad_norm.item() if torch.is_tensor(grad_norm) else grad_norm)
-        are_finite = torch.stack([loss for _, loss in self._losses]).isfinite().tolist()
-        mine = [
-            row for (rows, _), is_finite in zip(self._losses, are_finite, strict=True) if not is_finite for row in rows
-        ]
-        ranks = from_all_ranks((mine, norm is None or math.isfinite(norm)))
-        culprits = sorted({position for rows, _ in ranks for position in rows})
-        self._bad_losses = self._bad_losses + 1 if culprits else 0
-        if not culprits and all(is_finite for _, is_finite in ranks):
-            if step == 1 and norm == 0 and not may_be_zero:
-                raise UserError(
-                    "every gradient is zero, so nothing could be learnt. Check the adapter and the plugins."
-                )
-            self.bad_steps = 0
-            return
+        """Drop the gradients of a step that is not finite, and raise `RunError` after too many such steps in a row.
 
-        plan, is_scaled = self._run.plan, self._run.plan.precision.value == "fp16"
-        self.bad_steps += 1
-        figure = "loss" if culprits else "gradient"
-        what = f"the {figure} of step {step:,} is not finite, with {self._rows(step, culprits)}"
-        # DeepSpeed has taken the step already, and skips one only in fp16.
-        patience = _PATIENCE_IN_FP16 if is_scaled else 1 if plan.uses_deepspeed else _PATIENCE
-        self._last_trouble = what + f", as in the {self.bad_steps - 1} before it" * (self.bad_steps > 1)
-        if self.bad_steps >= patience:
-            raise self._diverged()
-        if not is_scaled:
-            warn(f"{what}. The step is skipped.")
-            model.zero_grad()
+        Every rank calls this just before the optimizer's step. Steps count from 1.
+        """
+        if torch.is_tensor(grad_norm):
+            grad_norm = grad_norm.item()
+        norm_is_finite = grad_norm is None or math.isfinite(grad_norm)
+        of_ranks = from_all_ranks((self._positions_with_bad_loss(), norm_is_finite))
+        bad_positions = sorted({position for positions, _ in of_ranks for position in positions})
+
+        if bad_positions:
+            self._bad_losses += 1
+            self._count_bad_step(model, "loss", step, bad_positions)
+            return
+        self._bad_losses = 0
+        if not all(is_finite for _, is_finite in of_ranks):
+            self._count_bad_step(model, "gradient", step, [])
+            return
+        if step == 1 and grad_norm == 0 and not may_be_zero:
+            raise UserError("every gradient is zero, so nothing could be learnt. Check the adapter and the plugins.")
+        self._bad_steps = 0
 
     def check_end(self, held_out_loss: float | None) -> None:
-        """Bad last steps may be the rows' fault or the weights'. Only a held-out loss can clear the weights."""
-        is_cleared = self._run.plan.precision.value == "fp16" if held_out_loss is None else math.isfinite(held_out_loss)
-        if self.bad_steps and (not is_cleared or self.bad_steps >= self._run.steps):
+        """Raise `RunError` if the run ended on bad steps, unless a finite held-out loss shows the weights to be sound.
+
+        Bad last steps may be the rows' fault or the weights'. In fp16 they are routine, so no held-out loss is needed.
+        """
+        if not self._bad_steps:
+            return
+        weights_are_sound = self._is_fp16 if held_out_loss is None else math.isfinite(held_out_loss)
+        if not weights_are_sound or self._bad_steps >= self._run.steps:
             raise self._diverged()
 
+    def _positions_with_bad_loss(self) -> list[int]:
+        """Return the positions in the step of the rows in this rank's micro-batches whose loss is not finite."""
+        are_finite = torch.stack([result.loss for result in self.results]).isfinite().tolist()
+        positions = []
+        for result, is_finite in zip(self.results, are_finite, strict=True):
+            if not is_finite:
+                positions += result.micro_batch.positions
+        return positions
+
+    def _count_bad_step(self, model: torch.nn.Module, figure: str, step: int, positions: list[int]) -> None:
+        """Skip a step whose loss or gradient is not finite, or raise `RunError` if there have been too many."""
+        trouble = f"the {figure} of step {step:,} is not finite, with {self._name_rows(step, positions)}"
+        self._last_trouble = trouble
+        if self._bad_steps:
+            self._last_trouble += f", as in the {self._bad_steps} before it"
+        self._bad_steps += 1
+
+        if self._bad_steps >= self._patience():
+            raise self._diverged()
+        if not self._is_fp16:  # there the loss scaler skips the step
+            warn(f"{trouble}. The step is skipped.")
+            model.zero_grad()
+
+    def _patience(self) -> int:
+        """Return the number of bad steps in a row that ends the run."""
+        if self._is_fp16:
+            return _PATIENCE_IN_FP16
+        if self._run.plan.layout.uses_deepspeed:  # it has taken the step already, and skips one only in fp16
+            return 1
+        return _PATIENCE
+
     def _diverged(self) -> RunError:
-        return RunError(
+        """Return the error for a run that cannot go on, with the last bad step and a command that may do better."""
+        message = (
             f"{DIVERGED}: {self._last_trouble}. Any earlier checkpoint is kept. Look at those rows with "
             "recipes.preview, or start anew with a lower train.learning_rate."
-            + " Some models overflow fp16, and need precision=fp32." * (self._run.plan.precision.value == "fp16")
-            + f"\nNext: {with_a_lower_rate(self._run)}"
         )
+        if self._is_fp16:
+            message += " Some models overflow fp16, and need precision=fp32."
+        return RunError(f"{message}\nNext: {with_a_lower_rate(self._run)}")
 
-    def _rows(self, step: int, positions: list[int]) -> str:
-        """By the numbers that `recipes.preview` gives them, unless they are packed."""
-        train = self._run.data.train
-        order = StepOrder.of_training(self._run.config, len(train))
+    def _name_rows(self, step: int, positions: list[int]) -> str:
+        """Return words such as "rows 3, 17" for the rows at these positions of a step, or for all its rows if none.
+
+        The numbers are those that `recipes.preview` gives the rows, unless they are packed.
+        """
+        run = self._run
+        order = StepOrder.of_training(run.config, len(run.data.train))
         order.epoch, order.skipped_steps = divmod(step - 1, len(order))
         rows = next(iter(order))
-        each = self._run.recipe.memory(self._run.config, self._run.plan).samples
-        rows = list({rows[position // each] for position in positions}) or rows
-        in_file = row_numbers(train)
-        numbers = sorted(1 + int(row if in_file is None else in_file[row]) for row in rows)
-        kind = "packed rows" if in_file is None else "rows"
-        return f"{kind} {', '.join(map(str, numbers[:_ROWS_SHOWN]))}" + " and more" * (len(numbers) > _ROWS_SHOWN)
+        if positions:
+            samples_per_row = run.recipe.memory(run.config, run.plan).samples
+            rows = list({rows[position // samples_per_row] for position in positions})
+
+        rows_in_file = row_numbers(run.data.train)
+        if rows_in_file is None:
+            kind = "packed rows"
+        else:
+            kind = "rows"
+            rows = [int(rows_in_file[row]) for row in rows]
+        shown = ", ".join(str(row + 1) for row in sorted(rows)[:_ROWS_SHOWN])
+        if len(rows) > _ROWS_SHOWN:
+            return f"{kind} {shown} and more"
+        return f"{kind} {shown}"

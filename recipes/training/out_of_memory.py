@@ -1,23 +1,25 @@
-"""When memory runs out: do the step again with less, or else save the run and say what to set."""
+"""When memory runs out: do the step again with less, or else say what to set."""
 
 from __future__ import annotations
 
+import dataclasses
 import gc
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
-from typing import Any, NoReturn, TypeVar
+from contextlib import ExitStack, contextmanager
+from typing import Any, TypeVar
 
 import torch
 
 from recipes.compat.models import local_part
 from recipes.core.errors import RunError, is_lack_of_memory
-from recipes.core.run import GIB, MicroBatchLimit
+from recipes.core.run import GIB, MicroBatchLimit, Run
+from recipes.core.trainer import RankState
 from recipes.distributed.group import from_all_ranks
 from recipes.planning.micro_batches import largest_divisible_micro_batch
 from recipes.run_folder.folder import checkpoint_steps
 from recipes.run_folder.resume import command_to_continue
 from recipes.terminal.console import command_line, warn
-from recipes.training.steps import Step
+from recipes.training.steps import Step, StepCollator
 
 T = TypeVar("T")
 _ASK_THE_PLAN = f"`{command_line('plan')}` with the same overrides says what would fit."
@@ -26,145 +28,219 @@ _MORE_MEMORY = "Free what other programs hold, or shard the model over more GPUs
 _WHAT_TO_ADD = f"Add {_SMALLEST}. If that is not enough: {_MORE_MEMORY}"
 
 
-def until_it_fits(trainer: Any, step: Step, work: Callable[[Step], T], *, trains: bool) -> T:
-    """Do a step's micro-batches. If any rank runs out of memory, all take back what they did, and begin the step again.
+class StepDoesNotFit(Exception):
+    """Raised on every rank when a step cannot be made to fit. The weights are those of the last whole step."""
 
-    The first new try keeps the micro-batches as they are, and so their dropout, and only checkpoints more layers.
-    """
-    lockstep, random_state, failures = trainer.lockstep, RandomState(trainer), 0
-    works_alone = not trainer.shards and trainer.run.plan.context == 1
-    can_break_off = lockstep.knows_micro_batch(trains=trains) if lockstep else works_alone
-    allowed = trainer.micro_batch_limit if trains else trainer.scoring_limit
-    while True:
-        if (limit := _least(step["limit"], allowed)) != step["limit"]:  # a loader's workers do not hear of a new limit
-            step = trainer.step_collator(limit)(step["rows"])
-        holdings = None
-        try:
-            with lockstep.micro_batches(len(step["micro_batches"]), trains=trains) if lockstep else nullcontext():
-                result = work(step)
-        except RuntimeError as error:
-            if not (can_break_off and is_lack_of_memory(error)):
-                raise
-            holdings = _holdings(trainer)
-        if holdings and lockstep:
+
+class MemoryRecovery:
+    """Gives up speed for memory until a step fits. All ranks call its methods together, and so change alike."""
+
+    def __init__(
+        self, training_limit: MicroBatchLimit, savers: Sequence[Callable[[], bool]], *, is_checkpointing: bool
+    ) -> None:
+        """Take the limit to lower, and the functions that each checkpoint more layers and return whether they could.
+
+        `is_checkpointing` says whether the trainer itself checkpoints all activations.
+        """
+        self.training_limit = training_limit
+        self._scoring_limit = MicroBatchLimit()  # a further one, once held-out rows have run out of memory
+        self._savers = savers
+        self._is_checkpointing = is_checkpointing
+
+    def until_it_fits(
+        self, rank: RankState, collator: StepCollator, step: Step, work: Callable[[Step], T], *, trains: bool
+    ) -> T:
+        """Return `work(step)`. If any rank runs out of memory, all take back what they did, and try again with less.
+
+        The first new try of a training step keeps its micro-batches, and so their dropout, and only checkpoints more
+        layers. Raises `StepDoesNotFit` once nothing is left to give up.
+        """
+        random_state = RandomState(rank.gpus)
+        can_break_off = _can_break_off(rank, trains=trains)
+        failures = 0
+        while True:
+            # A loader's workers do not hear of a new limit, so their steps are dealt again here.
+            limit = _stricter(step["limit"], self._limit(trains=trains))
+            if limit != step["limit"]:
+                step = dataclasses.replace(collator, limit=limit)(step["rows"])
+
+            result, own_holdings = _attempt(rank, step, work, trains=trains, can_break_off=can_break_off)
+            short_ranks = [(index, holdings) for index, holdings in enumerate(from_all_ranks(own_holdings)) if holdings]
+            if not short_ranks:
+                return result
+
+            failures += 1
+            can_go_on = rank.lockstep is None or rank.lockstep.start_over()
+            rank.model.zero_grad()
+            random_state.restore()
             free_memory()
-            lockstep.catch_up()
-        short = [(rank, held) for rank, held in enumerate(from_all_ranks(holdings)) if held]
-        if not short:
-            return result
-        can_go_on = not lockstep or lockstep.start_over()
-        trainer.model.zero_grad()
-        random_state.restore()
-        free_memory()
 
-        failures, (rank, held) = failures + 1, short[0]
-        widths = trainer.step_collator(limit).widths(step["rows"])
-        fullest = largest_divisible_micro_batch(widths, trainer.run.plan.data_ranks, limit)
-        trouble = f"rank {rank} ran out of memory {_when(trainer)}"
-        if not can_go_on:
-            _save_and_stop(trainer, f"{trouble}. {held}\n{_WHAT_TO_ADD}")
-        change = step_down(trainer, [] if trains and failures == 1 else fullest, trains=trains)
-        if not change and failures > 1:
-            _save_and_stop(trainer, f"{trouble}: {too_long(trainer, max(widths), held)}")
-        warn(f"{trouble}. The step is done again{f'; {change}' if change else ''}.")
+            index, holdings = short_ranks[0]
+            trouble = f"rank {index} ran out of memory {_when(rank.step)}"
+            if not can_go_on:
+                raise StepDoesNotFit(f"{trouble}. {holdings}\n{_WHAT_TO_ADD}")
+            widths = dataclasses.replace(collator, limit=limit).widths(step["rows"])
+            if trains and failures == 1:
+                fullest = []
+            else:
+                fullest = largest_divisible_micro_batch(widths, rank.run.plan.data_ranks, limit)
 
+            change = self.step_down(fullest, trains=trains)
+            if change:
+                warn(f"{trouble}. The step is done again; {change}.")
+            elif failures == 1:
+                warn(f"{trouble}. The step is done again.")
+            else:
+                raise StepDoesNotFit(f"{trouble}: {self.too_long(max(widths), holdings)}")
 
-def step_down(trainer: Any, fullest: Sequence[int], *, trains: bool = True) -> str | None:
-    """Give up speed for memory on every rank, given the widths in the fullest micro-batch. Says what changed."""
-    changes, limit = [], trainer.micro_batch_limit if trains else trainer.scoring_limit
-    if len(fullest) > 1 and trainer.micro_batch_limit.tokens:
-        limit.tokens = sum(fullest) // 2
-        changes.append(f"micro-batches now take up to {limit.tokens:,} tokens")
-    elif len(fullest) > 1:
-        limit.rows = len(fullest) // 2
-        changes.append(f"micro-batches now take up to {limit.rows:,} rows")
-    if trains and any(from_all_ranks([save() for save in trainer.when_short_of_memory].count(True))):
-        changes.append("activation checkpointing covers more layers")
-    return " and ".join(changes) or None
+    def step_down(self, fullest: Sequence[int], *, trains: bool = True) -> str | None:
+        """Halve the micro-batches and checkpoint more layers. Return what changed, in words, or None if nothing could.
 
+        `fullest` has the width of each row in the fullest micro-batch. One of a single row cannot be halved.
+        """
+        limit = self._limit(trains=trains)
+        changes = []
+        if len(fullest) > 1 and self.training_limit.tokens:
+            limit.tokens = sum(fullest) // 2
+            changes.append(f"micro-batches now take up to {limit.tokens:,} tokens")
+        elif len(fullest) > 1:
+            limit.rows = len(fullest) // 2
+            changes.append(f"micro-batches now take up to {limit.rows:,} rows")
 
-def too_long(trainer: Any, tokens: int, holdings: str | None = None) -> str:
-    is_checkpointed = trainer.when_short_of_memory or trainer.args.activation_checkpointing
-    fix = (
-        f"{_MORE_MEMORY} A lower dataset.max_length fits too, but makes it a new run."
-        if is_checkpointed
-        else _WHAT_TO_ADD
-    )
-    return f"the longest row, of {tokens:,} tokens, does not fit even alone. {holdings or _holdings(trainer)}\n{fix}"
+        if trains:
+            have_saved = [save() for save in self._savers]
+            if any(from_all_ranks(any(have_saved))):
+                changes.append("activation checkpointing covers more layers")
+        if not changes:
+            return None
+        return " and ".join(changes)
 
+    def too_long(self, tokens: int, holdings: str) -> str:
+        """Return the message, with its fix, for a row of this many tokens that does not fit even alone."""
+        if self._savers or self._is_checkpointing:
+            fix = f"{_MORE_MEMORY} A lower dataset.max_length fits too, but makes it a new run."
+        else:
+            fix = _WHAT_TO_ADD
+        return f"the longest row, of {tokens:,} tokens, does not fit even alone. {holdings}\n{fix}"
 
-@contextmanager
-def explaining_lack_of_memory(trainer: Any = None) -> Iterator[None]:
-    """For wherever it cannot be made good. Without a trainer, around the making of one."""
-    try:
-        yield
-    except RuntimeError as error:
-        if not is_lack_of_memory(error):
-            raise
-        if trainer is None:
-            raise RunError(f"memory ran out as the model was loaded. {_ASK_THE_PLAN}") from error
-        trouble = f"rank {trainer.args.process_index} ran out of memory {_when(trainer)}"
-        raise RunError(f"{trouble}. {_holdings(trainer)}\n{_WHAT_TO_ADD}{_where_it_continues(trainer)}") from error
+    def _limit(self, *, trains: bool) -> MicroBatchLimit:
+        """Return the limit that lack of memory lowers in training, or the one that it lowers for held-out rows."""
+        return self.training_limit if trains else self._scoring_limit
 
 
 class RandomState:
-    """What dropout draws from, as it is now."""
+    """A copy of the state of the random generators that dropout draws from, on the host and on these GPUs."""
 
-    def __init__(self, trainer: Any) -> None:
+    def __init__(self, gpus: Iterable[torch.device]) -> None:
         self._host = torch.get_rng_state()
-        self._gpus = {gpu: torch.get_device_module(gpu).get_rng_state(gpu) for gpu in gpus_of(trainer)}
+        self._gpus = {gpu: torch.get_device_module(gpu).get_rng_state(gpu) for gpu in gpus}
 
     def restore(self) -> None:
+        """Put the generators back in the state that they had when this copy was made."""
         torch.set_rng_state(self._host)
         for gpu, state in self._gpus.items():
             torch.get_device_module(gpu).set_rng_state(state, gpu)
 
 
-def gpus_of(trainer: Any) -> list[torch.device]:
-    device, stages = trainer.args.device, trainer.run.plan.placement.stages
-    return [torch.device("cuda", stage) for stage in range(stages)] if stages > 1 else [device] * (device.type != "cpu")
+@contextmanager
+def explaining_lack_of_memory_in_loading() -> Iterator[None]:
+    """Turn running out of memory into a `RunError` that points to the plan."""
+    try:
+        yield
+    except RuntimeError as error:
+        if not is_lack_of_memory(error):
+            raise
+        raise RunError(f"memory ran out as the model was loaded. {_ASK_THE_PLAN}") from error
+
+
+@contextmanager
+def explaining_lack_of_memory(current_state: Callable[[], RankState]) -> Iterator[None]:
+    """Turn running out of memory, where no step can be done again, into a `RunError` that says what the rank held."""
+    try:
+        yield
+    except RuntimeError as error:
+        if not is_lack_of_memory(error):
+            raise
+        rank = current_state()
+        trouble = f"rank {rank.index} ran out of memory {_when(rank.step)}"
+        raise RunError(f"{trouble}. {holdings_of(rank)}\n{_WHAT_TO_ADD}{where_it_continues(rank.run)}") from error
 
 
 def free_memory() -> None:
-    """Once the error has been let go of, since its traceback holds the micro-batch's tensors."""
+    """Give unused memory back to the GPU. Call it outside the `except`, whose traceback holds the step's tensors."""
     gc.collect()
     torch.cuda.empty_cache()
 
 
-def _least(limit: MicroBatchLimit, other: MicroBatchLimit) -> MicroBatchLimit:
-    tokens, rows = (
-        min(filter(None, both), default=None) for both in ((limit.tokens, other.tokens), (limit.rows, other.rows))
-    )
-    return MicroBatchLimit(tokens, rows, limit.form)
+def where_it_continues(run: Run) -> str:
+    """Return a line that names the run's latest checkpoint and the command that continues from it."""
+    steps = checkpoint_steps(run.folder)
+    if not steps:
+        return "\nThe run has no checkpoint yet."
+    return f"\nThe run is saved as of step {max(steps):,}. To go on: {command_to_continue(run)}"
 
 
-def _save_and_stop(trainer: Any, message: str) -> NoReturn:
-    if trainer.state.global_step and trainer.args.save_strategy != "no" and not trainer.nan_guard.doubts_weights:
-        trainer.save_between_steps()
-    raise RunError(f"{message}{_where_it_continues(trainer)}")
-
-
-def _when(trainer: Any) -> str:
-    return f"after step {step:,}" if (step := trainer.state.global_step) else "at the start"
-
-
-def _where_it_continues(trainer: Any) -> str:
-    if steps := checkpoint_steps(trainer.run.folder):
-        return f"\nThe run is saved as of step {max(steps):,}. To go on: {command_to_continue(trainer.run)}"
-    return "\nThe run has no checkpoint yet."
-
-
-def _holdings(trainer: Any) -> str:
-    parameters, device = list(trainer.model.parameters()), trainer.args.device
-    state = [value for values in getattr(trainer.optimizer, "state", {}).values() for value in values.values()]
-    held = {"weights": _size(parameters), "gradients": _size(p.grad for p in parameters), "optimizer": _size(state)}
-    if device.type == "cuda":
-        free, total = torch.cuda.mem_get_info(device)
-        reserved = torch.cuda.memory_reserved(device)
-        held["activations and buffers"] = max(0, torch.cuda.max_memory_allocated(device) - sum(held.values()))
-        held["CUDA itself and other programs"] = total - free - reserved
+def holdings_of(rank: RankState) -> str:
+    """Return a sentence that says what takes this rank's memory."""
+    parameters = list(rank.model.parameters())
+    optimizer_state = []
+    for of_parameter in getattr(rank.optimizer, "state", {}).values():
+        optimizer_state.extend(of_parameter.values())
+    held = {
+        "weights": _local_bytes(parameters),
+        "gradients": _local_bytes(parameter.grad for parameter in parameters),
+        "optimizer": _local_bytes(optimizer_state),
+    }
+    if rank.device.type == "cuda":
+        free, total = torch.cuda.mem_get_info(rank.device)
+        held["activations and buffers"] = max(0, torch.cuda.max_memory_allocated(rank.device) - sum(held.values()))
+        held["CUDA itself and other programs"] = total - free - torch.cuda.memory_reserved(rank.device)
     return "In GiB, it held: " + ", ".join(f"{name} {size / GIB:.2f}" for name, size in held.items()) + "."
 
 
-def _size(tensors: Iterable[Any]) -> int:
-    return sum(local_part(one).nbytes for one in tensors if isinstance(one, torch.Tensor))
+def _can_break_off(rank: RankState, *, trains: bool) -> bool:
+    """Return whether a rank can give up in the middle of a step without leaving the others waiting for it."""
+    if rank.lockstep:
+        return rank.lockstep.knows_micro_batch(trains=trains)
+    return not rank.shards and rank.run.plan.context == 1
+
+
+def _attempt(
+    rank: RankState, step: Step, work: Callable[[Step], Any], *, trains: bool, can_break_off: bool
+) -> tuple[Any, str | None]:
+    """Return `work(step)` and None, or, if this rank runs out of memory, None and what the rank held."""
+    try:
+        with ExitStack() as stack:
+            if rank.lockstep:
+                stack.enter_context(rank.lockstep.micro_batches(len(step["micro_batches"]), trains=trains))
+            return work(step), None
+    except RuntimeError as error:
+        if not (can_break_off and is_lack_of_memory(error)):
+            raise
+        holdings = holdings_of(rank)
+    if rank.lockstep:
+        free_memory()
+        rank.lockstep.catch_up()
+    return None, holdings
+
+
+def _stricter(limit: MicroBatchLimit, other: MicroBatchLimit) -> MicroBatchLimit:
+    """Return a limit that keeps within both, and counts tokens as the first does."""
+    return MicroBatchLimit(_least_given(limit.tokens, other.tokens), _least_given(limit.rows, other.rows), limit.form)
+
+
+def _least_given(*bounds: int | None) -> int | None:
+    """Return the least of the bounds that are set, or None if none is."""
+    return min((bound for bound in bounds if bound), default=None)
+
+
+def _when(step: int) -> str:
+    """Return the words for the moment at which this many steps are done."""
+    if step == 0:
+        return "at the start"
+    return f"after step {step:,}"
+
+
+def _local_bytes(values: Iterable[Any]) -> int:
+    """Return the bytes that this rank holds of the tensors among these values."""
+    return sum(local_part(value).nbytes for value in values if isinstance(value, torch.Tensor))

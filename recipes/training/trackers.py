@@ -23,7 +23,9 @@ from recipes.terminal.console import warn
 def tracker_runs(args: Any, folder: Path, *, is_continued: bool) -> Iterator[None]:
     """Open a run in each of these trackers that `train.report_to` names, unless the user's own code has opened one."""
     file = folder / TRACKER_RUNS
-    ids = json.loads(file.read_bytes()) if is_continued and file.is_file() else {}
+    ids = {}
+    if is_continued and file.is_file():
+        ids = json.loads(file.read_bytes())
     with ExitStack() as stack:
         for name, open_run in {"mlflow": _open_mlflow_run, "wandb": _open_wandb_run}.items():
             if name in args.report_to and args.process_index == 0:
@@ -33,6 +35,7 @@ def tracker_runs(args: Any, folder: Path, *, is_continued: bool) -> Iterator[Non
 
 
 def _open_mlflow_run(stack: ExitStack, name: str | None, earlier_id: str | None) -> str | None:
+    """Continue or start an MLflow run that ends with `stack`, unless one is open, and return the id to keep."""
     import mlflow
 
     if mlflow.active_run() or "MLFLOW_RUN_ID" in os.environ:
@@ -50,6 +53,7 @@ def _open_mlflow_run(stack: ExitStack, name: str | None, earlier_id: str | None)
 
 
 def _open_wandb_run(stack: ExitStack, name: str | None, earlier_id: str | None) -> str | None:
+    """Continue or start a W&B run that ends with `stack`, unless one is open, and return the id to keep."""
     import wandb
 
     if wandb.run:

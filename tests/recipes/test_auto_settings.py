@@ -9,9 +9,10 @@ from pathlib import Path
 import pytest
 import yaml
 
-from recipes import preflight
 from recipes.cli.run_file import compose_run
 from recipes.config.recipes import find_recipe
+from recipes.pipeline.checks import check_without_devices
+from recipes.pipeline.preparation import settled_rows
 from tests.support.commands import command, refusal
 from tests.support.runs import Result, assert_same_training, copy_as_unfinished, copy_of, train_here
 from tests.support.tiny import PAIRS, WORDS, make_model, words, write_rows
@@ -39,8 +40,8 @@ def chosen(tiny_model):
         rewards = ["rewards=length:3"] if recipe == "grpo" else []
         arguments = [f"model.name={model}", f"dataset.path={file}", NONE_HELD_OUT, *rewards, *overrides]
         found = find_recipe(recipe)
-        start, plugins = preflight.check_without_devices(found, compose_run(found, arguments))
-        config, _ = preflight.settled_rows(found, start, start.resolve(), plugins)
+        start, plugins = check_without_devices(found, compose_run(found, arguments))
+        config, _ = settled_rows(found, start, start.resolve(), plugins)
         return config.train.batch_size, config.train.num_train_epochs, config.learning_rate
 
     return batch_epochs_and_rate

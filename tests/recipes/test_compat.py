@@ -9,7 +9,7 @@ from transformers import Trainer
 
 from recipes import UserError
 from recipes.compat import checks
-from recipes.compat.dpo import LateScoringDPOTrainer
+from recipes.compat.preferences import LateScoringDPOTrainer
 from recipes.compat.trainer import HookedTrainer
 from recipes.config.presets import ROOT
 from tests.support.runs import train_here
@@ -33,7 +33,8 @@ def test_every_private_override_is_checked():
 
 def test_only_compat_overrides_or_calls_a_trainers_private_methods():
     private = {name for name in dir(LateScoringDPOTrainer) if name[0] == "_" and name[1] != "_"}
-    for file in [*ROOT.glob("recipes/training/*.py"), *ROOT.glob("recipes/*.py"), *ROOT.glob("plugins/**/*.py")]:
+    patterns = ("recipes/training/*.py", "recipes/methods/**/*.py", "recipes/*.py", "plugins/**/*.py", "examples/*.py")
+    for file in [file for pattern in patterns for file in ROOT.glob(pattern)]:
         tree = ast.parse(file.read_bytes())
         names = {getattr(node, "attr", getattr(node, "name", None)) for node in ast.walk(tree) if node not in tree.body}
         assert (file.name, private & names) == (file.name, set())

@@ -68,7 +68,7 @@ def test_when_one_rank_fails_all_end_and_its_error_is_the_one_shown(launcher, de
     assert Result(Path("run")).summary["error"].startswith(expected)
 
 
-@pytest.mark.parametrize("moment", ["summarise_stop", "show_error"])
+@pytest.mark.parametrize("moment", ["write_stopped_summary", "show_error"])
 def test_a_launchers_sigterm_does_not_cut_off_the_rank_that_tells_of_a_death(moment, small_run):
     trouble = [*plugin("Trouble", deed="die"), *plugin("SignalledWhileFailing", before=moment)]
     codes, printed = forked.run("sft", [*small_run["sft"], *trouble, "output_dir=run"], ranks=2)

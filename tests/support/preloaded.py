@@ -12,7 +12,7 @@ from tests.support import memos
 MODULES = ["trl.trainer.sft_trainer", "trl.trainer.dpo_trainer", "bitsandbytes", "peft.tuners.lora.bnb"]
 MODULES += ["transformers.models.llama.modeling_llama", "transformers.quantizers.base", "torch.distributed.run"]
 MODULES += ["recipes.pipeline", "recipes.planning.memory", "recipes.data.split", "recipes.training.build"]
-MODULES += ["recipes.training.fit", "recipes.training.dpo_trainer", "plugins.fast.path"]
+MODULES += ["recipes.training.fit", "recipes.methods.dpo.trainer", "plugins.fast.path"]
 MODULES += ["peft.utils.transformers_weight_conversion", "rich._emoji_codes"]
 
 limit_hub_traffic()

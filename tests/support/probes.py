@@ -418,16 +418,16 @@ class SignalledWhileFailing(Plugin):
         self._before = before
 
     def attach(self, trainer, run):
-        from recipes import pipeline
+        from recipes.pipeline import ending
 
-        usual = getattr(pipeline, self._before)
+        usual = getattr(ending, self._before)
 
         def signalled(*arguments):
             signal.raise_signal(signal.SIGTERM)
             return usual(*arguments)
 
         if trainer.args.process_index == 0:
-            setattr(pipeline, self._before, signalled)
+            setattr(ending, self._before, signalled)
 
 
 class NoteReplyLoss(Plugin):
@@ -436,17 +436,15 @@ class NoteReplyLoss(Plugin):
     def attach(self, trainer, run):
         import torch
 
-        from recipes.data.row_kinds import COMPLETIONS
-        from recipes.training.logits import labelled_batch, learnt_logits
+        from recipes.training.batches import padded_batch
+        from recipes.training.logits import learnt_logits
 
         def note(moment):
             trainer.model.eval()
             logits, labels = [], []
             for row in run.data.held_out:
                 with torch.no_grad():
-                    ((row_logits, row_labels),) = learnt_logits(
-                        trainer.running_model, labelled_batch({}, [row], COMPLETIONS)
-                    )
+                    ((row_logits, row_labels),) = learnt_logits(trainer.rank_state.running_model, padded_batch([row]))
                 logits.append(row_logits)
                 labels.append(row_labels)
             loss = torch.nn.functional.cross_entropy(torch.cat(logits), torch.cat(labels))

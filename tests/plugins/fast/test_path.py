@@ -1,10 +1,10 @@
 import pytest
 import torch
-from trl import DPOTrainer
 
 from plugins.fast import attention, head, lora
 from plugins.fast.parts import Part
 from recipes.system.cpu import Cpu
+from recipes.training.scoring import Scorer
 from tests.support.fast import FAMILIES, as_plain, family_model, watched
 from tests.support.runs import assert_same_training
 from tests.support.tiny import make_model
@@ -92,14 +92,13 @@ def test_a_prompt_is_computed_once_and_the_head_only_where_there_is_loss(small_r
 
 @pytest.mark.parametrize("adapter", ["lora", "none"])
 def test_the_reference_scores_each_pair_once(adapter, small_run, monkeypatch):
-    scored, score = [], DPOTrainer.compute_ref_log_probs
+    scored, score = [], Scorer.score_batch
 
-    def counting(trainer, model, inputs):
-        scored.append(len(inputs["input_ids"]) // 2)
-        return score(trainer, model, inputs)
+    def counting(scorer, batch):
+        scored.append(len(batch["input_ids"]) // 2)
+        return score(scorer, batch)
 
-    monkeypatch.setattr(DPOTrainer, "compute_ref_log_probs", counting)
-    monkeypatch.setattr("recipes.training.step_trainer.check_memory", lambda *_: None)
+    monkeypatch.setattr(Scorer, "score_batch", counting)
     run = watched("dpo", *small_run["dpo"], f"adapter={adapter}", "train.num_train_epochs=3")
     assert (sum(scored), run.trainer.ref_model) == (16, None)
 

@@ -141,7 +141,7 @@ def test_grpo_learns_nothing_from_replies_that_were_cut(unpaired_run, capsys):
 
 
 def test_a_cut_reply_never_outscores_a_whole_one():
-    from recipes.training.advantages import without_gain_from_cutting
+    from recipes.methods.grpo.advantages import without_gain_from_cutting
 
     rewards = torch.tensor([[1.0, 0.5, 0.2, 0.1], [1.0, 0.5, 0.2, 0.1]])[..., None]
     is_cut = torch.tensor([[True, False, False, True], [True] * 4])

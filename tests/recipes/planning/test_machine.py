@@ -198,27 +198,27 @@ def test_an_accelerator_that_is_not_used_gets_a_warning(vendor, kind, said, inst
 
 
 def test_a_plugins_file_is_imported_with_only_the_runs_gpus_visible(install, monkeypatch):
-    from recipes import preflight
+    from recipes.pipeline import checks
     from recipes.sft import RECIPE
 
     install(T4, A100)
-    monkeypatch.setattr(preflight, "torch_problem", lambda *_: None)
+    monkeypatch.setattr(checks, "torch_problem", lambda *_: None)
     code = "import os, recipes\nSEEN = os.environ.get('CUDA_VISIBLE_DEVICES')\nclass Early(recipes.Plugin): ...\n"
     Path("early_plugin.py").write_text(code)
     config = compose("sft", ["devices=[1]", "+plugins.early._target_=early_plugin.Early"])
-    planner = preflight.check(RECIPE, config, (), None, has_table=False)[1]
+    planner = checks.check(RECIPE, config, (), None, has_table=False)[1]
     assert __import__("early_plugin").SEEN == "GPU-bb"
     assert len(planner.machine.gpus) == len(inspect_machine().gpus) == 2
 
 
 def test_a_nodes_task_tells_of_a_busy_gpu_and_leaves_a_list_its_numbers(install, monkeypatch):
-    from recipes import preflight
+    from recipes.pipeline import checks
     from recipes.sft import RECIPE
 
     install(T4, A100)
-    monkeypatch.setattr(preflight, "torch_problem", lambda *_: None)
+    monkeypatch.setattr(checks, "torch_problem", lambda *_: None)
     free, listed = (
-        preflight.place_on_node(RECIPE, compose("sft", [asked]), (), has_table=False)
+        checks.place_on_node(RECIPE, compose("sft", [asked]), (), has_table=False)
         for asked in ("parallel.context=2", "devices=[1]")
     )
     assert (free.gpus, free.warnings) == (("GPU-bb",), ("this node skipped GPU 0, which other work is filling.",))

@@ -71,7 +71,7 @@ def test_weights_gradients_and_optimizer_state_are_a_real_runs(family, settings,
     model = make_model(tmp_path / "model", family, hidden_size=256)
     run = watched("sft", *small_run["sft"], f"model.name={model}", ADAM, *settings.split(), "train.max_steps=1")
     weights = list(run.trainer.model.parameters())
-    memory = run.trainer._run.plan.memory.value
+    memory = run.trainer.run.plan.memory.value
 
     scales = quantization_scales(run.trainer.model)
     held = []
@@ -139,7 +139,7 @@ def test_activations_are_the_tensors_that_a_pass_keeps(recipe, family, settings,
     data = f"dataset.path={write_rows(tmp_path / 'rows.jsonl', rows)}"
     model = f"model.name={make_model(tmp_path / 'model', family, **shape)}"
     trainer = watched(recipe, model, data, "dataset.eval_fraction=0", *settings.split()).trainer
-    plan = trainer._run.plan
+    plan = trainer.run.plan
     rows = [trainer.train_dataset[index] for index in plan.heaviest_rows]
     chosen = fullest_micro_batch(trainer.step_collator().widths(rows), 1, trainer.micro_batch_limit)
     if settings == "speed=off":  # the peak comes while one layer is recomputed, so one is kept here instead

@@ -12,8 +12,8 @@ import trl
 from datasets import Dataset
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from recipes.training import grpo_trainer
-from recipes.training.sampling import Sampler
+from recipes.methods.grpo import trainer as grpo_trainer
+from recipes.methods.sampling.sampler import Sampler
 from tests.support.runs import PLAIN_SGD, train_here
 from tests.support.tiny import EXAMPLES, LABELLED, make_model, write_rows
 from tests.support.unpaired import REWARDS

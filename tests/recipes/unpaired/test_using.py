@@ -7,10 +7,10 @@ import torch
 from sklearn.metrics import roc_auc_score
 
 from recipes import RunError, UserError
-from recipes.config.rewards import find_rewards
 from recipes.evaluate.intervals import ranking
+from recipes.methods.rewards.functions import find_rewards
 from recipes.training.checkpoints import damage_of
-from recipes.training.scoring import Scorer
+from recipes.training.reference import Reference
 from tests.support.commands import answer, command, refusal
 from tests.support.runs import PLAIN_SGD, assert_same_training, copy_of, reference, train_here
 from tests.support.tiny import EXAMPLES, LABELLED, PAIRS, make_model, write_rows
@@ -306,13 +306,13 @@ def test_the_ranking_is_scikit_learns_area_under_the_curve():
 
 
 def test_ktos_reference_scores_each_rows_own_reply_once(unpaired_run, monkeypatch):
-    scored, score = [], Scorer.of_reference
+    scored, score = [], Reference.score
 
-    def counting(scorer, rows):
+    def counting(reference, scorer, rows):
         scored.extend(rows)
-        return score(scorer, rows)
+        return score(reference, scorer, rows)
 
-    monkeypatch.setattr(Scorer, "of_reference", counting)
+    monkeypatch.setattr(Reference, "score", counting)
     train_here("kto", *unpaired_run["kto"], "train.num_train_epochs=3")
     own_replies, for_the_kl = 11 + 5, 3 * 11
     assert len(scored) == own_replies + for_the_kl

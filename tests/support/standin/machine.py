@@ -11,9 +11,9 @@ from triton.runtime import interpreter
 from triton.runtime.interpreter import InterpretedFunction
 from trl.kernels import chunked_logprob
 
-from recipes import preflight
 from recipes.distributed import group
 from recipes.inference import loading
+from recipes.pipeline import checks
 from tests.support.standin import shim
 from tests.support.standin.gpu import Gpu
 
@@ -27,7 +27,7 @@ def pretending(machine, *, has_values):
     card, count = machine.gpus[0], len(machine.gpus)
     gpu = Gpu(card.capability, has_values=has_values)
     shim.library().install(count)
-    for module in (preflight, loading):
+    for module in (checks, loading):
         module.inspect_machine, module.torch_problem = lambda: machine, lambda *_: None
     _answer_for_cuda(card, count)
     _answer_for_memory(card, gpu.allocations)

@@ -1,0 +1,1 @@
+"""Distillation: learning the distribution of a teacher. `recipes/distill.py` puts these parts together."""

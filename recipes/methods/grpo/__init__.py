@@ -1,0 +1,1 @@
+"""GRPO: tuning on sampled replies, by their rewards. `recipes/grpo.py` puts these parts together."""
