@@ -1,1 +1,1 @@
-"""report.html: one page for a run or a sweep, made from its folder alone."""
+"""Writes report.html, a single page about a run or a sweep that is made from its folder alone."""

@@ -22,58 +22,84 @@ from recipes.terminal.console import say, warn
 
 
 def report(options: dict[str, str], _: list[str]) -> dict[str, Any]:
+    """Write the page of the run or sweep that `run=` names, and return the object that `json=true` prints."""
     try:
-        folder = _folder(options["run"])
-        read = read_folder(folder)
+        folder = _find_folder(options["run"])
+        contents = read_folder(folder)
     except OSError as error:
         raise UserError(f"cannot read run={options['run']}: {error.strerror}.") from None
+
     try:
-        warnings = write_report(folder, read)
+        warnings = write_report(folder, contents)
     except OSError as error:
         raise UserError(
-            f"cannot write {folder / REPORT}: {error.strerror}. Mend that, or report on a copy of the folder, "
-            "which needs neither model/ nor checkpoints/."
+            f"cannot write {folder / REPORT}: {error.strerror}. Make the file writable, or report on a copy of the "
+            "folder. The copy needs neither model/ nor checkpoints/."
         ) from None
-    if isinstance(read, Ranking):
-        show_ranking(read)
-        facts, shown = _sweep_facts(read), read.warnings
+
+    if isinstance(contents, Ranking):
+        show_ranking(contents)
+        facts = _sweep_facts(contents)
+        already_shown = contents.warnings
     else:
-        facts, shown = {"kind": "run", "status": read.status}, []
+        facts = {"kind": "run", "status": contents.status}
+        already_shown = []
+
     for warning in warnings:
-        if warning not in shown:
+        if warning not in already_shown:
             warn(warning)
     say(f"The report is {folder / REPORT}")
     return {"report": str(folder.resolve() / REPORT), **facts, "warnings": warnings}
 
 
-def _folder(given: str) -> Path:
+def _find_folder(given: str) -> Path:
+    """Return the folder that the value of `run=` names. Raise `UserError` unless it holds a run or a sweep."""
     if not given:
         raise UserError("name the folder of a run or a sweep, as run=DIR.")
     folder = Path(expand_home(given))
     if not folder.exists():
         raise UserError(missing_path("run", str(folder)))
-    if is_run_folder(folder) or is_sweep_folder(folder):
+    if _is_run_or_sweep(folder):
         return folder
-    near = [*folder.resolve().parents[:2], *(sorted(folder.iterdir()) if folder.is_dir() else ())]
-    meant = next((other for other in near if is_run_folder(other) or is_sweep_folder(other)), None)
-    raise UserError(
-        f"run={folder} is not the folder of a run or a sweep. "
-        + (f"Did you mean run={meant}?" if meant else f"A run's has a {CONFIG} and logs/, and is by default in runs/.")
-    )
+
+    nearby = _nearby_run_or_sweep(folder)
+    if nearby:
+        advice = f"Did you mean run={nearby}?"
+    else:
+        advice = f"A run's folder has a {CONFIG} and logs/, and is by default in runs/."
+    raise UserError(f"run={folder} is not the folder of a run or a sweep. {advice}")
+
+
+def _nearby_run_or_sweep(path: Path) -> Path | None:
+    """Return the first folder of a run or a sweep among a path's parent, its grandparent and its children."""
+    candidates = list(path.resolve().parents[:2])
+    if path.is_dir():
+        candidates.extend(sorted(path.iterdir()))
+    for candidate in candidates:
+        if _is_run_or_sweep(candidate):
+            return candidate
+    return None
+
+
+def _is_run_or_sweep(folder: Path) -> bool:
+    return is_run_folder(folder) or is_sweep_folder(folder)
 
 
 def _sweep_facts(ranking: Ranking) -> dict[str, Any]:
-    jobs = [
-        {
-            "place": ranking.place(job),
-            "settings": {key: job.setting(key) for key in ranking.keys},
-            "score": job.score(ranking.metric),
-            "status": job.status,
-            "error": job.error,
-            "output_dir": str(job.run.folder.resolve()) if job.run else None,
-        }
-        for job in ranking.jobs
-    ]
+    """Return what `json=true` prints about a sweep: the metric that ranks it, and its jobs, the best first."""
+    jobs = []
+    for job in ranking.jobs:
+        output_dir = str(job.run.folder.resolve()) if job.run else None
+        jobs.append(
+            {
+                "place": ranking.place(job),
+                "settings": {key: job.setting(key) for key in ranking.keys},
+                "score": job.score(ranking.metric),
+                "status": job.status,
+                "error": job.error,
+                "output_dir": output_dir,
+            }
+        )
     return {"kind": "sweep", "metric": ranking.metric, "jobs": jobs}
 
 

@@ -1,11 +1,12 @@
-"""A sweep's jobs, the best first, with the settings that tell them apart."""
+"""Ranks the jobs of a sweep by a held-out score, and finds the settings that tell them apart."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from recipes.cli.sweep import JobOutcome
 from recipes.config.recipes import find_recipe
@@ -15,161 +16,291 @@ from recipes.report.records import ReportedRun, read_run, read_stored
 from recipes.run_folder.folder import SWEEP_FAILURES, is_run_folder
 from recipes.run_folder.schema import RunOutline, Stored
 
-_LABELS = {"loss": "held-out loss", "reward_accuracy": "reward accuracy"}
-_SCALE_THE_LOSS = ["train.beta", "train.desirable_weight", "train.undesirable_weight", "train.reward_weights"]
-_SCALE_THE_LOSS += ["teacher.name", "teacher.replies", "rewards"]
-_WITHOUT_SCORE = ("finished", "running", "unfinished", "interrupted", "failed")
+# The held-out scores by which jobs can be ranked, with their names for the user.
+_METRIC_LABELS = {"loss": "held-out loss", "reward_accuracy": "reward accuracy"}
+# The losses of two jobs that differ in one of these settings cannot be compared.
+_SETTINGS_THAT_SCALE_THE_LOSS = (
+    "train.beta",
+    "train.desirable_weight",
+    "train.undesirable_weight",
+    "train.reward_weights",
+    "teacher.name",
+    "teacher.replies",
+    "rewards",
+)
+# Jobs without a score are listed in this order of their status.
+_STATUS_ORDER = ("finished", "running", "unfinished", "interrupted", "failed")
+# The first part of a job's sort key.
+_SCORED = 0
+_SCORED_WITHOUT_MARGIN = 1
+_UNSCORED = 2
 
 
 class _Failure(Stored):
+    """A failed job as failures.json lists it: the values of the swept keys, and the error."""
+
     settings: dict[str, str]
     error: str
 
 
 class _Failures(Stored):
+    """A sweep's failures.json."""
+
     failures: list[_Failure]
 
 
 @dataclass(frozen=True)
 class Job:
-    swept: dict[str, str]
+    """One job of a sweep."""
+
+    swept: dict[str, str]  # the swept keys, with this job's values
     status: str
     error: str | None = None
     run: ReportedRun | None = None  # a job may fail before it has a folder
 
     def score(self, metric: str) -> float | None:
-        summary = self.run.summary if self.run else None
-        score = summary.score_after(metric) if summary else None
-        return score if score is not None and math.isfinite(score) and self.status != "failed" else None
+        """Return the job's final held-out score, or None if the job failed or has no finite score."""
+        if self.run is None or self.status == "failed":
+            return None
+        score = self.run.final_score(metric)
+        if score is None or not math.isfinite(score):
+            return None
+        return score
 
-    def standing(self, metric: str) -> tuple[int, float]:
-        """What jobs are sorted by, the least first. An accuracy on margins near zero comes after any other."""
+    def sort_key(self, metric: str) -> tuple[int, float]:
+        """Return a key that sorts the best job first, which has the lowest loss or the highest accuracy.
+
+        An accuracy on margins near zero comes after every other accuracy. Jobs without a score come last, by status.
+        """
         score = self.score(metric)
         if score is None:
-            return 2, _WITHOUT_SCORE.index(self.status) if self.status in _WITHOUT_SCORE else math.inf
+            if self.status in _STATUS_ORDER:
+                return _UNSCORED, _STATUS_ORDER.index(self.status)
+            return _UNSCORED, math.inf
+
         if metric == "loss":
-            return 0, score
-        return int(self.has_no_margin), -score
+            return _SCORED, score
+        if self.margins_near_zero:
+            return _SCORED_WITHOUT_MARGIN, -score
+        return _SCORED, -score
 
     @property
-    def has_no_margin(self) -> bool:
-        return bool(self.run and self.run.verdict and self.run.verdict.margins_near_zero)
+    def margins_near_zero(self) -> bool:
+        """Whether the job's reward margins are too small for its accuracy to count."""
+        return self.run is not None and self.run.margins_near_zero
 
     def setting(self, key: str) -> str | None:
-        settings = self.run.settings if self.run else {}
-        known = (str(settings[name]) for name in (key, f"{key}.name") if name in settings)
-        return self.swept.get(key, next(known, None))
+        """Return the job's value of a setting as text, or None if it is unknown.
+
+        The value that was swept comes before the one in the run's config. The value of a group, such as `adapter`,
+        is the group's `name`.
+        """
+        if key in self.swept:
+            return self.swept[key]
+        if self.run is None:
+            return None
+        for name in (key, f"{key}.name"):
+            if name in self.run.settings:
+                return str(self.run.settings[name])
+        return None
 
 
 @dataclass(frozen=True)
 class Ranking:
-    metric: str
-    jobs: list[Job]
-    keys: list[str]  # of the settings that differ
+    """The jobs of a sweep, ranked by one held-out score."""
+
+    metric: str  # `loss` or `reward_accuracy`
+    jobs: list[Job]  # the best first
+    keys: list[str]  # of the settings that differ between the jobs
     warnings: list[str]
 
     @property
     def metric_label(self) -> str:
-        return _LABELS[self.metric]
+        return _METRIC_LABELS[self.metric]
 
     def place(self, job: Job) -> int | None:
-        """Jobs with equal scores share one."""
+        """Return a job's place, where 1 is the best, or None if it has no score. Equal scores share a place."""
         if job.score(self.metric) is None:
             return None
-        return [other.standing(self.metric) for other in self.jobs].index(job.standing(self.metric)) + 1
+        sort_keys = [other.sort_key(self.metric) for other in self.jobs]
+        return sort_keys.index(job.sort_key(self.metric)) + 1
 
     def shown_score(self, job: Job) -> str:
+        """Return a job's score as a table shows it, or an empty string if the job has no score."""
         score = job.score(self.metric)
-        return "" if score is None else format(score, ".4f" if self.metric == "loss" else ".1%")
+        if score is None:
+            return ""
+        if self.metric == "loss":
+            return f"{score:.4f}"
+        return f"{score:.1%}"
 
     def label(self, job: Job) -> str:
-        told = (f"{key}={value}" for key in self.keys if (value := job.setting(key)) is not None)
-        return " ".join(told) or (job.run.folder.name if job.run else "the only job")
+        """Return a name for a job: the settings that tell it from the others, or else the name of its folder."""
+        overrides = []
+        for key in self.keys:
+            value = job.setting(key)
+            if value is not None:
+                overrides.append(f"{key}={value}")
+
+        if overrides:
+            return " ".join(overrides)
+        if job.run:
+            return job.run.folder.name
+        return "the only job"
 
 
 def rank_outcomes(outcomes: Sequence[JobOutcome]) -> Ranking:
-    """The jobs of one command."""
-    jobs = [
-        Job(one.settings, one.status, one.error, read_run(Path(one.folder)) if one.folder else None) for one in outcomes
-    ]
-    return _ranked(jobs, [])
+    """Rank the jobs that one sweep command has just run."""
+    jobs = []
+    for outcome in outcomes:
+        run = None
+        if outcome.folder:
+            run = read_run(Path(outcome.folder))
+        jobs.append(Job(outcome.settings, outcome.status, outcome.error, run))
+    return _rank(jobs, damage=[])
 
 
 def rank_folder(folder: Path) -> Ranking:
-    """All that a sweep's folder holds, from however many commands."""
+    """Rank all the jobs in a sweep's folder, from however many commands, including those that left no run."""
     runs = [read_run(child) for child in sorted(folder.iterdir()) if is_run_folder(child)]
-    jobs = list(map(_job_of, runs))
-    damage = [f"{run.folder.name}: {note}" for run in runs for note in run.damage]
-    listed = read_stored(_Failures.model_validate, folder / SWEEP_FAILURES, damage)
-    for failure in listed.failures if listed else ():
-        if not any(_is_run_of(job, failure) for job in jobs):
-            jobs.append(Job(failure.settings, "failed", failure.error))
-    return _ranked(jobs, damage)
+    jobs = [_job_of_run(run) for run in runs]
+    damage: list[str] = []
+    for run in runs:
+        damage.extend(f"{run.folder.name}: {warning}" for warning in run.damage)
+
+    failures_file = read_stored(_Failures.model_validate, folder / SWEEP_FAILURES, damage)
+    if failures_file:
+        for failure in failures_file.failures:
+            if not any(_is_same_job(job, failure) for job in jobs):
+                jobs.append(Job(failure.settings, "failed", failure.error))
+    return _rank(jobs, damage)
 
 
-def _job_of(run: ReportedRun) -> Job:
+def _job_of_run(run: ReportedRun) -> Job:
+    """Return a run as a job of its sweep. A run that finished far worse than it began counts as failed."""
     if run.verdict and run.verdict.failed and run.status == "finished":
         return Job(run.outline.swept, "failed", run.verdict.text, run)
-    return Job(run.outline.swept, run.status, run.summary.error if run.summary else None, run)
+    error = run.summary.error if run.summary else None
+    return Job(run.outline.swept, run.status, error, run)
 
 
-def _is_run_of(job: Job, failure: _Failure) -> bool:
-    """`resume=` writes a run's config anew, without what was swept."""
-    return job.run is not None and all(job.setting(key) == value for key, value in failure.settings.items())
+def _is_same_job(job: Job, failure: _Failure) -> bool:
+    """Return whether a job has a run with the settings of this entry of failures.json.
+
+    Comparing `job.swept` would not do, because `resume=` writes a run's config anew without the swept keys.
+    """
+    if job.run is None:
+        return False
+    return all(job.setting(key) == value for key, value in failure.settings.items())
 
 
-def _ranked(jobs: list[Job], damage: list[str]) -> Ranking:
-    known = (job.run.outline for job in jobs if job.run and job.run.outline.recipe)
-    metrics = {_ranked_by(run) for run in known}
-    metric = metrics.pop() if len(metrics) == 1 else "loss"
-    jobs = sorted(jobs, key=lambda job: job.standing(metric))
-    return Ranking(metric, jobs, _differing(jobs), [*_doubts(jobs, metric), *damage])
+def _rank(jobs: list[Job], damage: list[str]) -> Ranking:
+    """Sort jobs by the score of their recipe. `damage` has the warnings about files that could not be read."""
+    metric = _common_metric(jobs)
+    jobs = sorted(jobs, key=lambda job: job.sort_key(metric))
+    warnings = [*_ranking_warnings(jobs, metric), *damage]
+    return Ranking(metric, jobs, _differing_keys(jobs), warnings)
 
 
-def _ranked_by(run: RunOutline) -> str:
-    """Return the name of the held-out score by which runs of this one's recipe are ranked."""
-    if run.ranked_by and run.ranked_by in _LABELS:
-        return run.ranked_by
-    if run.recipe in RECIPES:
-        return find_recipe(run.recipe).ranked_by
+def _common_metric(jobs: Sequence[Job]) -> str:
+    """Return the score by which the recipes of all these jobs are ranked, or `loss` if they do not agree on one."""
+    metrics = set()
+    for job in jobs:
+        if job.run and job.run.outline.recipe:
+            metrics.add(_metric_of_recipe(job.run.outline))
+    if len(metrics) == 1:
+        return metrics.pop()
     return "loss"
 
 
-def _differing(jobs: Sequence[Job]) -> list[str]:
-    """What was swept, then whatever else differs. A swept group, such as `model`, stands for all its keys."""
-    swept = dict.fromkeys(key for job in jobs for key in job.swept)
-    configured = [job for job in jobs if job.run and job.run.settings]
-    others = dict.fromkeys(key for job in configured if job.run for key in job.run.settings)
-    unexplained = (key for key in others if key not in swept and key.partition(".")[0] not in swept)
-    return [
-        *(key for key in swept if len({job.setting(key) for job in jobs}) > 1),
-        *(key for key in unexplained if len({job.setting(key) for job in configured}) > 1),
-    ]
+def _metric_of_recipe(outline: RunOutline) -> str:
+    """Return the name of the held-out score by which the runs of this run's recipe are ranked."""
+    if outline.ranked_by and outline.ranked_by in _METRIC_LABELS:
+        return outline.ranked_by
+    if outline.recipe in RECIPES:
+        return find_recipe(outline.recipe).ranked_by
+    return "loss"
 
 
-def _doubts_about_rows(scored: Sequence[ReportedRun]) -> Iterator[str]:
-    digests = {run.audit.held_out_digest if run.audit else None for run in scored}
-    hedge = "were"
+def _differing_keys(jobs: Sequence[Job]) -> list[str]:
+    """Return the keys of the settings that differ between jobs: first the swept keys, and then any others.
+
+    A swept group, such as `model`, stands for all of its keys, so those are left out.
+    """
+    swept_keys: dict[str, Any] = {}  # these two are used as sets that keep their order
+    config_keys: dict[str, Any] = {}
+    jobs_with_config = []
+    for job in jobs:
+        swept_keys.update(job.swept)
+        if job.run and job.run.settings:
+            config_keys.update(job.run.settings)
+            jobs_with_config.append(job)
+
+    differing = [key for key in swept_keys if _differ_in(jobs, key)]
+    for key in config_keys:
+        group = key.partition(".")[0]
+        if key not in swept_keys and group not in swept_keys and _differ_in(jobs_with_config, key):
+            differing.append(key)
+    return differing
+
+
+def _differ_in(jobs: Sequence[Job], key: str) -> bool:
+    """Return whether any two of the jobs have different values of a setting."""
+    return len({job.setting(key) for job in jobs}) > 1
+
+
+def _ranking_warnings(jobs: Sequence[Job], metric: str) -> list[str]:
+    """Return a warning for each reason why ranking these jobs by `metric` may mislead."""
+    scored_runs = [job.run for job in jobs if job.run and job.score(metric) is not None]
+    warnings = [_different_rows_warning(scored_runs)]
+    if metric == "loss":
+        warnings.append(_different_loss_warning(scored_runs))
+    if metric == "reward_accuracy":
+        warnings.append(_small_margins_warning(jobs))
+    warnings.append(_missing_score_warning(jobs, metric))
+    return [warning for warning in warnings if warning]
+
+
+def _different_rows_warning(runs: Sequence[ReportedRun]) -> str | None:
+    """Return a warning if the runs were not all scored on the same held-out tokens."""
+    digests = {run.held_out_digest for run in runs}
+    verb = "were"
     if None in digests:  # a folder without an audit has only a digest of all its rows
-        digests, hedge = {run.outline.data_fingerprint for run in scored}, "may have been"
-    if len(digests) > 1:
-        yield (
-            f"the jobs {hedge} scored on different held-out rows or tokens, so their scores cannot be compared. "
-            "Give all one dataset.eval_path, and the same tokenizer, template and max_length."
-        )
+        digests = {run.outline.data_fingerprint for run in runs}
+        verb = "may have been"
+
+    if len(digests) <= 1:
+        return None
+    return (
+        f"the jobs {verb} scored on different held-out rows or tokens, so their scores cannot be compared. "
+        "Give all one dataset.eval_path, and the same tokenizer, template and max_length."
+    )
 
 
-def _doubts(jobs: Sequence[Job], metric: str) -> Iterator[str]:
-    scored = [job.run for job in jobs if job.run and job.score(metric) is not None]
-    yield from _doubts_about_rows(scored)
-    scales = [key for key in _SCALE_THE_LOSS if len({str(run.settings.get(key)) for run in scored}) > 1]
-    if scales and metric == "loss":
-        yield f"the jobs differ in {scales[0]}, which changes what the loss means. Compare them by `evaluate against=`."
-    without_margin = sum(job.has_no_margin for job in jobs)
-    if without_margin and metric == "reward_accuracy":
-        yield f"in {without_margin} of the jobs {NO_GAIN}. Those come last. A higher train.learning_rate may help."
-    if unscored := sum(job.status == "finished" and job.score(metric) is None for job in jobs):
-        yield (
-            f"{unscored} of the finished jobs {'has' if unscored == 1 else 'have'} no {_LABELS[metric]} to be ranked "
-            "by. Hold rows out with dataset.eval_fraction or dataset.eval_path."
-        )
+def _different_loss_warning(runs: Sequence[ReportedRun]) -> str | None:
+    """Return a warning if the runs differ in a setting that changes what the loss measures."""
+    for key in _SETTINGS_THAT_SCALE_THE_LOSS:
+        values = {str(run.settings.get(key)) for run in runs}
+        if len(values) > 1:
+            return f"the jobs differ in {key}, which changes what the loss means. Compare them by `evaluate against=`."
+    return None
+
+
+def _small_margins_warning(jobs: Sequence[Job]) -> str | None:
+    """Return a warning if the reward margins of any job are too small for its accuracy to count."""
+    count = sum(job.margins_near_zero for job in jobs)
+    if count == 0:
+        return None
+    return f"in {count} of the jobs {NO_GAIN}. Those jobs come last. A higher train.learning_rate may help."
+
+
+def _missing_score_warning(jobs: Sequence[Job], metric: str) -> str | None:
+    """Return a warning if any job finished without the held-out score that ranks the jobs."""
+    count = sum(job.status == "finished" and job.score(metric) is None for job in jobs)
+    if count == 0:
+        return None
+    verb = "has" if count == 1 else "have"
+    return (
+        f"{count} of the finished jobs {verb} no {_METRIC_LABELS[metric]} to be ranked by. "
+        "Hold rows out with dataset.eval_fraction or dataset.eval_path."
+    )

@@ -1,4 +1,8 @@
-"""A run's folder, read back as data. A file that is missing or damaged costs only what it would have told."""
+"""Reads the files of a run's folder for its report.
+
+A missing or damaged file does not stop the report. The page leaves out what the file held, and each reader here
+describes the damage in a list of warnings.
+"""
 
 from __future__ import annotations
 
@@ -28,14 +32,18 @@ from recipes.run_folder.folder import (
 from recipes.run_folder.migrate import migrated_summary
 from recipes.run_folder.schema import DataCounts, RunOutline, RunVerdict, Stored, Summary
 
-_LARGEST = 1e100  # beyond this a figure has overflowed in all but name, and its sums would do so in earnest
-_DAMAGE = (OSError, ValueError, KeyError, TypeError, AttributeError, RecursionError, yaml.YAMLError)
+# A logged value of this size counts as not finite. It has as good as overflowed, and sums of such values really would.
+_TOO_LARGE = 1e100
+# What reading a damaged file may raise.
+_READ_ERRORS = (OSError, ValueError, KeyError, TypeError, AttributeError, RecursionError, yaml.YAMLError)
 
 
-S = TypeVar("S", bound=Stored)
+StoredT = TypeVar("StoredT", bound=Stored)
 
 
 class Picture(Stored):
+    """An image of a row, with a thumbnail that the page can embed."""
+
     name: str
     width: int
     height: int
@@ -43,18 +51,20 @@ class Picture(Stored):
 
 
 class Example(Stored):
+    """One of the first training rows, decoded from its tokens."""
+
     tokens: int
     pieces: list[tuple[str, str]]  # a role (context, trained, chosen or rejected) and its text
     images: list[Picture] = Field(default_factory=list)
 
 
 class Audit(Stored):
-    """audit.json"""
+    """A run's audit.json, which describes the data that the run trained on."""
 
     source: str
     counts: DataCounts
     max_length: int
-    lengths: list[tuple[int, int, int]]  # the shortest and longest of a bin, and its rows
+    lengths: list[tuple[int, int, int]]  # for each bin: its shortest and longest length, and its number of rows
     held_out_digest: str | None
     notes: list[str]
     warnings: list[str]
@@ -62,12 +72,16 @@ class Audit(Stored):
 
 
 class Estimate(Stored):
+    """A measured value, with the ends of its 95% interval if it has one."""
+
     value: float | None
     low: float | None = None
     high: float | None = None
 
 
 class Comparison(Stored):
+    """One metric of an evaluation, for the base model and for the tuned model."""
+
     label: str
     unit: str = "number"
     rows: int | None = None
@@ -78,6 +92,8 @@ class Comparison(Stored):
 
 
 class Sample(Stored):
+    """A prompt of an evaluation, with the replies of the base model and the tuned model."""
+
     prompt: str
     reference: str | None = None
     base: str
@@ -88,19 +104,23 @@ class Sample(Stored):
     drift: float | None = None
 
 
-class Label(Stored):
+class LabelScores(Stored):
+    """The precision and recall of one label, each for the models `base` and `tuned`."""
+
     rows: int
     precision: dict[str, Estimate]
     recall: dict[str, Estimate]
 
 
-class Labels(Stored):
-    each: dict[str, Label]
+class ClassificationScores(Stored):
+    """The scores of each label, and the confusion matrix of each model."""
+
+    each: dict[str, LabelScores]
     confusion: dict[str, list[list[int]]]
 
 
 class Evaluation(Stored):
-    """A file in evaluations/"""
+    """A file in evaluations/, which holds the result of one `evaluate` command."""
 
     data: str
     rows: int
@@ -112,34 +132,36 @@ class Evaluation(Stored):
     against: str | None = None
     differences: dict[str, tuple[Any, Any]] = Field(default_factory=dict)
     not_shown: list[str] = Field(default_factory=list)
-    labels: Labels | None = None
+    labels: ClassificationScores | None = None
     fields: dict[str, Comparison] = Field(default_factory=dict)
     general_samples: list[Sample] = Field(default_factory=list)
     errors: list[str] = Field(default_factory=list)
 
 
-class Rewarded(Stored):
+class RewardedReply(Stored):
+    """A reply that was sampled in training, with the reward that it got."""
+
     reward: float
     text: str
 
 
-class Group(Stored):
-    """A line of samples.jsonl"""
+class SampledGroup(Stored):
+    """A line of samples.jsonl: the best and the worst of the replies that were sampled for one prompt."""
 
     step: int
     origin: str
     prompt: str
-    best: Rewarded
-    worst: Rewarded
+    best: RewardedReply
+    worst: RewardedReply
 
 
 @dataclass
 class Series:
-    """One figure of metrics.jsonl."""
+    """The finite values that metrics.jsonl has for one metric, and the step of each."""
 
     steps: list[int] = field(default_factory=list)
     values: list[float] = field(default_factory=list)
-    gaps: list[int] = field(default_factory=list)  # the steps at which it was not finite
+    gaps: list[int] = field(default_factory=list)  # the steps at which the metric was not finite
 
 
 @dataclass(frozen=True)
@@ -147,25 +169,47 @@ class ReportedRun:
     """What could be read of a run's folder."""
 
     folder: Path
-    status: str  # the summary's, or without one `running` or `unfinished`
+    status: str  # as in the summary. A run without a summary is `running` or `unfinished`
     outline: RunOutline
     settings: dict[str, Any]  # by dotted keys
     summary: Summary | None
     audit: Audit | None
-    damage: list[str]
+    damage: list[str]  # a warning for each file that could not be read
 
     @property
     def verdict(self) -> RunVerdict | None:
-        return self.summary.verdict if self.summary else None
+        if self.summary is None:
+            return None
+        return self.summary.verdict
+
+    @property
+    def margins_near_zero(self) -> bool:
+        """Whether this is a preference run whose reward margins are too small for its accuracy to count."""
+        return self.summary is not None and self.summary.margins_near_zero
+
+    @property
+    def held_out_digest(self) -> str | None:
+        """The digest of the run's held-out rows, if it had any and its audit could be read."""
+        if self.audit is None:
+            return None
+        return self.audit.held_out_digest
+
+    def final_score(self, name: str) -> float | None:
+        """Return a held-out score of the weights that the run kept, which need not be those of the last step."""
+        if self.summary is None:
+            return None
+        return self.summary.score_after(name)
 
 
 def read_run(folder: Path) -> ReportedRun:
+    """Read the config, the summary and the audit of a run, as far as they are there and undamaged."""
     damage: list[str] = []
     try:
         outline, settings = read_outline(folder)
-    except _DAMAGE as error:
-        outline, settings = RunOutline(), {}
-        damage.append(_unreadable(CONFIG, error))
+    except _READ_ERRORS as error:
+        outline = RunOutline()
+        settings = {}
+        damage.append(_unreadable_warning(CONFIG, error))
     summary = read_stored(migrated_summary, folder / SUMMARY, damage)
     audit = read_stored(Audit.model_validate, folder / AUDIT, damage)
 
@@ -179,67 +223,92 @@ def read_run(folder: Path) -> ReportedRun:
 
 
 def read_evaluations(folder: Path, damage: list[str]) -> dict[str, Evaluation]:
-    read = {
-        path.stem: read_stored(Evaluation.model_validate, path, damage)
-        for path in sorted(folder.glob(f"{EVALUATIONS}/*.json"))
-    }
-    return {name: evaluation for name, evaluation in read.items() if evaluation}
+    """Return a run's evaluations by the stem of their file names. Add a warning to `damage` for each damaged file."""
+    evaluations = {}
+    for path in sorted(folder.glob(f"{EVALUATIONS}/*.json")):
+        evaluation = read_stored(Evaluation.model_validate, path, damage)
+        if evaluation:
+            evaluations[path.stem] = evaluation
+    return evaluations
 
 
-def read_groups(folder: Path, damage: list[str]) -> list[Group]:
+def read_sampled_groups(folder: Path, damage: list[str]) -> list[SampledGroup]:
+    """Return the lines of a run's samples.jsonl. If the file is damaged, return none and add a warning to `damage`."""
     try:
-        return [Group.model_validate(json.loads(line)) for line in (folder / SAMPLES).read_bytes().splitlines()]
+        lines = (folder / SAMPLES).read_bytes().splitlines()
+        return [SampledGroup.model_validate(json.loads(line)) for line in lines]
     except FileNotFoundError:
         return []
-    except _DAMAGE as error:
-        damage.append(_unreadable(SAMPLES, error))
+    except _READ_ERRORS as error:
+        damage.append(_unreadable_warning(SAMPLES, error))
         return []
 
 
-def read_stored(parse: Callable[[Any], S], path: Path, damage: list[str]) -> S | None:
+def read_stored(parse: Callable[[Any], StoredT], path: Path, damage: list[str]) -> StoredT | None:
+    """Return what `parse` makes of a JSON file, or None if the file is missing or damaged.
+
+    A damaged file also adds a warning to `damage`.
+    """
     try:
         return parse(json.loads(path.read_bytes()))
     except FileNotFoundError:
         return None
-    except _DAMAGE as error:
-        damage.append(_unreadable(path.name, error))
+    except _READ_ERRORS as error:
+        damage.append(_unreadable_warning(path.name, error))
         return None
 
 
 def read_metrics(folder: Path, is_wanted: Callable[[str], bool], damage: list[str]) -> dict[str, Series]:
-    """The figures that were logged, by name."""
-    found: dict[str, Series] = defaultdict(Series)
-    broken = 0
+    """Return the series of each metric in a run's metrics.jsonl whose name passes `is_wanted`.
+
+    Lines that cannot be read are skipped, and add one warning to `damage`.
+    """
+    metrics: dict[str, Series] = defaultdict(Series)
+    broken_lines = 0
     try:
         with (folder / METRICS).open("rb") as file:
-            for line in filter(bytes.strip, file):
+            for line in file:
+                if line.isspace():
+                    continue
                 try:
-                    _add(from_json(line), is_wanted, found)  # several times as fast as json.loads
-                except _DAMAGE:
-                    broken += line.endswith(b"\n")  # one without its end is still being written
+                    entry = from_json(line)  # several times as fast as json.loads
+                    _add_log_entry(entry, is_wanted, metrics)
+                except _READ_ERRORS:
+                    if line.endswith(b"\n"):  # a line without its newline is still being written
+                        broken_lines += 1
     except FileNotFoundError:
         pass
     except OSError as error:
-        damage.append(_unreadable(METRICS, error))
-    if broken:
-        damage.append(f"{METRICS} has lines that cannot be read, {broken:,} in all. The curves lack them.")
-    return dict(found)
+        damage.append(_unreadable_warning(METRICS, error))
+
+    if broken_lines:
+        damage.append(f"{METRICS} has lines that cannot be read, {broken_lines:,} in all. The curves leave them out.")
+    return dict(metrics)
 
 
-def _add(entry: dict[str, Any], is_wanted: Callable[[str], bool], found: dict[str, Series]) -> None:
-    if type(step := entry["step"]) is not int:
+def _add_log_entry(entry: dict[str, Any], is_wanted: Callable[[str], bool], metrics: dict[str, Series]) -> None:
+    """Append the wanted values of one line of metrics.jsonl to their series in `metrics`, which is a defaultdict.
+
+    A value that is not a finite number is recorded as a gap in its series.
+    """
+    step = entry["step"]
+    if type(step) is not int:
         raise TypeError(step)
+
     for name in filter(is_wanted, entry):
-        series, value = found[name], entry[name]
-        if isinstance(value, int | float) and abs(value) < _LARGEST:
+        series = metrics[name]
+        value = entry[name]
+        if isinstance(value, int | float) and abs(value) < _TOO_LARGE:
             series.steps.append(step)
             series.values.append(value)
         else:
             series.gaps.append(step)
 
 
-def _unreadable(name: str, error: BaseException) -> str:
-    cause = getattr(error, "strerror", None) or first_line(error)
+def _unreadable_warning(file_name: str, error: BaseException) -> str:
+    """Return the warning that a file could not be read, with the cause that `error` gives."""
     if isinstance(error, ValidationError):
         cause = first_problem(error)
-    return f"{name} cannot be read ({cause}), so what it holds is left out."
+    else:
+        cause = getattr(error, "strerror", None) or first_line(error)
+    return f"{file_name} cannot be read ({cause}), so what it holds is left out."

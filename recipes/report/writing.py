@@ -17,27 +17,47 @@ from recipes.terminal.console import warn
 
 
 def read_folder(folder: Path) -> ReportedRun | Ranking:
-    return read_run(folder) if is_run_folder(folder) else rank_folder(folder)
+    """Return the run that a folder holds, or the ranked jobs if it is the folder of a sweep."""
+    if is_run_folder(folder):
+        return read_run(folder)
+    return rank_folder(folder)
 
 
-def write_report(folder: Path, read: ReportedRun | Ranking | None = None) -> list[str]:
-    """Of a run or a sweep, which the caller may have read already. Returns the page's warnings."""
-    read = read or read_folder(folder)
-    page = run_page(read) if isinstance(read, ReportedRun) else sweep_page(folder, read)
-    runs = [folder] if isinstance(read, ReportedRun) else [job.run.folder for job in read.jobs if job.run]
+def write_report(folder: Path, contents: ReportedRun | Ranking | None = None) -> list[str]:
+    """Write report.html in the folder of a run or a sweep, and return the page's warnings.
+
+    A caller that already has the result of `read_folder` passes it as `contents`. The page quotes each run's config,
+    data and evaluations, so only those who may read all of these files may read the page.
+    """
+    if contents is None:
+        contents = read_folder(folder)
+
+    if isinstance(contents, ReportedRun):
+        page = run_page(contents)
+        run_folders = [folder]
+    else:
+        page = sweep_page(folder, contents)
+        run_folders = [job.run.folder for job in contents.jobs if job.run]
+
     with restoring_umask():
-        for run in runs:
-            keep_as_private_as([run / CONFIG, run / AUDIT, *(run / EVALUATIONS).glob("*.json")])
+        for run_folder in run_folders:
+            evaluations = (run_folder / EVALUATIONS).glob("*.json")
+            keep_as_private_as([run_folder / CONFIG, run_folder / AUDIT, *evaluations])
         write_whole(folder / REPORT, page.html)
     return page.warnings
 
 
 @contextmanager
 def only_warning(file: Path) -> Iterator[None]:
-    """No trouble with a report is worth a run, or may take the place of a run's own error."""
+    """Turn any error in this block into a warning that `file` could not be written.
+
+    Trouble with a report must neither fail a run nor take the place of the run's own error.
+    """
     try:
         yield
     except Exception as error:
-        cause = getattr(error, "strerror", None) or f"{type(error).__name__}: {first_line(error)}"
-        with suppress(OSError):  # the output may go to the same full disk
+        cause = getattr(error, "strerror", None)
+        if not cause:
+            cause = f"{type(error).__name__}: {first_line(error)}"
+        with suppress(OSError):  # the warning may be going to the same full disk
             warn(f"{file} could not be written ({cause}). Nothing else is affected.")

@@ -12,7 +12,7 @@ from tests.support.folders import logged, write_evaluation, write_run
 from tests.support.runs import train_here
 from tests.support.tiny import write_rows
 
-CHROMIUM = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
+CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
 pytestmark = [
     pytest.mark.slow,
     pytest.mark.processes,
@@ -20,7 +20,8 @@ pytestmark = [
 ]
 
 MARKUP = '</script><script>window.ran=1</script><img src=x onerror="window.ran=1"><!-- $$x^2$$ @y {{7*7}}'
-HOSTILE, AS_SHOWN = f"{MARKUP} \x1b[31m \ud800", MARKUP + r" \x1b[31m \ud800"
+HOSTILE = f"{MARKUP} \x1b[31m \ud800"
+AS_SHOWN = MARKUP + r" \x1b[31m \ud800"
 COLOURED_PIXELS = """canvases => canvases.reduce((count, canvas) => {
     const pixels = canvas.getContext("2d").getImageData(0, 0, canvas.width, canvas.height).data;
     for (let at = 0; at < pixels.length; at += 4)
@@ -39,16 +40,27 @@ def browser():
 
 @pytest.fixture
 def opened(browser):
-    """Opens a folder's report. The test fails if the page logs an error or asks for anything."""
-    context, complaints = browser.new_context(offline=True), []
+    """Return a function that opens a folder's report. The test fails if the page logs an error or makes a request."""
+    context = browser.new_context(offline=True)
+    complaints = []
+
+    def note_message(message):
+        if message.type in ("error", "warning"):
+            complaints.append(message.text)
 
     def open_page(folder, width=1280):
         write_report(folder)
-        address, page = Path(folder, "report.html").resolve().as_uri(), context.new_page()
+        address = Path(folder, "report.html").resolve().as_uri()
+
+        def note_request(request):
+            if request.url != address:
+                complaints.append(request.url)
+
+        page = context.new_page()
         page.set_viewport_size({"width": width, "height": 900})
-        page.on("console", lambda message: message.type in ("error", "warning") and complaints.append(message.text))
+        page.on("console", note_message)
         page.on("pageerror", lambda error: complaints.append(error))
-        page.on("request", lambda request: request.url == address or complaints.append(request.url))
+        page.on("request", note_request)
         page.goto(address)
         page.wait_for_function("() => Bokeh.documents[0]?.is_idle")
         return page
@@ -59,7 +71,7 @@ def opened(browser):
 
 
 def drawn_charts(page):
-    """The titles of those that have a curve's colour on their canvas."""
+    """Return the titles of the charts that have a curve's colour on their canvas."""
     figures = page.locator("#curves figure").all()
     drawn = (one for one in figures if one.locator("canvas").evaluate_all(COLOURED_PIXELS) > 20)
     return [figure.locator("h3").inner_text() for figure in drawn]
@@ -68,8 +80,10 @@ def drawn_charts(page):
 @pytest.mark.parametrize("width", [1280, 360])
 def test_a_runs_charts_are_drawn_and_its_text_stays_text(opened, width):
     entries = list(logged(300, "dpo"))
-    entries[100]["loss"], entries[200]["grad_norm"] = None, 500.0
-    write_evaluation(folder := write_run("run", "dpo", metrics=entries, text=HOSTILE), HOSTILE)
+    entries[100]["loss"] = None
+    entries[200]["grad_norm"] = 500.0
+    folder = write_run("run", "dpo", metrics=entries, text=HOSTILE)
+    write_evaluation(folder, HOSTILE)
 
     page = opened(folder, width)
 
@@ -106,7 +120,8 @@ def test_a_sweeps_curves_are_overlaid_and_answer_the_pointer(opened):
 
     assert drawn_charts(page) == ["Training loss", "Held-out loss", "Learning rate", "Gradient norm"]
     assert page.locator(".error pre").inner_text() == AS_SHOWN
-    chart, shown_steps = page.locator(".chart").first, "() => Bokeh.documents[0].roots()[1].x_range.span"
+    chart = page.locator(".chart").first
+    shown_steps = "() => Bokeh.documents[0].roots()[1].x_range.span"
     held_out = page.locator("#curves figure").nth(1)
     held_out.hover(position={"x": held_out.bounding_box()["width"] - 40, "y": 190})
     assert held_out.locator("output").inner_text() == f"dataset.system_prompt={AS_SHOWN}: 1 at step 60"

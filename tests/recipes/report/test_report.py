@@ -23,27 +23,39 @@ FIXTURE = Path(__file__).parents[2] / "fixtures" / "format_1.tar.gz"
 
 
 def body(folder):
+    """Return the HTML inside the <main> element of a folder's report."""
     return Path(folder, "report.html").read_text().partition("<main>")[2].partition("</main>")[0]
 
 
 def words(folder):
+    """Return the text of a folder's report, without tags and with single spaces."""
     return " ".join(html.unescape(re.sub("<[^>]*>", " ", body(folder))).split())
 
 
 def marked(folder, role):
+    """Return the pieces of the report's examples that have a role, such as `trained`."""
     examples = "".join(re.findall("<pre>.*?</pre>", body(folder), re.DOTALL))
-    return list(map(html.unescape, re.findall(f'<span class="{role}">(.*?)</span>', examples, re.DOTALL)))
+    pieces = re.findall(f'<span class="{role}">(.*?)</span>', examples, re.DOTALL)
+    return [html.unescape(piece) for piece in pieces]
 
 
 def curves(folder):
-    charts = json.loads(re.search('id="chart-data">(.*?)</script>', Path(folder, "report.html").read_text())[1])
-    return {(chart["title"], curve["label"]): curve for chart in charts for curve in chart["curves"]}
+    """Return the curves of a folder's report, by the chart's title and the curve's label."""
+    page = Path(folder, "report.html").read_text()
+    charts = json.loads(re.search('id="chart-data">(.*?)</script>', page)[1])
+    found = {}
+    for chart in charts:
+        for curve in chart["curves"]:
+            found[chart["title"], curve["label"]] = curve
+    return found
 
 
 def test_a_run_ends_with_a_report_that_can_be_made_again_without_its_data_or_model(small_run):
     rows = write_rows(Path("rows.jsonl"), EXAMPLES[:11])
     result = train_here("sft", *small_run["sft"], f"dataset.path={rows}", "output_dir=run")
-    summary, losses, first = result.summary, result.losses, curves("run")
+    summary = result.summary
+    losses = result.losses
+    first = curves("run")
     rows.unlink()
     shutil.rmtree("run/model")
     Path("run/report.html").unlink()
@@ -87,6 +99,8 @@ def test_dpo_has_its_rewards_and_pairs(small_run):
 
 
 class ReportsMidway(Plugin):
+    """Notes whether an old report is still there when training starts, and writes a report as midway.html."""
+
     def attach(self, trainer, run):
         Path("was-stale").write_text(str((run.folder / "report.html").exists()))
         write_report(run.folder)
@@ -178,7 +192,8 @@ def test_nothing_in_a_folder_is_run_and_no_token_is_shown():
 
 
 def test_an_evaluation_is_shown_with_its_intervals_and_replies():
-    write_evaluation(folder := write_run("run"))
+    folder = write_run("run")
+    write_evaluation(folder)
     write_report(folder)
     assert "loss better 1.500 1.400 to 1.600 1.250 1.150 to 1.350 -0.250 -0.300 to -0.200" in words(folder)
     assert "replies that end within noise 50.0% 60.0% +10.0%" in words(folder)
@@ -187,7 +202,8 @@ def test_an_evaluation_is_shown_with_its_intervals_and_replies():
 
 def test_a_page_of_100_000_steps_is_small_and_keeps_its_spikes():
     entries = list(logged(100_000, "dpo"))
-    entries[54_320]["loss"], entries[77_776]["loss"] = 9000.0, 0.125
+    entries[54_320]["loss"] = 9000.0
+    entries[77_776]["loss"] = 0.125
 
     write_report(write_run("run", "dpo", metrics=entries))
     page = Path("run/report.html")
@@ -209,7 +225,7 @@ def test_a_page_of_100_000_steps_is_small_and_keeps_its_spikes():
         (["run=runs"], "is not the folder of a run or a sweep. Did you mean run=runs/blocked?"),
         (["run=runs/good/logs"], "runs/good?"),
         (["run=runs/good/summary.json"], "runs/good?"),
-        (["run=."], "is not the folder of a run or a sweep. A run's has a config.yaml"),
+        (["run=."], "is not the folder of a run or a sweep. A run's folder has a config.yaml"),
         (["run=~nobody-here/x"], "does not exist"),
         (["run=" + "x" * 300], "File name too long"),
         (["run=runs/newer"], "from a newer Tunewright"),

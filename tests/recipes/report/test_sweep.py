@@ -22,7 +22,7 @@ from tests.support.runs import train_here
 
 
 class KeepsReturned(Callback):
-    """Sees of each job what a sweeper would."""
+    """Appends each job's return value, which a Hydra sweeper would optimize, to the file `returned`."""
 
     def on_job_end(self, config, job_return, **_):
         with Path("returned").open("a") as file:
@@ -31,19 +31,23 @@ class KeepsReturned(Callback):
 
 @pytest.fixture
 def sweep(capsys):
-    """Sweeps over seeds, given what each seed's job scores or raises. Returns the exit code and the closing lines."""
+    """Return a function that sweeps over seeds, and returns the exit code and the closing lines of output.
+
+    Its argument `outcomes` has, for each seed, the job's scores or the error that the job raises.
+    """
     handlers = {number: signal.getsignal(number) for number in STOP_SIGNALS}
 
-    def run(recipe, ends, *overrides, rows=lambda seed: "same"):
+    def run(recipe, outcomes, *overrides, rows=lambda seed: "same"):
         def execute(config, *, job):
-            seed, folder = config.train.seed, job.folder("fingerprint")
-            if isinstance(ends[seed], Exception):
-                raise ends[seed]
+            seed = config.train.seed
+            folder = job.folder("fingerprint")
+            if isinstance(outcomes[seed], Exception):
+                raise outcomes[seed]
             settings = {"train": {"seed": seed, "batch_size": 16}}
-            write_run(folder, recipe, scores=ends[seed], swept=job.settings, settings=settings, rows=rows(seed))
+            write_run(folder, recipe, scores=outcomes[seed], swept=job.settings, settings=settings, rows=rows(seed))
             return summary_of(folder)
 
-        swept = f"train.seed={','.join(map(str, ends))}"
+        swept = f"train.seed={','.join(map(str, outcomes))}"
         code = run_command(find_recipe(recipe), execute, close_sweep, ["-m", swept, "output_dir=sweep", *overrides])
         closing = capsys.readouterr().out.partition("jobs finished")[2]
         return code, [" ".join(line.split()) for line in closing.splitlines()[1:]]
@@ -84,14 +88,20 @@ def test_jobs_are_ranked_by_held_out_loss_with_the_failures_last(sweep, capsys):
     ],
 )
 def test_the_recipes_own_metric_ranks_the_jobs_and_goes_to_hydra(sweep, recipe, table, returned):
-    ends = {seed: {"loss": seed / 4, "reward_accuracy": 0.6 if seed == 1 else 0.9} for seed in (1, 2, 3)}
+    outcomes = {
+        1: {"loss": 0.25, "reward_accuracy": 0.6},
+        2: {"loss": 0.5, "reward_accuracy": 0.9},
+        3: {"loss": 0.75, "reward_accuracy": 0.9},
+        4: {},
+        5: RunError("no luck"),
+    }
     watching = f"+hydra.callbacks.keeps._target_={__name__}.KeepsReturned"
 
-    _, lines = sweep(recipe, ends | {4: {}, 5: RunError("no luck")}, watching)
+    _, lines = sweep(recipe, outcomes, watching)
 
     assert lines[1:6] == [*table, "4 none", "5 failed"]
     assert lines[6].startswith("warning: 1 of the finished jobs has no ")
-    values = list(map(float, Path("returned").read_text().split()))
+    values = [float(line) for line in Path("returned").read_text().split()]
     assert values == pytest.approx([*returned, math.nan, math.nan], nan_ok=True)
 
 
@@ -102,12 +112,12 @@ def test_scores_on_different_rows_get_a_warning(sweep):
 
 
 def test_real_runs_are_told_apart_by_their_held_out_rows_alone(small_run):
-    def doubts(name, *overrides):
+    def warnings_after_run(name, *overrides):
         train_here("sft", *small_run["sft"], "train.max_steps=1", *overrides, f"output_dir=sweep/{name}")
         return rank_folder(Path("sweep")).warnings
 
-    assert doubts("plain") == doubts("packed", "train.packing=true") == []
-    assert "were scored on different held-out rows" in doubts("all", "dataset.train_on=all")[0]
+    assert warnings_after_run("plain") == warnings_after_run("packed", "train.packing=true") == []
+    assert "were scored on different held-out rows" in warnings_after_run("all", "dataset.train_on=all")[0]
 
 
 def test_an_interrupted_sweep_shows_the_jobs_so_far(sweep):
