@@ -1,1 +1,1 @@
-"""Checks of a machine, and real runs of a tiny model on its devices, each held against a plain one."""
+"""Checks a machine, and compares real runs of tiny models on its devices with plain reference runs."""

@@ -1,4 +1,4 @@
-"""What the trials train: tiny random models, rows with images and a reward. All are made here, with no network."""
+"""Makes the files that the trials train on, with no network: tiny random models, rows with images and a reward."""
 
 from __future__ import annotations
 
@@ -7,12 +7,24 @@ from pathlib import Path
 from typing import Any
 
 # The names of the files and folders, within the trials' scratch folder.
-MODEL, TEACHER, VISION_MODEL = "model", "teacher", "vision-model"
-IMAGE_ROWS, PROMPTS, REWARD = "images.jsonl", "prompts.jsonl", "reward.py"
+MODEL = "model"
+TEACHER = "teacher"
+VISION_MODEL = "vision-model"
+IMAGE_ROWS = "images.jsonl"
+PROMPTS = "prompts.jsonl"
+REWARD = "reward.py"
 
-_SHAPE = {"hidden_size": 128, "intermediate_size": 192, "num_attention_heads": 4, "num_key_value_heads": 2}
-_SHAPE |= {"head_dim": 32, "num_hidden_layers": 3, "max_position_embeddings": 1024, "vocab_size": 272}
-_TOKENS = {"bos_token_id": 0, "eos_token_id": 1, "pad_token_id": 1}
+_TEXT_MODEL_SHAPE = {
+    "hidden_size": 128,
+    "intermediate_size": 192,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 32,
+    "num_hidden_layers": 3,
+    "max_position_embeddings": 1024,
+    "vocab_size": 272,
+}
+_SPECIAL_TOKEN_IDS = {"bos_token_id": 0, "eos_token_id": 1, "pad_token_id": 1}
 _IMAGE_TOKENS = ("<image>", "<fake_token_around_image>", "<global-img>", "<end_of_utterance>")
 _COLOURS = ("red", "green", "blue", "yellow", "white", "black")
 _REWARD_SOURCE = '''
@@ -22,40 +34,54 @@ def low_tokens(completion_ids, **_):
 '''
 
 
-def write_materials(folder: Path, rows: int) -> None:
+def write_materials(folder: Path, image_row_count: int) -> None:
+    """Write the models, the rows and the reward function of the trials into a folder."""
     _write_text_model(folder / MODEL, seed=0)
     _write_text_model(folder / TEACHER, seed=1)
     _write_vision_model(folder / VISION_MODEL)
-    _write_image_rows(folder, rows)
+    _write_image_rows(folder, image_row_count)
+
     prompts = [{"prompt": " and ".join(_COLOURS[:count])} for count in range(1, len(_COLOURS) + 1)]
-    _write_rows(folder / PROMPTS, prompts)
+    _write_json_lines(folder / PROMPTS, prompts)
     (folder / REWARD).write_text(_REWARD_SOURCE, encoding="utf-8")
 
 
 def _write_text_model(folder: Path, seed: int) -> None:
-    """With grouped heads, and a sliding window in some layers."""
+    """Save a tokenizer and a tiny random model, with grouped-query attention and a sliding window in some layers."""
     import torch
     from transformers import MinistralConfig, MinistralForCausalLM
 
     layers = ["sliding_attention", "full_attention", "sliding_attention"]
-    config = MinistralConfig(sliding_window=48, layer_types=layers, initializer_range=0.05, **_SHAPE, **_TOKENS)
+    config = MinistralConfig(
+        sliding_window=48, layer_types=layers, initializer_range=0.05, **_TEXT_MODEL_SHAPE, **_SPECIAL_TOKEN_IDS
+    )
+
     torch.manual_seed(seed)
-    # Rounded, so that NF4 rounds the same weights in every precision.
+    # The weights are rounded to bf16, so that NF4 quantizes the same values in every precision.
     MinistralForCausalLM(config).bfloat16().float().save_pretrained(folder)
     _byte_tokenizer().save_pretrained(folder)
 
 
 def _write_vision_model(folder: Path) -> None:
-    """As SmolVLM is built. An image takes four tokens for each of its tiles."""
+    """Save a tiny random model that is built like SmolVLM, with its processor. Each tile of an image takes 4 tokens."""
     import torch
     from transformers import Idefics3Config, Idefics3ForConditionalGeneration, Idefics3ImageProcessorPil
 
     tokenizer = _byte_tokenizer(_IMAGE_TOKENS)
-    text = {"model_type": "llama", "initializer_range": 0.05, **_SHAPE, **_TOKENS}
-    tower = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "num_attention_heads": 2}
-    tower |= {"image_size": 16, "patch_size": 4}
+    text_config = {"model_type": "llama", "initializer_range": 0.05, **_TEXT_MODEL_SHAPE, **_SPECIAL_TOKEN_IDS}
+    vision_config = {
+        "hidden_size": 32,
+        "intermediate_size": 48,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 2,
+        "image_size": 16,
+        "patch_size": 4,
+    }
     image_token_id = tokenizer.convert_tokens_to_ids(_IMAGE_TOKENS[0])
-    config = Idefics3Config(text_config=text, vision_config=tower, image_token_id=image_token_id, pad_token_id=1)
+    config = Idefics3Config(
+        text_config=text_config, vision_config=vision_config, image_token_id=image_token_id, pad_token_id=1
+    )
+
     torch.manual_seed(0)
     Idefics3ForConditionalGeneration(config).bfloat16().float().save_pretrained(folder)
     tokenizer.save_pretrained(folder)
@@ -64,27 +90,31 @@ def _write_vision_model(folder: Path) -> None:
 
 
 def _write_image_rows(folder: Path, count: int) -> None:
+    """Write `count` images of one colour each, and a file of rows that ask for the colour of each image."""
     from PIL import Image
 
     rows = []
     for number in range(count):
-        colour, name = _COLOURS[number % len(_COLOURS)], f"image-{number}.png"
+        colour = _COLOURS[number % len(_COLOURS)]
+        name = f"image-{number}.png"
         Image.new("RGB", (16, 16), colour).save(folder / name)
         rows.append({"images": [name], "prompt": f"Which colour has image {number}?", "completion": f"It is {colour}."})
-    _write_rows(folder / IMAGE_ROWS, rows)
+    _write_json_lines(folder / IMAGE_ROWS, rows)
 
 
-def _write_rows(file: Path, rows: list[Any]) -> None:
+def _write_json_lines(file: Path, rows: list[Any]) -> None:
     file.write_text("".join(json.dumps(row) + "\n" for row in rows), encoding="utf-8")
 
 
-def _byte_tokenizer(controls: tuple[str, ...] = ()) -> Any:
-    """It has a token for each byte."""
+def _byte_tokenizer(control_tokens: tuple[str, ...] = ()) -> Any:
+    """Return a tokenizer with a token for each byte, for the start and end of a text, and for each control token."""
     from tokenizers import Tokenizer, decoders, models, pre_tokenizers
     from transformers import PreTrainedTokenizerFast
 
     tokens = ["<s>", "</s>", *sorted(pre_tokenizers.ByteLevel.alphabet())]
-    tokenizer = Tokenizer(models.BPE({token: number for number, token in enumerate(tokens)}, []))
-    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
-    tokenizer.add_special_tokens(list(controls))
+    vocabulary = {token: number for number, token in enumerate(tokens)}
+    tokenizer = Tokenizer(models.BPE(vocabulary, []))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    tokenizer.add_special_tokens(list(control_tokens))
     return PreTrainedTokenizerFast(tokenizer_object=tokenizer, bos_token="<s>", eos_token="</s>")

@@ -1,4 +1,4 @@
-"""Trains the trials, as many as can in one set of processes, since starting one costs more than a trial."""
+"""Runs the trials. As many as possible share one set of processes, since starting these takes longer than a trial."""
 
 from __future__ import annotations
 
@@ -20,71 +20,114 @@ from recipes.doctor.conditions import LowLossScale
 from recipes.doctor.predicting import predict_both_ways
 from recipes.doctor.trials import SCRATCH, Trial
 from recipes.pipeline import execute
-from recipes.run_folder.folder import read_summary
+from recipes.run_folder.folder import summary_of
 from recipes.terminal.console import STDERR, STDOUT, diverted
 
-# Adam would hide a wrongly scaled gradient, and so would clipping. `force` lets a CPU emulate fp16 and FP8.
-_SETTINGS = ["train.optim=sgd", "train.learning_rate=0.02", "train.lr_scheduler_type=constant", "train.warmup_steps=0"]
-_SETTINGS += ["train.max_grad_norm=0", "train.max_steps=2", "train.save_strategy=no", "dataset.eval_fraction=0"]
-_SETTINGS += ["model.chat_template=plain", "force=true"]
-_USERS_OWN = re.compile(r"[+~]*(plugins\.|parallel\.\w+_timeout|train\.ddp_)")
+# The overrides of every trial.
+_COMMON_SETTINGS = (
+    "train.optim=sgd",  # Adam would hide a wrongly scaled gradient
+    "train.learning_rate=0.02",
+    "train.lr_scheduler_type=constant",
+    "train.warmup_steps=0",
+    "train.max_grad_norm=0",  # clipping would hide a wrongly scaled gradient too
+    "train.max_steps=2",
+    "train.save_strategy=no",
+    "dataset.eval_fraction=0",
+    "model.chat_template=plain",
+    "force=true",  # lets a CPU emulate fp16 and FP8
+)
+# Those of the user's overrides that are passed on to the trials.
+_FORWARDED_OVERRIDE = re.compile(r"[+~]*(plugins\.|parallel\.\w+_timeout|train\.ddp_)")
 
 
-def folder_of(trial_name: str, scratch: Path) -> Path:
+def trial_folder(trial_name: str, scratch: Path) -> Path:
+    """Return the folder in `scratch` that holds a trial's output."""
     return scratch / re.sub(r"\W+", "-", trial_name)
 
 
 def run_trials(trials: Sequence[Trial], config: Config, scratch: Path) -> Iterator[tuple[Trial, str | None]]:
-    """Each trial, with the error that ended it if one did. New processes then go on with the next."""
-    rows = max(5, *(trial.placement.world_size + 1 for trial in trials))  # some for each rank, and not equally many
-    settings = [*_SETTINGS, f"train.batch_size={rows}", f"dataset.max_rows={2 * rows}"]
-    settings += filter(_USERS_OWN.match, config.overrides)
-    for (placement, as_group), alike in itertools.groupby(trials, lambda trial: (trial.placement, trial.as_group)):
-        rules, waiting = GroupRules.of(config, placement), list(alike)
+    """Run the trials in order, and yield each with the error that ended it, or with None.
+
+    Consecutive trials on the same devices share their processes. After an error, new processes go on with the next
+    trial.
+    """
+    # Each rank gets some rows of a batch, and not all ranks get equally many.
+    most_ranks = max(trial.placement.world_size for trial in trials)
+    batch_size = max(5, most_ranks + 1)
+    row_count = 2 * batch_size
+    settings = [*_COMMON_SETTINGS, f"train.batch_size={batch_size}", f"dataset.max_rows={row_count}"]
+    settings.extend(override for override in config.overrides if _FORWARDED_OVERRIDE.match(override))
+
+    for (placement, as_group), similar in itertools.groupby(trials, lambda trial: (trial.placement, trial.as_group)):
+        rules = GroupRules.of(config, placement)
+        waiting = list(similar)
         while waiting:
             error = None
+            work = functools.partial(_run_in_this_rank, waiting, settings, scratch, row_count)
             try:
-                work = functools.partial(_run_all, waiting, settings, scratch, 2 * rows)
                 spawn_ranks(work, rules, scratch, as_group=as_group)
             except Interrupted:
                 raise Interrupted(f"interrupted. The trials' runs and logs are in {scratch}") from None
             except TunewrightError as failure:
                 error = str(failure)
-            # An error is that of the last trial to have begun, even if rank 0 had finished it.
-            begun = sum(_mark_of(trial, scratch).exists() for trial in waiting) or 1
-            (*earlier, last), waiting = waiting[:begun], waiting[begun:]
-            yield from ((trial, None) for trial in earlier)
-            yield last, error and ((read_summary(folder_of(last.name, scratch)) or {}).get("error") or error)
+
+            # An error belongs to the last trial that began, even if rank 0 had finished that trial.
+            # If the processes failed before any trial began, the error belongs to the first.
+            begun_count = max(1, sum(_begun_marker(trial, scratch).exists() for trial in waiting))
+            *succeeded, last = waiting[:begun_count]
+            waiting = waiting[begun_count:]
+            for trial in succeeded:
+                yield trial, None
+            if error:
+                error = _recorded_error(last, scratch) or error
+            yield last, error
 
 
-def _mark_of(trial: Trial, scratch: Path) -> Path:
-    return folder_of(trial.name, scratch).with_suffix(".begun")
+def _recorded_error(trial: Trial, scratch: Path) -> str | None:
+    """Return the error that a trial's run wrote into its summary, if it wrote one."""
+    summary = summary_of(trial_folder(trial.name, scratch))
+    if summary is None:
+        return None
+    return summary.error
 
 
-def _run_all(trials: Sequence[Trial], settings: list[str], scratch: Path, rows: int) -> None:
-    """In each rank."""
+def _begun_marker(trial: Trial, scratch: Path) -> Path:
+    """Return the empty file that a rank creates when it begins a trial."""
+    return trial_folder(trial.name, scratch).with_suffix(".begun")
+
+
+def _run_in_this_rank(trials: Sequence[Trial], settings: list[str], scratch: Path, row_count: int) -> None:
+    """Run the trials one after another in this process, offline and with the output in the rank's log.
+
+    Every rank calls this. `settings` are the overrides that all trials share.
+    """
     os.environ.update(HF_HUB_OFFLINE="1", HF_DATASETS_CACHE=str(scratch / "cache"))
     environment = dict(os.environ)
     import torch
 
-    torch.set_num_threads(1)  # more would only wait for each other
-    with diverted(rank_log(scratch, int(os.environ.get("RANK", 0))), STDOUT, STDERR, speaks=False):
-        if not (scratch / materials.MODEL).exists():  # the first trial has one rank
-            materials.write_materials(scratch, rows)
+    torch.set_num_threads(1)  # more threads would only wait for each other
+    rank = int(os.environ.get("RANK", 0))
+    with diverted(rank_log(scratch, rank), STDOUT, STDERR, speaks=False):
+        if not (scratch / materials.MODEL).exists():  # the first trial has one rank, so only one process writes these
+            materials.write_materials(scratch, row_count)
+
         for trial in trials:
-            _mark_of(trial, scratch).touch()
+            _begun_marker(trial, scratch).touch()
             if trial.predicts:
-                run = folder_of(str(trial.against), scratch)
-                predict_both_ways(run, scratch / materials.PROMPTS, folder_of(trial.name, scratch))
+                run_folder = trial_folder(str(trial.reference), scratch)
+                predict_both_ways(run_folder, scratch / materials.PROMPTS, trial_folder(trial.name, scratch))
             else:
                 _train(trial, settings, scratch)
-            os.environ.clear()  # of the trainer's settings
+
+            # The trainer leaves its settings in the environment, and the next trial must not inherit them.
+            os.environ.clear()
             os.environ.update(environment)
 
 
 def _train(trial: Trial, settings: list[str], scratch: Path) -> None:
-    where = [f"model.name={scratch / materials.MODEL}", f"output_dir={folder_of(trial.name, scratch)}"]
-    own = [override.replace(SCRATCH, str(scratch)) for override in trial.overrides]
-    config = compose(trial.recipe, [*where, *settings, *own])
+    """Train a trial's run in this process, with the shared `settings` and then the trial's own overrides."""
+    paths = [f"model.name={scratch / materials.MODEL}", f"output_dir={trial_folder(trial.name, scratch)}"]
+    own_overrides = [override.replace(SCRATCH, str(scratch)) for override in trial.overrides]
+    config = compose(trial.recipe, [*paths, *settings, *own_overrides])
     plugins = [LowLossScale(), *(condition() for condition in trial.conditions)]
     execute(find_recipe(trial.recipe), config, plugins=plugins, keep_process_clean=trial.as_group)

@@ -1,4 +1,4 @@
-"""Which runs are tried on a machine, and what is expected of each. A trial's name begins with its job."""
+"""Lists the trials for a machine. A trial is a tiny run, together with what is expected of it."""
 
 from __future__ import annotations
 
@@ -16,30 +16,57 @@ from recipes.doctor.conditions import LongRows, ShortOfMemory
 from recipes.planning.machine import Machine
 from recipes.planning.precision import ADA, AMPERE
 
-# The fast path's parts as summary.json names them. What each needs is said again here, so that it can be found wrong.
-FLASH, EFFICIENT, SHARED = "flash attention", "memory-efficient attention", "shared prompts"
-LORA, KERNELS, TILES, CONTEXT, FP8 = "fused LoRA", "Triton kernels", "tiled MLP", "context parallelism", "FP8 matmuls"
-PARTS = ("padding-free", "attention by row", FLASH, EFFICIENT, SHARED, LORA, KERNELS, TILES, CONTEXT, FP8)
-SCRATCH = "<scratch>"  # in an override, it stands for the folder that has the materials
-# How far what is learnt may be from the reference's, relative to its size.
+# The parts of the fast path, as summary.json names them. This module says again when each part should be on, without
+# asking the fast path, so that a trial can find the fast path's own rules wrong.
+PADDING_FREE = "padding-free"
+ATTENTION_BY_ROW = "attention by row"
+FLASH_ATTENTION = "flash attention"
+EFFICIENT_ATTENTION = "memory-efficient attention"
+SHARED_PROMPTS = "shared prompts"
+FUSED_LORA = "fused LoRA"
+TRITON_KERNELS = "Triton kernels"
+TILED_MLP = "tiled MLP"
+CONTEXT_PARALLELISM = "context parallelism"
+FP8_MATMULS = "FP8 matmuls"
+PARTS = (
+    PADDING_FREE,
+    ATTENTION_BY_ROW,
+    FLASH_ATTENTION,
+    EFFICIENT_ATTENTION,
+    SHARED_PROMPTS,
+    FUSED_LORA,
+    TRITON_KERNELS,
+    TILED_MLP,
+    CONTEXT_PARALLELISM,
+    FP8_MATMULS,
+)
+
+SCRATCH = "<scratch>"  # in an override, this stands for the folder into which `materials` writes its files
+# How far a trial's weight update and loss may be from its reference's, as a share of the reference's.
 _TOLERANCES = {"fp32": 1e-3, "fp16": 0.02, "bf16": 0.08, "fp8": 0.4}
-_QUANTIZED = 0.6
+_QUANTIZED_TOLERANCE = 0.6
 _NF4 = "quantization=nf4"
+_PLAIN_NF4_NAME = "sft, plain nf4"
 
 
 @dataclass(frozen=True)
 class Job:
-    """A recipe, with what it needs to run on the materials."""
+    """A recipe, with the overrides that it needs to run on the files of `materials`."""
 
-    name: str
+    name: str  # the start of the name of each of its trials
     recipe: str
     overrides: tuple[str, ...] = ()
-    lacks: frozenset[str] = frozenset()  # parts of the fast path
+    unused_parts: frozenset[str] = frozenset()  # the parts of the fast path that do not apply to this job
 
 
-SFT, DPO, KTO = Job("sft", "sft"), Job("dpo", "dpo"), Job("kto", "kto")
+SFT = Job("sft", "sft")
+DPO = Job("dpo", "dpo")
+KTO = Job("kto", "kto")
 DISTILL = Job(
-    "distill", "distill", (f"teacher.name={SCRATCH}/{materials.TEACHER}",), lacks=frozenset(PARTS) - {LORA, KERNELS}
+    "distill",
+    "distill",
+    (f"teacher.name={SCRATCH}/{materials.TEACHER}",),
+    unused_parts=frozenset(PARTS) - {FUSED_LORA, TRITON_KERNELS},
 )
 GRPO = Job(
     "grpo, nf4",
@@ -56,122 +83,188 @@ IMAGES = Job(
     "images",
     "sft",
     (f"model.name={SCRATCH}/{materials.VISION_MODEL}", f"dataset.path={SCRATCH}/{materials.IMAGE_ROWS}"),
-    lacks=frozenset({SHARED}),
+    unused_parts=frozenset({SHARED_PROMPTS}),
 )
 
 
 @dataclass(frozen=True)
 class Trial:
+    """A tiny run, and what it must do to pass."""
+
     name: str
     recipe: str
     overrides: tuple[str, ...]
     placement: Placement
-    against: str | None = None  # the trial that it must match. Without one, it must only learn
-    tolerance: float = 0.0
-    parts: frozenset[str] = frozenset()  # that must be on
-    conditions: tuple[type[Plugin], ...] = ()
-    as_group: bool = False
-    predicts: bool = False  # with the run of the trial that it is held against, instead of training
-    why_skipped: str | None = None
+    reference: str | None = None  # the name of the trial that it must match. Without a reference, it must only learn
+    tolerance: float = 0.0  # the relative difference from the reference that is allowed
+    parts: frozenset[str] = frozenset()  # the parts of the fast path that must be on
+    conditions: tuple[type[Plugin], ...] = ()  # plugins that bring about what only a large run meets by itself
+    as_group: bool = False  # whether its ranks join a process group
+    predicts: bool = False  # whether it tries `predict` with its reference's run, instead of training
+    why_skipped: str | None = None  # set if this machine cannot run the trial
 
 
 def trials_for(machine: Machine, placement: Placement) -> list[Trial]:
-    """Each comes after its reference. Those that can share their processes come together."""
-    catalogue = _Catalogue(machine, placement)
-    return [*catalogue.of_sft(), *catalogue.of_other_jobs(), *catalogue.of_layouts()]
+    """Return every trial for these devices, including those that must be skipped.
+
+    Each trial comes after its reference, and trials that can share their processes come together.
+    """
+    builder = _TrialBuilder(machine, placement)
+    return [*builder.sft_trials(), *builder.trials_of_other_jobs(), *builder.layout_trials()]
 
 
-class _Catalogue:
+class _TrialBuilder:
+    """Builds the trials that suit a machine's devices."""
+
     def __init__(self, machine: Machine, placement: Placement) -> None:
-        self._capability = min((gpu.capability for gpu in machine.gpus if gpu.uuid in placement.gpus), default=None)
+        capabilities = [gpu.capability for gpu in machine.gpus if gpu.uuid in placement.gpus]
+        self._capability = min(capabilities, default=None)  # of the oldest GPU, if there is any GPU
         self._is_rocm = machine.is_rocm
-        self._one = replace(placement, world_size=1, gpus=placement.gpus[:1], stages=1)
-        self._all = replace(placement, world_size=len(placement.gpus), stages=1)
-        if not placement.gpus:
-            self._all = Placement("cpu", max(2, placement.world_size), "CPU", placement.reason)
-        self._sixteen = "fp16" if self._capability and self._capability < AMPERE else "bf16"
-        self._plain_nf4 = replace(
-            self._plain(SFT),
-            name="sft, plain nf4",
-            overrides=(*self._plain(SFT).overrides, _NF4),
-            against=self._plain(SFT).name,
-            tolerance=_QUANTIZED,
-        )
 
-    def of_sft(self) -> Iterator[Trial]:
-        yield self._plain(SFT)
+        self._half_precision = "bf16"
+        if self._capability and self._capability < AMPERE:
+            self._half_precision = "fp16"
+
+        self._one_rank = replace(placement, world_size=1, gpus=placement.gpus[:1], stages=1)
+        if placement.gpus:
+            self._all_ranks = replace(placement, world_size=len(placement.gpus), stages=1)
+        else:
+            self._all_ranks = Placement("cpu", max(2, placement.world_size), "CPU", placement.reason)
+
+    def sft_trials(self) -> Iterator[Trial]:
+        """Yield SFT's trials on one rank: in each precision, in NF4, with activation checkpointing and in tiles."""
+        plain = self._plain_trial(SFT)
+        yield plain
         for precision in ("fp32", "bf16", "fp16", "fp8"):
-            yield replace(self._fast(SFT, precision), why_skipped=self._lacks(precision))
-        yield self._plain_nf4
-        yield replace(self._fast(SFT, self._sixteen, "nf4", _NF4), against=self._plain_nf4.name)
-        yield replace(self._fast(SFT, "fp32", "checkpointing"), conditions=(ShortOfMemory,))
-        tiled = self._fast(SFT, self._sixteen, "tiled rows")
-        yield replace(tiled, conditions=(LongRows,), parts=tiled.parts | {TILES})
+            yield replace(self._fast_trial(SFT, precision), why_skipped=self._why_precision_is_missing(precision))
 
-    def of_other_jobs(self) -> Iterator[Trial]:
+        yield replace(
+            plain,
+            name=_PLAIN_NF4_NAME,
+            overrides=(*plain.overrides, _NF4),
+            reference=plain.name,
+            tolerance=_QUANTIZED_TOLERANCE,
+        )
+        yield replace(self._fast_trial(SFT, self._half_precision, "nf4", _NF4), reference=_PLAIN_NF4_NAME)
+
+        yield replace(self._fast_trial(SFT, "fp32", "checkpointing"), conditions=(ShortOfMemory,))
+        tiled = self._fast_trial(SFT, self._half_precision, "tiled rows")
+        yield replace(tiled, conditions=(LongRows,), parts=tiled.parts | {TILED_MLP})
+
+    def trials_of_other_jobs(self) -> Iterator[Trial]:
+        """Yield the plain and the fast trials of every job but SFT on text, and then the trial of `predict`."""
         for job in (DPO, KTO, DISTILL, IMAGES):
-            yield self._plain(job)
-            yield self._fast(job, self._sixteen)
-        yield self._plain(GRPO)
-        yield self._fast(GRPO, "fp32")
-        yield replace(self._fast(GRPO, self._sixteen), against=None)  # rounding may change a sample
-        yield Trial("predict, fp32", SFT.recipe, (), self._one, against=self._plain(SFT).name, predicts=True)
+            yield self._plain_trial(job)
+            yield self._fast_trial(job, self._half_precision)
 
-    def of_layouts(self) -> Iterator[Trial]:
-        gpus, layouts = self._all.gpus, provided(ParallelLayout)
-        needs_two = "it needs two GPUs" if len(gpus) < 2 else None
-        precisions = ["fp32", self._sixteen] if gpus else ["fp32"]  # a small error shows in fp32; users get 16 bits
+        yield self._plain_trial(GRPO)
+        yield self._fast_trial(GRPO, "fp32")
+        # In 16 bits, rounding may change a sampled reply, so this trial cannot be compared with another.
+        yield replace(self._fast_trial(GRPO, self._half_precision), reference=None)
+
+        plain_sft = self._plain_trial(SFT)
+        yield Trial("predict, fp32", SFT.recipe, (), self._one_rank, reference=plain_sft.name, predicts=True)
+
+    def layout_trials(self) -> Iterator[Trial]:
+        """Yield SFT's trials in each parallel layout, and with context parallelism."""
+        gpus = self._all_ranks.gpus
+        layouts = provided(ParallelLayout)
+        precisions = ["fp32"]  # a small error shows in fp32
+        if gpus:
+            precisions.append(self._half_precision)  # users of a GPU get 16 bits
+
+        # `split` needs two GPUs. Two ranks can also run on a CPU, but not on a single GPU.
+        why_no_split = None
+        why_no_two_ranks = None
+        if len(gpus) < 2:
+            why_no_split = "it needs two GPUs"
+        if len(gpus) == 1:
+            why_no_two_ranks = "it needs two GPUs"
+
+        one_rank_on_two_gpus = replace(self._one_rank, gpus=gpus[:2])
         for precision in precisions:
-            split = self._fast(SFT, precision, "split", "parallel=split", "devices=2")
-            yield replace(split, placement=replace(self._one, gpus=gpus[:2]), why_skipped=needs_two)
-        sharded_nf4 = self._in_group(layouts["fsdp"], self._sixteen, "fsdp, nf4", _NF4)
-        yield replace(sharded_nf4, against=self._plain_nf4.name)
-        two = replace(self._all, world_size=2, gpus=gpus[:2])
+            trial = self._fast_trial(SFT, precision, "split", "parallel=split", "devices=2")
+            yield replace(trial, placement=one_rank_on_two_gpus, why_skipped=why_no_split)
+
+        sharded_nf4 = self._group_trial(layouts["fsdp"], self._half_precision, "fsdp, nf4", _NF4)
+        yield replace(sharded_nf4, reference=_PLAIN_NF4_NAME)
+
+        two_ranks = replace(self._all_ranks, world_size=2, gpus=gpus[:2])
         for precision in precisions:
-            trial = self._in_group(layouts["ddp"], precision, "context", "parallel.context=2")
-            yield replace(trial, placement=two, parts=trial.parts | {CONTEXT}, why_skipped=needs_two if gpus else None)
-        # ZeRO-3 comes last, since it leaves its settings in the process.
-        in_groups = sorted((one for one in layouts.values() if one.needs_group), key=lambda one: one.name)
-        for layout, precision in itertools.product(in_groups, precisions):
-            reason = needs_two if layout.on_one_device and gpus else _deepspeed_lacks(layout, precision)
-            yield replace(self._in_group(layout, precision, layout.name), why_skipped=reason)
+            trial = self._group_trial(layouts["ddp"], precision, "context", "parallel.context=2")
+            parts = trial.parts | {CONTEXT_PARALLELISM}
+            yield replace(trial, placement=two_ranks, parts=parts, why_skipped=why_no_two_ranks)
 
-    def _plain(self, job: Job) -> Trial:
-        """The job's reference: TRL's own way in fp32, on one rank."""
-        return Trial(f"{job.name}, plain fp32", job.recipe, (*job.overrides, "speed=off", "precision=fp32"), self._one)
+        # Sorting by name puts ZeRO-3 last. It must be last, since it leaves its settings in the process.
+        group_layouts = [layout for layout in layouts.values() if layout.needs_group]
+        group_layouts.sort(key=lambda layout: layout.name)
+        for layout, precision in itertools.product(group_layouts, precisions):
+            if layout.on_one_device and gpus:  # on a single GPU, a run would get another layout
+                why_skipped = why_no_two_ranks
+            else:
+                why_skipped = _why_deepspeed_cannot_run(layout, precision)
+            yield replace(self._group_trial(layout, precision, layout.name), why_skipped=why_skipped)
 
-    def _fast(self, job: Job, precision: str, variant: str = "", *overrides: str) -> Trial:
-        on_gpu = self._capability is not None
-        has_flash = self._capability is not None and self._capability >= AMPERE and precision != "fp32"
-        applies = {FLASH: has_flash, EFFICIENT: on_gpu and not (has_flash or self._is_rocm), KERNELS: on_gpu}
-        applies |= {TILES: False, CONTEXT: False, FP8: precision == "fp8"}
+    def _plain_trial(self, job: Job) -> Trial:
+        """Return a job's reference trial, which trains in TRL's own way, in fp32 and on one rank."""
+        overrides = (*job.overrides, "speed=off", "precision=fp32")
+        return Trial(f"{job.name}, plain fp32", job.recipe, overrides, self._one_rank)
+
+    def _fast_trial(self, job: Job, precision: str, variant: str = "", *overrides: str) -> Trial:
+        """Return a trial of a job with the fast path on one rank, which must match the job's plain trial.
+
+        `variant` goes into the trial's name, to say what the further `overrides` change.
+        """
+        name = job.name
+        if variant:
+            name += f", {variant}"
         return Trial(
-            ", ".join(filter(None, [job.name, variant, precision])),
+            f"{name}, {precision}",
             job.recipe,
             (*job.overrides, f"precision={precision}", *overrides),
-            self._one,
-            against=self._plain(job).name,
+            self._one_rank,
+            reference=self._plain_trial(job).name,
             tolerance=_TOLERANCES[precision],
-            parts=frozenset(part for part in PARTS if applies.get(part, True)) - job.lacks,
+            parts=self._expected_parts(precision) - job.unused_parts,
         )
 
-    def _in_group(self, layout: ParallelLayout, precision: str, variant: str, *overrides: str) -> Trial:
-        trial = self._fast(SFT, precision, variant, f"parallel={layout.name}", *overrides)
-        parts = trial.parts - {LORA, KERNELS} if layout.gathers_on_call else trial.parts
-        return replace(trial, placement=self._all, as_group=True, parts=parts)
+    def _expected_parts(self, precision: str) -> frozenset[str]:
+        """Return the parts of the fast path that an ordinary run in this precision should use on these devices."""
+        parts = {PADDING_FREE, ATTENTION_BY_ROW, SHARED_PROMPTS, FUSED_LORA}
+        if precision == "fp8":
+            parts.add(FP8_MATMULS)
+        if self._capability is not None:  # on a GPU
+            parts.add(TRITON_KERNELS)
+            if self._capability >= AMPERE and precision != "fp32":
+                parts.add(FLASH_ATTENTION)
+            elif not self._is_rocm:
+                parts.add(EFFICIENT_ATTENTION)
+        return frozenset(parts)
 
-    def _lacks(self, precision: str) -> str | None:
-        """A CPU emulates them all."""
-        if precision == "bf16" and self._sixteen != "bf16":
+    def _group_trial(self, layout: ParallelLayout, precision: str, variant: str, *overrides: str) -> Trial:
+        """Return a trial of SFT with the fast path on all ranks, in this parallel layout."""
+        trial = self._fast_trial(SFT, precision, variant, f"parallel={layout.name}", *overrides)
+        parts = trial.parts
+        if layout.gathers_on_call:  # a weight is then whole only while its own module is being called
+            parts -= {FUSED_LORA, TRITON_KERNELS}
+        return replace(trial, placement=self._all_ranks, as_group=True, parts=parts)
+
+    def _why_precision_is_missing(self, precision: str) -> str | None:
+        """Return why these devices cannot train in a precision, or None if they can. A CPU emulates every precision."""
+        if precision == "bf16" and self._half_precision != "bf16":
             return "it needs an Ampere GPU or newer"
-        if precision == "fp8" and self._one.kind != "cpu" and (self._capability or (0, 0)) < ADA:
+        has_fp8_hardware = self._capability is not None and self._capability >= ADA
+        if precision == "fp8" and self._one_rank.kind != "cpu" and not has_fp8_hardware:
             return "it needs an Ada or Hopper GPU or newer"
         return None
 
 
-def _deepspeed_lacks(layout: ParallelLayout, precision: str) -> str | None:
+def _why_deepspeed_cannot_run(layout: ParallelLayout, precision: str) -> str | None:
+    """Return why a trial in a DeepSpeed layout must be skipped. Return None if it can run, or for any other layout."""
     if not layout.uses_deepspeed:
         return None
     if importlib.util.find_spec("deepspeed") is None:
         return "DeepSpeed is not installed"
-    return "DeepSpeed may skip both steps as it finds its loss scale" if precision == "fp16" else None
+    if precision == "fp16":
+        return "DeepSpeed may skip both steps as it finds its loss scale"
+    return None

@@ -1,3 +1,5 @@
+"""The checks and the trials of `recipes.doctor`."""
+
 import itertools
 import json
 import sys
@@ -33,7 +35,8 @@ def test_each_failed_check_gives_its_fix():
     output = python("-m", "recipes.doctor", "output_dir=file/runs", code=1).stdout
     lines = output.splitlines()
     failed = [(line, after) for line, after in itertools.pairwise(lines) if line.startswith("failed")]
-    assert ["libcudart.so is missing" in failed[0][0], "disk for runs" in failed[-1][0]] == [True, True]
+    assert "libcudart.so is missing" in failed[0][0]
+    assert "disk for runs" in failed[-1][0]
     assert all("Fix: " in after for _, after in failed)
 
 
@@ -44,19 +47,21 @@ def test_the_version_is_that_of_the_copy_that_is_imported(tmp_path, monkeypatch)
     shadowed.mkdir(parents=True)
     (shadowed / "METADATA").write_text("Metadata-Version: 2.1\nName: datasets\nVersion: 0.1\n")
     monkeypatch.setattr(sys, "path", [*sys.path, str(shadowed.parent)])
-    config, machine = compose("sft"), inspect_machine()
+    config = compose("sft")
+    machine = inspect_machine()
     versions = next(check_machine(config, machine, place(config, None, machine, None)))
     assert versions.status == "ok"
     assert f"datasets {datasets.__version__}" in versions.detail
 
 
 def trials(*overrides, code):
+    """Run `doctor train=true`, expecting an exit code. Return each trial's detail, by its status and then its name."""
     report = json.loads(forked.python("-m", "recipes.doctor", "train=true", "json=true", *overrides, code=code).stdout)
     assert report["ok"] == (code == 0)
-    return {
-        status: {one["name"]: one["detail"] for one in report["trials"] if one["status"] == status}
-        for status in ("passed", "failed", "skipped")
-    }
+    details = {"passed": {}, "failed": {}, "skipped": {}}
+    for trial in report["trials"]:
+        details[trial["status"]][trial["name"]] = trial["detail"]
+    return details
 
 
 @pytest.mark.slow
@@ -64,8 +69,8 @@ def test_every_job_passes_in_every_precision_and_layout_that_a_cpu_has():
     seen = trials(code=0)
     of_a_gpu = {"sft, split, fp32", "flash attention", "memory-efficient attention", "Triton kernels"}
     assert set(seen["skipped"]) == of_a_gpu
-    of_sft = ["fp32", "bf16", "fp16", "fp8", "nf4, bf16", "tiled rows, bf16"]
-    of_sft += [f"{layout}, fp32" for layout in ("ddp", "fsdp", "zero2", "zero3", "context")]
+    layouts = [f"{layout}, fp32" for layout in ("ddp", "fsdp", "zero2", "zero3", "context")]
+    of_sft = ["fp32", "bf16", "fp16", "fp8", "nf4, bf16", "tiled rows, bf16", *layouts]
     others = ["dpo, bf16", "kto, bf16", "distill, bf16", "grpo, nf4, fp32", "images, bf16", "predict, fp32"]
     parts = ["fused LoRA", "tiled MLP", "context parallelism"]
     assert {*(f"sft, {name}" for name in of_sft), *others, *parts} <= set(seen["passed"])
@@ -81,8 +86,11 @@ def test_a_part_that_is_off_a_wrong_result_and_a_crash_each_fail(monkeypatch, tm
     assert "ZeroDivisionError: on purpose" in failed["sft, zero3, fp32"]
 
 
-def of_two_gpus(sixteen):
-    return {f"{layout}, {precision}" for layout in ("split", "ddp", "context") for precision in ("fp32", sixteen)}
+def of_two_gpus(half_precision):
+    """Return the names of the SFT trials that need two GPUs, without the `sft, ` that they begin with."""
+    return {
+        f"{layout}, {precision}" for layout in ("split", "ddp", "context") for precision in ("fp32", half_precision)
+    }
 
 
 @pytest.mark.parametrize(
