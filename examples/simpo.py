@@ -4,18 +4,14 @@ tunewright simpo.py dataset.path=my_pairs.jsonl parallel=ddp
 tunewright preview recipe=simpo.py dataset.path=my_pairs.jsonl
 """
 
-from recipes import Recipe
-from recipes.core.run import NO_LOSS, MemoryNeeds
-from recipes.data.row_kinds import PAIRS
-from recipes.pipeline import run_as_command
+from tunewright import NO_LOSS, PAIRS, MemoryNeeds, Recipe, run_as_command
 
 
 def build_trainer(run):
     # Imported here, so that --help and mistakes are answered without loading torch.
     from trl.experimental.cpo import CPOTrainer
 
-    from recipes.training.build import adapted_model, trainer_arguments
-    from recipes.training.step_trainer import StepTrainer
+    from tunewright import StepTrainer, adapted_model, trainer_arguments
 
     class SimPOTrainer(StepTrainer, CPOTrainer):
         def store_metrics(self, metrics, train_eval="train"):
@@ -27,12 +23,13 @@ def build_trainer(run):
 
 
 def collate(pairs):
-    """From our tokenized pairs to the batch that `CPOTrainer` takes."""
+    """Return the batch that `CPOTrainer` takes, from Tunewright's tokenized pairs."""
     import torch
     from trl.trainer.utils import pad
 
     batch = {}
-    for side, rows in zip(("chosen", "rejected"), zip(*map(PAIRS.sequences, pairs), strict=True), strict=True):
+    for position, side in enumerate(("chosen", "rejected")):
+        rows = [PAIRS.sequences(pair)[position] for pair in pairs]
         ids = [torch.tensor(row["input_ids"]) for row in rows]
         batch[f"{side}_input_ids"] = pad(ids)
         batch[f"{side}_attention_mask"] = pad([torch.ones_like(one) for one in ids])
@@ -41,7 +38,7 @@ def collate(pairs):
 
 
 def score(train, pair, of_first_model):
-    """One held-out pair's loss, for `evaluate`."""
+    """Return one held-out pair's loss and margin, for `evaluate`."""
     from torch.nn.functional import logsigmoid
 
     chosen, rejected = (train["beta"] * side.log_probs.mean() for side in pair)

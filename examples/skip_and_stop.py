@@ -9,7 +9,7 @@ From the folder that holds this file:
 from collections.abc import Iterator
 from typing import Any
 
-from recipes import Plugin
+from tunewright import Config, Plugin, PluginTrainer, Run
 
 
 class SkipAndStop(Plugin):
@@ -17,14 +17,16 @@ class SkipAndStop(Plugin):
         self.phrase = str(phrase)  # Hydra reads phrase=404 as a number
         self.target_loss = target_loss
 
-    def check(self, config: Any) -> Iterator[str]:
+    def check(self, config: Config) -> Iterator[str]:
         if self.target_loss <= 0:
             yield f"target_loss={self.target_loss} can never be reached. Give a number above 0."
 
     def transform_row(self, row: dict[str, Any]) -> dict[str, Any] | None:
-        return None if any(self.phrase in str(value) for value in row.values()) else row
+        if any(self.phrase in str(value) for value in row.values()):
+            return None
+        return row
 
-    def attach(self, trainer: Any, run: Any) -> None:
+    def attach(self, trainer: PluginTrainer, run: Run) -> None:
         from transformers import TrainerCallback  # imported here, so that a mistake in the command is answered at once
 
         target_loss = self.target_loss

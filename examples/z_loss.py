@@ -8,14 +8,14 @@ The term is PaLM's z-loss, which keeps the logits from drifting. From the folder
 import math
 from typing import Any
 
-from recipes import Plugin
+from tunewright import Plugin, PluginTrainer, Run
 
 
 class ZLoss(Plugin):
     def __init__(self, weight: float = 1e-4) -> None:
         self.weight = weight
 
-    def attach(self, trainer: Any, run: Any) -> None:
+    def attach(self, trainer: PluginTrainer, run: Run) -> None:
         from transformers import TrainerCallback
 
         class Perplexity(TrainerCallback):

@@ -37,6 +37,14 @@ _MODULES = {
     "adapted_model": "recipes.training.build",
     "trainer_arguments": "recipes.training.build",
     "StepTrainer": "recipes.training.step_trainer",
+    "Config": "recipes.core.config",
+    "Run": "recipes.core.run",
+    "PluginTrainer": "recipes.core.trainer",
+    "load_reference": "recipes.training.build",
+    "SamplingTrainer": "recipes.methods.sampling.trainer",
+    "sampling_problems": "recipes.methods.sampling.settings",
+    "Rewarder": "recipes.methods.rewards.rewarder",
+    "load_teacher": "recipes.methods.teacher",
 }
 
 if TYPE_CHECKING:
@@ -46,19 +54,27 @@ if TYPE_CHECKING:
     from recipes import TunewrightError as TunewrightError
     from recipes import UserError as UserError
     from recipes import train as train
+    from recipes.core.config import Config as Config
     from recipes.core.defaults import DefaultRules as DefaultRules
     from recipes.core.defaults import Length as Length
     from recipes.core.layout import ParallelLayout as ParallelLayout
     from recipes.core.quantizer import Quantizer as Quantizer
     from recipes.core.run import NO_LOSS as NO_LOSS
     from recipes.core.run import MemoryNeeds as MemoryNeeds
+    from recipes.core.run import Run as Run
+    from recipes.core.trainer import PluginTrainer as PluginTrainer
     from recipes.data.row_kinds import COMPLETIONS as COMPLETIONS
     from recipes.data.row_kinds import COMPLETIONS_OR_PROMPTS as COMPLETIONS_OR_PROMPTS
     from recipes.data.row_kinds import LABELLED as LABELLED
     from recipes.data.row_kinds import PAIRS as PAIRS
     from recipes.data.row_kinds import PROMPTS as PROMPTS
+    from recipes.methods.rewards.rewarder import Rewarder as Rewarder
+    from recipes.methods.sampling.settings import sampling_problems as sampling_problems
+    from recipes.methods.sampling.trainer import SamplingTrainer as SamplingTrainer
+    from recipes.methods.teacher import load_teacher as load_teacher
     from recipes.pipeline import run_as_command as run_as_command
     from recipes.training.build import adapted_model as adapted_model
+    from recipes.training.build import load_reference as load_reference
     from recipes.training.build import trainer_arguments as trainer_arguments
     from recipes.training.step_trainer import StepTrainer as StepTrainer
 else:  # hidden from type checkers, so that they still report a misspelt name

@@ -23,7 +23,9 @@ class StepGRPOTrainer(SamplingTrainer, GRPOTrainer):
 
     def __init__(self, run: Run, model: torch.nn.Module, reference: torch.nn.Module | None, args: Any) -> None:
         self._rewarder = Rewarder(run, args)
-        super().__init__(run, model, args=args, reference=reference, reward_funcs=self._rewarder.functions)
+        super().__init__(
+            run, model, args=args, reference=reference, data_collator=_collate, reward_funcs=self._rewarder.functions
+        )
         self.averages_over = "rows" if args.loss_type in _MEANS_OVER_ROWS else "tokens"
 
     def roll_out(self, rows: list[Row], *, trains: bool) -> list[list[Row]]:
@@ -41,24 +43,24 @@ class StepGRPOTrainer(SamplingTrainer, GRPOTrainer):
         scores = self.reference.score(self.scorer, rows)
         return [{**row, "of_reference": score.log_probs.tolist()} for row, score in zip(rows, scores, strict=True)]
 
-    @staticmethod
-    def collate(rows: list[Row]) -> dict[str, Any]:
-        """Return a batch with each reply's advantage and the reference's scores, and no loss on masked replies."""
-        batch = prompts_and_completions(rows)
-        has_loss = batch["tool_mask"].bool()
-        of_reference: list[float] = []
-        for row in rows:
-            reply_tokens = len(row["labels"]) - row["labels"].count(NO_LOSS)
-            of_reference += row.get("of_reference", [_UNLIKELY] * reply_tokens)
-        unscored = torch.full(has_loss.shape, _UNLIKELY)
-        batch["ref_per_token_logps"] = unscored.masked_scatter(has_loss, torch.tensor(of_reference))
-
-        is_masked = torch.tensor([bool(row.get(MASKED)) for row in rows])
-        batch["tool_mask"][is_masked] = 0
-        batch["num_items_in_batch"] = batch["tool_mask"].sum().float().clamp(min=1)
-        batch["advantages"] = torch.tensor([row.get("advantage", 0.0) for row in rows])
-        return batch
-
     def take_metrics(self, mode: str) -> dict[str, float]:
         """Leave out the clip ratios. Replies are learnt from once, by the weights that sampled them, so all are 0."""
         return {name: value for name, value in super().take_metrics(mode).items() if "clip_ratio" not in name}
+
+
+def _collate(rows: list[Row]) -> dict[str, Any]:
+    """Return a batch with each reply's advantage and the reference's scores, and no loss on masked replies."""
+    batch = prompts_and_completions(rows)
+    has_loss = batch["tool_mask"].bool()
+    of_reference: list[float] = []
+    for row in rows:
+        reply_tokens = len(row["labels"]) - row["labels"].count(NO_LOSS)
+        of_reference += row.get("of_reference", [_UNLIKELY] * reply_tokens)
+    unscored = torch.full(has_loss.shape, _UNLIKELY)
+    batch["ref_per_token_logps"] = unscored.masked_scatter(has_loss, torch.tensor(of_reference))
+
+    is_masked = torch.tensor([bool(row.get(MASKED)) for row in rows])
+    batch["tool_mask"][is_masked] = 0
+    batch["num_items_in_batch"] = batch["tool_mask"].sum().float().clamp(min=1)
+    batch["advantages"] = torch.tensor([row.get("advantage", 0.0) for row in rows])
+    return batch

@@ -43,8 +43,17 @@ class RewardedGroups:
         """Each reply's weighted sum of its rewards, by prompt and reply."""
         return weighted_sum(self.values, self.weights)
 
-    def rows(self, advantages: Tensor) -> list[list[Row]]:
-        """Return a row for each reply, grouped by prompt, with its `advantage` and the metrics to log of it."""
+    @property
+    def sequences(self) -> list[Row]:
+        """Each prompt with each of its whole replies, in one list, as a `Scorer` takes them."""
+        return [answered(attempt.row, attempt.ids) for attempts in self.attempts for attempt in attempts]
+
+    def rows(self, advantages: Tensor, **columns: Tensor) -> list[list[Row]]:
+        """Return a row for each reply, grouped by prompt, with its `advantage` and the metrics to log of it.
+
+        Each of `columns` has a number for each prompt and reply too, which that reply's row gets under its name.
+        """
+        columns["advantage"] = advantages
         totals = self.totals
         has_any_reward = not totals.isnan().all()
         groups: list[list[Row]] = []
@@ -62,7 +71,8 @@ class RewardedGroups:
                     row = {**answered(attempt.row, attempt.ids[:1]), MASKED: True}
                 else:
                     row = dict(answered(attempt.row, attempt.ids))
-                groups[-1].append({**row, "advantage": advantages[prompt, reply].item(), METRICS: metrics})
+                row |= {name: values[prompt, reply].item() for name, values in columns.items()}
+                groups[-1].append({**row, METRICS: metrics})
         return groups
 
     def _metrics(self, prompt: int, reply: int, total: float) -> dict[str, float]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from abc import ABCMeta, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -30,9 +30,20 @@ class SamplingTrainer(StepTrainer, metaclass=ABCMeta):
     batches_bring_samples = True
 
     def __init__(
-        self, run: Run, model: torch.nn.Module, *, args: Any, reference: torch.nn.Module | None = None, **arguments: Any
+        self,
+        run: Run,
+        model: torch.nn.Module,
+        *,
+        args: Any,
+        reference: torch.nn.Module | None = None,
+        data_collator: Callable[[list[Row]], dict[str, Any]] | None = None,
+        **arguments: Any,
     ) -> None:
-        """`reference` is the frozen copy that a KL term needs when the model has no adapter."""
+        """`reference` is the frozen copy that a KL term needs when the model has no adapter.
+
+        `data_collator` makes the batch that TRL's loss takes, of rows that `roll_out` has returned. Without one,
+        batches have the form of `prompts_and_completions`.
+        """
         if reference is None:
             super().__init__(run, model, args=args, **arguments)
         else:
@@ -41,7 +52,7 @@ class SamplingTrainer(StepTrainer, metaclass=ABCMeta):
             set_reference(self, reference)
         settle_reference_adapter(run, model)
 
-        self.data_collator = self.collate
+        self.data_collator = data_collator or prompts_and_completions
         # A row's number is a part of its replies' seeds.
         self.train_dataset = NumberedRows(self.train_dataset)
         if self.eval_dataset is not None:
@@ -55,11 +66,6 @@ class SamplingTrainer(StepTrainer, metaclass=ABCMeta):
         A returned row may have `METRICS`, whose means are logged. Held-out rows that have them are scored by those
         alone, with no forward pass.
         """
-
-    @staticmethod
-    def collate(rows: list[Row]) -> dict[str, Any]:
-        """Return the batch that TRL's loss takes, for a micro-batch of the rows that `roll_out` returned."""
-        return prompts_and_completions(rows)
 
     def sample(self, rows: Sequence[Row], copies: int, *, trains: bool) -> Samples:
         """Sample `copies` replies to each row. All ranks call this together, and get the same."""

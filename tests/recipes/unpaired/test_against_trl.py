@@ -1,9 +1,11 @@
-"""A step of KTO, distillation or GRPO has the loss and the gradients of TRL's own trainer on the same batch.
+"""A step of KTO, distillation, GRPO or RLOO has the loss and the gradients of TRL's own trainer on the same batch.
 
 Plain SGD moves the weights by the gradients. There are two steps, since at the first the model is its own reference.
 """
 
+import ast
 import functools
+import shutil
 from pathlib import Path
 
 import pytest
@@ -12,9 +14,12 @@ import trl
 from datasets import Dataset
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from recipes.config.presets import ROOT
 from recipes.methods.grpo import trainer as grpo_trainer
 from recipes.methods.sampling.sampler import Sampler
-from tests.support.runs import PLAIN_SGD, train_here
+from tests.support import forked
+from tests.support.commands import answer
+from tests.support.runs import PLAIN_SGD, Result, train_here
 from tests.support.tiny import EXAMPLES, LABELLED, make_model, write_rows
 from tests.support.unpaired import REWARDS
 
@@ -24,6 +29,7 @@ OURS = [*PLAIN_SGD, "adapter=none", f"train.max_steps={STEPS}", "dataset.eval_fr
 OURS += ["train.train_sampling_strategy=sequential"]
 THEIRS = {"optim": "sgd", "learning_rate": RATE, "lr_scheduler_type": "constant", "max_grad_norm": 0, "bf16": False}
 THEIRS |= {"max_steps": STEPS, "logging_steps": 1, "use_cpu": True, "save_strategy": "no", "report_to": "none"}
+OF_RLOO = 1e-3  # its loss is a sum over up to 40 tokens where the others take a mean, so its gradients are larger
 
 
 def as_chat(row):
@@ -54,13 +60,13 @@ def replaying(trainer, sampled, rest=()):
     return trainer
 
 
-def assert_same(ours, trainer, tiny_model):
+def assert_same(ours, trainer, tiny_model, tolerance=1e-4):
     trainer.train()
     assert ours.losses == pytest.approx([one["loss"] for one in trainer.state.log_history if "loss" in one], abs=1e-4)
     first, theirs = AutoModelForCausalLM.from_pretrained(tiny_model).state_dict(), trainer.model.state_dict()
     gradients = [{name: (first[name] - one[name]) / RATE for name in first} for one in (ours.weights, theirs)]
     assert max(gradient.abs().max() for gradient in gradients[1].values()) > 1e-2
-    torch.testing.assert_close(*gradients, atol=1e-4, rtol=0)
+    torch.testing.assert_close(*gradients, atol=tolerance, rtol=0)
 
 
 @pytest.mark.parametrize("settings", [{"beta": 0.5}, {"loss_type": "apo_zero_unpaired", "undesirable_weight": 3.0}])
@@ -127,3 +133,55 @@ def test_grpo(tiny_model, sampled, settings, monkeypatch):
     assert_same(ours, replaying(trainer, sampled, [None] * 2), tiny_model)
     for name in ("reward", "rewards/of_row/mean", "completions/clipped_ratio", "completions/mean_length"):
         assert ours.metrics[0][name] == pytest.approx(trainer.state.log_history[0][name], abs=1e-4)
+
+
+@pytest.fixture
+def rloo(tiny_model, sampled):
+    """Copies the RLOO example here, and returns its overrides with a function that makes TRL's own trainer."""
+    shutil.copy(ROOT / "examples" / "rloo.py", ".")
+    rows = [as_chat({"prompt": row["prompt"], "n": n}) for n, row in enumerate(EXAMPLES[:8])]
+    code = REWARDS.replace("text.count", "text[0]['content'].count")
+    Path("mine.py").write_text(code)
+    functions = {}
+    exec(code, functions)
+    settings = {"max_completion_length": 40, "num_generations": 3, "beta": 0.5, "temperature": 0.8}
+
+    def of_trl():
+        args = trl.RLOOConfig(per_device_train_batch_size=12, shuffle_dataset=False, **THEIRS | settings)
+        rewards = [functions["vowels"], functions["of_row"]]
+        return replaying(trl.RLOOTrainer(str(tiny_model), rewards, args, Dataset.from_list(rows)), sampled)
+
+    overrides = [f"model.name={tiny_model}", f"dataset.path={write_rows(Path('a.jsonl'), rows)}", *OURS]
+    overrides += ["rewards=[mine.py:vowels,mine.py:of_row]", *(f"train.{k}={v}" for k, v in settings.items())]
+    return overrides, of_trl
+
+
+def test_rloo_from_a_users_file(rloo, tiny_model):
+    overrides, of_trl = rloo
+    assert_same(train_here("rloo.py", *overrides, "train.micro_batch_size=5"), of_trl(), tiny_model, OF_RLOO)
+
+
+@pytest.mark.processes
+def test_rloo_from_a_users_file_on_two_ranks(rloo, tiny_model):
+    overrides, of_trl = rloo
+    train_here("rloo.py", *overrides)  # for its replies, which are the same on any number of ranks
+    forked.python("-m", "tunewright", "rloo.py", *overrides, "devices=2", "output_dir=two")
+    two = Result(Path("two"))
+    assert two.summary["world_size"] == 2
+    assert_same(two, of_trl(), tiny_model, OF_RLOO)
+
+
+def test_a_users_recipe_with_rewards_is_judged_and_evaluated_by_them(rloo, capsys):
+    overrides, _ = rloo
+    result = train_here("rloo.py", *overrides, "adapter=lora", "dataset.eval_fraction=0.25", "output_dir=run")
+    assert "Held-out reward vowels:" in capsys.readouterr().out
+    assert result.summary["eval_after"]["loss"] == -result.summary["eval_after"]["reward"]
+    assert "rewards/vowels" in answer("evaluate", "run=run", "allow_code=true", "max_new_tokens=4")["metrics"]
+
+
+def test_the_rloo_example_uses_only_public_names():
+    nodes = list(ast.walk(ast.parse((ROOT / "examples" / "rloo.py").read_bytes())))
+    modules = {node.module.partition(".")[0] for node in nodes if isinstance(node, ast.ImportFrom)}
+    assert modules == {"tunewright", "trl"}
+    names = [getattr(node, "attr", getattr(node, "name", None)) for node in nodes]
+    assert [name for name in names if name and name.startswith("_")] == []
