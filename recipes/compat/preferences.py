@@ -35,8 +35,8 @@ class LateScoringDPOTrainer(DPOTrainer):
     def _precompute_ref_logps(self, dataset: Any, *_: Any) -> Any:
         """Return the dataset unscored.
 
-        TRL would score it in its constructor, where a sharded model cannot run yet, through a cache file that crashes
-        on two ranks, and into columns that DeepSpeed would round to 16 bits.
+        TRL would score it in its constructor, where a sharded model cannot run yet, and through a cache file that
+        crashes on two ranks.
         """
         return dataset
 

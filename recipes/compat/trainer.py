@@ -23,6 +23,9 @@ from recipes.compat.patching import keeping_targets, replaced
 
 Batch = dict[str, Any]
 LossFunction = Callable[[torch.nn.Module, Batch], torch.Tensor]
+# The endings of the names of a batch's floats that only the loss reads.
+# Rounded to bf16, a log-probability of -200 would be off by up to 0.5.
+_NUMBERS_FOR_THE_LOSS = ("logps", "advantages", "num_items_in_batch")
 
 
 class HookedTrainer(Trainer):
@@ -166,10 +169,19 @@ class HookedTrainer(Trainer):
     # The private methods.
 
     def _prepare_inputs(self, inputs: Batch) -> Batch:
-        """Move a batch to the device. An online trainer samples here, which is skipped if the batch brings samples."""
+        """Move a batch to the device. An online trainer samples here, which is skipped if the batch brings samples.
+
+        Under DeepSpeed the trainer casts all floats to the model's 16 bits, so the loss's own numbers are put back.
+        """
         if self.batches_bring_samples:
-            return Trainer._prepare_inputs(self, inputs)
-        return super()._prepare_inputs(inputs)
+            prepared = Trainer._prepare_inputs(self, inputs)
+        else:
+            prepared = super()._prepare_inputs(inputs)
+        if self.is_deepspeed_enabled:
+            for name, value in inputs.items():
+                if name.endswith(_NUMBERS_FOR_THE_LOSS) and torch.is_tensor(value):
+                    prepared[name] = value.to(self.args.device)
+        return prepared
 
     def _get_grad_norm(self, model: torch.nn.Module, grad_norm: Any = None) -> Any:
         """Return the gradients' norm, once `check_gradients` has seen it."""

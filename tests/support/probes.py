@@ -470,3 +470,17 @@ class SignalsSubmitit(Plugin):
                     time.sleep(0.05)
 
         on(trainer, on_step_begin=act)
+
+
+class NoteFloatTypes(Plugin):
+    """Writes the type of each tensor of floats that the loss is given."""
+
+    def attach(self, trainer, run):
+        compute_loss = trainer.compute_loss
+
+        def noting(model, inputs, **options):
+            types = {name: str(value.dtype) for name, value in inputs.items() if value.is_floating_point()}
+            (run.folder / f"types{trainer.args.process_index}.json").write_text(json.dumps(types))
+            return compute_loss(model, inputs, **options)
+
+        trainer.compute_loss = noting

@@ -11,6 +11,7 @@ from tests.support.runs import (
     Result,
     assert_same_training,
     copy_as_unfinished,
+    plugin,
     reference,
     torchrun,
     train_here,
@@ -60,3 +61,14 @@ def test_a_run_that_goes_on_ends_as_an_unbroken_one(unpaired_run, name):
     assert_same_training(continued, whole, 1e-6)
     assert continued.summary["verdict"]["text"] == whole.summary["verdict"]["text"]
     assert continued.summary["drift"] == pytest.approx(whole.summary["drift"])
+
+
+@pytest.mark.slow
+@pytest.mark.processes
+def test_deepspeed_does_not_round_the_references_scores_to_16_bits(unpaired_run):
+    more = ["parallel=zero2", "precision=bf16", "train.max_steps=1", *plugin("NoteFloatTypes")]
+    commands = [[*arguments(unpaired_run, name), *more, f"output_dir={name}"] for name in ("kto", "grpo")]
+    python(*torchrun(2), "-m", "tests.support.many_runs", json.dumps(commands))
+    of_kto, of_grpo = (json.loads(Path(name, "types1.json").read_text()) for name in ("kto", "grpo"))
+    assert of_kto == dict.fromkeys(["ref_logps", "ref_KL_logps"], "torch.float32")
+    assert of_grpo == dict.fromkeys(["num_items_in_batch", "ref_per_token_logps", "advantages"], "torch.float32")
