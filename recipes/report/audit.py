@@ -19,6 +19,7 @@ from recipes.run_folder.durable import write_whole
 from recipes.run_folder.folder import AUDIT, to_json
 from recipes.run_folder.schema import FORMAT_VERSION, DataCounts
 from recipes.run_folder.summary import data_counts
+from recipes.system.secrets import hide_in_text
 
 if TYPE_CHECKING:
     from datasets import Dataset
@@ -59,7 +60,7 @@ def _example_of(row: Row, run: Run) -> Example:
     pieces = []
     for section in sections_of(row, run.data, row_kind):
         for role, text in section.pieces:
-            pieces.append((role, _shorten(text)))
+            pieces.append((role, _shorten(hide_in_text(text))))  # first, since a secret that is cut is not recognised
 
     images = [Picture(**pictured(image)) for image in images_of(row)]
     return Example(tokens=sum(row_kind.parts(row)), pieces=pieces, images=images)

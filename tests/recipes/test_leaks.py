@@ -55,6 +55,17 @@ def test_all_that_is_made_of_a_private_file_is_private(tiny_model, monkeypatch):
     assert current_umask() == 0o022
 
 
+def test_no_part_of_a_token_is_kept_where_a_long_example_is_cut():
+    model = make_model(Path("long"), max_position_embeddings=4096)
+    token = "hf_" + "SECRET" * 6
+    rows = [{"prompt": f"row {n}", "completion": f"{'a' * 680} {token} {'b' * 1600}"} for n in range(2)]
+    data = [f"dataset.path={write_rows(Path('rows.jsonl'), rows)}", "dataset.max_length=4096"]
+    train_here("sft", f"model.name={model}", *data, "train.max_steps=1", "output_dir=run")
+    for file in ("audit.json", "report.html"):
+        assert "characters not shown" in Path("run", file).read_text()
+        assert "SECRET" not in Path("run", file).read_text()
+
+
 def test_a_public_run_stays_public_until_private_rows_come_into_it(small_run):
     train_here("sft", *small_run["sft"], "output_dir=run")
     assert readable_by_others("run/report.html")

@@ -11,6 +11,7 @@ from recipes.data.row_kinds.prompts import cells_of
 from recipes.methods.rewards.calling import Attempt
 from recipes.run_folder.durable import write_whole
 from recipes.run_folder.folder import SAMPLES, to_json
+from recipes.system.secrets import hide_in_text
 from recipes.terminal.console import say
 
 _GROUPS_IN_A_RUN = 8
@@ -50,7 +51,7 @@ class SampleLog:
         prompt = cells_of(widest.attempt.row)["prompt"]
         if not isinstance(prompt, str):
             prompt = prompt[-1]["content"]
-        prompt = prompt[-_CHARACTERS_KEPT:]
+        prompt = hide_in_text(prompt)[-_CHARACTERS_KEPT:]  # a secret that is cut first is not recognised
         say(f"step {step}, {origin}: {_one_line(prompt)}", "dim")
 
         entry: dict[str, Any] = {"step": step, "origin": origin, "prompt": prompt}
@@ -76,7 +77,7 @@ def _widest_group(groups: list[list[Attempt]], totals: list[list[float]]) -> _Ex
         replies = []
         for attempt, reward in zip(attempts, rewards, strict=True):
             if not math.isnan(reward):
-                replies.append(_Reply(reward, attempt.text[:_CHARACTERS_KEPT]))
+                replies.append(_Reply(reward, hide_in_text(attempt.text)[:_CHARACTERS_KEPT]))
         if replies:
             candidates.append(_Extremes(attempts[0], best=max(replies), worst=min(replies)))
     return max(candidates, key=lambda group: group.best.reward - group.worst.reward, default=None)
