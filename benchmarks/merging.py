@@ -23,15 +23,16 @@ from recipes.models.hub import cache_only
 
 with cache_only():
     import bitsandbytes, recipes.export.exporting, transformers.models.llama.modeling_llama
-from recipes.export.__main__ import export
+from recipes.cli.tool import run_tool
+from recipes.export.__main__ import _OPTIONS, export
 
 def read(name):
     return 1024 * int(re.search(name + r":\\s*(\\d+)", Path("/proc/self/status").read_text())[1])
 
 Path("/proc/self/clear_refs").write_text("5")  # the peak starts again from here
 before = read("VmRSS")
-options = dict(run=sys.argv[1], to=sys.argv[2], format=sys.argv[3], precision="bf16", merge_into="auto")
-export(options | dict(base="", allow_code="false", push="", private="true"), [])
+words = [f"run={sys.argv[1]}", f"to={sys.argv[2]}", f"format={sys.argv[3]}", "precision=bf16"]
+assert run_tool(export, "", _OPTIONS, words, overrides=()) == 0
 print(read("VmHWM") - before)
 """
 

@@ -58,6 +58,7 @@ def _check_fields(recipe: Recipe) -> None:
         'config_class=, such as "SFTConfig"': recipe.config_class,
         "build_trainer=, a function": callable(recipe.build_trainer),
         'averages_over="tokens" or "rows"': recipe.averages_over in ("tokens", "rows", None),
+        'ranked_by="loss" or "reward_accuracy"': recipe.ranked_by in ("loss", "reward_accuracy"),
     }
     unmet = [requirement for requirement, is_met in requirements.items() if not is_met]
     if unmet:

@@ -21,7 +21,8 @@ def predict_both_ways(run: Path, prompts: Path, folder: Path) -> None:
     command = [
         sys.executable,
         "-m",
-        "recipes.predict",
+        "tunewright",
+        "predict",
         f"run={run}",
         f"dataset.path={prompts}",
         f"to={folder / _ANSWERS}",

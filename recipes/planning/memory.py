@@ -79,7 +79,7 @@ class MemoryModel:
         self._towers = VisionTowerSize.of(self.meta_model)
         detach_towers(self.meta_model)
 
-        self._skeletons: dict[str, Skeleton] = {}
+        self._skeletons: dict[tuple[str, bool], Skeleton] = {}
         self._measured_layers: dict[tuple[Skeleton, ComputeOptions], LayerActivations] = {}
 
     def estimate(self, config: Config, plan: Plan, workload: Workload, capacity: float) -> Memory:
@@ -276,7 +276,7 @@ class MemoryModel:
 
     def _skeleton(self, config: Config, workload: Workload) -> Skeleton:
         """Return the model's skeleton with the config's adapter. It is built once for each adapter."""
-        key = config.adapter.model_dump_json()
+        key = (config.adapter.model_dump_json(), workload.adds_tokens)
         if key not in self._skeletons:
             self._skeletons[key] = Skeleton(self.meta_model, config.adapter, adds_tokens=workload.adds_tokens)
         return self._skeletons[key]

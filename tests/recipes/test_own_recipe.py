@@ -116,6 +116,7 @@ def test_train_takes_it_and_a_sweep_ranks_it(simpo):
         ("import recipes\nRECIPE = recipes.Recipe('mine', rows='pairs')", "'config_class' and 'build_trainer'"),
         (f"{CHANGED}rows='pairs')", "rows=, such as COMPLETIONS or PAIRS"),
         (f"{CHANGED}config_class='OrpoConfig')", "Did you mean ORPOConfig?"),
+        (f"{CHANGED}ranked_by='margin')", 'ranked_by="loss" or "reward_accuracy"'),
         (f"{CHANGED}averages_over='pairs')", 'averages_over="tokens" or "rows"'),
     ],
 )

@@ -315,8 +315,9 @@ def _read_exchange(cell: Cell) -> list[Message]:
     messages.append({"role": "user", "content": cells["prompt"].text()})
     messages.append({"role": "assistant", "content": cells["completion"].text()})
 
-    for key in cell.value.keys() - cells.used:
-        cell.note(f"has turns with the key {key}, which is not used", is_warning=key not in _HARMLESS_KEYS)
+    for key in cell.value:
+        if key not in cells.used:
+            cell.note(f"has turns with the key {key}, which is not used", is_warning=key not in _HARMLESS_KEYS)
     return messages
 
 

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from recipes.core.errors import UserError, first_line
 from recipes.data.readers.arrow import read_arrow, read_parquet
-from recipes.data.readers.data_file import COMPRESSED_SUFFIXES, DataFile, Records
+from recipes.data.readers.data_file import DataFile, Records, data_suffix
 from recipes.data.readers.delimited import looks_like_table, read_delimited
 from recipes.data.readers.json_rows import looks_like_json, read_json
 from recipes.data.readers.sheets.workbook import read_workbook
@@ -60,13 +60,6 @@ def read_file(file: DataFile) -> Records:
     except _READ_ERRORS as error:
         problem = getattr(error, "strerror", None) or f"{first_line(error)}. Copy or write it again"
         raise UserError(f"{file} cannot be read: {problem}.") from None
-
-
-def data_suffix(path: Path) -> str:
-    """Return a path's suffix in lower case, ignoring compression: `.jsonl` for `rows.JSONL.gz`."""
-    if path.suffix.lower() in COMPRESSED_SUFFIXES:
-        path = path.with_suffix("")
-    return path.suffix.lower()
 
 
 def is_workbook(file: DataFile) -> bool:

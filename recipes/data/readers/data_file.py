@@ -68,6 +68,13 @@ _DECOMPRESSORS: dict[bytes, Callable[[IO[bytes]], Any]] = {
 }
 
 
+def data_suffix(path: Path) -> str:
+    """Return a path's suffix in lower case, ignoring compression: `.jsonl` for `rows.JSONL.gz`."""
+    if path.suffix.lower() in COMPRESSED_SUFFIXES:
+        path = path.with_suffix("")
+    return path.suffix.lower()
+
+
 def _decompressed(raw: io.BufferedReader) -> IO[bytes]:
     """Return a stream that decompresses an open file, or the file itself if it is not compressed."""
     first_bytes = raw.peek()

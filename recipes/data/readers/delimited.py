@@ -13,7 +13,7 @@ from typing import Any
 from recipes.core.errors import UserError
 from recipes.data.examples import BrokenRow, PartlyRead
 from recipes.data.limits import MAX_CHARACTERS, TooLong
-from recipes.data.readers.data_file import DataFile, Records
+from recipes.data.readers.data_file import DataFile, Records, data_suffix
 from recipes.data.readers.tables import (
     HEADER_SEARCH_LINES,
     Line,
@@ -113,7 +113,8 @@ def _most_consistent_separator(file: DataFile) -> str:
 
 
 def _is_tsv(file: DataFile) -> bool:
-    return file.path.suffix.lower() == ".tsv"
+    """Return whether a file is named as one with tabs, also if it is compressed, as `rows.tsv.gz` is."""
+    return data_suffix(file.path) == ".tsv"
 
 
 def _candidate_separators(file: DataFile) -> list[str]:

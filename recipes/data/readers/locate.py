@@ -11,8 +11,8 @@ from pathlib import Path
 
 from recipes.core.errors import UserError, missing_path
 from recipes.data.examples import Remark, Remarks
-from recipes.data.readers.containers import READERS_BY_SUFFIX, data_suffix, is_image
-from recipes.data.readers.data_file import COMPRESSED_SUFFIXES
+from recipes.data.readers.containers import READERS_BY_SUFFIX, is_image
+from recipes.data.readers.data_file import COMPRESSED_SUFFIXES, data_suffix
 from recipes.data.readers.splits import ALL_SPLITS, HELD_OUT_SPLITS, mentions_split
 from recipes.models.adapters import ADAPTER_WEIGHTS
 from recipes.models.hub import WEIGHT_FILES, looks_like_hub_id

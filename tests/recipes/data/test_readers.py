@@ -145,7 +145,8 @@ def test_a_windows_code_page_is_recognised(encoding, text):
 def test_the_header_of_a_single_column_is_not_taken_for_a_title(header):
     cells = ["Near the station, on the left.", "hi, hi", "It is, ten euros.", "You are, welcome."]
     Path("a.tsv").write_text("\n".join([header, *cells]))
-    assert rows_of("a.tsv") == [{header: cell} for cell in cells]
+    Path("a.tsv.gz").write_bytes(gzip.compress(Path("a.tsv").read_bytes()))
+    assert rows_of("a.tsv") == rows_of("a.tsv.gz") == [{header: cell} for cell in cells]
 
 
 @pytest.mark.parametrize("header", ["text", "prompt", "completion"])
