@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import math
 import re
+from collections.abc import Sequence
 from pathlib import Path
 
+from recipes.core.figures import MainFigure, ShownScore
 from recipes.core.run import Recipe
 from recipes.run_folder.curve import Curve, read_curve
-from recipes.run_folder.folder import MODEL, REPORT
+from recipes.run_folder.folder import MODEL, REPORT, read_record, reading_record
 from recipes.run_folder.schema import RunVerdict, Summary
 from recipes.terminal.console import command_line, say
 
@@ -21,8 +23,6 @@ _VERDICT_STYLES = {
 }
 _MOST_CURVE_POINTS = 12
 _MUCH_DRIFT = 0.5  # in nats a token
-_CUT_SHORT_SCORE = "completions/clipped_ratio"
-_MEAN_REWARD_SCORE = re.compile(r"rewards/.+/mean")
 
 
 def show_closing(recipe: Recipe, summary: Summary, folder: Path, *, suggests: bool) -> None:
@@ -30,11 +30,12 @@ def show_closing(recipe: Recipe, summary: Summary, folder: Path, *, suggests: bo
 
     With `suggests`, also print the path of the report and the commands to try next.
     """
-    judged_by_rewards = "rewards" in recipe.own_keys
+    with reading_record(folder):
+        main_figure = read_record(folder).main_figure
     curve = read_curve(folder)
 
-    _show_scores(summary, curve, judged_by_rewards=judged_by_rewards)
-    _show_curve(curve, judged_by_rewards=judged_by_rewards)
+    _show_scores(summary, curve, main_figure)
+    _show_curve(curve, main_figure)
     _show_drift(summary)
     _show_peak_memory(summary)
 
@@ -50,15 +51,15 @@ def show_closing(recipe: Recipe, summary: Summary, folder: Path, *, suggests: bo
         _suggest_next_commands(recipe, summary, folder)
 
 
-def _show_scores(summary: Summary, curve: Curve, *, judged_by_rewards: bool) -> None:
+def _show_scores(summary: Summary, curve: Curve, main_figure: MainFigure) -> None:
     """Print the held-out scores from before training and of the weights in model/, or else the training loss."""
     before = summary.eval_before
     after = summary.eval_after
     if not before or not after:
         say(f"Mean training loss: {_format_score(summary.train_loss)}. No rows were held out.", "bold")
         return
-    if judged_by_rewards:
-        _show_rewards(before, after)
+    if main_figure.closing_scores:
+        _show_matching_scores(main_figure.closing_scores, before, after)
         return
 
     say(f"Held-out loss: {_format_change(before['loss'], after['loss'])}", "bold")
@@ -74,16 +75,16 @@ def _show_scores(summary: Summary, curve: Curve, *, judged_by_rewards: bool) -> 
         say(f"Held-out reward accuracy: {accuracy:.0%} of {pair_count:,} pairs are ranked as labelled", "bold")
 
 
-def _show_rewards(before: dict[str, float | None], after: dict[str, float | None]) -> None:
-    """Print each reward's held-out mean and the share of replies that were cut short, before and after training."""
+def _show_matching_scores(
+    shown_scores: Sequence[ShownScore], before: dict[str, float | None], after: dict[str, float | None]
+) -> None:
+    """Print each held-out score whose name matches one of `shown_scores`, before and after training."""
     for name in sorted(before.keys() & after.keys(), reverse=True):
-        if name == _CUT_SHORT_SCORE:
-            label = "share of replies cut short"
-        elif _MEAN_REWARD_SCORE.fullmatch(name):
-            label = name.removesuffix("/mean").replace("rewards/", "reward ")
-        else:
-            continue
-        say(f"Held-out {label}: {_format_score(before[name])} before, {_format_score(after[name])} after", "bold")
+        for shown in shown_scores:
+            match = re.fullmatch(shown.pattern, name)
+            if match:
+                change = f"{_format_score(before[name])} before, {_format_score(after[name])} after"
+                say(f"Held-out {match.expand(shown.label)}: {change}", "bold")
 
 
 def _show_exact_match(curve: Curve, step: int) -> None:
@@ -94,8 +95,8 @@ def _show_exact_match(curve: Curve, step: int) -> None:
         say(f"Held-out exact match: {before:.0%} before, {after:.0%} after", "bold")
 
 
-def _show_curve(curve: Curve, *, judged_by_rewards: bool) -> None:
-    """Print on one line the held-out loss or reward at evenly spaced steps, at the last step and at the best."""
+def _show_curve(curve: Curve, main_figure: MainFigure) -> None:
+    """Print on one line the held-out main figure at evenly spaced steps, at the last step and at the best."""
     steps = sorted(curve.sums)
     if len(steps) <= 2:  # the scores before and after already say as much
         return
@@ -106,9 +107,7 @@ def _show_curve(curve: Curve, *, judged_by_rewards: bool) -> None:
 
     points = []
     for step in shown_steps:
-        score = curve.loss(step)
-        if judged_by_rewards:
-            score = -score  # the curve stores a reward as a loss
+        score = main_figure.sign * curve.loss(step)
         points.append(f"{step}: {score + 0:.3f}")  # adding 0 turns -0.0 into 0.0
     say("  by step:  " + "  ".join(points), "dim")
 

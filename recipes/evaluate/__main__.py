@@ -27,15 +27,16 @@ from __future__ import annotations
 import math
 import sys
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from recipes.cli.tool import CLASSES_OPTION, DEVICE_KEYS, RUN_OPTIONS, Option, number_or_auto, run_tool
 from recipes.config.compose import compose
 from recipes.config.functions import find_function
 from recipes.core.errors import UserError
-from recipes.data.for_scoring import check_rows, names_rows, rows_to_score
+from recipes.core.run import Recipe
+from recipes.data.for_scoring import ScoredRows, check_rows, names_rows, rows_to_score
 from recipes.data.prepare import check_data
-from recipes.evaluate.baseline import differences, fair_rows, find_rival
+from recipes.evaluate.baseline import Baseline, differing_settings, fair_rows, find_baseline
 from recipes.evaluate.display import show_evaluation
 from recipes.inference.loading import load_models
 from recipes.report.writing import write_report
@@ -49,101 +50,210 @@ from recipes.run_folder.schema import FORMAT_VERSION
 from recipes.terminal.console import say, show_error, warn
 from recipes.terminal.progress import busy
 
-_OPTIONS: dict[str, Option] = {**RUN_OPTIONS, "generate": "100", "max_new_tokens": 0, "batch_size": "auto"}
-_OPTIONS |= {"show": 3, "recipe": "", "against": "", "metric": "", "tasks": "", "task_rows": 0, **CLASSES_OPTION}
-_FIGURES = {"loss", "perplexity", "token_accuracy", "reward_accuracy", "reward_margin", "replies_ended", "drift"}
-_FIGURES |= {"exact_match", "final_number_match", "accuracy", "macro_f1", "json_valid", "field_accuracy"}
-_FIGURES |= {"tool_accuracy", "argument_accuracy", "teacher_kl", "reward", "ranking_accuracy"}
+if TYPE_CHECKING:
+    from recipes.evaluate.harness import Harness
+    from recipes.evaluate.runner import EvaluationOptions
+    from recipes.methods.evaluator import Evaluator
+
+_OPTIONS: dict[str, Option] = {
+    **RUN_OPTIONS,
+    "generate": "100",
+    "max_new_tokens": 0,
+    "batch_size": "auto",
+    "show": 3,
+    "recipe": "",
+    "against": "",
+    "metric": "",
+    "tasks": "",
+    "task_rows": 0,
+    **CLASSES_OPTION,
+}
+_BUILT_IN_FIGURES = (
+    "loss",
+    "perplexity",
+    "token_accuracy",
+    "reward_accuracy",
+    "reward_margin",
+    "ranking_accuracy",
+    "replies_ended",
+    "drift",
+    "exact_match",
+    "final_number_match",
+    "accuracy",
+    "macro_f1",
+    "json_valid",
+    "field_accuracy",
+    "tool_accuracy",
+    "argument_accuracy",
+)
+_MOST_DIGITS = 18  # of `generate=`
 _ONE_SEED_EACH = "the intervals cover the choice of rows. Another train.seed would move each run a little too"
 
 
 def evaluate(options: dict[str, str], overrides: list[str]) -> dict[str, Any]:
-    run, prompts, batch_size = open_run(options), _prompts(options["generate"]), number_or_auto(options, "batch_size")
-    config = compose(recipe := run.trained_by(options["recipe"]), overrides, names_data=True)
+    """Compare a run with its baseline, show the result, save it in the run's folder, and return it as JSON values."""
+    run = open_run(options)
+    prompt_count = _parse_generate(options["generate"])
+    batch_size = number_or_auto(options, "batch_size")
+    recipe = run.trained_by(options["recipe"])
+    config = compose(recipe, overrides, names_data=True)
     check_rows(run, config)
     if names_rows(config):
         check_data(config, has_table=False)
 
-    rival = find_rival(run, options["against"], options["allow_code"]) if options["against"] else None
-    own_metrics = _own_metrics(options["metric"])
+    baseline = None
+    if options["against"]:
+        baseline = find_baseline(run, options["against"], options["allow_code"])
+    user_metrics = _find_user_metrics(options["metric"])
 
     with busy("getting ready"):
-        models, notes = load_models(run, config, with_base=True, may_replicate=True)
+        models, loading_notes = load_models(run, config, with_base=True, may_replicate=True)
 
         from recipes.evaluate.comparison import compare
-        from recipes.evaluate.examination import EvaluationOptions
-        from recipes.evaluate.harness import Harness
+        from recipes.evaluate.runner import EvaluationOptions
+        from recipes.methods.evaluators import find_evaluators
 
-        harness = (
-            Harness(options["tasks"], int(options["task_rows"]), allows_code=run.allows_code)
-            if options["tasks"]
-            else None
-        )
+        harness = _load_harness(options, run)
         data = rows_to_score(run, config, recipe.rows)
-        is_the_runs_own = not (names_rows(config) or rival or run.record.rewards or run.record.teacher_digest)
-        data, rival = fair_rows(run, rival, data, config) if rival else (data, None)
-        as_sampled = run.record.max_completion_length if run.record.rewards else 0
-        limits = int(options["max_new_tokens"]) or as_sampled, batch_size
-        asking = EvaluationOptions(prompts, *limits, own_metrics, harness, takes_classes=options["classes"] == "auto")
-        measured = compare(run, recipe, models, data, asking, rival)
-    if is_the_runs_own and "loss" in measured["metrics"]:
-        notes += _unlike_the_runs_own(run, measured["metrics"]["loss"]["tuned"]["value"])
-    settings = differences(run, rival) if rival else {}
-    notes += [_ONE_SEED_EACH] * bool(rival and isinstance(rival.source, FinishedRun))
-    evaluation = {
-        "format_version": FORMAT_VERSION,
-        "ok": not measured["errors"],
-        "run": str(run.folder.resolve()),
-        "recipe": recipe.name,
-        "step": run.summary.model_step,
-        "base": rival.name if rival else run.model.name,
-        "against": rival and rival.name,
-        "differences": settings,
-        "data": data.described,
-        "rows": len(data.rows),
-        "rows_seen": data.seen,
-        **measured,
-        "notes": [*measured["notes"], *data.notes, *notes],
-    }
+        if baseline:
+            data, baseline = fair_rows(run, baseline, data, config)
+        evaluators = find_evaluators(run)
+        settings = EvaluationOptions(
+            prompt_count=prompt_count,
+            max_new_tokens=_max_new_tokens(int(options["max_new_tokens"]), evaluators),
+            batch_size=batch_size,
+            user_metrics=user_metrics,
+            harness=harness,
+            evaluators=evaluators,
+            uses_classes=options["classes"] == "auto",
+        )
+        measured = compare(run, recipe, models, data, settings, baseline)
+
+    evaluation = _as_json(run, recipe, data, baseline, measured)
+    evaluation["notes"] += loading_notes
+    repeats_the_runs_scoring = not (names_rows(config) or baseline or evaluators)
+    if repeats_the_runs_scoring and "loss" in measured["metrics"]:
+        evaluation["notes"] += _notes_on_another_loss(run, measured["metrics"]["loss"]["tuned"]["value"])
+    if baseline and isinstance(baseline.source, FinishedRun):
+        evaluation["notes"].append(_ONE_SEED_EACH)
+
     if options["json"] == "false":
         show_evaluation(evaluation, int(options["show"]))
     if not isinstance(run, ForeignAdapter):
-        more = [options[key] for key in ("against", "metric", "tasks") if options[key]]
-        if not asking.takes_classes:
-            more.append("classes=false")
-        words = [*[f"step-{run.step}"] * bool(run.step), *[f"against-{short_name(options['against'])}"] * bool(rival)]
-        _keep(run, folder_name(data.name, *words, digest=digest_of([data.rows, prompts, limits[0], *more])), evaluation)
+        _save(run, _file_name(run, data, options, settings), evaluation)
     for error in measured["errors"]:
         show_error(f"{error}\nAll other figures stand.")
     return evaluation
 
 
-def _own_metrics(named: str) -> dict[str, Callable[..., Any]]:
-    """By the function's name, or by its file's too where another figure has that name."""
+def _parse_generate(value: str) -> int | None:
+    """Return the number of prompts that `generate=` asks for, or None for all of them."""
+    if value.lower() in ("all", "true"):
+        return None
+    if value.lower() == "false":
+        return 0
+    if not value.isdecimal() or len(value) > _MOST_DIGITS:
+        raise UserError(f"generate={value}: expected a number of prompts, 0 or all.")
+    return int(value)
+
+
+def _find_user_metrics(value: str) -> dict[str, Callable[..., Any]]:
+    """Import the functions that `metric=` lists, and return them by the names of their figures.
+
+    A figure is named after its function. If another figure has that name, it is named as the user wrote it.
+    """
+    from recipes.methods.evaluators import EVALUATORS
+
+    reserved = set(_BUILT_IN_FIGURES)
+    for evaluator in EVALUATORS:
+        reserved.update(evaluator.figure_names)
+
     metrics: dict[str, Callable[..., Any]] = {}
-    for one in filter(None, map(str.strip, named.strip("[]").split(","))):
-        name = getattr(function := find_function("metric", one), "__name__", "metric")
-        metrics[one if name in {*_FIGURES, *metrics} else name] = function
+    for part in value.strip("[]").split(","):
+        as_written = part.strip()
+        if not as_written:
+            continue
+        function = find_function("metric", as_written)
+        name = getattr(function, "__name__", "metric")
+        if name in reserved or name in metrics:
+            name = as_written
+        metrics[name] = function
     return metrics
 
 
-def _prompts(asked: str) -> int | None:
-    named = {"all": None, "true": None, "false": 0}
-    if asked.lower() in named:
-        return named[asked.lower()]
-    if not (asked.isdecimal() and len(asked) < 19):
-        raise UserError(f"generate={asked}: expected a number of prompts, 0 or all.")
-    return int(asked)
+def _load_harness(options: dict[str, str], run: FinishedRun) -> Harness | None:
+    """Load the tasks of lm-evaluation-harness that `tasks=` names, if it names any."""
+    from recipes.evaluate.harness import Harness
+
+    if not options["tasks"]:
+        return None
+    return Harness(options["tasks"], int(options["task_rows"]), allows_code=run.allows_code)
 
 
-def _unlike_the_runs_own(run: FinishedRun, loss: float) -> list[str]:
+def _max_new_tokens(asked: int, evaluators: list[Evaluator]) -> int:
+    """Return the limit on a reply that the user or else an evaluator asks for, or 0 if none does."""
+    if asked:
+        return asked
+    return max((evaluator.max_new_tokens for evaluator in evaluators), default=0)
+
+
+def _as_json(
+    run: FinishedRun, recipe: Recipe, data: ScoredRows, baseline: Baseline | None, measured: dict[str, Any]
+) -> dict[str, Any]:
+    """Return the command's JSON object: what was compared on which rows, and then all that `compare` measured."""
+    if baseline:
+        base = baseline.name
+        against = baseline.name
+        differences = differing_settings(run, baseline)
+    else:
+        base = run.model.name
+        against = None
+        differences = {}
+
+    return {
+        "format_version": FORMAT_VERSION,
+        "ok": not measured["errors"],
+        "run": str(run.folder.resolve()),
+        "recipe": recipe.name,
+        "step": run.summary.model_step,
+        "base": base,
+        "against": against,
+        "differences": differences,
+        "data": data.described,
+        "rows": len(data.rows),
+        "rows_seen": data.seen,
+        **measured,
+        "notes": [*measured["notes"], *data.notes],
+    }
+
+
+def _notes_on_another_loss(run: FinishedRun, loss: float) -> list[str]:
+    """Return a note if the loss that was just measured is over 1% away from the run's own on the same rows."""
     own = run.summary.score_after("loss")
     if own is None or math.isclose(loss, own, rel_tol=0.01, abs_tol=1e-4):
         return []
     return [f"the run's own loss was {own:.4f}. Its kind of loss, a router, a plugin or the precision can explain that"]
 
 
-def _keep(run: FinishedRun, name: str, evaluation: dict[str, Any]) -> None:
+def _file_name(run: FinishedRun, data: ScoredRows, options: dict[str, str], settings: EvaluationOptions) -> str:
+    """Return the evaluation's name in evaluations/. Only an evaluation with the same rows and options replaces it."""
+    words = [data.name]
+    if run.step:
+        words.append(f"step-{run.step}")
+    if options["against"]:
+        words.append(f"against-{short_name(options['against'])}")
+
+    identity: list[Any] = [data.rows, settings.prompt_count, settings.max_new_tokens]
+    for key in ("against", "metric", "tasks"):
+        if options[key]:
+            identity.append(options[key])
+    if not settings.uses_classes:
+        identity.append("classes=false")
+    return folder_name(*words, digest=digest_of(identity))
+
+
+def _save(run: FinishedRun, name: str, evaluation: dict[str, Any]) -> None:
+    """Write the evaluation into the run's folder and its report, or warn that this cannot be done."""
     try:
         (run.folder / EVALUATIONS).mkdir(exist_ok=True)
         write_whole(run.folder / EVALUATIONS / f"{name}.json", to_json(evaluation, indent=2) + "\n")

@@ -23,25 +23,31 @@ from recipes.run_folder.opening import open_run
 from recipes.run_folder.schema import flatten
 
 _NEW_ROWS = "Name rows that are new to both with dataset.path=FILE."
-_NOT_SETTINGS = ("plugins.", "parallel.", "checkpoint_minutes", "curve_points", "keep_optimizer")
+_NOT_COMPARED = ("plugins.", "parallel.", "checkpoint_minutes", "curve_points", "keep_optimizer")
 
 
 @dataclass(frozen=True)
 class Baseline:
-    name: str
+    """The run or the model that `against=` names."""
+
+    name: str  # as the user wrote it
     source: FinishedRun | BaseModel
-    own_rows: list[Row] | None = None  # the same rows, where its tokenizer, template or system prompt gives others
+    # The rows in the baseline's own tokens, if it has another tokenizer, template or system prompt than the run.
+    own_rows: list[Row] | None = None
 
 
-def find_rival(run: FinishedRun, named: str, allow_code: str) -> Baseline:
-    path = Path(expand_home(named))
+def find_baseline(run: FinishedRun, named: str, allow_code: str) -> Baseline:
+    """Open the run, checkpoint or PEFT adapter that `against=` names, or else resolve the name as a model's."""
+    name = expand_home(named)
+    path = Path(name)
     is_ours = is_run_folder(path) or (path.name == MODEL and is_run_folder(path.parent)) or is_checkpoint_folder(path)
     if is_ours or find_peft_folder(str(path), None):
         return Baseline(named, open_run({"run": named, "base": "", "allow_code": allow_code}))
+
     try:
-        check_model_name(name := expand_home(named))
-        asked = run.model.model_copy(update={"name": name, "revision": None})
-        model = resolve_model(asked, allows_kernel=run.allows_code)
+        check_model_name(name)
+        settings = run.model.model_copy(update={"name": name, "revision": None})
+        model = resolve_model(settings, allows_kernel=run.allows_code)
     except KernelNamed:
         raise UserError(f"the config of {named} names a kernel, which is code. {IF_TRUSTED}") from None
     except UserError as error:
@@ -49,94 +55,142 @@ def find_rival(run: FinishedRun, named: str, allow_code: str) -> Baseline:
     return Baseline(named, model)
 
 
-def fair_rows(run: FinishedRun, rival: Baseline, data: ScoredRows, config: Config) -> tuple[ScoredRows, Baseline]:
-    """Those that neither was trained on, and that both can read."""
-    if isinstance(other := rival.source, BaseModel):
-        _check_vocabulary(run, rival.name, other)
-        return data, rival
-    data = _unseen(data, run, other)
-    if _reading(run) == _reading(other):
-        return data, rival
+def fair_rows(run: FinishedRun, baseline: Baseline, data: ScoredRows, config: Config) -> tuple[ScoredRows, Baseline]:
+    """Return the rows that neither the run nor the baseline was trained on, and that both can read.
+
+    The baseline is returned too, with its `own_rows` if it tokenizes the rows in another way than the run.
+    """
+    other = baseline.source
+    if isinstance(other, BaseModel):
+        _check_vocabulary(run, baseline.name, other)
+        fetch_weights(other.name, other.revision)
+        return data, baseline
+
+    data = _without_trained_rows(data, run, other)
+    if _tokenization_of(run) == _tokenization_of(other):
+        return data, baseline
+
     if not (names_rows(config) or other.holds_rows_out):
-        raise UserError(f"{rival.name} reads rows in another way, and held none out. {_NEW_ROWS}")
-    kind = data.kind if names_rows(config) else other.trained_by().rows
-    theirs = rows_to_score(other, config, kind)
-    known = (
-        dict(zip(_keys(other, theirs, by_origin=names_rows(config)), theirs.rows, strict=True))
-        if theirs.kind is data.kind
-        else {}
-    )
-    shared = {at: known[key] for at, key in enumerate(_keys(run, data, by_origin=names_rows(config))) if key in known}
+        raise UserError(f"{baseline.name} reads rows in another way, and held none out. {_NEW_ROWS}")
+    shared = _rows_as_tokenized_by(other, run, data, config)
     if not shared:
-        raise UserError(f"{rival.name} has another tokenizer, template or system prompt, and other rows. {_NEW_ROWS}")
+        raise UserError(
+            f"{baseline.name} has another tokenizer, template or system prompt, and other rows. {_NEW_ROWS}"
+        )
     note = f"each run reads the rows in its own way, and {len(shared):,} of {len(data.rows):,} are the same to both"
-    return replace(data.only(list(shared)), notes=(*data.notes, note)), replace(rival, own_rows=list(shared.values()))
+    data = replace(data.only(list(shared)), notes=(*data.notes, note))
+    return data, replace(baseline, own_rows=list(shared.values()))
 
 
-def differences(run: FinishedRun, rival: Baseline) -> dict[str, list[Any]]:
-    """Each setting that differs, with the rival's value and then the run's."""
-    if isinstance(rival.source, BaseModel) or not (run.record.train_settings and rival.source.record.train_settings):
+def differing_settings(run: FinishedRun, baseline: Baseline) -> dict[str, list[Any]]:
+    """Return each setting in which two runs differ, with the baseline's value and then the run's."""
+    other = baseline.source
+    if isinstance(other, BaseModel):
         return {}
-    theirs, ours = map(_settings, (rival.source, run))
-    pairs = {key: [theirs.get(key), ours.get(key)] for key in ours | theirs}
-    return {key: pair for key, pair in pairs.items() if not is_same_setting(*pair)}
+    if not (run.record.train_settings and other.record.train_settings):  # an adapter of plain PEFT has none
+        return {}
+
+    theirs = _settings_to_compare(other)
+    ours = _settings_to_compare(run)
+    differences = {}
+    for key in ours | theirs:
+        if not is_same_setting(theirs.get(key), ours.get(key)):
+            differences[key] = [theirs.get(key), ours.get(key)]
+    return differences
 
 
-def _settings(run: FinishedRun) -> dict[str, Any]:
-    settings = {key: value for key, value in run.record.flat_settings().items() if not key.startswith(_NOT_SETTINGS)}
+def _settings_to_compare(run: FinishedRun) -> dict[str, Any]:
+    """Return a run's recipe, its size and the settings that shape its result, by dotted keys."""
     facts = {"recipe": run.recipe, "steps": run.summary.steps, "training rows": run.summary.train_rows}
+    settings = {key: value for key, value in run.record.flat_settings().items() if not key.startswith(_NOT_COMPARED)}
     return facts | settings | flatten(run.record.own_plugins, "plugins.")
 
 
-def _unseen(data: ScoredRows, *runs: FinishedRun) -> ScoredRows:
+def _without_trained_rows(data: ScoredRows, *runs: FinishedRun) -> ScoredRows:
+    """Return the rows whose prompts none of the runs was trained on. Raise `UserError` if there are none."""
     from recipes.data.holdout import among
 
-    kept, notes = list(range(len(data.rows))), [note for note in data.notes if "flatter" not in note]
+    kept = list(range(len(data.rows)))
+    # The note that trained rows flatter the scores no longer holds.
+    notes = [note for note in data.notes if "flatter" not in note]
     for run in runs:
-        if (prompts := prompts_of(run)) is None or data.prompts is None:
+        prompts = prompts_of(run)
+        if prompts is None or data.prompts is None:
             notes.append(f"the rows that {run.folder} was trained on are not known, so some of these may be among them")
         else:
             is_seen = among(data.prompts, prompts.seen.digests)
-            kept = [at for at in kept if not is_seen[at]]
+            kept = [position for position in kept if not is_seen[position]]
+
     if not kept:
         raise UserError(
             f"one run or the other was trained on each of these {len(data.rows):,} rows: {data.described}. {_NEW_ROWS} "
             "Runs on the same data, with the same dataset.seed, hold out the same rows."
         )
-    if left_out := len(data.rows) - len(kept):
+    left_out = len(data.rows) - len(kept)
+    if left_out:
         notes.append(f"{left_out:,} of {len(data.rows):,} rows are left out, as one of the runs was trained on them")
-    return replace(data.only(kept), seen=data.seen and 0, notes=tuple(notes))
+
+    seen = None if data.seen is None else 0
+    return replace(data.only(kept), seen=seen, notes=tuple(notes))
 
 
-def _reading(run: FinishedRun) -> list[Any]:
+def _tokenization_of(run: FinishedRun) -> list[Any]:
+    """Return all that decides which tokens a run makes of a row, for comparing with another run's."""
     tokenizer = run.tokens().tokenizer
     return [tokenizer.get_vocab(), tokenizer.chat_template, prompt_rules_of(run), run.dataset.max_pixels]
 
 
-def _keys(run: FinishedRun, data: ScoredRows, *, by_origin: bool) -> list[tuple[Any, ...]]:
-    """What tells a row from others, however it was tokenized: its prompt's digest, and the words of its replies.
+def _rows_as_tokenized_by(other: FinishedRun, run: FinishedRun, data: ScoredRows, config: Config) -> dict[int, Row]:
+    """Return the other run's tokens for each of the run's rows that it has too, by the row's position in `data`."""
+    is_one_file = names_rows(config)  # or else each run has its own held-out rows
+    if is_one_file:
+        kind = data.kind
+    else:
+        kind = other.trained_by().rows
+    theirs = rows_to_score(other, config, kind)
+    if theirs.kind is not data.kind:
+        return {}
 
-    Two runs may put a prompt into different words, so rows of one file are told apart `by_origin` instead.
+    their_rows = dict(zip(_row_keys(other, theirs, by_origin=is_one_file), theirs.rows, strict=True))
+    shared: dict[int, Row] = {}
+    for position, key in enumerate(_row_keys(run, data, by_origin=is_one_file)):
+        if key in their_rows:
+            shared[position] = their_rows[key]
+    return shared
+
+
+def _row_keys(run: FinishedRun, data: ScoredRows, *, by_origin: bool) -> list[tuple[Any, ...]]:
+    """Return a key for each row that no tokenizer changes: the digest of its prompt, and the text of its replies.
+
+    Two runs may put a prompt into different words. So with `by_origin`, which is for rows of one file, the row's place
+    in the file stands for its prompt.
     """
     tokenizer = run.tokens().tokenizer
 
-    def words(sequence: Row) -> str:
+    def reply_without_spaces(sequence: Row) -> str:
         learnt = [label for label in sequence["labels"] if label != NO_LOSS]
         return "".join(tokenizer.decode(learnt, skip_special_tokens=True).split())
 
-    prompts = data.origins if by_origin or data.prompts is None else data.prompts.tolist()
-    return [(prompt, *map(words, data.kind.sequences(row))) for prompt, row in zip(prompts, data.rows, strict=True)]
+    if by_origin or data.prompts is None:
+        prompts = data.origins
+    else:
+        prompts = data.prompts.tolist()
+
+    keys = []
+    for prompt, row in zip(prompts, data.rows, strict=True):
+        replies = [reply_without_spaces(sequence) for sequence in data.kind.sequences(row)]
+        keys.append((prompt, *replies))
+    return keys
 
 
 def _check_vocabulary(run: FinishedRun, name: str, model: BaseModel) -> None:
-    ours, theirs = run.tokens().tokenizer.get_vocab(), _vocabulary_of(model, run.model.trust_remote_code)
-    if any(ours.get(token) != number for token, number in theirs.items()):
-        raise UserError(f"against={name} has another vocabulary than the run. Tune it too, and name that run.")
-    fetch_weights(model.name, model.revision)
-
-
-def _vocabulary_of(model: BaseModel, trusted: bool) -> dict[str, int]:
+    """Raise `UserError` unless each of a model's tokens has the same id for the run, which may have added more."""
     from transformers import AutoTokenizer
 
+    ours = run.tokens().tokenizer.get_vocab()
+    trusted = run.model.trust_remote_code
     with reading_model(model.name, model.revision, has_own_code=trusted):
-        return AutoTokenizer.from_pretrained(model.name, revision=model.revision, trust_remote_code=trusted).get_vocab()
+        tokenizer = AutoTokenizer.from_pretrained(model.name, revision=model.revision, trust_remote_code=trusted)
+        theirs = tokenizer.get_vocab()
+    if any(ours.get(token) != number for token, number in theirs.items()):
+        raise UserError(f"against={name} has another vocabulary than the run. Tune it too, and name that run.")

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import statistics
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from recipes.core.defaults import LARGEST_HELD_OUT_SHARE
@@ -23,41 +23,54 @@ from recipes.run_folder.schema import RunVerdict
 from recipes.run_folder.summary import Conclusion, with_a_lower_rate
 from recipes.terminal.console import command_line
 
-_LONGER = 3
-_ROWS_WANTED = 50
-_MOST_COMPARED = 500
+_LONGER = 3  # times the steps, for a run that is still learning
+_HELD_OUT_ROWS_WANTED = 50
+_MOST_ROWS_READ = 500  # for a note or an estimate
 
 
 def final_step(run: Run, curve: Curve, steps: int, kept: Collection[int]) -> int:
-    """The step whose weights go into model/: the best of those `kept`, if the last is worse beyond noise."""
+    """Return the step whose weights go into model/: the last, unless one of those `kept` is better beyond noise."""
     if run.config.final_weights == "last":
         return steps
-    better = _history(run, curve, steps).better_steps()
-    return next((step for step in better if step in kept), steps)
+    for step in _history(run, curve, steps).better_steps():
+        if step in kept:
+            return step
+    return steps
 
 
 def conclude(run: Run, outcome: Outcome) -> Conclusion:
-    """Judge a run that has taken its last step."""
-    log, model_step = read_log(run.folder), outcome.model_step or outcome.steps
-    history = _history(run, read_curve(run.folder), outcome.steps, log, outcome.drift)
+    """Judge a run that has taken its last step, and return what its summary says of that."""
+    model_step = outcome.model_step or outcome.steps
+    history = _history(run, read_curve(run.folder), outcome.steps, read_log(run.folder), outcome.drift)
     verdict = judge(history)
+    failed = has_failed(history, verdict, model_step)
+    best_step = _best_step(run, history, model_step)
+
     margin = (outcome.eval_after or {}).get("reward_margin")
     has_no_margin = margin is not None and is_near_zero(margin, run.config.trainer_settings)
-    notes = [*_about_duplicates(run), *_about_the_share(run, verdict)]
-    if has_no_margin:
-        notes.insert(0, NO_GAIN)
-    best_step, failed = _best_step(run, history, model_step), has_failed(history, verdict, model_step)
+
+    notes = []
     if failed and model_step != history.steps and history.curve.best({0, model_step}) == 0:
-        notes.insert(0, f"the weights of step {model_step:,} are no better than those that the run began with")
+        notes.append(f"the weights of step {model_step:,} are no better than those that the run began with")
+    if has_no_margin:
+        notes.append(NO_GAIN)
+    notes += _notes_on_duplicates(run)
+    notes += _notes_on_few_held_out_rows(run, verdict)
+
+    if failed:
+        next_command = _command_after_failure(run, verdict)
+    else:
+        next_command = _next_command(run, history, verdict, model_step, best_step)
+
     return Conclusion(
-        model_chosen_by=_chosen_by(run, history, model_step),
+        model_chosen_by=_what_chose_the_model(run, history, model_step),
         best_step=best_step,
         verdict=RunVerdict(
             kind=verdict.kind,
             text=verdict.text,
             failed=failed,
             margins_near_zero=has_no_margin,
-            next=_after_a_failure(run, verdict) if failed else _next(run, history, verdict, model_step, best_step),
+            next=next_command,
             notes=notes,
         ),
     )
@@ -66,51 +79,60 @@ def conclude(run: Run, outcome: Outcome) -> Conclusion:
 def _history(
     run: Run, curve: Curve, steps: int, log: Sequence[Mapping[str, Any]] = (), drift: float | None = None
 ) -> TrainingHistory:
+    """Gather what a run is judged by after `steps` steps."""
     prompts = run.data.prompts.held_out
+    group_size = scoring_order(len(prompts), run.config.train.batch_size).batch_size
     return TrainingHistory(
         curve=curve,
-        prompts=prompts[:: scoring_order(len(prompts), run.config.train.batch_size).batch_size].tolist(),
+        prompts=prompts[::group_size].tolist(),
         log=log,
         steps=steps,
         held_out_rows=len(prompts),
         epochs=steps / run.steps_per_epoch,
-        by_reward=bool(run.config.rewards),
+        main_figure=run.config.main_figure,
         drift=drift,
         training_damage=_training_damage(run, log),
     )
 
 
 def _training_damage(run: Run, log: Sequence[Mapping[str, Any]]) -> float:
-    """How far the chosen replies' loss had risen in the last tenth of the steps, in nats a token.
+    """Return how far a preference run's loss on its chosen replies had risen in the last tenth of the steps.
 
-    A reward is beta times the gain in a reply's log-probability.
+    The result is in nats a token, and is 0 for other runs. It comes from the implicit rewards in the log, each of which
+    is beta times the gain in a reply's log-probability.
     """
-    rewards = [entry["rewards/chosen"] for entry in log if entry.get("rewards/chosen") is not None]
-    beta, kind, train = run.config.trainer_settings.get("beta"), run.recipe.rows, run.data.train
-    if not (rewards and beta):
+    of_chosen = [entry["rewards/chosen"] for entry in log if entry.get("rewards/chosen") is not None]
+    beta = run.config.trainer_settings.get("beta")
+    if not (of_chosen and beta):
         return 0.0
-    some = train.select(range(0, len(train), 1 + len(train) // _MOST_COMPARED))
-    tokens = [len(learnt_ids(kind.sequences(row)[0])) for row in some if kind.shows_a_good_reply(row)]
-    fall = rewards[0] - statistics.fmean(rewards[-max(1, len(rewards) // 10) :])
-    return fall / beta / statistics.fmean(tokens or [1])
+
+    kind = run.recipe.rows
+    train = run.data.train
+    some_rows = train.select(range(0, len(train), 1 + len(train) // _MOST_ROWS_READ))
+    reply_lengths = [len(learnt_ids(kind.sequences(row)[0])) for row in some_rows if kind.shows_a_good_reply(row)]
+
+    last_tenth = of_chosen[-max(1, len(of_chosen) // 10) :]
+    fall = of_chosen[0] - statistics.fmean(last_tenth)
+    return fall / beta / statistics.fmean(reply_lengths or [1])
 
 
-def _chosen_by(run: Run, history: TrainingHistory, model_step: int) -> str | None:
-    """What chose the weights in model/, unless they are the last."""
+def _what_chose_the_model(run: Run, history: TrainingHistory, model_step: int) -> str | None:
+    """Return the name of the score that chose the weights in model/, or None if they are the last."""
     if model_step == history.steps:
         return None
     settings = run.config.trainer_settings
     if settings.get("load_best_model_at_end"):
-        return f"held-out {(settings.get('metric_for_best_model') or 'loss').removeprefix('eval_')}"
+        metric = settings.get("metric_for_best_model") or "loss"
+        return f"held-out {metric.removeprefix('eval_')}"
     if history.curve.has_right_answers:
         return "held-out exact match"
     if history.curve.is_damaged(history.steps):
         return "held-out loss of the undamaged points"
-    return f"held-out {history.figure}"
+    return f"held-out {history.main_figure.name}"
 
 
 def _best_step(run: Run, history: TrainingHistory, model_step: int) -> int | None:
-    """The kept point that is better than the last step, be that beyond noise or not."""
+    """Return the step of a kept checkpoint that scored better than the last step, even within noise, or else None."""
     kept = checkpoint_steps(run.folder, BEST)
     if model_step != history.steps and model_step in kept:
         return model_step
@@ -120,8 +142,11 @@ def _best_step(run: Run, history: TrainingHistory, model_step: int) -> int | Non
     return best
 
 
-def _after_a_failure(run: Run, verdict: Verdict) -> str:
-    """DPO's `sft` loss holds the chosen replies up. Any other failure gets a lower rate."""
+def _command_after_failure(run: Run, verdict: Verdict) -> str:
+    """Return the command that repeats a failed run with a lower rate, or a damaged DPO run with the `sft` loss added.
+
+    That loss holds the chosen replies' likelihood up.
+    """
     settings = run.config.trainer_settings
     losses = settings.get("loss_type")
     can_add_sft = isinstance(losses, list) and "sft" not in losses and not settings.get("loss_weights")
@@ -130,64 +155,102 @@ def _after_a_failure(run: Run, verdict: Verdict) -> str:
     return with_a_lower_rate(run)
 
 
-def _next(run: Run, history: TrainingHistory, verdict: Verdict, model_step: int, best_step: int | None) -> str:
-    own = [f"recipe={run.recipe.file}"] * bool(run.recipe.file)
-    better, has_last_weights = history.better_steps(), model_step == history.steps
-    match verdict.kind:
-        case "unstable":
-            return with_a_lower_rate(run)
-        case "overfitted" if has_last_weights and best_step in better:
-            return command_line("evaluate", f"run={run.folder}", "checkpoint=best", *own)
-        case "overfitted" if better[0] == 0:
-            return with_a_lower_rate(run)
-        case "overfitted" if has_last_weights:
-            return command_to_repeat(run, f"train.max_steps={better[0]}")
-        case "unclear" if verdict.lacks_rows and (more := _more_held_out(run)):
-            return command_to_repeat(run, *more)
-        case "unclear" if verdict.lacks_rows:
-            return command_line("chat", f"run={run.folder}", "compare=true")
-        case "still_learning" | "unclear" if not better and not _would_be_damaged(history):
-            return command_to_repeat(run, f"train.max_steps={_LONGER * history.steps}")
-    return command_line("evaluate", f"run={run.folder}", *own)
+def _next_command(run: Run, history: TrainingHistory, verdict: Verdict, model_step: int, best_step: int | None) -> str:
+    """Return the command to suggest after a run that has not failed. With nothing to improve, that is `evaluate`."""
+    if verdict.kind == "unstable":
+        return with_a_lower_rate(run)
+    if verdict.kind == "overfitted":
+        return _command_after_overfitting(run, history, model_step, best_step)
+
+    if verdict.kind == "unclear" and verdict.lacks_rows:
+        settings = _settings_to_hold_out_more(run)
+        if settings:
+            return command_to_repeat(run, *settings)
+        return command_line("chat", f"run={run.folder}", "compare=true")
+
+    may_learn_more = verdict.kind in ("still_learning", "unclear") and not history.better_steps()
+    if may_learn_more and not _would_be_damaged_if_longer(history):
+        return command_to_repeat(run, f"train.max_steps={_LONGER * history.steps}")
+    return _evaluate_command(run)
 
 
-def _would_be_damaged(history: TrainingHistory) -> bool:
-    """Whether the chosen replies are losing likelihood at a pace that a longer run could not afford."""
+def _command_after_overfitting(run: Run, history: TrainingHistory, model_step: int, best_step: int | None) -> str:
+    """Return a command that evaluates an overfitted run's best weights, or that repeats the run if none were kept."""
+    better_steps = history.better_steps()
+    has_last_weights = model_step == history.steps
+    if has_last_weights and best_step in better_steps:
+        return _evaluate_command(run, "checkpoint=best")
+    if better_steps[0] == 0:
+        return with_a_lower_rate(run)
+    if has_last_weights:
+        return command_to_repeat(run, f"train.max_steps={better_steps[0]}")
+    return _evaluate_command(run)
+
+
+def _evaluate_command(run: Run, *options: str) -> str:
+    """Return the command line that evaluates the run. It names the recipe if that is the user's own."""
+    arguments = [f"run={run.folder}", *options]
+    if run.recipe.file:
+        arguments.append(f"recipe={run.recipe.file}")
+    return command_line("evaluate", *arguments)
+
+
+def _would_be_damaged_if_longer(history: TrainingHistory) -> bool:
+    """Return whether the chosen replies are losing likelihood at a pace that a longer run could not afford."""
     losses = history.curve.chosen_losses
-    return {0, history.steps} <= losses.keys() and _LONGER * (losses[history.steps] - losses[0]) >= DAMAGE
+    if 0 not in losses or history.steps not in losses:
+        return False
+    return _LONGER * (losses[history.steps] - losses[0]) >= DAMAGE
 
 
-def _more_held_out(run: Run) -> list[str]:
-    """The settings, if the run's own rows could spare enough to matter."""
-    dataset, prompts = run.config.dataset, run.data.prompts
-    held = len(prompts.held_out)
-    wanted = min(_ROWS_WANTED, int(LARGEST_HELD_OUT_SHARE * (held + len(set(prompts.train[:1000].tolist())))))
-    if dataset.eval_path or dataset.eval_split or held >= ENOUGH_ROWS or wanted < max(5, 1.5 * held):
+def _settings_to_hold_out_more(run: Run) -> list[str]:
+    """Return the overrides that hold out more rows, if the run has too few and its data can spare enough to matter."""
+    dataset = run.config.dataset
+    prompts = run.data.prompts
+    held_out_rows = len(prompts.held_out)
+    if dataset.eval_path or dataset.eval_split or held_out_rows >= ENOUGH_ROWS:
         return []
-    return [f"dataset.eval_rows={wanted}", *["dataset.eval_fraction=auto"] * (dataset.eval_fraction == 0)]
+
+    prompt_count = held_out_rows + len(set(prompts.train[:1000].tolist()))
+    can_spare = int(LARGEST_HELD_OUT_SHARE * prompt_count)
+    wanted = min(_HELD_OUT_ROWS_WANTED, can_spare)
+    if wanted < max(5, 1.5 * held_out_rows):
+        return []
+
+    settings = [f"dataset.eval_rows={wanted}"]
+    if dataset.eval_fraction == 0:
+        settings.append("dataset.eval_fraction=auto")
+    return settings
 
 
-def _about_the_share(run: Run, verdict: Verdict) -> Iterator[str]:
-    if (more := _more_held_out(run)) and run.data.held_out is not None:
-        yield f"so few held-out rows show only a large change. These data can spare more: {' '.join(more)}"
-    elif verdict.lacks_rows and not more:
-        yield f"for a verdict, give {ENOUGH_ROWS} or more further rows as dataset.eval_path=FILE"
+def _notes_on_few_held_out_rows(run: Run, verdict: Verdict) -> list[str]:
+    """Return a note on how to get more held-out rows, if the run had too few: from its own data, or from a file."""
+    settings = _settings_to_hold_out_more(run)
+    if settings and run.data.held_out is not None:
+        return [f"so few held-out rows show only a large change. These data can spare more: {' '.join(settings)}"]
+    if verdict.lacks_rows and not settings:
+        return [f"for a verdict, give {ENOUGH_ROWS} or more further rows as dataset.eval_path=FILE"]
+    return []
 
 
-def _about_duplicates(run: Run) -> Iterator[str]:
+def _notes_on_duplicates(run: Run) -> list[str]:
+    """Return a note if any held-out rows nearly repeat a training row."""
     data = run.data
     if data.held_out is None or data.origins is None:
-        return
+        return []
 
-    def ids(row: Row) -> list[int]:
-        """Rows with the same words and other images are not alike."""
-        return [] if row.get(IMAGE_REFS) else run.recipe.rows.sequences(row)[0]["input_ids"]
+    def tokens_to_compare(row: Row) -> list[int]:
+        if row.get(IMAGE_REFS):  # rows with the same words and other images are not alike
+            return []
+        return run.recipe.rows.sequences(row)[0]["input_ids"]
 
-    held_out = list(map(ids, data.held_out.take(min(_MOST_COMPARED, len(data.held_out)))))
-    found, looked_at = near_duplicates(held_out, map(ids, data.train))
-    if found:
-        among = f" among the first {looked_at:,}" * (looked_at < len(data.train))
-        yield (
-            f"{len(found):,} of {len(held_out):,} held-out rows nearly repeat a training row{among}, which flatters "
-            f"the scores. The first is {data.origins.held_out[found[0]]['origin']}"
-        )
+    held_out = [tokens_to_compare(row) for row in data.held_out.take(min(_MOST_ROWS_READ, len(data.held_out)))]
+    duplicates, training_rows_read = near_duplicates(held_out, (tokens_to_compare(row) for row in data.train))
+    if not duplicates:
+        return []
+
+    note = f"{len(duplicates):,} of {len(held_out):,} held-out rows nearly repeat a training row"
+    if training_rows_read < len(data.train):
+        note += f" among the first {training_rows_read:,}"
+    first_origin = data.origins.held_out[duplicates[0]]["origin"]
+    return [f"{note}, which flatters the scores. The first is {first_origin}"]

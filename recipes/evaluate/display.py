@@ -1,4 +1,4 @@
-"""An evaluation in the terminal."""
+"""Prints an evaluation in the terminal, from its JSON."""
 
 from __future__ import annotations
 
@@ -12,96 +12,150 @@ from recipes.inference.display import side_by_side
 from recipes.terminal.console import console, plain, say
 
 _COLOURS = {"better": "bold green", "worse": "bold red", "within noise": "yellow"}
-_PROMPT_CHARACTERS, _REPLY_CHARACTERS = 400, 600
-_GENERAL, _LABELS, _PLACES = 2, 12, 5
-_MARKS = {True: "right: ", False: "wrong: ", None: ""}
+_TITLE_BY_IS_RIGHT = {True: "right: ", False: "wrong: ", None: ""}
+_PROMPT_CHARACTERS = 400
+_REPLY_CHARACTERS = 600
+_MOST_GENERAL_SAMPLES = 2
+_MOST_LABELS = 12
+_MOST_ORIGINS = 5
 
 
-def show_evaluation(evaluation: Mapping[str, Any], samples: int) -> None:
-    other = "against" if evaluation["against"] else "base"
-    for sample in evaluation["general_samples"][: min(samples, _GENERAL)]:
-        _show_sample(f"a general prompt whose reply changed much: drift {sample['drift']:.3f}", sample, other)
+def show_evaluation(evaluation: Mapping[str, Any], sample_count: int) -> None:
+    """Print up to `sample_count` of the replies, the wrong ones first, and then the figures and the notes."""
+    base_heading = "against" if evaluation["against"] else "base"
     wrong = [sample for sample in evaluation["samples"] if sample["is_right"] is False]
-    for sample in [*wrong, *(one for one in evaluation["samples"] if one["is_right"] is not False)][:samples]:
-        _show_sample(_MARKS[sample["is_right"]] + sample["origin"], sample, other)
+    others = [sample for sample in evaluation["samples"] if sample["is_right"] is not False]
+
+    for sample in evaluation["general_samples"][: min(sample_count, _MOST_GENERAL_SAMPLES)]:
+        _show_sample(f"a general prompt whose reply changed much: drift {sample['drift']:.3f}", sample, base_heading)
+    for sample in [*wrong, *others][:sample_count]:
+        _show_sample(_TITLE_BY_IS_RIGHT[sample["is_right"]] + sample["origin"], sample, base_heading)
 
     _show_differences(evaluation["differences"])
-    which = "It is set against" if evaluation["against"] else "The base model is"
-    step = f" The tuned weights are those of step {evaluation['step']:,}." if evaluation["step"] else ""
-    say(f"{evaluation['rows']:,} rows: {evaluation['data']}. {which} {evaluation['base']}.{step}", "bold")
-    shown = [metric for name, metric in evaluation["metrics"].items() if name not in evaluation["not_shown"]]
-    _show_metrics("", shown, other)
-    if "fields" in evaluation:
-        _show_metrics("field", evaluation["fields"].values(), other)
-    if "labels" in evaluation:
-        _show_labels(evaluation["labels"]["each"])
-    say("Under each figure is its 95% interval.", "dim")
-    if wrong:
-        places = "; ".join(sample["origin"] for sample in wrong[:_PLACES]) + "; and more" * (len(wrong) > _PLACES)
-        say(f"Replies that are not the reference's: {len(wrong):,}. A reference may be wrong too, so look at {places}")
+    _show_what_was_compared(evaluation)
+    _show_figures(evaluation, base_heading)
+    _show_origins_of_wrong_replies(wrong)
     for note in evaluation["notes"]:
         say(f"note: {note}", "dim")
 
 
-def _show_sample(title: str, sample: Mapping[str, Any], other: str) -> None:
+def _show_sample(title: str, sample: Mapping[str, Any], base_heading: str) -> None:
+    """Print the end of a prompt, and under it the start of the reference and of both models' replies."""
     console.rule(plain(title), align="left", style="dim")
     prompt = sample["prompt"].rstrip()
-    console.print(plain("[...] " * (len(prompt) > _PROMPT_CHARACTERS) + prompt[-_PROMPT_CHARACTERS:], "dim"))
-    headings = {"reference": "reference", "base": other, "tuned": "tuned"}
-    console.print(
-        side_by_side({word: _start(sample[name]) for name, word in headings.items() if sample.get(name) is not None}),
-        "",
-    )
+    if len(prompt) > _PROMPT_CHARACTERS:
+        prompt = "[...] " + prompt[-_PROMPT_CHARACTERS:]
+    console.print(plain(prompt, "dim"))
+
+    columns = {}
+    for key, heading in (("reference", "reference"), ("base", base_heading), ("tuned", "tuned")):
+        text = sample.get(key)
+        if text is None:
+            continue
+        if len(text) > _REPLY_CHARACTERS:
+            text = text[:_REPLY_CHARACTERS] + " [...]"
+        columns[heading] = text
+    console.print(side_by_side(columns), "")
 
 
 def _show_differences(settings: Mapping[str, Sequence[Any]]) -> None:
+    """Print a table of the settings in which the two runs differ, if there are any."""
+    if not settings:
+        return
     table = _table("setting", "against", "tuned")
-    for key, values in settings.items():
-        table.add_row(*map(plain, (key, *values)))
-    if settings:
-        console.print(table, "")
+    for key, (theirs, ours) in settings.items():
+        table.add_row(plain(key), plain(theirs), plain(ours))
+    console.print(table, "")
 
 
-def _show_metrics(heading: str, metrics: Iterable[Mapping[str, Any]], other: str) -> None:
-    table = _table(heading, other, "tuned", "change")
+def _show_what_was_compared(evaluation: Mapping[str, Any]) -> None:
+    """Print a line that names the rows, the other model, and the step of the tuned weights."""
+    line = f"{evaluation['rows']:,} rows: {evaluation['data']}."
+    if evaluation["against"]:
+        line += f" It is set against {evaluation['base']}."
+    else:
+        line += f" The base model is {evaluation['base']}."
+    if evaluation["step"]:
+        line += f" The tuned weights are those of step {evaluation['step']:,}."
+    say(line, "bold")
+
+
+def _show_figures(evaluation: Mapping[str, Any], base_heading: str) -> None:
+    """Print the table of figures, and those of each JSON field or each label where the task has such."""
+    shown = [metric for name, metric in evaluation["metrics"].items() if name not in evaluation["not_shown"]]
+    _show_metrics("", shown, base_heading)
+    if "fields" in evaluation:
+        _show_metrics("field", evaluation["fields"].values(), base_heading)
+    if "labels" in evaluation:
+        _show_labels(evaluation["labels"]["each"])
+    say("Under each figure is its 95% interval.", "dim")
+
+
+def _show_metrics(heading: str, metrics: Iterable[Mapping[str, Any]], base_heading: str) -> None:
+    """Print a table with each figure's verdict, its value for both models, and its change."""
+    table = _table(heading, base_heading, "tuned", "change")
     for metric in metrics:
-        cells = (_cell(metric[name], metric["unit"], "+" * (name == "change")) for name in ("base", "tuned", "change"))
-        is_a_distance = metric["label"] == "drift" and not metric["base"]["value"]  # any tuning has some
-        verdict = Text("" if is_a_distance else f"\n  {metric['verdict']}", _COLOURS[metric["verdict"]])
-        table.add_row(plain(metric["label"]) + verdict, *cells)
+        label = plain(metric["label"])
+        is_drift_from_base = metric["label"] == "drift" and not metric["base"]["value"]
+        if not is_drift_from_base:  # any tuning drifts a little, so that gets no verdict
+            label += Text(f"\n  {metric['verdict']}", _COLOURS[metric["verdict"]])
+        unit = metric["unit"]
+        table.add_row(
+            label, _cell(metric["base"], unit), _cell(metric["tuned"], unit), _cell(metric["change"], unit, sign="+")
+        )
     console.print(table)
 
 
 def _show_labels(labels: Mapping[str, Any]) -> None:
-    """The report has them all, and the base model's too."""
-    table = _table("label" + ", the commonest" * (len(labels) > _LABELS), "rows", "precision", "recall")
-    for name in sorted(labels, key=lambda name: -labels[name]["rows"])[:_LABELS]:
-        cells = (_cell(labels[name][figure]["tuned"], "share", "") for figure in ("precision", "recall"))
-        table.add_row(plain(name), f"{labels[name]['rows']:,}", *cells)
+    """Print the tuned model's precision and recall on the commonest labels. The report has all, for both models."""
+    heading = "label"
+    if len(labels) > _MOST_LABELS:
+        heading += ", the commonest"
+
+    table = _table(heading, "rows", "precision", "recall")
+    commonest = sorted(labels, key=lambda name: -labels[name]["rows"])[:_MOST_LABELS]
+    for name in commonest:
+        label = labels[name]
+        precision = _cell(label["precision"]["tuned"], "share")
+        recall = _cell(label["recall"]["tuned"], "share")
+        table.add_row(plain(name), f"{label['rows']:,}", precision, recall)
     console.print(table)
 
 
-def _table(first: str, *others: str) -> Table:
+def _show_origins_of_wrong_replies(wrong: Sequence[Mapping[str, Any]]) -> None:
+    """Print how many replies were wrong, and where the first few of their rows are in the user's file."""
+    if not wrong:
+        return
+    origins = "; ".join(sample["origin"] for sample in wrong[:_MOST_ORIGINS])
+    if len(wrong) > _MOST_ORIGINS:
+        origins += "; and more"
+    say(f"Replies that are not the reference's: {len(wrong):,}. A reference may be wrong too, so look at {origins}")
+
+
+def _table(first_heading: str, *other_headings: str) -> Table:
+    """Return an empty table without borders. All columns but the first are aligned right."""
     table = Table(box=None, header_style="bold", pad_edge=False)
-    table.add_column(first, overflow="fold")
-    for heading in others:
+    table.add_column(first_heading, overflow="fold")
+    for heading in other_headings:
         table.add_column(heading, justify="right", overflow="fold")
     return table
 
 
-def _cell(estimate: Mapping[str, float | None], unit: str, sign: str) -> Text:
-    value, ends = estimate["value"], [estimate["low"], estimate["high"]]
+def _cell(estimate: Mapping[str, float | None], unit: str, sign: str = "") -> Text:
+    """Return a table cell with an estimate's value, and its interval under that. `sign="+"` marks positive numbers."""
+    value = estimate["value"]
     if value is None:
         return plain("none", "dim")
+
     if unit == "share":
-        fine = coarse = ".1%"
+        value_format = interval_format = sign + ".1%"
     elif 1e3 <= abs(value) < 1e9:
-        fine = coarse = ",.0f"
+        value_format = interval_format = sign + ",.0f"
     else:
-        fine, coarse = "#.4g", ".3g"
-    interval = "" if None in ends else " to ".join(format(end, sign + coarse) for end in ends)
-    return plain(f"{value:{sign}{fine}}\n") + plain(interval, "dim")
+        value_format = sign + "#.4g"
+        interval_format = sign + ".3g"
 
-
-def _start(text: str) -> str:
-    return text[:_REPLY_CHARACTERS] + " [...]" * (len(text) > _REPLY_CHARACTERS)
+    interval = ""
+    if estimate["low"] is not None and estimate["high"] is not None:
+        interval = f"{estimate['low']:{interval_format}} to {estimate['high']:{interval_format}}"
+    return plain(f"{value:{value_format}}\n") + plain(interval, "dim")

@@ -6,7 +6,7 @@ import math
 import os
 import statistics
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Real
 from pathlib import Path
@@ -17,25 +17,35 @@ from recipes.core.errors import UserError, described, did_you_mean
 from recipes.evaluate.intervals import Comparison, Estimate, Sample
 from recipes.terminal.progress import report_progress
 
-_CONSENT = "HF_ALLOW_CODE_EVAL"  # which the metric of HumanEval and MBPP asks for
+_CONSENT_VARIABLE = "HF_ALLOW_CODE_EVAL"  # which the metric of HumanEval and MBPP asks for
 _RUNS_CODE = "the task {} runs the code that the models write, unconfined. If that is safe here, add allow_code=true."
 
 
 @dataclass(frozen=True)
-class Figure:
+class TaskScore:
+    """A model's score by one metric of one task."""
+
     value: float
-    better: int
-    by_document: Sequence[float]  # empty if the figure is not their mean
+    better: int  # 1 if more is better, and -1 if less is
+    by_document: Sequence[float]  # empty if `value` is not the mean of the documents' values
 
 
 class Harness:
+    """The tasks that `tasks=` names, ready to be given to a model."""
+
     def __init__(self, named: str, rows: int, *, allows_code: bool) -> None:
-        """Names of the harness's tasks, or YAML files of the user's own. Their data is loaded before any weights."""
+        """Load the tasks' data, before any weights are loaded. `rows` limits each task, unless it is 0.
+
+        `named` lists the harness's own tasks and YAML files of the user's, with commas between them.
+        """
         try:
             from lm_eval.tasks import TaskManager
         except ImportError:
             raise UserError("tasks= needs lm-evaluation-harness: pip install 'tunewright[harness]'") from None
-        self._tasks, self._rows = [expand_home(name.strip()) for name in named.strip("[]").split(",")], rows or None
+        self._tasks = [expand_home(name.strip()) for name in named.strip("[]").split(",")]
+        self._row_limit = rows or None
+        self._allows_code = allows_code
+
         names = [name for name in self._tasks if not Path(name).is_file()]
         self._manager = TaskManager(include_defaults=bool(names))
         unknown = next((name for name in names if name not in self._manager.all_tasks), None)
@@ -44,62 +54,92 @@ class Harness:
             raise UserError(
                 f"tasks={unknown} is neither a task of the harness nor a file.{hint} `lm-eval ls` lists them."
             )
-        self._allows_code = allows_code
-        if allows_code:
-            os.environ[_CONSENT] = "1"
-        try:
-            loaded = self._manager.load(self._tasks)["tasks"]
-        except Exception as error:
-            if _CONSENT in str(error):
-                raise UserError(_RUNS_CODE.format(named)) from None
-            raise UserError(f"tasks={named} cannot be loaded: {described(error)}") from error
-        for name, task in loaded.items():
-            if getattr(task, "UNSAFE_CODE", False) and not allows_code:
-                raise UserError(_RUNS_CODE.format(name))
+        self._load_tasks(named)
 
-    def run(self, model: Any, tokenizer: Any, name: str, batch_size: int) -> dict[str, Figure]:
-        """Without a chat template, as the harness's published figures are."""
+    def run(self, model: Any, tokenizer: Any, name: str, batch_size: int) -> dict[str, TaskScore]:
+        """Give a model the tasks, and return its scores by name. `name` stands for the model in the progress line.
+
+        No chat template is used, since the harness's published figures have none.
+        """
         from lm_eval import simple_evaluate
         from lm_eval.models.huggingface import HFLM
 
         report_progress(f"giving the {name} model the harness's tasks")
-        wrapped = HFLM(model, tokenizer=tokenizer, batch_size=batch_size, backend="causal")
-        found = simple_evaluate(
-            wrapped,
+        output = simple_evaluate(
+            HFLM(model, tokenizer=tokenizer, batch_size=batch_size, backend="causal"),
             tasks=self._tasks,
-            limit=self._rows,
+            limit=self._row_limit,
             task_manager=self._manager,
             bootstrap_iters=0,
             confirm_run_unsafe_code=self._allows_code,
         )
-        values = defaultdict(list)
-        for task, documents in found["samples"].items():
-            for document in sorted(documents, key=lambda document: document["doc_id"]):
-                for metric in document["metrics"]:
-                    values[task, f"{metric},{document['filter']}"].append(document[metric])
-        return {
-            f"{task}/{key.removesuffix(',none').replace(',', '/')}": Figure(
-                float(value),
-                1 if found["higher_is_better"].get(task, {}).get(key.partition(",")[0], True) else -1,
-                _if_their_mean(value, values[task, key]),
-            )
-            for task, results in found["results"].items()
-            for key, value in results.items()
-            if "," in key and "_stderr" not in key and isinstance(value, Real)
-        }
+        return _read_scores(output)
+
+    def _load_tasks(self, named: str) -> None:
+        """Load the tasks. Raise `UserError` if one cannot be loaded, or would run generated code without consent."""
+        if self._allows_code:
+            os.environ[_CONSENT_VARIABLE] = "1"
+        try:
+            loaded = self._manager.load(self._tasks)["tasks"]
+        except Exception as error:
+            if _CONSENT_VARIABLE in str(error):
+                raise UserError(_RUNS_CODE.format(named)) from None
+            raise UserError(f"tasks={named} cannot be loaded: {described(error)}") from error
+
+        for name, task in loaded.items():
+            if getattr(task, "UNSAFE_CODE", False) and not self._allows_code:
+                raise UserError(_RUNS_CODE.format(name))
 
 
-def compare_tasks(base: dict[str, Figure], tuned: dict[str, Figure]) -> Iterator[tuple[str, Comparison]]:
+def compare_tasks(base: Mapping[str, TaskScore], tuned: Mapping[str, TaskScore]) -> dict[str, Comparison]:
+    """Compare two models' scores on the harness's tasks. Only a score that is a mean over documents gets intervals."""
+    metrics = {}
     for name, after in tuned.items():
-        before, count = base[name], len(after.by_document)
-        if not count or len(before.by_document) != count:
-            estimates = map(Estimate, (before.value, after.value, after.value - before.value))
-            yield name, Comparison.of(name, "number", count, *estimates)
+        before = base[name]
+        count = len(after.by_document)
+        if count and len(before.by_document) == count:
+            documents = Sample(range(count))
+            metrics[name] = documents.compare_hits_or_means(
+                name, before.by_document, after.by_document, better=after.better
+            )
         else:
-            sides = before.by_document, after.by_document
-            yield name, Sample(range(count)).hits_or_numbers(name, *sides, better=after.better)
+            change = Estimate(after.value - before.value)
+            metrics[name] = Comparison.of(name, "number", count, Estimate(before.value), Estimate(after.value), change)
+    return metrics
 
 
-def _if_their_mean(value: Any, values: Sequence[Any]) -> list[float]:
-    numbers = [float(one) for one in values if isinstance(one, Real)]
-    return numbers if numbers and len(numbers) == len(values) and math.isclose(statistics.fmean(numbers), value) else []
+def _read_scores(output: Mapping[str, Any]) -> dict[str, TaskScore]:
+    """Return the scores in the harness's output, named `TASK/METRIC`, or `TASK/METRIC/FILTER` if there is a filter."""
+    by_document = _values_by_document(output["samples"])
+    scores = {}
+    for task, results in output["results"].items():
+        for key, value in results.items():  # a score's key is `METRIC,FILTER`
+            if "," not in key or "_stderr" in key or not isinstance(value, Real):
+                continue
+            metric = key.partition(",")[0]
+            higher_is_better = output["higher_is_better"].get(task, {}).get(metric, True)
+            better = 1 if higher_is_better else -1
+            name = key.removesuffix(",none").replace(",", "/")
+            values = _numbers_if_their_mean(value, by_document[task, key])
+            scores[f"{task}/{name}"] = TaskScore(float(value), better, values)
+    return scores
+
+
+def _values_by_document(samples: Mapping[str, Any]) -> defaultdict[tuple[str, str], list[Any]]:
+    """Return each document's value in the harness's logged samples, by task and `METRIC,FILTER`."""
+    values = defaultdict(list)
+    for task, documents in samples.items():
+        for document in sorted(documents, key=lambda document: document["doc_id"]):
+            for metric in document["metrics"]:
+                values[task, f"{metric},{document['filter']}"].append(document[metric])
+    return values
+
+
+def _numbers_if_their_mean(score: Any, values: Sequence[Any]) -> list[float]:
+    """Return the documents' values if all are numbers and the task's score is their mean, or else an empty list."""
+    if not values or not all(isinstance(value, Real) for value in values):
+        return []
+    numbers = [float(value) for value in values]
+    if not math.isclose(statistics.fmean(numbers), score):
+        return []
+    return numbers

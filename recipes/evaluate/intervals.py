@@ -1,41 +1,60 @@
-"""Means with their 95% intervals. Rows that share a prompt are not independent, so they count as one draw."""
+"""Means with their 95% intervals. Rows that share a prompt are not independent, so they count as one cluster."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, TypeAlias
 
 import numpy
 from numpy.typing import NDArray
 
 Values = Sequence[float]
+Array: TypeAlias = NDArray[numpy.float64]
+Unit = Literal["number", "share"]
+
 _Z = 1.959964
-_MANY = 30  # draws, whose agreeing in a number is no accident
+_MANY_CLUSTERS = 30  # if this many all have the same mean, that is no accident
 # Student's t in powers of 1/degrees (Abramowitz and Stegun, 26.7.5), which is within 1% from two degrees on.
-_T_SERIES, _T_OF_ONE = (_Z, 2.372271, 2.822499, 2.555850, 1.589534), 12.706
+_T_SERIES = (_Z, 2.372271, 2.822499, 2.555850, 1.589534)
+_T_OF_ONE_DEGREE = 12.706
 
 
 @dataclass(frozen=True)
 class Estimate:
+    """A value with its 95% interval. One cluster says nothing of the spread, and nor do a few that agree."""
+
     value: float
-    low: float | None = None  # one draw says nothing of the spread, and nor do a few that agree
+    low: float | None = None
     high: float | None = None
 
-    def through(self, rising: Callable[[float], float]) -> Estimate:
-        return Estimate(rising(self.value), *(None if end is None else rising(end) for end in (self.low, self.high)))
-
     @property
-    def is_clear(self) -> bool:
-        """Whether the interval leaves out 0."""
+    def is_significant(self) -> bool:
+        """Whether there is an interval, and it leaves out 0."""
         return self.low is not None and self.high is not None and (self.low > 0 or self.high < 0)
+
+    def transformed(self, function: Callable[[float], float]) -> Estimate:
+        """Return the estimate with a function applied to its value and its interval. The function must never fall."""
+        if self.low is None or self.high is None:
+            return Estimate(function(self.value))
+        return Estimate(function(self.value), function(self.low), function(self.high))
+
+    def at_least(self, least: float) -> Estimate:
+        """Return the estimate with its value and the ends of its interval raised to `least` where they are below."""
+        return self.transformed(lambda value: max(value, least))
+
+    def clamped(self, least: float, most: float) -> Estimate:
+        """Return the estimate with its value and the ends of its interval held between two limits."""
+        return self.transformed(lambda value: min(most, max(least, value)))
 
 
 @dataclass(frozen=True)
 class Comparison:
+    """One figure for both models, as it stands in `metrics` of the command's JSON."""
+
     label: str
-    unit: Literal["number", "share"]
+    unit: Unit
     rows: int
     base: Estimate
     tuned: Estimate
@@ -44,100 +63,148 @@ class Comparison:
 
     @classmethod
     def of(
-        cls, label: str, unit: Literal["number", "share"], rows: int, *estimates: Estimate, better: int = 1
+        cls, label: str, unit: Unit, rows: int, base: Estimate, tuned: Estimate, change: Estimate, *, better: int = 1
     ) -> Comparison:
-        """From the estimates of the base, the tuned and their change."""
-        base, tuned, change = estimates
-        verdict: Literal["better", "worse"] = "better" if change.value * better > 0 else "worse"
-        return cls(label, unit, rows, base, tuned, change, verdict if change.is_clear else "within noise")
+        """Return the comparison with the verdict that its change earns. `better` is -1 if less is better."""
+        if not change.is_significant:
+            return cls(label, unit, rows, base, tuned, change, "within noise")
+        if change.value * better > 0:
+            return cls(label, unit, rows, base, tuned, change, "better")
+        return cls(label, unit, rows, base, tuned, change, "worse")
 
 
 class Sample:
-    """Rows with their prompts, and what each counts for: its tokens, or else 1."""
+    """Rows that are clustered by their prompts. Its methods take a value for each row.
+
+    A row's weight is what its value is a sum over, such as its tokens. Without `weights`, each row counts for 1.
+    """
 
     def __init__(self, prompts: Sequence[Hashable], weights: Values | None = None) -> None:
-        numbers: dict[Hashable, int] = {}
-        self._draws = numpy.array([numbers.setdefault(prompt, len(numbers)) for prompt in prompts])
-        self._weights = self._by_draw(weights or [1] * len(prompts))
+        cluster_of_prompt: dict[Hashable, int] = {}
+        clusters = [cluster_of_prompt.setdefault(prompt, len(cluster_of_prompt)) for prompt in prompts]
+        self._cluster_of_row = numpy.array(clusters)
+        self._weights = self._sum_by_cluster(weights or [1] * len(prompts))
 
-    def hits_or_numbers(self, label: str, base: Values, tuned: Values, *, better: int = 1) -> Comparison:
-        """For another's measure, which is taken as right or wrong where it gives only 1 and 0, and 1 is better."""
+    def compare_hits_or_means(self, label: str, base: Values, tuned: Values, *, better: int = 1) -> Comparison:
+        """Compare values of an unknown kind: as hits if all are 0 or 1 and more is better, or else as numbers."""
         if better > 0 and {*base, *tuned} <= {0, 1}:
-            return self.hits(label, base, tuned)
-        return self.numbers(label, base, tuned, better=better)
+            return self.compare_hits(label, base, tuned)
+        return self.compare_means(label, base, tuned, better=better)
 
-    def numbers(self, label: str, base: Values, tuned: Values, *, better: int) -> Comparison:
-        """The values are each row's sums. The change is taken row by row, so that a hard row adds no noise to it."""
+    def compare_means(self, label: str, base: Values, tuned: Values, *, better: int) -> Comparison:
+        """Compare two models' means. The change is taken row by row, so that a hard row adds no noise to it."""
         change = self.mean(numpy.subtract(tuned, base, dtype=float))
         return Comparison.of(label, "number", len(base), self.mean(base), self.mean(tuned), change, better=better)
 
-    def shares(self, label: str, base: Values, tuned: Values) -> Comparison:
-        """For rows that are partly right. Where all are equally so, they are taken as right or wrong."""
-        ends = [self.mean(side) if self._spreads(side) else self.wilson(side) for side in (base, tuned)]
-        steps = numpy.subtract(tuned, base, dtype=float)
-        change = self.mean(steps, doubts=not self._spreads(steps)).through(_between(-1, 1))
-        return Comparison.of(label, "share", len(base), *(end.through(_between(0, 1)) for end in ends), change)
+    def compare_shares(self, label: str, base: Values, tuned: Values) -> Comparison:
+        """Compare two models on rows that can be partly right. Each value is the right part of its row's weight."""
+        changes = numpy.subtract(tuned, base, dtype=float)
+        change = self.mean(changes, with_pseudocounts=not self._varies(changes)).clamped(-1, 1)
+        return Comparison.of(label, "share", len(base), self._share(base), self._share(tuned), change)
 
-    def hits(self, label: str, base: Values, tuned: Values, *, chance: float | None = None) -> Comparison:
-        """For rows that are right or wrong, where a few that happen to agree would look like certainty."""
-        if chance is not None:  # the base model has no opinion, so it has no interval either
-            change = self.wilson(tuned).through(lambda share: share - chance)
-            return Comparison.of(label, "share", len(base), Estimate(sum(base) / len(base)), self.wilson(tuned), change)
-        change = self.mean(numpy.subtract(tuned, base, dtype=float), doubts=True).through(_between(-1, 1))
-        return Comparison.of(label, "share", len(base), self.wilson(base), self.wilson(tuned), change)
+    def compare_hits(self, label: str, base: Values, tuned: Values, *, chance: float | None = None) -> Comparison:
+        """Compare two models on rows that are right or wrong, so that a few rows that agree are no certainty.
 
-    def mean(self, sums: Values | NDArray[numpy.float64], *, doubts: bool = False) -> Estimate:
-        """With doubts, the interval is as if one more draw had gained and one had lost (after Bonett and Price)."""
-        totals, weights = self._by_draw(sums), self._weights
+        With `chance`, the base model has no opinion and so no interval, and the change is counted from that share.
+        """
+        tuned_share = self.wilson(tuned)
+        if chance is None:
+            base_share = self.wilson(base)
+            change = self.mean(numpy.subtract(tuned, base, dtype=float), with_pseudocounts=True).clamped(-1, 1)
+        else:
+            base_share = Estimate(sum(base) / len(base))
+            change = tuned_share.transformed(lambda share: share - chance)
+        return Comparison.of(label, "share", len(base), base_share, tuned_share, change)
+
+    def mean(self, sums: Values | Array, *, with_pseudocounts: bool = False) -> Estimate:
+        """Return the values' total over the weights' total, with Student's interval from the clusters' spread.
+
+        With pseudocounts, the interval is as if one more cluster had gained and one had lost (after Bonett and Price).
+        """
+        totals = self._sum_by_cluster(sums)
+        weights = self._weights
         value = float(totals.sum() / weights.sum())
-        if len(weights) < 2 or not math.isfinite(value) or not (doubts or len(weights) >= _MANY or self._spreads(sums)):
+        if len(weights) < 2 or not math.isfinite(value):
             return Estimate(value)
-        if doubts:
-            one = weights.mean()
-            totals, weights = numpy.append(totals, [one, -one]), numpy.append(weights, [one, one])
-        centre, draws = totals.sum() / weights.sum(), len(weights)
-        error = math.sqrt(((totals - centre * weights) ** 2).sum() * draws / (draws - 1)) / weights.sum()
-        reach = _t(draws - 1) * error
-        return Estimate(value, float(min(value, centre - reach)), float(max(value, centre + reach)))
+
+        if with_pseudocounts:
+            usual_weight = weights.mean()
+            totals = numpy.append(totals, [usual_weight, -usual_weight])
+            weights = numpy.append(weights, [usual_weight, usual_weight])
+        elif len(weights) < _MANY_CLUSTERS and not self._varies(sums):
+            return Estimate(value)
+
+        centre = totals.sum() / weights.sum()
+        clusters = len(weights)
+        standard_error = math.sqrt(((totals - centre * weights) ** 2).sum() * clusters / (clusters - 1)) / weights.sum()
+        half_width = _students_t(clusters - 1) * standard_error
+        return Estimate(value, float(min(value, centre - half_width)), float(max(value, centre + half_width)))
 
     def wilson(self, hits: Values) -> Estimate:
-        share, draws = float(sum(hits) / self._weights.sum()), self._weights.sum() ** 2 / (self._weights**2).sum()
-        centre = (draws * share + _Z**2 / 2) / (draws + _Z**2)
-        reach = _Z * math.sqrt(draws * share * (1 - share) + _Z**2 / 4) / (draws + _Z**2)
-        return Estimate(share, max(0.0, float(centre - reach)), min(1.0, float(centre + reach)))
+        """Return the share of hits with Wilson's interval, for the effective number of clusters."""
+        share = float(sum(hits) / self._weights.sum())
+        clusters = self._weights.sum() ** 2 / (self._weights**2).sum()
+        centre = (clusters * share + _Z**2 / 2) / (clusters + _Z**2)
+        half_width = _Z * math.sqrt(clusters * share * (1 - share) + _Z**2 / 4) / (clusters + _Z**2)
+        return Estimate(share, max(0.0, float(centre - half_width)), min(1.0, float(centre + half_width)))
 
-    def _by_draw(self, values: Values | NDArray[numpy.float64]) -> NDArray[numpy.float64]:
-        return numpy.bincount(self._draws, numpy.asarray(values, float))
+    def _share(self, right: Values) -> Estimate:
+        """Return the share that is right. If all clusters are equally right, the interval is Wilson's."""
+        if self._varies(right):
+            return self.mean(right).clamped(0, 1)
+        return self.wilson(right).clamped(0, 1)
 
-    def _spreads(self, sums: Values | NDArray[numpy.float64]) -> bool:
-        totals = self._by_draw(sums)
+    def _sum_by_cluster(self, values: Values | Array) -> Array:
+        return numpy.bincount(self._cluster_of_row, numpy.asarray(values, float))
+
+    def _varies(self, sums: Values | Array) -> bool:
+        """Return whether the clusters' means differ from each other by more than rounding."""
+        totals = self._sum_by_cluster(sums)
         return not numpy.allclose(totals, self._weights * totals.sum() / self._weights.sum(), rtol=1e-9, atol=1e-12)
 
 
 def ranking(label: str, good: Sequence[Values], bad: Sequence[Values]) -> Comparison:
-    """How often a good row scores above a bad one, for the base and the tuned model. The interval is DeLong's."""
+    """Compare how often each model scores a good row above a bad one, which is the area under its ROC curve.
 
-    def placed(scores: Values, others: Values) -> NDArray[numpy.float64]:
-        ordered = numpy.sort(others)
-        return (ordered.searchsorted(scores) + ordered.searchsorted(scores, "right")) / 2 / len(others)
+    `good` and `bad` each hold the base model's scores of such rows, and then the tuned model's.
+    """
+    base_good, tuned_good = good
+    base_bad, tuned_bad = bad
+    base_wins = _share_below(base_good, base_bad)
+    base_losses = 1 - _share_below(base_bad, base_good)
+    tuned_wins = _share_below(tuned_good, tuned_bad)
+    tuned_losses = 1 - _share_below(tuned_bad, tuned_good)
 
-    def estimate(*classes: NDArray[numpy.float64], doubts: tuple[float, float]) -> Estimate:
-        value, widened = float(classes[0].mean()), [numpy.append(one, doubts) for one in classes]
-        reach = _Z * math.sqrt(sum(one.var(ddof=1) / len(one) for one in widened))
-        return Estimate(value, value - reach, value + reach)
-
-    base, tuned = ((placed(up, down), 1 - placed(down, up)) for up, down in zip(good, bad, strict=True))
-    ends = [estimate(*side, doubts=(0, 1)).through(_between(0, 1)) for side in (base, tuned)]
-    if not numpy.ptp([*good[0], *bad[0]]):  # the base model ties with itself
-        ends[0], change = Estimate(0.5), ends[1].through(lambda share: share - 0.5)
-    else:
-        change = estimate(*map(numpy.subtract, tuned, base), doubts=(-1, 1))
-    return Comparison.of(label, "share", len(good[0]) + len(bad[0]), *ends, change)
-
-
-def _between(least: float, most: float) -> Callable[[float], float]:
-    return lambda value: min(most, max(least, value))
+    tuned = _delong(tuned_wins, tuned_losses, pseudocounts=(0, 1)).clamped(0, 1)
+    if numpy.ptp([*base_good, *base_bad]):
+        base = _delong(base_wins, base_losses, pseudocounts=(0, 1)).clamped(0, 1)
+        change = _delong(tuned_wins - base_wins, tuned_losses - base_losses, pseudocounts=(-1, 1))
+    else:  # the base model is its own reference, so all its scores are the same
+        base = Estimate(0.5)
+        change = tuned.transformed(lambda share: share - 0.5)
+    return Comparison.of(label, "share", len(base_good) + len(base_bad), base, tuned, change)
 
 
-def _t(degrees: int) -> float:
-    return _T_OF_ONE if degrees == 1 else sum(term / degrees**power for power, term in enumerate(_T_SERIES))
+def _share_below(scores: Values, others: Values) -> Array:
+    """Return for each score the share of `others` that are below it. A tie counts for half."""
+    ordered = numpy.sort(others)
+    return (ordered.searchsorted(scores) + ordered.searchsorted(scores, "right")) / 2 / len(others)
+
+
+def _delong(of_good_rows: Array, of_bad_rows: Array, *, pseudocounts: tuple[float, float]) -> Estimate:
+    """Return an area under the ROC curve with DeLong's interval, from each row's share of rightly ranked pairs.
+
+    For the interval, both kinds of rows get the two made-up values too, so that a few that agree are no certainty.
+    """
+    value = float(of_good_rows.mean())
+    good = numpy.append(of_good_rows, pseudocounts)
+    bad = numpy.append(of_bad_rows, pseudocounts)
+    half_width = _Z * math.sqrt(good.var(ddof=1) / len(good) + bad.var(ddof=1) / len(bad))
+    return Estimate(value, value - half_width, value + half_width)
+
+
+def _students_t(degrees: int) -> float:
+    """Return the number of standard errors on each side of a 95% interval with these degrees of freedom."""
+    if degrees == 1:
+        return _T_OF_ONE_DEGREE
+    return sum(term / degrees**power for power, term in enumerate(_T_SERIES))

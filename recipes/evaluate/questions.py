@@ -1,9 +1,9 @@
-"""Puts the rows' prompts to a model."""
+"""Finds the prompts in tokenized rows, and has a model reply to them."""
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 
@@ -27,50 +27,65 @@ ReplyTo = Callable[[torch.nn.Module, Sequence[PromptIds], int], list[Reply]]  # 
 
 @dataclass(frozen=True)
 class Question:
-    row: int
-    turn: int  # among the row's replies
+    """One of a row's replies, with all that comes before it as its prompt."""
+
+    row: int  # the row's position
+    turn: int  # the reply's position among the row's replies
     prompt: PromptIds
     reference: Reply  # one that has not ended was cut short
     reference_tokens: int
 
 
-def turns_of(
+def questions_of(
     sequences: Sequence[Row], tokenizer: PreTrainedTokenizerBase, stops: Sequence[int], vision: Vision | None = None
 ) -> list[list[Question]]:
-    """Each row's replies, with all before one as its prompt. Text that has loss throughout asks nothing."""
+    """Return for each sequence a question for each of its replies. Text that has loss throughout has no questions."""
 
-    def of_row(number: int, row: Row) -> Iterator[Question]:
-        ids = row["input_ids"]
-        if row.get(IMAGE_REFS) and row["labels"][1] != NO_LOSS:  # only its images have none
-            return
-        for turn, (start, end) in enumerate(span for span in learnt_spans(row["labels"]) if span[0] > 1):
-            prompt = PromptIds(ids[:start], vision.among(ids[:start], images_of(row)) if vision else ())
-            yield Question(number, turn, prompt, reply_of(ids[start:end], tokenizer, stops), end - start)
+    def questions_in(position: int, sequence: Row) -> list[Question]:
+        if sequence.get(IMAGE_REFS) and sequence["labels"][1] != NO_LOSS:  # text in which only the images have no loss
+            return []
+        ids = sequence["input_ids"]
+        questions: list[Question] = []
+        for start, end in learnt_spans(sequence["labels"]):
+            if start <= 1:  # there is no prompt before it
+                continue
+            if vision:
+                prompt = PromptIds(ids[:start], vision.among(ids[:start], images_of(sequence)))
+            else:
+                prompt = PromptIds(ids[:start], ())
+            reference = reply_of(ids[start:end], tokenizer, stops)
+            questions.append(Question(position, len(questions), prompt, reference, end - start))
+        return questions
 
-    return [list(of_row(number, row)) for number, row in enumerate(sequences)]
+    return [questions_in(position, sequence) for position, sequence in enumerate(sequences)]
 
 
-def different_questions(rows: Sequence[Sequence[Question]], is_call: Callable[[Question], object]) -> list[Question]:
-    """A chat is asked for its last reply, and for each earlier one that calls a tool."""
-    questions: dict[tuple[int, ...], Question] = {}
-    for turns in rows:
-        for question in (*filter(is_call, turns[:-1]), *turns[-1:]):
-            questions.setdefault(question.prompt, question)
-    return list(questions.values())
+def distinct_questions(
+    questions_by_row: Sequence[Sequence[Question]], expects_tool_call: Callable[[Question], bool]
+) -> list[Question]:
+    """Return each row's last question, and each earlier one whose reply calls a tool. No prompt is returned twice."""
+    by_prompt: dict[tuple[int, ...], Question] = {}
+    for questions in questions_by_row:
+        for question in questions:
+            if question is questions[-1] or expects_tool_call(question):
+                by_prompt.setdefault(question.prompt, question)
+    return list(by_prompt.values())
 
 
-def spread(questions: list[Question], count: int | None) -> list[Question]:
-    """From all over a file, which may be sorted."""
+def evenly_spaced(questions: list[Question], count: int | None) -> list[Question]:
+    """Return `count` questions from all over the list, since a file may be sorted. None asks for all of them."""
     if count is None or count >= len(questions):
         return questions
     return [questions[index * len(questions) // count] for index in range(count)]
 
 
-def enough_tokens(questions: Sequence[Question]) -> int:
-    return max(_LEAST_NEW_TOKENS, 2 * max((question.reference_tokens for question in questions), default=0))
+def token_limit_for(questions: Sequence[Question]) -> int:
+    """Return a limit on the tokens of a reply: twice the longest reference, and at least 64."""
+    longest = max((question.reference_tokens for question in questions), default=0)
+    return max(_LEAST_NEW_TOKENS, 2 * longest)
 
 
-def ask(
+def generate_replies(
     models: Models,
     side: Side,
     reply_to: ReplyTo,
@@ -80,19 +95,22 @@ def ask(
     max_new_tokens: int,
     replicas: tuple[Placement, ...] = (),
 ) -> list[Reply]:
-    """Each question's reply. `name` is the model's, for the progress line."""
-    lengths, replies = {index: len(one.prompt) for index, one in enumerate(questions)}, dict[int, Reply]()
+    """Return the base or the tuned model's reply to each question. `name` stands for the model in the progress line."""
+    lengths = {index: len(question.prompt) for index, question in enumerate(questions)}
     planned = list(batches(lengths, limit, max_new_tokens, models.max_positions))
-    asked = (([questions[index].prompt for index in batch], room) for batch, room in planned)
-    answer = functools.partial(_replies, reply_to)
+    prompt_batches = (([questions[index].prompt for index in indices], room) for indices, room in planned)
+    answer = functools.partial(_reply_to_batch, reply_to)
+
+    replies: dict[int, Reply] = {}
     report_progress(f"asking the {name} model", 0)
-    with closing(answer_batches(models, side, answer, asked, replicas)) as answered:
-        for (batch, _), of_batch in zip(planned, answered, strict=True):
-            replies |= zip(batch, of_batch, strict=True)
+    with closing(answer_batches(models, side, answer, prompt_batches, replicas)) as answered:
+        for (indices, _), of_batch in zip(planned, answered, strict=True):
+            replies.update(zip(indices, of_batch, strict=True))
             report_progress(f"asking the {name} model", len(replies) / len(questions))
     return [replies[index] for index in range(len(questions))]
 
 
-def _replies(reply_to: ReplyTo, model: torch.nn.Module, batch: tuple[list[PromptIds], int]) -> list[Reply]:
-    prompts, room = batch
-    return halving(lambda some: reply_to(model, some, room), prompts)
+def _reply_to_batch(reply_to: ReplyTo, model: torch.nn.Module, batch: tuple[list[PromptIds], int]) -> list[Reply]:
+    """Return the replies to a batch of prompts with its limit on new tokens. A batch that does not fit is halved."""
+    prompts, max_new_tokens = batch
+    return halving(lambda some: reply_to(model, some, max_new_tokens), prompts)

@@ -6,32 +6,40 @@ from collections.abc import Sequence
 
 from recipes.answers.comparing import has_final_answer_of, is_exact
 from recipes.answers.final_answer import ends_on_an_answer
-from recipes.evaluate.tasks.findings import MOSTLY, Answered, Findings, hits
+from recipes.evaluate.tasks.findings import MOSTLY, Answered, Findings, compare_hits
 
 _FEW_WORDS = 5
 
 
-def of_numbers(answers: Sequence[Answered]) -> Findings | None:
-    numeric = {at: one for at, one in enumerate(answers) if ends_on_an_answer(one.reference)}
+def grade_final_numbers(answers: Sequence[Answered]) -> Findings | None:
+    """Grade each reply by whether its final number is the reference's. Return None unless most references have one."""
+    numeric = {position: answer for position, answer in enumerate(answers) if ends_on_an_answer(answer.reference)}
     if len(numeric) < MOSTLY * len(answers):
         return None
-    right = {at: _matches(one) for at, one in numeric.items()}
+
+    base = []
+    tuned = []
+    for answer in numeric.values():
+        base.append(bool(has_final_answer_of(answer.base, answer.reference)))
+        tuned.append(bool(has_final_answer_of(answer.tuned, answer.reference)))
+
     notes = []
     others = len(answers) - len(numeric)
     if others:
         notes.append(f"the final-number match leaves out the references that are no number: {others:,} of them")
-    match = hits("final-number match", list(right.values()))
-    return Findings({"final_number_match": match}, {at: tuned for at, (_, tuned) in right.items()}, notes=notes)
+    metrics = {"final_number_match": compare_hits("final-number match", base, tuned)}
+    return Findings(metrics, is_right=dict(zip(numeric, tuned, strict=True)), notes=notes)
 
 
-def _matches(one: Answered) -> tuple[bool, bool]:
-    base, tuned = (bool(has_final_answer_of(reply, one.reference)) for reply in (one.base, one.tuned))
-    return base, tuned
+def grade_exact_match(answers: Sequence[Answered]) -> Findings:
+    """Grade each reply by whether it is the reference.
 
+    A reply is called wrong only if most references are short, since a long one can well be put in other words.
+    """
+    base = [is_exact(answer.base, answer.reference) for answer in answers]
+    tuned = [is_exact(answer.tuned, answer.reference) for answer in answers]
 
-def of_texts(answers: Sequence[Answered]) -> Findings:
-    """A reply that is worded otherwise than a long reference may well be right."""
-    right = [(is_exact(one.base, one.reference), is_exact(one.tuned, one.reference)) for one in answers]
-    are_short = sum(len(one.reference.split()) <= _FEW_WORDS for one in answers) >= MOSTLY * len(answers)
-    is_right = {at: tuned for at, (_, tuned) in enumerate(right) if tuned or are_short}
-    return Findings({"exact_match": hits("exact match", right)}, is_right)
+    short_references = sum(len(answer.reference.split()) <= _FEW_WORDS for answer in answers)
+    are_mostly_short = short_references >= MOSTLY * len(answers)
+    is_right = {position: matches for position, matches in enumerate(tuned) if matches or are_mostly_short}
+    return Findings({"exact_match": compare_hits("exact match", base, tuned)}, is_right)

@@ -4,56 +4,80 @@ from __future__ import annotations
 
 import json
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
-from recipes.evaluate.tasks.findings import Answered, Findings, hits
-from recipes.evaluate.tasks.objects import is_same
+from recipes.evaluate.tasks.findings import Answered, Findings, compare_hits
+from recipes.evaluate.tasks.objects import is_same_json
 from recipes.inference.parsing import teach_parsing
 from recipes.inference.prompting import Prompter
 from recipes.run_folder.finished_run import FinishedRun
 
-Calls = list[tuple[str, Any]]  # names and arguments
-FindCalls = Callable[[str, str], Calls]  # from a prompt and its reply
+
+class ToolCall(NamedTuple):
+    name: str
+    arguments: Any
+
+
+FindCalls = Callable[[str, str], list[ToolCall]]  # from a prompt and its reply
 
 
 def call_finder(run: FinishedRun, prompter: Prompter) -> FindCalls:
-    """It reads replies as `serve` does."""
+    """Return a function that finds the tool calls in a reply as `serve` does, and sorts them.
+
+    If the run has no chat template, or none whose calls can be parsed, the function finds none.
+    """
     tokenizer = prompter.tokenizer
     is_chat = tokenizer.chat_template and not run.learnt_plain_text
     if not (is_chat and teach_parsing(prompter, run.stop_token_ids)):
         return lambda prompt, reply: []
 
-    def find(prompt: str, reply: str) -> Calls:
+    def find_calls(prompt: str, reply: str) -> list[ToolCall]:
+        calls = []
         try:
-            calls = tokenizer.parse_response(reply, prefix=prompt).get("tool_calls") or []
-            found = [(str(call["function"]["name"]), call["function"].get("arguments") or {}) for call in calls]
-        except (ValueError, KeyError, TypeError, AttributeError):  # a call that cannot be read is none
+            for call in tokenizer.parse_response(reply, prefix=prompt).get("tool_calls") or []:
+                function = call["function"]
+                calls.append(ToolCall(str(function["name"]), function.get("arguments") or {}))
+        except (ValueError, KeyError, TypeError, AttributeError):  # a reply that cannot be parsed calls nothing
             return []
-        return sorted(found, key=lambda call: json.dumps(call, sort_keys=True, default=str))
+        return sorted(calls, key=lambda call: json.dumps(call, sort_keys=True, default=str))
 
-    return find
+    return find_calls
 
 
-def of_calls(answers: Sequence[Answered], of_base: FindCalls, of_tuned: FindCalls) -> Findings | None:
-    """Over the references that make a call. Several calls may come in any order."""
-    tools, arguments = {}, {}
-    for at, one in enumerate(answers):
-        if due := of_tuned(one.prompt, one.reference):
-            base, tuned = of_base(one.prompt, one.base), of_tuned(one.prompt, one.tuned)
-            tools[at] = _names(base) == _names(due), _names(tuned) == _names(due)
-            arguments[at] = _are_same(base, due), _are_same(tuned, due)
-    if not tools:
+def grade_tool_calls(
+    answers: Sequence[Answered], find_base_calls: FindCalls, find_tuned_calls: FindCalls
+) -> Findings | None:
+    """Grade the replies whose references call tools, or return None if none does. Calls may come in any order."""
+    base_tools = []
+    tuned_tools = []
+    base_arguments = []
+    tuned_arguments = {}
+    for position, answer in enumerate(answers):
+        expected = find_tuned_calls(answer.prompt, answer.reference)
+        if not expected:
+            continue
+        base = find_base_calls(answer.prompt, answer.base)
+        tuned = find_tuned_calls(answer.prompt, answer.tuned)
+        base_tools.append(_have_same_names(base, expected))
+        tuned_tools.append(_have_same_names(tuned, expected))
+        base_arguments.append(_are_same_calls(base, expected))
+        tuned_arguments[position] = _are_same_calls(tuned, expected)
+
+    if not base_tools:
         return None
     metrics = {
-        "tool_accuracy": hits("right tool", list(tools.values())),
-        "argument_accuracy": hits("right tool and arguments", list(arguments.values())),
+        "tool_accuracy": compare_hits("right tool", base_tools, tuned_tools),
+        "argument_accuracy": compare_hits("right tool and arguments", base_arguments, list(tuned_arguments.values())),
     }
-    return Findings(metrics, {at: tuned for at, (_, tuned) in arguments.items()})
+    return Findings(metrics, is_right=tuned_arguments)
 
 
-def _names(calls: Calls) -> list[str]:
-    return [name for name, _ in calls]
+def _have_same_names(calls: Sequence[ToolCall], expected: Sequence[ToolCall]) -> bool:
+    return [call.name for call in calls] == [call.name for call in expected]
 
 
-def _are_same(calls: Calls, due: Calls) -> bool:
-    return is_same(list(map(list, calls)), list(map(list, due)))
+def _are_same_calls(calls: Sequence[ToolCall], expected: Sequence[ToolCall]) -> bool:
+    """Return whether two sorted lists of calls have the same tools and the same arguments."""
+    if not _have_same_names(calls, expected):
+        return False
+    return is_same_json([call.arguments for call in calls], [call.arguments for call in expected])

@@ -1,4 +1,4 @@
-"""What each kind of task takes, and what it gives."""
+"""What each way of grading replies takes, and what it returns."""
 
 from __future__ import annotations
 
@@ -13,28 +13,39 @@ MOSTLY = 0.8  # of the references must be of a kind for its figures to fit
 
 
 class Answered(NamedTuple):
-    origin: str
+    """A prompt with its reference and both models' replies, as text."""
+
+    origin: str  # of its row, such as "rows.csv, line 3"
     prompt: str
     reference: str
     base: str
     tuned: str
 
     def without_thoughts(self, classes: Collection[str]) -> Answered:
-        """A reference or a class is an answer, even after a prompt that opens a thought."""
-        replies = (self.base, self.tuned)
-        base, tuned = (reply if reply in classes else part_reply(reply, self.prompt).answer for reply in replies)
-        return Answered(self.origin, self.prompt, part_reply(self.reference).answer, base, tuned)
+        """Return a copy in which the reference and both replies are only their answers, without any reasoning.
+
+        The reference, and a reply that is one of the `classes`, are answers even after a prompt that opens a thought.
+        """
+
+        def answer_in(reply: str) -> str:
+            if reply in classes:
+                return reply
+            return part_reply(reply, self.prompt).answer
+
+        reference = part_reply(self.reference).answer
+        return Answered(self.origin, self.prompt, reference, answer_in(self.base), answer_in(self.tuned))
 
 
 @dataclass(frozen=True)
 class Findings:
+    """What one way of grading found."""
+
     metrics: dict[str, Comparison]
     is_right: dict[int, bool]  # the tuned model's reply, by position, where the task can tell
-    details: dict[str, Any] = field(default_factory=dict)
+    details: dict[str, Any] = field(default_factory=dict)  # further keys of the command's JSON
     notes: Sequence[str] = ()
 
 
-def hits(label: str, pairs: Sequence[tuple[bool, bool]]) -> Comparison:
-    """From whether the base and the tuned model were right, prompt by prompt."""
-    base, tuned = zip(*pairs, strict=True)
-    return Sample(range(len(pairs))).hits(label, base, tuned)
+def compare_hits(label: str, base: Sequence[bool], tuned: Sequence[bool]) -> Comparison:
+    """Compare how often each model was right, from whether it was right on each of some different prompts."""
+    return Sample(range(len(base))).compare_hits(label, base, tuned)

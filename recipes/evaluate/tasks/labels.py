@@ -2,94 +2,146 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import asdict
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy
 from numpy.typing import NDArray
 
 from recipes.answers.comparing import are_quantities
 from recipes.evaluate.intervals import Comparison, Estimate, Sample
-from recipes.evaluate.tasks.findings import MOSTLY, Answered, Findings, hits
+from recipes.evaluate.tasks.findings import MOSTLY, Answered, Findings, compare_hits
 
-_MOST_WORDS, _ROWS_A_LABEL = 5, 3
+_MOST_WORDS = 5  # of a label
+_ROWS_PER_LABEL = 3  # at least, on average
 _LARGEST_MATRIX = 256  # labels. Its size grows with their square
 _RESAMPLES = 1000
-_DOUBTS = numpy.array([[True, True, False, False], [True, False, True, False]])  # whether each side is right
+# The bootstrap adds four made-up rows. These say on which of them each model is right.
+_BASE_IS_RIGHT = (True, True, False, False)
+_TUNED_IS_RIGHT = (True, False, True, False)
+
+# The number of each row's label. The number after the last label's stands for a text that is no label.
+Labels: TypeAlias = NDArray[Any]
 
 
-def of_labels(answers: Sequence[Answered], classes: Sequence[str]) -> Findings | None:
-    """A reply is a label only if it is nothing else."""
-    texts = [[_spaced(getattr(one, side)) for one in answers] for side in ("reference", "base", "tuned")]
-    names = _closed_set(texts[0], list(map(_spaced, classes)))
+def grade_labels(answers: Sequence[Answered], classes: Sequence[str]) -> Findings | None:
+    """Grade each reply as a label, or return None if the references are no closed set of labels.
+
+    `classes` are the run's own labels, if it has any. A reply counts as a label only if it has no other words.
+    """
+    references = [_single_spaced(answer.reference) for answer in answers]
+    names = _find_label_names(references, [_single_spaced(name) for name in classes])
     if not names:
         return None
+
     numbers = {name: number for number, name in enumerate(names)}
-    true, *sides = (numpy.array([numbers.get(text, len(names)) for text in side]) for side in texts)
-    right = list(zip(*((said == true).tolist() for said in sides), strict=True))
-    by_side = dict(zip(("base", "tuned"), sides, strict=True))
-    details = {"each": {name: _of_one(number, true, by_side) for name, number in numbers.items()}, "confusion": {}}
-    if len(names) <= _LARGEST_MATRIX:
-        details["confusion"] = {side: _confusion(true, said, len(names)).tolist() for side, said in by_side.items()}
-    metrics = {"accuracy": hits("accuracy", right), "macro_f1": _compared_f1(true, numpy.stack(sides), len(names))}
-    return Findings(metrics, {at: tuned for at, (_, tuned) in enumerate(right)}, {"labels": details})
+    label_count = len(names)
+    true = numpy.array([numbers.get(reference, label_count) for reference in references])
+    base = numpy.array([numbers.get(_single_spaced(answer.base), label_count) for answer in answers])
+    tuned = numpy.array([numbers.get(_single_spaced(answer.tuned), label_count) for answer in answers])
 
-
-def _closed_set(references: Sequence[str], classes: Sequence[str]) -> list[str]:
-    """The run's own, if these rows have them; or else a few short references that each come up often."""
-    met = set(references)
-    if sum(map(set(classes).__contains__, references)) >= MOSTLY * len(references):
-        return sorted(met | set(classes))
-    are_few = 1 < len(met) <= len(references) / _ROWS_A_LABEL
-    if len(met) > 2 and are_quantities(met):
-        return []
-    return sorted(met) if are_few and all(len(text.split()) <= _MOST_WORDS for text in met) else []
-
-
-def _confusion(true: NDArray[Any], said: NDArray[Any], labels: int) -> NDArray[Any]:
-    """A row for each reference, and a column for each reply. The last is for replies that are no label."""
-    return numpy.bincount(true * (labels + 1) + said, minlength=labels * (labels + 1)).reshape(labels, -1)
-
-
-def _of_one(label: int, true: NDArray[Any], by_side: Mapping[str, NDArray[Any]]) -> dict[str, Any]:
-    return {
-        "rows": int((true == label).sum()),
-        "precision": {side: _share(true[said == label] == label) for side, said in by_side.items()},
-        "recall": {side: _share(said[true == label] == label) for side, said in by_side.items()},
+    tuned_is_right = (tuned == true).tolist()
+    metrics = {
+        "accuracy": compare_hits("accuracy", (base == true).tolist(), tuned_is_right),
+        "macro_f1": _compare_macro_f1(true, base, tuned, label_count),
     }
 
+    by_label = {name: _precision_and_recall(number, true, base, tuned) for name, number in numbers.items()}
+    confusion = {}
+    if label_count <= _LARGEST_MATRIX:
+        confusion["base"] = _confusion_matrix(true, base, label_count)
+        confusion["tuned"] = _confusion_matrix(true, tuned, label_count)
+    details = {"labels": {"each": by_label, "confusion": confusion}}
+    return Findings(metrics, dict(enumerate(tuned_is_right)), details)
 
-def _share(are_right: NDArray[Any]) -> dict[str, float | None]:
-    if not len(are_right):
-        return dict.fromkeys(("value", "low", "high"))
+
+def _find_label_names(references: Sequence[str], classes: Sequence[str]) -> list[str]:
+    """Return the sorted labels of the task, or an empty list if it has none.
+
+    If most references are among the run's `classes`, the labels are both together. Otherwise the references must be a
+    few short texts that each come up often, and not quantities.
+    """
+    distinct = set(references)
+    known = set(classes)
+    if sum(reference in known for reference in references) >= MOSTLY * len(references):
+        return sorted(distinct | known)
+    if len(distinct) > 2 and are_quantities(distinct):
+        return []
+
+    are_few = 1 < len(distinct) <= len(references) / _ROWS_PER_LABEL
+    if are_few and all(len(text.split()) <= _MOST_WORDS for text in distinct):
+        return sorted(distinct)
+    return []
+
+
+def _confusion_matrix(true: Labels, predicted: Labels, label_count: int) -> list[list[int]]:
+    """Return the counts of rows by true label and then by predicted one. The last column is for replies of no label."""
+    columns = label_count + 1
+    counts = numpy.bincount(true * columns + predicted, minlength=label_count * columns)
+    return counts.reshape(label_count, -1).tolist()
+
+
+def _precision_and_recall(label: int, true: Labels, base: Labels, tuned: Labels) -> dict[str, Any]:
+    """Return one label's part of the JSON: its number of rows, and each model's precision and recall."""
+    precision = {}
+    recall = {}
+    for model, predicted in (("base", base), ("tuned", tuned)):
+        precision[model] = _share_right(true[predicted == label] == label)
+        recall[model] = _share_right(predicted[true == label] == label)
+    return {"rows": int((true == label).sum()), "precision": precision, "recall": recall}
+
+
+def _share_right(are_right: NDArray[Any]) -> dict[str, float | None]:
+    """Return the share of true values with Wilson's interval, as JSON. Without any values, each number is None."""
+    if len(are_right) == 0:
+        return {"value": None, "low": None, "high": None}
     return asdict(Sample(range(len(are_right))).wilson(are_right.astype(int).tolist()))
 
 
-def _macro_f1(true: NDArray[Any], said: NDArray[Any], labels: int) -> float:
-    """Over the labels that some reference has."""
-    right, due, given = (numpy.bincount(one, minlength=labels + 1) for one in (true[true == said], true, said))
-    return float((2 * right[due > 0] / (due + given)[due > 0]).mean())
+def _macro_f1(true: Labels, predicted: Labels, label_count: int) -> float:
+    """Return the mean F1 of the labels that some reference has."""
+    right_counts = numpy.bincount(true[true == predicted], minlength=label_count + 1)
+    true_counts = numpy.bincount(true, minlength=label_count + 1)
+    predicted_counts = numpy.bincount(predicted, minlength=label_count + 1)
+    occurs = true_counts > 0
+    return float((2 * right_counts[occurs] / (true_counts + predicted_counts)[occurs]).mean())
 
 
-def _compared_f1(true: NDArray[Any], sides: NDArray[Any], labels: int) -> Comparison:
-    """By a bootstrap over the rows and four made-up ones, so that a few that are all right are no certainty."""
-    random, resampled = numpy.random.default_rng(0), []
-    for _ in range(_RESAMPLES):
-        more = random.choice(true, _DOUBTS.shape[1])
-        rows = random.integers(0, len(true) + len(more), len(true) + len(more))
-        every = numpy.hstack([sides, numpy.where(_DOUBTS, more, labels)])
-        resampled.append([_macro_f1(numpy.append(true, more)[rows], said[rows], labels) for said in every])
-    base, tuned = (_macro_f1(true, said, labels) for said in sides)
-    of_base, of_tuned = numpy.array(resampled).T
-    estimates = map(_percentiles, (base, tuned, tuned - base), (of_base, of_tuned, of_tuned - of_base))
-    return Comparison.of("macro F1", "share", len(true), *estimates)
+def _compare_macro_f1(true: Labels, base: Labels, tuned: Labels, label_count: int) -> Comparison:
+    """Compare two models' macro F1, with intervals from a bootstrap over the rows.
+
+    Each resample may also draw four made-up rows, so that a few rows that are all right are no certainty.
+    """
+    random = numpy.random.default_rng(0)
+    base_resamples = numpy.empty(_RESAMPLES)
+    tuned_resamples = numpy.empty(_RESAMPLES)
+    for resample in range(_RESAMPLES):
+        made_up = random.choice(true, len(_BASE_IS_RIGHT))
+        all_true = numpy.append(true, made_up)
+        all_base = numpy.append(base, numpy.where(_BASE_IS_RIGHT, made_up, label_count))
+        all_tuned = numpy.append(tuned, numpy.where(_TUNED_IS_RIGHT, made_up, label_count))
+        rows = random.integers(0, len(all_true), len(all_true))
+        base_resamples[resample] = _macro_f1(all_true[rows], all_base[rows], label_count)
+        tuned_resamples[resample] = _macro_f1(all_true[rows], all_tuned[rows], label_count)
+
+    base_f1 = _macro_f1(true, base, label_count)
+    tuned_f1 = _macro_f1(true, tuned, label_count)
+    return Comparison.of(
+        "macro F1",
+        "share",
+        len(true),
+        base=_bootstrap_estimate(base_f1, base_resamples),
+        tuned=_bootstrap_estimate(tuned_f1, tuned_resamples),
+        change=_bootstrap_estimate(tuned_f1 - base_f1, tuned_resamples - base_resamples),
+    )
 
 
-def _percentiles(value: float, resampled: NDArray[Any]) -> Estimate:
-    low, high = numpy.percentile(resampled, [2.5, 97.5]).tolist()
+def _bootstrap_estimate(value: float, resamples: NDArray[Any]) -> Estimate:
+    """Return a value with the middle 95% of its resamples as its interval, widened to hold the value itself."""
+    low, high = numpy.percentile(resamples, [2.5, 97.5]).tolist()
     return Estimate(value, min(low, value), max(high, value))
 
 
-def _spaced(text: str) -> str:
+def _single_spaced(text: str) -> str:
     return " ".join(text.split())

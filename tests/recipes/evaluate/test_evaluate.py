@@ -178,7 +178,8 @@ def test_a_run_that_cannot_be_used_is_refused_with_the_fix(small_run, name, more
     assert not [path for path in Path().iterdir() if "out" in path.name or "export" in path.name]
 
     Path("model").rename(folder / "model")
-    command(name, "run=runs/a/model", "base=moved", *more, *["max_new_tokens=2"] * (name != "export"))
+    briefly = [] if name == "export" else ["max_new_tokens=2"]
+    command(name, "run=runs/a/model", "base=moved", *more, *briefly)
 
 
 @pytest.mark.slow

@@ -6,15 +6,19 @@ import pytest
 from sklearn import metrics as sklearn
 
 from recipes.evaluate.intervals import Sample
-from recipes.evaluate.replies import mark
+from recipes.evaluate.replies import grade_replies
 from recipes.evaluate.tasks.findings import Answered
 
 pytestmark = pytest.mark.quick
 
 
-def marked(rows, classes=(), **own):
+def no_calls(prompt, reply):
+    return []
+
+
+def graded(rows, classes=(), **user_metrics):
     answers = [Answered(f"line {number}", "prompt", *row) for number, row in enumerate(rows, 1)]
-    return mark(answers, classes, [lambda prompt, reply: []] * 2, own)
+    return grade_replies(answers, classes, no_calls, no_calls, user_metrics)
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -25,23 +29,23 @@ def test_label_figures_equal_scikit_learns(seed):
         "base": draw.choices([*names[:2], "Well, it is a bug"], k=90),
         "tuned": [label if draw.random() < 0.7 else draw.choice([*names, "BUG"]) for label in true],
     }
-    marks = marked(zip(true, *sides.values(), strict=True))
+    grades = graded(zip(true, *sides.values(), strict=True))
 
-    assert list(marks.metrics) == ["accuracy", "macro_f1", "exact_match"]
-    assert marks.not_shown == ["exact_match"]
-    assert list(marks.is_right.values()) == list(map(str.__eq__, true, sides["tuned"]))
+    assert list(grades.metrics) == ["accuracy", "macro_f1", "exact_match"]
+    assert grades.not_shown == ["exact_match"]
+    assert list(grades.is_right.values()) == list(map(str.__eq__, true, sides["tuned"]))
     for side, said in sides.items():
-        assert getattr(marks.metrics["accuracy"], side).value == pytest.approx(sklearn.accuracy_score(true, said))
-        f1 = getattr(marks.metrics["macro_f1"], side)
+        assert getattr(grades.metrics["accuracy"], side).value == pytest.approx(sklearn.accuracy_score(true, said))
+        f1 = getattr(grades.metrics["macro_f1"], side)
         assert f1.low < f1.value == pytest.approx(sklearn.f1_score(true, said, labels=names, average="macro"))
         precision, recall, *_ = sklearn.precision_recall_fscore_support(true, said, labels=names, zero_division=0)
-        each = marks.details["labels"]["each"].values()
+        each = grades.details["labels"]["each"].values()
         assert [label["precision"][side]["value"] or 0 for label in each] == pytest.approx(precision)
         assert [label["recall"][side]["value"] for label in each] == pytest.approx(recall)
-        matrix = marks.details["labels"]["confusion"][side]
+        matrix = grades.details["labels"]["confusion"][side]
         assert [row[:-1] for row in matrix] == sklearn.confusion_matrix(true, said, labels=names).tolist()
         assert sum(row[-1] for row in matrix) == sum(reply not in names for reply in said)
-    assert marks.metrics["macro_f1"].verdict == "better"
+    assert grades.metrics["macro_f1"].verdict == "better"
 
 
 def test_json_figures_equal_a_count():
@@ -54,25 +58,25 @@ def test_json_figures_equal_a_count():
         "[" * 5000,
         "{}",
     ]
-    marks = marked((due, "It is 7", reply) for reply in replies)
+    grades = graded((due, "It is 7", reply) for reply in replies)
 
-    tuned = {name: metric.tuned.value for name, metric in marks.metrics.items()}
+    tuned = {name: metric.tuned.value for name, metric in grades.metrics.items()}
     assert tuned == pytest.approx({"json_valid": 3 / 6, "field_accuracy": 4 / 18, "exact_match": 0})
-    by_field = {name: field["tuned"]["value"] for name, field in marks.details["fields"].items()}
+    by_field = {name: field["tuned"]["value"] for name, field in grades.details["fields"].items()}
     assert by_field == pytest.approx({"name": 2 / 6, "paid": 1 / 6, "to.zip": 1 / 6})
-    assert list(marks.is_right.values()) == [True, *[False] * 5]
+    assert list(grades.is_right.values()) == [True, *[False] * 5]
 
 
 def test_prose_is_never_called_wrong_for_its_wording():
-    marks = marked([("The sky is blue because air scatters light.", "No idea.", "Air scatters blue light.")])
-    assert (marks.is_right, marks.not_shown) == ({}, ["exact_match"])
+    grades = graded([("The sky is blue because air scatters light.", "No idea.", "Air scatters blue light.")])
+    assert (grades.is_right, grades.not_shown) == ({}, ["exact_match"])
 
 
 @pytest.mark.parametrize("reference", ["yes", '{"a": 1}'])
 def test_two_rows_that_agree_are_no_certainty(reference):
-    marks = marked([(reference, "no", reference)] * 2, ["yes", "no"], length=lambda _, reply, __: len(reply))
-    same = Sample(range(2), [3, 4]).shares("", [0, 0], [3, 4])
-    for metric in (*marks.metrics.values(), same):
+    grades = graded([(reference, "no", reference)] * 2, ["yes", "no"], length=lambda _, reply, __: len(reply))
+    same = Sample(range(2), [3, 4]).compare_shares("", [0, 0], [3, 4])
+    for metric in (*grades.metrics.values(), same):
         assert metric.verdict == "within noise"
         assert all(one.low is None or one.low < one.high for one in (metric.base, metric.tuned, metric.change))
 
@@ -84,8 +88,8 @@ def test_a_metric_that_fails_names_its_row_and_costs_no_other(value, cause):
     def broken(prompt, reply, reference):
         return value() if reply == "d" else 1
 
-    marks = marked([("a", "b", "a"), ("c", "c", "d")], broken=broken, is_a=lambda _, reply, __: reply == "a")
-    (error,) = marks.errors
+    grades = graded([("a", "b", "a"), ("c", "c", "d")], broken=broken, is_a=lambda _, reply, __: reply == "a")
+    (error,) = grades.errors
     assert "the metric broken failed on the tuned model's reply to line 2" in error
     assert cause in error
-    assert {name: metric.tuned.value for name, metric in marks.metrics.items()} == {"is_a": 0.5, "exact_match": 0.5}
+    assert {name: metric.tuned.value for name, metric in grades.metrics.items()} == {"is_a": 0.5, "exact_match": 0.5}

@@ -17,7 +17,7 @@ from tests.support.runs import PLAIN_SGD, assert_same_training, train_here
 from tests.support.tiny import WORDS, write_rows
 
 
-def course(held_out, training=(1.0, 0.5), *, noise=0.01, groups=12, seed=0):
+def history(held_out, training=(1.0, 0.5), *, noise=0.01, groups=12, seed=0):
     """Losses at even steps of a run of 100, under a cosine schedule."""
     draw, steps = random.Random(seed), [100 * at // (len(held_out) - 1) for at in range(len(held_out))]
     sums = {step: [draw.gauss(loss, noise) for _ in range(groups)] for step, loss in zip(steps, held_out, strict=True)}
@@ -32,19 +32,19 @@ def course(held_out, training=(1.0, 0.5), *, noise=0.01, groups=12, seed=0):
 @pytest.mark.parametrize(
     ("run", "kind", "best"),
     [
-        (course([1.0, 0.6, 0.52, 0.5, 0.5]), "learnt", None),
-        (course([1.0, 0.5]), "learnt", None),
-        (course([1.0, 0.76, 0.59, 0.51, 0.5]), "still_learning", None),
-        (course([1.0, 0.6, 0.5, 0.7, 0.8]), "overfitted", 50),
-        (course([1.0, 1.5, 4.0]), "overfitted", 0),
-        (course([1.0, 1.5, 4.0], (1.0, 1.0)), "unclear", 0),
-        (course([1.0, 0.99], noise=1e-4), "unclear", None),
-        (course([1.0, 0.5], groups=2, noise=1e-4), "unclear", None),
-        (course([1.0, 9.0, 6.0], (1.0, 6.0)), "diverged", 0),
-        (course([3.0, 1.0, 1.3], (0.5, 1.3)), "unstable", 50),
-        (course([1.0, 0.5, math.nan]), "diverged", 50),
-        (course([1.0, 0.8], noise=0.3, groups=3), "unclear", None),
-        (course([1.0, 0.1], groups=1), "unclear", None),
+        (history([1.0, 0.6, 0.52, 0.5, 0.5]), "learnt", None),
+        (history([1.0, 0.5]), "learnt", None),
+        (history([1.0, 0.76, 0.59, 0.51, 0.5]), "still_learning", None),
+        (history([1.0, 0.6, 0.5, 0.7, 0.8]), "overfitted", 50),
+        (history([1.0, 1.5, 4.0]), "overfitted", 0),
+        (history([1.0, 1.5, 4.0], (1.0, 1.0)), "unclear", 0),
+        (history([1.0, 0.99], noise=1e-4), "unclear", None),
+        (history([1.0, 0.5], groups=2, noise=1e-4), "unclear", None),
+        (history([1.0, 9.0, 6.0], (1.0, 6.0)), "diverged", 0),
+        (history([3.0, 1.0, 1.3], (0.5, 1.3)), "unstable", 50),
+        (history([1.0, 0.5, math.nan]), "diverged", 50),
+        (history([1.0, 0.8], noise=0.3, groups=3), "unclear", None),
+        (history([1.0, 0.1], groups=1), "unclear", None),
     ],
 )
 def test_a_curve_gets_its_verdict(run, kind, best):
@@ -52,7 +52,7 @@ def test_a_curve_gets_its_verdict(run, kind, best):
 
 
 def test_a_flat_curves_luckiest_point_is_seldom_taken_for_overfitting():
-    kinds = [judge(course([1.0, *[0.5] * 10], noise=0.03, seed=seed)).kind for seed in range(200)]
+    kinds = [judge(history([1.0, *[0.5] * 10], noise=0.03, seed=seed)).kind for seed in range(200)]
     assert kinds.count("learnt") >= 180
 
 
