@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 
 
 def build_trainer(run: Run) -> Trainer:
+    """Load the model, and make TRL's trainer for it, with our exact steps."""
     # Imported here, so that --help and mistakes are answered without loading torch.
     from trl import SFTTrainer
 
@@ -33,6 +34,7 @@ def build_trainer(run: Run) -> Trainer:
 
 
 def warn(config: Config) -> Iterator[str]:
+    """Yield a warning for packing that changes what is learnt."""
     settings = config.trainer_settings
     if settings.get("packing") and settings.get("packing_strategy") == "wrapped":
         yield "wrapped packing cuts rows in two and lets them attend to each other. The default, bfd, does neither."

@@ -12,6 +12,7 @@ import pandas
 import pytest
 import yaml
 
+import tunewright
 from recipes.__main__ import COMMANDS
 from recipes.config.compose import compose
 from recipes.config.keys import key_problem, our_keys
@@ -87,7 +88,7 @@ def test_every_command_that_is_not_marked_runs_in_the_order_of_the_manual():
                 )
         elif program == "torchrun":
             forked.python("-m", "torch.distributed.run", *arguments)
-        elif program == "tunewright" and arguments[0] in (*RECIPES, "simpo.py", "doctor"):
+        elif program == "tunewright" and arguments[0] in (*RECIPES, "simpo.py", "rloo.py", "doctor"):
             forked.python("-m", "recipes", *arguments)
         elif program == "tunewright" and arguments[0] == "serve":
             with served(*arguments[1:]) as client:
@@ -145,6 +146,13 @@ def test_the_references_defaults_are_the_configs():
                     assert (config[section][key] if key else config[section]) == yaml.safe_load(value.strip("`"))
                     compared += 1
     assert compared > 30
+
+
+def test_the_page_of_python_names_has_every_public_name_and_no_other():
+    tables = (ROOT / "docs/python.md").read_text().partition("## Their places")[0]
+    first_cells = " ".join(re.findall(r"^\| (`.*?) \|", tables, re.M))
+    assert sorted(re.findall(r"`(\w+)[^`]*`", first_cells)) == sorted(tunewright.__all__)
+    assert all(hasattr(tunewright, name) for name in tunewright.__all__)
 
 
 def test_every_command_experiment_and_page_is_named():

@@ -2,6 +2,8 @@
 
 Only attention needs whole rows. Before it the ranks exchange tokens for heads, and after it heads for tokens, as in
 DeepSpeed-Ulysses. At the end they add up their results, so each has the whole loss.
+
+This is a part of the fast path, which already has the rows end to end and owns attention. So its check covers this too.
 """
 
 from __future__ import annotations

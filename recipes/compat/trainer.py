@@ -121,12 +121,12 @@ class HookedTrainer(Trainer):
         return metrics
 
     def check_gradients(self, norm: Any) -> None:
-        """Called with the gradients' norm just before the optimizer's step. No callback is told the norm by then."""
+        """Look at the gradients' norm just before the optimizer's step, when no callback has been told it yet."""
 
     # Checkpoints. A subclass overrides these in place of the private methods below.
 
     def save_checkpoint(self) -> None:
-        """Called when a checkpoint is due."""
+        """Write the checkpoint of this step."""
         super()._save_checkpoint(self.model_wrapped, None)
 
     def write_checkpoint_in(self, parent: Path) -> None:

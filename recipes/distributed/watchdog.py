@@ -3,6 +3,9 @@
 A run has stalled when no rank has done anything for the limit. Doing anything means that the main thread's stack
 changes, a step ends, bytes go to or come from the disk, or a child process computes. So a long download, compilation,
 evaluation or save on one rank keeps all alive. CPU time does not count, since a hung collective spins.
+
+The watchdog is not a plugin, since it must also cover joining, downloading and loading. Ranks tell each other of errors
+and progress through the rendezvous store, which still answers when a collective hangs.
 """
 
 from __future__ import annotations

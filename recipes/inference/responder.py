@@ -1,4 +1,7 @@
-"""How a finished run answers prompts, shared by `chat`, `predict`, `evaluate`, `serve` and an export's checks."""
+"""How a finished run answers prompts, shared by `chat`, `predict`, `evaluate`, `serve` and an export's checks.
+
+An export has the same rules in Jinja and in Go, and its checks hold them to this module.
+"""
 
 from __future__ import annotations
 

@@ -1,7 +1,8 @@
 """The towers of a multimodal model: the modules beside its language model that read images or sound.
 
 Text never reaches a tower. So after loading, a tower is "dropped" (detached from the model, and emptied), "frozen"
-(detached, but with its weights) or "attached" (a part of the model, and trained with it).
+(detached, but with its weights) or "attached" (a part of the model, and trained with it). A frozen tower is no
+submodule, so that no layout makes a rank without an image wait for it.
 """
 
 from __future__ import annotations

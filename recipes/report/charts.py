@@ -1,6 +1,7 @@
 """Chooses the charts of a page, and thins their curves to a few points.
 
-The charts go into the page as JSON, which page/charts.js hands to Bokeh.
+The charts go into the page as JSON, which page/charts.js hands to Bokeh. Bokeh's Python side would add a second to
+every run.
 """
 
 from __future__ import annotations

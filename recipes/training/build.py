@@ -1,4 +1,7 @@
-"""The trainer's arguments and the model, as the config and the plugins have them. The arguments must come first."""
+"""The trainer's arguments and the model, as the config and the plugins have them.
+
+The arguments must be made first. Loading a model calls `PartialState()`, which would fix the back end and the timeout.
+"""
 
 from __future__ import annotations
 

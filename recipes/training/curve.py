@@ -43,7 +43,7 @@ class HeldOutCurve(TrainerCallback):
         writes: bool,
         keeps_best: bool,
     ) -> None:
-        """`score_and_log` must lead to a call of `add`. All ranks call it and `write_weights` together."""
+        """Take the functions to call, on all ranks together. `score_and_log` must lead to a call of `add`."""
         self._run = run
         self._nan_guard = nan_guard
         self._score_and_log = score_and_log

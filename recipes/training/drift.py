@@ -88,7 +88,7 @@ class Drift:
     """
 
     def __init__(self, run: Run, *, is_saved: bool) -> None:
-        """`is_saved` says whether the run writes checkpoints, and so may be continued."""
+        """Take the run, and whether it writes checkpoints and so may be continued."""
         self._run = run
         self._is_saved = is_saved
         self._file = run.folder / CHECKPOINTS / "base_logprobs.safetensors"

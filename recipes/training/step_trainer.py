@@ -113,13 +113,13 @@ class StepTrainer(HookedTrainer):
         return {}
 
     def before_first_step(self) -> None:
-        """Called once the model can run and is known to fit, also when a run is continued."""
+        """Do any work that needs a model which can run and is known to fit. A continued run calls this too."""
 
     def before_micro_batches(self, micro_batches: list[MicroBatch]) -> None:
-        """Called with this rank's micro-batches of a step, and again if lack of memory has them dealt anew."""
+        """Prepare this rank's micro-batches of a step. If lack of memory has them dealt anew, this is called again."""
 
     def before_held_out(self, rows: Sequence[Row]) -> None:
-        """Called with all the rows of an evaluation, before any is scored."""
+        """Look at all the rows of an evaluation, before any is scored."""
 
     def score_held_out_step(self, model: torch.nn.Module, step: Step) -> WeightedMeans:
         """Return the loss and the metrics of this rank's part of one step of held-out rows."""

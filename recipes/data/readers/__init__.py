@@ -8,4 +8,7 @@ containers.py  detects a file's kind and picks its reader
 data_file.py   decompresses and decodes a file for the readers
 
 The other modules each read one kind of data. CSV files and workbooks share `tables.py`.
+
+Rows are read one by one, not through `datasets`, which infers one type for a column: it would turn `007` into 7, and
+refuse rows whose keys differ. Only token ids go into Arrow.
 """

@@ -39,7 +39,7 @@ class SamplingTrainer(StepTrainer, metaclass=ABCMeta):
         data_collator: Callable[[list[Row]], dict[str, Any]] | None = None,
         **arguments: Any,
     ) -> None:
-        """`reference` is the frozen copy that a KL term needs when the model has no adapter.
+        """Make the trainer. `reference` is the frozen copy that a KL term needs when the model has no adapter.
 
         `data_collator` makes the batch that TRL's loss takes, of rows that `roll_out` has returned. Without one,
         batches have the form of `prompts_and_completions`.

@@ -55,10 +55,7 @@ class Gpu(TorchDispatchMode):
             if refused := next(refusals(name, given, self._capability), None):
                 raise RuntimeError(f"{name}: {refused}")
             result = self._compute(op, name, args, kwargs, given, device)
-            if op.namespace == "c10d":  # gloo works in a thread of its own
-                torch.distributed.Work.unbox(result[-1] if isinstance(result, tuple) else result).wait()
-            elif op.namespace == "_c10d_functional":
-                torch.ops._c10d_functional.wait_tensor(result)
+            _wait_if_collective(op, result)
         if device.type == "cuda":
             relabel([one for one in _tensors(result) if not any(one is other for other in tensors)], device)
             self.allocations.note(one for one in _tensors(result) if one.is_cuda)
@@ -137,3 +134,11 @@ def _untouched(shaped, *, is_read):
 
 def _tensors(*trees):
     return [leaf for leaf in tree_leaves(trees) if isinstance(leaf, torch.Tensor)]
+
+
+def _wait_if_collective(op, result):
+    """gloo works in a thread of its own."""
+    if op.namespace == "c10d":
+        torch.distributed.Work.unbox(result[-1] if isinstance(result, tuple) else result).wait()
+    elif op.namespace == "_c10d_functional":
+        torch.ops._c10d_functional.wait_tensor(result)
