@@ -70,7 +70,7 @@ def collate(rows):
         "prompt_mask": pad([torch.ones_like(prompt) for prompt in prompts], padding_side="left"),
         "completion_ids": pad(replies),
         "completion_mask": pad([torch.ones_like(reply) for reply in replies]),
-        # The rows of a GPU's dry run have neither.
+        # Rows that have not been through `roll_out` come here too, and have neither.
         "old_logps": torch.tensor([row.get("log_prob", 0.0) for row in rows]),
         "advantages": torch.tensor([row.get("advantage", 0.0) for row in rows]),
     }

@@ -1,6 +1,6 @@
 """transformers' trainer, with a public name for each private method that Tunewright must override or call.
 
-This is also the one place that steers the trainer's loop by swapping its attributes.
+It also has the passes over one micro-batch, which steer the trainer by swapping its attributes for a while.
 """
 
 from __future__ import annotations

@@ -171,13 +171,24 @@ def _start_rank(rank: int, environment: dict[str, str], logs: Path | None, scrat
             log_file = stack.enter_context(rank_log(logs, rank).open("ab"))
         stdout = None if rank == 0 else log_file
         return subprocess.Popen(
-            [sys.executable, "-P", "-m", "tunewright._rank", scratch, str(rank)],
+            [sys.executable, "-P", "-m", _module_of_a_rank(), scratch, str(rank)],
             env=environment,
             stdin=subprocess.PIPE,
             stdout=stdout,
             stderr=log_file,
             start_new_session=True,  # Ctrl-C reaches only the parent, which ends the ranks in order
         )
+
+
+def _module_of_a_rank() -> str:
+    """Return the module that a rank runs, in whichever of our packages this process was entered by.
+
+    A user's folder may hide either name. The one that led here does not lead elsewhere in the ranks, which have the
+    same path, and `tunewright` then makes `recipes` mean ours.
+    """
+    if "tunewright._shared_names" in sys.modules:
+        return "tunewright._rank"
+    return __name__
 
 
 def _wait_for_ranks(ranks: Sequence[subprocess.Popen[bytes]], request: StopRequest) -> int | None:

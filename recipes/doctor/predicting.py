@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import json
+import os
 import subprocess
 import sys
 from pathlib import Path
 
+from recipes.config.presets import ROOT
 from recipes.core.errors import RunError
 from recipes.run_folder.folder import MODEL
 
@@ -20,6 +22,7 @@ def predict_both_ways(run: Path, prompts: Path, folder: Path) -> None:
     folder.mkdir()
     command = [
         sys.executable,
+        "-P",  # so that nothing in the current folder hides our packages
         "-m",
         "tunewright",
         "predict",
@@ -29,7 +32,8 @@ def predict_both_ways(run: Path, prompts: Path, folder: Path) -> None:
         f"max_new_tokens={_NEW_TOKENS}",
         "classes=false",
     ]
-    process = subprocess.run(command, capture_output=True, text=True, check=False)
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join([*sys.path, str(ROOT)])}
+    process = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
     if process.returncode:
         last_line = process.stderr.strip().rpartition("\n")[2]
         raise RunError(f"predict exited with {process.returncode}: {last_line}")

@@ -106,9 +106,9 @@ class _Judge:
         """
         summary = finished_summary(folder)
         assert summary is not None
-        assert summary.train_loss is not None
         assert summary.fast_path is not None
-        result = _TrainingResult(summary.train_loss, _weight_update(folder))
+        loss = math.nan if summary.train_loss is None else summary.train_loss  # JSON has null for a loss of NaN
+        result = _TrainingResult(loss, _weight_update(folder))
         self._fast_paths[trial] = summary.fast_path
 
         on_ranks = _describe_ranks(trial, summary.world_size)

@@ -14,7 +14,6 @@ import torch
 
 from recipes.compat.checks import check_libraries
 from recipes.core.errors import UserError
-from recipes.core.run import BaseModel
 from recipes.data.tokenize.preamble import write_rules_into_template
 from recipes.export.card import model_card
 from recipes.export.check import TOLERANCE, check_logits, check_prompts, probe_inputs
@@ -33,7 +32,7 @@ from recipes.inference.responder import Responder
 from recipes.models.base_model import resolve_model
 from recipes.models.hub import fetch, files_of
 from recipes.models.loading import model_config
-from recipes.models.storage import Storage, dtype_of
+from recipes.models.storage import dtype_of
 from recipes.models.vocabulary import AddedTokens
 from recipes.run_folder.finished_run import FinishedRun, saved_tokenizer
 from recipes.run_folder.folder import CARD
@@ -52,14 +51,18 @@ def export_run(run: FinishedRun, options: ExportOptions) -> dict[str, Any]:
     """
     check_libraries()
     collect_as_usual()
+    tuned_model = run.tuned_model  # a damaged run is refused here, before any base model is downloaded
+    run_tokens = run.tokens()
     storage = run.storage if options.dequantize else None
     starting_model = None
     if run.step and not run.adapter.enabled:  # a checkpoint lacks the towers that training did not load
         starting_model = run.starting_model()
     precision = export_precision(run, options.precision, storage)
     dtype = dtype_of(precision.value)
-    run_tokens = run.tokens()
-    model = _open_tuned_model(run, run_tokens, storage, starting_model)
+    trusted = run.model.trust_remote_code
+    model = LazyModel(tuned_model, run_tokens, trusted=trusted, storage=storage, starting_model=starting_model)
+    if type(model.model.config) is not type(model_config(tuned_model, trusted)):
+        warn("the adapter was made on the language model alone, so the export is that model, and takes no images.")
 
     prompter = Responder(run, run.tokens().tokenizer).prompter
     tokens = _tokens_to_export(run_tokens, prompter)
@@ -110,17 +113,6 @@ def export_run(run: FinishedRun, options: ExportOptions) -> dict[str, Any]:
         for file in staging.iterdir():  # safetensors makes its files private, so a server's user could not read them
             shutil.copymode(card, file)
     return report
-
-
-def _open_tuned_model(
-    run: FinishedRun, tokens: AddedTokens, storage: Storage | None, starting_model: BaseModel | None
-) -> LazyModel:
-    """Return the run's model with no weights loaded yet. Warn if it is only the language part of its base model."""
-    trusted = run.model.trust_remote_code
-    model = LazyModel(run.tuned_model, tokens, trusted=trusted, storage=storage, starting_model=starting_model)
-    if type(model.model.config) is not type(model_config(run.tuned_model, trusted)):
-        warn("the adapter was made on the language model alone, so the export is that model, and takes no images.")
-    return model
 
 
 def _tokens_to_export(tokens: AddedTokens, prompter: Prompter) -> AddedTokens:

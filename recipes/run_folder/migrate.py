@@ -6,13 +6,18 @@ audit.json, curve.json and prompts.npz altogether. Their readers treat that as t
 
 from __future__ import annotations
 
+import functools
 import json
 import math
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from recipes.core.config import BATCH_SIZE, EPOCHS, RATE_OF_ADAPTER, RATE_OF_FULL, Config
+from pydantic import ValidationError
+
+from recipes.config.compose import compose
+from recipes.config.recipes import DEFAULT_RECIPE
+from recipes.core.config import BATCH_SIZE, EPOCHS, RATE_OF_ADAPTER, RATE_OF_FULL, Config, DatasetConfig, ModelConfig
 from recipes.core.run import PreparedData, Run
 from recipes.run_folder.schema import RunRecord, Summary
 
@@ -42,6 +47,7 @@ _ADDED_SUMMARY_FIELDS: dict[str, Any] = {
     "fast_path": None,
     "quantized_experts": False,
 }
+_VERDICT_IF_UNSAID = {"kind": "unknown", "text": "Its verdict has no words.", "failed": False, "next": ""}
 _MOVED_PLUGINS = {
     "plugins.fsdp.FsdpPlugin": "plugins.parallel.fsdp.FsdpPlugin",
     "plugins.zero.ZeroPlugin": "plugins.parallel.zero.ZeroPlugin",
@@ -75,6 +81,24 @@ def migrated_record(stored: dict[str, Any]) -> RunRecord:
     return RunRecord(stored)
 
 
+@functools.cache
+def default_config() -> Config:
+    """Return today's default config, which stands in for the settings that a stored run or an adapter lacks."""
+    return compose(DEFAULT_RECIPE, names_data=True)
+
+
+def _add_missing_settings(stored: dict[str, Any]) -> None:
+    """Give today's default to each `model.*` and `dataset.*` key that a record must have and lacks, in place.
+
+    The name of the model and the path of the data are never made up.
+    """
+    for section, section_type in (("model", ModelConfig), ("dataset", DatasetConfig)):
+        for name, field in section_type.model_fields.items():
+            is_missing = section in stored and name not in stored[section]
+            if is_missing and field.is_required() and name not in ("name", "path"):
+                stored[section][name] = getattr(getattr(default_config(), section), name)
+
+
 def migrate_config(stored: dict[str, Any]) -> None:
     """Bring the content of a config.yaml up to today's form, in place, with values that say what its release did."""
     run = stored["run"]
@@ -94,6 +118,7 @@ def migrate_config(stored: dict[str, Any]) -> None:
         else:
             stored.setdefault(name, value)
 
+    _add_missing_settings(stored)
     _rename_moved_plugins(stored.get("plugins") or {})
 
 
@@ -105,11 +130,19 @@ def _rename_moved_plugins(plugins: dict[str, Any]) -> None:
 
 
 def migrated_summary(stored: dict[str, Any]) -> Summary:
-    """Return the summary for the content of a summary.json of any release."""
-    fields = _ADDED_SUMMARY_FIELDS | stored
-    if fields["verdict"]:
-        fields["verdict"] = {"failed": False} | fields["verdict"]  # the first verdicts never failed a run
-    return Summary.model_validate(fields | {"stored": stored})
+    """Return the summary for the content of a summary.json of any release.
+
+    A field that cannot be read counts as missing. So a finished or failed run stays so, whatever else was edited.
+    """
+    fields = _ADDED_SUMMARY_FIELDS | stored | {"stored": stored}
+    if isinstance(fields["verdict"], dict):
+        fields["verdict"] = _VERDICT_IF_UNSAID | fields["verdict"]
+    try:
+        return Summary.model_validate(fields)
+    except ValidationError as error:
+        unreadable = {problem["loc"][0] for problem in error.errors()}
+    readable = {name: value for name, value in fields.items() if name not in unreadable}
+    return Summary.model_validate(_ADDED_SUMMARY_FIELDS | readable)
 
 
 def checkpoint_has_earlier_model(seal: Path) -> bool:

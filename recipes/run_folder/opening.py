@@ -2,13 +2,10 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Mapping
 from pathlib import Path
 
-from recipes.config.compose import compose
-from recipes.config.recipes import DEFAULT_RECIPE
-from recipes.core.config import RECIPES, Config, expand_home
+from recipes.core.config import RECIPES, expand_home
 from recipes.core.errors import UserError, missing_path
 from recipes.models.peft_folder import find_peft_folder
 from recipes.run_folder.checkpoint import choose_step, hold_weights, saved_weights, summary_at
@@ -24,6 +21,7 @@ from recipes.run_folder.folder import (
     reading_record,
 )
 from recipes.run_folder.foreign_adapter import open_foreign_adapter
+from recipes.run_folder.migrate import default_config
 from recipes.run_folder.paths import with_current_paths
 from recipes.run_folder.schema import RunRecord
 from recipes.system.permissions import keep_as_private_as
@@ -51,7 +49,7 @@ def open_run(options: Mapping[str, str]) -> FinishedRun:
     if peft_folder:
         if checkpoint:
             raise UserError(f"{name} is an adapter and not a run, so it has no checkpoints. Leave checkpoint= out.")
-        run = open_foreign_adapter(name, peft_folder, moved_base, _defaults(), allows_code=allows_code)
+        run = open_foreign_adapter(name, peft_folder, moved_base, default_config(), allows_code=allows_code)
         if not Path(name).is_dir():  # it is in the hub's cache, which consists of links
             return run
     else:
@@ -167,9 +165,3 @@ def _no_model_yet(folder: Path, record: RunRecord) -> UserError:
     if saved:
         message += f"\nOr name a checkpoint in its place, such as {saved[max(saved)]}"
     return UserError(message)
-
-
-@functools.cache
-def _defaults() -> Config:
-    """Return the default config, which stands in for the settings that a foreign adapter does not have."""
-    return compose(DEFAULT_RECIPE, names_data=True)

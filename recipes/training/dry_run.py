@@ -31,11 +31,11 @@ def dry_run(
         return
     widths = collator.widths(rows)
     while True:
-        chosen = fullest_micro_batch(widths, rank.run.plan.data_ranks, recovery.training_limit)
+        chosen = fullest_micro_batch(widths, rank.run.plan.data_ranks, collator.limit)
         fits = _fits(rank, collator, [rows[position] for position in chosen], try_micro_batch)
         if all(from_all_ranks(fits)):
             return
-        change = recovery.step_down([widths[position] for position in chosen])
+        change = recovery.step_down(collator.limit, [widths[position] for position in chosen])
         if not change:
             raise RunError(recovery.too_long(widths[chosen[0]], holdings_of(rank)))
         warn(f"the worst micro-batch ran out of memory, so {change}. The result is the same.")

@@ -31,7 +31,9 @@ class NanGuard:
         self._bad_steps = 0  # since the last good one
         self._bad_losses = 0  # the steps in a row whose loss itself was not finite
         self._last_trouble = ""
-        self.results: Sequence[MicroBatchResult] = ()  # of this rank's last step
+        # Of this rank's micro-batches in the last step: each one's loss, and the positions of its rows.
+        self.losses: list[torch.Tensor] = []
+        self._positions: list[list[int]] = []
 
     @property
     def weights_may_be_bad(self) -> bool:
@@ -45,7 +47,8 @@ class NanGuard:
 
     def note(self, results: Sequence[MicroBatchResult]) -> None:
         """Keep the losses of a step's micro-batches for `check`."""
-        self.results = results
+        self.losses = [result.loss for result in results]
+        self._positions = [result.micro_batch.positions for result in results]
 
     def check(self, model: torch.nn.Module, step: int, grad_norm: Any, *, may_be_zero: bool = False) -> None:
         """Drop the gradients of a step that is not finite, and raise `RunError` after too many such steps in a row.
@@ -83,11 +86,11 @@ class NanGuard:
 
     def _positions_with_bad_loss(self) -> list[int]:
         """Return the positions in the step of the rows in this rank's micro-batches whose loss is not finite."""
-        are_finite = torch.stack([result.loss for result in self.results]).isfinite().tolist()
+        are_finite = torch.stack(self.losses).isfinite().tolist()
         positions = []
-        for result, is_finite in zip(self.results, are_finite, strict=True):
+        for of_micro_batch, is_finite in zip(self._positions, are_finite, strict=True):
             if not is_finite:
-                positions += result.micro_batch.positions
+                positions += of_micro_batch
         return positions
 
     def _count_bad_step(self, model: torch.nn.Module, figure: str, step: int, positions: list[int]) -> None:

@@ -35,14 +35,11 @@ class StepDoesNotFit(Exception):
 class MemoryRecovery:
     """Gives up speed for memory until a step fits. All ranks call its methods together, and so change alike."""
 
-    def __init__(
-        self, training_limit: MicroBatchLimit, savers: Sequence[Callable[[], bool]], *, is_checkpointing: bool
-    ) -> None:
-        """Take the limit to lower, and the functions that each checkpoint more layers and return whether they could.
+    def __init__(self, savers: Sequence[Callable[[], bool]], *, is_checkpointing: bool) -> None:
+        """Take the functions that each checkpoint more layers, and return whether they could.
 
         `is_checkpointing` says whether the trainer itself checkpoints all activations.
         """
-        self.training_limit = training_limit
         self._scoring_limit = MicroBatchLimit()  # a further one, once held-out rows have run out of memory
         self._savers = savers
         self._is_checkpointing = is_checkpointing
@@ -53,14 +50,14 @@ class MemoryRecovery:
         """Return `work(step)`. If any rank runs out of memory, all take back what they did, and try again with less.
 
         The first new try of a training step keeps its micro-batches, and so their dropout, and only checkpoints more
-        layers. Raises `StepDoesNotFit` once nothing is left to give up.
+        layers. Later tries lower the collator's limit for good. Raises `StepDoesNotFit` if nothing is left to give up.
         """
         random_state = RandomState(rank.gpus)
         can_break_off = _can_break_off(rank, trains=trains)
         failures = 0
         while True:
             # A loader's workers do not hear of a new limit, so their steps are dealt again here.
-            limit = _stricter(step["limit"], self._limit(trains=trains))
+            limit = _stricter(step["limit"], self._limit_to_lower(collator.limit, trains=trains))
             if limit != step["limit"]:
                 step = dataclasses.replace(collator, limit=limit)(step["rows"])
 
@@ -85,7 +82,7 @@ class MemoryRecovery:
             else:
                 fullest = largest_divisible_micro_batch(widths, rank.run.plan.data_ranks, limit)
 
-            change = self.step_down(fullest, trains=trains)
+            change = self.step_down(collator.limit, fullest, trains=trains)
             if change:
                 warn(f"{trouble}. The step is done again; {change}.")
             elif failures == 1:
@@ -93,14 +90,14 @@ class MemoryRecovery:
             else:
                 raise StepDoesNotFit(f"{trouble}: {self.too_long(max(widths), holdings)}")
 
-    def step_down(self, fullest: Sequence[int], *, trains: bool = True) -> str | None:
+    def step_down(self, training_limit: MicroBatchLimit, fullest: Sequence[int], *, trains: bool = True) -> str | None:
         """Halve the micro-batches and checkpoint more layers. Return what changed, in words, or None if nothing could.
 
         `fullest` has the width of each row in the fullest micro-batch. One of a single row cannot be halved.
         """
-        limit = self._limit(trains=trains)
+        limit = self._limit_to_lower(training_limit, trains=trains)
         changes = []
-        if len(fullest) > 1 and self.training_limit.tokens:
+        if len(fullest) > 1 and training_limit.tokens:
             limit.tokens = sum(fullest) // 2
             changes.append(f"micro-batches now take up to {limit.tokens:,} tokens")
         elif len(fullest) > 1:
@@ -123,9 +120,9 @@ class MemoryRecovery:
             fix = _WHAT_TO_ADD
         return f"the longest row, of {tokens:,} tokens, does not fit even alone. {holdings}\n{fix}"
 
-    def _limit(self, *, trains: bool) -> MicroBatchLimit:
+    def _limit_to_lower(self, training_limit: MicroBatchLimit, *, trains: bool) -> MicroBatchLimit:
         """Return the limit that lack of memory lowers in training, or the one that it lowers for held-out rows."""
-        return self.training_limit if trains else self._scoring_limit
+        return training_limit if trains else self._scoring_limit
 
 
 class RandomState:

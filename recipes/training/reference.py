@@ -13,6 +13,7 @@ from typing import Any, Generic, TypeVar
 import torch
 
 from recipes.compat.adapters import ReferenceSwitch
+from recipes.core.errors import UserError
 from recipes.core.rows import Row
 from recipes.core.run import Run
 from recipes.run_folder.durable import write_whole
@@ -28,6 +29,17 @@ class Reference:
     def __init__(self, model: torch.nn.Module, frozen_copy: torch.nn.Module | None) -> None:
         self._model = model
         self._frozen_copy = frozen_copy
+
+    @classmethod
+    def of(cls, run: Run, model: torch.nn.Module, frozen_copy: torch.nn.Module | None) -> Reference:
+        """Return a run's reference, or raise `UserError` if nothing holds the weights that the run began with."""
+        adapters = getattr(model, "peft_config", {})
+        if frozen_copy is None and "ref" not in adapters and not (adapters and _has_neutral_new_adapter(run)):
+            raise UserError(
+                f"the recipe {run.recipe.name} asks for the model as it began, but its trainer keeps no reference. "
+                "Train a new adapter=lora on a whole model, or build the recipe on a trainer of TRL's that keeps one."
+            )
+        return cls(model, frozen_copy)
 
     def score(self, scorer: Scorer, sequences: Sequence[Row]) -> list[TokenScores]:
         """Return the reference's scores of these sequences. `scorer` is that of the model in training."""
@@ -76,10 +88,14 @@ def settle_reference_adapter(run: Run, model: Any, *, is_needed: bool = True) ->
     """
     if "ref" not in getattr(model, "peft_config", ()):
         return
-    is_new = run.model.adapter is None and run.config.adapter.starts_neutral
-    if is_new or not is_needed:
+    if _has_neutral_new_adapter(run) or not is_needed:
         model.delete_adapter("ref")
         return
     for name, weight in model.named_parameters():  # TRL's copy misses what belongs to the embeddings
         if name.endswith(".default"):
             model.get_parameter(f"{name.removesuffix('default')}ref").data.copy_(weight.data)
+
+
+def _has_neutral_new_adapter(run: Run) -> bool:
+    """Return whether the run begins with an adapter that changes nothing, so that it begins as the base model."""
+    return run.model.adapter is None and run.config.adapter.starts_neutral

@@ -90,13 +90,12 @@ class StepTrainer(HookedTrainer):
             self.data_collator: Any = WithImages(self.data_collator, run.data.vision)
 
         self.step_runner = StepRunner(self.backward_pass, self.backward_pass_of, self.take_metrics)
-        self.recovery = MemoryRecovery(
-            self.micro_batch_limit, self.when_short_of_memory, is_checkpointing=self.args.activation_checkpointing
-        )
+        self.recovery = MemoryRecovery(self.when_short_of_memory, is_checkpointing=self.args.activation_checkpointing)
         self.nan_guard = NanGuard(run)
         self.checkpointer = Checkpointer(run, writes=self.args.should_save)
         self.training_means = WeightedMeans()  # of the steps since the last log entry
         self._held_out_scorer: HeldOutScorer | None = None  # during an evaluation
+        self._scores_plugins_metrics = True
 
     # What a method's trainer may override. All ranks call each of these together.
 
@@ -159,7 +158,7 @@ class StepTrainer(HookedTrainer):
     @functools.cached_property
     def reference(self) -> Reference:
         """The model as it was before the first step. `reference.score(trainer.scorer, rows)` asks it."""
-        return Reference(self.model, self.frozen_copy)
+        return Reference.of(self.run, self.model, self.frozen_copy)
 
     @property
     def frozen_copy(self) -> torch.nn.Module | None:
@@ -243,7 +242,8 @@ class StepTrainer(HookedTrainer):
     def get_eval_dataloader(self, eval_dataset: Dataset | None = None) -> StepLoader:
         """Return a loader of the held-out rows, or of these, in micro-batches that the plugins' metrics can take."""
         dataset = self.eval_dataset if eval_dataset is None else eval_dataset
-        return self._held_out_loader(dataset, self._logit_metrics())
+        order = scoring_order(len(dataset), self.run.config.train.batch_size)
+        return self._loader(dataset, order, self._logit_metrics().limit_within(self.micro_batch_limit))
 
     def evaluate(self, eval_dataset: Any = None, ignore_keys: Any = None, metric_key_prefix: str = "eval") -> Any:
         """Evaluate as usual, and also log the numbers that callbacks add to the metrics in `on_evaluate`."""
@@ -262,21 +262,18 @@ class StepTrainer(HookedTrainer):
 
     def score_held_out(self) -> dict[str, float]:
         """Return TRL's own held-out metrics, without those that plugins add, which may cost any time."""
-        none = LogitMetrics()
-        loader = self._held_out_loader(self.eval_dataset, none)
-        return self.evaluation_loop(loader, "Curve", prediction_loss_only=True, logit_metrics=none).metrics
+        self._scores_plugins_metrics = False
+        try:
+            return self.evaluation_loop(self.get_eval_dataloader(), "Curve", prediction_loss_only=True).metrics
+        finally:
+            self._scores_plugins_metrics = True
 
     def evaluation_loop(
-        self,
-        loader: StepLoader,
-        *arguments: Any,
-        metric_key_prefix: str = "eval",
-        logit_metrics: LogitMetrics | None = None,
-        **options: Any,
+        self, loader: StepLoader, *arguments: Any, metric_key_prefix: str = "eval", **options: Any
     ) -> Any:
         """Run the trainer's loop over held-out rows, and put our exact means among the metrics that it returns."""
         self.before_held_out(loader.dataset)
-        scorer = HeldOutScorer(self.forward_pass, self.take_metrics, logit_metrics or self._logit_metrics())
+        scorer = HeldOutScorer(self.forward_pass, self.take_metrics, self._logit_metrics())
         self._held_out_scorer = scorer
         output = super().evaluation_loop(loader, *arguments, metric_key_prefix=metric_key_prefix, **options)
         self._held_out_scorer = None
@@ -400,12 +397,10 @@ class StepTrainer(HookedTrainer):
         raise RunError(message + where_it_continues(self.run))
 
     def _logit_metrics(self) -> LogitMetrics:
-        """Return the held-out metrics that plugins have added so far."""
+        """Return the held-out metrics that plugins have added, or none while `score_held_out` leaves them out."""
+        if not self._scores_plugins_metrics:
+            return LogitMetrics()
         return LogitMetrics(self.row_metrics, self.compute_metrics, self.preprocess_logits_for_metrics)
-
-    def _held_out_loader(self, dataset: Dataset, logit_metrics: LogitMetrics) -> StepLoader:
-        order = scoring_order(len(dataset), self.run.config.train.batch_size)
-        return self._loader(dataset, order, logit_metrics.limit_within(self.micro_batch_limit))
 
     def _loader(self, dataset: Dataset, order: StepOrder, limit: MicroBatchLimit | None = None) -> StepLoader:
         """Return a loader that takes each step's rows in this order, and deals them into micro-batches."""

@@ -95,8 +95,7 @@ class StepCollator:
             return 0
         tokens = 0
         for sequence in self.kind.sequences(row):
-            labels = sequence["labels"][1:]  # nothing predicts the first token
-            tokens += len(labels) - labels.count(NO_LOSS)
+            tokens += sum(label != NO_LOSS for label in sequence["labels"][1:])  # nothing predicts the first token
         return tokens
 
 

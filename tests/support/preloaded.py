@@ -6,7 +6,7 @@ import importlib.util
 
 from recipes.config.compose import compose
 from recipes.models.hub import limit_hub_traffic
-from recipes.run_folder.opening import _defaults
+from recipes.run_folder.migrate import default_config
 from tests.support import memos
 
 MODULES = ["trl.trainer.sft_trainer", "trl.trainer.dpo_trainer", "bitsandbytes", "peft.tuners.lora.bnb"]
@@ -26,7 +26,7 @@ if importlib.util.find_spec("deepspeed"):  # accelerate then imports it in every
     importlib.import_module("deepspeed.ops").__compatible_ops__  # noqa: B018
 for name in ("sft", "dpo"):
     compose(name)
-_defaults()
+default_config()
 gc.freeze()  # accelerate collects garbage in every run, and going through these objects is a third of a tiny one
 gc.enable()
 atexit.register(gc.unfreeze)  # or Triton reports them as leaks

@@ -103,3 +103,14 @@ def test_a_score_that_is_not_a_number_leaves_the_summary_readable():
 def test_a_summary_can_be_sent_to_other_ranks():
     summary = migrated_summary({"status": "finished", "steps": 3})
     assert pickle.loads(pickle.dumps(summary)) == summary
+
+
+@pytest.mark.parametrize("damage", [{"data": {"format": "text"}}, {"ranks": [{"rank": 0}]}, {"drift": "none"}])
+def test_a_field_that_cannot_be_read_leaves_a_run_finished_and_failed(damage):
+    summary = migrated_summary({"status": "finished", "steps": 3, "verdict": {"failed": True}} | damage)
+    assert (summary.status, summary.steps, bool(summary.failure)) == ("finished", 3, True)
+
+
+def test_a_setting_that_a_record_lacks_has_its_default():
+    record = record_with()
+    assert (record.model.name, record.model.add_tokens, record.dataset.documents) == ("earlier", [], "auto")

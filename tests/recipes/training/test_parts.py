@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+from pathlib import Path
 
 import pytest
 import torch
@@ -9,7 +10,7 @@ from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM
 from trl.trainer.utils import add_fused_lm_head
 
-from recipes import RunError
+from recipes import RunError, UserError
 from recipes.config.compose import compose
 from recipes.config.recipes import find_recipe
 from recipes.core.run import NO_LOSS, MicroBatchLimit
@@ -137,6 +138,16 @@ def test_the_reference_of_an_adapter_is_the_model_without_it(rank, rows):
     assert not torch.allclose(of_model.log_probs, expected, atol=1e-3)
 
 
+@pytest.mark.parametrize("has_adapter", [True, False])
+def test_no_other_model_is_passed_off_as_the_reference(rank, has_adapter):
+    model, run = rank.model, rank.run
+    if has_adapter:  # an earlier run's, of which TRL has made no frozen copy
+        model = get_peft_model(model, LoraConfig(target_modules="all-linear"))
+        run = dataclasses.replace(run, model=dataclasses.replace(run.model, adapter=Path("earlier")))
+    with pytest.raises(UserError, match="keeps no reference"):
+        Reference.of(run, model, None)
+
+
 def failing_above(most_rows):
     def work(step):
         sizes = [len(micro_batch.rows) for micro_batch in step["micro_batches"]]
@@ -149,16 +160,16 @@ def failing_above(most_rows):
 
 
 def test_memory_recovery_halves_the_micro_batches_and_takes_the_random_state_back(rank, rows):
-    limit = MicroBatchLimit(rows=8)
-    recovery = MemoryRecovery(limit, [], is_checkpointing=False)
+    deal = collator(8)
+    recovery = MemoryRecovery([], is_checkpointing=False)
     torch.manual_seed(0)
-    sizes, noise = recovery.until_it_fits(rank, collator(8), collator(8)(rows[:8]), failing_above(2), trains=True)
+    sizes, noise = recovery.until_it_fits(rank, deal, deal(rows[:8]), failing_above(2), trains=True)
     torch.manual_seed(0)
-    assert (sizes, limit.rows, noise) == ([2, 2, 2, 2], 2, torch.rand(1).item())
+    assert (sizes, deal.limit.rows, noise) == ([2, 2, 2, 2], 2, torch.rand(1).item())
 
 
 def test_memory_recovery_gives_up_on_a_row_that_does_not_fit_alone(rank, rows):
-    recovery = MemoryRecovery(MicroBatchLimit(rows=2), [], is_checkpointing=False)
+    recovery = MemoryRecovery([], is_checkpointing=False)
     with pytest.raises(StepDoesNotFit, match=r"(?s)does not fit even alone.*train\.activation_checkpointing=true"):
         recovery.until_it_fits(rank, collator(2), collator(2)(rows), failing_above(0), trains=True)
 

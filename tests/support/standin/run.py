@@ -36,7 +36,7 @@ class _Steps(TrainerCallback):
 
     def on_log(self, args, state, control, logs, **_):
         if "loss" in logs:
-            sizes = {"tokens": self._trainer.throughput.step_tokens, "passes": len(self._trainer.nan_guard.results)}
+            sizes = {"tokens": self._trainer.throughput.step_tokens, "passes": len(self._trainer.nan_guard.losses)}
             self._report["step"] = self._gpu.ledger.as_json() | sizes
 
 
