@@ -44,7 +44,7 @@ _MODULES = {
     "SamplingTrainer": "recipes.methods.sampling.trainer",
     "sampling_problems": "recipes.methods.sampling.settings",
     "Rewarder": "recipes.methods.rewards.rewarder",
-    "load_teacher": "recipes.methods.teacher",
+    "load_teacher": "recipes.methods.teacher.component",
 }
 
 if TYPE_CHECKING:
@@ -71,7 +71,7 @@ if TYPE_CHECKING:
     from recipes.methods.rewards.rewarder import Rewarder as Rewarder
     from recipes.methods.sampling.settings import sampling_problems as sampling_problems
     from recipes.methods.sampling.trainer import SamplingTrainer as SamplingTrainer
-    from recipes.methods.teacher import load_teacher as load_teacher
+    from recipes.methods.teacher.component import load_teacher as load_teacher
     from recipes.pipeline import run_as_command as run_as_command
     from recipes.training.build import adapted_model as adapted_model
     from recipes.training.build import load_reference as load_reference

@@ -10,7 +10,7 @@ from pathlib import Path
 from recipes.core.figures import MainFigure, ShownScore
 from recipes.core.run import Recipe
 from recipes.run_folder.curve import Curve, read_curve
-from recipes.run_folder.folder import MODEL, REPORT, read_record, reading_record
+from recipes.run_folder.folder import MODEL, REPORT
 from recipes.run_folder.schema import RunVerdict, Summary
 from recipes.terminal.console import command_line, say
 
@@ -25,13 +25,11 @@ _MOST_CURVE_POINTS = 12
 _MUCH_DRIFT = 0.5  # in nats a token
 
 
-def show_closing(recipe: Recipe, summary: Summary, folder: Path, *, suggests: bool) -> None:
+def show_closing(recipe: Recipe, main_figure: MainFigure, summary: Summary, folder: Path, *, suggests: bool) -> None:
     """Print how the run in `folder` went: its scores, its memory, where its model is, and its verdict.
 
     With `suggests`, also print the path of the report and the commands to try next.
     """
-    with reading_record(folder):
-        main_figure = read_record(folder).main_figure
     curve = read_curve(folder)
 
     _show_scores(summary, curve, main_figure)

@@ -8,7 +8,7 @@ from recipes.core.config import Config
 from recipes.core.plugin import Plugin
 from recipes.core.run import BaseModel, Component, PreparedData
 from recipes.methods.rewards.component import Rewards
-from recipes.methods.teacher import Teacher
+from recipes.methods.teacher.component import Teacher
 
 COMPONENTS: tuple[type[Component], ...] = (Teacher, Rewards)
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from recipes.methods.evaluator import Evaluator
 from recipes.methods.rewards.evaluator import RewardEvaluator
-from recipes.methods.teacher_evaluator import TeacherEvaluator
+from recipes.methods.teacher.evaluator import TeacherEvaluator
 from recipes.run_folder.finished_run import FinishedRun
 
 EVALUATORS: tuple[type[Evaluator], ...] = (TeacherEvaluator, RewardEvaluator)

@@ -104,7 +104,7 @@ def _find_or_carry_out(request: _Request) -> Summary:
         if _speaks(launcher):
             run_folder = Path(str(request.config.output_dir))
             _show_finished(run_folder)
-            show_closing(request.recipe, summary, run_folder, suggests=request.job is None)
+            show_closing(request.recipe, request.config.main_figure, summary, run_folder, suggests=request.job is None)
         return summary
 
     if launcher and launcher.is_alone_on_node:
@@ -170,7 +170,7 @@ def _carry_out(request: _Request, *, may_have_cuda: bool) -> Summary:
             summary = _train(run, rules, trains_here=trains_here, speaks=speaks, writes=claim.writes)
 
     if speaks:
-        show_closing(request.recipe, summary, run.folder, suggests=request.job is None)
+        show_closing(request.recipe, run.config.main_figure, summary, run.folder, suggests=request.job is None)
     return summary
 
 

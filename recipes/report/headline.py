@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from recipes.core.figures import MainFigure
 from recipes.report.records import ReportedRun, Series
-from recipes.run_folder.schema import Summary
+from recipes.run_folder.schema import Summary, main_figure_of
 
 
 @dataclass(frozen=True)
@@ -21,18 +22,18 @@ class Tile:
 
 def headline_tiles(run: ReportedRun, metrics: Mapping[str, Series]) -> list[Tile]:
     """Return a tile for each headline figure that the run has, in the order in which the page shows them."""
-    trained_on_rewards = bool(run.settings.get("rewards"))
+    figure = main_figure_of(run.settings)
 
     def series(name: str) -> Series:
         return metrics.get(name, Series())
 
     tiles = [_reward_accuracy_tile(run, series("eval_rewards/accuracies"))]
-    if trained_on_rewards and series("eval_reward").values:
-        tiles.append(_held_out_reward_tile(series("eval_reward"), run.final_score("reward")))
+    if not figure.is_relative and series(f"eval_{figure.name}").values:
+        tiles.append(_held_out_tile(figure, series(f"eval_{figure.name}"), run.final_score(figure.name)))
     else:
         tiles.append(_held_out_loss_tile(series("eval_loss"), run.final_score("loss")))
     tiles.append(_drift_tile(run.summary))
-    if not trained_on_rewards:  # a policy's loss does not tell how good the policy is
+    if figure.reveals_divergence:  # otherwise the training loss does not tell how good the model is
         tiles.append(_training_loss_tile(run.summary, series("loss")))
     tiles.append(_steps_tile(run, series("loss"), series("num_tokens")))
     tiles.append(_speed_tile(run.summary))
@@ -54,15 +55,15 @@ def _reward_accuracy_tile(run: ReportedRun, accuracy: Series) -> Tile | None:
     return Tile("Reward accuracy", f"{final:.1%}", detail)
 
 
-def _held_out_reward_tile(reward: Series, final: float | None) -> Tile:
-    """Return the tile of the held-out reward, with its change since it was first measured.
+def _held_out_tile(figure: MainFigure, series: Series, final: float | None) -> Tile:
+    """Return the tile of a held-out figure whose change is told as a difference, since it was first measured.
 
-    `final` is the reward of the weights that the run kept. If that is unknown, the last logged reward is shown.
+    `final` is the figure of the weights that the run kept. If that is unknown, the last logged value is shown.
     """
-    before = reward.values[0]
-    after = reward.values[-1] if final is None else final
+    before = series.values[0]
+    after = series.values[-1] if final is None else final
     detail = f"{after - before:+.3f} from {before:.3f}"
-    return Tile("Held-out reward", f"{after:.3f}", detail, _tone(improvement=after - before))
+    return Tile(f"Held-out {figure.name}", f"{after:.3f}", detail, _tone(improvement=figure.sign * (before - after)))
 
 
 def _held_out_loss_tile(loss: Series, final: float | None) -> Tile | None:

@@ -24,7 +24,9 @@ if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
 FIXED_DATE = datetime.datetime(2025, 1, 1)
-TEACHERS_TEMPLATE = "{#- The teacher's template. -#}"  # opens a template that a student has taken from its teacher
+# Opens a template that a model has taken from another, whose role it names.
+BORROWED_TEMPLATE = "{{#- The {lender}'s template. -#}}"
+BORROWED_TEMPLATE_PATTERN = re.compile(r"\{#- The (?P<lender>\w+)'s template\. -#\}")
 
 _OUR_TEMPLATES = Path(__file__).parents[1] / "templates"
 _MEND_OR_SWITCH = "Mend the row, or name another template with model.chat_template=."

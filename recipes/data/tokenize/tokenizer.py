@@ -12,10 +12,10 @@ from recipes.core.errors import UserError, first_line
 from recipes.core.run import BaseModel
 from recipes.data.tokenize.preamble import remove_prompt_from_template
 from recipes.data.tokenize.template import (
+    BORROWED_TEMPLATE_PATTERN,
     FIXED_DATE,
     QUESTION,
     REPLY,
-    TEACHERS_TEMPLATE,
     ChatTemplate,
     fix_date,
     is_jinja,
@@ -114,8 +114,9 @@ def load_tokenizer(config: ModelConfig, model: BaseModel) -> PreTrainedTokenizer
 
 def _describe_template(template: str, *, is_given: bool) -> str:
     """Return the words for a note that says which chat template is used. `is_given` says that the config names it."""
-    if template.startswith(TEACHERS_TEMPLATE):
-        return "the teacher's, as the student has none"
+    borrowed = BORROWED_TEMPLATE_PATTERN.match(template)
+    if borrowed:
+        return f"the {borrowed['lender']}'s, as the student has none"
     if is_jinja(template):
         return "the one that was given"
     if is_given:

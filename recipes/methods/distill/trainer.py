@@ -13,7 +13,7 @@ from recipes.core.run import Run
 from recipes.data.row_kinds.prompts import has_reply
 from recipes.methods.sampling.sampler import answered
 from recipes.methods.sampling.trainer import SamplingTrainer
-from recipes.methods.teacher import load_teacher
+from recipes.methods.teacher.component import load_teacher
 from recipes.training.steps import NUMBER
 
 

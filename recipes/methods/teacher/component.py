@@ -1,4 +1,4 @@
-"""`teacher.name=`: a frozen model that the trained one learns from. Any recipe or command may use it."""
+"""The teacher as a part of a run: finding it, checking it against the student, and loading it."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from recipes.core.errors import UserError
 from recipes.core.plugin import Plugin
 from recipes.core.quantizer import Quantizer
 from recipes.core.run import BaseModel, Component, PreparedData, Run
-from recipes.data.tokenize.template import TEACHERS_TEMPLATE
+from recipes.data.tokenize.template import BORROWED_TEMPLATE
 from recipes.data.tokenize.tokenizer import load_tokenizer
 from recipes.models.base_model import check_model_name
 from recipes.models.loading import empty_model, model_config
@@ -54,7 +54,7 @@ class Teacher(Component):
         if not theirs.chat_template:
             return config
 
-        template = TEACHERS_TEMPLATE
+        template = BORROWED_TEMPLATE.format(lender=cls.key)
         if theirs.eos_token != own.eos_token:
             template += f"{{%- set eos_token = {theirs.eos_token!r} -%}}"
         return config.with_values({"model.chat_template": template + theirs.get_chat_template()})

@@ -9,7 +9,7 @@ from recipes.config.recipes import DEFAULT_RECIPE
 from recipes.core.errors import UserError, first_line
 from recipes.core.rows import Row
 from recipes.methods.evaluator import EvaluatedRows, Evaluator, ModelOutput, RowValues
-from recipes.methods.teacher import Teacher
+from recipes.methods.teacher.component import Teacher
 from recipes.models.hub import fetch_weights
 from recipes.run_folder.finished_run import FinishedRun
 from recipes.run_folder.schema import RunRecord
@@ -45,7 +45,10 @@ class TeacherEvaluator(Evaluator):
         from recipes.training.logit_pieces import logit_pieces
 
         rows = [row for row in data.rows if data.kind.shows_a_good_reply(row)]
-        if not (rows and data.are_shared):
+        if not data.are_shared:
+            self.notes.append("teacher_kl is left out, since the two models are given other tokens for these rows")
+            return
+        if not rows:
             self.notes.append(
                 "these rows have no replies to measure teacher_kl on. The run's held-out loss is on its own samples"
             )
