@@ -15,11 +15,11 @@ import sys
 import tempfile
 from pathlib import Path
 
-from recipes.data.readers.selection import SAMPLE
+from recipes.data.readers.selection import SAMPLE_FOLDER
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MESSAGES, SHORT_ROWS, TRIES = 40_000, 100_000, 3
-WORDS = re.findall(r"[A-Za-z]+[,.?]?", (SAMPLE / "examples.jsonl").read_text())
+WORDS = re.findall(r"[A-Za-z]+[,.?]?", (SAMPLE_FOLDER / "examples.jsonl").read_text())
 
 
 def said(chance: random.Random) -> str:

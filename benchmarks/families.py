@@ -20,7 +20,7 @@ from transformers.models.auto import modeling_auto
 import tests.support.preloaded  # noqa: F401
 from recipes import UserError
 from recipes.core.errors import first_line
-from recipes.terminal.console import STDERR, STDOUT, diverted
+from recipes.terminal.console import STDERR, STDOUT, divert_to_log
 from tests.support.commands import answer
 from tests.support.families import make_published, published_class
 from tests.support.runs import train_here
@@ -54,7 +54,7 @@ def outcome(family: str) -> tuple[str, str]:
 
 
 def tried(family: str) -> tuple[str, str]:
-    quietly = diverted(Path(os.devnull), STDOUT, STDERR, speaks=False)
+    quietly = divert_to_log(Path(os.devnull), STDOUT, STDERR, speaks=False)
     with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder), quietly:
         return outcome(family)
 

@@ -19,7 +19,7 @@ from pathlib import Path
 
 import psutil
 
-from recipes.data.readers.selection import SAMPLE
+from recipes.data.readers.selection import SAMPLE_FOLDER
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 FEW, MANY = 100_000, 1_000_000
@@ -27,7 +27,7 @@ FEW, MANY = 100_000, 1_000_000
 
 def write_rows(path: Path, count: int, *, as_chats: bool) -> Path:
     """Random words of the bundled sample: 15 in a question and 50 in a reply, on average. A chat has 1 to 3 of each."""
-    words, chance = re.findall(r"[A-Za-z]+[,.?]?", (SAMPLE / "examples.jsonl").read_text()), random.Random(0)
+    words, chance = re.findall(r"[A-Za-z]+[,.?]?", (SAMPLE_FOLDER / "examples.jsonl").read_text()), random.Random(0)
 
     def said(role: str, mean: int) -> dict[str, str]:
         return {"role": role, "content": " ".join(chance.choices(words, k=chance.randint(mean // 2, mean * 3 // 2)))}

@@ -12,10 +12,10 @@ import tempfile
 import time
 from pathlib import Path
 
-from recipes.data.readers.selection import SAMPLE
+from recipes.data.readers.selection import SAMPLE_FOLDER
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-ROWS = SAMPLE / "examples.jsonl"
+ROWS = SAMPLE_FOLDER / "examples.jsonl"
 REPEATS = 5
 SFT = ["-m", "recipes.sft"]
 

@@ -18,17 +18,17 @@ from recipes.core.trainer import PluginTrainer
 from recipes.models.adapters import (
     ADAPTER_CONFIG,
     adapted_tower,
-    is_among,
+    checking_adapter_fits,
     is_tied,
-    loadable,
-    loading_whole,
+    loadable_adapter,
     lora_arguments,
     lora_config,
-    tied_twin,
+    matches_module_names,
+    tied_layer_to_train,
     vocabulary_layers,
 )
-from recipes.models.experts import taking_an_adapter
-from recipes.run_folder.finished_run import adapter_config, reading_result
+from recipes.models.experts import adapting_packed_experts
+from recipes.run_folder.finished_run import adapter_config, reading_saved_files
 from recipes.run_folder.folder import CHECKPOINTS
 from recipes.terminal.console import command_line, say, warn
 
@@ -58,7 +58,7 @@ class AdapterPlugin(Plugin):
             return model
         from recipes.compat.adapters import expose_head_bias
 
-        with taking_an_adapter(model):
+        with adapting_packed_experts(model):
             if run.model.adapter:
                 model = _with_earlier_adapter(model, run.model.adapter, run)
             else:
@@ -102,20 +102,22 @@ def _with_earlier_adapter(model: nn.Module, folder: Path, run: Run) -> nn.Module
     from recipes.compat.adapters import loading_into_shards
 
     trained_whole = run.config.adapter.passed_on.get(_WHOLE) or ()
-    if run.model.resized_to and not all(is_among(layer, trained_whole) for layer in vocabulary_layers(model)):
+    if run.model.resized_to and not all(
+        matches_module_names(layer, trained_whole) for layer in vocabulary_layers(model)
+    ):
         export = command_line("export", f"run={run.config.model.name}")
         raise UserError(f"this adapter has resized embeddings that it does not train. Name the result of: {export}")
 
-    with reading_result(folder), ExitStack() as stack:
+    with reading_saved_files(folder), ExitStack() as stack:
         files = folder
         if not _config_in_checkpoints(run).get(_ROWS):
-            files = stack.enter_context(loadable(folder, lambda: model.get_input_embeddings().weight))
+            files = stack.enter_context(loadable_adapter(folder, lambda: model.get_input_embeddings().weight))
         earlier = adapter_config(files)
         earlier.lora_dropout = run.config.adapter.dropout
         tower = adapted_tower(getattr(model, "detached_towers", ()), files)
         if tower:
             warn(f"this run trains on text, so its adapter leaves out what {run.config.model.name} has for {tower}.")
-        with loading_whole(folder), loading_into_shards(model):
+        with checking_adapter_fits(folder), loading_into_shards(model):
             return PeftModel.from_pretrained(model, str(files), config=earlier, is_trainable=True, torch_device="cpu")
 
 
@@ -130,7 +132,7 @@ def _settings_for_added_tokens(model: nn.Module, run: Run) -> dict[str, Any]:
     if adapter.passed_on.get(_ROWS):
         raise UserError(f"the run adds tokens, so it sets adapter.{_ROWS} itself. Name yours in model.add_tokens.")
     layers = vocabulary_layers(model)
-    if isinstance(adapter.target_modules, list) and is_among(layers[0], adapter.target_modules):
+    if isinstance(adapter.target_modules, list) and matches_module_names(layers[0], adapter.target_modules):
         name = layers[0].rpartition(".")[2]
         raise UserError(
             f"PEFT cannot train added tokens, or a new end token, under an adapter on {name}. "
@@ -138,14 +140,14 @@ def _settings_for_added_tokens(model: nn.Module, run: Run) -> dict[str, Any]:
         )
 
     trained_whole = list(adapter.passed_on.get(_WHOLE) or ())
-    twin = tied_twin(model, trained_whole)
+    twin = tied_layer_to_train(model, trained_whole)
     if twin and _config_in_checkpoints(run).get(_WHOLE) != trained_whole:
         say(f"note: {' and '.join(layers)} are tied and have added tokens, so both are trained whole")
         trained_whole += twin
 
     if is_tied(model):  # PEFT gives the head the rows of the embeddings
         layers = layers[:1]
-    rows = {layer: list(run.data.added_token_ids) for layer in layers if not is_among(layer, trained_whole)}
+    rows = {layer: list(run.data.added_token_ids) for layer in layers if not matches_module_names(layer, trained_whole)}
     return {_WHOLE: trained_whole or None, _ROWS: rows or None}
 
 

@@ -41,7 +41,7 @@ from recipes.images.sources import ImageReader
 from recipes.inference.conversation import Conversation
 from recipes.inference.display import showing_replies
 from recipes.inference.loading import load_models
-from recipes.inference.responder import Responder, token_limit
+from recipes.inference.responder import Responder, default_token_limit
 from recipes.run_folder.finished_run import FinishedRun
 from recipes.run_folder.opening import open_run
 from recipes.terminal.console import aside, say, show_error
@@ -136,7 +136,7 @@ class _Session:
 def _start_session(run: FinishedRun, options: dict[str, str], overrides: list[str], images: list[Image]) -> _Session:
     """Load the run's models, print the notes on how they will answer, and return a session with no turns yet."""
     config = compose(DEFAULT_RECIPE, overrides, names_data=True)
-    max_new_tokens = number_or_auto(options, "max_new_tokens") or token_limit(run, _MIN_TOKEN_LIMIT)
+    max_new_tokens = number_or_auto(options, "max_new_tokens") or default_token_limit(run, _MIN_TOKEN_LIMIT)
     is_chat = _is_chat(run, options["mode"], has_images=bool(images))
     takes_classes = is_chat and options["classes"] == "auto"
     rules = prompt_rules_of(run)
@@ -150,7 +150,7 @@ def _start_session(run: FinishedRun, options: dict[str, str], overrides: list[st
         if is_chat and not models.tokens.tokenizer.chat_template:
             raise UserError("this model has no chat template. Give it text alone to go on from, with mode=text.")
         if images:
-            models.take_images()
+            models.enable_vision()
         responder = Responder(run, models.tokens.tokenizer, models.vision, rules=rules, takes_classes=takes_classes)
         for side in sides:
             with models.using(side):  # loads it now, rather than at the first question

@@ -36,7 +36,7 @@ from recipes.planning.towers import with_towers
 from recipes.planning.workload import Workload, assumed_workload, real_workload
 from recipes.run_folder.earlier_run import Start
 from recipes.run_folder.identity import RUNS
-from recipes.terminal.console import STDERR, diverted, say
+from recipes.terminal.console import STDERR, divert_to_log, say
 from recipes.terminal.progress import busy
 
 
@@ -53,7 +53,7 @@ def plan(options: dict[str, str], overrides: list[str]) -> dict[str, Any]:
     machine = inspect_machine() if config.hardware == "auto" else described_machine(config)
     planner = Planner(recipe, config, machine, plugins=plugins)
     outline = planner.outline()
-    with busy("counting"), diverted(Path(os.devnull), STDERR):
+    with busy("counting"), divert_to_log(Path(os.devnull), STDERR):
         chosen, figures = _estimate(planner, outline, start)
 
     report = {
@@ -85,14 +85,14 @@ def _estimate(planner: Planner, outline: Plan, start: Start) -> tuple[Plan, dict
         return outline, _no_figures(reason)
 
     config, workload, planned_for = _workload(planner, start, model, shape)
-    forecast = replace(planner, config=config).plan(shape, replace(workload, teacher_bytes=frozen_bytes))
+    forecast = replace(planner, config=config).plan(shape, replace(workload, frozen_model_bytes=frozen_bytes))
     memory = forecast.plan.memory.value
     if memory is None:
         return forecast.plan, _no_figures(forecast.plan.memory.reason)
 
     def workload_of_length(length: int) -> Workload:
         kind = planner.recipe.rows
-        return assumed_workload(config, kind, length, continues=bool(start.adapter), teacher_bytes=frozen_bytes)
+        return assumed_workload(config, kind, length, continues=bool(start.adapter), frozen_model_bytes=frozen_bytes)
 
     figures = _figures(forecast, memory, Path(config.output_dir or RUNS / "new"))
     return forecast.plan, figures | {
@@ -134,7 +134,7 @@ def _workload(planner: Planner, start: Start, model: BaseModel | None, shape: An
             with_towers(config, model, data, planner.outline().layout)
             workload = real_workload(config, kind, model, data)
             longest = f"its longest row has {workload.longest:,} tokens"
-            return config, workload, f"the heaviest step of {selection.described}; {longest}"
+            return config, workload, f"the heaviest step of {selection.description}; {longest}"
         except UserError:
             if not any(source.is_on_hub for source in selection.all):
                 raise
@@ -151,7 +151,7 @@ def _no_figures(reason: object) -> dict[str, Any]:
 def _figures(forecast: Forecast, memory: Memory, folder: Path) -> dict[str, Any]:
     """Return the JSON fields that say what the run needs, whether it fits, and what would fit instead."""
     shortages = list(forecast.shortages(folder))
-    largest = forecast.worst
+    largest = forecast.largest_micro_batch
     assert largest
     parts = {
         "weights": memory.weights,
@@ -173,7 +173,7 @@ def _figures(forecast: Forecast, memory: Memory, folder: Path) -> dict[str, Any]
         "disk_gib": round(forecast.disk_bytes(memory) / GIB, 3),
         "problems": shortages,
         "suggestions": [suggestion.overrides for suggestion in forecast.suggestions],
-        "suggestion_notes": [suggestion.price for suggestion in forecast.suggestions],
+        "suggestion_notes": [suggestion.drawbacks for suggestion in forecast.suggestions],
     }
 
 

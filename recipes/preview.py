@@ -13,7 +13,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from recipes.cli.preview_view import decoder, show_preview
+from recipes.cli.preview_view import exact_decoder, show_preview
 from recipes.cli.run_file import compose_run
 from recipes.cli.tool import run_tool
 from recipes.config.recipes import DEFAULT_RECIPE, find_recipe
@@ -23,7 +23,7 @@ from recipes.core.run import PreparedData
 from recipes.images.references import IMAGE_REFS, images_of
 from recipes.pipeline.checks import check_without_devices, unmet_needs
 from recipes.pipeline.preparation import naming_download, settled_rows, settled_start
-from recipes.terminal.console import STDERR, diverted
+from recipes.terminal.console import STDERR, divert_to_log
 from recipes.terminal.progress import busy
 
 
@@ -34,7 +34,7 @@ def preview(options: dict[str, str], overrides: list[str]) -> dict[str, Any]:
     missing = unmet_needs(start.config)
     if missing:
         raise UserError(*missing)
-    with busy("preparing the data"), diverted(Path(os.devnull), STDERR), naming_download(recipe, start.config):
+    with busy("preparing the data"), divert_to_log(Path(os.devnull), STDERR), naming_download(recipe, start.config):
         start = settled_start(start)
         config, data = settled_rows(recipe, start, start.resolve(), plugins)
 
@@ -55,7 +55,7 @@ def preview(options: dict[str, str], overrides: list[str]) -> dict[str, Any]:
 
 def _in_json(row: Row, data: PreparedData, kind: RowKind) -> dict[str, Any]:
     """Return a row's decoded texts and its token ids, with the size of each of its images if the run has images."""
-    shown: dict[str, Any] = kind.texts(row, decoder(data))
+    shown: dict[str, Any] = kind.texts(row, exact_decoder(data))
     shown |= {name: value for name, value in row.items() if name not in ("cells", IMAGE_REFS)}
     if data.vision:
         shown["images"] = []

@@ -15,7 +15,7 @@ import yaml
 import tunewright
 from recipes.__main__ import COMMANDS
 from recipes.config.compose import compose
-from recipes.config.keys import key_problem, our_keys
+from recipes.config.keys import config_keys, key_problem
 from recipes.config.presets import CONF, ROOT
 from recipes.config.recipes import find_recipe
 from recipes.core.config import RECIPES
@@ -131,7 +131,7 @@ def test_the_example_of_an_experiment_composes():
 def test_the_reference_has_every_key_and_no_other():
     page = (ROOT / "docs/config.md").read_text()
     named = set(re.findall(r"`([\w.]+)=?`", page))
-    assert {key for key in our_keys() if not key.endswith(".name")} <= named
+    assert {key for key in config_keys() if not key.endswith(".name")} <= named
     first_cells = " ".join(re.findall(r"^\| (`.*?) \|", page.partition("## Keys")[2].partition("\n## ")[0], re.M))
     assert [key for key in re.findall(r"`([\w.]+)`", first_cells) if key_problem(find_recipe("sft"), key)] == []
 

@@ -18,7 +18,7 @@ from torch.nn import functional
 from torch.nn.attention import varlen
 from transformers import AttentionInterface, AttentionMaskInterface
 
-from plugins.fast.context import Context, repeat_heads
+from plugins.fast.context import ContextGroup, repeat_heads
 from plugins.fast.parts import DoesNotApply, Part
 from plugins.fast.varlen import Band, Varlen
 from recipes.compat.models import why_no_attention_by_row
@@ -111,7 +111,7 @@ def _attention(
     *,
     varlen: Varlen | None = None,
     attention_kernel: Part | None = None,
-    context: Context | None = None,
+    context: ContextGroup | None = None,
     **options: Any,
 ) -> tuple[Tensor, None]:
     """Attend within each row of a padding-free micro-batch. This is the function that transformers calls.
@@ -195,7 +195,7 @@ def _by_row(
     keys = key.split(layout.key_lengths)
     values = value.split(layout.key_lengths)
     rows = zip(queries, keys, values, strict=True)
-    return torch.cat([_one_row(q, k, v, scale, window, dropout, softcap, sinks) for q, k, v in rows])
+    return torch.cat([_attend_one_row(q, k, v, scale, window, dropout, softcap, sinks) for q, k, v in rows])
 
 
 class _CopyIntoRows(torch.autograd.Function):
@@ -302,7 +302,7 @@ def _efficient_band(query: Tensor, key: Tensor, value: Tensor, band: Band, scale
     return attended.squeeze(0)
 
 
-def _one_row(
+def _attend_one_row(
     query: Tensor,
     key: Tensor,
     value: Tensor,
@@ -317,7 +317,7 @@ def _one_row(
     mask = None  # which leaves the masking to `is_causal`
     exceeds_window = window and len(key) > window
     if softcap or sinks is not None or len(query) < len(key) or exceeds_window:
-        mask = _visible(len(query), len(key), window, query.device)
+        mask = _causal_mask(len(query), len(key), window, query.device)
 
     if sinks is not None:
         # The sink becomes one more key, with a value of zero. That key is 1 in a new channel, where every query holds
@@ -348,7 +348,7 @@ def _one_row(
     return attended
 
 
-def _visible(queries: int, keys: int, window: int | None, device: torch.device) -> Tensor:
+def _causal_mask(queries: int, keys: int, window: int | None, device: torch.device) -> Tensor:
     """Return the causal mask of which keys each query sees. The queries are the last tokens of the row."""
     first_query = keys - queries
     mask = torch.ones(queries, keys, dtype=torch.bool, device=device).tril_(first_query)

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from plugins.fast.context import Context
+from plugins.fast.context import ContextGroup
 from plugins.fast.parts import NEEDS, DoesNotApply, Part, Parts
 from plugins.fast.probe import Probe, Readings
 from plugins.precision import compute_dtype
@@ -30,7 +30,7 @@ class SelfCheck:
     one rounding error.
     """
 
-    def __init__(self, rank: RankState, on: Parts, context: Context | None = None) -> None:
+    def __init__(self, rank: RankState, on: Parts, context: ContextGroup | None = None) -> None:
         self._on = on
         self._probe = Probe(rank, on, context)
         self._has_mixers = bool(mixers_of(causal_model(rank.model)))

@@ -18,7 +18,7 @@ from torch.autograd.graph import saved_tensors_hooks
 from torch.utils.checkpoint import checkpoint
 
 from plugins.fast.offload import Offload
-from recipes.models.experts import is_lasting
+from recipes.models.experts import is_resident_weight
 from recipes.planning.activation_checkpointing import layers_to_checkpoint
 
 _LEAST_BUDGET = 1 << 30  # bytes; a budget that is no larger drops to zero instead of being halved
@@ -142,7 +142,7 @@ class Checkpointing:
     def _count_saved(self, tensor: Tensor) -> Tensor:
         """Note the size of a tensor that autograd saves, once for each storage. The model's weights do not count."""
         base = tensor if tensor._base is None else tensor._base
-        if not is_lasting(base):
+        if not is_resident_weight(base):
             storage = tensor.untyped_storage()
             self._saved_bytes_by_address[storage.data_ptr()] = storage.nbytes()
         return tensor.detach()

@@ -18,7 +18,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.nn import functional
 
 
-class Context:
+class ContextGroup:
     """The group of `size` ranks that share this rank's micro-batches, and the exchanges between them."""
 
     def __init__(self, size: int, device: torch.device) -> None:

@@ -80,7 +80,7 @@ class Operand(NamedTuple):
         return buffer[:, : width + rank]
 
 
-class Frozen:
+class FrozenLayers:
     """Frozen linear layers that read the same input, such as the query, key and value projections."""
 
     def __init__(self, layers: Sequence[nn.Module], parts_on: Parts) -> None:

@@ -14,7 +14,7 @@ import torch
 from peft.tuners.lora import LoraLayer
 from torch import Tensor, nn
 
-from plugins.fast.frozen import Frozen, Operand, input_width, is_frozen_linear
+from plugins.fast.frozen import FrozenLayers, Operand, input_width, is_frozen_linear
 from plugins.fast.parts import DoesNotApply, Part, Parts, kernels
 from plugins.fast.projection import Adapter, Projection
 from plugins.fast.recognition import activate, gates_by_gelu
@@ -103,7 +103,7 @@ class _LayerGroup:
         self._layers = layers
         self.parts_on = parts_on
         self.dtype = dtype
-        self._frozen = Frozen([_base_layer(layer) for layer in layers], parts_on)
+        self._frozen = FrozenLayers([_base_layer(layer) for layer in layers], parts_on)
         # The outputs that the model has not asked for yet, and the input that they were computed from.
         self._uncollected: dict[nn.Module, Tensor] = {}
         self._input: Tensor | None = None

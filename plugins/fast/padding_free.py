@@ -16,7 +16,7 @@ from torch import Tensor
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from plugins.fast.attention import needs_no_mask
-from plugins.fast.context import Context
+from plugins.fast.context import ContextGroup
 from plugins.fast.head import cpu_head
 from plugins.fast.parts import Part, Parts
 from plugins.fast.varlen import ROW_MARKS, Varlen
@@ -54,7 +54,7 @@ class PaddingFree:
     """The hooks on one model. They do nothing while `Part.PADDING_FREE` is off."""
 
     def __init__(
-        self, model: Any, parts_on: Parts, max_positions: int | None, context: Context | None, *, has_mixers: bool
+        self, model: Any, parts_on: Parts, max_positions: int | None, context: ContextGroup | None, *, has_mixers: bool
     ) -> None:
         """Register the hooks. `has_mixers` says that the model has recurrent or convolutional layers."""
         self._parts_on = parts_on
@@ -69,7 +69,7 @@ class PaddingFree:
         backbone_of(model).register_forward_hook(self._select_scored_states)
 
     @property
-    def _active_context(self) -> Context | None:
+    def _active_context(self) -> ContextGroup | None:
         """The ranks that share this rank's tokens, or None while context parallelism is off."""
         if Part.CONTEXT in self._parts_on:
             return self._context
@@ -118,7 +118,7 @@ class PaddingFree:
         images = {name: value for name, value in inputs.items() if name.startswith(IMAGE_INPUTS)}
         if images:
             joined |= images
-            joined |= _for_joined_rows(backbone_of(model), images, batch, joined["position_ids"])
+            joined |= _joined_vision_inputs(backbone_of(model), images, batch, joined["position_ids"])
 
         context = self._active_context
         if context:
@@ -231,7 +231,7 @@ def _has_padding_before_a_token(is_real: Tensor) -> bool:
     return bool((is_real[:, 1:] & ~is_real[:, :-1]).any())
 
 
-def _for_joined_rows(
+def _joined_vision_inputs(
     backbone: Any, images: dict[str, Tensor], batch: _HostBatch, positions: Tensor
 ) -> dict[str, Tensor]:
     """Return those inputs of a vision model that change when the rows are joined: token types, and Qwen's positions.
@@ -251,7 +251,7 @@ def _for_joined_rows(
     return joined
 
 
-def _restore_head_outputs(output: Any, call: _Call, context: Context | None) -> None:
+def _restore_head_outputs(output: Any, call: _Call, context: ContextGroup | None) -> None:
     """Give each of the fused head's per-token results the labels' shape, with zeros for tokens that were not scored.
 
     Under context parallelism, also merge all ranks' results, and make the loss the mean over all ranks' tokens.

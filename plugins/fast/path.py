@@ -10,7 +10,7 @@ import torch
 from plugins.fast.attention import check_efficient, check_flash, needs_efficient, take_over_attention
 from plugins.fast.check import SelfCheck
 from plugins.fast.checkpointing import Checkpointing
-from plugins.fast.context import Context
+from plugins.fast.context import ContextGroup
 from plugins.fast.fused import fuse_elementwise
 from plugins.fast.lora import fuse_lora
 from plugins.fast.memory_budget import activation_budget
@@ -56,7 +56,7 @@ class FastPath:
         self._has_neftune = has_neftune
         self._config = causal_model(rank.model).config.get_text_config()
         self._has_sinks = has_sinks(rank.model)
-        self._context = Context(run.plan.context, rank.device) if run.plan.context > 1 else None
+        self._context = ContextGroup(run.plan.context, rank.device) if run.plan.context > 1 else None
         self.on: Parts = set()
         self.off: dict[Part, str] = {}
 

@@ -18,12 +18,12 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.checkpoint import checkpoint
 
-from plugins.fast.context import Context
+from plugins.fast.context import ContextGroup
 from plugins.fast.lora import fusable_layers
 from plugins.fast.padding_free import backbone_of, decoder_layers
 from plugins.fast.parts import Part, Parts
 from plugins.fast.varlen import Varlen
-from recipes.compat.models import causal_model, local_part
+from recipes.compat.models import causal_model, local_shard
 from recipes.compat.patching import replaced
 from recipes.core.run import NO_LOSS
 from recipes.core.trainer import RankState
@@ -52,7 +52,7 @@ class _ForwardPass(NamedTuple):
 class Probe:
     """Runs three fixed rows through a rank's model, with chosen parts of the fast path on."""
 
-    def __init__(self, rank: RankState, on: Parts, context: Context | None = None) -> None:
+    def __init__(self, rank: RankState, on: Parts, context: ContextGroup | None = None) -> None:
         self._rank = rank
         self._model = rank.model
         self._on = on
@@ -111,7 +111,7 @@ class Probe:
             found = [context.summed(gradient) / context.size for gradient in found]
         return {"the inputs' gradients": found[: len(gains)], "the weights' gradients": found[len(gains) :]}
 
-    def _context_in_use(self, parts: Parts) -> Context | None:
+    def _context_in_use(self, parts: Parts) -> ContextGroup | None:
         """Return the group of ranks that share each row, if these parts split rows."""
         return self._context if Part.CONTEXT in parts else None
 
@@ -199,7 +199,9 @@ def _probe_rows(tokenizer: Any, vision: Vision | None) -> Tensor:
     tokens = torch.tensor(list(itertools.islice(itertools.cycle(tokenizer(_TEXT)["input_ids"]), _TOKENS)))
     rows = [tokens[:16], torch.cat([tokens[:9], tokens[16:22]]), tokens[22:]]
     if vision:
-        image = tokenizer.encode(vision.expanded(vision.placeholder, [vision.probe]), add_special_tokens=False)
+        image = tokenizer.encode(
+            vision.expand_image_tokens(vision.placeholder, [vision.probe]), add_special_tokens=False
+        )
         rows[2] = torch.cat([tokens[22:26], torch.tensor(image), tokens[26:]])
     return pad_sequence(rows, batch_first=True, padding_value=NO_LOSS)
 
@@ -215,7 +217,7 @@ def _strong_adapter(model: nn.Module) -> Iterator[None]:
         for name, matrix in layer.lora_B.items():
             # What ZeRO-3 has gathered is a copy, which it drops after a micro-batch. Its adapter is never fused.
             if matrix.weight.numel() and not hasattr(matrix.weight, "ds_tensor"):
-                weights.append((local_part(matrix.weight.data), layer.scaling[name]))
+                weights.append((local_shard(matrix.weight.data), layer.scaling[name]))
 
     originals = [weight.clone() for weight, _ in weights]
     try:

@@ -13,7 +13,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from plugins.fast.frozen import Frozen, Operand
+from plugins.fast.frozen import FrozenLayers, Operand
 from plugins.fast.matmul import matmul, matmul_into, matmul_to_fp32
 
 
@@ -37,7 +37,7 @@ class _Span(NamedTuple):
 class Projection:
     """One call of LoRA layers on the same input, with their adapters as they were at the time of that call."""
 
-    def __init__(self, frozen: Frozen, adapters: Sequence[Adapter | None], *, decodes: bool = False) -> None:
+    def __init__(self, frozen: FrozenLayers, adapters: Sequence[Adapter | None], *, decodes: bool = False) -> None:
         """`adapters` has an entry for each layer of `frozen`. With `decodes`, the input is one token of each row."""
         self._frozen = frozen
         self._decodes = decodes

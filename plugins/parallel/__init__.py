@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
-from recipes.compat.models import local_part
+from recipes.compat.models import local_shard
 from recipes.core.errors import RunError
 from recipes.core.layout import ParallelLayout
 from recipes.core.plugin import Plugin
@@ -64,7 +64,7 @@ def misplaced(model: torch.nn.Module, plan: Plan, device: torch.device) -> Itera
         allowed = {_name(device)}
 
     for name, parameter in model.named_parameters():
-        part = local_part(parameter)
+        part = local_shard(parameter)
         if plan.layout.shards_weights and part is parameter:
             yield f"{name} is not sharded"
         elif _name(part.device) not in allowed:

@@ -23,12 +23,12 @@ _DIGITS_COMPARED = 30
 _FORMULA_TIMEOUT_SECONDS = 5
 
 
-def is_exact(reply: str, reference: str) -> bool:
+def is_exact_match(reply: str, reference: str) -> bool:
     """Return whether the two texts are the same, apart from the amount of white space."""
     return reply.split() == reference.split()
 
 
-def has_final_answer_of(reply: str, reference: str) -> bool | None:
+def final_answers_match(reply: str, reference: str) -> bool | None:
     """Return whether the reply's final answer has the same value as the reference's.
 
     Return None if the reference has no number or formula to compare with.

@@ -16,7 +16,7 @@ _THOUGHT_MARKERS = {
 _OPENER = re.compile("|".join(re.escape(opener) for opener in _THOUGHT_MARKERS))
 _CLOSER = re.compile("|".join(re.escape(closer) for closer in _THOUGHT_MARKERS.values()))
 _NEXT_MESSAGE = "<|end|><|start|>assistant"  # gpt-oss writes its thought as a message of its own
-END_OF_PROMPT = 32  # how many of a prompt's last tokens are enough to show whether it opens a thought
+PROMPT_TAIL_TOKENS = 32  # how many of a prompt's last tokens are enough to show whether it opens a thought
 
 
 class PartedReply(NamedTuple):
@@ -26,7 +26,7 @@ class PartedReply(NamedTuple):
     answer: str
 
 
-def part_reply(reply: str, prompt: str = "") -> PartedReply:
+def split_thought(reply: str, prompt: str = "") -> PartedReply:
     """Split a reply into its thought and the answer that follows. A thought that was cut short leaves no answer.
 
     Some templates open the thought in the prompt, so that the reply begins inside it. The end of `prompt` shows that.

@@ -16,29 +16,29 @@ from recipes.core.config import Config
 from recipes.core.rows import Decode, Row, RowKind, Section
 from recipes.core.run import PreparedData
 from recipes.images.references import images_of
-from recipes.images.vision import SHOWN_AS
+from recipes.images.vision import IMAGE_LABEL_PREFIX
 from recipes.terminal.console import console, plain, say, warn
 
 _STYLES = {"context": "dim", "trained": "bold green", "chosen": "bold green", "rejected": "bold red"}
 _BAR_WIDTH = 40
 
 
-def decoder(data: PreparedData) -> Decode:
+def exact_decoder(data: PreparedData) -> Decode:
     """Return a function that turns token ids into their exact text, with the special tokens."""
     return functools.partial(data.tokenizer.decode, skip_special_tokens=False, clean_up_tokenization_spaces=False)
 
 
 def sections_of(row: Row, data: PreparedData, kind: RowKind) -> list[Section]:
     """Return a tokenized row as sections of text to show. Each image's tokens are replaced by the image's size."""
-    sections = kind.sections(row, decoder(data))
+    sections = kind.sections(row, exact_decoder(data))
     remaining_images = images_of(row)
     if not remaining_images:
         return sections
     for section in sections:
         for index, (role, text) in enumerate(section.pieces):
-            abridged = data.vision.abridged(text, remaining_images)
+            abridged = data.vision.abbreviate_images(text, remaining_images)
             section.pieces[index] = (role, abridged)
-            remaining_images = remaining_images[abridged.count(SHOWN_AS) :]
+            remaining_images = remaining_images[abridged.count(IMAGE_LABEL_PREFIX) :]
     return sections
 
 

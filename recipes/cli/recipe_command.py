@@ -14,19 +14,19 @@ import hydra
 from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig
 
-from recipes.cli.run_file import with_run_file
+from recipes.cli.run_file import expand_run_file
 from recipes.cli.sweep import CloseSweep, Sweep, SweepJob
 from recipes.config.compose import config_name, explaining_hydra_errors, to_config
 from recipes.config.keys import key_problem
 from recipes.config.overrides import normalise, with_own_presets
-from recipes.config.presets import CONF, check_not_doubled
+from recipes.config.presets import CONF, check_no_preset_is_shadowed
 from recipes.core.config import Config
 from recipes.core.errors import Interrupted, RunError, TunewrightError, UserError
 from recipes.core.run import Recipe
 from recipes.distributed.group import exit_as_rank
 from recipes.distributed.launcher import find_launcher
 from recipes.distributed.signals import STOP_SIGNALS
-from recipes.run_folder.resume import resumed
+from recipes.run_folder.resume import with_resumed_settings
 from recipes.run_folder.schema import Summary
 from recipes.system.garbage import collect_seldom
 from recipes.terminal.console import show_error, spell_out_unprintable
@@ -57,7 +57,7 @@ def run_command(recipe: Recipe, execute: Execute, close_sweep: CloseSweep, argv:
         flags, overrides = _split_flags_from_overrides(recipe, argv)
         is_sweep = any(flag in _SWEEP_FLAGS for flag in flags) or "hydra.mode=MULTIRUN" in overrides
         has_own_config = any(flag.partition("=")[0] in _CONFIG_FLAGS for flag in flags)
-        overrides = with_run_file(recipe, overrides)
+        overrides = expand_run_file(recipe, overrides)
         overrides = normalise(recipe, overrides, sweep=is_sweep, names_data=has_own_config)
 
         if is_sweep:
@@ -110,8 +110,8 @@ def _run_sweep(
 def _checked_config(recipe: Recipe, composed: DictConfig) -> Config:
     """Return the validated `Config` for the settings that Hydra composed for its current job."""
     hydra_config = HydraConfig.get()
-    check_not_doubled(hydra_config.runtime.choices)
-    return to_config(recipe, composed, hydra_config.overrides.task, resumed)
+    check_no_preset_is_shadowed(hydra_config.runtime.choices)
+    return to_config(recipe, composed, hydra_config.overrides.task, with_resumed_settings)
 
 
 def _report_failure(error: TunewrightError) -> int:

@@ -16,16 +16,17 @@ import yaml
 
 from recipes.config.compose import compose
 from recipes.config.deepspeed_file import translate_deepspeed
-from recipes.config.keys import GROUPS, our_keys
-from recipes.config.overrides import key_of, spelt, value_of
-from recipes.config.presets import CONF, own_presets
-from recipes.config.trl_file import Translation, translate
+from recipes.config.keys import GROUPS, config_keys
+from recipes.config.overrides import key_of, to_hydra_value, value_of
+from recipes.config.presets import CONF, user_presets_folder
+from recipes.config.translation import Translation
+from recipes.config.trl_file import translate
 from recipes.core.config import Config, expand_home
 from recipes.core.errors import Problems, UserError, missing_path
 from recipes.core.run import Recipe
 from recipes.distributed.launcher import deepspeed_settings, find_launcher
 from recipes.run_folder.folder import reading_record
-from recipes.run_folder.resume import SAME_ROWS_AS, resumed, settings_to_repeat
+from recipes.run_folder.resume import SAME_ROWS_AS, settings_to_repeat, with_resumed_settings
 from recipes.system.secrets import HIDDEN
 from recipes.terminal.console import aside
 
@@ -80,10 +81,10 @@ _RunFileLoader.add_implicit_resolver(
 
 def compose_run(recipe: Recipe, arguments: Sequence[str], *, names_data: bool = False) -> Config:
     """Return the config that the recipe's command would make of these arguments, which may name a run file."""
-    return compose(recipe, with_run_file(recipe, arguments), names_data=names_data, resumed=resumed)
+    return compose(recipe, expand_run_file(recipe, arguments), names_data=names_data, resumed=with_resumed_settings)
 
 
-def with_run_file(recipe: Recipe, arguments: Sequence[str]) -> list[str]:
+def expand_run_file(recipe: Recipe, arguments: Sequence[str]) -> list[str]:
     """Return a command's arguments as overrides, with any run file among them replaced by its settings.
 
     The settings of a DeepSpeed file that the launcher was given come first, then the run file's, then the command's.
@@ -197,7 +198,7 @@ def _translate_to_our_keys(
     Also set the environment variables that TRL's keys stand for. Where both set the same thing, our key wins.
     """
     our_sections = {"hydra", *GROUPS}
-    our_sections.update(key.partition(".")[0] for key in our_keys())
+    our_sections.update(key.partition(".")[0] for key in config_keys())
     our_content = {}
     trl_settings = {}
     for key, value in content.items():
@@ -251,7 +252,7 @@ def _unknown_preset_problems(content: Mapping[str, Any]) -> Iterator[str]:
 def _is_preset(group: str, option: str) -> bool:
     """Return whether our conf/ or the user's has a preset of this name in a config group."""
     folders = [CONF]
-    user_folder = own_presets()
+    user_folder = user_presets_folder()
     if user_folder:
         folders.append(user_folder)
     return any(os.path.isfile(f"{folder}/{group}/{option}.yaml") for folder in folders)  # noqa: PTH113
@@ -319,9 +320,9 @@ def _as_override(key: str, value: Any) -> str:
 
     chooses_option_of_group = key in GROUPS and isinstance(value, str)
     if not chooses_option_of_group:
-        return f"{key}={spelt(value)}"
+        return f"{key}={to_hydra_value(value)}"
     if key in _GROUPS_OPEN_TO_PLUGINS and not (CONF / key / f"{value}.yaml").is_file():
-        return f"{key}.name={spelt(value)}"  # an option that a plugin provides
+        return f"{key}.name={to_hydra_value(value)}"  # an option that a plugin provides
     return f"{key}={value}"
 
 
@@ -356,7 +357,7 @@ def _describe_translated(our_settings: Mapping[str, Any], reason: str, overruled
 
 def _format_value(value: Any) -> str:
     """Return a setting's value on one line, for display. Of a Jinja template, return only the beginning."""
-    text = " ".join(value.split()) if isinstance(value, str) else spelt(value)
+    text = " ".join(value.split()) if isinstance(value, str) else to_hydra_value(value)
     if "{%" in text:
         return f"{text[:40]}..."
     return text

@@ -15,7 +15,7 @@ from pathlib import Path
 from hydra.core.hydra_config import HydraConfig
 
 from recipes.config.compose import compose
-from recipes.config.overrides import is_filled_in, is_sweep, key_of, literal, value_of
+from recipes.config.overrides import has_interpolation, is_sweep, key_of, quote_literally, value_of
 from recipes.core.errors import Interrupted, RunError, TunewrightError, UserError
 from recipes.core.run import Recipe
 from recipes.distributed.signals import hand_signal_to_submitit
@@ -80,7 +80,7 @@ class Sweep:
         if self._folder.is_file() or is_run_folder(self._folder):
             raise UserError(f"{self._folder} is not a sweep's folder. Name another output_dir=.")
 
-        self.overrides = [*overrides, f"hydra.sweep.dir={literal(str(self._folder))}"]
+        self.overrides = [*overrides, f"hydra.sweep.dir={quote_literally(str(self._folder))}"]
         self._ranked_by = recipe.ranked_by
         self._swept_keys = [key_of(override) for override in overrides if is_sweep(override)]
         self._new_folders = [path for path in (self._folder, *self._folder.parents) if not path.exists()]
@@ -198,7 +198,7 @@ def _choose_folder(recipe: Recipe, overrides: Sequence[str]) -> Path:
 
     folder: str | None
     if folder_overrides:
-        if is_filled_in(folder_overrides[-1]):
+        if has_interpolation(folder_overrides[-1]):
             raise UserError(
                 "a sweep's output_dir is needed before Hydra resolves anything, so it cannot contain ${...}. "
                 "Let the shell fill it in."

@@ -76,7 +76,7 @@ class ReferenceSwitch:
                 self._as_reference.append(_Setting(module, "_disable_adapters", True))
 
     @contextmanager
-    def turned(self) -> Iterator[None]:
+    def as_reference(self) -> Iterator[None]:
         """Make the model compute as the reference model inside this block, and restore its flags afterwards."""
         before = [(module, name, getattr(module, name)) for module, name, _ in self._as_reference]
         try:
@@ -92,7 +92,7 @@ def _set_attributes(settings: Iterable[tuple[Any, str, Any]]) -> None:
         vars(module)[name] = value
 
 
-def leave_routers(lora: Any, model: Any) -> None:
+def exclude_routers(lora: Any, model: Any) -> None:
     """Take a mixture's routers out of the targets of a `LoraConfig`.
 
     Where a router was once a linear layer, PEFT's `all-linear` targets its weight, whatever modules are excluded.

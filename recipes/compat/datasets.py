@@ -12,7 +12,7 @@ from datasets.table import InMemoryTable
 from numpy.typing import NDArray
 
 
-def selected(dataset: Dataset, rows: NDArray[Any], fingerprint: str) -> Dataset:
+def select_rows(dataset: Dataset, rows: NDArray[Any], fingerprint: str) -> Dataset:
     """Return a dataset of the rows with these numbers in `dataset`'s table, without copying them.
 
     `Dataset.select` would go through the numbers one by one in Python.

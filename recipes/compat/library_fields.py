@@ -111,11 +111,11 @@ def own_fields(config_class: str | type) -> set[str]:
 
 def field_defaults(config_class: str | type) -> dict[str, Any]:
     """Return the default of each field of a config class that has a plain one. This imports the class."""
-    fields = dataclasses.fields(imported(config_class))
+    fields = dataclasses.fields(import_config_class(config_class))
     return {field.name: field.default for field in fields if field.default is not dataclasses.MISSING}
 
 
-def imported(config_class: str | type) -> Any:
+def import_config_class(config_class: str | type) -> Any:
     """Return the config class itself, importing it from its library if it is given by name."""
     if isinstance(config_class, type):
         return config_class
@@ -123,7 +123,7 @@ def imported(config_class: str | type) -> Any:
     return getattr(module, config_class)
 
 
-def expected_instead(value: Any, annotation: str) -> str | None:
+def expected_type_if_wrong(value: Any, annotation: str) -> str | None:
     """Return None if `value` fits a field with this annotation. Otherwise say in words what the field takes."""
     names = set(re.findall(r"\w+", annotation))
     if value is None and names & {"None", "Optional"}:

@@ -92,7 +92,7 @@ def quantizable_layers(model: nn.Module, spared: Iterable[str] = ()) -> Iterator
             yield name, layer
 
 
-def takes_attention(model: nn.Module) -> bool:
+def uses_attention_interface(model: nn.Module) -> bool:
     """Return whether the model attends through transformers' attention interface."""
     return model._supports_attention_backend or model._can_set_attn_implementation()
 
@@ -107,7 +107,7 @@ def has_plain_attention(model: nn.Module) -> bool:
 
     A model that cannot use flash attention may have rules that only its mask holds, so it does not count.
     """
-    if not takes_attention(model):
+    if not uses_attention_interface(model):
         return False
     # Ask the decoder first. A vision wrapper may have such rules for images, which its decoder never meets here.
     return getattr(model.get_decoder(), "_supports_flash_attn", model._supports_flash_attn)
@@ -130,7 +130,7 @@ def why_no_attention_by_row(model: nn.Module, *, has_mixers: bool) -> str | None
     return None
 
 
-def local_part(tensor: Tensor) -> Tensor:
+def local_shard(tensor: Tensor) -> Tensor:
     """Return this rank's shard of a tensor under FSDP or ZeRO-3, or the tensor itself if it is not sharded."""
     return getattr(tensor, "_local_tensor", getattr(tensor, "ds_tensor", tensor))
 

@@ -16,10 +16,10 @@ from omegaconf.errors import OmegaConfBaseException
 from pydantic import ValidationError
 from yaml import YAMLError
 
-from recipes.compat.library_fields import expected_instead
-from recipes.config.keys import key_problem, library_keys, our_keys
+from recipes.compat.library_fields import expected_type_if_wrong
+from recipes.config.keys import config_keys, key_problem, library_keys
 from recipes.config.overrides import key_of, normalise, with_own_presets
-from recipes.config.presets import CONF, check_not_doubled
+from recipes.config.presets import CONF, check_no_preset_is_shadowed
 from recipes.config.recipes import find_recipe
 from recipes.core.config import BATCH_SIZE, EPOCHS, RATE_OF_ADAPTER, RATE_OF_FULL, Config
 from recipes.core.defaults import FULL_SHARE_OF_RATE, DefaultRules
@@ -46,7 +46,7 @@ def compose(
     overrides = normalise(recipe, overrides, names_data=names_data)
     with _separate_hydra(), explaining_hydra_errors():
         composed = hydra.compose(config_name(recipe), with_own_presets(overrides), return_hydra_config=True)
-        check_not_doubled(composed.hydra.runtime.choices)
+        check_no_preset_is_shadowed(composed.hydra.runtime.choices)
         with open_dict(composed):
             del composed["hydra"]
         return to_config(recipe, composed, overrides, resumed)
@@ -121,18 +121,18 @@ def _fill_in_auto(tree: Tree, rules: DefaultRules) -> frozenset[str]:
 
 def _wrong_library_values(recipe: Recipe, values: Mapping[str, Any]) -> Iterator[str]:
     """Yield a problem for each key that is passed on to TRL or PEFT and has a value of the wrong type."""
-    ours = our_keys()
+    ours = config_keys()
     for key, annotation in library_keys(recipe).items():
         if key not in values or key in ours:
             continue
-        expected = expected_instead(values[key], annotation)
+        expected = expected_type_if_wrong(values[key], annotation)
         if expected:
             yield _wrong_value(key, values[key], expected)
 
 
 def _explain_validation_error(error: ValidationError, values: Mapping[str, Any]) -> Iterator[str]:
     """Yield each of pydantic's complaints as a problem that names the config key and the values that it takes."""
-    descriptions = our_keys()
+    descriptions = config_keys()
     for detail in error.errors():
         path = [str(part) for part in detail["loc"]]
         top_level = path[0]

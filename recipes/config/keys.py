@@ -31,7 +31,7 @@ def library_keys(recipe: Recipe) -> dict[str, str]:
     return annotations
 
 
-def our_keys() -> dict[str, str]:
+def config_keys() -> dict[str, str]:
     """Return the keys of the typed config, each with a description of the values that it takes."""
     descriptions = {}
     for name, field in Config.model_fields.items():
@@ -50,7 +50,7 @@ def key_problem(recipe: Recipe, key: str) -> str | None:
         other_recipe = next(name for name in RECIPES if section in find_recipe(name).own_keys)
         return _other_recipe_message(recipe, key, other_recipe)
 
-    known = {*our_keys(), *library_keys(recipe)}
+    known = {*config_keys(), *library_keys(recipe)}
     if _is_allowed(key, known):
         return None
     return _unknown_key_message(recipe, key, known)

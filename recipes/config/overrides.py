@@ -13,7 +13,7 @@ from hydra.core.override_parser.types import Override, Quote, QuotedString
 from hydra.errors import HydraException
 
 from recipes.config.keys import GROUPS, key_problem
-from recipes.config.presets import own_presets
+from recipes.config.presets import user_presets_folder
 from recipes.core.errors import Problems, UserError
 from recipes.core.run import Recipe
 from recipes.system.secrets import HUB_TOKEN, is_secret_name
@@ -58,7 +58,7 @@ def key_of(override: str) -> str:
 
 
 def value_of(override: str) -> str:
-    """Return the value of an override as it was typed, undoing the quotes and escapes that `literal` adds."""
+    """Return the value of an override as it was typed, undoing the quotes and escapes that `quote_literally` adds."""
     return re.sub(r"(\\*)\1\\\$\{", r"\1${", _unquoted_value(override))
 
 
@@ -74,22 +74,22 @@ def quote(text: str) -> str:
     return QuotedString(text, Quote.single).with_quotes()
 
 
-def literal(text: str) -> str:
+def quote_literally(text: str) -> str:
     """Quote text as one string of Hydra's grammar, and escape each `${` so that Hydra resolves nothing."""
     escaped = re.sub(r"(\\*)\$\{", r"\1\1\\${", text)  # double the backslashes before `${`, and add one
     return quote(escaped)
 
 
-def spelt(value: Any) -> str:
+def to_hydra_value(value: Any) -> str:
     """Return any value that a YAML file can hold as the text of an override's value."""
     if isinstance(value, dict):
         items = {_escape_dict_key(str(key)): item for key, item in value.items()}
-        return "{" + ",".join(f"{key}:{spelt(item)}" for key, item in items.items()) + "}"
+        return "{" + ",".join(f"{key}:{to_hydra_value(item)}" for key, item in items.items()) + "}"
     if isinstance(value, list):
-        return "[" + ",".join(spelt(item) for item in value) + "]"
+        return "[" + ",".join(to_hydra_value(item) for item in value) + "]"
     if isinstance(value, bool | int | float | None):
         return json.dumps(value)
-    return literal(str(value))
+    return quote_literally(str(value))
 
 
 def _escape_dict_key(key: str) -> str:
@@ -97,7 +97,7 @@ def _escape_dict_key(key: str) -> str:
     return re.sub(r"([\\()\[\]{}:=, ])", r"\\\1", key)
 
 
-def is_filled_in(override: str) -> bool:
+def has_interpolation(override: str) -> bool:
     """Return whether the override's value has an interpolation, `${...}`, that is not escaped."""
     return bool(re.search(r"(?<!\\)(\\\\)*\$\{", _unquoted_value(override)))
 
@@ -132,10 +132,10 @@ def with_own_presets(overrides: Sequence[str]) -> list[str]:
 
     Only Hydra gets the added override. It is no part of what identifies a run or a sweep, since the folder may move.
     """
-    folder = own_presets()
+    folder = user_presets_folder()
     if folder is None or any(key_of(override) == "hydra.searchpath" for override in overrides):
         return list(overrides)
-    return [*overrides, f"hydra.searchpath=[{literal(f'file://{folder}')}]"]
+    return [*overrides, f"hydra.searchpath=[{quote_literally(f'file://{folder}')}]"]
 
 
 def _normalise_one(recipe: Recipe, override: str, sweep: bool) -> str:
@@ -191,12 +191,12 @@ def _quote_value(key: str, value: str, sweep: bool) -> str:
         if re.fullmatch(r"\[[^{}]+\]", value):
             return _quote_column_list(value)
     if key in _TEXT_KEYS or (key.startswith("dataset.columns.") and not sweep):
-        return literal(value)
+        return quote_literally(value)
 
     if key in _NAME_KEYS:
         if sweep and not _path_exists(value):  # a file may have a comma in its name
             return _quote_sweep(value, parsed)
-        return literal(value)
+        return quote_literally(value)
     if not parsed:
         if sweep and "${" not in value:
             return _quote_sweep(value, parsed)
@@ -209,14 +209,14 @@ def _quote_value(key: str, value: str, sweep: bool) -> str:
 def _quote_column_list(value: str) -> str:
     """Quote each name in `[a, b]`, since a column's name may have characters that Hydra's grammar refuses."""
     names = [name.strip().strip("'\"") for name in value[1:-1].split(",")]
-    return spelt(names)
+    return to_hydra_value(names)
 
 
 def _quote_sweep(value: str, parsed: Override | None) -> str:
     """Quote each of a sweep's comma-separated values. Leave a function of Hydra's, such as `choice(a,b)`, as it is."""
     if parsed and parsed.is_sweep_override() and value.endswith(")"):
         return value
-    return ",".join(literal(item) for item in value.split(","))
+    return ",".join(quote_literally(item) for item in value.split(","))
 
 
 def _unquoted_value(override: str) -> str:

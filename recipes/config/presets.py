@@ -15,7 +15,7 @@ ROOT = Path(__file__).resolve().parents[2]  # of the checkout, or of the install
 CONF = ROOT / "conf"  # by path rather than as a package, which the user's own conf/ could hide
 
 
-def own_presets() -> Path | None:
+def user_presets_folder() -> Path | None:
     """Return the user's conf/ in the current folder, or None if there is none or it is the one that we ship."""
     folder = Path("conf").resolve()
     if folder.is_dir() and folder != CONF:
@@ -23,13 +23,13 @@ def own_presets() -> Path | None:
     return None
 
 
-def check_not_doubled(choices: Mapping[str, str | None]) -> None:
+def check_no_preset_is_shadowed(choices: Mapping[str, str | None]) -> None:
     """Raise `UserError` if a chosen preset is both in our conf/ and in the user's, with different contents.
 
     `choices` has the option that Hydra took from each config group. Where two presets have the same name, Hydra takes
     ours and says nothing.
     """
-    user_folder = own_presets()
+    user_folder = user_presets_folder()
     if user_folder is None:
         return
 

@@ -14,8 +14,6 @@ from recipes.config.trl_datasets import DATA_KEYS, translate_data
 from recipes.core.errors import Problems, UserError
 from recipes.core.run import Recipe
 
-__all__ = ["Translation", "translate"]
-
 
 def translate(recipe: Recipe, flat: Mapping[str, Any], *, is_whole: bool, devices: Any) -> Translation:
     """Return our settings for the keys of a TRL file, or raise `UserError` with all that cannot be honoured.

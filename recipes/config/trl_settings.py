@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from enum import Enum
 from typing import Any
 
-from recipes.compat.library_fields import imported
+from recipes.compat.library_fields import import_config_class
 from recipes.core.config import Config
 from recipes.core.errors import UserError, did_you_mean, first_line
 from recipes.core.run import DeviceKind, Recipe
@@ -35,7 +35,7 @@ def check_trl_settings(recipe: Recipe, config: Config, device: DeviceKind) -> No
     import torch
     from transformers import get_scheduler
 
-    config_class = imported(recipe.config_class)
+    config_class = import_config_class(recipe.config_class)
     problems: list[str] = []
     for field in dataclasses.fields(config_class):
         options = _enum_values(field.type)

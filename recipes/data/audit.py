@@ -9,8 +9,8 @@ from collections.abc import Iterator
 from recipes.core.config import DatasetConfig
 from recipes.core.run import DataAudit
 from recipes.data.examples import Remark
-from recipes.data.formats.advice import listed
-from recipes.data.formats.unused_columns import in_doubt
+from recipes.data.formats.advice import format_column_names
+from recipes.data.formats.unused_columns import columns_that_may_matter
 from recipes.data.row_counts import BROKEN, MAX_CLASSES, Occurrences, RowCounts
 from recipes.images.vision import Vision
 
@@ -123,12 +123,14 @@ def _normalised_label(label: str) -> str:
 def _unused_column_remarks(counts: RowCounts) -> Iterator[Remark]:
     """List the columns that no row used, and warn of those whose content could matter to the task."""
     if counts.unused_columns:
-        yield Remark(f"unused columns: {listed(counts.unused_columns)}")
+        yield Remark(f"unused columns: {format_column_names(counts.unused_columns)}")
 
-    doubtful = in_doubt(counts.left_over)
+    doubtful = columns_that_may_matter(counts.left_over)
     if doubtful:
         fix = "Name them in dataset.prompt or dataset.completion, or else in dataset.ignore_columns."
-        yield Remark(f"these columns are not used, and could matter: {listed(doubtful)}. {fix}", is_warning=True)
+        yield Remark(
+            f"these columns are not used, and could matter: {format_column_names(doubtful)}. {fix}", is_warning=True
+        )
 
 
 def _control_token_warnings(counts: RowCounts) -> Iterator[Remark]:

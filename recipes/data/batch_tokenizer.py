@@ -18,18 +18,18 @@ from recipes.core.errors import UserError
 from recipes.core.rows import Row, RowKind
 from recipes.core.run import NO_LOSS
 from recipes.data.examples import (
+    AmbiguousRow,
     BrokenRow,
     Chat,
     Example,
     HasImages,
     Message,
-    OpenQuestion,
     Pair,
     Remarks,
     TokenRow,
     UselessRow,
-    asked_in,
     images_in,
+    messages_of,
     with_read_images,
     with_system_prompt,
 )
@@ -110,7 +110,7 @@ class BatchTokenizer:
                 counts.dropped.add(str(reason), origin)
                 if isinstance(reason, DoesNotFit):
                     counts.lengths[reason.length] += 1
-            except OpenQuestion as question:
+            except AmbiguousRow as question:
                 raise UserError(f"{origin}: {question}") from None
             except (BrokenRow, BadImage) as error:
                 counts.dropped.add(BROKEN, origin)
@@ -131,12 +131,12 @@ class BatchTokenizer:
         remarks = Remarks()
 
         values = self._kind.with_own_columns(values)
-        reading = self._interpreter.reading(values)
+        reading = self._interpreter.detect_format(values)
         counts.formats.add(reading.name, origin)
         counts.columns |= dict.fromkeys(map(str, values))
-        example, extra_columns, unused = self._interpreter.example(values, reading, remarks, used_columns)
+        example, extra_columns, unused = self._interpreter.build_example(values, reading, remarks, used_columns)
         if unused:
-            remarks += self._unused_counter.look_at(unused, example, reading, origin, counts.left_over)
+            remarks += self._unused_counter.count_row(unused, example, reading, origin, counts.left_over)
 
         example = self._kind.normalise(example, remarks)
         if self._rules:
@@ -179,7 +179,8 @@ class BatchTokenizer:
         vision = self._labeller.vision
         if vision:
             batch.images += [
-                vision.among(self._kind.sequences(sequence)[0]["input_ids"], images) for sequence in tokenized.sequences
+                vision.images_in_tokens(self._kind.sequences(sequence)[0]["input_ids"], images)
+                for sequence in tokenized.sequences
             ]
 
         # The images stand for the prompt, because many rows ask the same question of different images, and because
@@ -230,7 +231,7 @@ class BatchTokenizer:
 
 def _system_prompt(example: Example, config: DatasetConfig) -> str:
     """Return the system prompt that the row is trained with, or "" if it has none or that prompt has images."""
-    messages = asked_in(example)
+    messages = messages_of(example)
     if not messages:
         return ""
     first = with_system_prompt(messages, config.system_prompt)[0]
@@ -246,7 +247,7 @@ def _prompt_template(example: Example, reading: Reading) -> str:
     template = PromptTemplate.of(reading.columns["prompt"].template)
     if template is None:
         return ""
-    questions = [message["content"] for message in asked_in(example) if message["role"] == "user"]
+    questions = [message["content"] for message in messages_of(example) if message["role"] == "user"]
     if questions and template.is_in(questions[-1]):
         return json.dumps(template.pieces)
     return ""
@@ -289,14 +290,14 @@ def _prompt_key(kind: RowKind, example: Example, sequence: TokenRow) -> bytes:
     """
     if not isinstance(example, Chat | Pair):
         return array("i", kind.prompt(sequence)).tobytes()
-    messages = asked_in(example)
+    messages = messages_of(example)
     question = next((message for message in messages if message["role"] == "user"), messages[0])
     return question["content"].strip().encode()
 
 
 def _context_key(example: Example) -> bytes:
     """Return the text of the messages before the last reply, or no bytes for an example that has no messages."""
-    messages = asked_in(example)
+    messages = messages_of(example)
     if isinstance(example, Chat) and messages[-1]["role"] == "assistant":
         messages = messages[:-1]
     return "\0".join(message["content"].strip() for message in messages).encode()

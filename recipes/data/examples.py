@@ -56,7 +56,7 @@ class Document:
 
 
 @dataclass(frozen=True)
-class Marked:
+class MarkedText:
     """A text exactly as the model will see it, and the spans of characters that carry loss."""
 
     text: str
@@ -70,11 +70,11 @@ class Tokens:
     columns: TokenRow
 
 
-Example = Chat | Pair | TextPair | Document | Marked | Tokens
+Example = Chat | Pair | TextPair | Document | MarkedText | Tokens
 AnExample = TypeVar("AnExample", bound=Example)
 
 
-def before_reply(messages: list[Message]) -> list[Message]:
+def without_final_replies(messages: list[Message]) -> list[Message]:
     """Return the messages without the assistant's messages at their end."""
     end = len(messages)
     while end > 0 and messages[end - 1]["role"] == "assistant":
@@ -92,7 +92,7 @@ class SplitChat(NamedTuple):
 
 def split_chat(chat: Chat) -> SplitChat:
     """Divide a chat at the assistant's final messages. Any of them before `chat.completion` form the opening."""
-    asked = before_reply(chat.messages)
+    asked = without_final_replies(chat.messages)
     first_reply = len(asked)
     if chat.completion is not None:
         first_reply = max(first_reply, len(chat.messages) - chat.completion)
@@ -107,7 +107,7 @@ def with_system_prompt(messages: list[Message], text: str | None) -> list[Messag
     return [{"role": "system", "content": text}, *messages]
 
 
-def asked_in(example: Example) -> list[Message]:
+def messages_of(example: Example) -> list[Message]:
     """Return all messages of a chat, or the prompt of a pair. Only these can have images. Other examples have none."""
     if isinstance(example, Chat):
         return example.messages
@@ -116,7 +116,7 @@ def asked_in(example: Example) -> list[Message]:
     return []
 
 
-def with_asked(example: AnExample, messages: list[Message]) -> AnExample:
+def with_messages(example: AnExample, messages: list[Message]) -> AnExample:
     """Return a copy of a chat with other messages, or of a pair with another prompt."""
     if isinstance(example, Chat):
         return replace(example, messages=messages)
@@ -126,7 +126,7 @@ def with_asked(example: AnExample, messages: list[Message]) -> AnExample:
 
 def images_in(example: Example) -> list[Any]:
     """Return the example's images: as the row gave them, or as references once `with_read_images` has read them."""
-    return [image for message in asked_in(example) for image in message.get("images", ())]
+    return [image for message in messages_of(example) for image in message.get("images", ())]
 
 
 def with_read_images(example: AnExample, read: Callable[[Any], Any]) -> AnExample:
@@ -134,11 +134,11 @@ def with_read_images(example: AnExample, read: Callable[[Any], Any]) -> AnExampl
     if not images_in(example):
         return example
     messages = []
-    for message in asked_in(example):
+    for message in messages_of(example):
         if "images" in message:
             message = message | {"images": [read(image) for image in message["images"]]}
         messages.append(message)
-    return with_asked(example, messages)
+    return with_messages(example, messages)
 
 
 class HasImages(Exception):
@@ -160,7 +160,7 @@ class PartlyRead(BrokenRow):
         return str(self.args[0])
 
 
-class OpenQuestion(Exception):
+class AmbiguousRow(Exception):
     """A row could be read in several ways. So could its whole file, so the row is never skipped as a broken row is."""
 
 

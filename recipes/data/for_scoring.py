@@ -13,16 +13,16 @@ from recipes.core.errors import UserError
 from recipes.core.rows import RowKind
 from recipes.core.run import PreparedData
 from recipes.data.examples import TokenRow
-from recipes.data.formats.images import passed_over
-from recipes.data.general import general_rows
-from recipes.data.history import prepared_again, prompts_of
+from recipes.data.formats.images import notes_on_ignored_images
+from recipes.data.general import everyday_chat_rows
+from recipes.data.history import prepare_rows_again, prompts_of
 from recipes.data.prepare import DEFAULT_MAX_LENGTH, prepare_data
 from recipes.data.row_kinds import COMPLETIONS, PAIRS
 from recipes.data.rules_of_run import prompt_rules_of
 from recipes.data.tokenize.tokenizer import load_vocabulary
 from recipes.images.locator import bytes_of
 from recipes.images.references import BadImage, images_of
-from recipes.run_folder.finished_run import FinishedRun, reading_result
+from recipes.run_folder.finished_run import FinishedRun, reading_saved_files
 from recipes.run_folder.foreign_adapter import ForeignAdapter
 from recipes.run_folder.held_out import HELD_OUT, read_held_out, read_origins
 from recipes.run_folder.prompts import Prompts
@@ -61,14 +61,14 @@ class ScoredRows:
         return replace(self, rows=rows, origins=origins, prompts=prompts)
 
 
-def names_rows(config: Config) -> bool:
+def command_names_rows(config: Config) -> bool:
     """Return whether a command sets any `dataset` key, and so asks for other rows than the run's held-out ones."""
     return any(key.startswith("dataset") for key in config.given)
 
 
 def check_rows(run: FinishedRun, config: Config) -> None:
     """Refuse a command that leaves no rows to score, or that sets a `dataset` key which would have no effect."""
-    if names_rows(config) and config.given.isdisjoint(("dataset", "dataset.path", "dataset.mix")):
+    if command_names_rows(config) and config.given.isdisjoint(("dataset", "dataset.path", "dataset.mix")):
         raise UserError(f"{_OWN_ROWS} are scored as they are, so a dataset.* key has no effect. {_NAME_OTHER_ROWS}")
     for_training = config.given & _TRAINING_ONLY_KEYS
     if for_training:
@@ -76,7 +76,7 @@ def check_rows(run: FinishedRun, config: Config) -> None:
     if "dataset.max_pixels" in config.given:
         raise UserError("dataset.max_pixels is for training. Images are scaled as the run's were, so leave it out.")
 
-    if names_rows(config) or run.holds_rows_out:
+    if command_names_rows(config) or run.holds_rows_out:
         return
     if isinstance(run, ForeignAdapter):
         raise UserError(f"{run.folder} held no rows out. {_NAME_OTHER_ROWS}")
@@ -90,7 +90,7 @@ def rows_to_score(run: FinishedRun, config: Config, own: RowKind) -> ScoredRows:
     scored on, and for each kind with the run's column settings and then without. If none works, the first error counts.
     """
     prompts_of_run = prompts_of(run)
-    if not names_rows(config):
+    if not command_names_rows(config):
         return _own_rows(run, own, prompts_of_run)
 
     errors = []
@@ -107,9 +107,9 @@ def rows_to_score(run: FinishedRun, config: Config, own: RowKind) -> ScoredRows:
 
 def rows_for_drift(run: FinishedRun) -> list[TokenRow]:
     """Return the general chats on which drift is measured, tokenized with the run's tokenizer."""
-    with reading_result(run.model_folder):
+    with reading_saved_files(run.model_folder):
         vocabulary = load_vocabulary(_model_as_saved(run), run.tuned_model)
-    return general_rows("drift", vocabulary, run.tuned_model, run.dataset)
+    return everyday_chat_rows("drift", vocabulary, run.tuned_model, run.dataset)
 
 
 def _own_rows(run: FinishedRun, kind: RowKind, prompts_of_run: Prompts | None) -> ScoredRows:
@@ -136,7 +136,7 @@ def _named_rows(
     notes += _notes_on_lost_rows(data)
     notes += data.warnings
     if dataset.images == "ignore" and "dataset.images" not in config.given:
-        notes += passed_over(data.audit.unused_columns)
+        notes += notes_on_ignored_images(data.audit.unused_columns)
 
     assert data.origins
     rows = data.train.to_list()
@@ -146,7 +146,7 @@ def _named_rows(
 
 def _held_out_rows(run: FinishedRun) -> list[TokenRow]:
     """Return the held-out rows in the run's folder. If those or their images are gone, prepare them from its data."""
-    with reading_result(run.folder / HELD_OUT):
+    with reading_saved_files(run.folder / HELD_OUT):
         rows = read_held_out(run.folder)
 
     if rows:
@@ -156,10 +156,10 @@ def _held_out_rows(run: FinishedRun) -> list[TokenRow]:
         problem = str(lost_image)
         data = None
         with suppress(UserError):  # the images may have moved, along with the data
-            data = prepared_again(run)
+            data = prepare_rows_again(run)
     else:
         problem = f"{run.folder} lacks {HELD_OUT}, and its data no longer gives the same rows."
-        data = prepared_again(run)
+        data = prepare_rows_again(run)
 
     if data is None or data.held_out is None:
         raise UserError(f"{problem} {_NAME_OTHER_ROWS}")

@@ -17,7 +17,7 @@ from recipes.data.tokenize.tokenizer import Vocabulary
 _MAX_LENGTH = 2048  # tokens; these chats reach it only with a long system prompt
 
 
-def general_rows(
+def everyday_chat_rows(
     name: Literal["drift", "retain"], vocabulary: Vocabulary, model: BaseModel, config: DatasetConfig
 ) -> list[TokenRow]:
     """Return the bundled chats called `name`, tokenized with the run's chat template and system prompt.

@@ -15,26 +15,26 @@ from recipes.run_folder.finished_run import FinishedRun
 from recipes.run_folder.folder import has_steps, is_run_folder
 from recipes.run_folder.foreign_adapter import ForeignAdapter
 from recipes.run_folder.opening import open_run
-from recipes.run_folder.prompts import Prompts, Seen, read_prompts
+from recipes.run_folder.prompts import Prompts, SeenPrompts, read_prompts
 
 _PACKING_SETTINGS = ("packing", "packing_strategy")
 
 
-def seen_before(start: Start) -> Seen:
+def seen_before(start: Start) -> SeenPrompts:
     """Return the prompts that were trained on by the stages that a run continues.
 
     A run that has begun keeps what it knew at its start, so that its held-out rows stay the same.
     """
     config = start.config
     if start.earlier is None:
-        return Seen.nothing()
+        return SeenPrompts.nothing()
 
     if config.output_dir and not config.fresh:
         own_folder = Path(config.output_dir)
         if is_run_folder(own_folder) and has_steps(own_folder):
             prompts = read_prompts(own_folder)
             if prompts is None:
-                return Seen.nothing(is_complete=False)
+                return SeenPrompts.nothing(is_complete=False)
             return prompts.earlier
     return _seen_by(start.earlier, allows_code=config.model.trust_remote_code)
 
@@ -52,7 +52,7 @@ def prompts_of(run: FinishedRun, later_stages: frozenset[Path] = frozenset()) ->
         return stored
 
     try:
-        data = prepared_again(run)
+        data = prepare_rows_again(run)
         if data is None:
             return None
         return dataclasses.replace(data.prompts, earlier=_seen_by_earlier_stage(run, later_stages))
@@ -60,7 +60,7 @@ def prompts_of(run: FinishedRun, later_stages: frozenset[Path] = frozenset()) ->
         return None
 
 
-def prepared_again(run: FinishedRun) -> PreparedData | None:
+def prepare_rows_again(run: FinishedRun) -> PreparedData | None:
     """Prepare a run's rows from its data again. Return None if the data has changed by more than rows at its end."""
     recipe = run.trained_by()
     defaults = compose(recipe, names_data=True)
@@ -79,18 +79,18 @@ def prepared_again(run: FinishedRun) -> PreparedData | None:
     return data
 
 
-def _seen_by_earlier_stage(run: FinishedRun, later_stages: frozenset[Path]) -> Seen:
+def _seen_by_earlier_stage(run: FinishedRun, later_stages: frozenset[Path]) -> SeenPrompts:
     """Return the prompts that were trained on by the run which this one continued, and by the stages before that."""
     earlier = run.earlier_stage
     if earlier is None:
-        return Seen.nothing()
+        return SeenPrompts.nothing()
     visited = later_stages | {run.folder.resolve()}
     if earlier.resolve() in visited:
-        return Seen.nothing(is_complete=False)
+        return SeenPrompts.nothing(is_complete=False)
     return _seen_by(earlier, run.allows_code, visited)
 
 
-def _seen_by(folder: Path, allows_code: bool, later_stages: frozenset[Path] = frozenset()) -> Seen:
+def _seen_by(folder: Path, allows_code: bool, later_stages: frozenset[Path] = frozenset()) -> SeenPrompts:
     """Return the prompts that were trained on by the run in a folder and its earlier stages, as far as is known."""
     prompts = read_prompts(folder)
     if prompts is None:
@@ -99,5 +99,5 @@ def _seen_by(folder: Path, allows_code: bool, later_stages: frozenset[Path] = fr
             prompts = prompts_of(run, later_stages)
 
     if prompts is None:
-        return Seen.nothing(is_complete=False)
+        return SeenPrompts.nothing(is_complete=False)
     return prompts.seen

@@ -22,11 +22,11 @@ from recipes.data.batches import open_content
 from recipes.data.end_token import choose_stop_token, end_token_to_train
 from recipes.data.examples import HasImages, Remark, Remarks, TokenRow
 from recipes.data.formats.detection import check_format
-from recipes.data.formats.images import IF_TEXT_ALONE
-from recipes.data.general import general_rows
+from recipes.data.formats.images import IGNORE_IMAGES_HINT
+from recipes.data.general import everyday_chat_rows
 from recipes.data.prompt_rules import PromptRules, adds_words
 from recipes.data.readers.hub import cached_revision
-from recipes.data.readers.selection import Selection, idle_settings, select_sources
+from recipes.data.readers.selection import Selection, ineffective_settings, select_sources
 from recipes.data.readers.source import Source
 from recipes.data.row_counts import RowCounts, shared_by_all
 from recipes.data.source_tokenizer import SourceTokenizer
@@ -36,7 +36,7 @@ from recipes.data.tokenize.template import template_source
 from recipes.data.tokenize.tokenizer import Vocabulary, load_vocabulary
 from recipes.images.references import BadImage
 from recipes.run_folder.identity import digest_of
-from recipes.run_folder.prompts import Seen
+from recipes.run_folder.prompts import SeenPrompts
 from recipes.system.permissions import keep_as_private_as
 
 DEFAULT_MAX_LENGTH = 2048
@@ -57,7 +57,7 @@ def check_data(config: Config, *, has_table: bool) -> None:
             problems.add(check_format(source.config))
             with problems.collecting():
                 source.find()
-        problems.add(idle_settings(sources, config))
+        problems.add(ineffective_settings(sources, config))
 
     with problems.collecting():
         if config.model.chat_template:
@@ -77,7 +77,7 @@ def prepare_data(
     rows: RowKind,
     *,
     table: Any = None,
-    seen: Seen | None = None,
+    seen: SeenPrompts | None = None,
     takes_images: bool = True,
     rules: PromptRules | None = None,
 ) -> PreparedData:
@@ -103,7 +103,7 @@ def prepare_data(
         vocabulary.template.keep_bridge()
 
     training, evaluation = _separate_evaluation(selection, tokenized)
-    split = split_data(selection.training, training, evaluation, config.dataset, seen or Seen.nothing())
+    split = split_data(selection.training, training, evaluation, config.dataset, seen or SeenPrompts.nothing())
     remarks += audit.row_remarks(counts, config.model.chat_template)
     remarks += audit.image_remarks(counts, config.dataset, vocabulary.vision)
     remarks += split.remarks
@@ -120,7 +120,7 @@ def prepare_data(
 
     return PreparedData(
         name=selection.name,
-        described=selection.described,
+        described=selection.description,
         train=train,
         held_out=split.held_out,
         tokenizer=vocabulary.tokenizer,
@@ -138,7 +138,7 @@ def prepare_data(
         prompt_pieces=_shared_prompt_pieces(training),
         longest_reply=counts.longest_reply,
         has_thoughts=counts.has_thoughts,
-        drift_rows=general_rows("drift", vocabulary, model, config.dataset),
+        drift_rows=everyday_chat_rows("drift", vocabulary, model, config.dataset),
         retained_rows=_retained_rows(config, vocabulary, model),
         vision=vocabulary.vision,
         revision=_hub_revision(config.dataset, selection),
@@ -204,7 +204,7 @@ def _tokenize_sources(
 def _check_images_are_allowed(config: Config, origin: str, *, takes_images: bool) -> None:
     """Refuse the image in the row at `origin` if the recipe or a training setting cannot handle images."""
     if not takes_images:
-        raise UserError(f"{origin} has an image, and {config.recipe} takes none. Use sft or dpo. {IF_TEXT_ALONE}")
+        raise UserError(f"{origin} has an image, and {config.recipe} takes none. Use sft or dpo. {IGNORE_IMAGES_HINT}")
     for key in ("packing", "padding_free"):
         if config.trainer_settings.get(key):
             raise UserError(f"{origin} has an image, which train.{key} cannot place. Leave that key out.")
@@ -216,7 +216,7 @@ def _load_vocabulary_with_vision(config: Config, model: BaseModel, origin: str, 
         return load_vocabulary(config.model, model, config.dataset.max_pixels, has_own_prompt=has_own_prompt)
     except BadImage as error:
         fix = "Name a model that takes images, such as model=smolvlm_256m or model=qwen3_vl_8b."
-        raise UserError(f"{origin} has an image, but {error}\n{fix} {IF_TEXT_ALONE}") from None
+        raise UserError(f"{origin} has an image, but {error}\n{fix} {IGNORE_IMAGES_HINT}") from None
 
 
 def _add_up_counts(
@@ -235,7 +235,7 @@ def _add_up_counts(
         if not tokens.counts.kept:
             raise UserError(audit.no_rows_message(str(source), tokens.counts, max_length, max_positions))
         total.add(tokens.counts)
-        remarks.extend(source.found)
+        remarks.extend(source.file_remarks)
         remarks.extend(audit.source_warnings(str(source), tokens.counts, max_length, max_positions))
     return total
 
@@ -269,7 +269,7 @@ def _retained_rows(config: Config, vocabulary: Vocabulary, model: BaseModel) -> 
     """Return the everyday chats on which `train.retain` keeps the model close to its base, or none if that is off."""
     if not config.train.retain:
         return []
-    rows = general_rows("retain", vocabulary, model, config.dataset)
+    rows = everyday_chat_rows("retain", vocabulary, model, config.dataset)
     if not rows:
         raise UserError("train.retain needs chats, and none fits this template and system prompt. Leave it out.")
     return rows

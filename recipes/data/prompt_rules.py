@@ -10,7 +10,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from recipes.data.examples import IMAGE, AnExample, Chat, Message, Pair, asked_in, with_asked, with_system_prompt
+from recipes.data.examples import IMAGE, AnExample, Chat, Message, Pair, messages_of, with_messages, with_system_prompt
 from recipes.data.formats.column_templates import IMAGE_MARKER, ColumnTemplate
 
 _OPENING_IMAGES = re.compile(rf"\A(?:{IMAGE_MARKER}\n?)+")
@@ -76,14 +76,14 @@ class PromptTemplate:
         return "{message}".join(self.pieces)
 
 
-def parsed_without_rows(setting: str) -> ColumnTemplate[str]:
+def parse_prompt_setting(setting: str) -> ColumnTemplate[str]:
     """Parse a `dataset.prompt` when no columns are known. Only what looks like a column's name counts as a field."""
     return ColumnTemplate.parse(setting, find=str, is_column=lambda name: False)
 
 
 def adds_words(setting: str | None) -> bool:
     """Return whether a `dataset.prompt` has any text of its own beside the names of columns."""
-    own_text = parsed_without_rows(setting or "").around
+    own_text = parse_prompt_setting(setting or "").around
     if not own_text:
         return False
     return bool("".join(own_text).strip())
@@ -102,9 +102,9 @@ class PromptRules:
         """Return a chat or pair with the system prompt, template and switches applied. Leave other examples alone."""
         if not isinstance(example, Chat | Pair):
             return example
-        messages = [self._with_template(message) for message in asked_in(example)]
+        messages = [self._with_template(message) for message in messages_of(example)]
         messages = with_system_prompt(messages, self.system_prompt)
-        return replace(with_asked(example, messages), options={**self.switches, **example.options})
+        return replace(with_messages(example, messages), options={**self.switches, **example.options})
 
     def _with_template(self, message: Message) -> Message:
         """Return a user's message inside the prompt template, and any other message unchanged."""

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from recipes.answers.comparing import are_quantities
 from recipes.core.config import Config
-from recipes.data.prompt_rules import PromptRules, PromptTemplate, parsed_without_rows
+from recipes.data.prompt_rules import PromptRules, PromptTemplate, parse_prompt_setting
 from recipes.run_folder.finished_run import FinishedRun
 from recipes.run_folder.schema import RunRecord
 
@@ -53,7 +53,7 @@ def prompt_of_several_columns(run: FinishedRun) -> str | None:
     prompt = run.dataset.prompt
     if not prompt:
         return None
-    field_names = {name for name, _ in parsed_without_rows(prompt).fields}
+    field_names = {name for name, _ in parse_prompt_setting(prompt).fields}
     if len(field_names) > 1:
         return prompt
     return None
@@ -64,5 +64,5 @@ def template_of(record: RunRecord) -> PromptTemplate | None:
     if record.run.prompt_pieces:
         return PromptTemplate(tuple(record.run.prompt_pieces))
     if record.run.unparsed_prompt:
-        return PromptTemplate.of(parsed_without_rows(record.run.unparsed_prompt))
+        return PromptTemplate.of(parse_prompt_setting(record.run.unparsed_prompt))
     return None

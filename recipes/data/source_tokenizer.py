@@ -24,10 +24,10 @@ from recipes.data.audit import broken_rows_message
 from recipes.data.batch_tokenizer import BatchTokenizer, TokenizedBatch
 from recipes.data.batches import SourceContent
 from recipes.data.cache import cached
-from recipes.data.formats.advice import about_unused_columns
-from recipes.data.formats.unused_columns import must_be_settled
+from recipes.data.formats.advice import explain_unused_columns
+from recipes.data.formats.unused_columns import columns_that_stop_the_run
 from recipes.data.prompt_rules import PromptRules
-from recipes.data.readers.selection import OF_THE_WHOLE
+from recipes.data.readers.selection import RUN_WIDE_KEYS
 from recipes.data.row_counts import RowCounts
 from recipes.data.store import TokenizedSource, append_image_stamps, images_are_unchanged, write_record, write_tokens
 from recipes.data.tokenize.labels import Labeller
@@ -59,7 +59,7 @@ class SourceTokenizer:
         self, vocabulary: Vocabulary, model: BaseModel, max_length: int, kind: RowKind, rules: PromptRules | None
     ) -> None:
         if rules:  # fix every switch, or else each row's own reply would decide whether the model is asked to think
-            rules = replace(rules, switches={**vocabulary.template.usual_switches(), **rules.switches})
+            rules = replace(rules, switches={**vocabulary.template.default_thinking_options(), **rules.switches})
         self.vocabulary = vocabulary
         self.labeller = Labeller(vocabulary, model, max_length)
         self._kind = kind
@@ -82,7 +82,7 @@ class SourceTokenizer:
     def _cache_key(self, content: SourceContent) -> str:
         """Return a digest of all that decides the source's tokens: code, tokenizer, settings and content."""
         source = content.source
-        source_settings = source.config.model_dump(exclude=set(OF_THE_WHOLE))
+        source_settings = source.config.model_dump(exclude=set(RUN_WIDE_KEYS))
         key = [self._key_of_settings, source.key, source_settings, content.digest]
 
         vision = self.vocabulary.vision
@@ -107,7 +107,7 @@ class SourceTokenizer:
             if counts.read >= _ROWS_TO_JUDGE_COLUMNS:
                 self._check_unused_columns(counts, source.config)
 
-            batch.images = [[locator.placed(image) for image in images] for images in batch.images]
+            batch.images = [[locator.locate(image) for image in images] for images in batch.images]
             if batch.stamps:
                 append_image_stamps(folder, batch.stamps)
             report_progress(f"tokenizing {source}: {counts.read:,} rows", content.share_read())
@@ -128,9 +128,9 @@ class SourceTokenizer:
         """Refuse to train if a column that could matter is unused, until the user says what to do with the column."""
         if self._rules is not None:  # rows that are only scored teach nothing, so the audit's warning is enough
             return
-        columns = must_be_settled(counts.left_over, config)
+        columns = columns_that_stop_the_run(counts.left_over, config)
         if columns:
-            raise UserError(about_unused_columns(columns, config, self._kind))
+            raise UserError(explain_unused_columns(columns, config, self._kind))
 
 
 def _vocabulary_digest(vocabulary: Vocabulary) -> str:

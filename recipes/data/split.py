@@ -15,7 +15,7 @@ import xxhash
 from datasets import Dataset, concatenate_datasets
 from numpy.typing import NDArray
 
-from recipes.compat.datasets import selected
+from recipes.compat.datasets import select_rows
 from recipes.core.config import DatasetConfig
 from recipes.core.errors import UserError
 from recipes.core.run import Origins
@@ -25,7 +25,7 @@ from recipes.data.holdout import among, choose_held_out, replace_seen_rows, scra
 from recipes.data.readers.source import Source
 from recipes.data.store import TokenizedSource
 from recipes.run_folder.identity import digest_of
-from recipes.run_folder.prompts import Prompts, Seen
+from recipes.run_folder.prompts import Prompts, SeenPrompts
 
 _REPEATS_TO_WARN_OF = 4
 _ROWS_PER_PROMPT_TO_WARN_OF = 10
@@ -55,7 +55,7 @@ def split_data(
     training: Sequence[TokenizedSource],
     evaluation: TokenizedSource | None,
     config: DatasetConfig,
-    seen: Seen,
+    seen: SeenPrompts,
 ) -> DataSplit:
     """Choose the held-out sequences, and mix the rest by the sources' weights.
 
@@ -116,15 +116,15 @@ def _select_sequences(
     )
 
     all_sequences = _concatenate([source.sequences() for source in tokenized])
-    train = selected(all_sequences, train_indices, f"{digest}-0")
+    train = select_rows(all_sequences, train_indices, f"{digest}-0")
     held_out = None
     if len(held_indices):
-        held_out = selected(all_sequences, held_indices, f"{digest}-1")
+        held_out = select_rows(all_sequences, held_indices, f"{digest}-1")
 
     all_origins = _concatenate([source.origins() for source in tokenized])
     origins = Origins(
-        train=selected(all_origins, train_indices, f"{digest}-origins-0"),
-        held_out=selected(all_origins, held_indices, f"{digest}-origins-1"),
+        train=select_rows(all_origins, train_indices, f"{digest}-origins-0"),
+        held_out=select_rows(all_origins, held_indices, f"{digest}-origins-1"),
     )
     return DataSplit(train, held_out, all_sequences, digest, prompts, origins, remarks)
 
@@ -148,7 +148,12 @@ def _warn_of_few_prompts(source: Source, tokenized: TokenizedSource, remarks: Re
 
 
 def _hold_out_given_rows(
-    prompts: NDArray[Any], contexts: NDArray[Any], eval_start: int, config: DatasetConfig, seen: Seen, remarks: Remarks
+    prompts: NDArray[Any],
+    contexts: NDArray[Any],
+    eval_start: int,
+    config: DatasetConfig,
+    seen: SeenPrompts,
+    remarks: Remarks,
 ) -> NDArray[Any]:
     """Return a mask that holds out the rows of `dataset.eval_path`, which are the rows from `eval_start` on.
 
@@ -185,7 +190,9 @@ def _hold_out_given_rows(
     return is_held
 
 
-def _hold_out_a_share(prompts: NDArray[Any], config: DatasetConfig, seen: Seen, remarks: Remarks) -> NDArray[Any]:
+def _hold_out_a_share(
+    prompts: NDArray[Any], config: DatasetConfig, seen: SeenPrompts, remarks: Remarks
+) -> NDArray[Any]:
     """Return a mask that holds out the configured share of the rows, none of which an earlier stage was trained on.
 
     If the number of held-out rows is not what was asked for, append the reason to `remarks`.

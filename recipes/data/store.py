@@ -14,10 +14,10 @@ import xxhash
 
 from recipes.data.batch_tokenizer import TokenizedBatch
 from recipes.data.row_counts import RowCounts
-from recipes.images.references import IMAGE_REFS, as_cell
+from recipes.images.references import IMAGE_REFS, serialize_images
 from recipes.images.sources import Stamp, stamp_of
 from recipes.run_folder.identity import digest_of
-from recipes.terminal.console import spelt_out
+from recipes.terminal.console import escape_control_characters
 
 if TYPE_CHECKING:
     from datasets import Dataset
@@ -89,7 +89,7 @@ def write_tokens(folder: Path, batches: Iterable[TokenizedBatch]) -> str:
             if tokens_writer is None:
                 tokens_writer = stack.enter_context(pyarrow.ipc.new_stream(str(folder / _TOKENS_FILE), tokens.schema))
             tokens_writer.write_batch(tokens)
-            origins = [spelt_out(origin) for origin in batch.origins]
+            origins = [escape_control_characters(origin) for origin in batch.origins]
             origins_writer.write_batch(pyarrow.record_batch([origins], origins_schema))
             prompts_file.write(batch.prompt_digests)
             contexts_file.write(batch.context_digests)
@@ -131,7 +131,7 @@ def _as_record_batch(batch: TokenizedBatch) -> Any:
         offsets = numpy.cumsum([0, *batch.lengths[name]], dtype=numpy.int32)
         columns[name] = pyarrow.ListArray.from_arrays(offsets, numpy.asarray(ids))
     if batch.images:
-        columns[IMAGE_REFS] = pyarrow.array([as_cell(images) for images in batch.images], pyarrow.string())
+        columns[IMAGE_REFS] = pyarrow.array([serialize_images(images) for images in batch.images], pyarrow.string())
     return pyarrow.record_batch(columns)
 
 

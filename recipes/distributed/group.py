@@ -36,7 +36,7 @@ _SLOW_START_ADVICE = "If the start is merely slow, raise parallel.join_timeout."
 
 
 @dataclass(frozen=True)
-class GroupRules:
+class GroupSettings:
     """How a run's ranks connect, and how many seconds they wait for each other."""
 
     placement: Placement
@@ -57,7 +57,7 @@ class GroupRules:
         return self.join_timeout
 
     @classmethod
-    def of(cls, config: Config, placement: Placement) -> GroupRules:
+    def of(cls, config: Config, placement: Placement) -> GroupSettings:
         """Return the rules that a config sets."""
         return cls(
             placement,
@@ -69,8 +69,8 @@ class GroupRules:
 
 
 @contextmanager
-def joined(
-    rules: GroupRules, abort: Callable[[Rendezvous, TunewrightError], object], meeting_file: str | None = None
+def join_group(
+    rules: GroupSettings, abort: Callable[[Rendezvous, TunewrightError], object], meeting_file: str | None = None
 ) -> Iterator[Rendezvous]:
     """Run the block under a watchdog, and inside the process group if this process is a rank of one.
 
@@ -210,7 +210,7 @@ def _wait_for_port(host: str, port: int, seconds: float) -> bool:
             time.sleep(0.2)
 
 
-def _connect(rendezvous: Rendezvous, store: Any, launcher: Launcher, rules: GroupRules, patience: float) -> None:
+def _connect(rendezvous: Rendezvous, store: Any, launcher: Launcher, rules: GroupSettings, patience: float) -> None:
     """Create the process group: hold a roll call through the store, and then try the real back end with an all-reduce.
 
     `patience` is the number of seconds that the roll call may take.
@@ -247,7 +247,7 @@ def _refuse_shared_gpus(members: list[Member]) -> None:
 
 
 def _try_all_reduce(
-    rendezvous: Rendezvous, store: Any, launcher: Launcher, rules: GroupRules, backend: str
+    rendezvous: Rendezvous, store: Any, launcher: Launcher, rules: GroupSettings, backend: str
 ) -> dict[int, str]:
     """Try a first all-reduce within the join timeout. Return the ranks on which it failed, each with the reason."""
     deadline = time.monotonic() + rules.join_timeout
@@ -285,7 +285,7 @@ def roll_call(rendezvous: Rendezvous, gpu: str | None, seconds: float, patience:
         )
 
 
-def _all_reduce(store: Any, launcher: Launcher, rules: GroupRules, backend: str) -> None:
+def _all_reduce(store: Any, launcher: Launcher, rules: GroupSettings, backend: str) -> None:
     """Initialize the process group if there is none yet, and check that it sums a tensor of ones correctly."""
     import torch
     import torch.distributed as dist
@@ -312,7 +312,7 @@ def _all_reduce(store: Any, launcher: Launcher, rules: GroupRules, backend: str)
 
 
 def _all_reduce_failure_message(
-    rendezvous: Rendezvous, failures: dict[int, str], backend: str, rules: GroupRules
+    rendezvous: Rendezvous, failures: dict[int, str], backend: str, rules: GroupSettings
 ) -> str:
     """Return the message for a failed first all-reduce: what each rank in `failures` met, and the likely cures."""
     lines = [f"{name_ranks(sorted(failures))} did not pass a small all-reduce within {rules.join_timeout:g} s."]

@@ -89,7 +89,7 @@ def _read_launcher(name: str, environ: Mapping[str, str]) -> Launcher:
     )
 
 
-def take_over(launcher: Launcher, visible_gpus: int) -> None:
+def set_torchrun_environment(launcher: Launcher, visible_gpus: int) -> None:
     """Change the environment to what torchrun would have set, so that the libraries need know no other launcher."""
     if launcher.name == "srun":
         os.environ.update(_torchrun_variables_from_srun(os.environ))

@@ -8,7 +8,7 @@ from contextlib import suppress
 from typing import Any, TypeVar
 
 from recipes.core.run import Placement
-from recipes.distributed.group import GroupRules, open_store, roll_call
+from recipes.distributed.group import GroupSettings, open_store, roll_call
 from recipes.distributed.launcher import STARTED_BY_NODE_TASK, Launcher, srun_master_variables
 from recipes.distributed.rendezvous import Rendezvous, lost_contact_error
 from recipes.distributed.spawn import spawn_on_node
@@ -19,7 +19,7 @@ _WAIT_FOR_OTHER_NODES_SECONDS = 20
 _stores: list[Any] = []
 
 
-def ranks_of_nodes(launcher: Launcher, rules: GroupRules) -> list[int]:
+def count_ranks_per_node(launcher: Launcher, rules: GroupSettings) -> list[int]:
     """Return the number of ranks on each node, since nodes may differ. All tasks must call this together."""
     os.environ.update(srun_master_variables())
     patience = rules.seconds_to_wait_for_ranks(started_by_us=False)
@@ -33,10 +33,10 @@ def ranks_of_nodes(launcher: Launcher, rules: GroupRules) -> list[int]:
         raise lost_contact_error(error) from error
 
 
-def on_this_nodes_ranks(work: Callable[[], T], launcher: Launcher, placement: Placement, counts: list[int]) -> T:
+def run_on_this_nodes_ranks(work: Callable[[], T], launcher: Launcher, placement: Placement, counts: list[int]) -> T:
     """Start this node's ranks, call `work` in each, and return the first one's result.
 
-    `counts` has the number of ranks on each node, as `ranks_of_nodes` returns it.
+    `counts` has the number of ranks on each node, as `count_ranks_per_node` returns it.
     """
     shared_variables = {
         "WORLD_SIZE": str(sum(counts)),

@@ -16,13 +16,13 @@ _held_back: set[int] = set()  # the signals that a StopRequest has taken in the 
 
 
 class StopRequest:
-    """A context manager inside which a stop signal only sets `is_made`. A second Ctrl-C interrupts at once.
+    """A context manager inside which a stop signal only sets `is_requested`. A second Ctrl-C interrupts at once.
 
     Other signals may come twice without meaning more, from a scheduler and through a launcher.
     """
 
     def __init__(self) -> None:
-        self.is_made = False
+        self.is_requested = False
         self._earlier_handlers: dict[int, Any] = {}
 
     def __enter__(self) -> StopRequest:
@@ -38,9 +38,9 @@ class StopRequest:
 
     def _handle(self, number: int, frame: object) -> None:
         """Note that a stop was asked for, or raise KeyboardInterrupt if this is a Ctrl-C and one was already."""
-        if self.is_made and number == signal.SIGINT:
+        if self.is_requested and number == signal.SIGINT:
             raise KeyboardInterrupt
-        self.is_made = True
+        self.is_requested = True
         _held_back.add(number)
 
 

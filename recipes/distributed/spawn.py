@@ -25,7 +25,7 @@ import psutil
 
 from recipes.core.errors import Interrupted, RunError, TunewrightError, UserError, first_line
 from recipes.core.run import Placement
-from recipes.distributed.group import GroupRules, blaming_first_error, exit_as_rank, joined
+from recipes.distributed.group import GroupSettings, blaming_first_error, exit_as_rank, join_group
 from recipes.distributed.rendezvous import status_of
 from recipes.distributed.signals import STOP_SIGNALS, StopRequest
 from recipes.system.cpu import cores_for_each
@@ -62,7 +62,7 @@ def device_environment(placement: Placement) -> dict[str, str]:
 
 
 @contextmanager
-def narrowed_to(placement: Placement | None) -> Iterator[None]:
+def only_visible_gpus(placement: Placement | None) -> Iterator[None]:
     """Hide all but the placement's GPUs inside the block, and restore the environment afterwards.
 
     This goes around the import of a user's code, since an import that starts CUDA fixes the visible GPUs for good.
@@ -82,7 +82,7 @@ def narrowed_to(placement: Placement | None) -> Iterator[None]:
                 os.environ[name] = value
 
 
-def spawn_ranks(work: Callable[[], object], rules: GroupRules, logs: Path, *, as_group: bool) -> None:
+def spawn_ranks(work: Callable[[], object], rules: GroupSettings, logs: Path, *, as_group: bool) -> None:
     """Start a process for each rank, call `work` in each, and raise the first error that any of them meets."""
     environments = [_rank_environment(rank, rules.placement, as_group) for rank in range(rules.placement.world_size)]
     _run_ranks(work, rules, environments, logs)
@@ -106,7 +106,7 @@ def spawn_on_node(
 
 
 def _run_ranks(
-    work: Callable[[], T], rules: GroupRules | None, environments: list[dict[str, str]], logs: Path | None
+    work: Callable[[], T], rules: GroupSettings | None, environments: list[dict[str, str]], logs: Path | None
 ) -> T:
     """Call `work` in a new process for each environment. Return the first one's result, or raise the first error.
 
@@ -198,7 +198,7 @@ def _wait_for_ranks(ranks: Sequence[subprocess.Popen[bytes]], request: StopReque
     """
     is_passed_on = False
     while True:
-        if request.is_made and not is_passed_on:
+        if request.is_requested and not is_passed_on:
             is_passed_on = True
             for process in ranks:
                 process.terminate()
@@ -275,7 +275,7 @@ def _rank_main(scratch: Path, rank: int) -> None:
     try:
         with ExitStack() as stack:
             if rules:
-                rendezvous = stack.enter_context(joined(rules, fail, str(scratch / "rendezvous")))
+                rendezvous = stack.enter_context(join_group(rules, fail, str(scratch / "rendezvous")))
                 stack.enter_context(blaming_first_error(rendezvous))
             else:  # as under a launcher, a rank that is stopped writes down its own end
                 for number in STOP_SIGNALS:

@@ -20,11 +20,11 @@ from packaging.utils import canonicalize_name
 from recipes.core.config import Config
 from recipes.core.errors import Interrupted, RunError, TunewrightError, first_line
 from recipes.core.run import GIB, Placement
-from recipes.distributed.group import GroupRules
+from recipes.distributed.group import GroupSettings
 from recipes.distributed.spawn import spawn_ranks
 from recipes.models.hub import hub_is_reachable
 from recipes.planning.machine import Gpu, Machine
-from recipes.planning.placement import place, unused_warnings
+from recipes.planning.placement import choose_placement, unused_accelerator_warnings
 from recipes.planning.torch_support import TRITON_NEEDS, torch_problem
 from recipes.terminal.console import command_line
 
@@ -49,7 +49,7 @@ def usable_devices(config: Config, machine: Machine) -> Placement:
 
     The check of the driver reports that problem, and the other checks can still try the CPU.
     """
-    placement = place(config, None, machine, None)
+    placement = choose_placement(config, None, machine, None)
     if placement.gpus and torch_problem(machine, placement.gpus):
         return Placement("cpu", 1, "CPU", "torch cannot use the GPUs")
     return placement
@@ -62,7 +62,7 @@ def check_machine(config: Config, machine: Machine, placement: Placement) -> Ite
     for number, gpu in enumerate(machine.gpus):
         yield _check_gpu(number, gpu)
 
-    all_ranks = GroupRules.of(config, placement)
+    all_ranks = GroupSettings.of(config, placement)
     first_device = replace(placement, world_size=1, gpus=placement.gpus[:1])
     one_rank = replace(all_ranks, placement=first_device)
     yield _check_bitsandbytes(one_rank)
@@ -113,7 +113,7 @@ def _check_driver(machine: Machine) -> Finding:
     if machine.has_apple_gpu:
         return Finding("GPUs", "ok", "Apple silicon")
     if not machine.gpus:
-        fix = " ".join(unused_warnings(machine))
+        fix = " ".join(unused_accelerator_warnings(machine))
         if not fix:
             fix = "Runs use the CPU. If there is a GPU, see what `nvidia-smi` says."
         return Finding("GPUs", "warning", machine.why_no_gpu, fix)
@@ -140,13 +140,13 @@ def _check_gpu(number: int, gpu: Gpu) -> Finding:
     return Finding(name, "ok", detail)
 
 
-def _check_bitsandbytes(one_rank: GroupRules) -> Finding:
+def _check_bitsandbytes(one_rank: GroupSettings) -> Finding:
     """Check that bitsandbytes can multiply by an NF4 matrix on the rank's device."""
     fix = "Install a bitsandbytes that suits torch's CUDA version; `python -m bitsandbytes` tells more."
     return _check_operation("bitsandbytes", _try_nf4_matmul, one_rank, fix)
 
 
-def _check_fused_head(one_rank: GroupRules) -> Finding:
+def _check_fused_head(one_rank: GroupSettings) -> Finding:
     """Check TRL's fused output head. If it fails on a GPU, try again without Triton, as a run would."""
     fix = "Install the versions of torch and TRL that Tunewright asks for."
     first_try = _check_operation("fused head", _try_fused_head, one_rank, fix)
@@ -160,7 +160,7 @@ def _check_fused_head(one_rank: GroupRules) -> Finding:
     return Finding("fused head", "warning", detail, TRITON_NEEDS)
 
 
-def _check_all_reduce(rules: GroupRules) -> Finding:
+def _check_all_reduce(rules: GroupSettings) -> Finding:
     """Check that ranks can join a process group. One rank that is not on CUDA is replaced by two ranks on the CPU."""
     if rules.placement.kind != "cuda" and rules.placement.world_size == 1:
         rules = replace(rules, placement=Placement("cpu", 2, "CPU", rules.placement.reason))
@@ -177,7 +177,7 @@ def _do_nothing() -> None:
     """Do nothing. A rank runs an all-reduce as it joins its group, which is all that the check of all-reduce needs."""
 
 
-def _check_operation(name: str, operation: Callable[[str], None], one_rank: GroupRules, fix: str) -> Finding:
+def _check_operation(name: str, operation: Callable[[str], None], one_rank: GroupSettings, fix: str) -> Finding:
     """Call `operation(device)` in a new process. The check fails, and gives `fix`, if the call raises or crashes."""
     work = functools.partial(_call_raising_run_error, operation, one_rank.placement.kind)
     error = _error_in_new_ranks(work, one_rank, as_group=False)
@@ -186,7 +186,7 @@ def _check_operation(name: str, operation: Callable[[str], None], one_rank: Grou
     return Finding(name, "ok", f"forward and backward on {one_rank.placement.label}")
 
 
-def _error_in_new_ranks(work: Callable[[], None], rules: GroupRules, *, as_group: bool) -> str | None:
+def _error_in_new_ranks(work: Callable[[], None], rules: GroupSettings, *, as_group: bool) -> str | None:
     """Run `work` in new processes, and return the error that ended them, or None if they succeeded.
 
     The ranks start as in a run, so that a crash or a hang is reported too. Their logs are kept only after an error.

@@ -13,15 +13,15 @@ from recipes.config.compose import compose
 from recipes.config.recipes import find_recipe
 from recipes.core.config import Config
 from recipes.core.errors import Interrupted, TunewrightError
-from recipes.distributed.group import GroupRules
+from recipes.distributed.group import GroupSettings
 from recipes.distributed.spawn import rank_log, spawn_ranks
 from recipes.doctor import materials
 from recipes.doctor.conditions import LowLossScale
 from recipes.doctor.predicting import predict_both_ways
 from recipes.doctor.trials import SCRATCH, Trial
 from recipes.pipeline import execute
-from recipes.run_folder.folder import summary_of
-from recipes.terminal.console import STDERR, STDOUT, diverted
+from recipes.run_folder.folder import read_summary
+from recipes.terminal.console import STDERR, STDOUT, divert_to_log
 
 # The overrides of every trial.
 _COMMON_SETTINGS = (
@@ -59,7 +59,7 @@ def run_trials(trials: Sequence[Trial], config: Config, scratch: Path) -> Iterat
     settings.extend(override for override in config.overrides if _FORWARDED_OVERRIDE.match(override))
 
     for (placement, as_group), similar in itertools.groupby(trials, lambda trial: (trial.placement, trial.as_group)):
-        rules = GroupRules.of(config, placement)
+        rules = GroupSettings.of(config, placement)
         waiting = list(similar)
         while waiting:
             error = None
@@ -85,7 +85,7 @@ def run_trials(trials: Sequence[Trial], config: Config, scratch: Path) -> Iterat
 
 def _recorded_error(trial: Trial, scratch: Path) -> str | None:
     """Return the error that a trial's run wrote into its summary, if it wrote one."""
-    summary = summary_of(trial_folder(trial.name, scratch))
+    summary = read_summary(trial_folder(trial.name, scratch))
     if summary is None:
         return None
     return summary.error
@@ -107,7 +107,7 @@ def _run_in_this_rank(trials: Sequence[Trial], settings: list[str], scratch: Pat
 
     torch.set_num_threads(1)  # more threads would only wait for each other
     rank = int(os.environ.get("RANK", 0))
-    with diverted(rank_log(scratch, rank), STDOUT, STDERR, speaks=False):
+    with divert_to_log(rank_log(scratch, rank), STDOUT, STDERR, speaks=False):
         if not (scratch / materials.MODEL).exists():  # the first trial has one rank, so only one process writes these
             materials.write_materials(scratch, row_count)
 

@@ -34,7 +34,7 @@ from recipes.config.compose import compose
 from recipes.config.functions import find_function
 from recipes.core.errors import UserError
 from recipes.core.run import Recipe
-from recipes.data.for_scoring import ScoredRows, check_rows, names_rows, rows_to_score
+from recipes.data.for_scoring import ScoredRows, check_rows, command_names_rows, rows_to_score
 from recipes.data.prepare import check_data
 from recipes.evaluate.baseline import Baseline, differing_settings, fair_rows, find_baseline
 from recipes.evaluate.display import show_evaluation
@@ -98,7 +98,7 @@ def evaluate(options: dict[str, str], overrides: list[str]) -> dict[str, Any]:
     recipe = run.trained_by(options["recipe"])
     config = compose(recipe, overrides, names_data=True)
     check_rows(run, config)
-    if names_rows(config):
+    if command_names_rows(config):
         check_data(config, has_table=False)
 
     baseline = None
@@ -131,7 +131,7 @@ def evaluate(options: dict[str, str], overrides: list[str]) -> dict[str, Any]:
 
     evaluation = _as_json(run, recipe, data, baseline, measured)
     evaluation["notes"] += loading_notes
-    repeats_the_runs_scoring = not (names_rows(config) or baseline or evaluators)
+    repeats_the_runs_scoring = not (command_names_rows(config) or baseline or evaluators)
     if repeats_the_runs_scoring and "loss" in measured["metrics"]:
         evaluation["notes"] += _notes_on_another_loss(run, measured["metrics"]["loss"]["tuned"]["value"])
     if baseline and isinstance(baseline.source, FinishedRun):

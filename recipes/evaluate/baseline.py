@@ -10,10 +10,10 @@ from recipes.core.config import Config, expand_home
 from recipes.core.errors import UserError
 from recipes.core.rows import Row
 from recipes.core.run import NO_LOSS, BaseModel
-from recipes.data.for_scoring import ScoredRows, names_rows, rows_to_score
+from recipes.data.for_scoring import ScoredRows, command_names_rows, rows_to_score
 from recipes.data.history import prompts_of
 from recipes.data.rules_of_run import prompt_rules_of
-from recipes.models.base_model import KernelNamed, check_model_name, resolve_model
+from recipes.models.base_model import UntrustedKernel, check_model_name, resolve_model
 from recipes.models.hub import fetch_weights, reading_model
 from recipes.models.peft_folder import find_peft_folder
 from recipes.run_folder.finished_run import IF_TRUSTED, FinishedRun
@@ -48,7 +48,7 @@ def find_baseline(run: FinishedRun, named: str, allow_code: str) -> Baseline:
         check_model_name(name)
         settings = run.model.model_copy(update={"name": name, "revision": None})
         model = resolve_model(settings, allows_kernel=run.allows_code)
-    except KernelNamed:
+    except UntrustedKernel:
         raise UserError(f"the config of {named} names a kernel, which is code. {IF_TRUSTED}") from None
     except UserError as error:
         raise UserError(str(error).replace("model.name", "against")) from None
@@ -70,7 +70,7 @@ def fair_rows(run: FinishedRun, baseline: Baseline, data: ScoredRows, config: Co
     if _tokenization_of(run) == _tokenization_of(other):
         return data, baseline
 
-    if not (names_rows(config) or other.holds_rows_out):
+    if not (command_names_rows(config) or other.holds_rows_out):
         raise UserError(f"{baseline.name} reads rows in another way, and held none out. {_NEW_ROWS}")
     shared = _rows_as_tokenized_by(other, run, data, config)
     if not shared:
@@ -142,7 +142,7 @@ def _tokenization_of(run: FinishedRun) -> list[Any]:
 
 def _rows_as_tokenized_by(other: FinishedRun, run: FinishedRun, data: ScoredRows, config: Config) -> dict[int, Row]:
     """Return the other run's tokens for each of the run's rows that it has too, by the row's position in `data`."""
-    is_one_file = names_rows(config)  # or else each run has its own held-out rows
+    is_one_file = command_names_rows(config)  # or else each run has its own held-out rows
     if is_one_file:
         kind = data.kind
     else:

@@ -22,7 +22,7 @@ from recipes.evaluate.questions import Question, distinct_questions, evenly_spac
 from recipes.evaluate.replies import Grades, grade_replies
 from recipes.evaluate.runner import EvaluationOptions, ModelInputs, ModelResults, RunInputs, run_model
 from recipes.evaluate.tasks.findings import Answered, compare_hits
-from recipes.images.locator import pictured
+from recipes.images.locator import image_for_report
 from recipes.inference.generation import Reply
 from recipes.inference.models import Models
 from recipes.methods.evaluator import EvaluatedRows, Evaluator, ModelOutput
@@ -111,7 +111,7 @@ def _inputs_of_baseline(baseline: Baseline | None, ours: RunInputs, data: Scored
         return ours
     rows = baseline.own_rows or data.rows
     sequences_by_row = [data.kind.sequences(row) for row in rows]
-    return RunInputs(baseline.source, ours.models.of_run(baseline.source), sequences_by_row)
+    return RunInputs(baseline.source, ours.models.for_run(baseline.source), sequences_by_row)
 
 
 def _possible_questions(inputs: RunInputs, data: ScoredRows) -> list[Question]:
@@ -141,7 +141,7 @@ def _run_both_models(
         return _ComparedModel(theirs, start, start.scores), _ComparedModel(ours, tuned, start.scores)
 
     if isinstance(baseline.source, BaseModel):  # drift is measured from this model
-        other = run_model(models.of_model(baseline.source), "tuned", "other", our_inputs)
+        other = run_model(models.for_model(baseline.source), "tuned", "other", our_inputs)
         gc.collect()
         start = run_model(models, "base", "base", ModelInputs(ours.sequences, general_chats=()))
         tuned = run_model(models, "tuned", "tuned", our_inputs, other.anchors)
@@ -205,7 +205,7 @@ def _grade(
             "ended": tuned_replies[position].has_ended,
         }
         if question.prompt.images:
-            sample["images"] = [pictured(image) for image in question.prompt.images]
+            sample["images"] = [image_for_report(image) for image in question.prompt.images]
         samples.append(sample)
     return grades, samples
 

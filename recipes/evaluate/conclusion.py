@@ -20,7 +20,7 @@ from recipes.run_folder.curve import DAMAGE, Curve, read_curve
 from recipes.run_folder.folder import BEST, checkpoint_steps, read_log
 from recipes.run_folder.resume import command_to_repeat
 from recipes.run_folder.schema import RunVerdict
-from recipes.run_folder.summary import Conclusion, with_a_lower_rate
+from recipes.run_folder.summary import Conclusion, command_with_a_lower_rate
 from recipes.terminal.console import command_line
 
 _LONGER = 3  # times the steps, for a run that is still learning
@@ -152,13 +152,13 @@ def _command_after_failure(run: Run, verdict: Verdict) -> str:
     can_add_sft = isinstance(losses, list) and "sft" not in losses and not settings.get("loss_weights")
     if verdict.kind == "damaged" and can_add_sft:
         return command_to_repeat(run, f"train.loss_type=[{','.join(settings['loss_type'])},sft]")
-    return with_a_lower_rate(run)
+    return command_with_a_lower_rate(run)
 
 
 def _next_command(run: Run, history: TrainingHistory, verdict: Verdict, model_step: int, best_step: int | None) -> str:
     """Return the command to suggest after a run that has not failed. With nothing to improve, that is `evaluate`."""
     if verdict.kind == "unstable":
-        return with_a_lower_rate(run)
+        return command_with_a_lower_rate(run)
     if verdict.kind == "overfitted":
         return _command_after_overfitting(run, history, model_step, best_step)
 
@@ -181,7 +181,7 @@ def _command_after_overfitting(run: Run, history: TrainingHistory, model_step: i
     if has_last_weights and best_step in better_steps:
         return _evaluate_command(run, "checkpoint=best")
     if better_steps[0] == 0:
-        return with_a_lower_rate(run)
+        return command_with_a_lower_rate(run)
     if has_last_weights:
         return command_to_repeat(run, f"train.max_steps={better_steps[0]}")
     return _evaluate_command(run)

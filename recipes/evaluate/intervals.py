@@ -163,7 +163,7 @@ class Sample:
         return not numpy.allclose(totals, self._weights * totals.sum() / self._weights.sum(), rtol=1e-9, atol=1e-12)
 
 
-def ranking(label: str, good: Sequence[Values], bad: Sequence[Values]) -> Comparison:
+def compare_ranking(label: str, good: Sequence[Values], bad: Sequence[Values]) -> Comparison:
     """Compare how often each model scores a good row above a bad one, which is the area under its ROC curve.
 
     `good` and `bad` each hold the base model's scores of such rows, and then the tuned model's.

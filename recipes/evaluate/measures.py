@@ -10,7 +10,7 @@ from typing import Any
 
 from recipes.core.margins import is_near_zero
 from recipes.core.rows import LOSS_BY_TOKEN, Row, RowKind, Scored
-from recipes.evaluate.intervals import Comparison, Sample, ranking
+from recipes.evaluate.intervals import Comparison, Sample, compare_ranking
 from recipes.images.references import PromptIds, images_of
 
 FROM_CHANCE = "reward accuracy vs 50%"
@@ -103,7 +103,7 @@ def _compare_recipe_figures(rows: Sample, figures: RecipeFigures) -> dict[str, C
     good = [_values_of(_OF_GOOD_ROW, figures.base), _values_of(_OF_GOOD_ROW, figures.tuned)]
     bad = [_values_of(_OF_BAD_ROW, figures.base), _values_of(_OF_BAD_ROW, figures.tuned)]
     if good[0] and bad[0]:
-        metrics["ranking_accuracy"] = ranking("good ranked above bad", good, bad)
+        metrics["ranking_accuracy"] = compare_ranking("good ranked above bad", good, bad)
 
     for name in figures.base[0]:
         if name in (_OF_GOOD_ROW, _OF_BAD_ROW):

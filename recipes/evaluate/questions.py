@@ -15,10 +15,10 @@ from recipes.core.run import NO_LOSS, Placement
 from recipes.data.row_kinds.completions import learnt_spans
 from recipes.images.references import IMAGE_REFS, PromptIds, images_of
 from recipes.images.vision import Vision
-from recipes.inference.generation import Reply, reply_of
+from recipes.inference.generation import Reply, decode_reply
 from recipes.inference.models import Models, Side
 from recipes.inference.replicas import answer_batches
-from recipes.planning.batching import BatchLimit, batches, halving
+from recipes.planning.batching import BatchLimit, batch_prompts, retry_in_halves
 from recipes.terminal.progress import report_progress
 
 _LEAST_NEW_TOKENS = 64
@@ -50,10 +50,10 @@ def questions_of(
             if start <= 1:  # there is no prompt before it
                 continue
             if vision:
-                prompt = PromptIds(ids[:start], vision.among(ids[:start], images_of(sequence)))
+                prompt = PromptIds(ids[:start], vision.images_in_tokens(ids[:start], images_of(sequence)))
             else:
                 prompt = PromptIds(ids[:start], ())
-            reference = reply_of(ids[start:end], tokenizer, stops)
+            reference = decode_reply(ids[start:end], tokenizer, stops)
             questions.append(Question(position, len(questions), prompt, reference, end - start))
         return questions
 
@@ -97,7 +97,7 @@ def generate_replies(
 ) -> list[Reply]:
     """Return the base or the tuned model's reply to each question. `name` stands for the model in the progress line."""
     lengths = {index: len(question.prompt) for index, question in enumerate(questions)}
-    planned = list(batches(lengths, limit, max_new_tokens, models.max_positions))
+    planned = list(batch_prompts(lengths, limit, max_new_tokens, models.max_positions))
     prompt_batches = (([questions[index].prompt for index in indices], room) for indices, room in planned)
     answer = functools.partial(_reply_to_batch, reply_to)
 
@@ -113,4 +113,4 @@ def generate_replies(
 def _reply_to_batch(reply_to: ReplyTo, model: torch.nn.Module, batch: tuple[list[PromptIds], int]) -> list[Reply]:
     """Return the replies to a batch of prompts with its limit on new tokens. A batch that does not fit is halved."""
     prompts, max_new_tokens = batch
-    return halving(lambda some: reply_to(model, some, max_new_tokens), prompts)
+    return retry_in_halves(lambda some: reply_to(model, some, max_new_tokens), prompts)

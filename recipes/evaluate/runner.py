@@ -19,7 +19,7 @@ from recipes.images.references import IMAGE_REFS
 from recipes.images.vision import Vision
 from recipes.inference.generation import Reply
 from recipes.inference.models import Models, Side
-from recipes.inference.responder import Responder, token_limit
+from recipes.inference.responder import Responder, default_token_limit
 from recipes.methods.evaluator import Evaluator
 from recipes.run_folder.finished_run import FinishedRun
 from recipes.terminal.progress import report_progress
@@ -96,7 +96,7 @@ class RunInputs:
         """Return a question's prompt as text, with a short mark in place of each image's tokens."""
         text = self.tokenizer.decode(list(question.prompt), clean_up_tokenization_spaces=False)
         if self._vision:
-            return self._vision.abridged(text, question.prompt.images)
+            return self._vision.abbreviate_images(text, question.prompt.images)
         return text
 
     def expects_tool_call(self, question: Question) -> bool:
@@ -128,7 +128,7 @@ class RunInputs:
     def _default_token_limit(self, questions: Sequence[Question]) -> int:
         """Return the most tokens of a reply. A model that learnt to think gets room for that beyond the references."""
         if self.run.record.run.has_thoughts:
-            return token_limit(self.run, least=token_limit_for(questions))
+            return default_token_limit(self.run, least=token_limit_for(questions))
         return token_limit_for(questions)
 
     def _references_are_classes(self, questions: Sequence[Question]) -> bool:
@@ -204,5 +204,5 @@ def _generate(models: Models, side: Side, name: str, inputs: ModelInputs) -> tup
 def _vision_for(sequences: Sequence[Row], models: Models) -> Vision | None:
     """If any sequence has an image, have the models load their vision tower, and return what prepares the images."""
     if any(sequence.get(IMAGE_REFS) for sequence in sequences):
-        return models.take_images()
+        return models.enable_vision()
     return None

@@ -18,7 +18,7 @@ from recipes.run_folder.folder import CARD, short_name
 from recipes.run_folder.foreign_adapter import ForeignAdapter
 from recipes.run_folder.metric_names import SCORES
 from recipes.run_folder.opening import open_run
-from recipes.terminal.console import spelt_out
+from recipes.terminal.console import escape_control_characters
 
 _LIBRARY_BY_FORMAT = {"gguf": "gguf", "adapter": "peft"}  # any other format is for transformers
 
@@ -85,7 +85,7 @@ def _yaml_header(run: FinishedRun, file_format: str, *, is_ours: bool) -> str:
 
 def _inline_code(text: object) -> str:
     """Return the text as Markdown's inline code, fenced so that no backtick or line break in the text can end it."""
-    line = spelt_out(re.sub(r"[ \t\r\n]+", " ", str(text)).strip(" "))
+    line = escape_control_characters(re.sub(r"[ \t\r\n]+", " ", str(text)).strip(" "))
     if "`" not in line:
         return f"`{line}`"
     longest_run = max(len(backticks) for backticks in re.findall("`+", line))

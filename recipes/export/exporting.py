@@ -30,7 +30,7 @@ from recipes.inference.models import quiet_libraries
 from recipes.inference.prompting import Prompter
 from recipes.inference.responder import Responder
 from recipes.models.base_model import resolve_model
-from recipes.models.hub import fetch, files_of
+from recipes.models.hub import fetch, folder_of_model
 from recipes.models.loading import model_config
 from recipes.models.storage import dtype_of
 from recipes.models.vocabulary import AddedTokens
@@ -167,7 +167,7 @@ def _write_generation_config(run: FinishedRun, folder: Path, *, sampling: bool) 
 def _copy_publisher_files(run: FinishedRun, model_folder: Path, licence_folder: Path) -> None:
     """Copy the model's own code and its processor's files to `model_folder`, and its licences to `licence_folder`."""
     if run.model.trust_remote_code:
-        for code_file in files_of(run.tuned_model).glob("*.py"):
+        for code_file in folder_of_model(run.tuned_model).glob("*.py"):
             shutil.copyfile(code_file, model_folder / code_file.name)
     for names, target in ((_LICENCES, licence_folder), (PROCESSOR_FILES, model_folder)):
         for name in names:

@@ -28,15 +28,15 @@ from recipes.compat.models import quantizable_layers, stored_quantization
 from recipes.compat.stored_weights import StoredWeights
 from recipes.core.errors import UserError
 from recipes.core.run import BaseModel
-from recipes.models.adapters import loadable, loading_whole, vocabulary_layers
+from recipes.models.adapters import checking_adapter_fits, loadable_adapter, vocabulary_layers
 from recipes.models.experts import stacks_of
-from recipes.models.hub import cache_only, files_of, weight_files
+from recipes.models.hub import cache_only, folder_of_model, weight_files
 from recipes.models.loading import empty_model, model_config
 from recipes.models.prequantized import quantizer_of
 from recipes.models.storage import Storage
 from recipes.models.towers import is_inside, towers_of
 from recipes.models.vocabulary import AddedTokens
-from recipes.run_folder.finished_run import adapter_config, reading_result
+from recipes.run_folder.finished_run import adapter_config, reading_saved_files
 from recipes.terminal.progress import report_progress
 
 _LAYER_PREFIX = re.compile(r".+?\.\d+(?=\.)")  # "model.layers.3" in "model.layers.3.mlp.up_proj.weight"
@@ -76,17 +76,17 @@ class LazyModel:
         for name in self.weights:
             self.parts[_part_of(name, towers)].append(name)
 
-        with reading_result(source.name):
-            self._stores = [StoredWeights(weight_files(files_of(source)), self.model)]
+        with reading_saved_files(source.name):
+            self._stores = [StoredWeights(weight_files(folder_of_model(source)), self.model)]
             if starting_model:
-                self._stores.append(StoredWeights(weight_files(files_of(starting_model)), self.model))
+                self._stores.append(StoredWeights(weight_files(folder_of_model(starting_model)), self.model))
         self.stored = self._stores[-1]  # an export copies its weights' names and its shards' size from these files
         self._quantized_is_transposed = self._find_quantized_weights(config, towers)
 
         self._base_weights_in_adapter: dict[torch.Tensor, torch.Tensor] = {}  # the values, by their placeholder
         self._residual_init: str | None = None
         if source.adapter:
-            with reading_result(source.adapter), loadable(source.adapter, self._read_embeddings) as files:
+            with reading_saved_files(source.adapter), loadable_adapter(source.adapter, self._read_embeddings) as files:
                 self._residual_init = self._add_adapter(files)
         self.model.eval().requires_grad_(False)
 
@@ -96,7 +96,7 @@ class LazyModel:
         parameters = [self.weights[name] for name in self.parts[part] if isinstance(self.weights[name], nn.Parameter)]
         _give_back_freed_memory()
         try:
-            with reading_result(self._source.name):
+            with reading_saved_files(self._source.name):
                 self._load(self.parts[part], dtype)
             if self._residual_init:
                 self._subtract_initial_adapter(part)
@@ -221,7 +221,7 @@ class LazyModel:
         if self._tokens.ids and value.shape[:1] < shape[:1]:  # the run added tokens, whose rows the base model lacks
             stored_rows = len(value)
             value = torch.cat([value, value.new_empty(shape[0] - stored_rows, *shape[1:])])
-            self._tokens.start_rows(value, stored_rows)
+            self._tokens.initialise_rows(value, stored_rows)
         return value
 
     def _read_embeddings(self) -> torch.Tensor:
@@ -241,7 +241,7 @@ class LazyModel:
             residual_init = init
             config.init_lora_weights = True
         hook = self.model.register_load_state_dict_pre_hook(self._set_base_weights_aside)
-        with hook, cache_only(), loading_whole(self._source.adapter or files):
+        with hook, cache_only(), checking_adapter_fits(self._source.adapter or files):
             PeftModel.from_pretrained(self.model, str(files), config=config, torch_device="cpu")
         return residual_init
 

@@ -12,7 +12,7 @@ from recipes.core.errors import UserError
 from recipes.export.lazy import LazyModel
 from recipes.export.merge import RoundingTally, merge_part, sample_of
 from recipes.models.storage import Storage, dtype_of
-from recipes.planning.precision import overflows_fp16
+from recipes.planning.precision import family_that_overflows_fp16
 from recipes.run_folder.finished_run import FinishedRun
 from recipes.terminal.progress import report_progress
 
@@ -57,7 +57,7 @@ def export_precision(run: FinishedRun, requested: Precision | None, storage: Sto
     if requested or share is None or share >= _MIN_SHARE_KEPT:
         return ExportPrecision(preferred, share_kept=share)
     reason = f"{preferred} would keep only {share:.0%} of what the run changed"
-    if (shares["fp16"] or 0) >= _MIN_SHARE_KEPT and not overflows_fp16(run.tuned_model.model_type):
+    if (shares["fp16"] or 0) >= _MIN_SHARE_KEPT and not family_that_overflows_fp16(run.tuned_model.model_type):
         return ExportPrecision("fp16", reason, shares["fp16"])
     return ExportPrecision("fp32", reason, shares["fp32"])
 

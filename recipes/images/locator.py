@@ -46,7 +46,7 @@ class ImageLocator:
         self._locations_in = functools.lru_cache(2)(_index_images)
         self.copied = 0  # how many images have been copied
 
-    def placed(self, image: Image) -> Image:
+    def locate(self, image: Image) -> Image:
         """Return the image's reference without its bytes, pointing into its data file or else to a copy made now."""
         if image.data is None:
             return image
@@ -81,7 +81,7 @@ def bytes_of(image: Image) -> bytes:
     raise BadImage(f"{image.file} has changed or gone since its image was first read. Put it back.")
 
 
-def pictured(image: Image) -> dict[str, Any]:
+def image_for_report(image: Image) -> dict[str, Any]:
     """Return an image's name, size and thumbnail, for a report.
 
     The report will show the image, so files that are written from now on are kept as private as the image's file.

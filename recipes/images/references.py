@@ -67,7 +67,7 @@ def images_of(row: Row) -> list[Image]:
     return [Image(**fields) for fields in json.loads(row.get(IMAGE_REFS) or "[]")]
 
 
-def images_among(prompts: Iterable[Sequence[int]]) -> list[Image]:
+def images_of_prompts(prompts: Iterable[Sequence[int]]) -> list[Image]:
     """Return the images of all the prompts, in order. Only a prompt that is a `PromptIds` can have images."""
     images: list[Image] = []
     for prompt in prompts:
@@ -75,7 +75,7 @@ def images_among(prompts: Iterable[Sequence[int]]) -> list[Image]:
     return images
 
 
-def as_cell(images: Sequence[Image]) -> str:
+def serialize_images(images: Sequence[Image]) -> str:
     """Return image references as the JSON text that the `IMAGE_REFS` column stores, or "" if there are none."""
     if not images:
         return ""

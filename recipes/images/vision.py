@@ -17,7 +17,7 @@ from recipes.images.decoding import encode_png
 from recipes.images.locator import pixels_of
 from recipes.images.references import BadImage, Image
 from recipes.images.sources import ImageReader
-from recipes.models.hub import fetch, files_of
+from recipes.models.hub import fetch, folder_of_model
 from recipes.models.loading import model_config
 
 if TYPE_CHECKING:
@@ -28,7 +28,7 @@ _IMAGE_PROCESSOR_CONFIG = "preprocessor_config.json"
 PROCESSOR_FILES = (_PROCESSOR_CONFIG, _IMAGE_PROCESSOR_CONFIG, "video_preprocessor_config.json")
 TOKEN_TYPES = ("token_type_ids", "mm_token_type_ids")  # model inputs that are 1 at an image's tokens
 IMAGE_INPUTS = ("pixel_", "image_", "spatial_shapes", *TOKEN_TYPES)  # how the names of a model's image inputs begin
-SHOWN_AS = "[image: "  # begins the label that `Vision.abridged` writes for an image
+IMAGE_LABEL_PREFIX = "[image: "  # begins the label that `Vision.abbreviate_images` writes for an image
 _TEXT_INPUTS = ("input_ids", "attention_mask")
 _MAX_CACHED_SIZES = 4096
 
@@ -127,7 +127,7 @@ class Vision:
             self._expansions_by_size[size] = expansion
         return expansion
 
-    def expanded(self, text: str, images: Sequence[Image]) -> str:
+    def expand_image_tokens(self, text: str, images: Sequence[Image]) -> str:
         """Return `text` with each image token replaced by the full text for the next of `images`.
 
         The text may have fewer image tokens than there are images, as when it is only the start of a chat.
@@ -139,7 +139,7 @@ class Vision:
             pieces.append(following_text)
         return "".join(pieces)
 
-    def among(self, ids: Sequence[int], images: Sequence[Image]) -> list[Image]:
+    def images_in_tokens(self, ids: Sequence[int], images: Sequence[Image]) -> list[Image]:
         """Return the first of `images`, as many as the image tokens in `ids` stand for. `ids` may be a row's start.
 
         Raise `BadImage` if the tokens do not add up to whole images, as when the row's text spells an image token.
@@ -176,11 +176,11 @@ class Vision:
                 output[name] = torch.isin(ids, image_token_ids.to(ids.device)).long()
         return {name: tensor.to(ids.device) for name, tensor in output.items() if name not in _TEXT_INPUTS}
 
-    def abridged(self, text: str, images: Sequence[Image]) -> str:
+    def abbreviate_images(self, text: str, images: Sequence[Image]) -> str:
         """Return `text` for display, with each image's tokens replaced by a label: "[image: 64 x 48, 12 tokens]"."""
         for image in images:
             expansion = self.expansion(image)
-            label = f"{SHOWN_AS}{image.width} x {image.height}, {expansion.tokens:,} tokens]"
+            label = f"{IMAGE_LABEL_PREFIX}{image.width} x {image.height}, {expansion.tokens:,} tokens]"
             text = text.replace(expansion.text.strip(), label, 1)
         return text
 
@@ -224,7 +224,7 @@ def fetch_processor(model: BaseModel) -> Path:
     if model.revision:
         for name in (*PROCESSOR_FILES, "chat_template.json"):
             fetch(model.name, name, model.revision, optional=True)
-    return files_of(model)
+    return folder_of_model(model)
 
 
 def copy_processor(model: BaseModel, to: Path) -> None:

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 from transformers import LogitsProcessor
 
-from recipes.images.references import images_among
+from recipes.images.references import images_of_prompts
 from recipes.images.vision import Vision
 from recipes.models.decoding import ComputedPrompts
 from recipes.system.transfer import to_device
@@ -139,7 +139,7 @@ def classify(
             walks = _Walks(table, [path for _, path in batch], tree.depth)
             inputs = computed_prompts.inputs_for(rows)
             if vision:
-                inputs |= vision.inputs(inputs["input_ids"], images_among([prompts[row] for row in rows]))
+                inputs |= vision.inputs(inputs["input_ids"], images_of_prompts([prompts[row] for row in rows]))
             model.generate(
                 **inputs, max_new_tokens=tree.depth, logits_processor=[walks], stopping_criteria=[walks.have_ended]
             )

@@ -11,7 +11,7 @@ import torch
 from transformers import PreTrainedTokenizerBase
 from transformers.generation.streamers import BaseStreamer
 
-from recipes.images.references import images_among
+from recipes.images.references import images_of_prompts
 from recipes.images.vision import Vision
 from recipes.models.decoding import decode
 
@@ -46,13 +46,13 @@ def generate(
     if temperature:
         options |= {"do_sample": True, "temperature": temperature}
     if vision:
-        options["beside"] = functools.partial(vision.inputs, images=images_among(prompts))
+        options["beside"] = functools.partial(vision.inputs, images=images_of_prompts(prompts))
     if on_text:
         options["streamer"] = _Streamer(tokenizer, stops, on_text)
-    return [reply_of(ids, tokenizer, stops) for ids in decode(model, prompts, max_new_tokens, **options)]
+    return [decode_reply(ids, tokenizer, stops) for ids in decode(model, prompts, max_new_tokens, **options)]
 
 
-def reply_of(ids: list[int], tokenizer: PreTrainedTokenizerBase, stops: Sequence[int]) -> Reply:
+def decode_reply(ids: list[int], tokenizer: PreTrainedTokenizerBase, stops: Sequence[int]) -> Reply:
     """Decode generated tokens into a `Reply`, whose text ends before the first stop token."""
     end = next((index for index, token in enumerate(ids) if token in stops), None)
     text = tokenizer.decode(ids[:end], clean_up_tokenization_spaces=False)
@@ -80,7 +80,7 @@ class _Streamer(BaseStreamer):
         if value.dim() != 1:  # the first call passes the prompts, as a matrix
             return
         self._ids.append(int(value[0]))
-        self._text = reply_of(self._ids, self._tokenizer, self._stops).text
+        self._text = decode_reply(self._ids, self._tokenizer, self._stops).text
         self._send_up_to(len(self._text.rstrip(_INCOMPLETE_CHARACTER)))
 
     def end(self) -> None:

@@ -11,9 +11,9 @@ from recipes.core.config import Config
 from recipes.core.errors import UserError
 from recipes.core.layout import ParallelLayout
 from recipes.distributed.spawn import device_environment
-from recipes.planning.inference import ModelSize, choose_devices, in_the_runs_precision
+from recipes.planning.inference import ModelSize, choose_devices, choose_inference_precision
 from recipes.planning.machine import inspect_machine
-from recipes.planning.placement import place
+from recipes.planning.placement import choose_placement
 from recipes.planning.precision import choose_precision
 from recipes.planning.torch_support import torch_problem
 from recipes.run_folder.failure import failure_note
@@ -38,7 +38,7 @@ def load_models(
         raise UserError(f"parallel={config.parallel.name} is for training. Leave it out, or use parallel=split.")
 
     machine = inspect_machine()
-    placement = place(config, provided(ParallelLayout).get(config.parallel.name), machine, None)
+    placement = choose_placement(config, provided(ParallelLayout).get(config.parallel.name), machine, None)
     choose_precision(config, machine, placement)  # refuses at once a precision that the devices lack
     if placement.gpus:
         problem = torch_problem(machine, placement.gpus)
@@ -49,7 +49,7 @@ def load_models(
     from recipes.inference.models import Models
 
     source = run.tuned_model
-    precision = in_the_runs_precision(config, machine, placement, run.precision, source.model_type)
+    precision = choose_inference_precision(config, machine, placement, run.precision, source.model_type)
     storage = dataclasses.replace(run.storage, precision=precision.value)
     weight_bytes = 0.0  # needed only where there are GPUs to choose from
     if len(placement.gpus) > 1:

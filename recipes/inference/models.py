@@ -22,15 +22,15 @@ from recipes.core.quantizer import Quantizer
 from recipes.core.run import BaseModel
 from recipes.images.vision import Vision
 from recipes.inference.merging import merge_adapter_where_safe
-from recipes.models.adapters import loadable
+from recipes.models.adapters import loadable_adapter
 from recipes.models.decoding import varying_shapes
 from recipes.models.hub import cache_only
 from recipes.models.loading import load_model
 from recipes.models.storage import Storage, dtype_of
 from recipes.planning.batching import BatchLimit
 from recipes.planning.inference import Devices, ModelSize, limit_on_gpu, limit_without_gpu
-from recipes.run_folder.finished_run import FinishedRun, adapter_config, reading_result
-from recipes.run_folder.stored_adapter import with_adapter
+from recipes.run_folder.finished_run import FinishedRun, adapter_config, reading_saved_files
+from recipes.run_folder.stored_adapter import with_saved_adapter
 
 Side = Literal["base", "tuned"]
 _MORE_MEMORY = "Spread it over several GPUs with parallel=split, or take the CPU with an empty CUDA_VISIBLE_DEVICES."
@@ -58,7 +58,7 @@ class Models:
         self.max_positions = self._sources["tuned"].max_positions
         self.vision: Vision | None = None
 
-    def take_images(self) -> Vision:
+    def enable_vision(self) -> Vision:
         """Load the models with their vision tower from now on, and return the object that prepares their images."""
         if self.vision is None:
             self.vision = self._run.vision
@@ -77,12 +77,12 @@ class Models:
         size = ModelSize.of(self._sources["tuned"], self._storage, trusted=self._run.model.trust_remote_code)
         return limit_on_gpu(self.devices, self._storage, size, asked, without_gpu)
 
-    def of_run(self, run: FinishedRun) -> Models:
+    def for_run(self, run: FinishedRun) -> Models:
         """Return the models of another run, on the same devices and in the same precision as these."""
         storage = dataclasses.replace(run.storage, precision=self._storage.precision)
         return Models(run, self.devices, storage, with_base=True)
 
-    def of_model(self, source: BaseModel, quantizer: Quantizer | None = None) -> Models:
+    def for_model(self, source: BaseModel, quantizer: Quantizer | None = None) -> Models:
         """Return `Models` whose tuned side is `source`, loaded like this run's base model and with its tokenizer."""
         storage = dataclasses.replace(self._storage, quantizer=quantizer or self._storage.quantizer)
         other = Models(self._run, self.devices, storage, with_base=False)
@@ -130,9 +130,9 @@ class Models:
             return
 
         if "earlier" not in model.peft_config:
-            saved = loadable(earlier_adapter, lambda: model.get_input_embeddings().original_module.weight)
+            saved = loadable_adapter(earlier_adapter, lambda: model.get_input_embeddings().original_module.weight)
             with (
-                reading_result(earlier_adapter),
+                reading_saved_files(earlier_adapter),
                 cache_only(),
                 saved as files,
                 keeping_targets(),
@@ -164,7 +164,7 @@ class Models:
             eos_token_id=self._run.stop_token_ids, pad_token_id=self.tokens.tokenizer.pad_token_id, use_cache=True
         )
 
-        model = with_adapter(model, source.adapter)
+        model = with_saved_adapter(model, source.adapter)
         also_serves_as_base = "base" in self._sources and self._run.adapter.shares_base_weights
         if source.adapter and not also_serves_as_base:
             merge_adapter_where_safe(model)
@@ -190,7 +190,7 @@ class Models:
 
         dtype = dtype_of(self._storage.precision)
         avoid_broken_triton(self._first_device)  # torch's own kernels then take its place, with the same result
-        with reading_result(source.name), _refusing_to_offload():
+        with reading_saved_files(source.name), _refusing_to_offload():
             model = load_model(
                 source,
                 revision=source.revision,

@@ -16,7 +16,9 @@ _TAGGED_CALL = re.compile(r'<tool_call>\s*\{"name": "f", "arguments"')
 _REPLY_START = r"(?=<think>\s*\Z)|(?<!<think>)(?<!<think>\n)\Z"
 
 
-def teach_parsing(prompter: Prompter, stops: list[int], known_template: Callable[[], object] | None = None) -> bool:
+def set_response_template(
+    prompter: Prompter, stops: list[int], known_template: Callable[[], object] | None = None
+) -> bool:
     """Give the tokenizer a response template, with which transformers parses replies. Return whether it finds calls.
 
     The tokenizer's own response template comes first, then one that TRL ships, and last one that is built here by

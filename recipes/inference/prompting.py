@@ -51,8 +51,8 @@ class Prompter:
             return PromptIds(self.ids(prompt))
         text = self.text(prompt)
         images = images_in(prompt)
-        ids = self._encoder.ids(self._vision.expanded(text, images))
-        return PromptIds(ids, self._vision.among(ids, images))
+        ids = self._encoder.ids(self._vision.expand_image_tokens(text, images))
+        return PromptIds(ids, self._vision.images_in_tokens(ids, images))
 
     def text(self, chat: Chat, *, awaits_reply: bool = True) -> str:
         """Return the chat as the template renders it under the run's rules. `awaits_reply` adds a reply's opening."""

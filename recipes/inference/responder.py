@@ -124,7 +124,7 @@ class Responder:
             yield f"each answer is one of the run's {len(self.classes)} labels; classes=false frees it"
 
 
-def token_limit(run: FinishedRun, least: int) -> int:
+def default_token_limit(run: FinishedRun, least: int) -> int:
     """Return the default limit on a reply's tokens.
 
     It is the largest of `least`, the run's `max_completion_length`, and twice the longest reply that the run learnt.

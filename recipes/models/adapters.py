@@ -41,7 +41,7 @@ def lora_config(model: nn.Module, adapter: AdapterConfig, **overrides: Any) -> A
     """Return the `LoraConfig` for this model. It skips layers that must not be adapted, and adds attached towers."""
     from peft import LoraConfig
 
-    from recipes.compat.adapters import leave_routers
+    from recipes.compat.adapters import exclude_routers
 
     arguments = lora_arguments(adapter)
     excluded = _modules_to_exclude(model, adapter)
@@ -51,7 +51,7 @@ def lora_config(model: nn.Module, adapter: AdapterConfig, **overrides: Any) -> A
 
     _target_attached_towers(lora, model)
     if adapter.target_modules == "all-linear" and "target_parameters" not in adapter.passed_on:
-        leave_routers(lora, model)
+        exclude_routers(lora, model)
     return lora
 
 
@@ -141,7 +141,7 @@ def adapted_tower(towers: Iterable[str], folder: Path) -> str | None:
 
 
 @contextmanager
-def loading_whole(folder: Path) -> Iterator[None]:
+def checking_adapter_fits(folder: Path) -> Iterator[None]:
     """Wrap `PeftModel.from_pretrained`, and raise a `UserError` if the adapter in `folder` does not fit the model.
 
     PEFT itself only warns when it finds no values for a layer's adapter.
@@ -175,25 +175,25 @@ def is_tied(model: nn.Module) -> bool:
     return model.get_output_embeddings().weight is model.get_input_embeddings().weight
 
 
-def is_among(layer: str, modules: Sequence[str]) -> bool:
+def matches_module_names(layer: str, modules: Sequence[str]) -> bool:
     """Return whether a layer's full name is or ends with one of `modules`, as PEFT matches a list of names."""
     return any(f".{layer}".endswith(f".{module}") for module in modules)
 
 
-def tied_twin(model: nn.Module, whole: Sequence[str]) -> list[str]:
+def tied_layer_to_train(model: nn.Module, whole: Sequence[str]) -> list[str]:
     """If `whole` names just one of the tied embeddings and head, return the other's name in a list. Else return [].
 
     `whole` lists the modules that are trained in full. With added tokens, the other layer must be trained in full too,
     because PEFT cannot load an adapter that has the whole of a tied head and only some rows of the embeddings.
     """
-    others = [layer for layer in vocabulary_layers(model) if not is_among(layer, whole)]
+    others = [layer for layer in vocabulary_layers(model) if not matches_module_names(layer, whole)]
     if is_tied(model) and len(others) == 1:
         return others
     return []
 
 
 @contextmanager
-def loadable(folder: Path, embeddings: Callable[[], Tensor]) -> Iterator[Path]:
+def loadable_adapter(folder: Path, embeddings: Callable[[], Tensor]) -> Iterator[Path]:
     """Yield a folder from which PEFT can load the adapter in `folder`. That is nearly always `folder` itself.
 
     The first release could write an adapter with the whole of a tied head and only some rows of the embeddings, which

@@ -21,7 +21,7 @@ _GENERATION_CONFIG = "generation_config.json"
 _NAMES_A_KERNEL = re.compile(r'_implementation\w*": (\{[^}]*|"[^"]*)/')
 
 
-class KernelNamed(UserError):
+class UntrustedKernel(UserError):
     """A model's config names a kernel, which transformers would download and run."""
 
 
@@ -56,7 +56,7 @@ def resolve_model(model: ModelConfig, adapter: Path | None = None, *, allows_ker
 
     stored_config = _read_config(config_file)
     if _NAMES_A_KERNEL.search(json.dumps(stored_config)) and not (model.trust_remote_code or allows_kernel):
-        raise KernelNamed(
+        raise UntrustedKernel(
             f"the config of {model.name} names a kernel on the hub, which is code. "
             "Read it, then allow it with model.trust_remote_code=true."
         )

@@ -80,7 +80,7 @@ def unpack_on_call(model: nn.Module) -> None:
 
 
 @contextmanager
-def taking_an_adapter(model: nn.Module) -> Iterator[None]:
+def adapting_packed_experts(model: nn.Module) -> Iterator[None]:
     """Let PEFT add an adapter, inside this context, to a model whose experts may be packed.
 
     PEFT sizes an adapter by its layer's weight, so inside the context each packed stack appears in its full shape.
@@ -100,7 +100,7 @@ def taking_an_adapter(model: nn.Module) -> Iterator[None]:
             wrap_forward(wrapper, _call_with_unpacked_stacks, experts)
 
 
-def is_lasting(tensor: Tensor) -> bool:
+def is_resident_weight(tensor: Tensor) -> bool:
     """Return whether the tensor is a weight that stays in memory anyway, unlike a stack unpacked for one call."""
     from torch import nn
 

@@ -177,7 +177,7 @@ def fetch_weights(name: str, revision: str | None) -> None:
             raise UserError(f"{name} lacks {shard}, which {weight_file} lists. Copy or download the model again.")
 
 
-def files_of(model: BaseModel) -> Path:
+def folder_of_model(model: BaseModel) -> Path:
     """Return the folder that has the model's files: its own folder, or its commit's folder in the hub's cache."""
     if model.revision:
         config_file = fetch(model.name, "config.json", model.revision)

@@ -10,7 +10,7 @@ from recipes.compat.models import quantizable_layers, stored_quantization, unsha
 from recipes.core.errors import UserError, first_line
 from recipes.core.run import BaseModel
 from recipes.models.adapters import ADAPTER_WEIGHTS
-from recipes.models.hub import files_of, reading_model, weight_files
+from recipes.models.hub import folder_of_model, reading_model, weight_files
 from recipes.models.prequantized import cannot_train_error, check_stored_form, quantizer_of
 from recipes.models.towers import decoder_of, detach_towers, is_inside, towers_of
 from recipes.system.garbage import collect_as_usual
@@ -104,7 +104,7 @@ def _load_from_quantized_files(
         arguments["dtype"] = config.dtype or torch.bfloat16
     stored_quantizer = quantizer_of(stored_quantization(config))
     del config.quantization_config
-    folder = files_of(source)
+    folder = folder_of_model(source)
     skeleton = empty_model(config, arguments["trust_remote_code"], source=source)
 
     quantization = arguments.get("quantization_config")

@@ -37,9 +37,9 @@ class AddedTokens:
         model.resize_token_embeddings(needed, mean_resizing=False)
         for layer in (model.get_input_embeddings(), model.get_output_embeddings()):
             for parameter in layer.parameters():
-                self.start_rows(parameter.data, rows)
+                self.initialise_rows(parameter.data, rows)
 
-    def start_rows(self, values: Tensor, first: int) -> None:
+    def initialise_rows(self, values: Tensor, first: int) -> None:
         """Initialise the rows of `values` from `first` on, in place, to the mean of the rows before.
 
         A new stop token starts as a copy of EOS instead. Nothing is random, so all ranks agree.

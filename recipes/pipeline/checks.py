@@ -14,11 +14,11 @@ from recipes.core.plugin import Plugin
 from recipes.core.run import Placement, Recipe
 from recipes.data.prepare import check_data
 from recipes.distributed.launcher import Launcher
-from recipes.distributed.spawn import narrowed_to
+from recipes.distributed.spawn import only_visible_gpus
 from recipes.methods.components import component_problems
 from recipes.models.base_model import check_model_name
 from recipes.planning.machine import Machine, inspect_machine
-from recipes.planning.placement import place
+from recipes.planning.placement import choose_placement
 from recipes.planning.planner import Planner
 from recipes.planning.torch_support import torch_problem
 from recipes.run_folder.earlier_run import Start, find_start
@@ -34,7 +34,9 @@ def check(
     problems = Problems()
     problems.add(unmet_needs(config, has_table=has_table))
     machine = inspect_machine()
-    with narrowed_to(_likely_placement(config, machine, launcher)):  # a user's plugin may start CUDA as it is imported
+    with only_visible_gpus(
+        _likely_placement(config, machine, launcher)
+    ):  # a user's plugin may start CUDA as it is imported
         start, plugins = _check_command(recipe, config, instances, problems, has_table=has_table)
 
     with problems.collecting():
@@ -117,6 +119,6 @@ def _check_command(
 def _likely_placement(config: Config, machine: Machine, launcher: Launcher | None) -> Placement | None:
     """Return the devices that the run will take unless a user's plugin brings the layout, or None if it has none."""
     try:
-        return place(config, provided(ParallelLayout).get(config.parallel.name), machine, launcher)
+        return choose_placement(config, provided(ParallelLayout).get(config.parallel.name), machine, launcher)
     except UserError:  # the planner will meet it again, and tell of it
         return None

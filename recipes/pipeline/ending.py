@@ -14,7 +14,7 @@ from recipes.core.run import Run
 from recipes.distributed.group import blaming_first_error
 from recipes.distributed.rendezvous import Rendezvous
 from recipes.distributed.signals import ignoring_sigterm_when
-from recipes.report.writing import only_warning, write_report
+from recipes.report.writing import warning_on_failure, write_report
 from recipes.run_folder import folder
 from recipes.run_folder.summary import write_stopped_summary
 from recipes.terminal.console import exit_now, show_error
@@ -94,5 +94,5 @@ class Ending:
 
 def write_report_or_warn(run: Run) -> None:
     """Write the run's report.html. A failure to do so is only a warning."""
-    with only_warning(run.folder / folder.REPORT):
+    with warning_on_failure(run.folder / folder.REPORT):
         write_report(run.folder)

@@ -36,7 +36,7 @@ from recipes.planning.workload import real_workload
 from recipes.run_folder import folder
 from recipes.run_folder.claim import holds_run_with_earlier_defaults
 from recipes.run_folder.earlier_run import Start
-from recipes.run_folder.identity import RUNS, describe, folder_name
+from recipes.run_folder.identity import RUNS, folder_name, make_record
 from recipes.run_folder.migrate import with_released_defaults, with_released_epochs
 from recipes.run_folder.resume import check_same_rows, with_recorded_reasons
 from recipes.run_folder.schema import RunRecord
@@ -116,10 +116,10 @@ def _prepare(start: Start, planner: Planner, table: Any, job: SweepJob | None) -
     check_same_rows(recipe, config, data.digest)
 
     workload = real_workload(config, recipe.rows, model, data)
-    workload = replace(workload, teacher_bytes=frozen_model_bytes(config, components))
+    workload = replace(workload, frozen_model_bytes=frozen_model_bytes(config, components))
     forecast = replace(planner, config=config).plan(model_config(model, start.base.trust_remote_code), workload)
 
-    record = describe(recipe, config, forecast.plan, model, data, planner.plugins, components)
+    record = make_record(recipe, config, forecast.plan, model, data, planner.plugins, components)
     derived = sorted(config.trainer_settings.keys() - start.config.trainer_settings.keys())
     if derived:  # these follow from the rows, so a repeat on other rows finds them anew
         record = record.with_run_fields(derived=derived)

@@ -16,7 +16,7 @@ from recipes.run_folder.durable import explaining_disk_trouble
 from recipes.run_folder.folder import LOGS
 from recipes.run_folder.summary import write_finished_summary
 from recipes.system.secrets import hide_in_text
-from recipes.terminal.console import STDERR, STDOUT, diverted
+from recipes.terminal.console import STDERR, STDOUT, divert_to_log
 
 
 def train_rank(run: Run) -> None:
@@ -37,7 +37,7 @@ def train_rank(run: Run) -> None:
     else:
         streams = [STDOUT, STDERR]
 
-    with diverted(log, *streams, speaks=rank == 0):
+    with divert_to_log(log, *streams, speaks=rank == 0):
         try:
             _fit_and_summarise(run, writes=writes)
         except TunewrightError:

@@ -21,9 +21,9 @@ from recipes.core.errors import RunError
 from recipes.core.plugin import Plugin
 from recipes.core.run import Plan, Recipe, Run
 from recipes.data.cache import holding_entries
-from recipes.distributed.group import GroupRules, blaming_first_error, from_all_ranks, joined
-from recipes.distributed.launcher import Launcher, find_launcher, take_over
-from recipes.distributed.node_task import on_this_nodes_ranks, ranks_of_nodes
+from recipes.distributed.group import GroupSettings, blaming_first_error, from_all_ranks, join_group
+from recipes.distributed.launcher import Launcher, find_launcher, set_torchrun_environment
+from recipes.distributed.node_task import count_ranks_per_node, run_on_this_nodes_ranks
 from recipes.distributed.spawn import device_environment, spawn_ranks
 from recipes.export.card import write_card
 from recipes.export.run_push import make_repository, push_model
@@ -34,7 +34,7 @@ from recipes.pipeline.preparation import naming_download, prepare
 from recipes.pipeline.rank import train_rank
 from recipes.planning.planner import Planner
 from recipes.report.audit import write_audit
-from recipes.report.writing import only_warning
+from recipes.report.writing import warning_on_failure
 from recipes.run_folder import folder
 from recipes.run_folder.checkpoint import tidy_checkpoints
 from recipes.run_folder.claim import Claim, IfTaken
@@ -48,7 +48,7 @@ from recipes.run_folder.schema import RunRecord, Summary
 from recipes.run_folder.set_aside import with_models_set_aside
 from recipes.system.permissions import restoring_umask
 from recipes.system.secrets import hide_in_text
-from recipes.terminal.console import STDERR, diverted, say, warn
+from recipes.terminal.console import STDERR, divert_to_log, say, warn
 from recipes.terminal.progress import busy
 
 
@@ -121,7 +121,7 @@ def _on_a_rank_for_each_device(request: _Request, launcher: Launcher) -> Summary
     """
     config = request.config
     placement = place_on_node(request.recipe, config, request.plugins, has_table=request.has_table)
-    ranks_per_node = ranks_of_nodes(launcher, GroupRules.of(config, placement))
+    ranks_per_node = count_ranks_per_node(launcher, GroupSettings.of(config, placement))
     if max(ranks_per_node) == 1:
         return None
     if placement.gpus:  # the ranks see only the GPUs that are used, and so cannot warn of the others
@@ -130,7 +130,7 @@ def _on_a_rank_for_each_device(request: _Request, launcher: Launcher) -> Summary
     work = functools.partial(
         run_recipe, request.recipe, config, table=request.table, plugins=request.plugins, keep_process_clean=True
     )
-    return on_this_nodes_ranks(work, launcher, placement, ranks_per_node)
+    return run_on_this_nodes_ranks(work, launcher, placement, ranks_per_node)
 
 
 def _carry_out(request: _Request, *, may_have_cuda: bool) -> Summary:
@@ -139,18 +139,18 @@ def _carry_out(request: _Request, *, may_have_cuda: bool) -> Summary:
     start, planner = check(request.recipe, request.config, request.plugins, launcher, has_table=request.has_table)
     plan = planner.outline()
     if launcher:
-        take_over(launcher, len(plan.placement.gpus))
+        set_torchrun_environment(launcher, len(plan.placement.gpus))
         launcher = find_launcher()
     speaks = _speaks(launcher)
     trains_here = _is_a_rank_itself(request, plan, launcher, may_have_cuda=may_have_cuda)
-    rules = GroupRules.of(start.config, plan.placement)
+    rules = GroupSettings.of(start.config, plan.placement)
     ending = Ending()
 
     with ExitStack() as stack:
         rendezvous = None
         if trains_here:
             os.environ.update(device_environment(plan.placement))
-            rendezvous = stack.enter_context(joined(rules, ending.abort))
+            rendezvous = stack.enter_context(join_group(rules, ending.abort))
             stack.enter_context(ending.ending_the_rank(rendezvous, raises=request.keep_process_clean))
         run, record, library_output = _prepare_quietly(request, start, planner, speaks=speaks)
 
@@ -174,7 +174,7 @@ def _carry_out(request: _Request, *, may_have_cuda: bool) -> Summary:
     return summary
 
 
-def _train(run: Run, rules: GroupRules, *, trains_here: bool, speaks: bool, writes: bool) -> Summary:
+def _train(run: Run, rules: GroupSettings, *, trains_here: bool, speaks: bool, writes: bool) -> Summary:
     """Download the weights, train here or in new processes, close the run's folder, and return the summary."""
     repository = None
     if speaks:
@@ -192,7 +192,7 @@ def _train(run: Run, rules: GroupRules, *, trains_here: bool, speaks: bool, writ
         work = functools.partial(train_rank, run)
         spawn_ranks(work, rules, run.folder / folder.LOGS, as_group=run.plan.layout.needs_group)
 
-    own_summary = folder.summary_of(run.folder) if speaks else None
+    own_summary = folder.read_summary(run.folder) if speaks else None
     summary = from_all_ranks(own_summary)[0]
     assert summary is not None
     if writes:
@@ -219,7 +219,7 @@ def _is_a_rank_itself(request: _Request, plan: Plan, launcher: Launcher | None, 
 def _prepare_quietly(request: _Request, start: Start, planner: Planner, *, speaks: bool) -> tuple[Run, RunRecord, str]:
     """Return the run, its record, and what the libraries printed meanwhile, which is kept from the terminal."""
     with tempfile.NamedTemporaryFile(prefix="tunewright-") as log:
-        with busy("preparing the data", shown=speaks), diverted(Path(log.name), STDERR):
+        with busy("preparing the data", shown=speaks), divert_to_log(Path(log.name), STDERR):
             run, record = prepare(start, planner, request.table, request.job)
         library_output = hide_in_text(log.read().decode(errors="replace"))
     if request.job:
@@ -257,7 +257,7 @@ def _write_about_the_data(run: Run, library_output: str) -> None:
     with explaining_disk_trouble(run.folder):
         write_prompts(run.folder, run.data.prompts)
         write_held_out(run.folder, run.data)
-    with only_warning(run.folder / folder.AUDIT):
+    with warning_on_failure(run.folder / folder.AUDIT):
         write_audit(run)
 
 
@@ -267,7 +267,7 @@ def _close_folder(run: Run, summary: Summary, repository: str | None) -> None:
     This comes after the summary is on the disk, so that nothing is removed which a killed run would need.
     """
     tidy_checkpoints(run.folder, summary, keeps_optimizer=run.config.keep_optimizer)
-    with only_warning(run.folder / folder.MODEL / folder.CARD):
+    with warning_on_failure(run.folder / folder.MODEL / folder.CARD):
         write_card(run.folder)
     write_report_or_warn(run)
     if repository and not summary.failure:

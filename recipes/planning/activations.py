@@ -34,7 +34,7 @@ class LayerActivations:
         return self.fixed_bytes + tokens * (self.bytes_per_token + attention_length * self.bytes_per_attention_score)
 
 
-def kept_by_a_layer(skeleton: Skeleton, compute: ComputeOptions) -> LayerActivations:
+def measure_layer_activations(skeleton: Skeleton, compute: ComputeOptions) -> LayerActivations:
     """Return what the skeleton's layers keep for their backward pass, on average.
 
     The bytes are `fixed + tokens * (per_token + length * per_score)`. Three small batches give the three unknowns.

@@ -88,7 +88,7 @@ def sampling_limit(budget: GpuBudget | None, prompts: int, copies: int) -> Batch
     return BatchLimit(max(1, min(prompts, replies // copies)), budget, copies=copies)
 
 
-def batches(
+def batch_prompts(
     lengths: Mapping[int, int], limit: BatchLimit, max_new_tokens: int, max_positions: int | None
 ) -> Iterator[tuple[list[int], int]]:
     """Yield batches of prompts, longest first, each with the number of new tokens that it has room for.
@@ -124,7 +124,7 @@ def batches(
         waiting = waiting[len(batch) :]
 
 
-def halving(answer: Callable[[Sequence[Prompt]], list[Answer]], prompts: Sequence[Prompt]) -> list[Answer]:
+def retry_in_halves(answer: Callable[[Sequence[Prompt]], list[Answer]], prompts: Sequence[Prompt]) -> list[Answer]:
     """Return `answer(prompts)`. Whenever the device runs out of memory, answer each half of the prompts separately."""
     try:
         return answer(prompts)
@@ -134,4 +134,4 @@ def halving(answer: Callable[[Sequence[Prompt]], list[Answer]], prompts: Sequenc
 
     # The retry is outside the handler, whose traceback would keep the failed attempt's tensors alive.
     middle = len(prompts) // 2
-    return halving(answer, prompts[:middle]) + halving(answer, prompts[middle:])
+    return retry_in_halves(answer, prompts[:middle]) + retry_in_halves(answer, prompts[middle:])

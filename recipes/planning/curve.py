@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 from recipes.core.rows import RowKind
 from recipes.core.run import Run
-from recipes.planning.micro_batches import width
+from recipes.planning.micro_batches import row_width
 from recipes.planning.step_order import StepOrder
 
 if TYPE_CHECKING:
@@ -101,5 +101,5 @@ def _affordable_point_count(run: Run) -> int:
 def _estimate_tokens(rows: Dataset, kind: RowKind) -> float:
     """Estimate the tokens in all rows from an evenly spaced sample of them."""
     sample = range(0, len(rows), math.ceil(len(rows) / _ROWS_MEASURED))
-    sample_tokens = sum(width(kind.parts(rows[index]), "flat") for index in sample)
+    sample_tokens = sum(row_width(kind.parts(rows[index]), "flat") for index in sample)
     return len(rows) * sample_tokens / len(sample)

@@ -35,7 +35,7 @@ class Forecast:
     capacity: float = 0  # the free bytes of the fullest device
     steps: int | None = None
     parameters: int = 0
-    worst: MicroBatchShape | None = None
+    largest_micro_batch: MicroBatchShape | None = None
     suggestions: tuple[Suggestion, ...] = ()
     would_fit: Callable[[Workload], bool] = lambda workload: False  # tells whether the run would fit with other rows
 
@@ -96,7 +96,7 @@ class Forecast:
 
         if self.suggestions:
             lines.append("Each of these would fit:")
-            lines.extend(f"  {suggestion.overrides}  ({suggestion.price})" for suggestion in self.suggestions)
+            lines.extend(f"  {suggestion.overrides}  ({suggestion.drawbacks})" for suggestion in self.suggestions)
         lines.append(
             f"`{command_line('plan')}` with the same overrides has the breakdown, and force=true tries anyway."
         )

@@ -64,7 +64,7 @@ def usable_context_sizes(config: Config, meta_model: Any, outline: Plan, workloa
 
 def _why_rows_stay_whole(config: Config, meta_model: Any, workload: Workload) -> str | None:
     """Return the reason why no row can be split over ranks, or None if rows can be split."""
-    if workload.pixel_values:
+    if workload.pixel_values_per_token:
         return "a row with an image stays whole"
 
     text_config = meta_model.config.get_text_config()

@@ -56,7 +56,7 @@ class ModelSize:
         return cls(weight_bytes(storage, model.num_parameters(), quantizable), model.config.get_text_config())
 
 
-def in_the_runs_precision(
+def choose_inference_precision(
     config: Config, machine: Machine, placement: Placement, trained_in: Precision, model_type: str
 ) -> Choice[Precision]:
     """Return the precision that the run was trained in, if the model goes on a GPU that has that precision.

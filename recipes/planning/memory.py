@@ -23,9 +23,9 @@ from recipes.models.loading import empty_model
 from recipes.models.storage import dtype_of
 from recipes.models.towers import attends_both_ways, detach_towers
 from recipes.planning.activation_checkpointing import MLP_TILE, USABLE_SHARE, WORKING_SHARE, layers_to_checkpoint
-from recipes.planning.activations import LayerActivations, kept_by_a_layer
+from recipes.planning.activations import LayerActivations, measure_layer_activations
 from recipes.planning.batching import GpuBudget, generation_bytes, sampling_limit
-from recipes.planning.micro_batches import MicroBatchShape, fullest_micro_batch, width
+from recipes.planning.micro_batches import MicroBatchShape, fullest_micro_batch, row_width
 from recipes.planning.model_state import FP32_BYTES, ModelState, add_vision_towers, model_state
 from recipes.planning.skeleton import Skeleton
 from recipes.planning.stand_ins import ComputeOptions
@@ -99,7 +99,7 @@ class MemoryModel:
         layer = self._measured_layer(skeleton, compute)
         layer_bytes = layer.kept_bytes(tokens, micro_batch.attention_length)
         outside_layers = self._activations_outside_layers(skeleton, compute, config, workload, tokens)
-        head = _head_bytes(skeleton, compute, tokens, has_frozen_model=bool(workload.teacher_bytes(1)))
+        head = _head_bytes(skeleton, compute, tokens, has_frozen_model=bool(workload.frozen_model_bytes(1)))
         if needs.logits:
             head += _COPIES_OF_FULL_LOGITS * FP32_BYTES * micro_batch.tokens * skeleton.config.vocab_size
 
@@ -153,7 +153,7 @@ class MemoryModel:
         attends_by_row = self._compute_options(config, plan, workload).attends_by_row
         limit = self._effective_limit(config, plan, workload, attends_by_row)
 
-        widths = [width(parts, limit.form) for parts in workload.parts]
+        widths = [row_width(parts, limit.form) for parts in workload.parts]
         rows = fullest_micro_batch(widths, plan.data_ranks, limit)
 
         if limit.form == "padded":
@@ -172,7 +172,7 @@ class MemoryModel:
         The list is empty if the adapter is not on experts, or continues an earlier run's and so cannot be changed.
         """
         skeleton = self._skeleton(config, workload)
-        if not skeleton.has_adapted_experts or workload.continues:
+        if not skeleton.has_adapted_experts or workload.continues_adapter:
             return []
         mlp_names = ("gate_proj", "up_proj", "down_proj")  # by these, PEFT would find the experts again
         return [name for name in skeleton.adapted_linear_names if name not in mlp_names]
@@ -189,13 +189,13 @@ class MemoryModel:
     ) -> ModelState:
         """Return the trained model's state, plus that of the other models on the device and of any vision towers."""
         # A new adapter needs no copy as its reference: turning the adapter off gives the starting model.
-        has_new_adapter = config.adapter.enabled and not workload.continues
+        has_new_adapter = config.adapter.enabled and not workload.continues_adapter
         state = model_state(skeleton, config, plan, compute, has_reference_copy=needs.reference and not has_new_adapter)
 
-        state.weights += workload.teacher_bytes(compute.dtype.itemsize)
+        state.weights += workload.frozen_model_bytes(compute.dtype.itemsize)
         if needs.engine_share and compute.on_gpu:
             state.weights += self._vllm_bytes(needs.engine_share, compute, capacity)
-        if workload.pixel_values or config.adapter.vision:
+        if workload.pixel_values_per_token or config.adapter.vision:
             add_vision_towers(state, self._towers, config, plan, compute)
         return state
 
@@ -227,7 +227,7 @@ class MemoryModel:
         last_norm = hidden_values * FP32_BYTES
         head_input = hidden_values * compute.dtype.itemsize
         towers = self._towers.activation_bytes(
-            tokens * workload.pixel_values, compute.dtype.itemsize, is_trained=config.adapter.vision
+            tokens * workload.pixel_values_per_token, compute.dtype.itemsize, is_trained=config.adapter.vision
         )
         return last_norm + head_input + towers
 
@@ -246,7 +246,7 @@ class MemoryModel:
         if is_fast and not attends_by_row:
             limit.tokens = min(limit.tokens or _MOST_TOKENS_UNDER_ONE_MASK, _MOST_TOKENS_UNDER_ONE_MASK)
         has_router = hasattr(self.meta_model.config.get_text_config(), "output_router_logits")
-        shares_prompts = attends_by_row and not workload.pixel_values and not has_router
+        shares_prompts = attends_by_row and not workload.pixel_values_per_token and not has_router
         limit.form = "shared" if shares_prompts else "flat"
         return limit
 
@@ -284,7 +284,7 @@ class MemoryModel:
     def _measured_layer(self, skeleton: Skeleton, compute: ComputeOptions) -> LayerActivations:
         """Return what an average layer keeps for its backward pass. It is measured once for each pair of arguments."""
         if (skeleton, compute) not in self._measured_layers:
-            self._measured_layers[skeleton, compute] = kept_by_a_layer(skeleton, compute)
+            self._measured_layers[skeleton, compute] = measure_layer_activations(skeleton, compute)
         return self._measured_layers[skeleton, compute]
 
 

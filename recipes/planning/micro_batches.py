@@ -19,7 +19,7 @@ class MicroBatchShape(NamedTuple):
     attention_length: int  # the side of the attention's mask or score matrix
 
 
-def width(parts: Sequence[int], form: str) -> int:
+def row_width(parts: Sequence[int], form: str) -> int:
     """Return the tokens that a row takes even when it is alone in a micro-batch of this `MicroBatchLimit.form`.
 
     `parts` has the length of the row's one sequence, or the lengths of its prompt and of each reply.

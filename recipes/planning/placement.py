@@ -22,7 +22,9 @@ _ADVICE_BY_MAKER = {
 _ADVICE_FOR_OTHER_MAKERS = "Tunewright trains on NVIDIA's, AMD's and Apple's GPUs only."
 
 
-def place(config: Config, layout: ParallelLayout | None, machine: Machine, launcher: Launcher | None) -> Placement:
+def choose_placement(
+    config: Config, layout: ParallelLayout | None, machine: Machine, launcher: Launcher | None
+) -> Placement:
     """Return the devices and the number of ranks for a run. `layout` is None unless the user has asked for one."""
     if layout is None or not layout.spans_devices:
         return _one_rank_per_device(config, layout, machine, launcher)
@@ -41,7 +43,7 @@ def place(config: Config, layout: ParallelLayout | None, machine: Machine, launc
     return dataclasses.replace(placement, world_size=1, stages=placement.world_size)
 
 
-def unused_warnings(machine: Machine) -> tuple[str, ...]:
+def unused_accelerator_warnings(machine: Machine) -> tuple[str, ...]:
     """Return a warning for each maker of an accelerator that the machine has but a run cannot use."""
     warnings = []
     for maker in machine.unused:
@@ -142,7 +144,7 @@ def _without_cuda(
                 f"parallel={layout.name} does not run on Apple's GPU, whose memory is one pool. Leave it out."
             )
         return Placement("mps", 1, "Apple GPU", "this machine has one")
-    return Placement("cpu", ranks, "CPU", reason, warnings=unused_warnings(machine))
+    return Placement("cpu", ranks, "CPU", reason, warnings=unused_accelerator_warnings(machine))
 
 
 def _on_gpus(numbers: Choice[list[int]], machine: Machine, launcher: Launcher | None, warnings: list[str]) -> Placement:

@@ -26,7 +26,7 @@ from recipes.planning.grouping import grouping_problems, usable_context_sizes
 from recipes.planning.hardware import described_machine
 from recipes.planning.layout import asked_layout, choose_layout, choose_quantizer
 from recipes.planning.machine import Machine
-from recipes.planning.placement import place
+from recipes.planning.placement import choose_placement
 from recipes.planning.precision import choose_precision
 from recipes.planning.suggestions import Suggestion, possible_changes, suggest
 from recipes.planning.workload import Workload
@@ -55,7 +55,7 @@ class Planner:
         launcher = self.launcher
         asked = self._asked_layout()
         quantizer = choose_quantizer(config, self._quantizers, stored_in)
-        placement = place(config, asked, self.machine, launcher)
+        placement = choose_placement(config, asked, self.machine, launcher)
         layout = choose_layout(asked, placement, launcher, self._layouts)
         offload = config.parallel.offload or bool(launcher and launcher.offload and layout.value.shards_optimizer)
         precision = self._checked_precision(placement, layout.value, quantizer.value, offload, model_type)
@@ -108,7 +108,7 @@ class Planner:
             capacity=capacity,
             steps=workload.steps,
             parameters=model.parameters,
-            worst=model.largest_micro_batch(self.config, fit.plan, workload),
+            largest_micro_batch=model.largest_micro_batch(self.config, fit.plan, workload),
             would_fit=functools.partial(self._would_fit, model, self.config),
             suggestions=tuple(suggestions),
         )

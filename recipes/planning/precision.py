@@ -24,7 +24,7 @@ def choose_precision(
     """
     gpus = [gpu for gpu in machine.gpus if gpu.uuid in placement.gpus]
     gpu_without_bf16 = next((gpu for gpu in gpus if gpu.capability < AMPERE), None)
-    overflowing_family = overflows_fp16(model_type)
+    overflowing_family = family_that_overflows_fp16(model_type)
 
     asked = _asked_precision(config, launcher)
     if asked is None:
@@ -47,7 +47,7 @@ def choose_precision(
     return asked
 
 
-def overflows_fp16(model_type: str) -> str | None:
+def family_that_overflows_fp16(model_type: str) -> str | None:
     """Return the name of the model's family if its activations are known to overflow fp16, and otherwise None."""
     for prefix, family in _FAMILIES_THAT_OVERFLOW_FP16.items():
         if model_type.startswith(prefix):

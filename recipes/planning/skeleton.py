@@ -15,7 +15,7 @@ from torch import nn
 from recipes.compat.models import layer_classes, quantizable_layers, stored_quantization
 from recipes.core.config import AdapterConfig
 from recipes.core.errors import UserError
-from recipes.models.adapters import lora_config, tied_twin
+from recipes.models.adapters import lora_config, tied_layer_to_train
 from recipes.models.experts import stacks_of
 from recipes.models.hub import cache_only
 
@@ -150,7 +150,7 @@ def _add_adapter(model: nn.Module, adapter: AdapterConfig, adds_tokens: bool) ->
 
     lora = lora_config(model, adapter, init_lora_weights=True)
     if adds_tokens and isinstance(lora.modules_to_save, list):
-        lora.modules_to_save = lora.modules_to_save + tied_twin(model, lora.modules_to_save)
+        lora.modules_to_save = lora.modules_to_save + tied_layer_to_train(model, lora.modules_to_save)
 
     with torch.device("meta"), warnings.catch_warnings(action="ignore"):
         try:

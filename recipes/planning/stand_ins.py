@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from recipes.compat.models import has_sinks, takes_attention
+from recipes.compat.models import has_sinks, uses_attention_interface
 from recipes.models.experts import dense_mlps
 
 _ATTENTION_NAME = "tunewright_counting"
@@ -101,7 +101,7 @@ def _replace_attention(model: Any, compute: ComputeOptions) -> None:
 
     config = model.config.get_text_config()
     is_fused = config._attn_implementation == "sdpa" or (compute.attends_by_row and has_sinks(model))
-    if takes_attention(model) and is_fused:
+    if uses_attention_interface(model) and is_fused:
         AttentionInterface.register(_ATTENTION_NAME, functools.partial(_attention, compute))
         config._attn_implementation = _ATTENTION_NAME
     else:

@@ -51,7 +51,7 @@ class Suggestion:
         return any(change.changes_result for change in self.changes)
 
     @property
-    def price(self) -> str:
+    def drawbacks(self) -> str:
         """Return the drawbacks in words, as in "the same result; more GPUs"."""
         result = "changes the result" if self.changes_result else "the same result"
         costs = [change.cost for change in self.changes if change.cost]
@@ -169,7 +169,7 @@ def _weight_changes(config: Config, plan: Plan, quantizers: Collection[Quantizer
 
 def _shorter_rows(workload: Workload) -> Family:
     """Return a `dataset.max_length` for each power of two below the longest row's length, longest first."""
-    if workload.pixel_values:  # a row is not cut inside an image, but dropped
+    if workload.pixel_values_per_token:  # a row is not cut inside an image, but dropped
         return []
 
     family: Family = []

@@ -11,7 +11,7 @@ from recipes.core.config import Config
 from recipes.core.rows import RowKind
 from recipes.core.run import BaseModel, MemoryNeeds, PreparedData
 from recipes.images.references import images_of
-from recipes.planning.micro_batches import width
+from recipes.planning.micro_batches import row_width
 from recipes.planning.step_order import StepOrder
 
 if TYPE_CHECKING:
@@ -29,10 +29,10 @@ class Workload:
     rows: tuple[int, ...] = ()  # the rows' indexes in the training set; empty if the rows are only assumed
     steps: int | None = None  # of the whole run
     adds_tokens: bool = False  # to the vocabulary
-    continues: bool = False  # the run goes on training an earlier run's adapter
+    continues_adapter: bool = False  # the run goes on training an earlier run's adapter
     # The bytes of a frozen model that a method holds beside the trained one, given the bytes of an unquantized value.
-    teacher_bytes: Callable[[int], float] = lambda itemsize: 0
-    pixel_values: float = 0  # the most for each token of a row; 0 in a run on text
+    frozen_model_bytes: Callable[[int], float] = lambda itemsize: 0
+    pixel_values_per_token: float = 0  # the most for each token of a row; 0 in a run on text
     types_tokens: bool = False  # the model is told which tokens belong to an image
 
     @property
@@ -67,7 +67,7 @@ def assumed_workload(config: Config, kind: RowKind, length: int, *, continues: b
     parts: tuple[int, ...] = (length,)
     if len(kind.columns) > 1:
         parts = (length // 2,) * len(kind.columns)
-    return Workload((parts,) * config.train.batch_size, continues=continues, **more)
+    return Workload((parts,) * config.train.batch_size, continues_adapter=continues, **more)
 
 
 def real_workload(config: Config, kind: RowKind, model: BaseModel, data: PreparedData) -> Workload:
@@ -86,12 +86,12 @@ def real_workload(config: Config, kind: RowKind, model: BaseModel, data: Prepare
         rows=tuple(rows),
         steps=steps,
         adds_tokens=bool(data.added_token_ids or model.adapter_token_ids),
-        continues=bool(model.adapter),
+        continues_adapter=bool(model.adapter),
     )
     if not data.vision:
         return workload
     pixel_values = _pixel_values_per_token(workload, kind, data)
-    return replace(workload, pixel_values=pixel_values, types_tokens=data.vision.types_tokens)
+    return replace(workload, pixel_values_per_token=pixel_values, types_tokens=data.vision.types_tokens)
 
 
 def _heaviest_rows(config: Config, tokens: Any, steps: int) -> list[int]:
@@ -128,7 +128,7 @@ def _pixel_values_per_token(workload: Workload, kind: RowKind, data: PreparedDat
     densities = []
     for row, parts in zip(workload.rows, workload.parts, strict=True):
         pixel_values = sum(data.vision.expansion(image).values for image in images_of(data.train[row]))
-        densities.append(sequences * pixel_values / width(parts, "flat"))
+        densities.append(sequences * pixel_values / row_width(parts, "flat"))
 
     probe = data.vision.expansion(data.vision.probe)
     return max(densities) or probe.values / probe.tokens

@@ -29,7 +29,7 @@ from recipes.config.compose import compose
 from recipes.config.recipes import DEFAULT_RECIPE
 from recipes.core.config import expand_home
 from recipes.data.rules_of_run import classes_of
-from recipes.inference.responder import token_limit
+from recipes.inference.responder import default_token_limit
 from recipes.predict.answering import Limits, Predictor
 from recipes.predict.inputs import spooled_rows
 from recipes.predict.journal import opened_journal
@@ -58,7 +58,7 @@ def predict(options: dict[str, str], overrides: list[str]) -> dict[str, Any]:
     to = Path(expand_home(options["to"]))
     check_destination(to)
     classes = classes_of(run) if options["classes"] == "auto" else []
-    max_new_tokens = number_or_auto(options, "max_new_tokens") or token_limit(run, _MIN_TOKEN_LIMIT)
+    max_new_tokens = number_or_auto(options, "max_new_tokens") or default_token_limit(run, _MIN_TOKEN_LIMIT)
     limits = Limits(number_or_auto(options, "batch_size"), max_new_tokens)
 
     with explaining_disk_trouble(to.parent, advice=_FULL_DISK_ADVICE), spooled_rows(run, config, to) as rows:

@@ -8,7 +8,7 @@ from contextlib import closing
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
-from recipes.answers.thoughts import END_OF_PROMPT, part_reply
+from recipes.answers.thoughts import PROMPT_TAIL_TOKENS, split_thought
 from recipes.core.config import Config
 from recipes.core.errors import UserError
 from recipes.data.examples import BrokenRow
@@ -18,7 +18,7 @@ from recipes.images.references import BadImage
 from recipes.inference.loading import load_models
 from recipes.inference.replicas import answer_batches
 from recipes.inference.responder import Responder
-from recipes.planning.batching import batches, halving
+from recipes.planning.batching import batch_prompts, retry_in_halves
 from recipes.predict.inputs import InputRow, Result, SpooledRows
 from recipes.predict.journal import Answers, Journal
 from recipes.run_folder.finished_run import FinishedRun
@@ -60,7 +60,7 @@ class Predictor:
         vision = None
         if rows.first_with_image:
             try:
-                vision = self._models.take_images()
+                vision = self._models.enable_vision()
             except BadImage as error:
                 raise UserError(
                     f"{rows.first_with_image} has an image, but {error} Add dataset.images=ignore."
@@ -136,7 +136,9 @@ class Predictor:
             if errors.keys() - done:
                 yield _Batch(number, errors=errors)
             lengths = {index: len(ids) for index, ids in prompts.items()}
-            for indices, max_new_tokens in batches(lengths, limit, self._max_new_tokens, self._models.max_positions):
+            for indices, max_new_tokens in batch_prompts(
+                lengths, limit, self._max_new_tokens, self._models.max_positions
+            ):
                 remaining = {index: prompts[index] for index in indices if index not in done}
                 if remaining:
                     yield _Batch(number, remaining, max_new_tokens)
@@ -187,11 +189,11 @@ def _answer_batch(responder: Responder, model: Any, batch: _Batch) -> tuple[int,
     if batch.errors:
         return batch.window, batch.errors
     ask = functools.partial(responder.replies, model, max_new_tokens=batch.max_new_tokens, with_probability=True)
-    replies = halving(ask, list(batch.prompts.values()))
+    replies = retry_in_halves(ask, list(batch.prompts.values()))
 
     results: Answers = {}
     for (index, prompt), reply in zip(batch.prompts.items(), replies, strict=True):
-        end_of_prompt = responder.prompter.tokenizer.decode(list(prompt[-END_OF_PROMPT:]))
+        end_of_prompt = responder.prompter.tokenizer.decode(list(prompt[-PROMPT_TAIL_TOKENS:]))
         results[index] = _result_of(reply, end_of_prompt)
     return batch.window, results
 
@@ -203,7 +205,7 @@ def _result_of(reply: Reply, end_of_prompt: str) -> Result:
     """
     if reply.probability is not None:  # the reply is one of the classes
         return {"prediction": reply.text, "cut": False, "probability": round(reply.probability, 6)}
-    thought, answer = part_reply(reply.text, end_of_prompt)
+    thought, answer = split_thought(reply.text, end_of_prompt)
     result = {"prediction": answer, "cut": not reply.has_ended}
     if thought:
         result["reasoning"] = thought

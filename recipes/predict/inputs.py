@@ -18,7 +18,7 @@ from recipes.core.config import Config, DatasetConfig
 from recipes.core.errors import UserError
 from recipes.data.examples import BrokenRow, PartlyRead, UselessRow, images_in, with_read_images
 from recipes.data.formats.detection import ONLY_PROMPTS
-from recipes.data.formats.images import passed_over
+from recipes.data.formats.images import notes_on_ignored_images
 from recipes.data.formats.prompts import Prompt, PromptReader
 from recipes.data.limits import check_limits
 from recipes.data.prepare import check_data
@@ -137,7 +137,7 @@ def spooled_rows(run: FinishedRun, config: Config, to: Path) -> Iterator[Spooled
         if prediction_column != "prediction":
             rows.notes.append(f"the rows have a column prediction, so the answers are in {prediction_column}")
         if dataset.images == "ignore" and "dataset.images" not in config.given:
-            rows.notes += passed_over(rows.columns)
+            rows.notes += notes_on_ignored_images(rows.columns)
         elif run.learnt_images and not rows.first_with_image and dataset.images != "ignore":
             warn("the run learnt from images, and no row here has one. Name their column: dataset.columns.images=YOURS")
         yield rows
@@ -187,4 +187,4 @@ def _read_rows(run: FinishedRun, dataset: DatasetConfig, rules: PromptRules, not
                 yield InputRow(origin, cells, with_read_images(reader.read(values), read_image))
             except (BrokenRow, UselessRow, BadImage) as error:
                 yield InputRow(origin, cells, str(error))
-        notes.extend(remark.text for remark in (*source.found, *source.remarks))
+        notes.extend(remark.text for remark in (*source.file_remarks, *source.remarks))

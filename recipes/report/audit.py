@@ -12,7 +12,7 @@ import xxhash
 from recipes.cli.preview_view import length_bins, sections_of
 from recipes.core.rows import Row
 from recipes.core.run import Run
-from recipes.images.locator import pictured
+from recipes.images.locator import image_for_report
 from recipes.images.references import IMAGE_REFS, images_of
 from recipes.report.records import Audit, Example, Picture
 from recipes.run_folder.durable import write_whole
@@ -62,7 +62,7 @@ def _example_of(row: Row, run: Run) -> Example:
         for role, text in section.pieces:
             pieces.append((role, _shorten(hide_in_text(text))))  # first, since a secret that is cut is not recognised
 
-    images = [Picture(**pictured(image)) for image in images_of(row)]
+    images = [Picture(**image_for_report(image)) for image in images_of(row)]
     return Example(tokens=sum(row_kind.parts(row)), pieces=pieces, images=images)
 
 

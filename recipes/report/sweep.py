@@ -9,7 +9,7 @@ from rich.table import Table
 
 from recipes.cli.sweep import JobOutcome
 from recipes.report.ranking import Job, Ranking, rank_outcomes
-from recipes.report.writing import only_warning, write_report
+from recipes.report.writing import warning_on_failure, write_report
 from recipes.run_folder.folder import REPORT, is_sweep_folder
 from recipes.terminal.console import console, plain, say, warn
 
@@ -20,7 +20,7 @@ def close_sweep(folder: Path, outcomes: Sequence[JobOutcome]) -> None:
     """Print the ranking of the jobs that have just run, and write the report in the sweep's folder."""
     show_ranking(rank_outcomes(outcomes))
     if is_sweep_folder(folder):
-        with only_warning(folder / REPORT):
+        with warning_on_failure(folder / REPORT):
             write_report(folder)
             say(f"The sweep's report is {folder / REPORT}")
 

@@ -48,7 +48,7 @@ def write_report(folder: Path, contents: ReportedRun | Ranking | None = None) ->
 
 
 @contextmanager
-def only_warning(file: Path) -> Iterator[None]:
+def warning_on_failure(file: Path) -> Iterator[None]:
     """Turn any error in this block into a warning that `file` could not be written.
 
     Trouble with a report must neither fail a run nor take the place of the run's own error.

@@ -25,8 +25,8 @@ from recipes.run_folder.folder import (
     SEAL,
     checkpoint_folder,
     checkpoint_steps,
+    delete_other_best_checkpoints,
     is_in_use,
-    keep_best,
     read_log,
     remove,
 )
@@ -115,7 +115,7 @@ def hold_weights(folder: Path, weights: Path) -> Path:
 
 def tidy_checkpoints(folder: Path, finished: Summary, *, keeps_optimizer: bool) -> None:
     """Delete what a finished run no longer needs: each best-STEP/ but the very best, and the optimizer's state."""
-    keep_best(folder, [finished.best_step])
+    delete_other_best_checkpoints(folder, [finished.best_step])
     _release_abandoned_holds(folder)
     if keeps_optimizer:
         return

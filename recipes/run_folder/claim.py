@@ -29,8 +29,8 @@ from recipes.run_folder.folder import (
     has_steps,
     is_run_folder,
     read_record,
+    read_summary,
     remove,
-    summary_of,
     to_json,
 )
 from recipes.run_folder.migrate import has_earlier_defaults
@@ -153,7 +153,7 @@ def _failed_before_first_step(folder: Path) -> bool:
     try:
         if not is_run_folder(folder):
             return False
-        summary = summary_of(folder)
+        summary = read_summary(folder)
         return summary is not None and summary.status == "failed" and not has_steps(folder)
     except (OSError, ValueError, TypeError, AttributeError):
         return False

@@ -36,7 +36,7 @@ def write_whole(path: Path, text: str | bytes) -> None:
         partial.unlink(missing_ok=True)
 
 
-def look_again(path: Path) -> bool:
+def exists_on_shared_disk(path: Path) -> bool:
     """Return whether a path exists that another node may have just made.
 
     NFS remembers for up to a minute that a name was missing, or what it stood for, until its folder is opened.
@@ -54,16 +54,16 @@ def publish_file(partial: Path, path: Path) -> None:
     flush(path.parent)
 
 
-def publish(partial: Path, folder: Path) -> None:
+def publish_folder(partial: Path, folder: Path) -> None:
     """Give a finished folder its name, once all that it holds is on the disk. Any folder of that name is deleted."""
     for path in (*partial.rglob("*"), partial):
         flush(path)
-    discard(folder)
+    delete_folder(folder)
     partial.rename(folder)
     flush(folder.parent)
 
 
-def discard(folder: Path) -> None:
+def delete_folder(folder: Path) -> None:
     """Delete a folder. Rename it first, so that a crash cannot leave a half-deleted folder under the old name."""
     renamed = folder.with_name(f".{folder.name}.old{PARTIAL}")
     shutil.rmtree(renamed, ignore_errors=True)

@@ -6,7 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from recipes.core.errors import UserError
-from recipes.run_folder.folder import summary_of
+from recipes.run_folder.folder import read_summary
 from recipes.run_folder.schema import Summary
 
 
@@ -40,7 +40,7 @@ def refuse_if_failed(folder: Path, used: str) -> None:
 def _summary_if_failed(folder: Path) -> Summary | None:
     """Return the summary of the run in this folder if the run failed: at its end, or at a step that was not finite."""
     with suppress(OSError, ValueError, TypeError, AttributeError):  # a summary that is damaged tells of no failure
-        summary = summary_of(folder)
+        summary = read_summary(folder)
         if summary and summary.failure:
             return summary
     return None

@@ -17,8 +17,8 @@ from recipes.core.errors import UserError, first_line
 from recipes.core.quantizer import Quantizer
 from recipes.core.run import BaseModel, Recipe
 from recipes.images.vision import Vision
-from recipes.models.base_model import KernelNamed, folder_digest
-from recipes.models.hub import fetch_weights, files_of, reading_model
+from recipes.models.base_model import UntrustedKernel, folder_digest
+from recipes.models.hub import fetch_weights, folder_of_model, reading_model
 from recipes.models.peft_folder import find_peft_folder
 from recipes.models.storage import Storage
 from recipes.models.vocabulary import AddedTokens
@@ -129,7 +129,7 @@ class FinishedRun:
     @property
     def stop_token_ids(self) -> list[int]:
         """The tokens that end a reply. The one that the run was trained to write comes first."""
-        with reading_result(self.model_folder):
+        with reading_saved_files(self.model_folder):
             stops = self.generation_config["eos_token_id"]
         if isinstance(stops, list):
             return stops
@@ -138,7 +138,7 @@ class FinishedRun:
     @property
     def generation_config(self) -> dict[str, Any]:
         """The content of the model's generation_config.json."""
-        with reading_result(self.model_folder):
+        with reading_saved_files(self.model_folder):
             return json.loads(generation_config_file(self.model_folder, self.folder / MODEL).read_bytes())
 
     @property
@@ -156,7 +156,7 @@ class FinishedRun:
         """The model after training: the run's own weights, or the base model with the run's adapter."""
         if not self.adapter.enabled:
             return self._resolve(self._model_config(str(self.model_folder), None))
-        with reading_result(self.model_folder):
+        with reading_saved_files(self.model_folder):
             (self.model_folder / "adapter_model.safetensors").stat()  # or PEFT would look for it on the hub
         return self._resolve(self._find_base(), self.model_folder)
 
@@ -210,10 +210,10 @@ class FinishedRun:
         """Resolve a model, and refuse what transformers would load unasked: a kernel, or an adapter beside it."""
         try:
             resolved = resolve_with_adapter(model, adapter, allows_kernel=self.allows_code)
-        except KernelNamed:
+        except UntrustedKernel:
             raise UserError(f"the config of {model.name} names a kernel, which is code. {IF_TRUSTED}") from None
 
-        stray_adapter = files_of(resolved) / "adapter_config.json"
+        stray_adapter = folder_of_model(resolved) / "adapter_config.json"
         if stray_adapter.exists():
             raise UserError(f"{stray_adapter} lies beside a whole model, and is no part of the run. Move it away.")
         return resolved
@@ -269,7 +269,7 @@ def saved_tokenizer(folder: Path, trusted: bool) -> Any:
     """Load the tokenizer in a model's folder. Code of its own runs only if it is `trusted`."""
     from transformers import AutoTokenizer
 
-    with reading_result(folder), reading_model(str(folder), None, has_own_code=trusted):
+    with reading_saved_files(folder), reading_model(str(folder), None, has_own_code=trusted):
         (folder / "tokenizer_config.json").stat()  # without its files, transformers makes an empty tokenizer
         return AutoTokenizer.from_pretrained(folder, trust_remote_code=trusted)
 
@@ -278,7 +278,7 @@ def adapter_config(folder: Path) -> LoraConfig:
     """Read the PEFT config of a saved adapter, and make it safe to load on a causal language model."""
     from peft import LoraConfig
 
-    with reading_result(folder):
+    with reading_saved_files(folder):
         config = LoraConfig.from_pretrained(str(folder.resolve()))
     config.task_type = "CAUSAL_LM"  # which plain PEFT lets one leave out
     config.megatron_config = None  # with one, PEFT would import a module that the folder names
@@ -286,7 +286,7 @@ def adapter_config(folder: Path) -> LoraConfig:
 
 
 @contextmanager
-def reading_result(folder: Path | str) -> Iterator[None]:
+def reading_saved_files(folder: Path | str) -> Iterator[None]:
     """Turn the errors of reading a run's damaged or missing files inside this block into a message for the user."""
     from safetensors import SafetensorError
 

@@ -16,7 +16,7 @@ import yaml
 from pydantic import ValidationError
 
 from recipes.core.errors import UserError, first_line
-from recipes.run_folder.durable import discard
+from recipes.run_folder.durable import delete_folder
 from recipes.run_folder.migrate import migrate_config, migrated_summary
 from recipes.run_folder.schema import FORMAT_VERSION, RunOutline, RunRecord, Summary, flatten
 from recipes.system.secrets import hide_in_tree
@@ -126,9 +126,9 @@ def first_problem(error: ValidationError) -> str:
     return f"{field or 'its content'}: {problem['msg']}"
 
 
-def summary_of(folder: Path) -> Summary | None:
+def read_summary(folder: Path) -> Summary | None:
     """Return the summary of the run in a folder, or None if the run has written none."""
-    stored = read_summary(folder)
+    stored = _read_summary_file(folder)
     if stored is None:
         return None
     return migrated_summary(stored)
@@ -137,13 +137,13 @@ def summary_of(folder: Path) -> Summary | None:
 def finished_summary(folder: Path) -> Summary | None:
     """Return the summary of the run in a folder, if that run has finished and still has its model."""
     with suppress(OSError, ValueError, KeyError, TypeError):  # a summary that is damaged is written again
-        summary = summary_of(folder)
+        summary = read_summary(folder)
         if summary and summary.status == "finished" and (folder / MODEL).is_dir():
             return summary
     return None
 
 
-def read_summary(folder: Path) -> dict[str, Any] | None:
+def _read_summary_file(folder: Path) -> dict[str, Any] | None:
     """Return the content of summary.json, if there is one. If the run has moved, its paths name the new place."""
     path = folder / SUMMARY
     if not path.is_file():
@@ -204,10 +204,10 @@ def is_checkpoint_folder(path: Path) -> bool:
     return path.parent.name == CHECKPOINTS and is_run_folder(path.parent.parent)
 
 
-def keep_best(folder: Path, steps: Iterable[int | None]) -> None:
+def delete_other_best_checkpoints(folder: Path, steps: Iterable[int | None]) -> None:
     """Delete the run's best-STEP/ folders, except those of these steps."""
     for step in set(checkpoint_steps(folder, BEST)).difference(steps):
-        discard(checkpoint_folder(folder, step, BEST))
+        delete_folder(checkpoint_folder(folder, step, BEST))
 
 
 def remove(entry: Path) -> None:

@@ -15,12 +15,12 @@ from recipes.core.config import Config, Precision, QuantizationConfig
 from recipes.core.quantizer import Quantizer
 from recipes.core.run import BaseModel, Recipe
 from recipes.models.base_model import resolve_model
-from recipes.models.hub import files_of, reading_model
+from recipes.models.hub import folder_of_model, reading_model
 from recipes.models.loading import model_config
 from recipes.models.peft_folder import has_tokenizer, read_peft_folder
 from recipes.models.prequantized import quantizer_of
 from recipes.models.vocabulary import AddedTokens
-from recipes.run_folder.finished_run import FinishedRun, reading_result
+from recipes.run_folder.finished_run import FinishedRun, reading_saved_files
 from recipes.run_folder.migrate import migrated_record, migrated_summary
 from recipes.run_folder.schema import FORMAT_VERSION, RunRecord
 
@@ -46,7 +46,7 @@ class ForeignAdapter(FinishedRun):
         """The base model's generation config, in which the tokenizer's end token comes first among the stop tokens."""
         of_base: dict[str, Any] = {}
         with suppress(OSError, ValueError):
-            of_base = json.loads((files_of(self.tuned_model) / "generation_config.json").read_bytes())
+            of_base = json.loads((folder_of_model(self.tuned_model) / "generation_config.json").read_bytes())
         stops = (self._tokenizer.eos_token_id, *self.tuned_model.stop_token_ids)
         return of_base | {"eos_token_id": [stop for stop in dict.fromkeys(stops) if stop is not None]}
 
@@ -73,7 +73,7 @@ class ForeignAdapter(FinishedRun):
             revision = None
 
         trusted = self.model.trust_remote_code
-        with reading_result(source), reading_model(source, revision, has_own_code=trusted):
+        with reading_saved_files(source), reading_model(source, revision, has_own_code=trusted):
             tokenizer = AutoTokenizer.from_pretrained(source, revision=revision, trust_remote_code=trusted)
         tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
         return tokenizer

@@ -33,7 +33,7 @@ _NEUTRAL = re.compile(
 )
 
 
-def describe(
+def make_record(
     recipe: Recipe,
     config: Config,
     plan: Plan,

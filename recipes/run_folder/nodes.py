@@ -13,7 +13,7 @@ from recipes.core.errors import UserError
 from recipes.distributed.group import from_all_ranks
 from recipes.distributed.launcher import Launcher
 from recipes.run_folder.claim import Claim, IfTaken, claim_folder
-from recipes.run_folder.durable import look_again
+from recipes.run_folder.durable import exists_on_shared_disk
 from recipes.run_folder.schema import KEYS_THAT_DEPEND_ON_THE_NODE, RunRecord, flatten
 from recipes.system.secrets import hide_in_tree
 
@@ -107,7 +107,7 @@ def _who_sees(folder_of_rank_0: Path, own_folder: Path, rank: int) -> list[bool]
         (folder_of_rank_0 / probe).touch()
     from_all_ranks(None)  # wait until the file is there
 
-    sees = from_all_ranks(look_again(own_folder / probe))
+    sees = from_all_ranks(exists_on_shared_disk(own_folder / probe))
     if rank == 0:
         (folder_of_rank_0 / probe).unlink()
     return sees

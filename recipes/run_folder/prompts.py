@@ -17,14 +17,14 @@ PROMPTS = "prompts.npz"
 
 
 @dataclass(frozen=True)
-class Seen:
+class SeenPrompts:
     """The digests of the prompts that one or more stages of training were trained on."""
 
     digests: NDArray[Any]
     is_complete: bool = True  # if not, the rows of some stage could not be found
 
     @classmethod
-    def nothing(cls, *, is_complete: bool = True) -> Seen:
+    def nothing(cls, *, is_complete: bool = True) -> SeenPrompts:
         """Return an empty set of prompts."""
         import numpy
 
@@ -37,14 +37,14 @@ class Prompts:
 
     train: NDArray[Any]  # row by row, before any are packed
     held_out: NDArray[Any]
-    earlier: Seen
+    earlier: SeenPrompts
 
     @property
-    def seen(self) -> Seen:
+    def seen(self) -> SeenPrompts:
         """The prompts that this stage and those before it were trained on."""
         import numpy
 
-        return Seen(numpy.union1d(self.train, self.earlier.digests), self.earlier.is_complete)
+        return SeenPrompts(numpy.union1d(self.train, self.earlier.digests), self.earlier.is_complete)
 
 
 def write_prompts(folder: Path, prompts: Prompts) -> None:
@@ -68,7 +68,7 @@ def read_prompts(folder: Path) -> Prompts | None:
 
     try:
         with numpy.load(folder / PROMPTS) as stored:
-            earlier = Seen(stored["earlier"], bool(stored["is_complete"]))
+            earlier = SeenPrompts(stored["earlier"], bool(stored["is_complete"]))
             return Prompts(stored["train"], stored["held_out"], earlier)
     except FileNotFoundError:
         return None

@@ -54,7 +54,7 @@ _KEYS_THAT_KEEP_THE_RESULT = {
 _NEVER_FROM_A_FOLDER = {"resume", "allow_code", "output_dir", "fresh", "force", "hardware", "needs", SAME_ROWS_AS}
 
 
-def resumed(tree: dict[str, Any], recipe: Recipe, given: Collection[str]) -> dict[str, Any]:
+def with_resumed_settings(tree: dict[str, Any], recipe: Recipe, given: Collection[str]) -> dict[str, Any]:
     """Return the composed config `tree` with the resumed run's value for each key that the command has not `given`."""
     folder = Path(str(tree["resume"])).expanduser()
     if not folder.exists():

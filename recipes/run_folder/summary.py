@@ -36,7 +36,7 @@ def write_stopped_summary(run: Run, error: str | None) -> None:
     verdict = None
     if error and DIVERGED in error:
         text = "Diverged: the loss or the weights are no longer finite."
-        verdict = RunVerdict(kind="diverged", text=text, failed=True, next=with_a_lower_rate(run), notes=[])
+        verdict = RunVerdict(kind="diverged", text=text, failed=True, next=command_with_a_lower_rate(run), notes=[])
 
     fields = _summary_fields(run, status, Outcome(last_step), Conclusion(verdict=verdict))
     if error:
@@ -52,7 +52,7 @@ def data_counts(data: PreparedData) -> dict[str, Any]:
     return counts
 
 
-def with_a_lower_rate(run: Run) -> str:
+def command_with_a_lower_rate(run: Run) -> str:
     """Return the command that repeats a run at a tenth of its learning rate, or at the default if that is lower."""
     rate = min(run.config.learning_rate / _RATE_DIVISOR, run.config.auto_learning_rate)
     return command_to_repeat(run, f"train.learning_rate={rate:.3g}")

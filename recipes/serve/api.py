@@ -22,8 +22,8 @@ from recipes.data.examples import BrokenRow, Document, images_in
 from recipes.data.formats.prompts import text_in
 from recipes.images.references import PromptIds
 from recipes.inference.models import Models, Side
-from recipes.inference.parsing import teach_parsing
-from recipes.inference.responder import Responder, token_limit
+from recipes.inference.parsing import set_response_template
+from recipes.inference.responder import Responder, default_token_limit
 from recipes.run_folder.finished_run import FinishedRun
 from recipes.serve.requests import ChatRequest
 
@@ -53,7 +53,7 @@ class Api:
         except UserError as error:
             self.notes.append(f"the base model is not served: {first_line(error)}")
 
-        vision = models.take_images() if run.learnt_images else None
+        vision = models.enable_vision() if run.learnt_images else None
         with models.using("tuned") as model:
             self.device = model.device  # `ChatServer` reads it
             config = model.config
@@ -64,7 +64,7 @@ class Api:
         self._can_parse_calls = False
         if not run.learnt_plain_text:
             known_template = functools.partial(get_response_template, tokenizer, config)
-            self._can_parse_calls = teach_parsing(self._responder.prompter, run.stop_token_ids, known_template)
+            self._can_parse_calls = set_response_template(self._responder.prompter, run.stop_token_ids, known_template)
         self._server = ChatServer(self, tokenizer, config)
 
     def serve(self, listener: socket.socket) -> None:
@@ -108,7 +108,7 @@ class Api:
         if self._models.vision:
             inputs |= await asyncio.to_thread(self._models.vision.inputs, inputs["input_ids"], ids.images)
 
-        arguments = body.generation_arguments(token_limit(self._run, _MIN_TOKEN_LIMIT), positions_left)
+        arguments = body.generation_arguments(default_token_limit(self._run, _MIN_TOKEN_LIMIT), positions_left)
         arguments |= {"side": side, "prompt": ids, "freely": side == "base" or bool(body.tools)}  # for `generate` above
         try:
             return await self._server.respond(request.state.request_id, name, inputs, arguments, dict(body))

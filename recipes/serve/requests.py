@@ -7,8 +7,8 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, Field, PositiveInt
 
 from recipes.data.examples import Chat, with_read_images
+from recipes.data.formats.chats import read_conversation
 from recipes.data.formats.columns import Cells, Column
-from recipes.data.formats.definitions import conversation
 from recipes.images.sources import ImageReader
 
 _Stop = Annotated[str, Field(min_length=1, max_length=200)]
@@ -43,7 +43,7 @@ class ChatRequest(BaseModel):
         """Return the request's messages, tools and images as a `Chat`, read in the way that a training row is."""
         tools = None if self.tool_choice == "none" else self.tools
         row = {"messages": self.messages, "tools": tools, "template_arguments": self.chat_template_kwargs}
-        chat = conversation(Cells(row, {name: Column(name) for name in row}, []))
+        chat = read_conversation(Cells(row, {name: Column(name) for name in row}, []))
         return with_read_images(chat, ImageReader(opens_files=False).read)
 
     def generation_arguments(self, default_limit: int, positions_left: int | None) -> dict[str, Any]:

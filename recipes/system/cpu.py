@@ -23,10 +23,10 @@ def this_cpu() -> Cpu:
     """Return the features of this machine's CPU. Without Linux's /proc/cpuinfo, it is taken to have none."""
     if not _CPUINFO.exists():
         return Cpu()
-    return described_cpu(_CPUINFO.read_text())
+    return parse_cpuinfo(_CPUINFO.read_text())
 
 
-def described_cpu(cpuinfo: str) -> Cpu:
+def parse_cpuinfo(cpuinfo: str) -> Cpu:
     """Return the features of a CPU, given the text of its /proc/cpuinfo."""
     words = set(cpuinfo.split())
     return Cpu(

@@ -32,10 +32,10 @@ _errors = Console(markup=False, emoji=False, highlight=False, stderr=True)
 
 def plain(text: object, style: str = "") -> Text:
     """Return text that may come from the user in a form that is safe to print: no secrets and no control characters."""
-    return Text(spelt_out(hide_in_text(str(text))), style=style)
+    return Text(escape_control_characters(hide_in_text(str(text))), style=style)
 
 
-def spelt_out(text: str) -> str:
+def escape_control_characters(text: str) -> str:
     """Return the text with each control character replaced by its Python escape, so that no terminal obeys it."""
     return _CONTROL.sub(lambda match: repr(match[0])[1:-1], text)
 
@@ -110,7 +110,7 @@ def exit_now(code: int) -> NoReturn:
 
 
 @contextmanager
-def diverted(log: Path, *descriptors: int, speaks: bool = True) -> Iterator[None]:
+def divert_to_log(log: Path, *descriptors: int, speaks: bool = True) -> Iterator[None]:
     """Append what is written to these file descriptors to `log`, whether Python or native code writes it.
 
     Our own errors still reach the terminal. With `speaks`, so do our other messages.

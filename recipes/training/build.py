@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from transformers import set_seed
 
-from recipes.compat.library_fields import imported, library_fields
+from recipes.compat.library_fields import import_config_class, library_fields
 from recipes.compat.models import outside_deepspeed
 from recipes.config.plugins import merge_arguments
 from recipes.config.trl_settings import explaining_refusals
@@ -52,7 +52,7 @@ def trainer_arguments(run: Run, **of_recipe: Any) -> Any:
     arguments |= merge_arguments({"the recipe": fixed, "the command": of_command, **of_plugins})
     arguments["push_to_hub"] = False  # the trainer would upload its whole folder, so the pipeline uploads model/
     with explaining_refusals():
-        return imported(run.recipe.config_class)(**arguments)
+        return import_config_class(run.recipe.config_class)(**arguments)
 
 
 def adapted_model(run: Run) -> torch.nn.Module:

@@ -49,7 +49,7 @@ class CheckpointTimer(TrainerCallback, ExitStack):
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         """Ask for a checkpoint if any rank was asked to stop or finds the last checkpoint too old."""
         is_late = args.save_strategy != "no" and self._is_late()
-        votes = from_all_ranks((self._request.is_made, is_late))
+        votes = from_all_ranks((self._request.is_requested, is_late))
         self._is_stopping = any(was_asked for was_asked, _ in votes)
         self._is_due = self._is_stopping or any(finds_it_late for _, finds_it_late in votes)
 

@@ -18,7 +18,7 @@ from recipes.core.errors import RunError, UserError
 from recipes.core.run import Run
 from recipes.distributed.group import from_all_ranks
 from recipes.distributed.launcher import find_launcher
-from recipes.run_folder.durable import PARTIAL, blocks_of, discard, look_again, publish
+from recipes.run_folder.durable import PARTIAL, blocks_of, delete_folder, exists_on_shared_disk, publish_folder
 from recipes.run_folder.folder import CHECKPOINTS, OPTIMIZER, SEAL, checkpoint_folder, checkpoint_steps
 from recipes.run_folder.migrate import checkpoint_has_earlier_model, with_earlier_model
 from recipes.terminal.console import warn
@@ -56,7 +56,7 @@ class Checkpointer:
             shutil.rmtree(staging, ignore_errors=True)
             partial.mkdir(parents=True)
         _wait_for_all_ranks()
-        look_again(partial)
+        exists_on_shared_disk(partial)
 
         try:
             write_in(staging)
@@ -81,7 +81,7 @@ class Checkpointer:
 
     def is_saved(self, step: int) -> bool:
         """Return whether every rank sees a checkpoint of this step."""
-        return all(from_all_ranks(look_again(checkpoint_folder(self._run.folder, step))))
+        return all(from_all_ranks(exists_on_shared_disk(checkpoint_folder(self._run.folder, step))))
 
     def path_of_best(self, best_step: int | None, *, is_needed: bool) -> str | None:
         """Return the path of the best step's checkpoint, or None if it has none.
@@ -89,7 +89,7 @@ class Checkpointer:
         If it `is_needed` the path is returned even so, and loading it then tells the user that it is lost.
         """
         best = checkpoint_folder(self._run.folder, best_step or 0)
-        if look_again(best) or (is_needed and best_step):
+        if exists_on_shared_disk(best) or (is_needed and best_step):
             return str(best)
         return None
 
@@ -114,7 +114,7 @@ class Checkpointer:
         kept.update(earlier)
 
         for other in set(saved) - kept:
-            discard(checkpoint_folder(self._run.folder, other))
+            delete_folder(checkpoint_folder(self._run.folder, other))
 
 
 def seal(run: Run, partial: Path, final: Path) -> None:
@@ -125,7 +125,7 @@ def seal(run: Run, partial: Path, final: Path) -> None:
             digests[str(file.relative_to(partial))] = _digest(file)
     content = {"needs": _needed_layout(run), "keeps_towers": run.model.keeps_towers, "files": digests}
     (partial / SEAL).write_text(json.dumps(content, indent=1), encoding="utf-8")
-    publish(partial, final)
+    publish_folder(partial, final)
 
 
 def last_checkpoint(run: Run) -> Path | None:

@@ -17,7 +17,7 @@ from recipes.distributed.group import from_all_ranks
 from recipes.planning.curve import curve_steps
 from recipes.run_folder.curve import Curve, read_curve, write_curve
 from recipes.run_folder.durable import PARTIAL, explaining_disk_trouble
-from recipes.run_folder.folder import BEST, checkpoint_folder, checkpoint_steps, keep_best
+from recipes.run_folder.folder import BEST, checkpoint_folder, checkpoint_steps, delete_other_best_checkpoints
 from recipes.terminal.console import warn
 from recipes.training.checkpoints import seal
 from recipes.training.held_out import EXACT_MATCH
@@ -72,7 +72,7 @@ class HeldOutCurve(TrainerCallback):
             if saved is not None:
                 self.kept.intersection_update(saved)
         if self._writes:
-            keep_best(self._run.folder, self.kept)
+            delete_other_best_checkpoints(self._run.folder, self.kept)
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         """Score the held-out rows if this is one of the curve's steps."""
@@ -92,7 +92,7 @@ class HeldOutCurve(TrainerCallback):
         if step in wanted and self._keep_weights(step):
             self.kept = wanted
             if self._writes:
-                keep_best(self._run.folder, wanted)
+                delete_other_best_checkpoints(self._run.folder, wanted)
 
     def _record(self, step: int, groups: Sequence[WeightedMeans]) -> None:
         """Add a point to the curve: each group's summed loss and, where they are known, its exact replies."""

@@ -18,7 +18,7 @@ from recipes.distributed.group import from_all_ranks
 from recipes.models.experts import packed_stacks
 from recipes.planning.torch_support import TRITON_NEEDS
 from recipes.run_folder.curve import Curve
-from recipes.run_folder.durable import PARTIAL, look_again, publish
+from recipes.run_folder.durable import PARTIAL, exists_on_shared_disk, publish_folder
 from recipes.run_folder.folder import BEST, METRICS, MODEL, checkpoint_folder
 from recipes.run_folder.metric_names import scores_at
 from recipes.terminal.console import say, warn
@@ -134,7 +134,7 @@ def _settle_final_weights(trainer: StepTrainer, curve: HeldOutCurve, choose_step
         trainer.save_between_steps()  # for checkpoint=last
         best = checkpoint_folder(run.folder, step, BEST)
         trainer.checkpointer.check_whole(best)
-        look_again(best)
+        exists_on_shared_disk(best)
         sharded.load_weights(trainer.model, trainer.shards or sharded.Unsharded(), best)
         _score_earlier_weights(trainer, curve)
     return step
@@ -152,7 +152,7 @@ def _publish_model(trainer: StepTrainer, folder: Path) -> None:
     partial = folder.with_name(f".{folder.name}{PARTIAL}")
     trainer.save_model(str(partial))
     if trainer.args.should_save:
-        publish(partial, folder)
+        publish_folder(partial, folder)
 
 
 def _outcome(trainer: StepTrainer, model_step: int, drift: float | None) -> Outcome:

@@ -12,7 +12,7 @@ from recipes.compat.stored_weights import StoredWeights
 from recipes.core.run import Run
 from recipes.core.trainer import RankState
 from recipes.images.vision import copy_processor
-from recipes.models.hub import cache_only, files_of, weight_files
+from recipes.models.hub import cache_only, folder_of_model, weight_files
 from recipes.models.peft_folder import hide_local_base
 from recipes.models.towers import towers_of
 from recipes.run_folder.folder import CARD
@@ -69,5 +69,5 @@ def _weights_never_loaded(run: Run, model: torch.nn.Module) -> dict[str, torch.T
     """
     if run.model.keeps_towers:
         return {}
-    stored = StoredWeights(weight_files(files_of(run.model)), model)
+    stored = StoredWeights(weight_files(folder_of_model(run.model)), model)
     return {name: read(torch.float32) for name, read in stored.unused.items()}

@@ -13,7 +13,7 @@ from recipes.core.errors import DIVERGED, RunError, UserError
 from recipes.core.run import Run
 from recipes.distributed.group import from_all_ranks
 from recipes.planning.step_order import StepOrder
-from recipes.run_folder.summary import with_a_lower_rate
+from recipes.run_folder.summary import command_with_a_lower_rate
 from recipes.terminal.console import warn
 from recipes.training.step_runner import MicroBatchResult
 
@@ -123,7 +123,7 @@ class NanGuard:
         )
         if self._is_fp16:
             message += " Some models overflow fp16, and need precision=fp32."
-        return RunError(f"{message}\nNext: {with_a_lower_rate(self._run)}")
+        return RunError(f"{message}\nNext: {command_with_a_lower_rate(self._run)}")
 
     def _name_rows(self, step: int, positions: list[int]) -> str:
         """Return words such as "rows 3, 17" for the rows at these positions of a step, or for all its rows if none.

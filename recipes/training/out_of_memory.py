@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from recipes.compat.models import local_part
+from recipes.compat.models import local_shard
 from recipes.core.errors import RunError, is_lack_of_memory
 from recipes.core.run import GIB, MicroBatchLimit, Run
 from recipes.core.trainer import RankState
@@ -240,4 +240,4 @@ def _when(step: int) -> str:
 
 def _local_bytes(values: Iterable[Any]) -> int:
     """Return the bytes that this rank holds of the tensors among these values."""
-    return sum(local_part(value).nbytes for value in values if isinstance(value, torch.Tensor))
+    return sum(local_shard(value).nbytes for value in values if isinstance(value, torch.Tensor))

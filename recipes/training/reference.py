@@ -52,7 +52,7 @@ class Reference:
         if self._frozen_copy is not None:
             yield dataclasses.replace(scorer, model=self._frozen_copy)
             return
-        with self._switch.turned():
+        with self._switch.as_reference():
             yield scorer
 
     @functools.cached_property

@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader
 
 from recipes.core.rows import Row, RowKind
 from recipes.core.run import NO_LOSS, MicroBatchLimit
-from recipes.planning.micro_batches import split_step, width
+from recipes.planning.micro_batches import row_width, split_step
 from recipes.planning.step_order import StepOrder
 
 NUMBER = "number"  # the column that `NumberedRows` adds
@@ -71,14 +71,14 @@ class StepCollator:
         return Step(
             micro_batches=micro_batches,
             weight=sum(of_row["loss"] for of_row in weights),
-            tokens=sum(width(self.kind.parts(row), "flat") for row in rows),
+            tokens=sum(row_width(self.kind.parts(row), "flat") for row in rows),
             rows=rows,
             limit=replace(self.limit),  # a copy, since lack of memory may lower the limit later
         )
 
     def widths(self, rows: list[Row]) -> list[int]:
         """Return the number of tokens that each row takes in a micro-batch."""
-        return [width(self.kind.parts(row), self.limit.form) for row in rows]
+        return [row_width(self.kind.parts(row), self.limit.form) for row in rows]
 
     def _weights(self, row: Row) -> dict[str, int]:
         """Return what a row counts for in the mean of the loss, and in each metric's that has a weight of its own."""

@@ -13,7 +13,7 @@ from recipes.doctor.checks import check_machine
 from recipes.doctor.trials import trials_for
 from recipes.planning.hardware import described_machine
 from recipes.planning.machine import inspect_machine
-from recipes.planning.placement import place
+from recipes.planning.placement import choose_placement
 from tests.support import forked
 from tests.support.runs import plugin, python
 
@@ -49,7 +49,7 @@ def test_the_version_is_that_of_the_copy_that_is_imported(tmp_path, monkeypatch)
     monkeypatch.setattr(sys, "path", [*sys.path, str(shadowed.parent)])
     config = compose("sft")
     machine = inspect_machine()
-    versions = next(check_machine(config, machine, place(config, None, machine, None)))
+    versions = next(check_machine(config, machine, choose_placement(config, None, machine, None)))
     assert versions.status == "ok"
     assert f"datasets {datasets.__version__}" in versions.detail
 
@@ -108,7 +108,7 @@ def of_two_gpus(half_precision):
 def test_a_gpu_is_held_to_all_that_it_can_do(hardware, skipped, lacks):
     config = compose("sft", f"hardware={hardware}".split())
     machine = described_machine(config)
-    catalogue = trials_for(machine, place(config, None, machine, None))
+    catalogue = trials_for(machine, choose_placement(config, None, machine, None))
     assert {trial.name for trial in catalogue if trial.why_skipped} == {f"sft, {name}" for name in skipped}
     held_to = set().union(*(trial.parts for trial in catalogue if not trial.why_skipped))
     assert held_to == set(Part) - lacks - {Part.RECURRENT}

@@ -12,7 +12,7 @@ from peft import PeftModel
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig
 
-from recipes.export.gguf.families import ELSEWHERE
+from recipes.export.gguf.families import USE_THE_CONVERTER
 from tests.support import forked
 from tests.support.commands import answer, refusal
 from tests.support.families import make_published, published_class
@@ -116,7 +116,7 @@ def table_row(family, small_run):
         Result(Path("two", f"{family}-sft")).summary["parallel"],
         f"`{type(loaded(in_nf4.folder / 'merged')).__name__}`",
     ]
-    assert ELSEWHERE in " ".join(refusal("export", f"run={in_nf4.folder}", "format=gguf").split())
+    assert USE_THE_CONVERTER in " ".join(refusal("export", f"run={in_nf4.folder}", "format=gguf").split())
     return f"| {' | '.join(cells)} | by llama.cpp's converter |"
 
 

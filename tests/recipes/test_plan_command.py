@@ -99,7 +99,7 @@ def test_a_disk_that_cannot_hold_the_checkpoints_is_named(small_run, monkeypatch
 
 
 def test_a_model_that_cannot_be_counted_still_trains(small_run, monkeypatch, capsys):
-    monkeypatch.setattr("recipes.planning.memory.kept_by_a_layer", lambda *_: 1 / 0)
+    monkeypatch.setattr("recipes.planning.memory.measure_layer_activations", lambda *_: 1 / 0)
     assert train_here("sft", *small_run["sft"]).summary["predicted_peak_memory_gib"] is None
     assert "cannot estimate" in capsys.readouterr().out
 

@@ -14,7 +14,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, BitsAn
 
 from recipes.config.compose import compose
 from recipes.config.presets import CONF
-from recipes.data.readers.selection import SAMPLE
+from recipes.data.readers.selection import SAMPLE_FOLDER
 from recipes.data.tokenize.template import find_template
 from recipes.plan import plan
 from recipes.preview import preview
@@ -346,7 +346,7 @@ def test_a_dataset_preset_reads_its_own_part_of_the_real_layout(preset, source, 
     ],
 )
 def test_the_sample_is_read_whole(recipe, file, format_, column, learnt, tiny_model):
-    rows = (SAMPLE / file).read_bytes().splitlines()
+    rows = (SAMPLE_FOLDER / file).read_bytes().splitlines()
     seen = previewed(f"model.name={tiny_model}", "dataset=sample", recipe=recipe)
     assert (seen["format"], seen["rows_kept"], seen["truncated"]) == (format_, len(rows), 0)
     assert seen["rows"][0][learnt] == json.loads(rows[0])[column] + "<|im_end|>"

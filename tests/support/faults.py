@@ -5,7 +5,7 @@ from unittest import mock
 import torch
 
 from plugins.fast import attention, lora
-from plugins.fast.frozen import Frozen
+from plugins.fast.frozen import FrozenLayers
 from plugins.fast.parts import Part, kernels
 
 
@@ -24,7 +24,7 @@ def _leaking_rows():
         last[:] = [states[-1:].detach() for states in (key, value)]
         return usual(query, *seen or (key, value), *settings)
 
-    return _instead(attention, "_one_row", one_row)
+    return _instead(attention, "_attend_one_row", one_row)
 
 
 def _wrong_scale():
@@ -36,12 +36,14 @@ def _wrong_rotary_sign():
 
 
 def _lost_window():
-    return _instead(attention, "_one_row", lambda usual, q, k, v, scale, _, *rest: usual(q, k, v, scale, None, *rest))
+    return _instead(
+        attention, "_attend_one_row", lambda usual, q, k, v, scale, _, *rest: usual(q, k, v, scale, None, *rest)
+    )
 
 
 def _dropped_gradient_term():
     """The input's gradient lacks what comes through the adapter."""
-    return _instead(Frozen, "backward", lambda usual, frozen, dy, d_narrow, a: usual(frozen, dy, 0 * d_narrow, a))
+    return _instead(FrozenLayers, "backward", lambda usual, frozen, dy, d_narrow, a: usual(frozen, dy, 0 * d_narrow, a))
 
 
 FAULTS = {

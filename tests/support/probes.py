@@ -342,7 +342,7 @@ class SignalsTheJob(Plugin):
 
         def has_arrived():
             (timer,) = (one for one in trainer.callback_handler.callbacks if isinstance(one, CheckpointTimer))
-            return timer._request.is_made
+            return timer._request.is_requested
 
         class Signalling(TrainerCallback):
             def on_step_end(self, args, state, control, **_):
@@ -466,7 +466,7 @@ class SignalsSubmitit(Plugin):
                 Path("signalled").touch()
                 os.kill(os.getppid(), signal.SIGUSR2)
                 (timer,) = (one for one in trainer.callback_handler.callbacks if isinstance(one, CheckpointTimer))
-                while not timer._request.is_made:
+                while not timer._request.is_requested:
                     time.sleep(0.05)
 
         on(trainer, on_step_begin=act)

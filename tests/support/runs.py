@@ -23,7 +23,7 @@ from recipes.pipeline import execute
 from recipes.planning.hardware import described_machine
 from recipes.planning.planner import Planner
 from recipes.planning.workload import assumed_workload
-from recipes.run_folder.resume import resumed
+from recipes.run_folder.resume import with_resumed_settings
 
 # Adam would hide a wrongly scaled gradient, and so would clipping.
 PLAIN_SGD = [
@@ -64,7 +64,7 @@ class Result:
 
 def train_here(recipe, *overrides, plugins=()):
     """A run of one rank in this process, as the command does it. It takes a second, since nothing is imported."""
-    config = compose(chosen := find_recipe(recipe), overrides, resumed=resumed)
+    config = compose(chosen := find_recipe(recipe), overrides, resumed=with_resumed_settings)
     return Result(Path(execute(chosen, config, plugins=plugins)["output_dir"]))
 
 

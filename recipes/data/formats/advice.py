@@ -10,7 +10,7 @@ import shlex
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from recipes.config.overrides import spelt
+from recipes.config.overrides import to_hydra_value
 from recipes.core.config import DatasetConfig
 from recipes.core.rows import RowKind
 from recipes.data.formats.bookkeeping import words_of
@@ -36,10 +36,14 @@ class Suggestion(NamedTuple):
         return f"  {' '.join(map(shlex.quote, self.settings))}  {self.meaning}"
 
 
-def about_unused_columns(columns: Mapping[str, UnusedColumn], config: DatasetConfig, rows: RowKind) -> str:
+def explain_unused_columns(columns: Mapping[str, UnusedColumn], config: DatasetConfig, rows: RowKind) -> str:
     """Return the message that stops a run whose unused columns could matter, with a setting for each likely meaning."""
     first = next(iter(columns.values()))
-    subject = f"the columns {listed(columns)} are" if len(columns) > 1 else f"the column {listed(columns)} is"
+    subject = (
+        f"the columns {format_column_names(columns)} are"
+        if len(columns) > 1
+        else f"the column {format_column_names(columns)} is"
+    )
     if "text" in first.read_as:
         understood = f"{first.read_as['text']} is plain text, with no question and no reply"
     else:
@@ -60,7 +64,7 @@ def about_unused_columns(columns: Mapping[str, UnusedColumn], config: DatasetCon
     return "\n".join(lines)
 
 
-def headers_for(cells: Sequence[Any], fields: Sequence[str]) -> list[str]:
+def suggest_headers(cells: Sequence[Any], fields: Sequence[str]) -> list[str]:
     """Return the lines that suggest a `dataset.header` for a row of cells without names.
 
     The longest cells are taken for the `fields`. A prompt and a completion are offered in both orders, since a label
@@ -89,7 +93,7 @@ def headers_for(cells: Sequence[Any], fields: Sequence[str]) -> list[str]:
     return lines
 
 
-def listed(names: Iterable[Any]) -> str:
+def format_column_names(names: Iterable[Any]) -> str:
     """Return the first column names joined by commas, followed by a count of any others."""
     shown = [sample_of(name) for name in names]
     text = ", ".join(shown[:_MAX_NAMES_LISTED])
@@ -101,7 +105,7 @@ def listed(names: Iterable[Any]) -> str:
 def suggest_reply(question_columns: Sequence[str], reply_column: str) -> Suggestion:
     """Return the suggestion that one column is the reply to a question made of the others."""
     settings = [f"dataset.prompt={text_template(question_columns)}", f"dataset.completion={{{reply_column}}}"]
-    return Suggestion(f"{reply_column} is the reply to {listed(question_columns)}", settings)
+    return Suggestion(f"{reply_column} is the reply to {format_column_names(question_columns)}", settings)
 
 
 def names_a_fault(name: str) -> bool:
@@ -130,7 +134,7 @@ def json_template(names: Sequence[str], numeric: Sequence[str]) -> str:
 def _list_setting(names: Sequence[str]) -> str:
     """Return a list as a setting's value, such as `[a,b]`. The names are quoted only if one of them needs it."""
     if any(re.search(r"""[,'"{}\[\]\n]""", name) for name in names):
-        return spelt(list(names))
+        return to_hydra_value(list(names))
     return f"[{','.join(names)}]"
 
 
@@ -190,7 +194,7 @@ def _suggest_filters(name: str, column: UnusedColumn, other_settings: list[str],
         yield Suggestion(f"the rows whose {name} is {bad_values} are left out", settings)
     elif column.is_categorical:
         for value in sorted(column.values):
-            keep = f"dataset.keep={spelt({name: [value]})}"
+            keep = f"dataset.keep={to_hydra_value({name: [value]})}"
             if not re.search("['\"]", value):  # double quotes need no escaping inside the shell's single ones
                 keep = keep.replace("'", '"')
             yield Suggestion(f"only the rows whose {name} is {value} are learnt", [keep, *other_settings])

@@ -7,7 +7,7 @@ import shlex
 from collections.abc import Mapping
 from typing import Any
 
-from recipes.data.examples import Chat, Message, OpenQuestion, Tools, before_reply
+from recipes.data.examples import AmbiguousRow, Chat, Message, Tools, without_final_replies
 from recipes.data.formats.cells import Cell
 from recipes.data.formats.columns import Cells, plain_name
 from recipes.data.formats.messages import (
@@ -54,7 +54,7 @@ def read_chat_and_reference(cells: Cells) -> Chat:
         column = shlex.quote(cells["messages"].column)
         fix = f"If they are the opening of the reply, add dataset.columns.prompt={column}"
         cells["messages"].note(f"ends on the assistant's words, which are dropped. {fix}", is_warning=True)
-    return _build_chat(cells, before_reply(messages), _read_reply(cells))
+    return _build_chat(cells, without_final_replies(messages), _read_reply(cells))
 
 
 def read_prompt_and_completion(cells: Cells) -> Chat:
@@ -177,13 +177,13 @@ def _build_chat(cells: Cells, messages: list[Message], reply: list[Message]) -> 
 
 
 def _check_class_label(prompt: Cell, label: Cell) -> None:
-    """Note that a class label is learnt as the reply. Raise `OpenQuestion` for a number, true or false.
+    """Note that a class label is learnt as the reply. Raise `AmbiguousRow` for a number, true or false.
 
     Such a label could as well be a mark of which texts to learn.
     """
     name = label.column
     if label.number() is not None and str(label.value).strip().lower() not in ("yes", "no"):
-        raise OpenQuestion(
+        raise AmbiguousRow(
             f"{name} is {label.text()}, which is not the name of a class. Say what it means:\n"
             f"  {shlex.quote(f'dataset.completion={{{name}}}')}  it is the answer to learn\n"
             f"  {shlex.quote(f'dataset.columns.weight={name}')}  it marks the texts to learn: not 0 or false\n"

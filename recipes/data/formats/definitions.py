@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
 from recipes.core.run import PAIR_COLUMNS
-from recipes.data.examples import Document, Example, Marked
+from recipes.data.examples import Document, Example, MarkedText
 from recipes.data.formats import chats, pairs, token_rows
 from recipes.data.formats.columns import Cells
 
@@ -29,7 +29,7 @@ def _read_document(cells: Cells) -> Document:
     return Document(cells["text"].text())
 
 
-def _read_segments(cells: Cells) -> Marked:
+def _read_segments(cells: Cells) -> MarkedText:
     """Join a row's segments into one text, in which the segments whose label is true carry loss."""
     text = ""
     spans = []
@@ -41,10 +41,8 @@ def _read_segments(cells: Cells) -> Marked:
         if label and piece:
             spans.append((len(text), len(text) + len(piece)))
         text += piece
-    return Marked(text, tuple(spans))
+    return MarkedText(text, tuple(spans))
 
-
-conversation = chats.read_conversation  # the server reads a request's messages with this
 
 CHAT_AND_REFERENCE = Format("messages", ("messages", "completion"), chats.read_chat_and_reference)
 ONLY_A_PROMPT = Format("prompts", ("prompt",), chats.read_prompt_alone)

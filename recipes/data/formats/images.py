@@ -11,13 +11,13 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from recipes.data.examples import IMAGE, AnExample, BrokenRow, Message, asked_in, with_asked
+from recipes.data.examples import IMAGE, AnExample, BrokenRow, Message, messages_of, with_messages
 from recipes.data.formats.cells import Cell, is_blank, parse_list_or_object
 from recipes.data.formats.column_templates import IMAGE_MARKER
 from recipes.data.formats.columns import FIELDS, Cells, plain_name
 from recipes.images.sources import looks_like_an_image
 
-IF_TEXT_ALONE = "dataset.images=ignore passes over such a column, and takes the text alone."
+IGNORE_IMAGES_HINT = "dataset.images=ignore passes over such a column, and takes the text alone."
 _MAY_HOLD_IMAGES = {"filename", "filenames", "img", "picture", "photo", "screenshot"}
 # LLaVA separates its marker from the question by a line break, which is no part of the question.
 _IMAGE_POSITION = re.compile(rf"{IMAGE}|\n{IMAGE_MARKER}\Z|{IMAGE_MARKER}\n?")
@@ -46,7 +46,7 @@ def with_images(example: AnExample, cells: Cells, *, ignore_column: bool) -> AnE
     Raise `BrokenRow` for sound or video, or if the text marks another number of images than the column has.
     `ignore_column` is `dataset.images=ignore`, under which the example must have no images of its own.
     """
-    messages = asked_in(example)
+    messages = messages_of(example)
     has_image_parts = any("images" in message for message in messages)
     if ignore_column:
         if has_image_parts:
@@ -61,10 +61,10 @@ def with_images(example: AnExample, cells: Cells, *, ignore_column: bool) -> AnE
     messages = _place_images(messages, cells)
     if not messages:
         return example
-    return with_asked(example, messages)
+    return with_messages(example, messages)
 
 
-def passed_over(columns: Iterable[str]) -> list[str]:
+def notes_on_ignored_images(columns: Iterable[str]) -> list[str]:
     """Return a note for each image column among `columns`, for a command that inherits `dataset.images=ignore`."""
     names = [name for name in columns if plain_name(name) in map(plain_name, FIELDS["images"])]
     return [f"the column {name} is passed over, as in training. dataset.images=auto takes its images" for name in names]
@@ -73,7 +73,7 @@ def passed_over(columns: Iterable[str]) -> list[str]:
 def _refuse_recording(cell: Cell) -> None:
     """Raise `BrokenRow` if a cell holds sound or video, as a file's name or as data."""
     if _RECORDING.search(str(cell.value)[:1000]):
-        raise cell.error("has sound or video, which cannot be trained on", IF_TEXT_ALONE)
+        raise cell.error("has sound or video, which cannot be trained on", IGNORE_IMAGES_HINT)
 
 
 def _has_marker_at_an_end(message: Message) -> bool:
@@ -142,7 +142,7 @@ def _mark_first_question(messages: list[Message], count: int, column: Cell) -> N
         if message["role"] == "user":
             messages[index] = message | {"content": IMAGE * count + message["content"], "images": [None] * count}
             return
-    raise column.error("has an image, but the row has no question to put it in", IF_TEXT_ALONE)
+    raise column.error("has an image, but the row has no question to put it in", IGNORE_IMAGES_HINT)
 
 
 def _check_placeholders(entries: list[Any], in_column: int, *, has_column: bool) -> None:
@@ -156,7 +156,7 @@ def _check_placeholders(entries: list[Any], in_column: int, *, has_column: bool)
     if placeholders != 1:
         marked += "s"
     fix = "Mend the row." if has_column else "Name their column: dataset.columns.images=YOURS."
-    raise BrokenRow(f"its text marks {marked}, but it has {in_column} in a column. {fix} {IF_TEXT_ALONE}")
+    raise BrokenRow(f"its text marks {marked}, but it has {in_column} in a column. {fix} {IGNORE_IMAGES_HINT}")
 
 
 def _fill_placeholders(messages: list[Message], column_images: list[Any]) -> list[Message]:

@@ -40,7 +40,7 @@ class Interpreter:
         # The last message about columns that fit no format, so that all rows with those columns get the same one.
         self._last_explanation: dict[tuple[Any, ...], str] = {}
 
-    def reading(self, row: Mapping[Any, Any]) -> Reading:
+    def detect_format(self, row: Mapping[Any, Any]) -> Reading:
         """Return the format and the columns to read a row by. Raise `BrokenRow` if the recipe cannot use the row."""
         names = tuple(row)
         reading = self._detect(names, image_column=find_image_column(row))
@@ -65,7 +65,7 @@ class Interpreter:
             return self._detect_from_filled_cells(row, may_be_text=all(is_field_blank)) or reading
         return reading
 
-    def example(self, row: Mapping[Any, Any], reading: Reading, remarks: Remarks, used: set[Any]) -> Interpreted:
+    def build_example(self, row: Mapping[Any, Any], reading: Reading, remarks: Remarks, used: set[Any]) -> Interpreted:
         """Build a row's example, and add the names of the columns that were read to `used`.
 
         Raise `UselessRow` for a row that `dataset.keep`, a bad label or a weight of 0 leaves out.

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import re
 
-from recipes.data.examples import Message, Pair, TextPair, UselessRow, before_reply
+from recipes.data.examples import Message, Pair, TextPair, UselessRow, without_final_replies
 from recipes.data.formats.cells import Cell
 from recipes.data.formats.chats import (
     ends_with_reply,
@@ -81,7 +81,7 @@ def read_chat_and_rejected(cells: Cells) -> Pair:
         raise cells["messages"].error("does not end on a reply", "Add the chosen one, there or in a column `chosen`.")
 
     if all(message["role"] != "user" for message in rejected):
-        rejected = before_reply(chosen) + rejected
+        rejected = without_final_replies(chosen) + rejected
     return _pair_from_whole_chats(cells, cells["messages"], chosen, rejected)
 
 

@@ -14,14 +14,14 @@ from recipes.data.examples import (
     Chat,
     Document,
     Example,
-    Marked,
+    MarkedText,
     Pair,
     TextPair,
     Tokens,
     UselessRow,
     split_chat,
 )
-from recipes.data.formats.advice import listed
+from recipes.data.formats.advice import format_column_names
 from recipes.data.formats.columns import Cells, field_of, match_columns, plain_name
 from recipes.data.formats.detection import CAPTIONS, TEXT_LABEL, Reading, detect
 from recipes.data.formats.images import find_image_column, with_images
@@ -99,7 +99,9 @@ class PromptReader:
             reading = detect(tried_names, tried_config, image_column=image_column)
             if reading:
                 return reading
-        raise BrokenRow(f"none of its columns is a prompt: {listed(names)}. Name one, as in dataset.prompt='{{YOURS}}'")
+        raise BrokenRow(
+            f"none of its columns is a prompt: {format_column_names(names)}. Name one, as in dataset.prompt='{{YOURS}}'"
+        )
 
     def _reply_columns(self, config: DatasetConfig, names: tuple[Any, ...]) -> set[Any]:
         """Return the columns that hold reference answers, which must not be taken for a part of the prompt."""
@@ -142,7 +144,7 @@ def _without_reply(example: Example) -> Prompt:
             return replace(example, messages=messages, opening=opening)
         case Pair():
             return Chat(example.prompt, example.tools, example.options)
-        case Marked(text, spans):
+        case MarkedText(text, spans):
             if spans:
                 last_span_start, _ = spans[-1]
                 if last_span_start:

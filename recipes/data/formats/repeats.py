@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from recipes.data.examples import Chat, Example, Marked, Pair, TextPair
+from recipes.data.examples import Chat, Example, MarkedText, Pair, TextPair
 from recipes.data.formats.bookkeeping import words_of
 from recipes.data.formats.cells import is_blank, parse_list_or_object, verdict_in
 from recipes.data.formats.columns import field_of
@@ -50,7 +50,7 @@ def _questions_and_replies(example: Example) -> tuple[list[str], list[str]]:
         case TextPair(prompt, chosen, rejected):
             return [prompt], [chosen, rejected]
         case _:
-            assert isinstance(example, Marked)
+            assert isinstance(example, MarkedText)
             return [example.text], []
 
     questions = []

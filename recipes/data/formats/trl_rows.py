@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from recipes.data.examples import Example, Marked, TextPair
+from recipes.data.examples import Example, MarkedText, TextPair
 from recipes.data.formats.chats import read_prompt_alone, read_prompt_and_completion
 from recipes.data.formats.columns import Cells
 from recipes.data.formats.definitions import ONLY_A_PROMPT, Format
@@ -29,9 +29,9 @@ def _read_prompt_and_completion(cells: Cells) -> Example:
         prompt = cells["prompt"].text()
         completion = cells["completion"].text()
         if not completion:
-            return Marked(prompt, ())
+            return MarkedText(prompt, ())
         text = prompt + completion
-        return Marked(text, ((len(prompt), len(text)),))
+        return MarkedText(text, ((len(prompt), len(text)),))
 
     chat = read_prompt_and_completion(cells)
     return replace(chat, completion=chat.completion or 1)
@@ -40,7 +40,7 @@ def _read_prompt_and_completion(cells: Cells) -> Example:
 def _read_prompt_alone(cells: Cells) -> Example:
     """Return a plain prompt as text that gets no chat template, and any other prompt as a chat."""
     if _are_plain_text(cells, "prompt"):
-        return Marked(cells["prompt"].text(), ())
+        return MarkedText(cells["prompt"].text(), ())
     return read_prompt_alone(cells)
 
 
@@ -57,8 +57,8 @@ def _read_text(cells: Cells) -> Example:
     """Return a document as one sequence. TRL cuts a long one short, where we would split it into blocks."""
     text = cells["text"].text()
     if not text.strip():
-        return Marked(text, ())
-    return Marked(text, ((0, len(text)),))
+        return MarkedText(text, ())
+    return MarkedText(text, ((0, len(text)),))
 
 
 def _are_plain_text(cells: Cells, *fields: str) -> bool:

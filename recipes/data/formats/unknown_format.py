@@ -10,10 +10,10 @@ from recipes.core.rows import RowKind
 from recipes.data.formats.advice import (
     MAX_WORDS_IN_A_LABEL,
     Suggestion,
-    headers_for,
+    format_column_names,
     json_template,
-    listed,
     names_a_fault,
+    suggest_headers,
     suggest_reply,
     text_template,
 )
@@ -43,7 +43,7 @@ def explain_unknown_format(row: Mapping[Any, Any], config: DatasetConfig, rows: 
         suggestions = list(_suggest_readings(row, fields))
 
     needs = ", or ".join(" and ".join(row_format.needs) for row_format in wanted_formats)
-    problem = f"its columns are {listed(row) or 'none'}, but a row needs {needs}."
+    problem = f"its columns are {format_column_names(row) or 'none'}, but a row needs {needs}."
     blank_mapping = ",".join(f"{field}:YOURS" for field in fields)
     columns_setting = f"'dataset.columns={{{blank_mapping}}}'"
     if suggestions:
@@ -68,7 +68,7 @@ def _explain_incomplete_templates(row: Mapping[Any, Any], config: DatasetConfig,
     if missing:
         fix = f"Add dataset.{missing[0]}='{{YOURS}}'"
     given = " and ".join(f"dataset.{field}" for field in config.templates)
-    return f"its columns are {listed(row)}, and with {given} they make no whole row. {fix}"
+    return f"its columns are {format_column_names(row)}, and with {given} they make no whole row. {fix}"
 
 
 def _header_advice(row: HeadedRow, fields: Sequence[str]) -> Iterator[str]:
@@ -81,7 +81,7 @@ def _header_advice(row: HeadedRow, fields: Sequence[str]) -> Iterator[str]:
     has_a_known_name = any(field_of(name) or is_bookkeeping(name, "1", has_reply=True) for name in row)
     if _header_looks_like_data(row) or (len(row) <= 2 and not has_a_known_name):
         yield "If the table has no header, name its columns in order:"
-        yield from headers_for(list(row.values()), fields)
+        yield from suggest_headers(list(row.values()), fields)
     else:
         yield "If the table has no header, list its columns' names in dataset.header."
 

@@ -120,7 +120,7 @@ class UnusedColumnCounter:
         self._config = config
         self._rows = rows
 
-    def look_at(
+    def count_row(
         self,
         unused: Mapping[Any, Any],
         example: Example,
@@ -195,12 +195,12 @@ class UnusedColumnCounter:
         return any(words[:-1] == words_of(column.name) for column in reading.columns.values())
 
 
-def in_doubt(columns: Mapping[str, UnusedColumn]) -> dict[str, UnusedColumn]:
+def columns_that_may_matter(columns: Mapping[str, UnusedColumn]) -> dict[str, UnusedColumn]:
     """Return the unused columns with so many significant cells that leaving them out may be a mistake."""
     return {name: column for name, column in columns.items() if column.is_in_doubt}
 
 
-def must_be_settled(columns: Mapping[str, UnusedColumn], config: DatasetConfig) -> dict[str, UnusedColumn]:
+def columns_that_stop_the_run(columns: Mapping[str, UnusedColumn], config: DatasetConfig) -> dict[str, UnusedColumn]:
     """Return the unused columns that stop a run until the user says what they mean.
 
     A user who has said what the question is made of has seen the other columns. Then only a column that marks bad
@@ -211,8 +211,10 @@ def must_be_settled(columns: Mapping[str, UnusedColumn], config: DatasetConfig) 
 
     named = fields_named_by_user(config) | {config.format}
     if named.isdisjoint(_QUESTION_FIELDS) or config.format == "messages":
-        return in_doubt(columns)
-    return {name: column for name, column in in_doubt(columns).items() if _marks_bad_replies(name, column)}
+        return columns_that_may_matter(columns)
+    return {
+        name: column for name, column in columns_that_may_matter(columns).items() if _marks_bad_replies(name, column)
+    }
 
 
 def sample_of(value: Any) -> str:

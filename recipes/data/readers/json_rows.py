@@ -12,7 +12,7 @@ from typing import Any
 
 from recipes.core.errors import UserError
 from recipes.data.examples import BrokenRow
-from recipes.data.formats.advice import listed
+from recipes.data.formats.advice import format_column_names
 from recipes.data.formats.columns import field_of
 from recipes.data.formats.messages import is_message
 from recipes.data.limits import TooLong
@@ -124,7 +124,9 @@ def _read_wrapper(scanner: JsonScanner, file: DataFile) -> Records:
     scanner.skip_character()  # the }
 
     if skipped_keys:
-        file.note(f"not read: {listed(skipped_keys)}", is_warning=any(field_of(key) for key in skipped_keys))
+        file.note(
+            f"not read: {format_column_names(skipped_keys)}", is_warning=any(field_of(key) for key in skipped_keys)
+        )
     if not has_rows:
         raise UserError(f"{file} has no list of rows for this split. Save it with one object a line.")
 

@@ -14,10 +14,10 @@ from recipes.core.config import Config, DatasetConfig
 from recipes.core.errors import Problems, UserError, did_you_mean
 from recipes.data.readers.source import EVAL_PATH_KEY, Source
 
-SAMPLE = Path(__file__).parents[1] / "sample"
+SAMPLE_FOLDER = Path(__file__).parents[1] / "sample"
 # The `dataset.*` keys that are about the run as a whole. A source in a mix may set any other key for itself.
 _HELD_OUT_KEYS = {"eval_path", "eval_split", "eval_fraction", "eval_rows", "min_eval_rows", "eval_overlap", "seed"}
-OF_THE_WHOLE = frozenset({"mix", "max_length", "max_pixels", *_HELD_OUT_KEYS})
+RUN_WIDE_KEYS = frozenset({"mix", "max_length", "max_pixels", *_HELD_OUT_KEYS})
 # The keys that choose a part of a source, each with the words that follow "has no" in a message.
 _PART_KEYS = {"subset": "such subset", "data_dir": "such folder", "sheet": "sheets"}
 
@@ -27,7 +27,7 @@ class Selection:
     """The sources of a run's training rows, and the source of its held-out rows if the config names one."""
 
     name: str  # for the run's folder
-    described: str  # for messages, such as "a mix of 3"
+    description: str  # for messages, such as "a mix of 3"
     training: list[Source]
     held_out: Source | None
 
@@ -50,11 +50,11 @@ def select_sources(config: DatasetConfig, *, sample: str = "examples.jsonl", tab
         return Selection(Path(config.path).resolve().stem, config.path, [Source("dataset.path", config)], held_out)
     if config.mix:
         return Selection("mix", f"a mix of {len(config.mix)}", _mix_sources(config), held_out)
-    sample_config = config.model_copy(update={"path": str(SAMPLE / sample)})
+    sample_config = config.model_copy(update={"path": str(SAMPLE_FOLDER / sample)})
     return Selection("sample", "the sample", [Source("dataset.path", sample_config)], held_out)
 
 
-def idle_settings(sources: Sequence[Source], config: Config) -> Iterator[str]:
+def ineffective_settings(sources: Sequence[Source], config: Config) -> Iterator[str]:
     """Yield a message for each `dataset.subset`, `data_dir` or `sheet` that names a part which no source has.
 
     Such a setting would be ignored, and all of the data would be read. A value that comes from a preset is let
@@ -128,7 +128,7 @@ def _mix_source(key: str, entry: dict[str, Any], config: DatasetConfig) -> Sourc
     `key` names the entry in messages, as in `dataset.mix[0]`.
     """
     fields = DatasetConfig.model_fields
-    allowed = ["weight", *(name for name in fields if name not in OF_THE_WHOLE)]
+    allowed = ["weight", *(name for name in fields if name not in RUN_WIDE_KEYS)]
     for name in entry:
         if name not in allowed:
             raise UserError(f"{key} cannot set {name}.{did_you_mean(name, allowed)} It takes {', '.join(allowed)}.")

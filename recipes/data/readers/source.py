@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from recipes.core.config import DatasetConfig
 from recipes.core.errors import UserError
 from recipes.data.examples import BrokenRow, PartlyRead, Remarks
-from recipes.data.formats.advice import headers_for
+from recipes.data.formats.advice import suggest_headers
 from recipes.data.formats.nesting import exploded
 from recipes.data.readers.containers import is_workbook, read_file
 from recipes.data.readers.data_file import DataFile
@@ -40,7 +40,7 @@ class Source:
     weight: float | None = None  # its share of a mix
     table: Any = None  # the rows, if they are in memory
     keeps_every_row: bool = False  # whether empty and hidden rows are yielded too
-    found: Remarks = field(default_factory=list)  # notes for the user on which files were found
+    file_remarks: Remarks = field(default_factory=list)  # notes for the user on which files were found
     remarks: Remarks = field(default_factory=list)  # notes for the user on how the files were read
     _open_file: DataFile | None = None
     _bytes_of_finished_files: int = 0
@@ -68,7 +68,7 @@ class Source:
                 break
 
         split = None if self._takes_any_held_out_split else self.config.split
-        return find_files(self.key, path, split, self.found)
+        return find_files(self.key, path, split, self.file_remarks)
 
     def has_part(self, key: str) -> bool:
         """Return whether the setting `key`, which is "subset", "data_dir" or "sheet", can apply to this source."""
@@ -169,7 +169,7 @@ class Source:
             return dict(zip(self.config.header, cells, strict=True))
 
         if not self._header_advice and cells and all(isinstance(cell, str | int | float) for cell in cells):
-            self._header_advice = ["Or name its values in order:", *headers_for(cells, ("prompt", "completion"))]
+            self._header_advice = ["Or name its values in order:", *suggest_headers(cells, ("prompt", "completion"))]
         return PartlyRead("\n".join([_NOT_A_ROW, *self._header_advice]), {"value": record})
 
 

@@ -13,7 +13,7 @@ from recipes.data.examples import (
     Chat,
     Document,
     Example,
-    Marked,
+    MarkedText,
     Message,
     Pair,
     Remark,
@@ -114,7 +114,7 @@ class Completions(RowKind):
         if isinstance(example, Document):
             return _tokenize_document(labeller, example)
 
-        if isinstance(example, Marked):
+        if isinstance(example, MarkedText):
             row = _tokenize_marked_text(labeller, example, config)
         else:
             assert isinstance(example, Tokens)
@@ -197,15 +197,15 @@ def prompt_and_reply(prompt: list[int], reply: list[int]) -> TokenRow:
     return {"input_ids": prompt + reply, "labels": [NO_LOSS] * len(prompt) + reply}
 
 
-def with_loss_on_reply(prompt: str, reply: str) -> Marked:
+def with_loss_on_reply(prompt: str, reply: str) -> MarkedText:
     """Return the two texts as one text, with loss on the reply alone."""
     text = prompt + reply
-    return Marked(text, spans=((len(prompt), len(text)),))
+    return MarkedText(text, spans=((len(prompt), len(text)),))
 
 
 def _tokenize_chat(labeller: Labeller, chat: Chat, config: DatasetConfig, remarks: Remarks) -> Tokenized:
     """Render a chat with the template, put loss where `dataset.train_on` says, and cut the result to `max_length`."""
-    messages = labeller.opened(chat.messages, chat.tools, config, remarks)
+    messages = labeller.with_system_prompt(chat.messages, chat.tools, config, remarks)
     chat = Chat(messages, chat.tools, chat.options, chat.completion)
     train_on = config.train_on
     if train_on == "completion" and not chat.completion:
@@ -222,12 +222,12 @@ def _tokenize_chat(labeller: Labeller, chat: Chat, config: DatasetConfig, remark
     if len(texts) > 1 and not images:
         encoded = labeller.encoder.each_with_spans(texts)
     else:
-        encoded = (labeller.encoded(text, images) for text in texts)
+        encoded = (labeller.encode_chat(text, images) for text in texts)
     sequences = []
     for ids, reply_spans in encoded:
         loss_spans = reply_spans
         if train_on == "all":
-            loss_spans = labeller.beside_images(ids, images)
+            loss_spans = labeller.spans_outside_images(ids, images)
         sequences.append(_Sequence(_with_labels(ids, loss_spans), reply_spans))
 
     controls = labeller.encoder.controls_in(texts_of(chat.messages))
@@ -285,11 +285,11 @@ def _tokenize_document(labeller: Labeller, document: Document) -> Tokenized:
 
     Each block opens with BOS. For a tokenizer without BOS, it opens with the last token of the block before.
     """
-    bos_text, eos_text = labeller.edges
+    bos_text, eos_text = labeller.bos_and_eos_text
     inner_text = document.text.removeprefix(bos_text).removesuffix(eos_text)
     if not inner_text.strip():
         raise UselessRow("empty text")
-    ids = labeller.after_bos(labeller.encoder.ids(document.text))
+    ids = labeller.with_bos(labeller.encoder.ids(document.text))
     if ids[-1] != labeller.eos:
         ids.append(labeller.eos)
 
@@ -302,11 +302,11 @@ def _tokenize_document(labeller: Labeller, document: Document) -> Tokenized:
     return Tokenized(sequences, min(len(ids), labeller.max_length), labeller.encoder.controls_in([inner_text]))
 
 
-def _tokenize_marked_text(labeller: Labeller, marked: Marked, config: DatasetConfig) -> TokenRow:
+def _tokenize_marked_text(labeller: Labeller, marked: MarkedText, config: DatasetConfig) -> TokenRow:
     """Tokenize text that needs no chat template, with loss on its marked spans, or on all of it if TRL would do so."""
     if not marked.spans:
         raise UselessRow("no token has loss")
-    ids, spans = labeller.framed(marked)
+    ids, spans = labeller.encode_plain_text(marked)
     if config.format == "trl" and config.train_on == "all":
         spans = [(0, len(ids))]
     return _with_labels(ids, spans)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from recipes.core.config import DatasetConfig
 from recipes.core.rows import Decode, Row, RowKind, Section
 from recipes.core.run import PAIR_COLUMNS
-from recipes.data.examples import Example, Marked, Pair, Remark, Remarks, TextPair, Tokens, UselessRow, images_in
+from recipes.data.examples import Example, MarkedText, Pair, Remark, Remarks, TextPair, Tokens, UselessRow, images_in
 from recipes.data.formats.definitions import Format
 from recipes.data.row_kinds.completions import COMPLETIONS, prompt_and_reply, with_loss_on_reply
 from recipes.data.tokenize.labels import (
@@ -130,8 +130,8 @@ def _encode_chat_pair(labeller: Labeller, pair: Pair, config: DatasetConfig, rem
         raise UselessRow("empty reply")
 
     renderer = labeller.renderer(config)
-    prompt = labeller.opened(pair.prompt, pair.tools, config, remarks)
-    remarks += [BRIDGED[feature] for feature in labeller.template.bridged(pair.chosen + pair.rejected, None)]
+    prompt = labeller.with_system_prompt(pair.prompt, pair.tools, config, remarks)
+    remarks += [BRIDGED[feature] for feature in labeller.template.missing_features(pair.chosen + pair.rejected, None)]
     chosen = renderer.reply(prompt, pair.chosen, pair.tools, pair.options, remarks)
     rejected = renderer.reply(prompt, pair.rejected, pair.tools, pair.options, remarks)
     if _text_before_reply(chosen) != _text_before_reply(rejected):
@@ -141,14 +141,14 @@ def _encode_chat_pair(labeller: Labeller, pair: Pair, config: DatasetConfig, rem
         rejected = renderer.reply(prompt, pair.rejected, pair.tools, options, [])
 
     images = images_in(pair)
-    chosen_ids, chosen_spans = labeller.encoded(chosen, images)
-    rejected_ids, rejected_spans = labeller.encoded(rejected, images)
+    chosen_ids, chosen_spans = labeller.encode_chat(chosen, images)
+    rejected_ids, rejected_spans = labeller.encode_chat(rejected, images)
     reply_start = min(chosen_spans[0][0], rejected_spans[0][0])
     controls = labeller.encoder.controls_in(texts_of(pair.prompt + pair.chosen + pair.rejected))
     return _EncodedPair(chosen_ids, rejected_ids, reply_start, controls)
 
 
-def _text_before_reply(rendered: Marked) -> str:
+def _text_before_reply(rendered: MarkedText) -> str:
     """Return the text up to the first span that carries loss."""
     reply_start, _ = rendered.spans[0]
     return rendered.text[:reply_start]
@@ -158,8 +158,8 @@ def _encode_text_pair(labeller: Labeller, pair: TextPair) -> _EncodedPair:
     """Encode both sides of a pair of plain texts, with BOS and EOS where they are due."""
     if not pair.chosen.strip() or not pair.rejected.strip():
         raise UselessRow("empty reply")
-    chosen_ids, chosen_spans = labeller.framed(with_loss_on_reply(pair.prompt, pair.chosen))
-    rejected_ids, rejected_spans = labeller.framed(with_loss_on_reply(pair.prompt, pair.rejected))
+    chosen_ids, chosen_spans = labeller.encode_plain_text(with_loss_on_reply(pair.prompt, pair.chosen))
+    rejected_ids, rejected_spans = labeller.encode_plain_text(with_loss_on_reply(pair.prompt, pair.rejected))
     reply_start = min(chosen_spans[0][0], rejected_spans[0][0])
     controls = labeller.encoder.controls_in(dataclasses.astuple(pair))
     return _EncodedPair(chosen_ids, rejected_ids, reply_start, controls)

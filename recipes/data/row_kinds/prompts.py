@@ -9,7 +9,7 @@ from typing import Any
 from recipes.core.config import DatasetConfig
 from recipes.core.rows import Decode, Row, Section
 from recipes.core.run import NO_LOSS
-from recipes.data.examples import BrokenRow, Chat, Example, Marked, Remarks, UselessRow, split_chat
+from recipes.data.examples import BrokenRow, Chat, Example, MarkedText, Remarks, UselessRow, split_chat
 from recipes.data.formats.columns import Cells
 from recipes.data.formats.definitions import CHAT_AND_REFERENCE, ONLY_A_PROMPT, Format
 from recipes.data.row_kinds.completions import Completions, prompt_and_reply
@@ -35,7 +35,7 @@ class CompletionsOrPrompts(Completions):
 
     def tokenize(self, example: Example, labeller: Labeller, config: DatasetConfig, remarks: Remarks) -> Tokenized:
         """Tokenize an example without a reply as a prompt, and any other example as a completion."""
-        if isinstance(example, Chat | Marked) and _reference_of(example) is None:
+        if isinstance(example, Chat | MarkedText) and _reference_of(example) is None:
             return _tokenize_as_prompt(example, labeller, config, remarks)
         return super().tokenize(example, labeller, config, remarks)
 
@@ -90,7 +90,7 @@ class Prompts(CompletionsOrPrompts):
 
         Every stored column is a list of integers, so this one has the bytes of a JSON object. `cells_of` reads it.
         """
-        assert isinstance(example, Chat | Marked)
+        assert isinstance(example, Chat | MarkedText)
         columns = {str(name): value for name, value in cells.whole_row.items()}
         reference = _reference_of(example)
         if reference is not None and "completion" in cells:
@@ -107,7 +107,7 @@ class Prompts(CompletionsOrPrompts):
 
     def tokenize(self, example: Example, labeller: Labeller, config: DatasetConfig, remarks: Remarks) -> Tokenized:
         """Tokenize the example as a prompt, followed by as much of its reference as fits."""
-        assert isinstance(example, Chat | Marked)
+        assert isinstance(example, Chat | MarkedText)
         return _tokenize_as_prompt(example, labeller, config, remarks)
 
     def metric_weights(self, row: Row) -> dict[str, int]:
@@ -154,9 +154,9 @@ def cells_of(row: Row) -> dict[str, Any]:
     return json.loads(bytes(row["cells"]))
 
 
-def _reference_of(example: Chat | Marked) -> str | None:
+def _reference_of(example: Chat | MarkedText) -> str | None:
     """Return the text of the example's last reply, or None if it has no reply."""
-    if isinstance(example, Marked):
+    if isinstance(example, MarkedText):
         if not example.spans:
             return None
         reply_start, _ = example.spans[-1]
@@ -168,7 +168,7 @@ def _reference_of(example: Chat | Marked) -> str | None:
     return replies[-1]["content"] or " "  # a reply that only calls a tool has no text, but is still a reply
 
 
-def _plain_prompt(marked: Marked) -> str:
+def _plain_prompt(marked: MarkedText) -> str:
     """Return the text before the last span that carries loss, or all of the text if no span does."""
     if not marked.spans:
         return marked.text
@@ -176,9 +176,9 @@ def _plain_prompt(marked: Marked) -> str:
     return marked.text[:reply_start]
 
 
-def _prompt_for_rewards(example: Chat | Marked, cells: Cells) -> Any:
+def _prompt_for_rewards(example: Chat | MarkedText, cells: Cells) -> Any:
     """Return the prompt as a reward function gets it: as text if the row gave it as text, and else as messages."""
-    if isinstance(example, Marked):
+    if isinstance(example, MarkedText):
         return _plain_prompt(example)
 
     asked, opening, _ = split_chat(example)
@@ -191,7 +191,7 @@ def _prompt_for_rewards(example: Chat | Marked, cells: Cells) -> Any:
 
 
 def _tokenize_as_prompt(
-    example: Chat | Marked, labeller: Labeller, config: DatasetConfig, remarks: Remarks
+    example: Chat | MarkedText, labeller: Labeller, config: DatasetConfig, remarks: Remarks
 ) -> Tokenized:
     """Return one sequence: the prompt, and then with loss as much of the reference and the stop token as fits.
 
@@ -209,7 +209,7 @@ def _tokenize_as_prompt(
 
 
 def _encode_prompt(
-    example: Chat | Marked, labeller: Labeller, config: DatasetConfig, remarks: Remarks
+    example: Chat | MarkedText, labeller: Labeller, config: DatasetConfig, remarks: Remarks
 ) -> tuple[list[int], set[str]]:
     """Return the tokens that the model continues, and the control tokens that the row's own text spells out.
 
@@ -223,12 +223,12 @@ def _encode_prompt(
         text = _plain_prompt(example)
         if not text.strip():
             raise UselessRow("empty prompt")
-        return labeller.after_bos(labeller.encoder.ids(text)), set()
+        return labeller.with_bos(labeller.encoder.ids(text)), set()
 
     asked, opening, _ = split_chat(chat)
     if not has_prompt(asked):
         raise UselessRow("empty prompt")
-    asked = labeller.opened(asked, chat.tools, config, remarks)
+    asked = labeller.with_system_prompt(asked, chat.tools, config, remarks)
     text = labeller.template.render(asked, chat.tools, add_generation_prompt=True, **chat.options) + opening
     return labeller.encoder.ids(text), labeller.encoder.controls_in(texts_of(asked))
 

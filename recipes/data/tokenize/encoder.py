@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from operator import itemgetter
 from typing import TYPE_CHECKING, Any
 
-from recipes.data.examples import Marked, Span
+from recipes.data.examples import MarkedText, Span
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -62,7 +62,7 @@ class Encoder:
             token_spans.append((first_token, bisect.bisect_left(offsets, end, key=_START)))
         return ids, token_spans
 
-    def each_with_spans(self, texts: Sequence[Marked]) -> Iterator[tuple[list[int], list[Span]]]:
+    def each_with_spans(self, texts: Sequence[MarkedText]) -> Iterator[tuple[list[int], list[Span]]]:
         """Yield `with_spans` of each of a chat's texts, reusing the tokens of the prefix shared with the text before.
 
         No token reaches across a control token. So the tokens before a control token stay the same whatever follows.

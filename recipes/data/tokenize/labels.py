@@ -14,7 +14,7 @@ from recipes.data.examples import (
     BrokenRow,
     Chat,
     Example,
-    Marked,
+    MarkedText,
     Message,
     Pair,
     Remark,
@@ -84,7 +84,7 @@ class Labeller:
         self.bos: list[int] = []  # holds the id of BOS only if the tokenizer adds that token itself
         if tokenizer.encode("a")[:1] == [tokenizer.bos_token_id]:
             self.bos = [tokenizer.bos_token_id]
-        self.edges = (tokenizer.bos_token or "", tokenizer.eos_token)  # BOS and EOS as text
+        self.bos_and_eos_text = (tokenizer.bos_token or "", tokenizer.eos_token)  # BOS and EOS as text
 
     def tokenize(self, rows: RowKind, example: Example, config: DatasetConfig, remarks: Remarks) -> Tokenized:
         """Tokenize an example as its kind of row says. Raise `BrokenRow` for a token id that the model lacks."""
@@ -106,22 +106,24 @@ class Labeller:
             return self._trl_renderer
         return self._renderer
 
-    def opened(self, messages: list[Message], tools: Tools, config: DatasetConfig, remarks: Remarks) -> list[Message]:
+    def with_system_prompt(
+        self, messages: list[Message], tools: Tools, config: DatasetConfig, remarks: Remarks
+    ) -> list[Message]:
         """Return the messages opened by `dataset.system_prompt`, and note their features that the template lacks."""
         messages = with_system_prompt(messages, config.system_prompt)
-        remarks += [BRIDGED[feature] for feature in sorted(self.template.bridged(messages, tools))]
+        remarks += [BRIDGED[feature] for feature in sorted(self.template.missing_features(messages, tools))]
         return messages
 
-    def encoded(self, marked: Marked, images: Sequence[Image]) -> tuple[list[int], list[Span]]:
+    def encode_chat(self, marked: MarkedText, images: Sequence[Image]) -> tuple[list[int], list[Span]]:
         """Return a rendered chat's token ids and its spans of tokens, with each image expanded into all its tokens."""
         if not (images and self.vision):
             return self.encoder.with_spans(marked.text, marked.spans)
 
-        expand = functools.partial(self.vision.expanded, images=images)
+        expand = functools.partial(self.vision.expand_image_tokens, images=images)
         spans = [(len(expand(marked.text[:start])), len(expand(marked.text[:end]))) for start, end in marked.spans]
         return self.encoder.with_spans(expand(marked.text), spans)
 
-    def beside_images(self, ids: list[int], images: Sequence[Image]) -> list[Span]:
+    def spans_outside_images(self, ids: list[int], images: Sequence[Image]) -> list[Span]:
         """Return the spans of a sequence that lie outside its images and the control tokens around each image."""
         if not (images and self.vision):
             return [(0, len(ids))]
@@ -129,17 +131,17 @@ class Labeller:
         feature_positions = (position for position, id_ in enumerate(ids) if id_ == self.vision.feature_id)
         spans = []
         text_start = 0
-        for image in self.vision.among(ids, images):
+        for image in self.vision.images_in_tokens(ids, images):
             own_positions = list(itertools.islice(feature_positions, self.vision.expansion(image).features))
             # The image tokenized alone shows how many control tokens come before its first feature, and its length.
-            image_ids = self.encoder.ids(self.vision.expanded(self.vision.placeholder, [image]).strip())
+            image_ids = self.encoder.ids(self.vision.expand_image_tokens(self.vision.placeholder, [image]).strip())
             image_start = own_positions[0] - image_ids.index(self.vision.feature_id)
             spans.append((text_start, max(text_start, image_start)))
             text_start = image_start + len(image_ids)
         spans.append((text_start, len(ids)))
         return spans
 
-    def framed(self, marked: Marked) -> tuple[list[int], list[Span]]:
+    def encode_plain_text(self, marked: MarkedText) -> tuple[list[int], list[Span]]:
         """Return the token ids and token spans of a text that gets no chat template, with BOS and EOS added.
 
         BOS is added if the tokenizer would add it. EOS is added, and learnt, if the text is learnt to its end and does
@@ -151,10 +153,10 @@ class Labeller:
             spans = [*spans, (len(ids), len(ids) + 1)]
             ids = [*ids, self.eos]
 
-        with_bos = self.after_bos(ids)
+        with_bos = self.with_bos(ids)
         return with_bos, shift_spans(spans, len(with_bos) - len(ids))
 
-    def after_bos(self, ids: list[int]) -> list[int]:
+    def with_bos(self, ids: list[int]) -> list[int]:
         """Return the ids with BOS before them, if the tokenizer adds one and they lack it."""
         if ids[:1] == self.bos:
             return ids

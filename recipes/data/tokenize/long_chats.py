@@ -11,10 +11,10 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Sequence
 
-from recipes.data.examples import Marked, Message
+from recipes.data.examples import MarkedText, Message
 
 # Takes a prompt and the index of the reply that is to follow it, and returns their text with the reply's span.
-Render = Callable[[list[Message], int], Marked]
+Render = Callable[[list[Message], int], MarkedText]
 
 _WINDOW = 6  # messages, after which the window moves on at the next question
 _LONGEST_WINDOW = 16  # messages, after which the window moves on even among the calls that answer one question
@@ -36,10 +36,10 @@ class WindowedChat:
         self._full_prefix = ""
 
         self._last_index = first_reply
-        self._last_text = Marked("", ())
+        self._last_text = MarkedText("", ())
         self._has_agreed = True
 
-    def render_reply(self, index: int) -> Marked:
+    def render_reply(self, index: int) -> MarkedText:
         """Return the chat's text up to the end of the reply at `index`. Replies must be asked for in order."""
         if self._thinks[index] != self._thinks[self._last_index] or self._has_question_after_skipped_calls(index):
             self._reset_window()
@@ -102,7 +102,7 @@ class WindowedChat:
         self._short_prefix = short[: len(short) - shared_ending]
         self._full_prefix = full[: len(full) - shared_ending]
 
-    def _render_through_window(self, index: int) -> Marked:
+    def _render_through_window(self, index: int) -> MarkedText:
         """Render the opening, the window and the reply at `index`, and swap the short prefix for the full one.
 
         If the rendering does not begin with the short prefix, reset the window and render the whole chat instead.
@@ -115,4 +115,4 @@ class WindowedChat:
             return self._render(self._messages[:index], index)
 
         shift = len(self._full_prefix) - prefix_length
-        return Marked(self._full_prefix + short.text[prefix_length:], ((reply_start + shift, reply_end + shift),))
+        return MarkedText(self._full_prefix + short.text[prefix_length:], ((reply_start + shift, reply_end + shift),))

@@ -12,7 +12,7 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from recipes.data.examples import IMAGE, BrokenRow, Marked, Message, Remark
+from recipes.data.examples import IMAGE, BrokenRow, MarkedText, Message, Remark
 from recipes.data.tokenize.thinking import thought_and_text
 
 _MARKER = re.compile(r"ProbePiece(\d+)End")
@@ -57,7 +57,7 @@ class ProbeChat:
         self._first_learnt_piece = len(self._kinds)
         self.reply = [self._build_message(outline) for outline in outlines[first_reply:]]
 
-    def faults(self, rendered: Marked) -> list[Remark]:
+    def faults(self, rendered: MarkedText) -> list[Remark]:
         """Return a warning for each piece that a rendering of this chat loses, repeats or puts out of order.
 
         Raise `BrokenRow` if a call or a result is lost, since a row without one would teach nonsense.
@@ -130,7 +130,7 @@ class ProbeChat:
         return f"ProbePiece{len(self._kinds) - 1}End"
 
 
-def changed_words(prompt: Sequence[Message], reply: Message, rendered: Marked) -> Iterator[Remark]:
+def changed_words(prompt: Sequence[Message], reply: Message, rendered: MarkedText) -> Iterator[Remark]:
     """Yield a warning for each of a row's own texts that the template changed or left out of `rendered`.
 
     The texts checked are the reply, its thought, and the prompt's messages since the previous reply.

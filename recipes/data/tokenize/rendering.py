@@ -12,7 +12,7 @@ from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
 from recipes.core.errors import UserError
-from recipes.data.examples import BrokenRow, Chat, Marked, Message, Remark, Remarks, Tools
+from recipes.data.examples import BrokenRow, Chat, MarkedText, Message, Remark, Remarks, Tools
 from recipes.data.tokenize.long_chats import WindowedChat
 from recipes.data.tokenize.pieces import Outline, ProbeChat, changed_words
 from recipes.data.tokenize.template import CALLING, QUESTION, REPLY, RESULT, TOOL, ChatTemplate
@@ -44,7 +44,7 @@ class Renderer:
         self._stop_after_call = _stop_before_result(self._template, self._stops) or self.stop_token
         self._faults_by_outline: dict[object, list[Remark]] = {}
 
-    def chat(self, chat: Chat, replies: Sequence[int], remarks: Remarks, *, characters: int) -> list[Marked]:
+    def chat(self, chat: Chat, replies: Sequence[int], remarks: Remarks, *, characters: int) -> list[MarkedText]:
         """Return one text with a span for each reply at the indices `replies`, or several if turns get rewritten.
 
         Some templates rewrite earlier turns, so that one text cannot show each reply after its true prompt. Once a text
@@ -53,11 +53,11 @@ class Renderer:
         messages = chat.messages
         thinks = _thinking_switch_by_message(messages)
 
-        def render_after(prompt: list[Message], index: int) -> Marked:
+        def render_after(prompt: list[Message], index: int) -> MarkedText:
             reply = [messages[index]]
             return self._render_and_check(prompt, reply, chat.tools, chat.options, remarks, thinks=thinks[index])
 
-        def render_whole(index: int) -> Marked:
+        def render_whole(index: int) -> MarkedText:
             return render_after(messages[:index], index)
 
         *earlier_replies, last_reply = replies
@@ -72,7 +72,7 @@ class Renderer:
 
     def reply(
         self, prompt: list[Message], reply: list[Message], tools: Tools, options: dict[str, Any], remarks: Remarks
-    ) -> Marked:
+    ) -> MarkedText:
         """Return the text of a prompt and its reply, up to the reply's end token, with one span over the reply."""
         thinks = _thinking_switch_by_message(prompt + reply)[-1]
         return self._render_and_check(prompt, reply, tools, options, remarks, thinks=thinks)
@@ -86,7 +86,7 @@ class Renderer:
         remarks: Remarks,
         *,
         thinks: bool,
-    ) -> Marked:
+    ) -> MarkedText:
         """Render a prompt and its reply, and add a remark for each piece of them that the template loses or garbles.
 
         The pieces are checked on a probe chat with the same outline, and that result is cached by the outline.
@@ -116,7 +116,7 @@ class Renderer:
         remarks: Remarks,
         *,
         thinks: bool,
-    ) -> Marked:
+    ) -> MarkedText:
         """Return the prompt's text as inference would give it, followed by the reply's text, which is the one span.
 
         `thinks` says how to set the template's thinking switch, unless the row's own options set it.
@@ -151,7 +151,7 @@ class Renderer:
         reply_text = thinking.restore_thought(prompt_text, thought, reply_text)
 
         text = prompt_text + self._end_with_stop(reply_text, ends_on_call="tool_calls" in reply[-1])
-        return Marked(text, ((len(prompt_text), len(text)),))
+        return MarkedText(text, ((len(prompt_text), len(text)),))
 
     def _reply_after_rewritten_prompt(
         self, prompt: list[Message], reply: list[Message], tools: Tools, options: dict[str, Any]
@@ -253,14 +253,14 @@ def _text_after(text: str, marker: str) -> str:
     return text.rpartition(marker)[2]
 
 
-def _merge_texts(texts: list[Marked], new_texts: Iterable[Marked], max_characters: int) -> list[Marked]:
+def _merge_texts(texts: list[MarkedText], new_texts: Iterable[MarkedText], max_characters: int) -> list[MarkedText]:
     """Add `new_texts` to `texts` and return that list, stopping after the first text longer than `max_characters`.
 
     A text that begins with the whole of the text before it replaces that text, and takes over its spans.
     """
     for new in new_texts:
         if texts and new.text.startswith(texts[-1].text):
-            new = Marked(new.text, texts.pop().spans + new.spans)
+            new = MarkedText(new.text, texts.pop().spans + new.spans)
         texts.append(new)
         if len(new.text) > max_characters:
             break

@@ -152,7 +152,7 @@ class ChatTemplate:
     def render(self, messages: Sequence[Message], tools: Tools = None, **options: Any) -> str:
         """Return a chat's text, through the bridge if the chat needs it. Raise `BrokenRow` if the template fails."""
         bridge = ""
-        if self.bridged(messages, tools):
+        if self.missing_features(messages, tools):
             bridge = self._bridge
 
         with TimeLimit(bridge.count("\n")):
@@ -167,7 +167,7 @@ class ChatTemplate:
             _check_image_count(text, messages, self._image_token)
         return text
 
-    def bridged(self, messages: Sequence[Message], tools: Tools) -> frozenset[str]:
+    def missing_features(self, messages: Sequence[Message], tools: Tools) -> frozenset[str]:
         """Return the features of this chat that the template lacks. Without any, the bridge would change nothing."""
         roles_and_keys = set()
         if tools:
@@ -177,7 +177,7 @@ class ChatTemplate:
             roles_and_keys.update(message)
         return self.lacks.intersection(map(_FEATURE_BY_ROLE_OR_KEY.get, roles_and_keys))
 
-    def usual_switches(self) -> Mapping[str, Any]:
+    def default_thinking_options(self) -> Mapping[str, Any]:
         """Return the setting of the thinking switch that the template assumes when it is given none."""
         if self._probe([QUESTION]) == self._probe([QUESTION], **self.thinking.off):
             return self.thinking.off

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from recipes.answers.comparing import has_final_answer_of, is_exact
+from recipes.answers.comparing import final_answers_match, is_exact_match
 from recipes.answers.final_answer import ends_on_an_answer
 from recipes.evaluate.tasks.findings import MOSTLY, Answered, Findings, compare_hits
 
@@ -20,8 +20,8 @@ def grade_final_numbers(answers: Sequence[Answered]) -> Findings | None:
     base = []
     tuned = []
     for answer in numeric.values():
-        base.append(bool(has_final_answer_of(answer.base, answer.reference)))
-        tuned.append(bool(has_final_answer_of(answer.tuned, answer.reference)))
+        base.append(bool(final_answers_match(answer.base, answer.reference)))
+        tuned.append(bool(final_answers_match(answer.tuned, answer.reference)))
 
     notes = []
     others = len(answers) - len(numeric)
@@ -36,8 +36,8 @@ def grade_exact_match(answers: Sequence[Answered]) -> Findings:
 
     A reply is called wrong only if most references are short, since a long one can well be put in other words.
     """
-    base = [is_exact(answer.base, answer.reference) for answer in answers]
-    tuned = [is_exact(answer.tuned, answer.reference) for answer in answers]
+    base = [is_exact_match(answer.base, answer.reference) for answer in answers]
+    tuned = [is_exact_match(answer.tuned, answer.reference) for answer in answers]
 
     short_references = sum(len(answer.reference.split()) <= _FEW_WORDS for answer in answers)
     are_mostly_short = short_references >= MOSTLY * len(answers)

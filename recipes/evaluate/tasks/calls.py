@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from recipes.evaluate.tasks.findings import Answered, Findings, compare_hits
 from recipes.evaluate.tasks.objects import is_same_json
-from recipes.inference.parsing import teach_parsing
+from recipes.inference.parsing import set_response_template
 from recipes.inference.prompting import Prompter
 from recipes.run_folder.finished_run import FinishedRun
 
@@ -28,7 +28,7 @@ def call_finder(run: FinishedRun, prompter: Prompter) -> FindCalls:
     """
     tokenizer = prompter.tokenizer
     is_chat = tokenizer.chat_template and not run.learnt_plain_text
-    if not (is_chat and teach_parsing(prompter, run.stop_token_ids)):
+    if not (is_chat and set_response_template(prompter, run.stop_token_ids)):
         return lambda prompt, reply: []
 
     def find_calls(prompt: str, reply: str) -> list[ToolCall]:

@@ -6,7 +6,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from recipes.answers.thoughts import part_reply
+from recipes.answers.thoughts import split_thought
 from recipes.evaluate.intervals import Comparison, Sample
 
 MOSTLY = 0.8  # of the references must be of a kind for its figures to fit
@@ -30,9 +30,9 @@ class Answered(NamedTuple):
         def answer_in(reply: str) -> str:
             if reply in classes:
                 return reply
-            return part_reply(reply, self.prompt).answer
+            return split_thought(reply, self.prompt).answer
 
-        reference = part_reply(self.reference).answer
+        reference = split_thought(self.reference).answer
         return Answered(self.origin, self.prompt, reference, answer_in(self.base), answer_in(self.tuned))
 
 

@@ -10,7 +10,7 @@ from typing import Any
 from recipes.core.config import Precision
 from recipes.core.errors import UserError
 from recipes.data.examples import Chat
-from recipes.export.gguf.families import ELSEWHERE
+from recipes.export.gguf.families import USE_THE_CONVERTER
 from recipes.export.gguf.go_template import GoTemplate, go_template
 from recipes.export.gguf.llama_cpp_check import check_in_llama_cpp, reference_scores
 from recipes.export.gguf.modelfile import ollama_parameters, write_modelfile
@@ -47,7 +47,7 @@ class GgufExport:
         except UserError as refusal:
             if not options.programs.find(CONVERTER):
                 raise
-            self._why_converted = str(refusal).removesuffix(ELSEWHERE).strip()
+            self._why_converted = str(refusal).removesuffix(USE_THE_CONVERTER).strip()
 
         self._samples = Samples([], [])
         if options.check:

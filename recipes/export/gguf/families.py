@@ -42,7 +42,9 @@ _COMMON_ROPE_TYPES = ("default", "linear", "yarn")
 _EXTRA_ROPE_TYPES = {MODEL_ARCH.LLAMA: ("llama3",), MODEL_ARCH.PHI3: ("longrope",)}
 _GEMMA_27B_LAYERS = {MODEL_ARCH.GEMMA2: 46, MODEL_ARCH.GEMMA3: 62}
 _GEMMA_GLOBAL_LAYER_PERIOD = {MODEL_ARCH.GEMMA2: 2, MODEL_ARCH.GEMMA3: 6}
-ELSEWHERE = "llama.cpp's convert_hf_to_gguf.py is used for others: name a checkout of llama.cpp with llama_cpp=DIR."
+USE_THE_CONVERTER = (
+    "llama.cpp's convert_hf_to_gguf.py is used for others: name a checkout of llama.cpp with llama_cpp=DIR."
+)
 
 
 class Family:
@@ -52,7 +54,7 @@ class Family:
         """Raise a `UserError` if the family is unknown, or if llama.cpp would compute this model differently."""
         if config.model_type not in FAMILIES:
             known = ", ".join(FAMILIES)
-            raise UserError(f"format=gguf writes {known}, and this model is {config.model_type}. {ELSEWHERE}")
+            raise UserError(f"format=gguf writes {known}, and this model is {config.model_type}. {USE_THE_CONVERTER}")
         self._config = config
         self._architecture = FAMILIES[config.model_type]
         self.name: str = gguf.MODEL_ARCH_NAMES[self._architecture]
@@ -66,7 +68,7 @@ class Family:
 
         unsupported = self._unsupported_feature()
         if unsupported:
-            raise UserError(f"format=gguf cannot describe this model's {unsupported}. {ELSEWHERE}")
+            raise UserError(f"format=gguf cannot describe this model's {unsupported}. {USE_THE_CONVERTER}")
 
     def add_metadata(self, writer: gguf.GGUFWriter) -> None:
         """Add the model's sizes and other hyperparameters to the GGUF file's metadata."""
@@ -123,7 +125,7 @@ class Family:
 
         gguf_name = self._tensor_names.get_name(name, try_suffixes=(".weight", ".bias"))
         if gguf_name is None:
-            raise UserError(f"format=gguf has no place for this model's {name}. {ELSEWHERE}")
+            raise UserError(f"format=gguf has no place for this model's {name}. {USE_THE_CONVERTER}")
         if self._architecture == MODEL_ARCH.LLAMA and re.search(r"\.[qk]_proj\.", name):
             # llama.cpp's RoPE pairs neighbouring dimensions, and transformers' pairs the two halves of a head.
             weight = weight.unflatten(0, (-1, 2, self._head_dim // 2)).transpose(1, 2).flatten(0, 2)

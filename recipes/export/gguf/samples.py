@@ -14,7 +14,7 @@ from recipes.data.row_kinds import COMPLETIONS, PAIRS
 from recipes.data.row_kinds.completions import first_learnt
 from recipes.export.programs import CheckFailed
 from recipes.inference.prompting import Prompter
-from recipes.run_folder.finished_run import FinishedRun, reading_result
+from recipes.run_folder.finished_run import FinishedRun, reading_saved_files
 from recipes.run_folder.held_out import HELD_OUT, read_held_out
 from recipes.run_folder.identity import digest_of
 
@@ -75,7 +75,7 @@ def _choose_rows(run: FinishedRun) -> list[Row]:
     """Return evenly spaced held-out rows whose prompts are short. Of a preference pair, take the first sequence."""
     if not run.holds_rows_out:
         return []
-    with reading_result(run.folder / HELD_OUT):
+    with reading_saved_files(run.folder / HELD_OUT):
         stored_rows = read_held_out(run.folder)
 
     rows = []

@@ -10,7 +10,7 @@ import gguf
 from gguf import TokenType
 
 from recipes.core.errors import UserError
-from recipes.export.gguf.families import ELSEWHERE
+from recipes.export.gguf.families import USE_THE_CONVERTER
 from recipes.models.vocabulary import AddedTokens
 
 _SENTENCEPIECE_SPACE = "\N{LOWER ONE EIGHTH BLOCK}"
@@ -59,7 +59,7 @@ class GgufVocabulary:
         # None for a tokenizer in SentencePiece's style.
         self._pre_tokenizer = _PRE_TOKENIZERS.get(tuple(_pre_tokenizer_steps(definition.get("pre_tokenizer"))))
         if self._bpe.get("type") != "BPE" or not (self._pre_tokenizer or self._bpe["byte_fallback"]):
-            raise UserError(f"format=gguf does not know this model's kind of tokenizer. {ELSEWHERE}")
+            raise UserError(f"format=gguf does not know this model's kind of tokenizer. {USE_THE_CONVERTER}")
 
     def add_metadata(self, writer: gguf.GGUFWriter, vocab_size: int) -> None:
         """Add the tokens, their merges, the special tokens and the chat template to the GGUF file's metadata.

@@ -21,7 +21,7 @@ from recipes.inference.conversation import Conversation
 from recipes.inference.prompting import Prompter
 from recipes.models.vocabulary import AddedTokens
 from recipes.run_folder.finished_run import FinishedRun
-from recipes.terminal.console import spelt_out
+from recipes.terminal.console import escape_control_characters
 from recipes.terminal.progress import report_progress
 
 GGUF_FILE = "model.gguf"
@@ -76,7 +76,7 @@ class GgufWriter:
     def _add_metadata(self, writer: gguf.GGUFWriter, vocab_size: int, dtype: torch.dtype) -> None:
         """Add the model's name, file type, default sampling, hyperparameters and tokenizer to the file's metadata."""
         # The base model's name stays in, since llama.cpp tells from it how some families' tokenizers treat white space.
-        writer.add_name(f"{spelt_out(self._run.base_name)} tuned")
+        writer.add_name(f"{escape_control_characters(self._run.base_name)} tuned")
         writer.add_file_type(_FILE_TYPES[dtype])
         writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
         if not self._sampling:  # llama.cpp takes its defaults from the file

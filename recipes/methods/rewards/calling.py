@@ -10,7 +10,7 @@ import math
 from collections.abc import Collection, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from recipes.answers.thoughts import END_OF_PROMPT, part_reply
+from recipes.answers.thoughts import PROMPT_TAIL_TOKENS, split_thought
 from recipes.core.errors import USER_CODE_FAILURES, RunError, described
 from recipes.core.rows import Row
 from recipes.data.row_kinds.prompts import cells_of, last_prompt
@@ -38,7 +38,7 @@ def attempt_of(
     decode = functools.partial(tokenizer.decode, clean_up_tokenization_spaces=False)
     before_stop = list(itertools.takewhile(lambda token: token not in stops, ids))
     text = decode(before_stop)
-    without_thought = part_reply(text, decode(last_prompt(row)[-END_OF_PROMPT:])).answer
+    without_thought = split_thought(text, decode(last_prompt(row)[-PROMPT_TAIL_TOKENS:])).answer
     return Attempt(row, origin, text, without_thought, decode(before_stop, skip_special_tokens=True), ids)
 
 

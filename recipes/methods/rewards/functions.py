@@ -9,8 +9,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from recipes.answers.comparing import as_json, has_final_answer_of, is_exact
-from recipes.answers.thoughts import part_reply
+from recipes.answers.comparing import as_json, final_answers_match, is_exact_match
+from recipes.answers.thoughts import split_thought
 from recipes.config.functions import find_function
 from recipes.core.config import reward_file
 from recipes.core.errors import UserError, did_you_mean
@@ -47,9 +47,9 @@ def find_reward(named: str) -> Reward:
         function = find_function("reward", named)
         return Reward(getattr(function, "__name__", "reward"), as_trl_calls_it(function), as_written=function)
     if named == "exact_match":
-        return _judged_by_reference(named, is_exact)
+        return _judged_by_reference(named, is_exact_match)
     if named == "final_number":
-        return _judged_by_reference(named, has_final_answer_of)
+        return _judged_by_reference(named, final_answers_match)
     if named == "valid_json":
         return Reward(named, _valid_json)
 
@@ -78,7 +78,7 @@ def _judged_by_reference(name: str, judge: Callable[[str, str], bool | None]) ->
     def reward_of(reply: str, reference: str | None) -> bool | None:
         if not reference:
             return None
-        return judge(reply, part_reply(reference).answer)
+        return judge(reply, split_thought(reference).answer)
 
     def function(completions_without_thought: list[str], reference: list[str | None], **_: Any) -> list[bool | None]:
         return [reward_of(reply, due) for reply, due in zip(completions_without_thought, reference, strict=True)]

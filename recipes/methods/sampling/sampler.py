@@ -27,7 +27,7 @@ from recipes.distributed.group import from_all_ranks
 from recipes.distributed.watchdog import pulse
 from recipes.models.decoding import decode, varying_shapes
 from recipes.models.storage import dtype_of
-from recipes.planning.batching import GpuBudget, batches, halving, sampling_limit
+from recipes.planning.batching import GpuBudget, batch_prompts, retry_in_halves, sampling_limit
 from recipes.system.transfer import to_device
 from recipes.training.steps import NUMBER
 
@@ -111,7 +111,9 @@ class Sampler:
         ranks = self._run.plan.data_ranks
         limit = sampling_limit(self._gpu_budget(), math.ceil(len(requests) / ranks), copies)
         lengths = {position: len(request.prompt) for position, request in enumerate(requests)}
-        all_batches = list(batches(lengths, limit, self._args.max_completion_length, self._run.model.max_positions))
+        all_batches = list(
+            batch_prompts(lengths, limit, self._args.max_completion_length, self._run.model.max_positions)
+        )
         own_batches = all_batches[self._rank.data_rank :: ranks]
         if self._ranks_talk and len(own_batches) < math.ceil(len(all_batches) / ranks):
             own_batches.append(all_batches[0])  # only to keep in time with the other ranks
@@ -122,7 +124,7 @@ class Sampler:
                 batch = [requests[position] for position in positions]
                 sample = functools.partial(self._sample, model, copies, most_tokens)
                 # A rank that works alone can split a batch which runs out of memory.
-                sampled = sample(batch) if self._ranks_talk else halving(sample, batch)
+                sampled = sample(batch) if self._ranks_talk else retry_in_halves(sample, batch)
                 replies.update(zip(positions, sampled, strict=True))
         return replies
 

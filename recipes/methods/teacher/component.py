@@ -138,7 +138,7 @@ class Teacher(Component):
         Its head is cut or filled to the size of the student's, since a family pads its models' heads unequally.
         """
         from recipes.compat.adapters import expose_head_bias
-        from recipes.run_folder.stored_adapter import with_adapter
+        from recipes.run_folder.stored_adapter import with_saved_adapter
         from recipes.training.build import load_frozen_copy
 
         as_trained_model = replace(
@@ -157,7 +157,7 @@ class Teacher(Component):
                 head = model.get_output_embeddings().weight.data
                 head[own_size:] = head[:own_size].mean(0)
             self.quantizer.mend(model, under_dora=bool(self.model.adapter))
-            teacher = with_adapter(model, self.model.adapter)
+            teacher = with_saved_adapter(model, self.model.adapter)
         expose_head_bias(teacher)
         return teacher.eval().requires_grad_(False)
 

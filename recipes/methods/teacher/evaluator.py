@@ -60,7 +60,7 @@ class TeacherEvaluator(Evaluator):
             return
 
         report_progress("asking the teacher")
-        with models.of_model(teacher.model, teacher.quantizer).using("tuned") as model:
+        with models.for_model(teacher.model, teacher.quantizer).using("tuned") as model:
             self._anchors = anchors_of(logit_pieces(model, rows))
         if self._anchors:
             self._rows = rows

@@ -2,7 +2,7 @@
 
 import pytest
 
-from plugins.fast.frozen import Frozen
+from plugins.fast.frozen import FrozenLayers
 from plugins.fast.parts import SITUATIONAL, Part
 from recipes import RunError
 from tests.support.fast import also, family_model, watched
@@ -62,6 +62,6 @@ def test_the_summary_and_the_report_say_what_was_on_and_why_not(small_run, tmp_p
 
 
 def test_fp8_with_wrong_scales_stops_the_run(small_run, monkeypatch):
-    monkeypatch.setattr(Frozen, "_cast", lambda _, x, scales, out: out.copy_(x / scales / 1.25))
+    monkeypatch.setattr(FrozenLayers, "_cast", lambda _, x, scales, out: out.copy_(x / scales / 1.25))
     with pytest.raises(RunError, match=r"precision=fp8 cannot run here: .* where rounding explains"):
         train_here("sft", *small_run["sft"], "precision=fp8", "force=true")

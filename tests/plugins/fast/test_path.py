@@ -118,7 +118,7 @@ def test_the_model_still_generates(small_run, tmp_path):
     [
         (
             attention,
-            "_visible",
+            "_causal_mask",
             lambda q, k, *_: torch.ones(q, k, dtype=torch.bool).tril(),
             Part.SHARED,
             "outputs differ",

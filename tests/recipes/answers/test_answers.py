@@ -7,9 +7,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from recipes.answers.comparing import has_final_answer_of
+from recipes.answers.comparing import final_answers_match
 from recipes.answers.final_answer import ends_on_an_answer, final_answer
-from recipes.answers.thoughts import part_reply
+from recipes.answers.thoughts import split_thought
 
 pytestmark = pytest.mark.quick
 
@@ -120,17 +120,17 @@ WRONG = [
 
 @pytest.mark.parametrize(("reply", "reference"), RIGHT)
 def test_a_right_answer_matches(reply, reference):
-    assert has_final_answer_of(reply, reference) is True
+    assert final_answers_match(reply, reference) is True
 
 
 @pytest.mark.parametrize(("reply", "reference"), WRONG)
 def test_a_wrong_answer_does_not_match(reply, reference):
-    assert has_final_answer_of(reply, reference) is False
+    assert final_answers_match(reply, reference) is False
 
 
 @pytest.mark.parametrize("reference", ["yes", "team_20", "B2", "GPT-4", r"In 3 steps: \boxed{\text{Evelyn}}", ""])
 def test_a_reference_that_is_no_number_is_not_scored(reference):
-    assert has_final_answer_of(reference, reference) is None
+    assert final_answers_match(reference, reference) is None
 
 
 def test_a_number_inside_prose_is_no_answer():
@@ -144,7 +144,7 @@ def test_a_number_inside_prose_is_no_answer():
 )
 def test_a_reply_that_repeats_itself_is_read_to_its_end(piece):
     assert final_answer(piece * 5000 + "\n#### 7") in ("7", None)
-    assert has_final_answer_of(piece * 5000, "7") is False
+    assert final_answers_match(piece * 5000, "7") is False
 
 
 def spellings(value):
@@ -197,9 +197,9 @@ def draw_reply(draw, value):
 @given(values, values, st.data())
 def test_equal_values_match_in_any_spelling_and_unequal_ones_never_do(value, another, data):
     reference = draw_reply(data.draw, value)
-    assert has_final_answer_of(draw_reply(data.draw, value), reference) is True
+    assert final_answers_match(draw_reply(data.draw, value), reference) is True
     for other in {another, -value, 10 * value, value + Fraction(1, 10**6), Fraction(value.denominator)} - {value}:
-        assert has_final_answer_of(draw_reply(data.draw, other), reference) is False
+        assert final_answers_match(draw_reply(data.draw, other), reference) is False
 
 
 @pytest.mark.parametrize(
@@ -219,4 +219,4 @@ def test_equal_values_match_in_any_spelling_and_unequal_ones_never_do(value, ano
     ],
 )
 def test_a_thought_is_never_the_answer(prompt, reply, thought, answer):
-    assert part_reply(reply, prompt) == (thought, answer)
+    assert split_thought(reply, prompt) == (thought, answer)

@@ -6,7 +6,7 @@ import math
 import pytest
 
 from recipes.config.compose import compose
-from recipes.data.examples import BrokenRow, Chat, Document, Marked, Pair, TextPair, Tokens, UselessRow
+from recipes.data.examples import BrokenRow, Chat, Document, MarkedText, Pair, TextPair, Tokens, UselessRow
 from recipes.data.formats.interpreter import Interpreter
 from recipes.data.row_kinds import COMPLETIONS, PAIRS
 
@@ -22,8 +22,8 @@ def reading(row, *overrides, pairs=False):
     """Return the name of a row's format, and the example that the row becomes."""
     kind = PAIRS if pairs else COMPLETIONS
     interpreter = Interpreter(compose("sft", overrides).dataset, kind)
-    found = interpreter.reading(row)
-    return found.name, interpreter.example(row, found, remarks=[], used=set()).example
+    found = interpreter.detect_format(row)
+    return found.name, interpreter.build_example(row, found, remarks=[], used=set()).example
 
 
 ASKED = turns("user", "Q")
@@ -210,7 +210,7 @@ def test_rows_that_no_template_touches():
     masked = {"input_ids": [5, 6, 7, 0], "completion_mask": [0, 1, 1, 0], "attention_mask": [1, 1, 1, 0]}
     assert reading(masked) == ("tokenized", Tokens({"input_ids": [5, 6, 7], "labels": [-100, 6, 7]}))
     segments = [{"label": False, "text": "Q "}, {"label": True, "text": "A"}]
-    assert reading({"segments": segments})[1] == Marked("Q A", ((2, 3),))
+    assert reading({"segments": segments})[1] == MarkedText("Q A", ((2, 3),))
     continued = {"chosen": "The sky is blue", "rejected": "The sky is black"}
     assert reading(continued, pairs=True)[1] == TextPair("The sky is", " blue", " black")
 

@@ -8,7 +8,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from recipes.core.run import NO_LOSS, BaseModel
-from recipes.data.examples import BrokenRow, Chat, Document, Marked, Pair, TextPair, Tokens, UselessRow
+from recipes.data.examples import BrokenRow, Chat, Document, MarkedText, Pair, TextPair, Tokens, UselessRow
 from recipes.data.tokenize.labels import Labeller
 from recipes.data.tokenize.template import find_template
 from tests.support.labelling import Bench
@@ -199,7 +199,9 @@ def test_every_token_of_a_long_text_is_trained_once(adds_bos):
 def test_bos_and_eos_stand_once_in_text_that_no_template_touches(text):
     bench = Bench(adds_bos=True)
     assert (
-        bench.texts(Document(text)) == bench.texts(Marked(text, ((text.index(" "), len(text)),))) == ["<s>red cat</s>"]
+        bench.texts(Document(text))
+        == bench.texts(MarkedText(text, ((text.index(" "), len(text)),)))
+        == ["<s>red cat</s>"]
     )
 
 

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from recipes.distributed.launcher import Launcher, find_launcher, take_over
+from recipes.distributed.launcher import Launcher, find_launcher, set_torchrun_environment
 
 pytestmark = pytest.mark.quick
 STEP = {
@@ -25,7 +25,7 @@ def test_an_srun_task_is_given_the_environment_of_torchrun(visible_gpus, local_r
     os.environ.update(STEP)
     launcher = find_launcher()
     assert launcher == Launcher("srun", rank=10, local_rank=2, world_size=11, local_world_size=3)
-    take_over(launcher, visible_gpus)
+    set_torchrun_environment(launcher, visible_gpus)
     names = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "MASTER_ADDR", "MASTER_PORT")
     assert [os.environ[name] for name in names] == ["10", "11", local_rank, "gpu07", "14242"]
 

@@ -260,7 +260,7 @@ def test_images_go_with_tools_thoughts_and_a_template_for_text(folder, family):
         at_inference = data.tokenizer.apply_chat_template(asked, add_generation_prompt=True, tokenize=False)
         for row in data.train:
             assert data.tokenizer.decode(row["input_ids"]).startswith(
-                data.vision.expanded(at_inference, images_of(row))
+                data.vision.expand_image_tokens(at_inference, images_of(row))
             )
             assert data.vision.feature_id in row["input_ids"]
         assert "hmm" in data.tokenizer.decode(data.train[0]["input_ids"])

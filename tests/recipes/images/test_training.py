@@ -76,7 +76,7 @@ def test_a_step_of_dpo_with_the_tower_is_that_of_plain_pytorch(family, tmp_path)
 
 def test_wrong_positions_are_caught_at_start_up(monkeypatch):
     right = reference("sft", *picture_run("qwen3_vl"), *STEPS)
-    monkeypatch.setattr("plugins.fast.padding_free._for_joined_rows", lambda *inputs: {"position_ids": inputs[-1]})
+    monkeypatch.setattr("plugins.fast.padding_free._joined_vision_inputs", lambda *inputs: {"position_ids": inputs[-1]})
     run = train_here("sft", *picture_run("qwen3_vl"), *STEPS)
     assert run.summary["fast_path"]["on"] == ["fused LoRA"]
     assert_same_training(run, right)

@@ -5,10 +5,10 @@ from recipes.config.plugins import provided
 from recipes.core.quantizer import Quantizer
 from recipes.core.run import GIB
 from recipes.models.storage import Storage
-from recipes.planning.batching import BatchLimit, GpuBudget, batches
+from recipes.planning.batching import BatchLimit, GpuBudget, batch_prompts
 from recipes.planning.hardware import described_machine
-from recipes.planning.inference import ModelSize, choose_devices, in_the_runs_precision, limit_on_gpu, weight_bytes
-from recipes.planning.placement import place
+from recipes.planning.inference import ModelSize, choose_devices, choose_inference_precision, limit_on_gpu, weight_bytes
+from recipes.planning.placement import choose_placement
 from tests.support.runs import make_plan
 
 pytestmark = pytest.mark.quick
@@ -31,7 +31,7 @@ def on_two_gpus(hardware):
     ],
 )
 def test_the_precision_is_the_runs_where_the_gpu_has_it(hardware, trained_in, family, expected):
-    assert in_the_runs_precision(*on_two_gpus(hardware), trained_in, family).value == expected
+    assert choose_inference_precision(*on_two_gpus(hardware), trained_in, family).value == expected
 
 
 @pytest.mark.parametrize(
@@ -48,7 +48,9 @@ def devices_of_four(*overrides, may_replicate=True):
     """Return the devices that are chosen for 16 GB of weights on a machine with four RTX 4090s."""
     machine = described_machine(compose("sft", ["hardware=rtx4090", "devices=4"]))
     config = compose("sft", overrides)
-    return choose_devices(config, machine, place(config, None, machine, None), 16e9, may_replicate=may_replicate)
+    return choose_devices(
+        config, machine, choose_placement(config, None, machine, None), 16e9, may_replicate=may_replicate
+    )
 
 
 @pytest.mark.parametrize(
@@ -88,5 +90,5 @@ def test_a_gpu_pads_short_prompts_rather_than_decode_twice(on_gpu, new_tokens, e
     budget = None
     if on_gpu:
         budget = GpuBudget(GIB, per_token=1, per_prompt_token=1, per_reply=1)
-    planned = batches({0: 300, 1: 40, 2: 35}, BatchLimit(8, budget), new_tokens, None)
+    planned = batch_prompts({0: 300, 1: 40, 2: 35}, BatchLimit(8, budget), new_tokens, None)
     assert [batch for batch, _ in planned] == expected

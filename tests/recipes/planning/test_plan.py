@@ -9,7 +9,7 @@ from recipes import UserError
 from recipes.config.compose import compose
 from recipes.distributed.launcher import Launcher, find_launcher
 from recipes.planning.machine import Gpu, Machine, visible_gpus
-from recipes.system.cpu import Cpu, described_cpu
+from recipes.system.cpu import Cpu, parse_cpuinfo
 from tests.support.commands import command
 from tests.support.runs import make_plan
 
@@ -157,7 +157,7 @@ def test_fp8_needs_a_gpu_that_has_it():
     ],
 )
 def test_a_cpu_stays_in_fp32_and_is_told_of_its_bf16(cpuinfo, has_bf16, prefers_onednn):
-    cpu = described_cpu(cpuinfo)
+    cpu = parse_cpuinfo(cpuinfo)
     assert cpu == Cpu(has_bf16, prefers_onednn)
     precision = plan("", Machine(cpu=cpu)).precision
     assert (precision.value, "precision=bf16" in precision.reason) == ("fp32", has_bf16)

@@ -16,7 +16,7 @@ from recipes.distributed.signals import STOP_SIGNALS
 from recipes.report.__main__ import main
 from recipes.report.ranking import rank_folder
 from recipes.report.sweep import close_sweep
-from recipes.run_folder.folder import summary_of
+from recipes.run_folder.folder import read_summary
 from tests.support.folders import write_run
 from tests.support.runs import train_here
 
@@ -45,7 +45,7 @@ def sweep(capsys):
                 raise outcomes[seed]
             settings = {"train": {"seed": seed, "batch_size": 16}}
             write_run(folder, recipe, scores=outcomes[seed], swept=job.settings, settings=settings, rows=rows(seed))
-            return summary_of(folder)
+            return read_summary(folder)
 
         swept = f"train.seed={','.join(map(str, outcomes))}"
         code = run_command(find_recipe(recipe), execute, close_sweep, ["-m", swept, "output_dir=sweep", *overrides])

@@ -13,7 +13,7 @@ from recipes.cli.run_file import compose_run
 from recipes.config.presets import ROOT, default_plugins
 from recipes.config.recipes import find_recipe
 from recipes.data.rules_of_run import template_of
-from recipes.run_folder.folder import finished_summary, read_record, summary_of
+from recipes.run_folder.folder import finished_summary, read_record, read_summary
 from recipes.run_folder.migrate import has_earlier_defaults, is_same_setting, migrated_record, migrated_summary
 
 pytestmark = pytest.mark.quick
@@ -43,7 +43,7 @@ def test_every_stored_run_is_read_as_todays_types(archive):
         assert record.model.train_end_token is False
         assert record.dataset.long_replies == "cut"
         assert record.own_plugins == {}
-        assert summary_of(file.parent).data.rows_read > 0
+        assert read_summary(file.parent).data.rows_read > 0
 
 
 def test_what_the_first_release_did_not_record_has_a_value(first_release):

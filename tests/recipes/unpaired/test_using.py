@@ -7,7 +7,7 @@ import torch
 from sklearn.metrics import roc_auc_score
 
 from recipes import RunError, UserError
-from recipes.evaluate.intervals import ranking
+from recipes.evaluate.intervals import compare_ranking
 from recipes.methods.rewards.functions import find_rewards
 from recipes.training.checkpoints import damage_of
 from recipes.training.reference import Reference
@@ -300,7 +300,7 @@ def test_after_sft_the_reference_is_the_sft_model(small_run, unpaired_run, recip
 
 def test_the_ranking_is_scikit_learns_area_under_the_curve():
     good, bad = [0.3, 0.1, -0.2, 0.1], [0.1, -0.5, -0.1]
-    found = ranking("", [[0] * 4, good], [[0] * 3, bad])
+    found = compare_ranking("", [[0] * 4, good], [[0] * 3, bad])
     assert found.tuned.value == pytest.approx(roc_auc_score([1] * 4 + [0] * 3, good + bad))
     assert (found.base.value, found.verdict) == (0.5, "within noise")
 
