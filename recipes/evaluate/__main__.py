@@ -111,7 +111,7 @@ def evaluate(options: dict[str, str], overrides: list[str]) -> dict[str, Any]:
 
         from recipes.evaluate.comparison import compare
         from recipes.evaluate.runner import EvaluationOptions
-        from recipes.methods.evaluators import find_evaluators
+        from recipes.methods.components import find_evaluators
 
         harness = _load_harness(options, run)
         data = rows_to_score(run, config, recipe.rows)
@@ -162,7 +162,7 @@ def _find_user_metrics(value: str) -> dict[str, Callable[..., Any]]:
 
     A figure is named after its function. If another figure has that name, it is named as the user wrote it.
     """
-    from recipes.methods.evaluators import EVALUATORS
+    from recipes.methods.components import EVALUATORS
 
     reserved = set(_BUILT_IN_FIGURES)
     for evaluator in EVALUATORS:

@@ -1,4 +1,4 @@
-"""Finds the components that a run's config names. Shared code knows them only as `Component`."""
+"""Finds the components that a run names. Shared code knows them only as `Component`, and `evaluate` as `Evaluator`."""
 
 from __future__ import annotations
 
@@ -7,10 +7,15 @@ from collections.abc import Callable, Iterable, Iterator
 from recipes.core.config import Config
 from recipes.core.plugin import Plugin
 from recipes.core.run import BaseModel, Component, PreparedData
+from recipes.methods.evaluator import Evaluator
 from recipes.methods.rewards.component import Rewards
+from recipes.methods.rewards.evaluator import RewardEvaluator
 from recipes.methods.teacher.component import Teacher
+from recipes.methods.teacher.evaluator import TeacherEvaluator
+from recipes.run_folder.finished_run import FinishedRun
 
 COMPONENTS: tuple[type[Component], ...] = (Teacher, Rewards)
+EVALUATORS: tuple[type[Evaluator], ...] = (TeacherEvaluator, RewardEvaluator)
 
 
 def component_problems(config: Config) -> Iterator[str]:
@@ -41,6 +46,11 @@ def frozen_model_bytes(config: Config, components: Iterable[Component]) -> Calla
     """Return a function from the bytes of an unquantized number to the bytes of all the components' models."""
     counters = [component.model_bytes(config) for component in components]
     return lambda itemsize: sum(count(itemsize) for count in counters)
+
+
+def find_evaluators(run: FinishedRun) -> list[Evaluator]:
+    """Return an evaluator for each component in the run's record. Nothing is loaded, and no user's code runs."""
+    return [kind(run) for kind in EVALUATORS if kind.applies_to(run.record)]
 
 
 def _named_in(config: Config) -> list[type[Component]]:

@@ -17,9 +17,9 @@ from recipes.core.errors import Problems, UserError
 from recipes.core.layout import ParallelLayout
 from recipes.core.plugin import Plugin
 from recipes.core.run import BaseModel, Component, PreparedData, Recipe, Run
-from recipes.data.earlier_prompt import with_earlier_prompt
 from recipes.data.history import seen_before
 from recipes.data.prepare import prepare_data
+from recipes.data.rules_of_run import with_earlier_prompt
 from recipes.methods.components import (
     COMPONENTS,
     component_warnings,

@@ -10,8 +10,7 @@ from typing import TYPE_CHECKING
 
 from recipes.core.rows import RowKind
 from recipes.core.run import Run
-from recipes.planning.micro_batches import row_width
-from recipes.planning.step_order import StepOrder
+from recipes.planning.micro_batches import StepOrder, row_width
 
 if TYPE_CHECKING:
     from datasets import Dataset

@@ -11,8 +11,7 @@ from recipes.core.config import Config
 from recipes.core.rows import RowKind
 from recipes.core.run import BaseModel, MemoryNeeds, PreparedData
 from recipes.images.references import images_of
-from recipes.planning.micro_batches import row_width
-from recipes.planning.step_order import StepOrder
+from recipes.planning.micro_batches import StepOrder, row_width
 
 if TYPE_CHECKING:
     from datasets import Dataset

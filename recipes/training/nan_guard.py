@@ -12,7 +12,7 @@ from recipes.compat.datasets import row_numbers
 from recipes.core.errors import DIVERGED, RunError, UserError
 from recipes.core.run import Run
 from recipes.distributed.group import from_all_ranks
-from recipes.planning.step_order import StepOrder
+from recipes.planning.micro_batches import StepOrder
 from recipes.run_folder.summary import command_with_a_lower_rate
 from recipes.terminal.console import warn
 from recipes.training.step_runner import MicroBatchResult

@@ -35,7 +35,7 @@ from recipes.core.rows import Row
 from recipes.core.run import FastPathInUse, MicroBatchLimit, Run
 from recipes.core.trainer import RankState, RowMetric
 from recipes.planning.curve import scoring_order
-from recipes.planning.step_order import StepOrder
+from recipes.planning.micro_batches import StepOrder
 from recipes.training import sharded
 from recipes.training.checkpoints import Checkpointer
 from recipes.training.drift import Retention

@@ -14,8 +14,7 @@ from torch.utils.data import DataLoader
 
 from recipes.core.rows import Row, RowKind
 from recipes.core.run import NO_LOSS, MicroBatchLimit
-from recipes.planning.micro_batches import row_width, split_step
-from recipes.planning.step_order import StepOrder
+from recipes.planning.micro_batches import StepOrder, row_width, split_step
 
 NUMBER = "number"  # the column that `NumberedRows` adds
 MASKED = "masked"  # true of a row whose tokens count for nothing, though it is one of its step's rows

@@ -3,8 +3,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from recipes.core.run import MicroBatchLimit
-from recipes.planning.micro_batches import largest_divisible_micro_batch, split_step
-from recipes.planning.step_order import StepOrder
+from recipes.planning.micro_batches import StepOrder, largest_divisible_micro_batch, split_step
 
 pytestmark = pytest.mark.quick
 LIMITS = st.builds(MicroBatchLimit, tokens=st.none() | st.integers(1, 200), rows=st.none() | st.integers(1, 5))
