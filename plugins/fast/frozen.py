@@ -93,6 +93,7 @@ class FrozenLayers:
     def forward(self, x: Operand, low_rank: Tensor, bs: Sequence[Tensor], *, decodes: bool = False) -> Sequence[Tensor]:
         """Return each layer's output, to which its columns of `low_rank` times its LoRA matrix in `bs` are added.
 
+        `x` is the layers' one input, as its only piece. It may have spare columns, into which `low_rank` goes.
         While a model `decodes`, `x` has one token of each row, which would not repay unpacking or casting a weight.
         """
         outputs: Sequence[Tensor]

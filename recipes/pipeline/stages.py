@@ -67,6 +67,11 @@ class _Request:
     def has_table(self) -> bool:
         return self.table is not None
 
+    @property
+    def is_part_of_a_sweep(self) -> bool:
+        """Whether the run is one job of a sweep. Its closing lines then suggest no next commands."""
+        return self.job is not None
+
 
 def run_recipe(
     recipe: Recipe,
@@ -104,7 +109,9 @@ def _find_or_carry_out(request: _Request) -> Summary:
         if _speaks(launcher):
             run_folder = Path(str(request.config.output_dir))
             _show_finished(run_folder)
-            show_closing(request.recipe, request.config.main_figure, summary, run_folder, suggests=request.job is None)
+            show_closing(
+                request.recipe, request.config.main_figure, summary, run_folder, suggests=not request.is_part_of_a_sweep
+            )
         return summary
 
     if launcher and launcher.is_alone_on_node:
@@ -170,7 +177,9 @@ def _carry_out(request: _Request, *, may_have_cuda: bool) -> Summary:
             summary = _train(run, rules, trains_here=trains_here, speaks=speaks, writes=claim.writes)
 
     if speaks:
-        show_closing(request.recipe, run.config.main_figure, summary, run.folder, suggests=request.job is None)
+        show_closing(
+            request.recipe, run.config.main_figure, summary, run.folder, suggests=not request.is_part_of_a_sweep
+        )
     return summary
 
 

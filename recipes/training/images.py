@@ -57,7 +57,11 @@ def prepare_towers(model: nn.Module) -> None:
 
 
 def _giving_zero_gradients(modules: list[nn.Module], embeddings: nn.Module, inputs: object, states: Tensor) -> Tensor:
-    """Return the embedded text unchanged, but such that its backward pass gives these modules' weights a zero."""
+    """Return the embedded text unchanged, but such that its backward pass gives these modules' weights a zero.
+
+    This is a forward hook of the embeddings, and `modules` are those that only images reach. A rank whose rows have no
+    image would otherwise lack their gradients, which the other ranks wait for.
+    """
     weights = [weight for module in modules for weight in module.parameters(recurse=False) if weight.requires_grad]
     if weights and torch.is_grad_enabled():
         return _ZeroGradients.apply(states, *weights)
