@@ -10,11 +10,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from recipes.core.errors import UserError
 from recipes.core.rows import Row
 from recipes.core.run import Run
 from recipes.distributed.group import from_all_ranks
 from recipes.methods.rewards.calling import Attempt, attempt_of, reward_values
-from recipes.methods.rewards.functions import Reward, find_rewards
+from recipes.methods.rewards.functions import NAME_THE_REWARDS, Reward, find_rewards
 from recipes.methods.rewards.sample_log import SampleLog
 from recipes.methods.sampling.sampler import METRICS, Samples, answered
 from recipes.terminal.console import warn
@@ -90,6 +91,8 @@ class Rewarder:
     """Gives sampled replies the run's `rewards`, and shows some of them. `args` is the config of TRL's trainer."""
 
     def __init__(self, run: Run, args: Any) -> None:
+        if not run.config.rewards:  # every advantage would be 0, and the run would end as if it had learnt
+            raise UserError(NAME_THE_REWARDS)
         self._run = run
         self._args = args
         self._rewards = find_rewards(run.config.rewards)

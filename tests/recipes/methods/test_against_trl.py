@@ -14,6 +14,7 @@ import trl
 from datasets import Dataset
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from recipes import UserError
 from recipes.config.presets import ROOT
 from recipes.methods.grpo import trainer as grpo_trainer
 from recipes.methods.sampling.sampler import Sampler
@@ -177,6 +178,13 @@ def test_a_users_recipe_with_rewards_is_judged_and_evaluated_by_them(rloo, capsy
     assert "Held-out reward vowels:" in capsys.readouterr().out
     assert result.summary["eval_after"]["loss"] == -result.summary["eval_after"]["reward"]
     assert "rewards/vowels" in answer("evaluate", "run=run", "allow_code=true", "max_new_tokens=4")["metrics"]
+
+
+def test_a_users_recipe_that_does_not_check_for_rewards_cannot_train_without_any(rloo):
+    overrides, _ = rloo
+    Path("rloo.py").write_text(Path("rloo.py").read_text().replace("check=check,", ""))
+    with pytest.raises(UserError, match="name the rewards"):
+        train_here("rloo.py", *(override for override in overrides if not override.startswith("rewards=")))
 
 
 def test_the_rloo_example_uses_only_public_names():
