@@ -34,7 +34,7 @@ class Step(NamedTuple):
 STEPS = {
     "sft": Step("llama-8b", "sft", "quantization=nf4 train.batch_size=40", 2947, 322),
     "fp8": Step("llama-8b", "sft", "quantization=nf4 train.batch_size=40 precision=fp8", 3776, 392.5, lacks=()),
-    "dpo": Step("llama-8b", "dpo", "quantization=nf4 train.batch_size=8", 3751, 448.5),
+    "dpo": Step("llama-8b", "dpo", "quantization=nf4 train.batch_size=8", 3749, 448.5),
     "t4": Step(
         "llama-8b", "sft", "quantization=nf4 train.batch_size=8 hardware=t4", lacks=("FP8 matmuls", "flash attention")
     ),
