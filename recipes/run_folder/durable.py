@@ -95,7 +95,7 @@ def explaining_disk_trouble(
 def blocks_of(path: Path) -> Iterator[bytes]:
     """Yield a file block by block, and tell the watchdog of each, so that minutes of reading are no stall."""
     with path.open("rb") as file:
-        while block := file.read(_BLOCK_BYTES):
+        for block in iter(lambda: file.read(_BLOCK_BYTES), b""):
             pulse()
             yield block
 
