@@ -200,11 +200,6 @@ class RunRecord:
         return [str(reward) for reward in self.stored.get("rewards", ())]
 
     @property
-    def main_figure(self) -> MainFigure:
-        """The figure by which the run's progress is judged."""
-        return main_figure_of(self.stored)
-
-    @property
     def teacher(self) -> TeacherConfig | None:
         """The `teacher.*` settings, if the run had a teacher."""
         if "teacher" not in self.stored:

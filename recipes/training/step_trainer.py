@@ -152,12 +152,12 @@ class StepTrainer(HookedTrainer):
 
     @property
     def scorer(self) -> Scorer:
-        """Gives the log-probabilities of rows under the model in training."""
+        """A `Scorer` of the model in training, whose `score(sequences)` returns their log-probabilities."""
         return Scorer.on_rank(self.rank_state, self.micro_batch_limit)
 
     @functools.cached_property
     def reference(self) -> Reference:
-        """The model as it was before the first step. `reference.score(trainer.scorer, rows)` asks it."""
+        """The model as it was before the first step. `reference.score(scorer, sequences)` returns its scores."""
         return Reference.of(self.run, self.model, self.frozen_copy)
 
     @property
