@@ -69,6 +69,9 @@ checkpoint_minutes: 5
 curve_points: auto
 final_weights: best
 keep_optimizer: false
+objective: auto
+tags: []
+notes: null
 needs: {}  # an experiment names here the keys that its user must give
 
 # The rate, the batch and the epochs follow from the recipe's `default_rules`; see docs/defaults.md.

@@ -20,12 +20,11 @@ from recipes.core.errors import Interrupted, RunError, TunewrightError, UserErro
 from recipes.core.run import Recipe
 from recipes.distributed.signals import hand_signal_to_submitit
 from recipes.run_folder.durable import write_whole
-from recipes.run_folder.folder import SWEEP_FAILURES, SWEEP_RECORD, has_runs, is_run_folder, to_json
+from recipes.run_folder.folder import SWEEP_FAILURES, SWEEP_RECORD, SWEEP_SETTINGS, has_runs, is_run_folder, to_json
 from recipes.run_folder.identity import RUNS, digest_of, folder_name
+from recipes.run_folder.objective import AUTO, Objective, parse_objective
 from recipes.run_folder.schema import FORMAT_VERSION, Summary
 from recipes.terminal.console import console, plain, show_error
-
-_CHANCE_ACCURACY = 0.5  # of a model that ranks pairs at random
 
 
 @dataclass(frozen=True)
@@ -66,7 +65,7 @@ class JobOutcome:
 
 
 # A function that shows a sweep's results, given the sweep's folder and each job's outcome.
-CloseSweep = Callable[[Path, Sequence[JobOutcome]], None]
+CloseSweep = Callable[[Path, Sequence[JobOutcome], Objective], None]
 
 
 class Sweep:
@@ -81,7 +80,8 @@ class Sweep:
             raise UserError(f"{self._folder} is not a sweep's folder. Name another output_dir=.")
 
         self.overrides = [*overrides, f"hydra.sweep.dir={quote_literally(str(self._folder))}"]
-        self._ranked_by = recipe.ranked_by
+        asked = [value_of(override) for override in overrides if key_of(override) == "objective"]
+        self._objective = parse_objective(asked[-1] if asked else AUTO, recipe.ranked_by)
         self._swept_keys = [key_of(override) for override in overrides if is_sweep(override)]
         self._new_folders = [path for path in (self._folder, *self._folder.parents) if not path.exists()]
         # A cluster runs the jobs in other processes, so each leaves its outcome in a file.
@@ -142,9 +142,11 @@ class Sweep:
         failures = [outcome for outcome in outcomes if outcome.status == "failed"]
         if has_runs(self._folder):
             self._write_failures(failures)
+            settings = {"format_version": FORMAT_VERSION, "objective": str(self._objective)}
+            write_whole(self._folder / SWEEP_SETTINGS, to_json(settings))
 
         console.rule(f"{len(finished)} of {len(outcomes)} jobs finished")
-        close(self._folder, outcomes)
+        close(self._folder, outcomes, self._objective)
         for failure in failures:
             job = SweepJob(self._folder, failure.settings)
             show_error(f"{job} failed: {failure.error}")
@@ -166,9 +168,7 @@ class Sweep:
 
     def _score(self, summary: Summary) -> float:
         """Return the held-out score that a finished job is ranked by, or NaN if the job lacks it."""
-        if self._ranked_by == "reward_accuracy" and summary.margins_near_zero:
-            return _CHANCE_ACCURACY  # the margins are too small for the measured accuracy to count
-        score = summary.score_after(self._ranked_by)
+        score = self._objective.score_for_sweeper(summary)
         if score is None:
             return math.nan
         return score

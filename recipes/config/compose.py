@@ -85,6 +85,7 @@ def to_config(recipe: Recipe, composed: DictConfig, overrides: Sequence[str], re
 
     problems.add(_wrong_library_values(recipe, values))
     from_command = {"recipe": recipe.name, "overrides": tuple(overrides), "given": given_keys, "automatic": automatic}
+    from_command["arguments"] = tuple(overrides)
     try:
         config = Config.model_validate(tree | from_command)
     except ValidationError as error:

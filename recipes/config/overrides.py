@@ -43,6 +43,7 @@ _TEXT_KEYS = {
     "dataset.prompt",
     "dataset.completion",
     "hardware",
+    "notes",
 }
 _COLUMN_LIST_KEYS = ("dataset.completion", "dataset.ignore_columns")
 # A command with none of these keys trains on the bundled sample.

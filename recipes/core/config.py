@@ -68,6 +68,12 @@ def _one_text_as_list(value: Any) -> Any:
     return [value] if isinstance(value, str) else value
 
 
+def _number_as_text(value: Any) -> Any:
+    """Let a key that takes text be given `2024`, which YAML and Hydra read as a number."""
+    return str(value) if isinstance(value, int | float) else value
+
+
+Label = Annotated[str, BeforeValidator(_number_as_text)]
 PathText = Annotated[str, Field(min_length=1), AfterValidator(expand_home)]
 Share = Annotated[float, Field(ge=0, lt=1)]
 Rate = Annotated[float, Field(ge=0, allow_inf_nan=False)]
@@ -247,6 +253,9 @@ class Config(Section):
     given: frozenset[str] = Field(exclude=True)
     # The keys that were left at `auto`. Until the rows are known, each holds the value for a large file and model.
     automatic: frozenset[str] = Field(default=frozenset(), exclude=True)
+    # The arguments after the command's name as they were typed, with Hydra's flags, or those given to `train`.
+    arguments: tuple[str, ...] = Field(default=(), exclude=True)
+    experiment: str | None = Field(default=None, exclude=True)  # the option that Hydra took from that group
     reasons: dict[str, str] = Field(default={}, exclude=True)  # for each `train.*` key that a rule then chose
 
     model: ModelConfig
@@ -277,6 +286,13 @@ class Config(Section):
     keep_optimizer: bool = Field(default=False, description="true or false")
     force: bool = Field(description="true or false")
     fresh: bool = Field(description="true or false")
+    objective: str = Field(
+        default="auto", min_length=1, exclude=True, description="auto, a figure such as loss, max:NAME or min:NAME"
+    )
+    tags: Annotated[list[Label], BeforeValidator(_one_text_as_list)] = Field(
+        default=[], exclude=True, description="a list of words such as [baseline,v2]"
+    )
+    notes: Label | None = Field(default=None, exclude=True, description="text")
     needs: dict[str, str] = Field(exclude=True, description="a map from each key that must be given to what it is for")
     plugins: dict[str, dict[str, Any] | None] = Field(
         description="+plugins.NAME._target_=module.Class, or null to remove one"

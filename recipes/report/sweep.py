@@ -11,12 +11,13 @@ from recipes.cli.sweep import JobOutcome
 from recipes.report.ranking import Job, Ranking, rank_outcomes
 from recipes.report.writing import warning_on_failure, write_report
 from recipes.run_folder.folder import REPORT, is_sweep_folder
+from recipes.run_folder.objective import Objective
 from recipes.terminal.console import console, plain, say, warn
 
 _MAX_SETTING_COLUMNS = 3  # more columns would be too narrow to read in a terminal
 
 
-def close_sweep(folder: Path, outcomes: Sequence[JobOutcome]) -> None:
+def close_sweep(folder: Path, outcomes: Sequence[JobOutcome], objective: Objective) -> None:
     """Print the ranking of the jobs that have just run, and write the report in the sweep's folder."""
     show_ranking(rank_outcomes(outcomes))
     if is_sweep_folder(folder):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import fcntl
 import json
 import math
+import os
 import shlex
 import shutil
 from collections.abc import Iterable, Iterator
@@ -41,6 +42,7 @@ SEAL = "whole.json"  # in a checkpoint, once all of it is written
 OPTIMIZER = "optimizer.pt"  # in a checkpoint
 
 SWEEP_FAILURES = "failures.json"
+SWEEP_SETTINGS = "sweep.json"  # has the `objective` of the last command
 SWEEP_RECORD = "multirun.yaml"  # Hydra writes this one
 
 # What reading or using a config.yaml raises when the file does not have the shape that a run gives it.
@@ -52,12 +54,25 @@ def is_run_folder(folder: Path) -> bool:
 
 
 def is_sweep_folder(folder: Path) -> bool:
-    return any((folder / name).is_file() for name in (SWEEP_RECORD, SWEEP_FAILURES)) and has_runs(folder)
+    return any((folder / name).is_file() for name in (SWEEP_RECORD, SWEEP_SETTINGS, SWEEP_FAILURES)) and has_runs(
+        folder
+    )
 
 
 def has_runs(folder: Path) -> bool:
-    """Return whether any folder directly inside this one is a run's."""
-    return folder.is_dir() and any(is_run_folder(child) for child in folder.iterdir())
+    """Return whether there is a run's folder anywhere below this folder."""
+    return any(find_runs(folder))
+
+
+def find_runs(folder: Path) -> Iterator[Path]:
+    """Yield the folder of each run below a folder, at any depth, in the order of their paths.
+
+    The search enters no run's folder and no hidden folder, and follows a link only if that leads straight to a run.
+    """
+    for parent, children, _ in os.walk(folder):
+        runs = [name for name in sorted(children) if is_run_folder(Path(parent, name))]
+        yield from (Path(parent, name) for name in runs)
+        children[:] = [name for name in sorted(children) if name not in runs and not name.startswith(".")]
 
 
 def is_in_use(folder: Path) -> bool:
