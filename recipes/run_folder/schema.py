@@ -79,7 +79,17 @@ class Stored(BaseModel):
     model_config = ConfigDict(frozen=True, defer_build=True)
 
 
-class RunOutline(Stored):
+class Invocation(Stored):
+    """A command that began or continued a run, and the state of the user's git repository at that time."""
+
+    model_config = ConfigDict(coerce_numbers_to_str=True)
+
+    command: str | None = None  # as it can be pasted into a shell, with its secrets hidden
+    commit: str | None = None  # None outside a repository, and before its first commit
+    uncommitted_changes: bool | None = None  # None if git could not tell
+
+
+class RunOutline(Invocation):
     """The part of config.yaml's `run` section that a report shows. Any field may be missing."""
 
     # YAML may read a digest such as 1234e567 as a number.
@@ -93,6 +103,11 @@ class RunOutline(Stored):
     data_fingerprint: str | None = None  # a digest of the tokenized rows
     swept: dict[str, str] = {}  # in a sweep, the swept keys with this job's values
     versions: dict[str, str | None] = {}  # of Python and the libraries
+
+    experiment: str | None = None
+    tags: list[str] = []
+    notes: str | None = None
+    continued_by: list[Invocation] = []  # each later command or commit that differs from the one before it
 
 
 class ResultDigests(Stored):
