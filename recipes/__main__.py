@@ -23,6 +23,7 @@ COMMANDS = {
     "predict": "Answer every row of a file.",
     "serve": "Offer a run's model through OpenAI's chat API.",
     "export": "Merge a run into one model that any tool loads.",
+    "runs": "List a folder's runs, with their state, figure, tags and size.",
     "report": "Write one HTML page for a run or a sweep.",
 }
 

@@ -34,7 +34,7 @@ from recipes.pipeline.preparation import naming_download, prepare
 from recipes.pipeline.rank import train_rank
 from recipes.planning.planner import Planner
 from recipes.report.audit import write_audit
-from recipes.report.writing import warning_on_failure
+from recipes.report.writing import warning_on_failure, write_report
 from recipes.run_folder import folder
 from recipes.run_folder.checkpoint import tidy_checkpoints
 from recipes.run_folder.claim import Claim, IfTaken
@@ -43,6 +43,7 @@ from recipes.run_folder.earlier_run import Start
 from recipes.run_folder.held_out import write_held_out
 from recipes.run_folder.nodes import check_ranks_agree, claimed_together
 from recipes.run_folder.prompts import write_prompts
+from recipes.run_folder.provenance import relabel, with_provenance
 from recipes.run_folder.resume import finished_already
 from recipes.run_folder.schema import RunRecord, Summary
 from recipes.run_folder.set_aside import with_models_set_aside
@@ -108,7 +109,7 @@ def _find_or_carry_out(request: _Request) -> Summary:
     if summary:
         if _speaks(launcher):
             run_folder = Path(str(request.config.output_dir))
-            _show_finished(run_folder)
+            _revisit_finished(run_folder, request.config)
             show_closing(
                 request.recipe, request.config.main_figure, summary, run_folder, suggests=not request.is_part_of_a_sweep
             )
@@ -162,12 +163,14 @@ def _carry_out(request: _Request, *, may_have_cuda: bool) -> Summary:
         run, record, library_output = _prepare_quietly(request, start, planner, speaks=speaks)
 
         check_ranks_agree(record)
+        if launcher is None or launcher.local_rank == 0:  # no other rank writes config.yaml
+            record = with_provenance(record, run)  # after the check, since each node has its own paths and checkout
         claim = stack.enter_context(claimed_together(run.folder, record, launcher, _if_taken(request)))
         run = _in_its_folder(run, claim, speaks=speaks)
         if claim.finished:
             summary = claim.finished
             if speaks:
-                _show_finished(run.folder)
+                _revisit_finished(run.folder, run.config)
         else:
             stack.enter_context(ending.recording(run, writes=claim.writes))
             if claim.writes:
@@ -283,5 +286,18 @@ def _close_folder(run: Run, summary: Summary, repository: str | None) -> None:
         push_model(run, repository)
 
 
-def _show_finished(run_folder: Path) -> None:
+def _revisit_finished(run_folder: Path, config: Config) -> None:
+    """Say that the run has finished already. Put any new tags or notes in its record and its report."""
     say(f"This run has finished already, in {run_folder}. Add fresh=true to train it again.")
+    changed = relabel(run_folder, config)
+    for name, value in changed.items():
+        if not value:
+            say(f"Its {name} are removed.")
+        elif isinstance(value, list):
+            say(f"Its {name} are now: {', '.join(value)}")
+        else:
+            say(f"Its {name} are now: {value}")
+
+    if changed and (run_folder / folder.REPORT).is_file():
+        with warning_on_failure(run_folder / folder.REPORT):
+            write_report(run_folder)

@@ -8,7 +8,7 @@ import math
 import os
 import shlex
 import shutil
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -47,6 +47,12 @@ SWEEP_RECORD = "multirun.yaml"  # Hydra writes this one
 
 # What reading or using a config.yaml raises when the file does not have the shape that a run gives it.
 RECORD_ERRORS = (KeyError, TypeError, ValueError, AttributeError, yaml.YAMLError)
+# libyaml recurses without a limit, so a long file that is nested deeply enough would crash the process.
+_MOST_CHARACTERS_FOR_LIBYAML = 20_000
+
+
+class NewerFormatError(UserError):
+    """A run was written by a release with a newer format than this one knows."""
 
 
 def is_run_folder(folder: Path) -> bool:
@@ -64,13 +70,13 @@ def has_runs(folder: Path) -> bool:
     return any(find_runs(folder))
 
 
-def find_runs(folder: Path) -> Iterator[Path]:
+def find_runs(folder: Path, is_run: Callable[[Path], bool] = is_run_folder) -> Iterator[Path]:
     """Yield the folder of each run below a folder, at any depth, in the order of their paths.
 
     The search enters no run's folder and no hidden folder, and follows a link only if that leads straight to a run.
     """
     for parent, children, _ in os.walk(folder):
-        runs = [name for name in sorted(children) if is_run_folder(Path(parent, name))]
+        runs = [name for name in sorted(children) if is_run(Path(parent, name))]
         yield from (Path(parent, name) for name in runs)
         children[:] = [name for name in sorted(children) if name not in runs and not name.startswith(".")]
 
@@ -114,12 +120,20 @@ def read_outline(folder: Path) -> tuple[RunOutline, dict[str, Any]]:
 
 def _read_config(folder: Path) -> dict[str, Any]:
     """Return the content of a run's config.yaml in today's form. Refuse a newer format than this release knows."""
-    stored = yaml.safe_load((folder / CONFIG).read_text(encoding="utf-8"))
+    stored = load_yaml((folder / CONFIG).read_text(encoding="utf-8"))
     version = stored["run"]["format_version"]
     if version > FORMAT_VERSION:
-        raise UserError(f"{folder} has format version {version}, from a newer Tunewright. Upgrade to open it.")
+        raise NewerFormatError(f"{folder} has format version {version}, from a newer Tunewright. Upgrade to open it.")
     migrate_config(stored)
     return stored
+
+
+def load_yaml(text: str) -> Any:
+    """Return what `yaml.safe_load` does, but use libyaml where PyYAML has it, which is several times as fast."""
+    if yaml.__with_libyaml__ and len(text) <= _MOST_CHARACTERS_FOR_LIBYAML:
+        with suppress(yaml.YAMLError):  # libyaml refuses the escapes that stand for a path's undecodable bytes
+            return yaml.load(text, yaml.CSafeLoader)
+    return yaml.safe_load(text)
 
 
 @contextmanager

@@ -129,14 +129,20 @@ def _rename_moved_plugins(plugins: dict[str, Any]) -> None:
             entry["_target_"] = _MOVED_PLUGINS[entry["_target_"]]
 
 
+def summary_fields(stored: dict[str, Any]) -> dict[str, Any]:
+    """Return the fields of a `Summary`, not yet validated, for the content of a summary.json of any release."""
+    fields = _ADDED_SUMMARY_FIELDS | stored | {"stored": stored}
+    if isinstance(fields["verdict"], dict):
+        fields["verdict"] = _VERDICT_IF_UNSAID | fields["verdict"]
+    return fields
+
+
 def migrated_summary(stored: dict[str, Any]) -> Summary:
     """Return the summary for the content of a summary.json of any release.
 
     A field that cannot be read counts as missing. So a finished or failed run stays so, whatever else was edited.
     """
-    fields = _ADDED_SUMMARY_FIELDS | stored | {"stored": stored}
-    if isinstance(fields["verdict"], dict):
-        fields["verdict"] = _VERDICT_IF_UNSAID | fields["verdict"]
+    fields = summary_fields(stored)
     try:
         return Summary.model_validate(fields)
     except ValidationError as error:

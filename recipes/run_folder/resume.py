@@ -6,6 +6,7 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Collection
 from pathlib import Path
 from typing import Any
@@ -49,6 +50,9 @@ _KEYS_THAT_KEEP_THE_RESULT = {
     "parallel",
     "speed",
     "train.micro_batch_size",
+    "objective",
+    "tags",
+    "notes",
 }
 # A folder must not be able to allow its own code, nor to say where the run writes.
 _NEVER_FROM_A_FOLDER = {"resume", "allow_code", "output_dir", "fresh", "force", "hardware", "needs", SAME_ROWS_AS}
@@ -123,13 +127,20 @@ def with_recorded_reasons(config: Config) -> Config:
 
 def finished_already(config: Config) -> Summary | None:
     """Return the summary of a finished run, if the command asks only to continue that run."""
-    if not config.resume or config.fresh:
+    if not config.resume or config.fresh or not all(_keeps_the_result(key) for key in config.given):
         return None
-    for key in config.given:
-        section = key.partition(".")[0]
-        if key not in _KEYS_THAT_KEEP_THE_RESULT and section not in _KEYS_THAT_KEEP_THE_RESULT:
-            return None
     return finished_summary(Path(config.resume))
+
+
+def _keeps_the_result(key: str) -> bool:
+    """Return whether a command may give this key beside `resume=` without asking for another result.
+
+    That is so of a user's own key or group, such as `paths.data`: the run's resolved settings win over what it sets.
+    """
+    section = re.split(r"[./@]", key)[0]
+    if section not in Config.model_fields:
+        return True
+    return key in _KEYS_THAT_KEEP_THE_RESULT or section in _KEYS_THAT_KEEP_THE_RESULT
 
 
 def check_same_rows(recipe: Recipe, config: Config, data_fingerprint: str) -> None:

@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import subprocess
 from pathlib import Path
 
 import pytest
@@ -53,6 +54,19 @@ def test_two_nodes_without_a_shared_folder_match_one_rank_and_resume(recipe, lay
             assert_same_training(Result(node), one)
             (node / "summary.json").unlink()
         shutil.rmtree("b/run/checkpoints/checkpoint-3")  # so node a must not take its own last one either
+
+
+def test_nodes_agree_though_their_commits_commands_and_labels_differ(small_run):
+    subprocess.run(["git", "init", "--quiet", "a"], check=True)
+    identity = ["-c", "user.name=A", "-c", "user.email=a@example.com", "-c", "commit.gpgsign=false"]
+    subprocess.run(["git", *identity, "commit", "--quiet", "--allow-empty", "--message=work"], cwd="a", check=True)
+    commands = [["-m", "recipes.sft", *small_run["sft"], f"tags=[{node}]", "output_dir=run"] for node in "ab"]
+    outputs = on_two_nodes(commands, srun_environments())
+    assert [code for _, code in outputs] == [0, 0], outputs
+
+    first, second = (read_record(Path(node, "run")).run for node in "ab")
+    assert (first.tags, second.tags) == (["a"], ["b"])
+    assert first.commit != second.commit
 
 
 def test_srun_tasks_become_ranks_that_share_one_folder(small_run):

@@ -146,6 +146,7 @@ def test_a_runs_own_config_repeats_it(tiny_model):
     command("sft", "first/config.yaml", "output_dir=second")
     assert Result(Path("second")).losses == first.losses
     one, other = (yaml.safe_load(Path(name, "config.yaml").read_text()) for name in ("first", "second"))
+    assert one["run"].pop("command") != other["run"].pop("command")
     assert one == other
 
     one["plugins"]["mine"] = {"_target_": "tests.support.probes.Missing"}
