@@ -56,10 +56,11 @@ def hide_in_typed_text(text: str, known_secrets: Iterable[str] = ()) -> str:
 
     Those are hub tokens, the passwords of URLs, values that follow a name such as `api_key`, and `known_secrets`.
     """
+    text = hide_in_text(text)
     for secret in sorted(known_secrets, key=len, reverse=True):
         if len(secret) >= _SHORTEST_TOKEN:
             text = text.replace(secret, HIDDEN)
-    text = _URL_PASSWORD.sub(rf"\g<before>{HIDDEN}", hide_in_text(text))
+    text = _URL_PASSWORD.sub(rf"\g<before>{HIDDEN}", text)
     for name_pattern, value_pattern in _NAMED_VALUES:
         text = _hide_named_values(text, name_pattern, value_pattern)
     return text

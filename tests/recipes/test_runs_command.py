@@ -3,13 +3,15 @@
 import json
 import os
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
 from filelock import FileLock
 
 from tests.support.commands import answer, command, refusal
-from tests.support.runs import PLAIN_SGD, copy_of, python, reference
+from tests.support.runs import PLAIN_SGD, copy_of, python, reference, with_tests
 
 pytestmark = pytest.mark.quick
 
@@ -121,15 +123,18 @@ def test_a_lost_model_a_wrong_field_and_a_newer_format_are_told_apart(add_run):
     assert runs["wrong"]["tags"] == ["baseline", "v2"]
 
 
-@pytest.mark.skipif(os.geteuid() == 0, reason="root may read every folder")
 def test_a_folder_that_cannot_be_read_is_damaged(add_run):
     add_run("open")
     closed = add_run("closed")
     closed.chmod(0)
-    try:
-        runs = listed()
-    finally:
-        closed.chmod(0o700)
+    line = [sys.executable, "-m", "recipes.runs", "json=true"]
+    if os.geteuid() == 0:  # root reads every folder, unless it gives up that right
+        line = ["setpriv", "--bounding-set=-dac_override,-dac_read_search", *line]
+    done = subprocess.run(line, capture_output=True, check=False, env=with_tests())
+    closed.chmod(0o700)
+
+    assert done.returncode == 0, done.stderr
+    runs = {Path(run["output_dir"]).name: run for run in json.loads(done.stdout)["runs"]}
     assert (runs["open"]["state"], runs["closed"]["state"]) == ("finished", "damaged")
     assert "Permission denied" in runs["closed"]["cause"]
 
