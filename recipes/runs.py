@@ -9,7 +9,6 @@ sweeps are listed too. tag=TAG leaves out the runs that lack this tag. Nothing i
 from __future__ import annotations
 
 import sys
-import textwrap
 from collections import Counter
 from collections.abc import Sequence
 from datetime import datetime
@@ -109,8 +108,10 @@ def _lines_about(run: ListedRun, figure_width: int) -> list[Text]:
 
 def _wrapped(text: str, indent: str) -> list[Text]:
     """Return a user's text as indented lines that fit the terminal."""
+    if not text:
+        return []
     width = max(console.width - len(indent), _NARROWEST_TEXT)
-    return [Text(indent + line) for line in textwrap.wrap(plain(text).plain, width, break_on_hyphens=False)]
+    return [Text(indent + line.plain.rstrip()) for line in plain(text).wrap(console, width)]
 
 
 def _on_one_line(text: str) -> str:

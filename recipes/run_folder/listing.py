@@ -9,6 +9,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+import yaml
 from pydantic import ValidationError
 
 from recipes.config.recipes import find_recipe
@@ -196,6 +197,8 @@ def _describe(error: BaseException) -> str:
     """Return in a few words why a file could not be read."""
     if isinstance(error, ValidationError):
         return files.first_problem(error)
+    if isinstance(error, yaml.YAMLError | json.JSONDecodeError):
+        return "it is cut short, or its syntax is broken"
     if isinstance(error, KeyError | TypeError | AttributeError):
         return "it is not as a run writes it"
     return getattr(error, "strerror", None) or first_line(error)
