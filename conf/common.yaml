@@ -111,10 +111,7 @@ plugins:
   speed: {_target_: plugins.speed.SpeedPlugin}
 
 hydra:
-  # The run folder is ours to name and fill, so Hydra makes no folders or logs of its own.
-  output_subdir: null
-  run: {dir: .}
-  sweep: {subdir: .}
+  output_subdir: null  # the run's own config.yaml has what Hydra would write there
   job: {chdir: false}
   help:
     template: |-

@@ -5,5 +5,6 @@ defaults:
   - quantization: auto
   - adapter: lora
   - parallel: auto
+  - override hydra/output: none
   - override hydra/job_logging: none
   - override hydra/hydra_logging: none

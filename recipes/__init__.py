@@ -19,27 +19,35 @@ __path__ = [*pkgutil.extend_path(__path__, __name__), "recipes"]
 
 
 def train(
-    recipe: str | Recipe, overrides: Sequence[str] = (), *, dataset: Any = None, plugins: Sequence[Plugin] = ()
+    recipe: str | Recipe,
+    overrides: Sequence[str] | Mapping[Any, Any] = (),
+    *,
+    dataset: Any = None,
+    plugins: Sequence[Plugin] = (),
 ) -> dict[str, Any]:
     """Do what `tunewright <recipe> <overrides>` does, and return the run's summary.
 
-    `recipe` may also be a `Recipe` of your own, or the .py file that defines one.
+    `recipe` may also be a `Recipe` of your own, or the .py file that defines one. In place of a list of KEY=VALUE,
+    `overrides` may be a `DictConfig` or a dictionary with nested settings, and with keys of your own beside them.
     `dataset` is a `Dataset`, a data frame or a list of dicts. `plugins` run after the config's plugins. The ranks
     are processes of their own, so the calling process never holds a GPU, unless a launcher made it a rank.
     Raises `UserError` for a mistake, and `RunError` for a run that fails or ends far worse than it began.
     """
-    from recipes.cli.run_file import compose_run
+    from recipes.config.nested_settings import overrides_from_config
     from recipes.config.recipes import find_recipe
-    from recipes.pipeline import execute
+    from recipes.pipeline import run_for_caller
 
+    if isinstance(recipe, Mapping):
+        raise UserError('train takes the recipe first and the config second, as in train("sft", config).')
     found_recipe = find_recipe(recipe)
     if isinstance(overrides, str):
         raise UserError(f"overrides is a list, with one KEY=VALUE in each item: {overrides.split()}")
+    if isinstance(overrides, Mapping):
+        overrides = overrides_from_config(found_recipe, overrides)
 
     environment = dict(os.environ)
     try:
-        config = compose_run(found_recipe, overrides, names_data=dataset is not None)
-        return execute(found_recipe, config, table=dataset, plugins=plugins, keep_process_clean=True)
+        return run_for_caller(found_recipe, overrides, table=dataset, plugins=plugins)
     except Interrupted as error:
         raise KeyboardInterrupt(str(error)) from None
     finally:

@@ -5,7 +5,7 @@ import runpy
 import sys
 from importlib import metadata
 
-from recipes.core.errors import did_you_mean
+from recipes.core.errors import UserError, did_you_mean
 from recipes.terminal.console import SCRIPT_VARIABLE, say, show_error
 
 COMMANDS = {
@@ -48,6 +48,8 @@ def run_named_command(shown_as: str) -> int:
 
         del sys.argv[1]
         run_as_command(name)
+    elif name in ("-sc", "--shell-completion"):
+        return _complete(sys.argv[2:])
     elif name == "--version":
         say(f"tunewright {metadata.version('tunewright')}")
     elif name in ("-h", "--help"):
@@ -55,6 +57,18 @@ def run_named_command(shown_as: str) -> int:
     else:
         show_error(f"{name} is not a command.{did_you_mean(name, COMMANDS)} They are {', '.join(COMMANDS)}.")
         return 2
+    return 0
+
+
+def _complete(arguments: list[str]) -> int:
+    """Answer a shell's request about tab completion, and return the exit code."""
+    from recipes.cli.completion import shell_completion
+
+    try:
+        shell_completion(arguments, COMMANDS)
+    except UserError as error:
+        show_error(error)
+        return error.exit_code
     return 0
 
 

@@ -1,6 +1,6 @@
 """Cache a run's model, tokenizer and data, for compute nodes with no network.
 
-Usage: python -m recipes.download [recipe=NAME|FILE.py] [json=true] [FILE.yaml] [the run's overrides]
+Usage: python -m recipes.download [recipe=NAME|FILE.py] [json=true] [the arguments of a run or a sweep]
 
 Run it where there is a network, with the cache (HF_HOME) that the compute nodes see. Devices and layout play no
 part, so a login node without GPUs will do. It fetches the newest revision, unless model.revision names one.
@@ -12,7 +12,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from recipes.cli.run_file import compose_run
+from recipes.cli.each_job import for_each_job
 from recipes.cli.tool import run_tool
 from recipes.config.recipes import DEFAULT_RECIPE, find_recipe
 from recipes.core.config import Config
@@ -30,9 +30,14 @@ from recipes.run_folder.earlier_run import Start, find_start
 from recipes.terminal.console import say
 
 
-def download(options: dict[str, str], overrides: list[str]) -> dict[str, Any]:
-    """Fetch all that the run with these overrides reads, and return the command's JSON."""
-    start = find_start(compose_run(find_recipe(options["recipe"]), overrides))
+def download(options: dict[str, str], arguments: list[str]) -> dict[str, Any]:
+    """Fetch all that a run reads, or all that the jobs of a sweep read, and return the command's JSON."""
+    return for_each_job(find_recipe(options["recipe"]), arguments, _download_for_run)
+
+
+def _download_for_run(config: Config) -> dict[str, Any]:
+    """Fetch all that one run reads, and return its JSON."""
+    start = find_start(config)
     config = start.config
     problems = Problems()
     with problems.collecting():

@@ -1,27 +1,30 @@
 """Say whether a run fits, and how.
 
-Usage: python -m recipes.plan [recipe=NAME|FILE.py] [hardware=t4 devices=2] [json=true] [FILE.yaml] [overrides]
+Usage: python -m recipes.plan [recipe=NAME|FILE.py] [hardware=t4 devices=2] [json=true] [the run's arguments]
 
 It loads no weights. hardware= plans for GPUs that this machine lacks, by name or by memory, as in hardware=24gb. It
-exits with 0 whether or not the run fits.
+exits with 0 whether or not the run fits. With -m, it prints one table of what fits:
+
+  python -m recipes.plan -m model=qwen3_8b hardware=t4,24gb quantization=none,nf4
 """
 
 from __future__ import annotations
 
+import functools
 import os
 import sys
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from recipes.cli.plan_view import show_plan
-from recipes.cli.run_file import compose_run
+from recipes.cli.each_job import for_each_job
+from recipes.cli.plan_view import show_plan, show_plans
 from recipes.cli.tool import run_tool
 from recipes.config.plugins import problems_found_by
 from recipes.config.recipes import DEFAULT_RECIPE, find_recipe
 from recipes.core.config import Config
 from recipes.core.errors import Problems, UserError
-from recipes.core.run import GIB, BaseModel, Memory, Plan
+from recipes.core.run import GIB, BaseModel, Memory, Plan, Recipe
 from recipes.data.prepare import max_length_of
 from recipes.data.readers.selection import select_sources
 from recipes.methods.components import find_components, frozen_model_bytes
@@ -40,10 +43,24 @@ from recipes.terminal.console import STDERR, divert_to_log, say
 from recipes.terminal.progress import busy
 
 
-def plan(options: dict[str, str], overrides: list[str]) -> dict[str, Any]:
-    """Plan the run for this machine or a described one, show the plan, and return the command's JSON."""
+def plan(options: dict[str, str], arguments: list[str]) -> dict[str, Any]:
+    """Plan a run, or each job of a sweep, show the result, and return the command's JSON."""
     recipe = find_recipe(options["recipe"])
-    start, plugins = check_without_devices(recipe, compose_run(recipe, overrides))
+    shows = options["json"] == "false"
+    report = for_each_job(
+        recipe,
+        arguments,
+        work=functools.partial(_plan_run, recipe, shows=shows),
+        work_in_sweep=functools.partial(_plan_run, recipe, shows=False),
+    )
+    if shows and "jobs" in report:
+        show_plans(report["jobs"])
+    return report
+
+
+def _plan_run(recipe: Recipe, config: Config, *, shows: bool) -> dict[str, Any]:
+    """Plan one run for this machine or a described one, and return its JSON."""
+    start, plugins = check_without_devices(recipe, config)
     config = start.config
     problems = Problems()
     for plugin in plugins.values():
@@ -69,7 +86,7 @@ def plan(options: dict[str, str], overrides: list[str]) -> dict[str, Any]:
         "needs": config.unmet_needs(),
         **figures,
     }
-    if options["json"] == "false":
+    if shows:
         show_plan(report, chosen)
         for need in unmet_needs(config):
             say(f"To train, {need}")

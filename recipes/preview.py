@@ -1,6 +1,6 @@
 """Show what the model will see, and which tokens it will be trained on.
 
-Usage: python -m recipes.preview [recipe=NAME|FILE.py] [show=3] [json=true] [FILE.yaml] [the run's overrides]
+Usage: python -m recipes.preview [recipe=NAME|FILE.py] [show=3] [json=true] [the arguments of a run or a sweep]
 
 It prepares the data as the run will, and the run then finds it in the cache. It loads no weights and needs no GPU.
 """
@@ -8,18 +8,20 @@ It prepares the data as the run will, and the run then finds it in the cache. It
 from __future__ import annotations
 
 import dataclasses
+import functools
 import os
 import sys
 from pathlib import Path
 from typing import Any
 
+from recipes.cli.each_job import for_each_job
 from recipes.cli.preview_view import exact_decoder, show_preview
-from recipes.cli.run_file import compose_run
 from recipes.cli.tool import run_tool
 from recipes.config.recipes import DEFAULT_RECIPE, find_recipe
+from recipes.core.config import Config
 from recipes.core.errors import UserError
 from recipes.core.rows import Row, RowKind
-from recipes.core.run import PreparedData
+from recipes.core.run import PreparedData, Recipe
 from recipes.images.references import IMAGE_REFS, images_of
 from recipes.pipeline.checks import check_without_devices, unmet_needs
 from recipes.pipeline.preparation import naming_download, settled_rows, settled_start
@@ -27,10 +29,15 @@ from recipes.terminal.console import STDERR, divert_to_log
 from recipes.terminal.progress import busy
 
 
-def preview(options: dict[str, str], overrides: list[str]) -> dict[str, Any]:
-    """Prepare the run's data, show its first rows, and return the command's JSON."""
+def preview(options: dict[str, str], arguments: list[str]) -> dict[str, Any]:
+    """Preview a run, or each job of a sweep, and return the command's JSON."""
     recipe = find_recipe(options["recipe"])
-    start, plugins = check_without_devices(recipe, compose_run(recipe, overrides))
+    return for_each_job(recipe, arguments, functools.partial(_preview_run, recipe, options))
+
+
+def _preview_run(recipe: Recipe, options: dict[str, str], config: Config) -> dict[str, Any]:
+    """Prepare one run's data, show its first rows, and return its JSON."""
+    start, plugins = check_without_devices(recipe, config)
     missing = unmet_needs(start.config)
     if missing:
         raise UserError(*missing)

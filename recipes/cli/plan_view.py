@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+from rich.table import Table
 from rich.text import Text
 
 from recipes.cli.opening import Line, layout_in_words, show_panel
+from recipes.cli.sweep import describe_settings
 from recipes.core.run import Plan
-from recipes.terminal.console import console, say, warn
+from recipes.terminal.console import console, plain, say, warn
 
 # The parts of a memory bar. Each has a letter too, for a terminal without colour.
 _COLOURS = {"weights": "blue", "gradients": "magenta", "optimizer": "cyan", "activations": "green", "other": "yellow"}
@@ -35,6 +38,53 @@ def show_plan(report: Mapping[str, Any], plan: Plan) -> None:
         say("Each of these would fit:")
         for overrides, note in zip(report["suggestions"], report["suggestion_notes"], strict=True):
             console.print(Text(f"  {overrides}", "cyan") + Text(f"  ({note})", "dim"), soft_wrap=True)
+
+
+def show_plans(jobs: Sequence[Mapping[str, Any]]) -> None:
+    """Print one table of what fits. `jobs` is that field of what `tunewright plan -m json=true` would print."""
+    keys = list(dict.fromkeys(key for job in jobs for key in job["settings"]))
+    table = Table(box=None, header_style="bold")
+    for heading in [*keys, "layout"]:
+        table.add_column(plain(heading), overflow="fold")
+    for heading in ("GiB", "of", "fits"):
+        table.add_column(heading, justify="right", no_wrap=True)
+
+    for job in jobs:
+        cells = [*(job["settings"].get(key, "") for key in keys), *_plan_cells(job)]
+        table.add_row(*[plain(cell) for cell in cells], style="green" if job.get("fits") else "")
+    console.print(table)
+
+    fitting_count = sum(bool(job.get("fits")) for job in jobs)
+    say(
+        f"{fitting_count} of {len(jobs)} fit. For one job's memory, and for what would make it fit, plan it without -m."
+    )
+    for reason, alike in _jobs_by_reason(jobs).items():
+        others = f" and {len(alike) - 1} more" if len(alike) > 1 else ""
+        warn(f"{describe_settings(alike[0]['settings'])}{others}: {reason}")
+
+
+def _plan_cells(job: Mapping[str, Any]) -> list[str]:
+    """Return a job's layout, the memory that it needs and has on each device, and whether it fits."""
+    if job["error"]:
+        return ["", "", "", "error"]
+    layout = job["parallel"]
+    if job["devices"] > 1:
+        layout += f" x{job['devices']}"
+    if job["memory_gib"] is None:
+        return [layout, "", "", "unknown"]
+    return [layout, f"{job['memory_gib']['total']:.1f}", f"{job['free_gib']:.1f}", "yes" if job["fits"] else "no"]
+
+
+def _jobs_by_reason(jobs: Sequence[Mapping[str, Any]]) -> dict[str, list[Mapping[str, Any]]]:
+    """Return each error or shortage that the table's figures do not explain, with the jobs that have it."""
+    by_reason = defaultdict(list)
+    for job in jobs:
+        if job["error"]:
+            by_reason[job["error"]].append(job)
+        elif job["memory_gib"] is None or job["memory_gib"]["total"] <= job["free_gib"]:
+            for problem in job["problems"]:
+                by_reason[problem].append(job)
+    return by_reason
 
 
 def _panel_lines(report: Mapping[str, Any], plan: Plan) -> Iterator[Line]:

@@ -1,41 +1,32 @@
-"""A recipe as a command: Hydra's flags, single runs, sweeps and exit codes."""
+"""A recipe as a command: single runs and sweeps under Hydra, and exit codes."""
 
 from __future__ import annotations
 
 import os
 import signal
-import sys
 import time
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
+from contextlib import ExitStack
 from typing import Protocol
 
-import hydra
-from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig
 
-from recipes.cli.run_file import expand_run_file
-from recipes.cli.sweep import CloseSweep, Sweep, SweepJob
-from recipes.config.compose import config_name, explaining_hydra_errors, to_config
-from recipes.config.keys import key_problem
-from recipes.config.overrides import normalise, with_own_presets
-from recipes.config.presets import CONF, check_no_preset_is_shadowed
+from recipes.cli.arguments import open_command
+from recipes.cli.hydra_folders import folder_for_hydra, run_folders, sweep_folder
+from recipes.cli.hydra_settings import check_hydra_settings, overrides_for_verbose
+from recipes.cli.sweep import CloseSweep, NothingToSeek, Sweep, SweepJob
+from recipes.cli.sweeper import set_up_sweeper
+from recipes.config.command import Command
+from recipes.config.compose import JobReader
 from recipes.core.config import Config
 from recipes.core.errors import Interrupted, RunError, TunewrightError, UserError
 from recipes.core.run import Recipe
-from recipes.distributed.group import exit_as_rank
-from recipes.distributed.launcher import find_launcher
+from recipes.distributed.group import exit_as_rank, time_of_first_rank
+from recipes.distributed.launcher import find_launcher, leave_launcher
 from recipes.distributed.signals import STOP_SIGNALS
-from recipes.run_folder.resume import with_resumed_settings
 from recipes.run_folder.schema import Summary
 from recipes.system.garbage import collect_seldom
-from recipes.terminal.console import show_error, spell_out_unprintable
-
-# Hydra's own flags.
-_CONFIG_FLAGS = {"--config-name", "-cn", "--config-path", "-cp"}
-_SWEEP_FLAGS = {"--multirun", "-m"}
-_FLAGS_WITH_VALUE = {*_CONFIG_FLAGS, "--cfg", "-c", "--package", "-p", "--config-dir", "-cd", "--info", "-i"}
-_FLAGS_WITHOUT_VALUE = {*_SWEEP_FLAGS, "--help", "-h", "--hydra-help", "--version", "--resolve", "--run", "-r", "-sc"}
+from recipes.terminal.console import show_error, spell_out_unprintable, warn
 
 _WAIT_FOR_FIRST_RANK_SECONDS = 10
 
@@ -54,64 +45,94 @@ def run_command(recipe: Recipe, execute: Execute, close_sweep: CloseSweep, argv:
     collect_seldom()
 
     try:
-        flags, overrides = _split_flags_from_overrides(recipe, argv)
-        is_sweep = any(flag in _SWEEP_FLAGS for flag in flags) or "hydra.mode=MULTIRUN" in overrides
-        has_own_config = any(flag.partition("=")[0] in _CONFIG_FLAGS for flag in flags)
-        overrides = expand_run_file(recipe, overrides)
-        overrides = normalise(recipe, overrides, sweep=is_sweep, names_data=has_own_config)
-
-        if is_sweep:
-            return _run_sweep(recipe, execute, close_sweep, overrides, flags)
-        _run_once(recipe, execute, overrides, flags)
-        return 0
+        with open_command(recipe, argv, clock=time_of_first_rank) as (command, reader):
+            if command.is_sweep:
+                return _run_sweep(command, reader, execute, close_sweep)
+            run_once(command, reader, execute)
     except KeyboardInterrupt:
         return _report_failure(Interrupted())
     except TunewrightError as error:
         return _report_failure(error)
 
-
-def _run_once(recipe: Recipe, execute: Execute, overrides: list[str], flags: list[str]) -> None:
-    """Carry out a single run under Hydra. In a rank of a launcher's process group, end the process afterwards."""
-
-    def run(composed: DictConfig) -> Summary:
-        return execute(_checked_config(recipe, composed))
-
-    _run_under_hydra(recipe, overrides, flags, run)
-
     launcher = find_launcher()
     if launcher and launcher.has_group:
         exit_as_rank()
+    return 0
 
 
-def _run_sweep(
-    recipe: Recipe, execute: Execute, close_sweep: CloseSweep, overrides: list[str], flags: list[str]
-) -> int:
+def run_once(command: Command, reader: JobReader, execute: Execute) -> Summary:
+    """Carry out a single run under Hydra, and return its summary."""
+    folders = None
+    if command.has_users_files or any(key.startswith("hydra") for key in command.typed_keys):
+        config = command.compose()
+        command = _with_checked_hydra_settings(command, config)
+        folders = run_folders(command, config)
+    # An error is held back until Hydra has returned. Hydra would print all the overrides ahead of it, secrets too.
+    results: list[Summary | Exception] = []
+
+    def run(composed: DictConfig) -> None:
+        try:
+            config = reader.read(composed)
+            if folders and folders.of_run:
+                config = config.with_values({"output_dir": str(folders.of_run)})
+            results.append(execute(config))
+        except Exception as error:
+            results.append(error)
+
+    with ExitStack() as stack:
+        if folders:
+            command = command.with_overrides(folders.overrides())
+            stack.enter_context(folder_for_hydra(folders.of_hydra))
+        command.app.run(run, command.for_hydra())
+    if isinstance(results[0], Exception):
+        raise results[0]
+    return results[0]
+
+
+def _run_sweep(command: Command, reader: JobReader, execute: Execute, close_sweep: CloseSweep) -> int:
     """Run a sweep's jobs under Hydra and return the exit code. Show the results even if the sweep is cut short."""
-    if find_launcher():
-        raise UserError("a sweep starts each job's ranks itself. Start it without a launcher, adding parallel=ddp.")
+    launcher = find_launcher()
+    if launcher:  # each job needs new ranks, so the first rank starts them, and the launcher's others are not needed
+        asked = leave_launcher(launcher)
+        if launcher.rank != 0:
+            return 0
+        unset = [key for key in asked if not command.sets(key) and key not in command.swept_keys]
+        command = command.with_overrides([f"{key}={asked[key]}" for key in unset])
 
-    with Sweep(recipe, overrides) as sweep:
+    config = command.compose()
+    sweeper = set_up_sweeper(command, config)
+    folder = sweep_folder(command, config)
+    command = _with_checked_hydra_settings(command, config)
+
+    with Sweep(command, folder, sweeper) as sweep:
 
         def run_job(composed: DictConfig) -> float:
             # The config is checked inside the job, so that a mistake in it fails only that job.
-            return sweep.run_job(lambda job: execute(_checked_config(recipe, composed), job=job))
+            return sweep.run_job(lambda job: execute(reader.read(composed), job=job))
 
         try:
-            _run_under_hydra(recipe, sweep.overrides, flags, run_job)
-        except (RuntimeError, OSError) as error:  # a cluster's launcher raises these for a job that it lost
+            command.app.multirun(run_job, command.with_overrides(sweep.overrides).for_hydra())
+        except NothingToSeek as reason:
             sweep.conclude(close_sweep)
-            raise RunError(f"the sweep's launcher failed: {error}") from error
-        except KeyboardInterrupt:
-            sweep.conclude(close_sweep)
+            raise UserError(str(reason)) from None
+        except BaseException as error:
+            exit_code = sweep.conclude(close_sweep)
+            # A search also ends so if it has no trial to call the best, or more failures than the user allows.
+            if sweeper.takes_failures and exit_code and isinstance(error, ValueError | RunError):
+                return exit_code
+            if isinstance(error, RuntimeError | OSError):  # a cluster's launcher raises these for a job that it lost
+                raise RunError(f"the sweep's launcher failed: {error}") from error
             raise
         return sweep.conclude(close_sweep)
 
 
-def _checked_config(recipe: Recipe, composed: DictConfig) -> Config:
-    """Return the validated `Config` for the settings that Hydra composed for its current job."""
-    hydra_config = HydraConfig.get()
-    check_no_preset_is_shadowed(hydra_config.runtime.choices)
-    return to_config(recipe, composed, hydra_config.overrides.task, with_resumed_settings)
+def _with_checked_hydra_settings(command: Command, config: DictConfig) -> Command:
+    """Refuse or warn of Hydra's settings that would have no effect, and return the command with what the rest need."""
+    launcher = find_launcher()
+    for warning in check_hydra_settings(command, config.hydra):
+        if launcher is None or launcher.rank == 0:
+            warn(warning)
+    return command.with_overrides(overrides_for_verbose(config.hydra))
 
 
 def _report_failure(error: TunewrightError) -> int:
@@ -127,67 +148,3 @@ def _report_failure(error: TunewrightError) -> int:
 
     show_error(error)
     return error.exit_code
-
-
-def _split_flags_from_overrides(recipe: Recipe, argv: Sequence[str]) -> tuple[list[str], list[str]]:
-    """Return Hydra's flags with their values, and the KEY=VALUE overrides. Unlike Hydra, accept them in any order.
-
-    Raise `UserError` for any other argument that starts with a dash.
-    """
-    flags = []
-    overrides = []
-    previous = ""
-    for argument in argv:
-        name = argument.partition("=")[0]
-        is_flag = name in _FLAGS_WITH_VALUE or name in _FLAGS_WITHOUT_VALUE
-        is_value_of_flag = previous in _FLAGS_WITH_VALUE and "=" not in argument
-        if is_flag or is_value_of_flag:
-            flags.append(argument)
-        elif argument.startswith("-"):
-            key = name.lstrip("-").replace("-", "_")
-            advice = key_problem(recipe, key) or f"Write {key}=VALUE."
-            raise UserError(f"{name} is not a flag: settings are KEY=VALUE, without dashes.\n{advice}")
-        else:
-            overrides.append(argument)
-        previous = argument
-    return flags, overrides
-
-
-def _run_under_hydra(
-    recipe: Recipe, overrides: list[str], flags: list[str], task: Callable[[DictConfig], object]
-) -> None:
-    """Have `hydra.main` compose the recipe's config and call `task` with it, once for each job.
-
-    A `TunewrightError` from the task is held back and raised after Hydra returns. Hydra would otherwise print all the
-    overrides ahead of the message.
-    """
-    errors = []
-
-    def task_holding_errors(composed: DictConfig) -> object:
-        try:
-            return task(composed)
-        except TunewrightError as error:
-            errors.append(error)
-            return None
-
-    with _as_command_line([*with_own_presets(overrides), *flags]), explaining_hydra_errors():
-        decorate = hydra.main(config_path=str(CONF), config_name=config_name(recipe), version_base="1.3")
-        main = decorate(task_holding_errors)
-        main()
-    if errors:
-        raise errors[0]
-
-
-@contextmanager
-def _as_command_line(arguments: list[str]) -> Iterator[None]:
-    """Put the arguments in `sys.argv` for the length of the block, since `hydra.main` reads them from there.
-
-    Also set HYDRA_FULL_ERROR, without which `hydra.main` does not pass errors on to its caller.
-    """
-    original_argv = sys.argv
-    sys.argv = [original_argv[0], *arguments]
-    os.environ["HYDRA_FULL_ERROR"] = "1"
-    try:
-        yield
-    finally:
-        sys.argv = original_argv

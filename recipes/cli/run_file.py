@@ -14,31 +14,24 @@ from typing import Any
 
 import yaml
 
-from recipes.config.compose import compose
 from recipes.config.deepspeed_file import translate_deepspeed
 from recipes.config.keys import GROUPS, config_keys
+from recipes.config.nested_settings import as_override, differences_from_defaults, flatten_settings
 from recipes.config.overrides import key_of, to_hydra_value, value_of
 from recipes.config.presets import CONF, user_presets_folder
 from recipes.config.translation import Translation
 from recipes.config.trl_file import translate
-from recipes.core.config import Config, expand_home
+from recipes.core.config import expand_home
 from recipes.core.errors import Problems, UserError, missing_path
 from recipes.core.run import Recipe
 from recipes.distributed.launcher import deepspeed_settings, find_launcher
 from recipes.run_folder.folder import reading_record
-from recipes.run_folder.resume import SAME_ROWS_AS, settings_to_repeat, with_resumed_settings
+from recipes.run_folder.resume import SAME_ROWS_AS, settings_to_repeat
 from recipes.system.secrets import HIDDEN
 from recipes.terminal.console import aside
 
 _MOST_BYTES = 1 << 20
 _MOST_VALUES = 100_000
-
-# The groups in which `GROUP: {name: X}` means the same as `GROUP=X`.
-_GROUPS_CHOSEN_BY_NAME = ("adapter", "quantization", "parallel")
-# The groups in which a plugin may provide an option that has no preset.
-_GROUPS_OPEN_TO_PLUGINS = ("quantization", "parallel")
-# YAML reads `off` and `no` as False. These keys take the word itself.
-_WORD_FOR_FALSE = {"speed": "off", "train.eval_strategy": "no", "train.save_strategy": "no"}
 
 # What a file says of its model or data is not true of another that the command names. So each of these keys of the
 # command also replaces the listed keys of the file.
@@ -77,11 +70,6 @@ class _RunFileLoader(yaml.SafeLoader):
 _RunFileLoader.add_implicit_resolver(
     "tag:yaml.org,2002:float", re.compile(r"[-+]?[\d.]+[eE][-+]?\d+$"), list("-+0123456789")
 )
-
-
-def compose_run(recipe: Recipe, arguments: Sequence[str], *, names_data: bool = False) -> Config:
-    """Return the config that the recipe's command would make of these arguments, which may name a run file."""
-    return compose(recipe, expand_run_file(recipe, arguments), names_data=names_data, resumed=with_resumed_settings)
 
 
 def expand_run_file(recipe: Recipe, arguments: Sequence[str]) -> list[str]:
@@ -126,7 +114,7 @@ def _overrides_from_run_file(recipe: Recipe, file: Path, command_overrides: Sequ
     hidden_keys = [key for key, value in settings.items() if value == HIDDEN]
     if hidden_keys:
         raise UserError(f"{file} keeps no secrets. Give {', '.join(hidden_keys)} again.")
-    return [_as_override(key, value) for key, value in settings.items()]
+    return [as_override(key, value) for key, value in settings.items()]
 
 
 def _read_run_file(file: Path) -> dict[str, Any]:
@@ -171,23 +159,9 @@ def _settings_of_earlier_run(
     with reading_record(file.parent):
         allows_code = value_of(overrides_by_key.get("allow_code", "")).lower() == "true"
         all_settings = settings_to_repeat(record, recipe, file, allows_code=allows_code)
-        settings = _differences_from_defaults(all_settings, recipe)
+        settings = differences_from_defaults(all_settings, recipe)
     settings[SAME_ROWS_AS] = str(file)
     return settings
-
-
-def _differences_from_defaults(settings: dict[str, Any], recipe: Recipe) -> dict[str, Any]:
-    """Return, by dotted key, the nested `settings` that differ from the recipe's defaults.
-
-    A run records every key, but some checks go by which keys a command gives, so the defaults must not count as given.
-    """
-    names_data = bool(settings["dataset"]["path"] or settings["dataset"]["mix"])
-    default_config = compose(recipe, names_data=names_data)
-    defaults = dict(_flatten(default_config.model_dump()))
-    for key in default_config.automatic:
-        defaults[key] = "auto"
-
-    return {key: value for key, value in _flatten(settings) if key not in defaults or defaults[key] != value}
 
 
 def _translate_to_our_keys(
@@ -207,7 +181,7 @@ def _translate_to_our_keys(
         else:
             trl_settings[key] = value
 
-    our_settings = dict(_flatten(our_content))
+    our_settings = dict(flatten_settings(our_content))
     if not trl_settings:
         return our_settings
 
@@ -283,7 +257,7 @@ def _overrides_from_deepspeed(given_keys: set[str]) -> list[str]:
         translation = translate_deepspeed(deepspeed.settings, launcher.world_size, given_keys)
     if translation.lines:
         _show_translation(f"{deepspeed.origin} has DeepSpeed's keys", translation, overruled_keys=given_keys)
-    return [_as_override(key, value) for key, value in translation.settings.items() if key not in given_keys]
+    return [as_override(key, value) for key, value in translation.settings.items() if key not in given_keys]
 
 
 @contextmanager
@@ -293,37 +267,6 @@ def _naming_in_errors(origin: Path | str) -> Iterator[None]:
         yield
     except UserError as error:
         raise UserError(*(f"{origin}: {problem}" for problem in error.problems)) from None
-
-
-def _flatten(settings: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    """Yield nested settings as pairs of a dotted key and its value.
-
-    Only the top-level sections are opened, so a setting whose value is a mapping stays whole. Under `plugins` and
-    `hydra`, every level is opened. A key such as `adapter.name` becomes `adapter`, which chooses that preset.
-    """
-    section = prefix.removesuffix(".")
-    for name, value in settings.items():
-        key = f"{prefix}{name}"
-        may_be_section = not prefix or key.startswith(("plugins.", "hydra."))
-        if may_be_section and isinstance(value, dict):
-            yield from _flatten(value, f"{key}.")
-        elif section in _GROUPS_CHOSEN_BY_NAME:
-            yield key.removesuffix(".name"), value
-        else:
-            yield key, value
-
-
-def _as_override(key: str, value: Any) -> str:
-    """Return one setting of a YAML file as a `KEY=VALUE` override for Hydra."""
-    if value is False and key in _WORD_FOR_FALSE:
-        value = _WORD_FOR_FALSE[key]
-
-    chooses_option_of_group = key in GROUPS and isinstance(value, str)
-    if not chooses_option_of_group:
-        return f"{key}={to_hydra_value(value)}"
-    if key in _GROUPS_OPEN_TO_PLUGINS and not (CONF / key / f"{value}.yaml").is_file():
-        return f"{key}.name={to_hydra_value(value)}"  # an option that a plugin provides
-    return f"{key}={value}"
 
 
 def _show_translation(heading: str, translation: Translation, overruled_keys: set[str]) -> None:

@@ -7,24 +7,28 @@ import math
 import shutil
 import traceback
 import uuid
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from hydra.core.hydra_config import HydraConfig
 
-from recipes.config.compose import compose
-from recipes.config.overrides import has_interpolation, is_sweep, key_of, quote_literally, value_of
+from recipes.cli.sweeper import Sweeper
+from recipes.config.command import Command
+from recipes.config.overrides import key_of, quote_literally, value_of
 from recipes.core.errors import Interrupted, RunError, TunewrightError, UserError
-from recipes.core.run import Recipe
 from recipes.distributed.signals import hand_signal_to_submitit
 from recipes.run_folder.durable import write_whole
 from recipes.run_folder.folder import SWEEP_FAILURES, SWEEP_RECORD, SWEEP_SETTINGS, has_runs, is_run_folder, to_json
-from recipes.run_folder.identity import RUNS, digest_of, folder_name
-from recipes.run_folder.objective import AUTO, Objective, parse_objective
+from recipes.run_folder.identity import digest_of, folder_name
+from recipes.run_folder.objective import Objective
 from recipes.run_folder.schema import FORMAT_VERSION, Summary
 from recipes.terminal.console import console, plain, show_error
+
+
+class NothingToSeek(BaseException):
+    """Ends a search whose jobs lack its objective. Hydra would catch an `Exception`, and go on to the next job."""
 
 
 @dataclass(frozen=True)
@@ -33,14 +37,16 @@ class SweepJob:
 
     sweep_folder: Path
     settings: dict[str, str]  # the swept keys with this job's values
+    named_folder: Path | None = None  # if the user has set `hydra.sweep.subdir`
 
     def __str__(self) -> str:
-        if not self.settings:
-            return "the only job"
-        return " ".join(f"{key}={value}" for key, value in self.settings.items())
+        return describe_settings(self.settings)
 
     def folder(self, fingerprint: str) -> Path:
-        """Return the job's run folder inside the sweep's, named after its swept values and the run's fingerprint."""
+        """Return the job's run folder inside the sweep's. By default it is named after the swept values."""
+        if self.named_folder:
+            return self.named_folder
+
         words = []
         for key, value in self.settings.items():
             short_key = key.rpartition(".")[2]
@@ -64,30 +70,36 @@ class JobOutcome:
     exit_code: int = 0
 
 
-# A function that shows a sweep's results, given the sweep's folder and each job's outcome.
+# A function that shows a sweep's results, given the sweep's folder, each job's outcome and the objective.
 CloseSweep = Callable[[Path, Sequence[JobOutcome], Objective], None]
 
 
 class Sweep:
     """Runs the jobs that Hydra hands over, and records how each ends. Use it in a `with` block, which tidies up.
 
-    `overrides` are the ones to start Hydra with: the command's own, and one that names the sweep's folder.
+    `overrides` are those to start Hydra with, beside the command's own. A launcher may pickle a sweep.
     """
 
-    def __init__(self, recipe: Recipe, overrides: Sequence[str]) -> None:
-        self._folder = _choose_folder(recipe, overrides)
-        if self._folder.is_file() or is_run_folder(self._folder):
-            raise UserError(f"{self._folder} is not a sweep's folder. Name another output_dir=.")
+    def __init__(self, command: Command, folder: Path, sweeper: Sweeper) -> None:
+        if folder.is_file() or is_run_folder(folder):
+            raise UserError(f"{folder} is not a sweep's folder. Name another output_dir=.")
 
-        self.overrides = [*overrides, f"hydra.sweep.dir={quote_literally(str(self._folder))}"]
-        asked = [value_of(override) for override in overrides if key_of(override) == "objective"]
-        self._objective = parse_objective(asked[-1] if asked else AUTO, recipe.ranked_by)
-        self._swept_keys = [key_of(override) for override in overrides if is_sweep(override)]
-        self._new_folders = [path for path in (self._folder, *self._folder.parents) if not path.exists()]
+        self.overrides = [*sweeper.overrides, f"hydra.sweep.dir={quote_literally(str(folder))}"]
+        self._folder = folder
+        self._sweeper = sweeper
+        self._fixed_keys = command.fixed_keys
+        self._new_folders = [path for path in (folder, *folder.parents) if not path.exists()]
         # A cluster runs the jobs in other processes, so each leaves its outcome in a file.
-        self._outcomes_folder = self._folder.resolve() / f".outcomes-{uuid.uuid4().hex[:8]}"
+        self._outcomes_folder = folder.resolve() / f".outcomes-{uuid.uuid4().hex[:8]}"
 
     def __enter__(self) -> Sweep:
+        """Record the objective first, so that a sweep which is killed can still be reported."""
+        settings = {"format_version": FORMAT_VERSION, "objective": str(self._sweeper.objective)}
+        try:
+            self._folder.mkdir(parents=True, exist_ok=True)
+            write_whole(self._folder / SWEEP_SETTINGS, to_json(settings))
+        except OSError as error:
+            raise UserError(f"cannot write to {self._folder}: {error.strerror}. Name another output_dir=.") from None
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -98,7 +110,8 @@ class Sweep:
             return
         if any(path.is_dir() for path in self._folder.iterdir()):
             return
-        (self._folder / SWEEP_RECORD).unlink(missing_ok=True)
+        for name in (SWEEP_RECORD, SWEEP_SETTINGS):
+            (self._folder / name).unlink(missing_ok=True)
         for folder in self._new_folders:
             with suppress(OSError):
                 folder.rmdir()
@@ -121,11 +134,9 @@ class Sweep:
             hand_signal_to_submitit()
             raise KeyboardInterrupt from None  # after an ordinary error, Hydra would go on to the next job
         except Exception as error:
-            if not isinstance(error, TunewrightError):
-                traceback.print_exc()
-                error = RunError(f"{type(error).__name__}: {error}")
-            show_error(error)
-            self._record_failure(number, job, error)
+            self._fail(number, job, error)
+            if self._sweeper.takes_failures:
+                raise RunError(f"job {number + 1} failed") from None
             return math.nan
 
         self._record_outcome(number, JobOutcome(job.settings, "finished", folder=summary.output_dir))
@@ -138,40 +149,47 @@ class Sweep:
         if not outcomes:
             return 0
 
-        finished = [outcome for outcome in outcomes if outcome.status == "finished"]
-        failures = [outcome for outcome in outcomes if outcome.status == "failed"]
+        finished_count = sum(outcome.status == "finished" for outcome in outcomes)
+        console.rule(f"{finished_count} of {len(outcomes)} jobs finished")
+
+        # A search may try the same settings again. That job finds its run finished, or fails as the first one did.
+        distinct = list({str(outcome.settings): outcome for outcome in outcomes}.values())
+        failures = [outcome for outcome in distinct if outcome.status == "failed"]
         if has_runs(self._folder):
             self._write_failures(failures)
-            settings = {"format_version": FORMAT_VERSION, "objective": str(self._objective)}
-            write_whole(self._folder / SWEEP_SETTINGS, to_json(settings))
-
-        console.rule(f"{len(finished)} of {len(outcomes)} jobs finished")
-        close(self._folder, outcomes, self._objective)
+        close(self._folder, distinct, self._sweeper.objective)
         for failure in failures:
-            job = SweepJob(self._folder, failure.settings)
-            show_error(f"{job} failed: {failure.error}")
+            show_error(f"{describe_settings(failure.settings)} failed: {failure.error}")
         return min((failure.exit_code for failure in failures), default=0)
 
     def _current_job(self) -> SweepJob:
         """Return the job that Hydra is running, with its value for each key that the command or the sweeper varies."""
-        hydra_config = HydraConfig.get()
-        swept_keys = set(self._swept_keys)
-        for parameter in hydra_config.sweeper.get("params") or ():
-            swept_keys.add(key_of(parameter))
-
-        settings = {}
-        for override in hydra_config.overrides.task:
-            key = key_of(override)
-            if key in swept_keys:
-                settings[key] = value_of(override)
-        return SweepJob(Path(hydra_config.sweep.dir), settings)
+        hydra = HydraConfig.get()
+        settings = swept_settings(hydra.overrides.task, self._fixed_keys)
+        if Path(str(hydra.sweep.subdir)) == Path():
+            return SweepJob(self._folder, settings)
+        return SweepJob(self._folder, settings, self._folder / str(hydra.sweep.subdir))
 
     def _score(self, summary: Summary) -> float:
-        """Return the held-out score that a finished job is ranked by, or NaN if the job lacks it."""
-        score = self._objective.score_for_sweeper(summary)
-        if score is None:
-            return math.nan
-        return score
+        """Return the figure that a finished job is ranked by, or NaN if the job lacks it. A search ends there."""
+        objective = self._sweeper.objective
+        score = objective.score_for_sweeper(summary)
+        if score is not None:
+            return score
+        if self._sweeper.searches:
+            raise NothingToSeek(f"the search has stopped, since a finished job has no {objective.name} to seek.")
+        return math.nan
+
+    def _fail(self, job_number: int, job: SweepJob, error: Exception) -> None:
+        """Show and record the error that ended a job. Delete the folder that Hydra made for it, if that is empty."""
+        if not isinstance(error, TunewrightError):
+            traceback.print_exc()
+            error = RunError(f"{type(error).__name__}: {error}")
+        show_error(error)
+        self._record_failure(job_number, job, error)
+        if job.named_folder:
+            with suppress(OSError):
+                job.named_folder.rmdir()
 
     def _record_failure(self, job_number: int, job: SweepJob, error: TunewrightError) -> None:
         outcome = JobOutcome(job.settings, "failed", error=str(error), exit_code=error.exit_code)
@@ -190,49 +208,13 @@ class Sweep:
             write_whole(self._folder / SWEEP_FAILURES, to_json(content))
 
 
-def _choose_folder(recipe: Recipe, overrides: Sequence[str]) -> Path:
-    """Return a sweep's folder: the one that the command names, or else its experiment's, or else a default in runs/."""
-    folder_overrides = [override for override in overrides if key_of(override) in ("output_dir", "hydra.sweep.dir")]
-    if any(is_sweep(override) for override in folder_overrides):
-        raise UserError("output_dir is the folder of the whole sweep, so it takes one value.")
-
-    folder: str | None
-    if folder_overrides:
-        if has_interpolation(folder_overrides[-1]):
-            raise UserError(
-                "a sweep's output_dir is needed before Hydra resolves anything, so it cannot contain ${...}. "
-                "Let the shell fill it in."
-            )
-        folder = value_of(folder_overrides[-1])
-    else:
-        folder = _output_dir_of_experiment(recipe, overrides)
-
-    if folder is None or folder == "None":
-        return _default_folder(recipe, overrides)
-    return Path(folder).expanduser()
+def swept_settings(overrides: Iterable[str], fixed_keys: Container[str]) -> dict[str, str]:
+    """Return the keys and values of a job's overrides, without the keys that are the same for all jobs."""
+    return {key_of(override): value_of(override) for override in overrides if key_of(override) not in fixed_keys}
 
 
-def _default_folder(recipe: Recipe, overrides: Sequence[str]) -> Path:
-    """Return a folder in runs/ for a sweep, named after the recipe and a digest of the overrides.
-
-    The swept values are left out of the digest, so a sweep that is widened finds the jobs that it has finished.
-    """
-    identity = []
-    for override in overrides:
-        if is_sweep(override):
-            identity.append(key_of(override))
-        else:
-            identity.append(override)
-    return RUNS / folder_name(recipe.name, "sweep", digest=digest_of(sorted(identity)))
-
-
-def _output_dir_of_experiment(recipe: Recipe, overrides: Sequence[str]) -> str | None:
-    """Return the `output_dir` that the command's `experiment=` sets, or None if there is no such folder."""
-    fixed = [override for override in overrides if not is_sweep(override) and not key_of(override).startswith("hydra")]
-    if not any(key_of(override) == "experiment" for override in fixed):
-        return None
-
-    try:
-        return compose(recipe, fixed).output_dir
-    except UserError:  # each job will report the mistake
-        return None
+def describe_settings(settings: Mapping[str, str]) -> str:
+    """Return a job's swept settings as they would be typed."""
+    if not settings:
+        return "the only job"
+    return " ".join(f"{key}={value}" for key, value in settings.items())

@@ -10,6 +10,7 @@ import ast
 import dataclasses
 import functools
 import importlib.util
+import inspect
 import re
 import runpy
 from collections.abc import Iterator
@@ -68,7 +69,7 @@ def library_fields(config_class: str | type) -> dict[str, str]:
     A library's class is given by its name, and is not imported. A user's own class is given as the class itself.
     """
     if isinstance(config_class, type):
-        return {field.name: str(field.type) for field in dataclasses.fields(config_class)}
+        return {field.name: _declared_type(config_class, field.name) for field in dataclasses.fields(config_class)}
 
     node = _definition(config_class).node
     fields: dict[str, str] = {}
@@ -145,6 +146,12 @@ def expected_type_if_wrong(value: Any, annotation: str) -> str | None:
 def torch_build() -> dict[str, Any]:
     """Return the variables of `torch.version`, such as `cuda` and `hip`, without importing torch."""
     return runpy.run_path(str(package_folder("torch") / "version.py"))
+
+
+def _declared_type(config_class: type, name: str) -> str:
+    """Return a field's annotation as text. Its `type` will not do, since TRL's parser narrows that in place."""
+    annotations = [inspect.get_annotations(ancestor) for ancestor in config_class.__mro__]
+    return str(next(declared[name] for declared in annotations if name in declared))
 
 
 def _config_bases(node: ast.ClassDef) -> list[str]:

@@ -2,28 +2,30 @@
 
 from __future__ import annotations
 
-import re
+import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any, cast
+from dataclasses import dataclass
+from datetime import datetime
+from pathlib import Path
+from typing import Any
 
-import hydra
-from hydra.core.config_store import ConfigStore
-from hydra.core.global_hydra import GlobalHydra
-from hydra.errors import HydraException, MissingConfigException
-from omegaconf import DictConfig, OmegaConf, open_dict
-from omegaconf.errors import OmegaConfBaseException
+from hydra.core.hydra_config import HydraConfig
+from omegaconf import DictConfig, OmegaConf, read_write
 from pydantic import ValidationError
-from yaml import YAMLError
 
 from recipes.compat.library_fields import expected_type_if_wrong
+from recipes.config.command import Command, read_command
+from recipes.config.flags import Flags, split_flags
+from recipes.config.hydra_app import HydraApp, explaining_hydra_errors, open_hydra
 from recipes.config.keys import config_keys, key_problem, library_keys
-from recipes.config.overrides import key_of, normalise, with_own_presets
-from recipes.config.presets import CONF, check_no_preset_is_shadowed
+from recipes.config.overrides import key_of
+from recipes.config.presets import check_none_is_shadowed, user_presets_folder
 from recipes.config.recipes import find_recipe
+from recipes.config.user_keys import UserKeys
 from recipes.core.config import BATCH_SIZE, EPOCHS, RATE_OF_ADAPTER, RATE_OF_FULL, Config
 from recipes.core.defaults import FULL_SHARE_OF_RATE, DefaultRules
-from recipes.core.errors import Problems, UserError, did_you_mean, first_line
+from recipes.core.errors import Problems
 from recipes.core.run import Recipe
 
 # A composed config as nested dictionaries.
@@ -31,47 +33,87 @@ Tree = dict[str, Any]
 # For `resume=`: takes the composed tree, the recipe and the keys that were given, and fills in the run's own values.
 Resumed = Callable[[Tree, Recipe, set[str]], Tree]
 
-# Lines of Hydra's and OmegaConf's errors that do not help a user.
-_UNHELPFUL_LINE = re.compile(r"object_type=|See https?://")
+
+@dataclass(frozen=True)
+class JobReader:
+    """Makes a `Config` of what Hydra composed for a job. A launcher may pickle it, and use it in another process."""
+
+    recipe: Recipe
+    user_keys: UserKeys
+    arguments: tuple[str, ...]  # as they were typed
+    resumed: Resumed | None = None
+
+    def read(self, composed: DictConfig) -> Config:
+        """Return the config of Hydra's current job. Raise `UserError` with all unknown keys, or all wrong values."""
+        hydra = HydraConfig.get()
+        presets = [f"{group.partition('@')[0]}/{option}" for group, option in hydra.runtime.choices.items()]
+        folders = [Path(source.path) for source in hydra.runtime.config_sources if source.schema == "file"]
+        check_none_is_shadowed([str(hydra.job.config_name), *presets], folders)
+
+        with explaining_hydra_errors():
+            tree = self.user_keys.our_settings(self.recipe, composed)
+        overrides = tuple(hydra.overrides.task)
+        given = frozenset(key_of(override) for override in overrides)
+        if self.resumed and tree.get("resume"):
+            tree = self.resumed(tree, self.recipe, set(given))
+
+        from_command = {
+            "overrides": overrides,
+            "given": given,
+            "arguments": self.arguments,
+            "experiment": hydra.runtime.choices.get("experiment"),
+        }
+        return _to_config(self.recipe, tree, from_command)
+
+    def read_without_running(self, command: Command, overrides: Sequence[str], number: int = 0) -> Config:
+        """Return the config of the command's job with these overrides. Hydra makes no folder for it."""
+        composed = command.app.compose(overrides)
+        composed.hydra.job.num = number
+        composed.hydra.job.id = number
+        set_current_job(composed, "hydra.run.dir")
+        return self.read(composed)
 
 
 def compose(
-    recipe: str | Recipe, overrides: Sequence[str] = (), *, names_data: bool = False, resumed: Resumed | None = None
+    recipe: str | Recipe, arguments: Sequence[str] = (), *, names_data: bool = False, resumed: Resumed | None = None
 ) -> Config:
-    """Return the config that the recipe's command would make of these overrides.
+    """Return the config that the recipe's command would make of these overrides and flags of Hydra's.
 
     `names_data` says that the caller supplies the data, so that the bundled sample is not added.
     """
     recipe = find_recipe(recipe)
-    overrides = normalise(recipe, overrides, names_data=names_data)
-    with _separate_hydra(), explaining_hydra_errors():
-        composed = hydra.compose(config_name(recipe), with_own_presets(overrides), return_hydra_config=True)
-        check_no_preset_is_shadowed(composed.hydra.runtime.choices)
-        with open_dict(composed):
-            del composed["hydra"]
-        return to_config(recipe, composed, overrides, resumed)
+    flags, overrides = split_flags(recipe, arguments)
+    with open_hydra_for(recipe, flags, overrides) as app:
+        command = read_command(app, recipe, flags, overrides, names_data=names_data)
+        command.refuse_sweep()
+        reader = JobReader(recipe, command.user_keys, tuple(arguments), resumed)
+        return reader.read_without_running(command, command.for_hydra())
 
 
-def config_name(recipe: Recipe) -> str:
-    """Return the name of the recipe's primary Hydra config.
+@contextmanager
+def open_hydra_for(
+    recipe: Recipe, flags: Flags, overrides: Sequence[str], clock: Callable[[], datetime] = datetime.now
+) -> Iterator[HydraApp]:
+    """Set Hydra up with the folders that the flags name, and with conf/ unless `hydra.searchpath` is given."""
+    folders = flags.folders()
+    own_conf = user_presets_folder()
+    if own_conf and not any(key_of(override) == "hydra.searchpath" for override in overrides):
+        folders.append(own_conf)
+    with open_hydra(recipe, folders, flags.config_name, clock) as app:
+        yield app
 
-    If the recipe's defaults are a mapping and not a file in conf/, register them with Hydra first.
-    """
-    if isinstance(recipe.defaults, str):
-        return recipe.defaults
-    help_text = {"app_name": recipe.command, "header": f"Train by {recipe.name}.", "footer": f"python {recipe.command}"}
-    node = {"defaults": ["common", "_self_", "groups"], "hydra": {"help": help_text}, **recipe.defaults}
-    ConfigStore.instance().store("own_recipe", node)
-    return "own_recipe"
+
+def set_current_job(composed: DictConfig, folder_key: str) -> None:
+    """Make `${hydra:...}` resolve as it would in a job of this config, whose folder is named by `folder_key`."""
+    HydraConfig.instance().set_config(composed)
+    with read_write(composed.hydra):
+        folder = OmegaConf.select(composed, folder_key)
+        composed.hydra.runtime.output_dir = os.path.abspath(folder)  # noqa: PTH100 (as Hydra does)
+    HydraConfig.instance().set_config(composed)
 
 
-def to_config(recipe: Recipe, composed: DictConfig, overrides: Sequence[str], resumed: Resumed | None) -> Config:
-    """Convert what Hydra composed to a `Config`. Raise `UserError` with all unknown keys, or all wrong values."""
-    with explaining_hydra_errors():
-        tree = cast(Tree, OmegaConf.to_container(composed, resolve=True, throw_on_missing=True))
-    given_keys = frozenset(key_of(override) for override in overrides)
-    if resumed and tree.get("resume"):
-        tree = resumed(tree, recipe, set(given_keys))
+def _to_config(recipe: Recipe, tree: Tree, from_command: Mapping[str, Any]) -> Config:
+    """Check the keys and values of our settings, and return them with the fields that `from_command` has."""
     _wrap_single_loss_in_list(tree, recipe)
     automatic = _fill_in_auto(tree, recipe.default_rules)
     values = _flatten(tree)
@@ -84,10 +126,8 @@ def to_config(recipe: Recipe, composed: DictConfig, overrides: Sequence[str], re
     problems.raise_if_any()
 
     problems.add(_wrong_library_values(recipe, values))
-    from_command = {"recipe": recipe.name, "overrides": tuple(overrides), "given": given_keys, "automatic": automatic}
-    from_command["arguments"] = tuple(overrides)
     try:
-        config = Config.model_validate(tree | from_command)
+        config = Config.model_validate({**tree, **from_command, "recipe": recipe.name, "automatic": automatic})
     except ValidationError as error:
         problems.add(_explain_validation_error(error, values))
     problems.raise_if_any()
@@ -142,7 +182,7 @@ def _explain_validation_error(error: ValidationError, values: Mapping[str, Any])
             key = top_level
 
         if key in values:
-            expected = descriptions.get(key) or descriptions.get(top_level, f"a group's option, as in {key}=NAME")
+            expected = descriptions.get(key) or descriptions.get(top_level, f"the name of a preset in conf/{key}/")
             yield _wrong_value(key, values[key], expected)
         else:
             yield f"{key} is missing."
@@ -166,48 +206,3 @@ def _flatten(tree: Tree) -> dict[str, Any]:
             for inner_name, inner_value in value.items():
                 values[f"{name}.{inner_name}"] = inner_value
     return values
-
-
-@contextmanager
-def explaining_hydra_errors() -> Iterator[None]:
-    """Turn the errors of Hydra, OmegaConf and the YAML parser into `UserError`."""
-    try:
-        yield
-    except MissingConfigException as error:
-        raise UserError(_missing_preset_message(error)) from None
-    except (HydraException, OmegaConfBaseException, YAMLError) as error:
-        lines = [line.strip() for line in str(error).splitlines()]
-        helpful = [line for line in lines if line and not _UNHELPFUL_LINE.match(line)]
-        if error.__cause__:
-            helpful.append(first_line(error.__cause__))
-        raise UserError("\n".join(helpful)) from None
-
-
-def _missing_preset_message(error: MissingConfigException) -> str:
-    """Say which option of which group Hydra could not find, and list the options that exist."""
-    group, _, option = (error.missing_cfg_file or "").rpartition("/")
-    if not group:
-        return first_line(error)
-    if option.startswith("submitit"):
-        return f"{group}={option} needs an extra. Run `pip install hydra-submitit-launcher`."
-
-    options = error.options or ()
-    message = f"{group}={option} is not a preset.{did_you_mean(option, options)}"
-    if options:
-        message += f" The options are {', '.join(options)}."
-    return f"{message} Your own go in conf/{group}/."
-
-
-@contextmanager
-def _separate_hydra() -> Iterator[None]:
-    """Initialize Hydra with our conf/, and put its earlier state back afterwards.
-
-    Hydra is a singleton, and the caller may be a Hydra application too.
-    """
-    callers_hydra = GlobalHydra.instance().hydra
-    GlobalHydra.instance().clear()
-    try:
-        with hydra.initialize_config_dir(str(CONF), version_base="1.3"):
-            yield
-    finally:
-        GlobalHydra.instance().hydra = callers_hydra

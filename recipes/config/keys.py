@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 import difflib
+import functools
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
 from recipes.compat.library_fields import library_fields
 from recipes.config.recipes import find_recipe
@@ -14,6 +17,7 @@ GROUPS = ("model", "dataset", "quantization", "adapter", "parallel", "experiment
 NO_HINT = "`--cfg job` lists the keys."
 # Any key is allowed below these.
 _FREE_FORM_KEYS = ("plugins", "hydra", "dataset.columns", "dataset.keep", "needs")
+_HYDRA_SECTIONS_THAT_GROW = ("hydra.sweeper.", "hydra.launcher.", "hydra.job_logging.", "hydra.hydra_logging.")
 # A recipe takes these sections only if it lists them in `own_keys`.
 _OPTIONAL_SECTIONS = ("teacher", "rewards")
 # A typo leaves out or adds at most this many letters. Two letters that change places count as one of each.
@@ -43,6 +47,36 @@ def config_keys() -> dict[str, str]:
     return descriptions
 
 
+def known_keys(recipe: Recipe) -> set[str]:
+    """Return the dotted keys of the typed config, and those that the recipe passes on to TRL and PEFT."""
+    return {*config_keys(), *library_keys(recipe)}
+
+
+@functools.cache
+def top_level_names() -> frozenset[str]:
+    """Return the first part of each of our keys, such as `train` and `precision`."""
+    return frozenset(key.partition(".")[0] for key in config_keys())
+
+
+def hydra_key_problem(key: str, files: Sequence[Mapping[str, Any]], *, adds: bool) -> Iterator[str]:
+    """Yield a problem if Hydra has no such key. `files` has the settings of each config that is merged.
+
+    Any key may go into a map that a file leaves empty. With a `+`, a key may also go to a sweeper, a launcher or a
+    logging config, since those pass their keys on.
+    """
+    known = {name for settings in files for name in settings if name.startswith("hydra.")}
+    empty = {name for settings in files for name, value in settings.items() if value is None or value == {}}
+    is_in_empty_map = any(key.startswith(f"{name}.") for name in empty)
+    if key in known or is_in_empty_map or (adds and key.startswith(_HYDRA_SECTIONS_THAT_GROW)):
+        return
+
+    similar = difflib.get_close_matches(key, sorted(known), n=1, cutoff=0.85)
+    hint = f"Did you mean {similar[0]}?" if similar else "`--cfg hydra` lists Hydra's keys."
+    if key.startswith(("hydra.launcher.", "hydra.sweeper.")):
+        hint += " The keys of a launcher or a sweeper come with hydra/launcher=NAME or hydra/sweeper=NAME."
+    yield f"unknown key {key}. {hint}"
+
+
 def key_problem(recipe: Recipe, key: str) -> str | None:
     """Return why `key` cannot be set in this recipe, with the fix, or None if it can be set."""
     section = key.partition(".")[0]
@@ -50,7 +84,7 @@ def key_problem(recipe: Recipe, key: str) -> str | None:
         other_recipe = next(name for name in RECIPES if section in find_recipe(name).own_keys)
         return _other_recipe_message(recipe, key, other_recipe)
 
-    known = {*config_keys(), *library_keys(recipe)}
+    known = known_keys(recipe)
     if _is_allowed(key, known):
         return None
     return _unknown_key_message(recipe, key, known)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,11 +12,8 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Override, Quote, QuotedString
 from hydra.errors import HydraException
 
-from recipes.config.keys import GROUPS, key_problem
-from recipes.config.presets import user_presets_folder
 from recipes.core.errors import Problems, UserError
-from recipes.core.run import Recipe
-from recipes.system.secrets import HUB_TOKEN, is_secret_name
+from recipes.system.secrets import HUB_TOKEN
 
 _OVERRIDE = re.compile(r"(?P<prefix>\+{0,2}|~)(?P<key>[\w$./@-]+)(=(?P<value>.*))?", re.DOTALL)
 # Values of these keys are taken as typed: `007`, `a=b.json`, `data[1].csv` and `数据.jsonl` are all just names.
@@ -45,9 +42,8 @@ _TEXT_KEYS = {
     "hardware",
     "notes",
 }
-_COLUMN_LIST_KEYS = ("dataset.completion", "dataset.ignore_columns")
-# A command with none of these keys trains on the bundled sample.
-_DATA_KEYS = {"dataset", "dataset.path", "dataset.mix", "experiment", "resume"}
+# Values of these keys may be lists of names, which may have any characters.
+_NAME_LIST_KEYS = ("dataset.completion", "dataset.ignore_columns", "tags")
 _GROUPS_WITH_NONE = ("adapter", "quantization")
 # For each group, the key that takes a path or a hub id in place of a preset.
 _PATH_KEYS = {"model": "model.name", "dataset": "dataset.path"}
@@ -64,7 +60,7 @@ def value_of(override: str) -> str:
 
 
 def as_typed(override: str) -> str:
-    """Return an override without the prefix and the quotes that `normalise` gave it."""
+    """Return an override without the prefix and the quotes that `value_override` gave it."""
     if key_of(override) in _NAME_KEYS:
         return f"{key_of(override)}={value_of(override)}"
     return override.removeprefix("++")
@@ -98,126 +94,93 @@ def _escape_dict_key(key: str) -> str:
     return re.sub(r"([\\()\[\]{}:=, ])", r"\\\1", key)
 
 
-def has_interpolation(override: str) -> bool:
-    """Return whether the override's value has an interpolation, `${...}`, that is not escaped."""
-    return bool(re.search(r"(?<!\\)(\\\\)*\$\{", _unquoted_value(override)))
-
-
 def is_sweep(override: str) -> bool:
     """Return whether the override gives several values to sweep over, as `key=1,2` does."""
     parsed = _parse(override)
     return parsed is not None and parsed.is_sweep_override()
 
 
-def normalise(recipe: Recipe, overrides: Sequence[str], *, sweep: bool = False, names_data: bool = False) -> list[str]:
-    """Return the overrides in Hydra's grammar, with every key checked. Raise `UserError` with all mistakes.
-
-    If the overrides name no data, add the bundled sample, unless `names_data` says that the caller supplies the data.
-    """
+def check_form(overrides: Sequence[str]) -> None:
+    """Raise `UserError` with each override that is not of the form KEY=VALUE or ~KEY, or that holds a hub token."""
     problems = Problems()
-    normalised = []
     for override in overrides:
-        with problems.collecting():
-            normalised.append(_normalise_one(recipe, override, sweep))
+        match = _OVERRIDE.fullmatch(override)
+        if HUB_TOKEN.search(override):
+            problems.add(["an override holds a hub token. Set HF_TOKEN or run `hf auth login` instead."])
+        elif not match or (match["value"] is None and match["prefix"] != "~"):
+            fix = "A data file is given as dataset.path=FILE, and settings in a .yaml file."
+            problems.add([f"{override} is not of the form KEY=VALUE. {fix}"])
     problems.raise_if_any()
 
-    given_keys = {key_of(override) for override in normalised}
-    if names_data or given_keys & _DATA_KEYS:
-        return normalised
-    for_sample = [f"++{override}" for override in recipe.for_sample if key_of(override) not in given_keys]
-    return ["dataset=sample", *for_sample, *normalised]
 
-
-def with_own_presets(overrides: Sequence[str]) -> list[str]:
-    """Return the overrides, plus one that lets Hydra find the user's conf/ folder if there is one.
-
-    Only Hydra gets the added override. It is no part of what identifies a run or a sweep, since the folder may move.
-    """
-    folder = user_presets_folder()
-    if folder is None or any(key_of(override) == "hydra.searchpath" for override in overrides):
-        return list(overrides)
-    return [*overrides, f"hydra.searchpath=[{quote_literally(f'file://{folder}')}]"]
-
-
-def _normalise_one(recipe: Recipe, override: str, sweep: bool) -> str:
-    """Return one override in Hydra's grammar, or raise `UserError` if it is malformed or its key is unknown."""
-    if HUB_TOKEN.search(override):
-        raise UserError("an override holds a hub token. Set HF_TOKEN or run `hf auth login` instead.")
-    match = _OVERRIDE.fullmatch(override)
-    if not match or (match["value"] is None and match["prefix"] != "~"):
-        fix = "A data file is given as dataset.path=FILE, and settings in a .yaml file."
-        raise UserError(f"{override} is not of the form KEY=VALUE. {fix}")
-    key = match["key"]
-    value = match["value"]
-    is_deletion = match["prefix"] == "~"
-
-    if key in GROUPS and value is not None:
-        _check_group_option(key, value)
-    if key == "experiment" and not is_deletion:
-        return f"+experiment={value}"
-    if key in GROUPS or is_deletion or "/" in key:
-        return override
-
-    problem = key_problem(recipe, key)
-    if problem:
-        raise UserError(problem)
-    if sweep and is_secret_name(key) and "${" not in value:
-        raise UserError(f"Hydra writes a sweep's overrides to a file. Give the secret as '{key}=${{oc.env:NAME}}'.")
-    # The key is known to exist, so it makes no difference whether the YAML lists it or the user typed the `+`.
-    return f"++{key}={_quote_value(key, value, sweep)}"
-
-
-def _check_group_option(group: str, option: str) -> None:
+def check_group_option(override: str) -> None:
     """Raise `UserError` if `group=option` cannot name a preset: it is null, malformed, or a path for `model=`."""
+    if override.startswith("~"):
+        return
+    group = key_of(override)
+    option = override.partition("=")[2]
     if option in ("null", ""):
         hint = " Did you mean none?" if group in _GROUPS_WITH_NONE else ""
         raise UserError(f"{group}={option} is not an option.{hint} `--help` lists them.")
 
-    is_malformed = _parse(f"{group}={option}") is None
+    parsed = _parse(f"{group}={option}")
     looks_like_path = "/" in option or Path(option).suffix[1:].isalpha()
-    if group in _PATH_KEYS and (is_malformed or looks_like_path):
+    if group in _PATH_KEYS and (parsed is None or looks_like_path):
         raise UserError(f"{group}= takes a preset. For your own, use {_PATH_KEYS[group]}={option}")
-    if is_malformed:
+    if parsed is None or isinstance(parsed.value(), int | float | dict):
         raise UserError(f"{group}={option} is not an option. `--help` lists them.")
 
 
-def _quote_value(key: str, value: str, sweep: bool) -> str:
+def value_override(override: str, *, sweep: bool, is_filled_in: bool = False) -> str:
+    """Return an override that sets or deletes a value, in Hydra's grammar.
+
+    A path or free text is taken as typed, unless `is_filled_in` says that Hydra is to resolve its `${...}`.
+    """
+    if override.startswith("~"):
+        return override
+    key = key_of(override)
+    value = override.partition("=")[2]
+    quote_text = quote if is_filled_in else quote_literally
+    return f"++{key}={_quote_value(key, value, sweep, quote_text)}"
+
+
+def _quote_value(key: str, value: str, sweep: bool, quote_text: Callable[[str], str]) -> str:
     """Return a typed value with the quotes that Hydra needs in order to read it as the user meant it."""
     parsed = _parse(f"key={value}")
     if parsed and (value == "null" or value.startswith(("'", '"'))):
         return value
-    if key in _COLUMN_LIST_KEYS:
+    if key in _NAME_LIST_KEYS:
         if parsed and re.fullmatch(r"\['.*'\]", value, re.DOTALL):  # its names are quoted already
             return value
         if re.fullmatch(r"\[[^{}]+\]", value):
-            return _quote_column_list(value)
+            return _quote_name_list(value)
     if key in _TEXT_KEYS or (key.startswith("dataset.columns.") and not sweep):
-        return quote_literally(value)
+        return quote_text(value)
 
     if key in _NAME_KEYS:
         if sweep and not _path_exists(value):  # a file may have a comma in its name
-            return _quote_sweep(value, parsed)
-        return quote_literally(value)
+            return _quote_sweep(value, parsed, quote_text)
+        return quote_text(value)
     if not parsed:
         if sweep and "${" not in value:
-            return _quote_sweep(value, parsed)
+            return _quote_sweep(value, parsed, quote_text)
         return quote(value)
     if parsed.is_sweep_override() and not sweep:
         raise UserError(f"{key}={value} has several values. Add -m to sweep over them, or write a list as [{value}].")
     return value
 
 
-def _quote_column_list(value: str) -> str:
-    """Quote each name in `[a, b]`, since a column's name may have characters that Hydra's grammar refuses."""
+def _quote_name_list(value: str) -> str:
+    """Quote each name in `[a, b]`, since a name may have characters that Hydra's grammar refuses."""
     names = [name.strip().strip("'\"") for name in value[1:-1].split(",")]
     return to_hydra_value(names)
 
 
-def _quote_sweep(value: str, parsed: Override | None) -> str:
+def _quote_sweep(value: str, parsed: Override | None, quote_text: Callable[[str], str]) -> str:
     """Quote each of a sweep's comma-separated values. Leave a function of Hydra's, such as `choice(a,b)`, as it is."""
     if parsed and parsed.is_sweep_override() and value.endswith(")"):
         return value
-    return ",".join(quote_literally(item) for item in value.split(","))
+    return ",".join(quote_text(item) for item in value.split(","))
 
 
 def _unquoted_value(override: str) -> str:

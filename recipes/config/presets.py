@@ -1,9 +1,10 @@
-"""Where presets and experiments are found: in our conf/, and then in the current folder's."""
+"""Where presets and experiments are found: in our conf/, and then in the user's folders."""
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Mapping
+import itertools
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -23,20 +24,14 @@ def user_presets_folder() -> Path | None:
     return None
 
 
-def check_no_preset_is_shadowed(choices: Mapping[str, str | None]) -> None:
-    """Raise `UserError` if a chosen preset is both in our conf/ and in the user's, with different contents.
+def check_none_is_shadowed(names: Iterable[str], user_folders: Iterable[Path]) -> None:
+    """Raise `UserError` if a config, such as `model/qwen3_8b`, is both in our conf/ and in a folder of the user's.
 
-    `choices` has the option that Hydra took from each config group. Where two presets have the same name, Hydra takes
-    ours and says nothing.
+    Where two configs have the same name, Hydra takes ours and says nothing. An exact copy of ours does no harm.
     """
-    user_folder = user_presets_folder()
-    if user_folder is None:
-        return
-
-    for group, option in choices.items():
-        file = f"{group}/{option}.yaml"
-        our_file = CONF / file
-        user_file = user_folder / file
+    for folder, name in itertools.product(user_folders, names):
+        our_file = CONF / f"{name}.yaml"
+        user_file = folder / f"{name}.yaml"
         if our_file.is_file() and user_file.is_file() and our_file.read_bytes() != user_file.read_bytes():
             raise UserError(f"{user_file} has the name of a preset that comes with Tunewright. Rename yours.")
 

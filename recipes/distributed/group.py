@@ -13,13 +13,13 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager
 from dataclasses import dataclass
-from datetime import timedelta
+from datetime import datetime, timedelta
 from typing import Any, NoReturn, TypeVar
 
 from recipes.core.config import Config
 from recipes.core.errors import Interrupted, RunError, TunewrightError, UserError, first_line
 from recipes.core.run import Placement
-from recipes.distributed.launcher import ISOLATED_GPU_WARNING, Launcher, find_launcher
+from recipes.distributed.launcher import ISOLATED_GPU_WARNING, Launcher, find_launcher, srun_master_variables
 from recipes.distributed.rendezvous import Member, Rendezvous, lost_contact_error, name_ranks
 from recipes.distributed.watchdog import Watchdog
 from recipes.terminal.console import aside, exit_now
@@ -28,6 +28,8 @@ T = TypeVar("T")
 _RUN_NUMBERS = itertools.count()
 # Ranks that we have started meet in a file. They use the same store for any run that they start in turn.
 _file_stores: list[Any] = []
+_clock_stores: list[Any] = []  # kept open, since rank 0 may be serving them to ranks that come late
+_CLOCK_TIMEOUT_SECONDS = 340  # it is asked before the config is known, so this is the default wait for ranks
 # Hangs are the watchdog's business. torch's own limit would end ranks that wait for another's download or save.
 _COLLECTIVE_TIMEOUT_SECONDS = 7 * 24 * 3600
 _THREAD_CLEANUP_SECONDS = 0.5  # for the group's threads to free the tensors of the last collective
@@ -160,6 +162,21 @@ def from_all_ranks(value: T) -> list[T]:
     values = [value] * dist.get_world_size()
     dist.all_gather_object(values, value)
     return values
+
+
+def time_of_first_rank() -> datetime:
+    """Return the time on rank 0's clock, so that `${now:...}` is the same in every rank. All ranks must call this."""
+    launcher = find_launcher()
+    if launcher is None or launcher.world_size == 1:
+        return datetime.now()
+
+    if launcher.name == "srun":
+        os.environ.update(srun_master_variables())
+    _clock_stores.append(open_store(launcher, _CLOCK_TIMEOUT_SECONDS))
+    key = f"time{len(_clock_stores)}"
+    if launcher.rank == 0:
+        _clock_stores[-1].set(key, datetime.now().isoformat())
+    return datetime.fromisoformat(_clock_stores[-1].get(key).decode())
 
 
 def open_store(launcher: Launcher, seconds: float, meeting_file: str | None = None) -> Any:

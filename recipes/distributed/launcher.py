@@ -22,6 +22,7 @@ ISOLATED_GPU_WARNING = (
     "replace --gpus-per-task=1 or --gpu-bind by --gpus-per-node=N."
 )
 _SHARDING_VARIABLES = re.compile(r"FSDP_|ACCELERATE_(USE_FSDP|USE_DEEPSPEED|DEEPSPEED_|CONFIG_DS_|GRADIENT_)")
+_LAUNCHER_VARIABLES = re.compile(r"((LOCAL|GROUP|ROLE)_)?(RANK|WORLD_SIZE)$|MASTER_|TORCHELASTIC_|ACCELERATE_|FSDP_")
 
 
 @dataclass(frozen=True)
@@ -101,6 +102,34 @@ def set_torchrun_environment(launcher: Launcher, visible_gpus: int) -> None:
     for name in list(os.environ):
         if _SHARDING_VARIABLES.match(name):  # the plan already holds what these asked for
             del os.environ[name]
+
+
+def leave_launcher(launcher: Launcher) -> dict[str, Any]:
+    """Make this process one that no launcher has started, and return the settings that the launcher asked for.
+
+    With those settings, a run starts as many ranks by itself. That works only on one node, and srun may end all its
+    tasks when one has ended, so `UserError` is raised for other launchers.
+    """
+    if launcher.name == "srun" or launcher.world_size > launcher.local_world_size:
+        raise UserError(
+            f"a sweep starts each job's ranks itself, on one node, so it cannot share these of {launcher.name}. "
+            "Start it without a launcher. hydra/launcher=submitit_slurm sends its jobs to a cluster."
+        )
+
+    for name in list(os.environ):
+        if _LAUNCHER_VARIABLES.match(name):
+            del os.environ[name]
+    if launcher.cpu:
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+
+    settings: dict[str, Any] = {"devices": launcher.world_size}
+    if launcher.layout:
+        settings["parallel"] = launcher.layout
+    if launcher.offload:
+        settings["parallel.offload"] = True
+    if launcher.precision:
+        settings["precision"] = launcher.precision
+    return settings
 
 
 def srun_master_variables() -> dict[str, str]:

@@ -18,12 +18,14 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
-from recipes.cli.recipe_command import run_command
+from recipes.cli.arguments import open_command
+from recipes.cli.recipe_command import run_command, run_once
 from recipes.config.recipes import find_recipe
 from recipes.core.config import Config
 from recipes.core.errors import TunewrightError
 from recipes.core.plugin import Plugin
 from recipes.core.run import Recipe
+from recipes.distributed.group import time_of_first_rank
 from recipes.pipeline.stages import run_recipe
 from recipes.report.sweep import close_sweep
 from recipes.terminal.console import show_error
@@ -37,6 +39,16 @@ def run_as_command(named: str | Recipe) -> NoReturn:
         show_error(error)
         sys.exit(error.exit_code)
     sys.exit(run_command(recipe, functools.partial(run_recipe, recipe), close_sweep, sys.argv[1:]))
+
+
+def run_for_caller(
+    recipe: Recipe, arguments: Sequence[str], *, table: Any, plugins: Sequence[Plugin]
+) -> dict[str, Any]:
+    """Carry out the one run that these arguments describe, in processes of its own, and return its summary."""
+    run = functools.partial(run_recipe, recipe, table=table, plugins=plugins, keep_process_clean=True)
+    with open_command(recipe, arguments, names_data=table is not None, clock=time_of_first_rank) as (command, reader):
+        command.refuse_sweep()
+        return run_once(command, reader, run).stored
 
 
 def execute(

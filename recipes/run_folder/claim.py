@@ -140,9 +140,10 @@ def _prepare_folder(folder: Path, record: RunRecord) -> None:
 
 
 def _undo_start(folder: Path, new_folders: list[Path]) -> None:
-    """Empty a run's folder, and delete those of it and its parents that were made for the run."""
+    """Delete what a run has written, and those of its folder and that folder's parents that were made for it."""
     for entry in folder.iterdir():
-        remove(entry)
+        if not _is_hydras(entry):
+            remove(entry)
     for path in new_folders:
         with suppress(OSError):  # another run may be using a parent by now
             path.rmdir()
@@ -160,12 +161,18 @@ def _failed_before_first_step(folder: Path) -> bool:
 
 
 def _is_free(folder: Path) -> bool:
-    """Return whether a folder is missing, is empty, or has only what a run leaves when it is killed as it starts."""
+    """Return whether a folder is missing, or has only Hydra's files and what a run leaves if killed as it starts."""
     if not folder.exists():
         return True
     if not folder.is_dir():
         return False
-    return all(entry.name == LOCK or entry.match(f".{CONFIG}.*{PARTIAL}") for entry in folder.iterdir())
+    entries = [entry for entry in folder.iterdir() if not _is_hydras(entry)]
+    return all(entry.name == LOCK or entry.match(f".{CONFIG}.*{PARTIAL}") for entry in entries)
+
+
+def _is_hydras(entry: Path) -> bool:
+    """Return whether Hydra may have written this before the run began: a log, or its `output_subdir`."""
+    return entry.suffix == ".log" or (entry / "hydra.yaml").is_file()
 
 
 def _first_free_variant(wanted: Path) -> Path:

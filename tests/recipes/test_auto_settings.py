@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from recipes.cli.run_file import compose_run
+from recipes.cli.arguments import compose_run
 from recipes.config.recipes import find_recipe
 from recipes.pipeline.checks import check_without_devices
 from recipes.pipeline.preparation import settled_rows

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from recipes.cli.run_file import compose_run
+from recipes.cli.arguments import compose_run
 from recipes.config.recipes import find_recipe
 from tests.support.runs import Result, assert_same_training, copy_of, train_here
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from recipes.cli.run_file import compose_run
+from recipes.cli.arguments import compose_run
 from recipes.config.recipes import find_recipe
 from recipes.core.errors import UserError
 from tests.support.commands import answer, command

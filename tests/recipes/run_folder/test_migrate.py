@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from recipes.cli.run_file import compose_run
+from recipes.cli.arguments import compose_run
 from recipes.config.presets import ROOT, default_plugins
 from recipes.config.recipes import find_recipe
 from recipes.data.rules_of_run import template_of

@@ -1,0 +1,4 @@
+# @package _global_
+tags: [tickets]
+dataset:
+  path: ${paths.data}/tickets.jsonl

@@ -1,0 +1,4 @@
+# @package _global_
+train:
+  report_to: tensorboard
+  run_name: ${task_name}

@@ -1,0 +1,4 @@
+root: ${oc.env:PROJECT_ROOT,.}
+data: ${paths.root}/data
+logs: ${paths.root}/logs
+output: ${hydra:runtime.output_dir}

@@ -1,0 +1,2 @@
+max_steps: 4
+batch_size: 4
