@@ -133,10 +133,13 @@ hydra:
       train.NAME=VALUE        any other field of TRL's config, such as learning_rate or max_steps
       resume=DIR              continue a run from its folder alone
       output_dir=DIR          the run folder; by default under runs/
+      tags=[A,B] notes=TEXT   your labels for the run
 
       Flags:
       --cfg job               print every key with its value, and stop
-      -m, --multirun          sweep over comma-separated values
+      -m, --multirun          sweep over comma-separated values, ranked by objective=
+      -cn NAME, -cd DIR       a primary config of your own; another folder of configs beside conf/
+      --hydra-help            Hydra's other flags, and tab completion
 
       Examples:
       ${hydra.help.footer}

@@ -9,6 +9,7 @@ import pytest
 
 pytest.register_assert_rewrite("tests.support")
 
+from tests.support.hydra_project import hydra_project  # noqa: E402, F401
 from tests.support.tiny import ROWS, WORDS, make_model, write_rows  # noqa: E402
 from tests.support.unpaired import unpaired_run  # noqa: E402, F401
 

@@ -55,7 +55,7 @@ def open_command(
         if flags.asks_about_config:
             app.show(flags.parsed, command.for_hydra())
             sys.exit(0)
-        yield command, JobReader(recipe, command.user_keys, tuple(arguments), with_resumed_settings)
+        yield command, JobReader.of(command, arguments, with_resumed_settings)
 
 
 def compose_run(recipe: Recipe, arguments: Sequence[str], *, names_data: bool = False) -> Config:

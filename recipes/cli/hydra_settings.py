@@ -8,7 +8,7 @@ from typing import Any
 from recipes.config.command import Command
 from recipes.config.overrides import key_of, value_of
 from recipes.core.errors import Problems
-from recipes.system.secrets import is_secret_name
+from recipes.system.secrets import hide_in_typed_text
 
 # The settings that only a sweep uses. A user sets each one, or one inside it, or chooses an option for it.
 _FOR_SWEEPS = ("hydra.sweep", "hydra.sweeper", "hydra.launcher")
@@ -49,8 +49,12 @@ def _secrets_in_overrides(command: Command) -> Iterator[str]:
     """Yield a problem for each override that holds a secret itself, since Hydra writes the overrides to a file."""
     for override in command.overrides:
         key = key_of(override)
-        if is_secret_name(key) and "${" not in override:
-            yield f"Hydra writes this command's overrides to a file. Give the secret as '{key}=${{oc.env:NAME}}'."
+        typed = f"{key}={value_of(override)}"
+        if hide_in_typed_text(typed) != typed:
+            yield (
+                f"{key} holds a secret, and Hydra writes this command's overrides to a file. Give the secret as "
+                f"'{key}=${{oc.env:NAME}}', or leave it out."
+            )
 
 
 def _typed_for_a_sweep(command: Command) -> Iterator[str]:

@@ -63,7 +63,7 @@ def run_command(recipe: Recipe, execute: Execute, close_sweep: CloseSweep, argv:
 def run_once(command: Command, reader: JobReader, execute: Execute) -> Summary:
     """Carry out a single run under Hydra, and return its summary."""
     folders = None
-    if command.has_users_files or any(key.startswith("hydra") for key in command.typed_keys):
+    if command.users_files or any(key.startswith("hydra") for key in command.typed_keys):
         config = command.compose()
         command = _with_checked_hydra_settings(command, config)
         folders = run_folders(command, config)
@@ -117,8 +117,7 @@ def _run_sweep(command: Command, reader: JobReader, execute: Execute, close_swee
             raise UserError(str(reason)) from None
         except BaseException as error:
             exit_code = sweep.conclude(close_sweep)
-            # A search also ends so if it has no trial to call the best, or more failures than the user allows.
-            if sweeper.takes_failures and exit_code and isinstance(error, ValueError | RunError):
+            if exit_code and sweeper.ends_for_failed_jobs(error):
                 return exit_code
             if isinstance(error, RuntimeError | OSError):  # a cluster's launcher raises these for a job that it lost
                 raise RunError(f"the sweep's launcher failed: {error}") from error

@@ -9,7 +9,7 @@ from omegaconf import DictConfig, ListConfig, OmegaConf
 
 from recipes.config.command import Command
 from recipes.config.overrides import to_hydra_value
-from recipes.core.errors import UserError
+from recipes.core.errors import RunError, UserError
 from recipes.run_folder.objective import Objective, parse_objective
 
 # The keys by which Hydra's sweepers are told their direction, each with its values for (higher, lower) is better.
@@ -30,6 +30,14 @@ class Sweeper:
     overrides: tuple[str, ...]  # that set the sweeper up
     searches: bool  # it chooses jobs by the scores of earlier ones
     takes_failures: bool  # a failed job is to raise an error. Other sweepers are handed NaN
+
+    def ends_for_failed_jobs(self, error: BaseException) -> bool:
+        """Return whether the sweeper raised this error only because jobs failed, so that it tells the user nothing.
+
+        Optuna's passes on a job's `RunError` if more have failed than the user allows, raises `ValueError` if no trial
+        can be called the best, and trips over `Study.stop` if the last trial of a grid fails.
+        """
+        return self.takes_failures and (isinstance(error, RunError | ValueError) or "Study.stop" in str(error))
 
 
 def set_up_sweeper(command: Command, config: DictConfig) -> Sweeper:

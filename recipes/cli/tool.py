@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import logging
 import math
 import sys
@@ -9,6 +10,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext, redirect_stdout
 from typing import Any
 
+from recipes.core.config import Config
 from recipes.core.errors import TunewrightError, UserError, did_you_mean
 from recipes.data.cache import holding_entries
 from recipes.models.hub import limit_hub_traffic
@@ -29,6 +31,7 @@ RUN_OPTIONS: dict[str, Option] = {"run": "", "checkpoint": "", "base": "", "allo
 CLASSES_OPTION: dict[str, Option] = {"classes": ("auto", "false")}
 # The config keys that say where and how a run's model is loaded.
 DEVICE_KEYS = ("devices", "parallel", "precision")
+_FOLDER_FLAGS = ("--config-dir", "-cd")  # Hydra's
 # Keys of the training commands that people try here, each with the option that they probably mean.
 _OPTION_FOR_TRAINING_KEY = {
     "model": "run",
@@ -95,15 +98,25 @@ def _parse_arguments(
     """Return the value of every option, given or default, and the arguments that are config overrides."""
     values = {name: _default_value(option) for name, option in options.items()}
     config_overrides = []
-    for argument in argv:
+    for previous, argument in itertools.pairwise(["", *argv]):
         name, equals, value = argument.lstrip("+").partition("=")
+        is_for_preset = "dataset" in override_prefixes and _serves_users_preset(argument, previous)
         if name in options and equals:
             values[name] = _checked_value(argument, value, options[name])
-        elif name.startswith(tuple(override_prefixes)):
+        elif name.startswith(tuple(override_prefixes)) or is_for_preset:
             config_overrides.append(argument)
         else:
             raise UserError(_unknown_option_message(argument, options, override_prefixes))
     return values, config_overrides
+
+
+def _serves_users_preset(argument: str, previous: str) -> bool:
+    """Return whether an argument gives what a user's dataset preset may need: its folder, or `+` a key of their own."""
+    name = argument.partition("=")[0]
+    if name in _FOLDER_FLAGS or previous in _FOLDER_FLAGS:
+        return True
+    section = name.lstrip("+").partition(".")[0]
+    return name.startswith("+") and section not in Config.model_fields and not section.startswith("hydra")
 
 
 def _default_value(option: Option) -> str:

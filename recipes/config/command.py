@@ -35,7 +35,7 @@ class Command:
     is_sweep: bool
     sweeper_params: tuple[str, ...]  # the entries of `hydra.sweeper.params`, as overrides
     user_keys: UserKeys
-    has_users_files: bool
+    users_files: tuple[ConfigFile, ...]  # that any job takes
     set_in_files: Mapping[str, Any]  # what the user's files set for every job, by dotted keys
     files_of_some_jobs: tuple[ConfigFile, ...]  # those that a swept group brings
     keys_of_every_job: frozenset[str]  # that a file of ours or the user's has, whichever job it is
@@ -75,7 +75,8 @@ class Command:
         """
         overrides = []
         for override in self.overrides:
-            if key_of(override) in self.keys_of_every_job:
+            may_be_map = "{" in override.replace("${", "")  # whose own keys may be new
+            if key_of(override) in self.keys_of_every_job and not may_be_map:
                 override = override.removeprefix("++")
             overrides.append(override)
         return overrides
@@ -118,7 +119,7 @@ def read_command(app: HydraApp, recipe: Recipe, flags: Flags, typed: Sequence[st
         is_sweep=sweeps,
         sweeper_params=tuple(params),
         user_keys=user_keys,
-        has_users_files=bool(users_files),
+        users_files=tuple(users_files.values()),
         set_in_files=set_in_files,
         files_of_some_jobs=tuple(file for file in users_files.values() if file not in shared.files),
         keys_of_every_job=frozenset(set.intersection(*(variant.keys() for variant in variants))),

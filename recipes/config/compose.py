@@ -17,12 +17,12 @@ from pydantic import ValidationError
 from recipes.compat.library_fields import expected_type_if_wrong
 from recipes.config.command import Command, read_command
 from recipes.config.flags import Flags, split_flags
-from recipes.config.hydra_app import HydraApp, explaining_hydra_errors, open_hydra
-from recipes.config.keys import config_keys, key_problem, library_keys
+from recipes.config.hydra_app import ConfigFile, HydraApp, explaining_hydra_errors, open_hydra
+from recipes.config.keys import GROUPS, config_keys, key_problem, library_keys
 from recipes.config.overrides import key_of
 from recipes.config.presets import check_none_is_shadowed, user_presets_folder
 from recipes.config.recipes import find_recipe
-from recipes.config.user_keys import UserKeys
+from recipes.config.user_keys import UserKeys, keys_that_follow
 from recipes.core.config import BATCH_SIZE, EPOCHS, RATE_OF_ADAPTER, RATE_OF_FULL, Config
 from recipes.core.defaults import FULL_SHARE_OF_RATE, DefaultRules
 from recipes.core.errors import Problems
@@ -40,8 +40,13 @@ class JobReader:
 
     recipe: Recipe
     user_keys: UserKeys
+    users_files: tuple[ConfigFile, ...]
     arguments: tuple[str, ...]  # as they were typed
-    resumed: Resumed | None = None
+    resumed: Resumed | None
+
+    @classmethod
+    def of(cls, command: Command, arguments: Sequence[str], resumed: Resumed | None) -> JobReader:
+        return cls(command.recipe, command.user_keys, command.users_files, tuple(arguments), resumed)
 
     def read(self, composed: DictConfig) -> Config:
         """Return the config of Hydra's current job. Raise `UserError` with all unknown keys, or all wrong values."""
@@ -53,7 +58,7 @@ class JobReader:
         with explaining_hydra_errors():
             tree = self.user_keys.our_settings(self.recipe, composed)
         overrides = tuple(hydra.overrides.task)
-        given = frozenset(key_of(override) for override in overrides)
+        given = self._given_keys(composed, overrides)
         if self.resumed and tree.get("resume"):
             tree = self.resumed(tree, self.recipe, set(given))
 
@@ -73,6 +78,20 @@ class JobReader:
         set_current_job(composed, "hydra.run.dir")
         return self.read(composed)
 
+    def _given_keys(self, composed: DictConfig, overrides: Sequence[str]) -> frozenset[str]:
+        """Return the keys that a job's command sets, also through a group or a variable of the user's own.
+
+        Such keys win over those of a run that is resumed or continued, so `seed=2` does what `train.seed=2` would.
+        """
+        given = {key_of(override) for override in overrides}
+        choices = HydraConfig.get().runtime.choices
+        for group in given.intersection(choices).difference(GROUPS):
+            given.remove(group)
+            for file in self.users_files:
+                if file.name == f"{group}/{choices[group]}":
+                    given.update(key for key, value in file.settings.items() if not isinstance(value, dict))
+        return frozenset(given | keys_that_follow(composed, given))
+
 
 def compose(
     recipe: str | Recipe, arguments: Sequence[str] = (), *, names_data: bool = False, resumed: Resumed | None = None
@@ -86,7 +105,7 @@ def compose(
     with open_hydra_for(recipe, flags, overrides) as app:
         command = read_command(app, recipe, flags, overrides, names_data=names_data)
         command.refuse_sweep()
-        reader = JobReader(recipe, command.user_keys, tuple(arguments), resumed)
+        reader = JobReader.of(command, arguments, resumed)
         return reader.read_without_running(command, command.for_hydra())
 
 

@@ -13,8 +13,8 @@ from recipes.core.config import expand_home
 from recipes.core.errors import UserError, missing_path
 from recipes.core.run import Recipe
 
-FOLDER_FLAGS = ("--config-dir", "-cd", "--config-path", "-cp")
-_FLAGS_WITH_VALUE = {*FOLDER_FLAGS, "--config-name", "-cn", "--cfg", "-c", "--package", "-p", "--info", "-i"}
+_FOLDER_FLAGS = ("--config-dir", "-cd", "--config-path", "-cp")
+_FLAGS_WITH_VALUE = {*_FOLDER_FLAGS, "--config-name", "-cn", "--cfg", "-c", "--package", "-p", "--info", "-i"}
 _FLAGS_WITHOUT_VALUE = {
     *("--multirun", "-m", "--run", "-r", "--resolve"),
     *("--help", "-h", "--hydra-help", "--version", "--shell-completion", "-sc"),
@@ -75,7 +75,7 @@ def split_flags(recipe: Recipe, arguments: Sequence[str]) -> tuple[Flags, list[s
     for argument in arguments:
         name = argument.partition("=")[0]
         is_flag = name in _FLAGS_WITH_VALUE or name in _FLAGS_WITHOUT_VALUE
-        is_value_of_flag = previous in FOLDER_FLAGS or (previous in _FLAGS_WITH_VALUE and "=" not in argument)
+        is_value_of_flag = previous in _FOLDER_FLAGS or (previous in _FLAGS_WITH_VALUE and "=" not in argument)
         if is_flag or is_value_of_flag:
             words.append(argument)
         elif argument.startswith("-"):

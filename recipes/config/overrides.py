@@ -30,6 +30,7 @@ _NAME_KEYS = {
     "output_dir",
     "resume",
     "same_rows_as",
+    "hardware",
 }
 # Values of these keys are free text, in which a comma does not start a sweep.
 _TEXT_KEYS = {
@@ -39,7 +40,6 @@ _TEXT_KEYS = {
     "dataset.encoding",
     "dataset.prompt",
     "dataset.completion",
-    "hardware",
     "notes",
 }
 # Values of these keys may be lists of names, which may have any characters.
@@ -57,13 +57,6 @@ def key_of(override: str) -> str:
 def value_of(override: str) -> str:
     """Return the value of an override as it was typed, undoing the quotes and escapes that `quote_literally` adds."""
     return re.sub(r"(\\*)\1\\\$\{", r"\1${", _unquoted_value(override))
-
-
-def as_typed(override: str) -> str:
-    """Return an override without the prefix and the quotes that `value_override` gave it."""
-    if key_of(override) in _NAME_KEYS:
-        return f"{key_of(override)}={value_of(override)}"
-    return override.removeprefix("++")
 
 
 def quote(text: str) -> str:

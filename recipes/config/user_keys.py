@@ -14,6 +14,7 @@ from typing import Any
 
 from omegaconf import DictConfig, OmegaConf
 
+from recipes.config.hydra_app import dotted
 from recipes.config.keys import NO_HINT, key_problem, known_keys, top_level_names
 from recipes.config.overrides import key_of
 from recipes.config.redirects import PEER_KEYS, REPLACED_KEYS
@@ -22,8 +23,8 @@ from recipes.core.run import Recipe
 
 # The key in `${a.b}`, in `${.b}`, and in the resolvers of OmegaConf's that take a key, as `${oc.select:a.b,0}` does.
 _REFERENCE = re.compile(r"""\$\{\s*(?:oc\.(?:select|deprecated|dict\.\w+):\s*['"]?)?(\.*)([\w.-]+)(?![\w.:-])""")
-# A setting of ours or of another tool has each of these names, but so do the labels and folders of many projects.
-_EVERYDAY_NAMES = {"name", "project", "run_name", "debug", "stage", "token", "log_level", "logging_dir", "data_dir"}
+# Each of these is like a setting of ours or of another tool, but many projects have a label or a folder of that name.
+_EVERYDAY_NAMES = {"name", "project", "run_name", "debug", "stage", "mode", "token", "log_level", "data_dir"}
 _SIMILAR = 0.8  # by difflib's ratio
 _SHORT_NAME = 5  # letters. One wrong letter in such a name is as likely to make another word, as in `nodes` and `notes`
 _STEM = 4  # letters that `training` and `data` share with `train` and `dataset`
@@ -142,6 +143,20 @@ def references(settings: Mapping[str, Any]) -> Iterator[str]:
             yield ".".join([*start, name.rstrip(".")])
 
 
+def keys_that_follow(config: DictConfig, given: Iterable[str]) -> set[str]:
+    """Return the keys whose values depend on a `given` key of the user's, as `train.seed: ${seed}` does on `seed`."""
+    unresolved: Any = OmegaConf.to_container(config)
+    links = [(key, reference) for key, value in dotted(unresolved).items() for reference in references({key: value})]
+    found: set[str] = set()
+    causes = {key for key in given if key.partition(".")[0] not in top_level_names()}
+    while causes:
+        cause = causes.pop()
+        followers = {key for key, reference in links if _is_within(reference, cause) or _is_within(cause, reference)}
+        causes.update(followers - found)
+        found.update(followers)
+    return found
+
+
 def _is_within(key: str, section: str) -> bool:
     """Return whether a dotted key is `section` itself, or lies inside it."""
     return f"{key}.".startswith(f"{section}.")
@@ -160,24 +175,20 @@ def _advice_if_meant_as_ours(recipe: Recipe, name: str, value: Any) -> str | Non
 
     Such a key would change nothing, while its user believes that it does.
     """
-    if value is None or (isinstance(value, str) and value.startswith("${")):  # it sets nothing
+    sets_nothing = value is None or (isinstance(value, str) and value.startswith("${"))
+    if sets_nothing or name in _EVERYDAY_NAMES:
         return None
 
     known = known_keys(recipe)
-    sections = {key.partition(".")[0] for key in known if "." in key} | {"plugins"}
-    if isinstance(value, dict):
-        for section in sorted({*sections, "hydra"}):
-            has_its_keys = name[:_STEM] == section[:_STEM] and any(f"{section}.{key}" in known for key in value)
-            if has_its_keys or _is_one_slip_from(name, section):
-                return f"unknown key {name}. Did you mean {section}?"
-        return None
-
     names_of_settings = {*(key.rpartition(".")[2] for key in known), *REPLACED_KEYS, *PEER_KEYS}
-    if name in names_of_settings - _EVERYDAY_NAMES:
+    if name in names_of_settings and not isinstance(value, dict):
         return key_problem(recipe, name)
-    for key in sorted(top_level_names() - sections):
-        if _is_one_slip_from(name, key):
-            return f"unknown key {name}. Did you mean {key}?"
+
+    inner_names = value if isinstance(value, dict) else ()
+    for ours in sorted({*top_level_names(), "hydra"}):
+        has_its_keys = name[:_STEM] == ours[:_STEM] and any(f"{ours}.{inner}" in known for inner in inner_names)
+        if has_its_keys or _is_one_slip_from(name, ours):
+            return f"unknown key {name}. Did you mean {ours}?"
     return None
 
 

@@ -10,6 +10,7 @@ from typing import Any
 
 from recipes.cli.sweep import SweepJob
 from recipes.compat.checks import are_tested, check_libraries
+from recipes.config.keys import GROUPS, top_level_names
 from recipes.config.overrides import key_of, value_of
 from recipes.config.trl_settings import check_trl_settings
 from recipes.core.config import Config
@@ -41,6 +42,7 @@ from recipes.run_folder.migrate import with_released_defaults, with_released_epo
 from recipes.run_folder.resume import check_same_rows, with_recorded_reasons
 from recipes.run_folder.schema import RunRecord
 from recipes.system.permissions import keep_as_private_as
+from recipes.system.secrets import hide_in_typed_text
 from recipes.terminal.console import command_line
 
 _EARLIER_DEFAULTS = "an earlier release began this run, so it keeps that release's defaults"
@@ -191,7 +193,15 @@ def _possible_folders(config: Config, job: SweepJob | None) -> Iterable[Path]:
 
 
 def _overrides_that_name_sources(config: Config) -> list[str]:
-    """Return those of the command's overrides that decide what must be downloaded, as plain KEY=VALUE."""
+    """Return those of the command's overrides that decide what must be downloaded, as plain KEY=VALUE.
+
+    With flags, groups or keys of the user's own, any argument may decide that, so all are returned.
+    """
+    our_names = {*top_level_names(), *GROUPS}
+    has_flags = any(argument.startswith("-") for argument in config.arguments)
+    if has_flags or any(key_of(override).partition(".")[0] not in our_names for override in config.overrides):
+        return [hide_in_typed_text(argument) for argument in config.arguments]
+
     sections = {"model", "dataset", "experiment"} | {kind.key for kind in COMPONENTS if kind.has_downloads}
     overrides = []
     for override in config.overrides:

@@ -13,7 +13,7 @@ from typing import Any
 
 import yaml
 
-from recipes.config.overrides import as_typed, key_of
+from recipes.config.overrides import key_of
 from recipes.config.plugins import provided
 from recipes.config.presets import is_built_in
 from recipes.core.config import EPOCHS, Config
@@ -135,7 +135,7 @@ def finished_already(config: Config) -> Summary | None:
 def _keeps_the_result(key: str) -> bool:
     """Return whether a command may give this key beside `resume=` without asking for another result.
 
-    That is so of a user's own key or group, such as `paths.data`: the run's resolved settings win over what it sets.
+    That is so of a user's own key, such as `paths.data`. Any key of ours that depends on it counts as given too.
     """
     section = re.split(r"[./@]", key)[0]
     if section not in Config.model_fields:
@@ -145,18 +145,15 @@ def _keeps_the_result(key: str) -> bool:
 
 def check_same_rows(recipe: Recipe, config: Config, data_fingerprint: str) -> None:
     """Refuse a repeat of a run whose rows have changed, and give the command that trains on them as they are now."""
-    repeat = _repeat_asked_for(config)
-    if repeat is None:
-        return
-    file, typed = repeat
-    if any(KEYS_THAT_CHANGE_THE_ROWS.fullmatch(key_of(argument)) for argument in typed):
+    file = _repeated_config(config)
+    if file is None or any(KEYS_THAT_CHANGE_THE_ROWS.fullmatch(key_of(argument)) for argument in config.arguments):
         return
 
     with reading_record(file.parent):
         record = migrated_record(yaml.safe_load(file.read_bytes()))
     if record.run.data_fingerprint == data_fingerprint:
         return
-    command = command_line(recipe.command, *typed, f"{SAME_ROWS_AS}=null")
+    command = command_line(recipe.command, *config.arguments, f"{SAME_ROWS_AS}=null")
     raise UserError(
         f"this would repeat the run of {file}, but its rows are no longer the same: the data or the tokenizer has "
         f"changed. To train on the rows as they are now:\n{command}"
@@ -185,20 +182,13 @@ def _needs_consent(run: Run) -> bool:
     return has_own_plugin or bool(risky_settings(run.config.model_dump()))
 
 
-def _repeat_asked_for(config: Config) -> tuple[Path, list[str]] | None:
-    """Return the config.yaml of the run that the command repeats, if any, and the arguments that the user typed.
-
-    A run file becomes overrides that end on `same_rows_as`, and the user's own overrides follow those.
-    """
-    keys = [key_of(override) for override in config.overrides]
-    typed = [as_typed(override) for override in config.overrides]
-    if SAME_ROWS_AS not in keys:
-        if config.resume and config.fresh:
-            return Path(config.resume, CONFIG), typed
-        return None
+def _repeated_config(config: Config) -> Path | None:
+    """Return the config.yaml of the run whose rows the command must have, if it repeats a run."""
+    if SAME_ROWS_AS not in config.given and config.resume and config.fresh:
+        return Path(config.resume, CONFIG)
     if config.same_rows_as is None:
         return None
-    return Path(config.same_rows_as), [config.same_rows_as, *typed[keys.index(SAME_ROWS_AS) + 1 :]]
+    return Path(config.same_rows_as)
 
 
 def _settings_for_this_machine(record: RunRecord, recipe: Recipe, origin: Path) -> dict[str, Any]:

@@ -93,3 +93,16 @@ def test_the_fields_read_from_source_are_those_of_the_real_classes():
 
     for real in (SFTConfig, DPOConfig, LoraConfig):
         assert set(library_fields(real.__name__)) == {field.name for field in dataclasses.fields(real)}
+
+
+def test_a_users_config_class_keeps_its_types_after_trls_parser_has_read_it():
+    from trl import SFTConfig, TrlParser
+
+    @dataclasses.dataclass
+    class OwnConfig(SFTConfig):
+        gamma: float | None = None
+
+    before = dict(library_fields.__wrapped__(OwnConfig))
+    TrlParser([OwnConfig])
+    assert library_fields(OwnConfig) == before
+    assert "None" in before["gamma"]

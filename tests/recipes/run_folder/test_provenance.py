@@ -194,9 +194,9 @@ def test_only_a_value_that_is_a_url_with_a_secret_is_hidden_among_settings():
 
 
 def test_no_secret_of_the_command_or_the_notes_is_written_or_shown(settings):
-    write("tracker.py", "from recipes import Plugin\nclass Tracker(Plugin):\n    def __init__(self, **_): pass\n")
+    write("signs_in.py", "from recipes import Plugin\nclass Tracker(Plugin):\n    def __init__(self, **_): pass\n")
     write("conf/experiment/mine.yaml", f"# @package _global_\nnotes: ${{plugins.t.api_key}} and {HUB_TOKEN}\n")
-    tracker = ["+plugins.t={_target_:tracker.Tracker,login:{password:swordfish}}", "+plugins.t.api_key=swordfish-1"]
+    tracker = ["+plugins.t={_target_:signs_in.Tracker,login:{password:swordfish}}", "+plugins.t.api_key=swordfish-1"]
     printed = command(
         "sft", *settings, *tracker, "+plugins.t.url=https://me:swordfish@host", "experiment=mine", "output_dir=run"
     )
