@@ -26,7 +26,7 @@ from recipes.distributed.launcher import find_launcher, leave_launcher
 from recipes.distributed.signals import STOP_SIGNALS
 from recipes.run_folder.schema import Summary
 from recipes.system.garbage import collect_seldom
-from recipes.terminal.console import show_error, spell_out_unprintable, warn
+from recipes.terminal.console import current_folder_hides_our_packages, show_error, spell_out_unprintable, warn
 
 _WAIT_FOR_FIRST_RANK_SECONDS = 10
 
@@ -98,6 +98,9 @@ def _run_sweep(command: Command, reader: JobReader, execute: Execute, close_swee
             return 0
         unset = [key for key in asked if not command.sets(key) and key not in command.swept_keys]
         command = command.with_overrides([f"{key}={asked[key]}" for key in unset])
+
+    if current_folder_hides_our_packages():  # submitit starts each job by `python -m`, which would look there first
+        os.environ["PYTHONSAFEPATH"] = "1"
 
     config = command.compose()
     sweeper = set_up_sweeper(command, config)

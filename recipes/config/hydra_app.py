@@ -70,6 +70,20 @@ class DefaultsList:
         return {key for file in self.files for key in file.settings}
 
 
+class _CommandTime:
+    """The one time that every `${now:...}` of a command gives. A launcher pickles this with Hydra's other resolvers."""
+
+    def __init__(self, clock: Callable[[], datetime]) -> None:
+        self._clock = clock
+
+    @functools.cached_property
+    def _time(self) -> datetime:
+        return self._clock()
+
+    def format(self, pattern: str) -> str:
+        return self._time.strftime(pattern)
+
+
 class HydraApp:
     """Composes and runs one primary config. Get one from `open_hydra`."""
 
@@ -163,10 +177,7 @@ def open_hydra(
         version.setbase("1.3")
         ConfigStore.instance().store(RECIPE_ENTRY, _recipe_config(recipe), provider=_OUR_PROVIDER)
         hydra = Hydra.create_main_hydra2(recipe.name, search_path)
-        started = functools.cache(clock)
-        OmegaConf.register_new_resolver(
-            "now", lambda pattern: started().strftime(pattern), replace=True, use_cache=True
-        )
+        OmegaConf.register_new_resolver("now", _CommandTime(clock).format, replace=True, use_cache=True)
         yield HydraApp(hydra, config_name or RECIPE_ENTRY, has_user_folders=bool(user_folders))
 
 

@@ -71,14 +71,14 @@ def command_line(command: str, *arguments: str) -> str:
         words = [_name_to_type("tunewright", Path(script).absolute()), command]
     elif command.endswith(".py"):
         words = [_name_to_type("python", Path(sys.executable)), command]
-    elif _current_folder_hides_our_packages():
+    elif current_folder_hides_our_packages():
         words = [_name_to_type("python", Path(sys.executable)), "-m", "tunewright", command]
     else:
         words = [_name_to_type("python", Path(sys.executable)), "-m", f"recipes.{command}"]
     return shlex.join([*words, *arguments])
 
 
-def _current_folder_hides_our_packages() -> bool:
+def current_folder_hides_our_packages() -> bool:
     """Return whether `python -m recipes.COMMAND` would import a user's `recipes` or `plugins` in place of ours."""
     if Path("tunewright/__init__.py").is_file():  # a checkout
         return False

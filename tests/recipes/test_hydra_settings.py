@@ -11,7 +11,7 @@ import recipes
 from tests.support import forked
 from tests.support.commands import answer, command, refusal
 from tests.support.hydra_project import PROJECT, write_config, write_global_config
-from tests.support.runs import Result, free_port
+from tests.support.runs import Result, free_port, python
 
 pytestmark = pytest.mark.usefixtures("hydra_project")
 
@@ -145,6 +145,19 @@ def test_the_project_trains_and_sweeps_under_accelerate_launch(tickets):
     (sweep,) = Path("logs/support/sweeps").iterdir()
     assert [Result(sweep / job).summary["world_size"] for job in "01"] == [2, 2]
     assert Result(sweep / "0").losses == pytest.approx(Result(folder).losses, abs=1e-6)
+
+
+@pytest.mark.slow
+@pytest.mark.processes
+def test_submitit_runs_the_projects_jobs_beside_a_package_named_as_ours(tickets):
+    Path("recipes").mkdir()
+    Path("recipes/__init__.py").touch()
+
+    done = python("-m", "tunewright", "sft", *tickets, "-m", "hydra/launcher=submitit_local", "seed=3")
+
+    assert "1 of 1 jobs finished" in done.stdout
+    (sweep,) = Path("logs/support/sweeps").iterdir()
+    assert record(sweep / "0")["train"]["seed"] == 3
 
 
 @pytest.mark.quick
