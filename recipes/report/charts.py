@@ -15,7 +15,8 @@ from dataclasses import dataclass
 from typing import Literal
 
 from recipes.report.records import Series
-from recipes.run_folder.metric_names import LOSS_TERM, is_plugins_score
+from recipes.run_folder.metric_names import LOSS_TERM, SCORES, is_plugins_score
+from recipes.run_folder.objective import Objective
 
 Metrics = Mapping[str, Series]
 Points = list[tuple[int, float]]  # a step, and the value at that step
@@ -106,6 +107,7 @@ class Chart:
     kind: str  # as in `ChartedMetric`
     curves: list[Curve]
     is_log: bool  # whether the y axis has a log scale
+    steps_axis: int = 0  # charts with the same number show the same range of steps, and are zoomed together
 
 
 @functools.lru_cache(maxsize=1024)
@@ -176,34 +178,83 @@ def _run_curves(metrics: Metrics, metric: ChartedMetric) -> list[Curve]:
     return curves
 
 
-def job_curves(metrics: Metrics, label: str, colour: str, job_count: int) -> dict[str, Curve]:
-    """Return one job's curves for the charts of its sweep, by the names under which they were logged.
+@dataclass(frozen=True)
+class Overlay:
+    """A chart that has one curve for each of several runs."""
+
+    title: str
+    metric: ChartedMetric
+    key: str  # the name under which the curve is logged
+
+
+def sweep_overlays(objective: Objective, *, samples_replies: bool) -> list[Overlay]:
+    """Return the charts for the jobs of a sweep. An objective that they would not show gets one too, as the first.
+
+    Where runs sample replies, the reward takes the place of the loss, which says nothing of how good a policy is.
+    """
+    overlays = [
+        Overlay("Training loss", _LOSS, _LOSS.key),
+        Overlay("Held-out reward accuracy", _REWARD_ACCURACY, _REWARD_ACCURACY.held_out_key),
+        Overlay("Held-out loss", _LOSS, _LOSS.held_out_key),
+        Overlay(_REWARD_ACCURACY.title, _REWARD_ACCURACY, _REWARD_ACCURACY.key),
+    ]
+    if samples_replies:
+        overlays = [
+            Overlay(_TOTAL_REWARD.title, _TOTAL_REWARD, _TOTAL_REWARD.key),
+            Overlay("Held-out reward", _TOTAL_REWARD, _TOTAL_REWARD.held_out_key),
+        ]
+    overlays.extend(Overlay(metric.title, metric, metric.key) for metric in (_LEARNING_RATE, _GRADIENT_NORM))
+
+    own = _objective_overlay(objective, samples_replies=samples_replies)
+    if objective.is_held_out and all(overlay.key != own.key for overlay in overlays):
+        overlays.insert(0, own)
+    return overlays
+
+
+def comparison_overlays(objective: Objective, *, samples_replies: bool) -> list[Overlay]:
+    """Return the two charts for a set of runs in a comparison: how training went, and the figure that ranks them."""
+    training = Overlay("Training loss", _LOSS, _LOSS.key)
+    if samples_replies:
+        training = Overlay(_TOTAL_REWARD.title, _TOTAL_REWARD, _TOTAL_REWARD.key)
+    return [training, _objective_overlay(objective, samples_replies=samples_replies)]
+
+
+def _objective_overlay(objective: Objective, *, samples_replies: bool) -> Overlay:
+    """Return the chart of an objective's held-out figure. For one that has no curve, return that of the loss."""
+    name = objective.name if objective.is_held_out else "loss"
+    if name == "loss" and samples_replies:
+        name = _TOTAL_REWARD.key
+    if name == "loss":
+        return Overlay("Held-out loss", _LOSS, _LOSS.held_out_key)
+
+    logged_names = {ours: logged for logged, ours in SCORES.items()}
+    title = f"Held-out {name.replace('_', ' ')}"
+    metric = ChartedMetric(name, title, "share" if objective.is_share else "signed")
+    return Overlay(title, metric, logged_names.get(name, metric.held_out_key))
+
+
+def job_curves(
+    metrics: Metrics, overlays: Sequence[Overlay], label: str, colour: str, job_count: int
+) -> dict[str, Curve]:
+    """Return one job's curves for these charts, by the names under which they were logged.
 
     The curves are small, so the caller needs to hold the whole metrics of only one job at a time.
     """
     max_points = max(_MIN_POINTS_PER_JOB, _MAX_POINTS // job_count)
     curves = {}
-    for metric in (_LOSS, _REWARD_ACCURACY, _LEARNING_RATE, _GRADIENT_NORM):
-        for key in (metric.key, metric.held_out_key):
-            if key in metrics:
-                curves[key] = _make_curve(metrics[key], key, metric, label, colour, max_points)
+    for overlay in overlays:
+        key = overlay.key
+        if key in metrics:
+            curves[key] = _make_curve(metrics[key], key, overlay.metric, label, colour, max_points)
     return curves
 
 
-def sweep_charts(curves_of_jobs: Sequence[Mapping[str, Curve]]) -> list[Chart]:
-    """Return the charts of a sweep's page, given the result of `job_curves` for each job."""
-    wanted = [
-        ("Training loss", _LOSS, _LOSS.key),
-        ("Held-out reward accuracy", _REWARD_ACCURACY, _REWARD_ACCURACY.held_out_key),
-        ("Held-out loss", _LOSS, _LOSS.held_out_key),
-        (_REWARD_ACCURACY.title, _REWARD_ACCURACY, _REWARD_ACCURACY.key),
-        (_LEARNING_RATE.title, _LEARNING_RATE, _LEARNING_RATE.key),
-        (_GRADIENT_NORM.title, _GRADIENT_NORM, _GRADIENT_NORM.key),
-    ]
+def overlaid_charts(overlays: Sequence[Overlay], curves_of_jobs: Sequence[Mapping[str, Curve]]) -> list[Chart]:
+    """Return those of these charts that have any curve, given the result of `job_curves` for each job."""
     charts = []
-    for title, metric, key in wanted:
-        curves = [curves_of_job[key] for curves_of_job in curves_of_jobs if key in curves_of_job]
-        chart = _make_chart(title, metric, curves)
+    for overlay in overlays:
+        curves = [curves_of_job[overlay.key] for curves_of_job in curves_of_jobs if overlay.key in curves_of_job]
+        chart = _make_chart(overlay.title, overlay.metric, curves)
         if chart:
             charts.append(chart)
     return charts

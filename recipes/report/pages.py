@@ -15,14 +15,12 @@ from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
-from urllib.parse import quote
 
 from recipes.core.errors import UserError
-from recipes.report.charts import Chart, is_charted, job_curves, run_charts, sweep_charts
+from recipes.report.charts import Chart, is_charted, run_charts
+from recipes.report.differences import format_setting
 from recipes.report.headline import headline_tiles
-from recipes.report.ranking import Job, Ranking
 from recipes.report.records import ReportedRun, read_evaluations, read_metrics, read_sampled_groups
-from recipes.run_folder.folder import REPORT
 from recipes.run_folder.schema import DataCounts
 from recipes.system.secrets import hide_in_tree
 from recipes.terminal.console import plain
@@ -31,7 +29,6 @@ if TYPE_CHECKING:
     from jinja2 import Environment
 
 _TEMPLATES = Path(__file__).with_name("page")
-_COLOUR_COUNT = 8  # page/style.css has this many colours for jobs. The jobs that rank lower are grey
 
 
 @dataclass(frozen=True)
@@ -40,15 +37,6 @@ class Page:
 
     html: str
     warnings: list[str]
-
-
-@dataclass(frozen=True)
-class _JobRow:
-    """A row in the table of a sweep's page."""
-
-    job: Job
-    colour: str | None  # of the job's curves, if it has any
-    link: str | None  # to the job's own report, if it has one
 
 
 def run_page(run: ReportedRun) -> Page:
@@ -62,7 +50,7 @@ def run_page(run: ReportedRun) -> Page:
     groups = read_sampled_groups(run.folder, warnings)
 
     versions = {f"versions.{package}": version for package, version in run.outline.versions.items()}
-    return _render(
+    return render(
         "run",
         run.folder,
         run_charts(metrics),
@@ -72,7 +60,7 @@ def run_page(run: ReportedRun) -> Page:
         counts=_data_counts(run),
         evaluations=evaluations,
         groups=groups,
-        sections=_group_by_section(run.settings | versions),
+        sections=group_by_section(run.settings | versions),
     )
 
 
@@ -85,62 +73,7 @@ def _data_counts(run: ReportedRun) -> DataCounts | None:
     return None
 
 
-def sweep_page(folder: Path, ranking: Ranking) -> Page:
-    """Return the page of a sweep: a table of its jobs, their curves laid over each other, and their shared settings."""
-    warnings = list(ranking.warnings)
-    rows = []
-    curves_of_jobs = []
-    for position, job in enumerate(ranking.jobs, 1):
-        label = ranking.label(job)
-        colour = f"series-{position}" if position <= _COLOUR_COUNT else "series-rest"
-
-        metrics = {}
-        if job.run:
-            damage: list[str] = []
-            metrics = read_metrics(job.run.folder, is_charted, damage)
-            warnings.extend(f"{label}: {warning}" for warning in damage)
-
-        curves_of_jobs.append(job_curves(metrics, _as_safe_text(label), colour, len(ranking.jobs)))
-        shown_colour = colour if metrics else None
-        rows.append(_JobRow(job, shown_colour, _link_to_report(job)))
-
-    runs_with_settings = [job.run for job in ranking.jobs if job.run and job.run.settings]
-    first_run = None
-    shared_settings = {}
-    if runs_with_settings:
-        first_run = runs_with_settings[0]
-        shared_settings = _shared_settings(runs_with_settings)
-
-    return _render(
-        "sweep",
-        folder,
-        sweep_charts(curves_of_jobs),
-        warnings,
-        ranking=ranking,
-        rows=rows,
-        first=first_run,
-        sections=_group_by_section(shared_settings),
-    )
-
-
-def _shared_settings(runs: Sequence[ReportedRun]) -> dict[str, Any]:
-    """Return the settings of the first run that have the same value in every run."""
-    shared = {}
-    for key, value in runs[0].settings.items():
-        if all(run.settings.get(key) == value for run in runs):
-            shared[key] = value
-    return shared
-
-
-def _link_to_report(job: Job) -> str | None:
-    """Return the URL of a job's own report, relative to the sweep's page, or None if the job has no report."""
-    if job.run is None or not (job.run.folder / REPORT).is_file():
-        return None
-    folder_name = quote(job.run.folder.name, errors="surrogateescape")
-    return f"./{folder_name}/{REPORT}"
-
-
-def _group_by_section(settings: dict[str, Any]) -> dict[str, dict[str, Any]]:
+def group_by_section(settings: dict[str, Any]) -> dict[str, dict[str, Any]]:
     """Group settings by the first part of their dotted keys, and hide any secrets among their values.
 
     `train.seed` becomes `seed` in the section `train`. A key without a dot goes into the section `run`.
@@ -155,7 +88,7 @@ def _group_by_section(settings: dict[str, Any]) -> dict[str, dict[str, Any]]:
     return dict(sections)
 
 
-def _render(template_name: str, folder: Path, charts: Sequence[Chart], warnings: list[str], **variables: Any) -> Page:
+def render(template_name: str, folder: Path, charts: Sequence[Chart], warnings: list[str], **variables: Any) -> Page:
     """Fill a template in page/ with its own `variables`, and with the title, charts and warnings of every page."""
     scripts = _chart_scripts() if charts else ()
     template = _template_environment().get_template(f"{template_name}.html.jinja")
@@ -206,16 +139,16 @@ def _template_environment() -> Environment:
         loader=jinja2.FileSystemLoader(_TEMPLATES),
         autoescape=True,
         undefined=jinja2.StrictUndefined,
-        finalize=_as_safe_text,
+        finalize=as_safe_text,
         trim_blocks=True,
         lstrip_blocks=True,
     )
     environment.filters["figure"] = _format_number
-    environment.filters["setting"] = _format_setting
+    environment.filters["setting"] = format_setting
     return environment
 
 
-def _as_safe_text(value: Any) -> Any:
+def as_safe_text(value: Any) -> Any:
     """Return a value as text, with access tokens hidden, and control characters and lone surrogates spelt out.
 
     The terminal shows text in the same way. Markup that the templates made themselves is returned unchanged.
@@ -231,15 +164,3 @@ def _format_number(value: float | None, spec: str = ",") -> str:
     if value is None:
         return ""
     return format(value, spec)
-
-
-def _format_setting(value: Any) -> str:
-    """Return the value of a setting as it would be typed on the command line, such as `null`, `true` or `[1, 2]`."""
-    if isinstance(value, list):
-        items = ", ".join(_format_setting(item) for item in value)
-        return f"[{items}]"
-    if value is None:
-        return "null"
-    if isinstance(value, bool):
-        return str(value).lower()
-    return str(value)

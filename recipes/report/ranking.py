@@ -1,306 +1,299 @@
-"""Ranks the jobs of a sweep by a held-out score, and finds the settings that tell them apart."""
+"""Ranks jobs, and their groups, by an objective."""
 
 from __future__ import annotations
 
 import math
+import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from recipes.cli.sweep import JobOutcome
-from recipes.config.recipes import find_recipe
-from recipes.core.config import RECIPES
+from recipes.core.errors import did_you_mean
 from recipes.core.margins import NO_GAIN
-from recipes.report.records import ReportedRun, read_run, read_stored
-from recipes.run_folder.folder import SWEEP_FAILURES, is_run_folder
-from recipes.run_folder.schema import RunOutline, Stored
-
-# The held-out scores by which jobs can be ranked, with their names for the user.
-_METRIC_LABELS = {"loss": "held-out loss", "reward_accuracy": "reward accuracy"}
-# The losses of two jobs that differ in one of these settings cannot be compared.
-_SETTINGS_THAT_SCALE_THE_LOSS = (
-    "train.beta",
-    "train.desirable_weight",
-    "train.undesirable_weight",
-    "train.reward_weights",
-    "teacher.name",
-    "teacher.replies",
-    "rewards",
+from recipes.report.comparable import why_not_comparable
+from recipes.report.findings import Evidence, Finding
+from recipes.report.groups import (
+    Group,
+    describe,
+    group_jobs,
+    independent_keys,
+    keys_of_groups,
+    keys_of_jobs,
+    keys_that_follow_the_seed,
 )
+from recipes.report.jobs import Job, jobs_of_outcomes, read_jobs, read_jobs_without_runs, read_objective
+from recipes.report.noise import interval_of_mean
+from recipes.run_folder.objective import AUTO, Objective, as_typed, parse_objective
+from recipes.terminal.console import command_line
+
 # Jobs without a score are listed in this order of their status.
 _STATUS_ORDER = ("finished", "running", "unfinished", "interrupted", "failed")
-# The first part of a job's sort key.
+# The first part of a sort key.
 _SCORED = 0
 _SCORED_WITHOUT_MARGIN = 1
 _UNSCORED = 2
-
-
-class _Failure(Stored):
-    """A failed job as failures.json lists it: the values of the swept keys, and the error."""
-
-    settings: dict[str, str]
-    error: str
-
-
-class _Failures(Stored):
-    """A sweep's failures.json."""
-
-    failures: list[_Failure]
+_EQUAL_DIGITS = 12  # means that agree in this many digits are equal, whatever the order in which they were summed
+_ONE_SEED = (
+    "No setting has scores from two seeds, so any difference may be noise. "
+    "To find out, sweep the settings with train.seed=1,2,3."
+)
 
 
 @dataclass(frozen=True)
-class Job:
-    """One job of a sweep."""
+class TieBreak:
+    """The figure that orders jobs or groups whose objective is equal."""
 
-    swept: dict[str, str]  # the swept keys, with this job's values
-    status: str
-    error: str | None = None
-    run: ReportedRun | None = None  # a job may fail before it has a folder
-
-    def score(self, metric: str) -> float | None:
-        """Return the job's final held-out score, or None if the job failed or has no finite score."""
-        if self.run is None or self.status == "failed":
-            return None
-        score = self.run.final_score(metric)
-        if score is None or not math.isfinite(score):
-            return None
-        return score
-
-    def sort_key(self, metric: str) -> tuple[int, float]:
-        """Return a key that sorts the best job first, which has the lowest loss or the highest accuracy.
-
-        An accuracy on margins near zero comes after every other accuracy. Jobs without a score come last, by status.
-        """
-        score = self.score(metric)
-        if score is None:
-            if self.status in _STATUS_ORDER:
-                return _UNSCORED, _STATUS_ORDER.index(self.status)
-            return _UNSCORED, math.inf
-
-        if metric == "loss":
-            return _SCORED, score
-        if self.margins_near_zero:
-            return _SCORED_WITHOUT_MARGIN, -score
-        return _SCORED, -score
+    objective: Objective
+    # A reward margin is `train.beta` times a gap in log-probability. Only the gap compares across betas.
+    is_over_beta: bool = False
 
     @property
-    def margins_near_zero(self) -> bool:
-        """Whether the job's reward margins are too small for its accuracy to count."""
-        return self.run is not None and self.run.margins_near_zero
+    def label(self) -> str:
+        return "margin / beta" if self.is_over_beta else self.objective.label
 
-    def setting(self, key: str) -> str | None:
-        """Return the job's value of a setting as text, or None if it is unknown.
+    def mean(self, group: Group) -> float | None:
+        """Return the mean of the figure over a group's jobs, or None if none of them has it."""
+        values = []
+        for job in group.jobs:
+            value = job.score(self.objective)
+            beta = job.recorded.get("train.beta")
+            if value is not None and self.is_over_beta and isinstance(beta, int | float) and beta > 0:
+                value /= beta
+            if value is not None:
+                values.append(value)
+        return statistics.fmean(values) if values else None
 
-        The value that was swept comes before the one in the run's config. The value of a group, such as `adapter`,
-        is the group's `name`.
-        """
-        if key in self.swept:
-            return self.swept[key]
-        if self.run is None:
-            return None
-        for name in (key, f"{key}.name"):
-            if name in self.run.settings:
-                return str(self.run.settings[name])
-        return None
+
+@dataclass(frozen=True)
+class Standing:
+    """The place of a group, or of a single job, with the figures that earned it."""
+
+    group: Group
+    place: int | None  # 1 is the best. Without a score there is no place
+    score: float | None  # of a job as it was measured, and of a group the mean over its seeds
+    tie_break: float | None  # the second figure, only where it decided the place
+    interval: tuple[float, float] | None  # the 95% interval of a group's mean
+
+    @property
+    def job(self) -> Job:
+        """The first job, which in the standing of a single job is the only one."""
+        return self.group.jobs[0]
+
+    @property
+    def status(self) -> str:
+        """The status of the job that came furthest."""
+        return min(self.group.jobs, key=_status_position).status
 
 
 @dataclass(frozen=True)
 class Ranking:
-    """The jobs of a sweep, ranked by one held-out score."""
+    """Jobs and their groups, ranked by one objective, and what can be concluded from them."""
 
-    metric: str  # `loss` or `reward_accuracy`
-    jobs: list[Job]  # the best first
+    objective: Objective
+    tie_break: TieBreak
+    job_standings: list[Standing]  # the best first
     keys: list[str]  # of the settings that differ between the jobs
+    group_standings: list[Standing]  # the best first
+    group_keys: list[str]  # of the settings that differ between the groups
+    has_repeats: bool  # whether any group has scores from several seeds
+    best: Finding | None  # None if there is nothing to compare
+    findings: dict[str, Finding]  # by the key of each setting that was varied
     warnings: list[str]
 
     @property
-    def metric_label(self) -> str:
-        return _METRIC_LABELS[self.metric]
+    def jobs(self) -> list[Job]:
+        return [standing.job for standing in self.job_standings]
 
-    def place(self, job: Job) -> int | None:
-        """Return a job's place, where 1 is the best, or None if it has no score. Equal scores share a place."""
-        if job.score(self.metric) is None:
-            return None
-        sort_keys = [other.sort_key(self.metric) for other in self.jobs]
-        return sort_keys.index(job.sort_key(self.metric)) + 1
+    @property
+    def ranks_groups(self) -> bool:
+        """Whether a table should show the groups, and not the jobs."""
+        return self.has_repeats and len(self.group_standings) > 1
 
-    def shown_score(self, job: Job) -> str:
-        """Return a job's score as a table shows it, or an empty string if the job has no score."""
-        score = job.score(self.metric)
-        if score is None:
-            return ""
-        if self.metric == "loss":
-            return f"{score:.4f}"
-        return f"{score:.1%}"
+    @property
+    def sentences(self) -> list[str]:
+        """What can be concluded: a sentence on each setting, and then one on the best."""
+        findings = [*self.findings.values(), self.best]
+        return [finding.text for finding in findings if finding]
 
     def label(self, job: Job) -> str:
         """Return a name for a job: the settings that tell it from the others, or else the name of its folder."""
-        overrides = []
-        for key in self.keys:
-            value = job.setting(key)
-            if value is not None:
-                overrides.append(f"{key}={value}")
+        return describe(job, self.keys) or job.name or "the only job"
 
-        if overrides:
-            return " ".join(overrides)
-        if job.run:
-            return job.run.folder.name
-        return "the only job"
+    def group_label(self, group: Group) -> str:
+        """Return a name for a group: the settings that tell it from the others, or else its first job's name."""
+        return describe(group, self.group_keys) or group.jobs[0].name or "the only job"
 
 
-def rank_outcomes(outcomes: Sequence[JobOutcome]) -> Ranking:
-    """Rank the jobs that one sweep command has just run."""
-    jobs = []
-    for outcome in outcomes:
-        run = None
-        if outcome.folder:
-            run = read_run(Path(outcome.folder))
-        jobs.append(Job(outcome.settings, outcome.status, outcome.error, run))
-    return _rank(jobs, damage=[])
+def rank_outcomes(folder: Path, outcomes: Sequence[JobOutcome], objective: Objective) -> Ranking:
+    """Rank the jobs that one command has just run in a sweep's folder."""
+    jobs = jobs_of_outcomes(folder, outcomes)
+    return rank(jobs, objective, missing_score_warnings(folder, jobs, objective))
 
 
-def rank_folder(folder: Path) -> Ranking:
-    """Rank all the jobs in a sweep's folder, from however many commands, including those that left no run."""
-    runs = [read_run(child) for child in sorted(folder.iterdir()) if is_run_folder(child)]
-    jobs = [_job_of_run(run) for run in runs]
+def rank_folder(folder: Path, asked: str = "") -> Ranking:
+    """Rank all the jobs in a sweep's folder, from however many commands, including those that left no run.
+
+    `asked` is the value of `objective=`. Without one, the sweep's own objective is taken, or else the recipe's.
+    """
     damage: list[str] = []
-    for run in runs:
-        damage.extend(f"{run.folder.name}: {warning}" for warning in run.damage)
+    jobs = read_jobs(folder, damage)
+    jobs.extend(read_jobs_without_runs(folder, jobs, damage))
 
-    failures_file = read_stored(_Failures.model_validate, folder / SWEEP_FAILURES, damage)
-    if failures_file:
-        for failure in failures_file.failures:
-            if not any(_is_same_job(job, failure) for job in jobs):
-                jobs.append(Job(failure.settings, "failed", failure.error))
-    return _rank(jobs, damage)
-
-
-def _job_of_run(run: ReportedRun) -> Job:
-    """Return a run as a job of its sweep. A run that finished far worse than it began counts as failed."""
-    if run.verdict and run.verdict.failed and run.status == "finished":
-        return Job(run.outline.swept, "failed", run.verdict.text, run)
-    error = run.summary.error if run.summary else None
-    return Job(run.outline.swept, run.status, error, run)
+    objective = read_objective(folder, damage)
+    if objective is None or asked not in ("", objective.name):
+        objective = parse_objective(asked or AUTO, figure_of_recipe(jobs))
+    elif asked:
+        objective = parse_objective(asked, objective.name, higher_is_better=objective.higher_is_better)
+    return rank(jobs, objective, [*missing_score_warnings(folder, jobs, objective), *damage])
 
 
-def _is_same_job(job: Job, failure: _Failure) -> bool:
-    """Return whether a job has a run with the settings of this entry of failures.json.
-
-    Comparing `job.swept` would not do, because `resume=` writes a run's config anew without the swept keys.
-    """
-    if job.run is None:
-        return False
-    return all(job.setting(key) == value for key, value in failure.settings.items())
-
-
-def _rank(jobs: list[Job], damage: list[str]) -> Ranking:
-    """Sort jobs by the score of their recipe. `damage` has the warnings about files that could not be read."""
-    metric = _common_metric(jobs)
-    jobs = sorted(jobs, key=lambda job: job.sort_key(metric))
-    warnings = [*_ranking_warnings(jobs, metric), *damage]
-    return Ranking(metric, jobs, _differing_keys(jobs), warnings)
-
-
-def _common_metric(jobs: Sequence[Job]) -> str:
-    """Return the score by which the recipes of all these jobs are ranked, or `loss` if they do not agree on one."""
-    metrics = set()
-    for job in jobs:
-        if job.run and job.run.outline.recipe:
-            metrics.add(_metric_of_recipe(job.run.outline))
-    if len(metrics) == 1:
-        return metrics.pop()
+def figure_of_recipe(jobs: Sequence[Job]) -> str:
+    """Return the figure by which the recipes of all these jobs are ranked, or `loss` if they do not agree on one."""
+    names = {job.ranked_by for job in jobs if job.ranked_by}
+    if len(names) == 1:
+        return names.pop()
     return "loss"
 
 
-def _metric_of_recipe(outline: RunOutline) -> str:
-    """Return the name of the held-out score by which the runs of this run's recipe are ranked."""
-    if outline.ranked_by and outline.ranked_by in _METRIC_LABELS:
-        return outline.ranked_by
-    if outline.recipe in RECIPES:
-        return find_recipe(outline.recipe).ranked_by
-    return "loss"
+def rank(jobs: Sequence[Job], objective: Objective, warnings: Sequence[str] = ()) -> Ranking:
+    """Rank jobs and their groups. `warnings` come after those that the ranking itself gives rise to."""
+    followers = keys_that_follow_the_seed(jobs)
+    tie_break = _choose_tie_break(objective, figure_of_recipe(jobs))
+    job_standings = _standings([Group([job]) for job in jobs], objective, tie_break)
+    group_standings = _standings(group_jobs(jobs, followers), objective, tie_break)
+    groups = [standing.group for standing in group_standings]
+    keys = keys_of_jobs(jobs, followers)
+    group_keys = keys_of_groups(groups, keys, followers)
 
+    has_repeats = any(standing.interval for standing in group_standings)
+    best = None
+    findings = {}
+    if has_repeats and len(groups) > 1:
+        varied_keys = independent_keys(groups, group_keys)
+        evidence = Evidence(groups, objective, varied_keys, followers)
+        best = evidence.about_the_best()
+        findings = {key: evidence.about_setting(key) for key in varied_keys}
+    elif has_repeats:
+        best = _about_the_only_group(group_standings[0], objective)
+    elif sum(standing.place is not None for standing in group_standings) > 1:
+        best = Finding("unknown", _ONE_SEED)
 
-def _differing_keys(jobs: Sequence[Job]) -> list[str]:
-    """Return the keys of the settings that differ between jobs: first the swept keys, and then any others.
-
-    A swept group, such as `model`, stands for all of its keys, so those are left out.
-    """
-    swept_keys: dict[str, Any] = {}  # these two are used as sets that keep their order
-    config_keys: dict[str, Any] = {}
-    jobs_with_config = []
-    for job in jobs:
-        swept_keys.update(job.swept)
-        if job.run and job.run.settings:
-            config_keys.update(job.run.settings)
-            jobs_with_config.append(job)
-
-    differing = [key for key in swept_keys if _differ_in(jobs, key)]
-    for key in config_keys:
-        group = key.partition(".")[0]
-        if key not in swept_keys and group not in swept_keys and _differ_in(jobs_with_config, key):
-            differing.append(key)
-    return differing
-
-
-def _differ_in(jobs: Sequence[Job], key: str) -> bool:
-    """Return whether any two of the jobs have different values of a setting."""
-    return len({job.setting(key) for job in jobs}) > 1
-
-
-def _ranking_warnings(jobs: Sequence[Job], metric: str) -> list[str]:
-    """Return a warning for each reason why ranking these jobs by `metric` may mislead."""
-    scored_runs = [job.run for job in jobs if job.run and job.score(metric) is not None]
-    warnings = [_different_rows_warning(scored_runs)]
-    if metric == "loss":
-        warnings.append(_different_loss_warning(scored_runs))
-    if metric == "reward_accuracy":
-        warnings.append(_small_margins_warning(jobs))
-    warnings.append(_missing_score_warning(jobs, metric))
-    return [warning for warning in warnings if warning]
-
-
-def _different_rows_warning(runs: Sequence[ReportedRun]) -> str | None:
-    """Return a warning if the runs were not all scored on the same held-out tokens."""
-    digests = {run.held_out_digest for run in runs}
-    verb = "were"
-    if None in digests:  # a folder without an audit has only a digest of all its rows
-        digests = {run.outline.data_fingerprint for run in runs}
-        verb = "may have been"
-
-    if len(digests) <= 1:
-        return None
-    return (
-        f"the jobs {verb} scored on different held-out rows or tokens, so their scores cannot be compared. "
-        "Give all one dataset.eval_path, and the same tokenizer, template and max_length."
+    warnings = [*why_not_comparable(jobs, objective, followers), *_small_margins_warnings(jobs, objective), *warnings]
+    return Ranking(
+        objective, tie_break, job_standings, keys, group_standings, group_keys, has_repeats, best, findings, warnings
     )
 
 
-def _different_loss_warning(runs: Sequence[ReportedRun]) -> str | None:
-    """Return a warning if the runs differ in a setting that changes what the loss measures."""
-    for key in _SETTINGS_THAT_SCALE_THE_LOSS:
-        values = {str(run.settings.get(key)) for run in runs}
-        if len(values) > 1:
-            return f"the jobs differ in {key}, which changes what the loss means. Compare them by `evaluate against=`."
-    return None
+def _choose_tie_break(objective: Objective, figure_of_recipe: str) -> TieBreak:
+    """Return the recipe's own figure, or if that is the objective, the next best that compares its runs."""
+    if objective.name != figure_of_recipe:
+        return TieBreak(parse_objective(AUTO, figure_of_recipe))
+    if objective.name == "reward_accuracy":
+        return TieBreak(Objective("reward_margin", higher_is_better=True), is_over_beta=True)
+    return TieBreak(Objective("token_accuracy", higher_is_better=True))
 
 
-def _small_margins_warning(jobs: Sequence[Job]) -> str | None:
+def _standings(groups: Sequence[Group], objective: Objective, tie_break: TieBreak) -> list[Standing]:
+    """Return the standing of each group, the best first. Groups that are equal in both figures share a place."""
+    sort_keys = {group: _sort_key(group, objective, tie_break) for group in groups}
+    ordered_keys = sorted(sort_keys.values())
+
+    standings = []
+    for group in sorted(groups, key=lambda group: sort_keys[group]):
+        sort_key = sort_keys[group]
+        score = group.mean(objective)
+        if score is None:
+            standings.append(Standing(group, None, None, None, None))
+            continue
+
+        if len(group.jobs) == 1:
+            score = group.jobs[0].score(objective)
+        tie_was_broken = any(other[:2] == sort_key[:2] and other != sort_key for other in ordered_keys)
+        second_figure = tie_break.mean(group) if tie_was_broken else None
+        place = ordered_keys.index(sort_key) + 1
+        standings.append(Standing(group, place, score, second_figure, _interval(group, objective)))
+    return standings
+
+
+def _sort_key(group: Group, objective: Objective, tie_break: TieBreak) -> tuple[int, float, float]:
+    """Return a key that sorts the best group first.
+
+    An accuracy on margins near zero comes after every other accuracy. Groups without a score come last, by status.
+    """
+    mean = group.mean(objective)
+    if mean is None:
+        return _UNSCORED, min(_status_position(job) for job in group.jobs), 0
+
+    scored_jobs = [job for job in group.jobs if job.score(objective) is not None]
+    tier = _SCORED_WITHOUT_MARGIN if all(job.is_no_gain(objective) for job in scored_jobs) else _SCORED
+    second_figure = tie_break.mean(group)
+    second_cost = math.inf if second_figure is None else tie_break.objective.cost(second_figure)
+    return tier, _rounded(objective.cost(mean)), _rounded(second_cost)
+
+
+def _rounded(value: float) -> float:
+    return float(f"{value:.{_EQUAL_DIGITS}g}")
+
+
+def _status_position(job: Job) -> int:
+    if job.status in _STATUS_ORDER:
+        return _STATUS_ORDER.index(job.status)
+    return len(_STATUS_ORDER)
+
+
+def _interval(group: Group, objective: Objective) -> tuple[float, float] | None:
+    """Return the 95% interval of a group's mean, if it has several seeds. That of a share stays within 0 and 1."""
+    scores = list(group.scores(objective).values())
+    interval = interval_of_mean(scores)
+    if interval and objective.is_share and all(0 <= score <= 1 for score in scores):
+        return max(interval[0], 0.0), min(interval[1], 1.0)
+    return interval
+
+
+def _about_the_only_group(standing: Standing, objective: Objective) -> Finding:
+    """Say what a sweep over nothing but the seed has measured."""
+    assert standing.score is not None
+    assert standing.interval is not None
+    low, high = (objective.show(end) for end in standing.interval)
+    return Finding(
+        "unknown",
+        "The jobs differ only in their seed, so their order is noise. "
+        f"Their mean is {objective.show(standing.score)} (95% interval {low} to {high}).",
+    )
+
+
+def _small_margins_warnings(jobs: Sequence[Job], objective: Objective) -> list[str]:
     """Return a warning if the reward margins of any job are too small for its accuracy to count."""
-    count = sum(job.margins_near_zero for job in jobs)
+    count = sum(job.is_no_gain(objective) for job in jobs)
     if count == 0:
-        return None
-    return f"in {count} of the jobs {NO_GAIN}. Those jobs come last. A higher train.learning_rate may help."
+        return []
+    return [
+        f"in {count} of the jobs {NO_GAIN}. Those jobs come last, and count as 50% in a mean. "
+        "A higher train.learning_rate may help."
+    ]
 
 
-def _missing_score_warning(jobs: Sequence[Job], metric: str) -> str | None:
-    """Return a warning if any job finished without the held-out score that ranks the jobs."""
-    count = sum(job.status == "finished" and job.score(metric) is None for job in jobs)
-    if count == 0:
-        return None
-    verb = "has" if count == 1 else "have"
-    return (
-        f"{count} of the finished jobs {verb} no {_METRIC_LABELS[metric]} to be ranked by. "
-        "Hold rows out with dataset.eval_fraction or dataset.eval_path."
-    )
+def missing_score_warnings(folder: Path, jobs: Sequence[Job], objective: Objective) -> list[str]:
+    """Return a warning if any job finished without the figure that ranks the jobs, with what can be done about it."""
+    finished = [job for job in jobs if job.status == "finished"]
+    lacking = [job for job in finished if job.score(objective) is None]
+    if not lacking:
+        return []
+
+    advice = ""
+    if objective.is_held_out and any("loss" not in job.figures for job in lacking):
+        advice = " Hold rows out with dataset.eval_fraction or dataset.eval_path."
+    if len(lacking) < len(finished):
+        verb = "has" if len(lacking) == 1 else "have"
+        return [f"{len(lacking)} of the finished jobs {verb} no {objective.label} to be ranked by.{advice}"]
+
+    warning = f"no finished job has the figure {objective.name}, so none is ranked."
+    names = list(dict.fromkeys(name for job in finished for name in job.figures))
+    if not names:
+        return [warning + advice]
+    command = command_line("report", f"run={folder}", f"objective={as_typed(names[0])}")
+    return [
+        f"{warning}{did_you_mean(objective.name, names)}{advice} The jobs have {', '.join(names)}. "
+        f"To rank them by one of those, without training again: {command}"
+    ]

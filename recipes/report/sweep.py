@@ -1,4 +1,4 @@
-"""Ends a sweep: prints a table of its jobs, and writes its report."""
+"""Ends a sweep with its table and its report, and prints the tables of `report`."""
 
 from __future__ import annotations
 
@@ -8,77 +8,115 @@ from pathlib import Path
 from rich.table import Table
 
 from recipes.cli.sweep import JobOutcome
-from recipes.report.ranking import Job, Ranking, rank_outcomes
+from recipes.report.comparison import Comparison
+from recipes.report.differences import find_differences
+from recipes.report.ranking import Ranking, Standing, rank_folder, rank_outcomes
+from recipes.report.tables import RankingTable, group_table, job_table, score_or_status
 from recipes.report.writing import warning_on_failure, write_report
 from recipes.run_folder.folder import REPORT, is_sweep_folder
 from recipes.run_folder.objective import Objective
 from recipes.terminal.console import console, plain, say, warn
 
-_MAX_SETTING_COLUMNS = 3  # more columns would be too narrow to read in a terminal
+_MAX_NAMES = 12  # of what differs, in one line. The page has all
 
 
 def close_sweep(folder: Path, outcomes: Sequence[JobOutcome], objective: Objective) -> None:
     """Print the ranking of the jobs that have just run, and write the report in the sweep's folder."""
-    show_ranking(rank_outcomes(outcomes))
+    show_ranking(rank_outcomes(folder, outcomes, objective))
     if is_sweep_folder(folder):
         with warning_on_failure(folder / REPORT):
-            write_report(folder)
+            write_report(folder, rank_folder(folder, str(objective)))
             say(f"The sweep's report is {folder / REPORT}")
 
 
 def show_ranking(ranking: Ranking) -> None:
-    """Print the table of a sweep's jobs, the warnings about their ranking, and the folder of the best run."""
-    console.print(_ranking_table(ranking))
+    """Print the table of a sweep's groups or jobs, its warnings, what it has shown, and where to find a good run."""
+    if ranking.ranks_groups:
+        _show_table(group_table(ranking, ranking.group_keys))
+    else:
+        _show_table(job_table(ranking, ranking.keys))
     for warning in ranking.warnings:
         warn(warning)
-
-    best_runs = [job.run for job in ranking.jobs if job.run and ranking.place(job) == 1]
-    if len(best_runs) > 1:
-        say(f"One of the best is in {best_runs[0].folder}")
-    elif best_runs:
-        say(f"The best is in {best_runs[0].folder}")
+    for sentence in ranking.sentences:
+        say(sentence)
+    _show_best_folder(ranking)
 
 
-def _ranking_table(ranking: Ranking) -> Table:
-    """Return a table with each job's place, settings and score.
+def show_comparison(comparison: Comparison) -> None:
+    """Print a table for each set of runs that can be compared, then the other runs, and the names of what differs."""
+    for run_set in comparison.sets:
+        say(run_set.title, "bold")
+        _show_table(job_table(run_set.ranking, keys=()))
+        if run_set.ranking.ranks_groups:
+            for sentence in run_set.ranking.sentences:
+                say(sentence)
+        say("")
 
-    If only a few settings differ between the jobs, each gets a column. Otherwise they share one column.
-    """
-    has_setting_columns = 0 < len(ranking.keys) <= _MAX_SETTING_COLUMNS
-    headings = ranking.keys if has_setting_columns else ["job"]
+    if comparison.others:
+        say("Not ranked, since no other run was scored in the same way", "bold")
+        for job, objective in comparison.others.items():
+            score = job.score(objective)
+            label = "" if score is None else f"{objective.label} "
+            say(f"  {job.name}: {label}{score_or_status(objective, score, job.status)}")
+        say("")
+
+    for topic, variations in find_differences(comparison.jobs).items():
+        names = [variation.name for variation in variations]
+        if len(names) > _MAX_NAMES:
+            names[_MAX_NAMES:] = [f"and {len(names) - _MAX_NAMES} more"]
+        if names:
+            say(f"Differences in {topic}: {', '.join(names)}")
+
+
+def _show_table(contents: RankingTable) -> None:
+    """Print a table with the place, the settings and the figures of each job or group."""
+    setting_headings = contents.setting_headings
+    if _width(contents) > console.width:  # a key then has its section on a line of its own
+        setting_headings = [heading.replace(".", ".\n", 1) for heading in setting_headings]
 
     table = Table(box=None, header_style="bold")
     table.add_column("#", justify="right", no_wrap=True)
-    for heading in headings:
+    for heading in setting_headings:
         table.add_column(plain(heading), overflow="fold")
-    table.add_column(ranking.metric_label, justify="right", no_wrap=True)
+    for heading in contents.figure_headings:
+        table.add_column(plain(heading), justify="right", no_wrap=True)
 
-    for job in ranking.jobs:
-        place = ranking.place(job)
-        cells = [place or ""]
-        if has_setting_columns:
-            cells.extend(job.setting(key) or "" for key in ranking.keys)
-        else:
-            cells.append(ranking.label(job))
-        cells.append(_score_or_status(ranking, job))
-        table.add_row(*[plain(cell) for cell in cells], style=_row_style(job, place))
-    return table
+    for row in contents.rows:
+        cells = [row.standing.place or "", *row.settings, *row.figures]
+        table.add_row(*[plain(cell) for cell in cells], style=_row_style(row.standing))
+    console.print(table)
 
 
-def _score_or_status(ranking: Ranking, job: Job) -> str:
-    """Return a job's score as text. Without a score, return "none" if the job finished, and otherwise its status."""
-    score = ranking.shown_score(job)
-    if score:
-        return score
-    if job.status == "finished":
-        return "none"
-    return job.status
+def _width(contents: RankingTable) -> int:
+    """Return the number of characters across that a table takes if nothing in it wraps."""
+    lines = [["##", *contents.setting_headings, *contents.figure_headings]]
+    lines.extend(["", *row.settings, *row.figures] for row in contents.rows)
+    return sum(max(len(cell) for cell in column) + 2 for column in zip(*lines, strict=True))
 
 
-def _row_style(job: Job, place: int | None) -> str:
-    """Return the style of a job's row in the table: green for the best job, and red for a job with an error."""
-    if place == 1:
+def _row_style(standing: Standing) -> str:
+    """Return the style of a row in the table: green for the first place, and red if only errors came of it."""
+    if standing.place == 1:
         return "bold green"
-    if job.error:
+    if all(job.error for job in standing.group.jobs):
         return "red"
     return ""
+
+
+def _show_best_folder(ranking: Ranking) -> None:
+    """Print the folder of the best job. Of several seeds the best is only the luckiest, so name the middle one."""
+    firsts = [standing.group for standing in ranking.group_standings if standing.place == 1]
+    if not firsts:
+        return
+    placed = [standing.job for standing in ranking.job_standings if standing.place]
+    runs = [job.run for job in placed if job.run and job in firsts[0].jobs]
+    folder = runs[len(runs) // 2].folder
+
+    if ranking.ranks_groups:
+        say(f"A typical run of the first group is in {folder}")
+    elif ranking.has_repeats:
+        say(f"A typical run is in {folder}")
+    elif len(firsts) > 1:
+        say(f"One of the best is in {folder}")
+    else:
+        say(f"The best is in {folder}")

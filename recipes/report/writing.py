@@ -1,4 +1,4 @@
-"""Reads the folder of a run or a sweep, and writes its page there."""
+"""Reads a folder that is a run's or has runs below it, and writes its page there."""
 
 from __future__ import annotations
 
@@ -6,25 +6,36 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from recipes.core.errors import first_line
-from recipes.report.pages import run_page, sweep_page
+from recipes.core.errors import UserError, first_line
+from recipes.report.comparison import Comparison, compare_folder
+from recipes.report.pages import run_page
 from recipes.report.ranking import Ranking, rank_folder
+from recipes.report.ranking_pages import comparison_page, sweep_page
 from recipes.report.records import ReportedRun, read_run
 from recipes.run_folder.durable import write_whole
-from recipes.run_folder.folder import AUDIT, CONFIG, EVALUATIONS, REPORT, is_run_folder
+from recipes.run_folder.folder import AUDIT, CONFIG, EVALUATIONS, REPORT, is_run_folder, is_sweep_folder
 from recipes.system.permissions import keep_as_private_as, restoring_umask
 from recipes.terminal.console import warn
 
+Contents = ReportedRun | Ranking | Comparison
+_OUR_TITLE = " · Tunewright</title>".encode()  # every page of ours has this near its start
+_HEAD_BYTES = 8192
 
-def read_folder(folder: Path) -> ReportedRun | Ranking:
-    """Return the run that a folder holds, or the ranked jobs if it is the folder of a sweep."""
+
+def read_folder(folder: Path, objective: str = "") -> Contents:
+    """Return the run that a folder holds, the ranked jobs of a sweep, or else a comparison of the runs below it.
+
+    `objective` is the value of `objective=`, if one was given.
+    """
     if is_run_folder(folder):
         return read_run(folder)
-    return rank_folder(folder)
+    if is_sweep_folder(folder):
+        return rank_folder(folder, objective)
+    return compare_folder(folder, objective)
 
 
-def write_report(folder: Path, contents: ReportedRun | Ranking | None = None) -> list[str]:
-    """Write report.html in the folder of a run or a sweep, and return the page's warnings.
+def write_report(folder: Path, contents: Contents | None = None) -> list[str]:
+    """Write report.html in a folder that is a run's or has runs below it, and return the page's warnings.
 
     A caller that already has the result of `read_folder` passes it as `contents`. The page quotes each run's config,
     data and evaluations, so only those who may read all of these files may read the page.
@@ -36,7 +47,8 @@ def write_report(folder: Path, contents: ReportedRun | Ranking | None = None) ->
         page = run_page(contents)
         run_folders = [folder]
     else:
-        page = sweep_page(folder, contents)
+        _refuse_foreign_file(folder / REPORT)
+        page = sweep_page(folder, contents) if isinstance(contents, Ranking) else comparison_page(folder, contents)
         run_folders = [job.run.folder for job in contents.jobs if job.run]
 
     with restoring_umask():
@@ -45,6 +57,16 @@ def write_report(folder: Path, contents: ReportedRun | Ranking | None = None) ->
             keep_as_private_as([run_folder / CONFIG, run_folder / AUDIT, *evaluations])
         write_whole(folder / REPORT, page.html)
     return page.warnings
+
+
+def _refuse_foreign_file(file: Path) -> None:
+    """Raise `UserError` if a file is there that is no report of ours. Any folder of the user's may hold runs."""
+    if not file.is_file():
+        return
+    with file.open("rb") as opened:
+        head = opened.read(_HEAD_BYTES)
+    if _OUR_TITLE not in head:
+        raise UserError(f"{file} was not written by Tunewright, so it is left as it is. Rename it to get a report.")
 
 
 @contextmanager

@@ -110,14 +110,24 @@
     return plot;
   }
 
+  // The range of steps for some charts, which they share so that they are zoomed together.
+  function stepsOf(sharing) {
+    const curves = sharing.flatMap((chart) => chart.curves);
+    const ends = curves.flatMap((curve) => [curve.points.at(-1)?.[0], curve.gaps.at(-1)]);
+    const last = Math.max(1, ...ends.filter(Number.isFinite));
+    const whole = { start: -0.015 * last, end: 1.015 * last };
+    return { whole, range: make("Range1d", whole) };
+  }
+
   const charts = JSON.parse(document.getElementById("chart-data").textContent);
-  const ends = charts.flatMap((chart) => chart.curves.flatMap((curve) => [curve.points.at(-1)?.[0], curve.gaps.at(-1)]));
-  const last = Math.max(1, ...ends.filter(Number.isFinite));
-  const whole = { start: -0.015 * last, end: 1.015 * last };
-  const steps = make("Range1d", whole);
   const boxes = [...document.querySelectorAll(".chart")];
   const page = new Document();
-  charts.forEach((chart, index) => page.add_root(plotOf(chart, steps, boxes[index].previousElementSibling)));
-  boxes.forEach((box) => box.addEventListener("dblclick", () => steps.setv(whole)));
+  const axes = {};
+  charts.forEach((chart, index) => {
+    axes[chart.steps_axis] ??= stepsOf(charts.filter((other) => other.steps_axis === chart.steps_axis));
+    const { whole, range } = axes[chart.steps_axis];
+    page.add_root(plotOf(chart, range, boxes[index].previousElementSibling));
+    boxes[index].addEventListener("dblclick", () => range.setv(whole));
+  });
   embed.add_document_standalone(page, document.body, boxes);
 })();

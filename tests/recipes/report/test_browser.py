@@ -130,3 +130,18 @@ def test_a_sweeps_curves_are_overlaid_and_answer_the_pointer(opened):
     assert page.evaluate(shown_steps) < 30
     chart.dblclick()
     assert page.evaluate(shown_steps) > 60
+
+
+@pytest.mark.parametrize("width", [1280, 360])
+def test_a_comparison_draws_each_set_over_its_own_steps(opened, width):
+    for name, steps, rows in (("a", 20, "short"), ("b", 20, "short"), ("c", 900, "long"), ("d", 900, "long")):
+        settings = {"train": {f"setting_{number}": f"{name} {MARKUP}" for number in range(30)}}
+        write_run(f"runs/{name}", metrics=logged(steps), rows=rows, settings=settings)
+
+    page = opened(Path("runs"), width)
+
+    assert drawn_charts(page) == ["Training loss", "Held-out loss"] * 2
+    assert page.evaluate("() => Bokeh.documents[0].roots().map(plot => plot.x_range.end > 100)") == [0, 0, 1, 1]
+    assert page.locator("#differences li").first.inner_text() == f"a {MARKUP}A1"
+    assert page.evaluate("() => window.ran") is None
+    assert page.evaluate("() => document.documentElement.scrollWidth") <= width

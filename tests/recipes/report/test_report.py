@@ -222,10 +222,12 @@ def test_a_page_of_100_000_steps_is_small_and_keeps_its_spikes():
         ([], "as run=DIR"),
         (["runs/good"], "A run is given as run=DIR"),
         (["run=runs/goof"], "Did you mean runs/good?"),
-        (["run=runs"], "is not the folder of a run or a sweep. Did you mean run=runs/blocked?"),
+        (["run=runs/good", "objective=loss"], "objective= ranks several runs"),
+        (["run=runs", "objective=los"], "Did you mean loss?"),
+        (["run=runs", "objective=max:"], "names no figure"),
         (["run=runs/good/logs"], "runs/good?"),
         (["run=runs/good/summary.json"], "runs/good?"),
-        (["run=."], "is not the folder of a run or a sweep. A run's folder has a config.yaml"),
+        (["run=empty"], "is not the folder of a run, and has no run below it. A run's folder has a config.yaml"),
         (["run=~nobody-here/x"], "does not exist"),
         (["run=" + "x" * 300], "File name too long"),
         (["run=runs/newer"], "from a newer Tunewright"),
@@ -235,6 +237,7 @@ def test_a_page_of_100_000_steps_is_small_and_keeps_its_spikes():
 )
 def test_a_mistake_exits_2_and_writes_nothing(arguments, expected, capsys):
     write_run("runs/good")
+    Path("empty").mkdir()
     write_run("runs/newer", settings={"run": {"format_version": 2}})
     (write_run("runs/blocked") / "report.html").mkdir()
     before = sorted(Path().rglob("*"))

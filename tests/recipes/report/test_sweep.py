@@ -60,14 +60,16 @@ def sweep(capsys):
 def test_jobs_are_ranked_by_held_out_loss_with_the_failures_last(sweep, capsys):
     code, lines = sweep("sft", {1: {"loss": 2.0}, 2: RunError("no luck"), 3: {"loss": 1.5}}, "train.batch_size=16")
 
-    (best,) = Path("sweep").resolve().glob("seed-3-*")
+    (typical,) = Path("sweep").resolve().glob("seed-1-*")
     assert code == 1
     assert lines == [
         "# train.seed held-out loss",
         "1 3 1.5000",
         "2 1 2.0000",
         "2 failed",
-        f"The best is in {best}",
+        "The jobs differ only in their seed, so their order is noise. "
+        "Their mean is 1.7500 (95% interval -1.4266 to 4.9266).",
+        f"A typical run is in {typical}",
         "The sweep's report is sweep/report.html",
     ]
     Path("sweep").rename("moved")
