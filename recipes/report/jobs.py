@@ -9,21 +9,26 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import yaml
-
 from recipes.cli.sweep import JobOutcome
 from recipes.config.recipes import find_recipe
 from recipes.core.config import RECIPES
 from recipes.core.errors import UserError
 from recipes.report.records import ReportedRun, read_run, read_stored
-from recipes.run_folder.folder import CONFIG, RECORD_ERRORS, SWEEP_FAILURES, SWEEP_SETTINGS, find_runs
+from recipes.run_folder.folder import (
+    CONFIG,
+    RECORD_ERRORS,
+    SWEEP_FAILURES,
+    SWEEP_SETTINGS,
+    NewerFormatError,
+    find_runs,
+    load_yaml,
+)
 from recipes.run_folder.identity import digest_of
 from recipes.run_folder.objective import CHANCE_ACCURACY, Objective, parse_objective, stored_figures
 from recipes.run_folder.schema import RunOutline, Stored
 from recipes.system.secrets import hide_in_tree
 
 SEED = "train.seed"
-_QUICK_LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)  # PyYAML may have been built without libyaml
 
 
 class _Failure(Stored):
@@ -59,8 +64,15 @@ class Job:
 
     @functools.cached_property
     def recorded(self) -> dict[str, Any]:
-        """The settings that the job's run recorded, by dotted keys and without secrets."""
-        return hide_in_tree(self.run.settings) if self.run else {}
+        """The settings that the job's run recorded, by dotted keys and without secrets.
+
+        Whole numbers are ints, since a setting that was typed as 0 is the same as its default of 0.0.
+        """
+        settings = hide_in_tree(self.run.settings) if self.run else {}
+        for key, value in settings.items():
+            if isinstance(value, float) and value.is_integer():
+                settings[key] = int(value)
+        return settings
 
     @functools.cached_property
     def figures(self) -> dict[str, float]:
@@ -180,7 +192,7 @@ def _read_any_run(folder: Path) -> ReportedRun:
     """Read a run. One that is of a newer format is returned empty, so that it does not stop the others."""
     try:
         return read_run(folder)
-    except UserError as error:
+    except NewerFormatError as error:
         return ReportedRun(folder, "unreadable", RunOutline(), {}, None, None, [str(error)])
 
 
@@ -192,8 +204,8 @@ def _read_digests(run: ReportedRun) -> dict[str, str]:
     if not run.settings:
         return digests
 
-    with suppress(OSError, IndexError, *RECORD_ERRORS):  # the run is then known by its settings alone
-        result = yaml.load((run.folder / CONFIG).read_bytes(), _QUICK_LOADER)["run"]["result"]
+    with suppress(OSError, IndexError, RecursionError, *RECORD_ERRORS):  # the run is then known by its settings alone
+        result = load_yaml((run.folder / CONFIG).read_text(encoding="utf-8"))["run"]["result"]
         digests["model"] = str(result["model"])
         for key in ("teacher", "rewards", "recipe_code"):
             if key in result:

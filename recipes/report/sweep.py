@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from rich.table import Table
@@ -46,7 +47,7 @@ def show_comparison(comparison: Comparison) -> None:
     """Print a table for each set of runs that can be compared, then the other runs, and the names of what differs."""
     for run_set in comparison.sets:
         say(run_set.title, "bold")
-        _show_table(job_table(run_set.ranking, keys=()))
+        _show_table(replace(job_table(run_set.ranking, keys=()), setting_headings=["run"]))
         if run_set.ranking.ranks_groups:
             for sentence in run_set.ranking.sentences:
                 say(sentence)

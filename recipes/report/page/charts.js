@@ -93,8 +93,11 @@
     });
     const numerals = (format) => make("NumeralTickFormatter", { format });
     const ticker = (more) => make("BasicTicker", { desired_num_ticks: 5, ...more });
-    const precision = chart.kind === "schedule" ? 1 : "auto";
-    const formatter = chart.kind === "share" ? numerals("0[.]0%") : make("BasicTickFormatter", { precision });
+    const formatters = {
+      share: () => numerals("0[.]0%"),
+      schedule: () => make("PrintfTickFormatter", { format: "%.1e" }),
+    };
+    const formatter = formatters[chart.kind]?.() ?? make("BasicTickFormatter");
     addAxis(plot, "below", ticker({ min_interval: 1, desired_num_ticks: 4 }), numerals("0,0"));
     const axis = chart.is_log
       ? addAxis(plot, "left", make("LogTicker"), make("PrintfTickFormatter", { format: "%.3g" }), "LogAxis")

@@ -150,6 +150,7 @@ def test_jobs_that_differ_only_in_their_seed_are_ranked_as_a_group(report):
     [
         lambda number, seed: {"plugins": {"mine": {"out": f"llama-2/seed-{seed}"}}},
         lambda number, seed: {"paths": {"output_dir": f"multirun/{number}"}},
+        lambda number, seed: {"adapter": {"dropout": 0 if seed == 1 else 0.0}},
         lambda number, seed: {"seed": seed, "tags": [f"seed-{seed}"]},
         lambda number, seed: {"plugins": {"mine": {"noise_seed": 100 + seed}}},
     ],
