@@ -18,7 +18,6 @@ _NEGLIGIBLE = 0.1
 # A setting is not cleared if a gap is this many times the seeds' spread, and would count at this false-alarm rate.
 _LARGE = 2
 _LENIENT_RATE = 0.3
-_SHARES_OF_ROWS = ("exact_match", "reward_accuracy")  # these change in steps of one held-out row
 
 Verdict = Literal["matters", "small", "ahead", "within_noise", "unknown"]
 
@@ -59,7 +58,7 @@ class Evidence:
         merits = {}  # the scores, with the sign that makes the highest the best
         for group in self._scored:
             merits[group] = {seed: -objective.cost(score) for seed, score in group.scores(objective).items()}
-        self._noise = SeedNoise(merits, self._resolution())
+        self._noise = SeedNoise(merits, max(group.resolution(objective) for group in self._scored))
 
     def about_the_best(self) -> Finding:
         """Say whether the first group is ahead of every other by more than noise.
@@ -203,14 +202,6 @@ class Evidence:
     def _are_comparable(self, groups: Sequence[Group]) -> bool:
         jobs = [job for group in groups for job in group.jobs]
         return not why_not_comparable(jobs, self._objective, self._followers)
-
-    def _resolution(self) -> float:
-        """Return the least step by which a job's score can change, or 0 if it can take any value."""
-        if self._objective.name not in _SHARES_OF_ROWS:
-            return 0.0
-        runs = [job.run for group in self._scored for job in group.jobs if job.run]
-        row_counts = [run.summary.held_out_rows for run in runs if run.summary and run.summary.held_out_rows]
-        return 1 / min(row_counts) if row_counts else 0.0
 
     def _name(self, group: Group) -> str:
         return describe(group, self._keys) or group.jobs[0].name

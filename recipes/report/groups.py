@@ -16,6 +16,7 @@ from recipes.run_folder.objective import Objective
 
 # Settings that name or describe a run, and change nothing in it.
 _LABELS = re.compile(r"train\.(run_name|project|logging_dir|hub_model_id)|tags|notes|objective")
+_SHARES_OF_ROWS = ("exact_match", "reward_accuracy")  # these change in steps of one held-out row
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,6 +42,13 @@ class Group:
     def mean(self, objective: Objective) -> float | None:
         scores = self.scores(objective)
         return statistics.fmean(scores.values()) if scores else None
+
+    def resolution(self, objective: Objective) -> float:
+        """Return the least step by which a job's score can change, or 0 if it can take any value."""
+        if objective.name not in _SHARES_OF_ROWS:
+            return 0.0
+        summaries = [job.run.summary for job in self.jobs if job.run and job.run.summary]
+        return max((1 / summary.held_out_rows for summary in summaries if summary.held_out_rows), default=0.0)
 
 
 def keys_that_follow_the_seed(jobs: Sequence[Job]) -> set[str]:

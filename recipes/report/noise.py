@@ -26,11 +26,15 @@ def students_t(degrees: float, rate: float = FALSE_ALARM_RATE) -> float:
     return float(stdtrit(degrees, 1 - rate / 2))
 
 
-def interval_of_mean(scores: Sequence[float]) -> tuple[float, float] | None:
-    """Return the 95% interval of the mean of one group's scores, or None if there are fewer than two."""
+def interval_of_mean(scores: Sequence[float], resolution: float) -> tuple[float, float] | None:
+    """Return the 95% interval of the mean of one group's scores, or None if there are fewer than two.
+
+    `resolution` is as for `SeedNoise`.
+    """
     if len(scores) < 2:
         return None
-    half_width = students_t(len(scores) - 1) * statistics.stdev(scores) / math.sqrt(len(scores))
+    deviation = max(statistics.stdev(scores), resolution / 2)
+    half_width = students_t(len(scores) - 1) * deviation / math.sqrt(len(scores))
     mean = statistics.fmean(scores)
     return mean - half_width, mean + half_width
 

@@ -245,7 +245,7 @@ def _status_position(job: Job) -> int:
 def _interval(group: Group, objective: Objective) -> tuple[float, float] | None:
     """Return the 95% interval of a group's mean, if it has several seeds. That of a share stays within 0 and 1."""
     scores = list(group.scores(objective).values())
-    interval = interval_of_mean(scores)
+    interval = interval_of_mean(scores, group.resolution(objective))
     if interval and objective.is_share and all(0 <= score <= 1 for score in scores):
         return max(interval[0], 0.0), min(interval[1], 1.0)
     return interval

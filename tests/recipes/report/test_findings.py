@@ -146,7 +146,9 @@ def test_scores_without_any_scatter_are_handled():
 
 def test_one_more_right_row_of_five_is_no_finding_although_every_seed_agrees():
     jobs = [job(0.8 + 0.2 * a, seed, metric="reward_accuracy", a=a) for a in (0, 1) for seed in (1, 2, 3)]
-    assert set(verdicts(rank(jobs, Objective("reward_accuracy", True))).values()) == {"within_noise"}
+    ranking = rank(jobs, Objective("reward_accuracy", True))
+    assert set(verdicts(ranking).values()) == {"within_noise"}
+    assert ranking.group_standings[0].interval == pytest.approx((0.7516, 1), abs=1e-4)
 
 
 def test_a_group_that_lost_its_worst_seed_is_not_called_ahead():
