@@ -17,7 +17,7 @@ from recipes.cli.completion import shell_completion
 from recipes.cli.run_file import expand_run_file
 from recipes.cli.sweep import swept_settings
 from recipes.config.command import Command, read_command
-from recipes.config.compose import JobReader, open_hydra_for
+from recipes.config.compose import JobReader, open_hydra_for, user_folders
 from recipes.config.flags import split_flags
 from recipes.config.overrides import key_of
 from recipes.core.config import Config
@@ -49,7 +49,7 @@ def open_command(
         shell_completion(others)
         sys.exit(0)
 
-    overrides = expand_run_file(recipe, others)
+    overrides = expand_run_file(recipe, others, user_folders(flags, others))
     with open_hydra_for(recipe, flags, overrides, clock) as app:
         command = read_command(app, recipe, flags, overrides, names_data=names_data)
         if flags.asks_about_config:
@@ -69,7 +69,7 @@ def jobs_of_sweep(command: Command, reader: JobReader) -> list[Job]:
     """Return the jobs of a sweep, without running any. Of an interval that a sweeper searches, take the two ends."""
     searches = command.compose().hydra.runtime.choices["hydra/sweeper"] != "basic"
     overrides = []
-    for override in [*command.sweeper_params, *command.for_hydra()]:
+    for override in command.for_hydra():
         values = command.app.parse(override).value()
         name = override.partition("=")[0]
         if isinstance(values, IntervalSweep):

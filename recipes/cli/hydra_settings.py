@@ -5,20 +5,21 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any
 
+from omegaconf import DictConfig, ListConfig
+
 from recipes.config.command import Command
 from recipes.config.overrides import key_of, value_of
+from recipes.config.user_keys import keys_that_follow
 from recipes.core.errors import Problems
-from recipes.system.secrets import hide_in_typed_text
+from recipes.system.secrets import hide_in_typed_text, is_secret_name
 
 # The settings that only a sweep uses. A user sets each one, or one inside it, or chooses an option for it.
 _FOR_SWEEPS = ("hydra.sweep", "hydra.sweeper", "hydra.launcher")
 
 
-def check_hydra_settings(command: Command, hydra: Any) -> list[str]:
-    """Raise `UserError` for Hydra's settings that the command cannot honour. Return a warning for each unused one.
-
-    `hydra` is that section of the command's config.
-    """
+def check_hydra_settings(command: Command, config: DictConfig) -> list[str]:
+    """Raise `UserError` for Hydra's settings that the command cannot honour. Return a warning for each unused one."""
+    hydra = config.hydra
     problems = Problems()
     if hydra.job.chdir:
         problems.add(
@@ -27,8 +28,10 @@ def check_hydra_settings(command: Command, hydra: Any) -> list[str]:
                 "current folder. Set it to false. ${hydra:runtime.output_dir} is the job's folder without it."
             ]
         )
+    if not isinstance(hydra.verbose, bool | str | ListConfig):
+        problems.add([f"hydra.verbose={hydra.verbose}: expected true, false, or the names of loggers."])
     if command.is_sweep or hydra.output_subdir:
-        problems.add(_secrets_in_overrides(command))
+        problems.add(_secrets_in_overrides(command, config))
     if not command.is_sweep:
         problems.add(_typed_for_a_sweep(command))
     problems.raise_if_any()
@@ -45,12 +48,13 @@ def overrides_for_verbose(hydra: Any) -> list[str]:
     return []
 
 
-def _secrets_in_overrides(command: Command) -> Iterator[str]:
+def _secrets_in_overrides(command: Command, config: DictConfig) -> Iterator[str]:
     """Yield a problem for each override that holds a secret itself, since Hydra writes the overrides to a file."""
     for override in command.overrides:
         key = key_of(override)
         typed = f"{key}={value_of(override)}"
-        if hide_in_typed_text(typed) != typed:
+        fills_secret = "${" not in override and any(map(is_secret_name, keys_that_follow(config, [key])))
+        if fills_secret or hide_in_typed_text(typed) != typed:
             yield (
                 f"{key} holds a secret, and Hydra writes this command's overrides to a file. Give the secret as "
                 f"'{key}=${{oc.env:NAME}}', or leave it out."

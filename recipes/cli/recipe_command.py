@@ -131,7 +131,7 @@ def _run_sweep(command: Command, reader: JobReader, execute: Execute, close_swee
 def _with_checked_hydra_settings(command: Command, config: DictConfig) -> Command:
     """Refuse or warn of Hydra's settings that would have no effect, and return the command with what the rest need."""
     launcher = find_launcher()
-    for warning in check_hydra_settings(command, config.hydra):
+    for warning in check_hydra_settings(command, config):
         if launcher is None or launcher.rank == 0:
             warn(warning)
     return command.with_overrides(overrides_for_verbose(config.hydra))

@@ -18,7 +18,7 @@ from recipes.config.deepspeed_file import translate_deepspeed
 from recipes.config.keys import GROUPS, config_keys
 from recipes.config.nested_settings import as_override, differences_from_defaults, flatten_settings
 from recipes.config.overrides import key_of, to_hydra_value, value_of
-from recipes.config.presets import CONF, user_presets_folder
+from recipes.config.presets import CONF
 from recipes.config.translation import Translation
 from recipes.config.trl_file import translate
 from recipes.core.config import expand_home
@@ -72,10 +72,11 @@ _RunFileLoader.add_implicit_resolver(
 )
 
 
-def expand_run_file(recipe: Recipe, arguments: Sequence[str]) -> list[str]:
+def expand_run_file(recipe: Recipe, arguments: Sequence[str], user_folders: Sequence[Path]) -> list[str]:
     """Return a command's arguments as overrides, with any run file among them replaced by its settings.
 
     The settings of a DeepSpeed file that the launcher was given come first, then the run file's, then the command's.
+    The file may name presets that are in `user_folders`.
     """
     files = [argument for argument in arguments if _is_run_file(argument)]
     overrides = [argument for argument in arguments if argument not in files]
@@ -84,7 +85,7 @@ def expand_run_file(recipe: Recipe, arguments: Sequence[str]) -> list[str]:
 
     if files:
         file = Path(expand_home(files[0]))
-        overrides = _overrides_from_run_file(recipe, file, overrides) + overrides
+        overrides = _overrides_from_run_file(recipe, file, overrides, user_folders) + overrides
     given_keys = {key_of(override) for override in overrides}
     return _overrides_from_deepspeed(given_keys) + overrides
 
@@ -96,7 +97,9 @@ def _is_run_file(argument: str) -> bool:
     return "=" not in argument or os.path.isfile(argument)  # noqa: PTH113
 
 
-def _overrides_from_run_file(recipe: Recipe, file: Path, command_overrides: Sequence[str]) -> list[str]:
+def _overrides_from_run_file(
+    recipe: Recipe, file: Path, command_overrides: Sequence[str], user_folders: Sequence[Path]
+) -> list[str]:
     """Return a run file's settings as overrides, leaving out the settings that the command replaces."""
     overrides_by_key = {key_of(override): override for override in command_overrides}
     content = _read_run_file(file)
@@ -106,7 +109,7 @@ def _overrides_from_run_file(recipe: Recipe, file: Path, command_overrides: Sequ
     problems = Problems()
     with problems.collecting():
         settings = _translate_to_our_keys(recipe, file, content, overrides_by_key)
-    problems.add(_unknown_preset_problems(content))
+    problems.add(_unknown_preset_problems(content, [CONF, *user_folders]))
     with _naming_in_errors(file):
         problems.raise_if_any()
 
@@ -208,7 +211,7 @@ def _describes_whole_trl_run(trl_settings: Mapping[str, Any], our_settings: Mapp
     return not any(key.startswith(("model", "dataset", "train")) for key in our_settings)
 
 
-def _unknown_preset_problems(content: Mapping[str, Any]) -> Iterator[str]:
+def _unknown_preset_problems(content: Mapping[str, Any], folders: Sequence[Path]) -> Iterator[str]:
     """Yield a message for each of a run file's `dataset:` and `model:` that names no preset.
 
     Other tools name their data and their models under these keys, which here choose presets.
@@ -219,16 +222,12 @@ def _unknown_preset_problems(content: Mapping[str, Any]) -> Iterator[str]:
     }
     for group, fix in fixes.items():
         option = content.get(group)
-        if isinstance(option, str) and not _is_preset(group, option):
+        if isinstance(option, str) and not _is_preset(group, option, folders):
             yield f"{group}: {option} is not a preset. {fix}"
 
 
-def _is_preset(group: str, option: str) -> bool:
-    """Return whether our conf/ or the user's has a preset of this name in a config group."""
-    folders = [CONF]
-    user_folder = user_presets_folder()
-    if user_folder:
-        folders.append(user_folder)
+def _is_preset(group: str, option: str, folders: Sequence[Path]) -> bool:
+    """Return whether any of the folders has a preset of this name in a config group."""
     return any(os.path.isfile(f"{folder}/{group}/{option}.yaml") for folder in folders)  # noqa: PTH113
 
 

@@ -210,7 +210,8 @@ class Sweep:
 
 def swept_settings(overrides: Iterable[str], fixed_keys: Container[str]) -> dict[str, str]:
     """Return the keys and values of a job's overrides, without the keys that are the same for all jobs."""
-    return {key_of(override): value_of(override) for override in overrides if key_of(override) not in fixed_keys}
+    settings = {key_of(override): value_of(override) for override in overrides}
+    return {key: value for key, value in settings.items() if key not in fixed_keys and not key.startswith("hydra.")}
 
 
 def describe_settings(settings: Mapping[str, str]) -> str:

@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
-from recipes.config.hydra_app import RECIPE_ENTRY, ConfigFile, DefaultsList, HydraApp
+from hydra.errors import ConfigCompositionException
+
+from recipes.config.hydra_app import RECIPE_CONFIG, ConfigFile, DefaultsList, HydraApp
 from recipes.config.keys import GROUPS, top_level_names
 from recipes.config.overrides import check_group_option, is_sweep, key_of
 from recipes.core.config import RECIPES
@@ -14,6 +17,10 @@ from recipes.core.errors import Problems, UserError
 from recipes.core.run import Recipe
 
 _EXPERIMENT = "experiment"
+_RECIPE_ENTRY = "tunewright"  # in conf/
+# Hydra's words for an override that lacks its `+`, and for one that has a `+` too many.
+_UNLISTED_GROUP = re.compile(r"Could not override '(.+?)'\. No match in the defaults list")
+_LISTED_GROUP = re.compile(r"Multiple values for (\S+)\. |(\S+) appears more than once")
 _SHARED_DEFAULTS = "common"  # the first of our files in every recipe
 
 
@@ -46,10 +53,10 @@ class Choices:
         is_map = override.partition("=")[2].startswith("{") and group not in GROUPS
         return self._is_group(group) and not is_map
 
-    def of_each_swept_option(self, sweeper_params: Sequence[str]) -> Iterator[DefaultsList]:
+    def of_each_swept_option(self) -> Iterator[DefaultsList]:
         """Yield the defaults list for each option of each swept group, with any other swept group at its default."""
-        for override in [*sweeper_params, *self.overrides]:
-            if not self.chooses_option(override) or not is_sweep(override):
+        for override in self.by_typed.values():
+            if not is_sweep(override):
                 continue
             for (option,) in self._app.combinations([override]):
                 yield self._defaults_list([*self.overrides, option])
@@ -61,9 +68,10 @@ class Choices:
         return DefaultsList(files=[], choices={})
 
     def _with_prefixes(self, typed: Sequence[str]) -> dict[str, str]:
-        """Return each override of a group with a `+` if the defaults list lacks the group, and else without one.
+        """Return each override of a group with the prefix that Hydra accepts, so `logger=x` and `+logger=x` both work.
 
-        So `logger=quiet` and `+logger=quiet` both work. The experiment is taken first, since it may list more groups.
+        Hydra wants a `+` just where the defaults list lacks the group, and the other choices can change that list. So
+        the overrides are tried as they are, and the `+` is put on or taken off those that Hydra objects to.
         """
         problems = Problems()
         for override in typed:
@@ -71,21 +79,50 @@ class Choices:
                 check_group_option(override)
         problems.raise_if_any()
 
-        prefixed: dict[str, str] = {}
-        for override in sorted(typed, key=lambda override: key_of(override) != _EXPERIMENT):
-            if override.startswith("~"):
-                prefixed[override] = override
-            elif self._is_listed(key_of(override), list(prefixed.values())):
-                prefixed[override] = override.lstrip("+")
-            else:
-                prefixed[override] = "+" + override.lstrip("+")
-        return {override: prefixed[override] for override in typed}
+        prefixed = {override: _first_guess(override) for override in typed}
+        tried = []
+        while prefixed not in tried:
+            tried.append(prefixed)
+            try:
+                self._defaults_list([*self._search_path, *map(self._first_option, prefixed.values())])
+            except ConfigCompositionException as error:
+                prefixed = _mended(prefixed, str(error))
+        return prefixed  # if Hydra still objects, it does so again when the files are read
 
-    def _is_listed(self, group: str, earlier: Sequence[str]) -> bool:
-        """Return whether the defaults list has an entry for a group, once the `earlier` overrides are applied."""
-        if group in GROUPS and group != _EXPERIMENT:  # conf/groups.yaml lists these
-            return True
-        return group in self._defaults_list([*self._search_path, *earlier]).choices
+    def _first_option(self, override: str) -> str:
+        """Return an override with only its first option if it sweeps, since a defaults list passes over a sweep."""
+        if not is_sweep(override):
+            return override
+        jobs = self._app.combinations([override])
+        if not jobs:
+            raise UserError(f"{override} matches no preset. `--help` lists them.")
+        return jobs[0][0]
+
+
+def _first_guess(override: str) -> str:
+    """Return an override of a group with one `+` at most. Of our groups, conf/groups.yaml lists all but one."""
+    bare = override.lstrip("+")
+    if key_of(override) == _EXPERIMENT and not override.startswith("~"):
+        return f"+{bare}"
+    if key_of(override) in GROUPS or bare == override:
+        return bare
+    return f"+{bare}"
+
+
+def _mended(prefixed: Mapping[str, str], objection: str) -> dict[str, str]:
+    """Return the overrides with another prefix for the group that Hydra's error is about, if it is about a prefix."""
+    unlisted = _UNLISTED_GROUP.match(objection)
+    listed = _LISTED_GROUP.match(objection)
+    groups = [key_of(override) for override in prefixed]
+
+    mended = dict(prefixed)
+    for typed, override in prefixed.items():
+        group = key_of(override)
+        if unlisted and unlisted[1] == group:
+            mended[typed] = f"+{override}"
+        elif listed and group in listed.groups() and groups.count(group) == 1:
+            mended[typed] = override.lstrip("+")
+    return mended
 
 
 def set_by_user(defaults: DefaultsList) -> dict[str, Any]:
@@ -100,12 +137,12 @@ def set_by_user(defaults: DefaultsList) -> dict[str, Any]:
 def check_primary_config(recipe: Recipe, name: str, files: Sequence[ConfigFile]) -> None:
     """Raise `UserError` unless the user's primary config takes this recipe's defaults, ahead of its own settings."""
     names = [file.name for file in files]
-    fix = f"Make `- {RECIPE_ENTRY}` the first entry of its `defaults:`, which stands for any recipe."
+    fix = f"Make `- {_RECIPE_ENTRY}` the first entry of its `defaults:`, which stands for any recipe."
     for other in RECIPES:
         if other in names and other != recipe.defaults:
             hint = f"A preview or plan takes recipe={other}."
             raise UserError(f"{name}.yaml takes the defaults of {other}, but this is {recipe.name}. {hint}\n{fix}")
-    if RECIPE_ENTRY not in names and recipe.defaults not in names:
+    if RECIPE_CONFIG not in names and recipe.defaults not in names:
         raise UserError(f"{name}.yaml lacks the defaults of {recipe.name}. {fix}")
 
     for file in files[: names.index(_SHARED_DEFAULTS)]:

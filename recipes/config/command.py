@@ -20,6 +20,7 @@ from recipes.core.run import Recipe
 
 # A command that sets none of these keys, and takes no option from these groups, trains on the bundled sample.
 _DATA_KEYS = ("dataset.path", "dataset.mix", "resume")
+_PARAMS = "hydra.sweeper.params"
 _DATA_GROUPS = ("dataset", "experiment")
 
 
@@ -33,7 +34,7 @@ class Command:
     # In Hydra's grammar. Each that sets a value starts with `++`, since it makes no difference whether a file has it.
     overrides: tuple[str, ...]
     is_sweep: bool
-    sweeper_params: tuple[str, ...]  # the entries of `hydra.sweeper.params`, as overrides
+    sweeper_params: tuple[str, ...]  # the entries of `hydra.sweeper.params` that no typed key replaces, as overrides
     user_keys: UserKeys
     users_files: tuple[ConfigFile, ...]  # that any job takes
     set_in_files: Mapping[str, Any]  # what the user's files set for every job, by dotted keys
@@ -72,13 +73,16 @@ class Command:
         """Return the overrides, with `++` only where a job may lack the key.
 
         To Hydra, `++key` is another name than `key`, which shows in a sweeper's parameters and in `override_dirname`.
+        The sweeper's own parameters go first among the overrides, so that they too need no `+` of the user's.
         """
         overrides = []
-        for override in self.overrides:
+        for override in (*self.sweeper_params, *self.overrides):
             may_be_map = "{" in override.replace("${", "")  # whose own keys may be new
             if key_of(override) in self.keys_of_every_job and not may_be_map:
                 override = override.removeprefix("++")
             overrides.append(override)
+        if self.is_sweep and self.sets(_PARAMS):
+            overrides.append(f"{_PARAMS}=null")
         return overrides
 
     def compose(self) -> DictConfig:
@@ -92,13 +96,17 @@ def read_command(app: HydraApp, recipe: Recipe, flags: Flags, typed: Sequence[st
     If nothing names data, add the bundled sample, unless `names_data` says that the caller supplies the data.
     """
     check_form(typed)
+    if any(key_of(override).startswith(f"{_PARAMS}.") for override in typed):
+        typed = [f"{_PARAMS}={{}}", *typed]  # Hydra cannot add a key to it while it is null
     choices = Choices(app, typed)
-    shared = choices.of_every_job
     if flags.config_name:
-        check_primary_config(recipe, flags.config_name, shared.files)
+        check_primary_config(recipe, flags.config_name, choices.of_every_job.files)
     sweeps, params = _mode_and_sweeper_params(app, flags, choices, typed)
+    if params:  # which may choose options too
+        choices = Choices(app, [*params, *typed])
 
-    variants = [shared, *choices.of_each_swept_option(params)]
+    shared = choices.of_every_job
+    variants = [shared, *choices.of_each_swept_option()]
     users_files = {file.name: file for variant in variants for file in variant.files if file.is_users}
     user_keys = UserKeys.of([file.settings for file in users_files.values()], [*params, *typed])
     overrides = _checked_overrides(recipe, typed, params, choices, user_keys, sweep=sweeps)
@@ -117,7 +125,7 @@ def read_command(app: HydraApp, recipe: Recipe, flags: Flags, typed: Sequence[st
         flags=flags,
         overrides=tuple(overrides),
         is_sweep=sweeps,
-        sweeper_params=tuple(params),
+        sweeper_params=tuple(choices.by_typed.get(param, _adding(param)) for param in params),
         user_keys=user_keys,
         users_files=tuple(users_files.values()),
         set_in_files=set_in_files,
@@ -146,7 +154,13 @@ def _mode_and_sweeper_params(
     if not flags.multirun and hydra.mode != RunMode.MULTIRUN:
         return False, []
     params = hydra.sweeper.get("params") or {}
-    return True, [f"{key}={value}" for key, value in params.items()]
+    typed_keys = {key_of(override) for override in typed}
+    return True, [f"{key}={value}" for key, value in params.items() if key_of(key) not in typed_keys]
+
+
+def _adding(param: str) -> str:
+    """Return a parameter of the sweeper's with `++`. Its value is in Hydra's grammar already."""
+    return "++" + param.lstrip("+")
 
 
 def _checked_overrides(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -84,13 +85,24 @@ class JobReader:
         Such keys win over those of a run that is resumed or continued, so `seed=2` does what `train.seed=2` would.
         """
         given = {key_of(override) for override in overrides}
-        choices = HydraConfig.get().runtime.choices
-        for group in given.intersection(choices).difference(GROUPS):
-            given.remove(group)
-            for file in self.users_files:
-                if file.name == f"{group}/{choices[group]}":
-                    given.update(key for key, value in file.settings.items() if not isinstance(value, dict))
+        for override in overrides:
+            group = key_of(override)
+            files = self._files_chosen_by(override)
+            if files and group not in GROUPS:
+                given.discard(group)  # `train=quick` gives the keys of that file, and not all of `train`
+                given.update(
+                    key for file in files for key, value in file.settings.items() if not isinstance(value, dict)
+                )
         return frozenset(given | keys_that_follow(composed, given))
+
+    def _files_chosen_by(self, override: str) -> list[ConfigFile]:
+        """Return the user's files that an override such as `debug=[a,b]` chooses, with the files that those list."""
+        group = key_of(override).partition("@")[0]
+        names = {f"{group}/{option}" for option in re.findall(r"[\w./-]+", override.partition("=")[2])}
+        chosen = [file for file in self.users_files if file.name in names]
+        for parent in chosen:  # which grows
+            chosen.extend(file for file in self.users_files if file.parent == parent.name and file not in chosen)
+        return chosen
 
 
 def compose(
@@ -113,13 +125,18 @@ def compose(
 def open_hydra_for(
     recipe: Recipe, flags: Flags, overrides: Sequence[str], clock: Callable[[], datetime] = datetime.now
 ) -> Iterator[HydraApp]:
-    """Set Hydra up with the folders that the flags name, and with conf/ unless `hydra.searchpath` is given."""
+    """Set Hydra up with the user's folders and the primary config that a command names."""
+    with open_hydra(recipe, user_folders(flags, overrides), flags.config_name, clock) as app:
+        yield app
+
+
+def user_folders(flags: Flags, overrides: Sequence[str]) -> list[Path]:
+    """Return the folders of configs that the flags name, and conf/ unless `hydra.searchpath` is given."""
     folders = flags.folders()
     own_conf = user_presets_folder()
     if own_conf and not any(key_of(override) == "hydra.searchpath" for override in overrides):
         folders.append(own_conf)
-    with open_hydra(recipe, folders, flags.config_name, clock) as app:
-        yield app
+    return folders
 
 
 def set_current_job(composed: DictConfig, folder_key: str) -> None:

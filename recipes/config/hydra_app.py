@@ -38,8 +38,7 @@ from recipes.config.presets import CONF
 from recipes.core.errors import UserError, did_you_mean, first_line
 from recipes.core.run import Recipe
 
-# The entry by which a user's primary config takes the defaults of whichever recipe the command names.
-RECIPE_ENTRY = "tunewright"
+RECIPE_CONFIG = "_recipe"  # the name under which the defaults of the command's recipe are stored
 
 _OUR_PROVIDER = "main"  # Hydra's word for the application's own configs
 _EXTRAS = {"submitit": "hydra-submitit-launcher", "optuna": "hydra-optuna-sweeper", "joblib": "hydra-joblib-launcher"}
@@ -56,6 +55,7 @@ class ConfigFile:
     name: str  # such as `experiment/my_run`
     settings: dict[str, Any]  # as `dotted` gives them, from the top of the config, with nothing resolved
     is_users: bool
+    parent: str | None  # the config whose defaults list has this one
 
 
 @dataclass(frozen=True)
@@ -91,7 +91,7 @@ class HydraApp:
         self._hydra = hydra
         self._loader: Any = hydra.config_loader
         self._config_name = config_name
-        self.has_only_our_files = not has_user_folders and config_name == RECIPE_ENTRY
+        self.has_only_our_files = not has_user_folders and config_name == RECIPE_CONFIG
 
     def groups(self, overrides: Sequence[str]) -> Callable[[str], bool]:
         """Return a test of whether a name is a config group's. Of the overrides, only `hydra.searchpath` counts."""
@@ -115,12 +115,12 @@ class HydraApp:
             name = str(default.config_path)
             is_of_a_plugin = name.startswith("hydra/") and not loaded.path.startswith("file://")
             is_users = loaded.provider not in ("hydra", _OUR_PROVIDER) and not is_of_a_plugin
-            files.append(ConfigFile(name, dotted(content), is_users))
+            files.append(ConfigFile(name, dotted(content), is_users, default.parent))
         return DefaultsList(files, dict(chosen.overrides.known_choices))
 
     def parse(self, override: str) -> Override:
         """Return Hydra's reading of an override, in which `glob()` finds the options of a group."""
-        return OverridesParser.create(config_loader=self._loader).parse_override(override)
+        return OverridesParser.create(config_loader=self._loader).parse_overrides([override])[0]
 
     def combinations(self, overrides: Sequence[str]) -> list[list[str]]:
         """Return the overrides of each job that Hydra's basic sweeper would make of these."""
@@ -175,10 +175,10 @@ def open_hydra(
 
     with _restoring_hydra(), explaining_hydra_errors():
         version.setbase("1.3")
-        ConfigStore.instance().store(RECIPE_ENTRY, _recipe_config(recipe), provider=_OUR_PROVIDER)
+        ConfigStore.instance().store(RECIPE_CONFIG, _recipe_config(recipe), provider=_OUR_PROVIDER)
         hydra = Hydra.create_main_hydra2(recipe.name, search_path)
         OmegaConf.register_new_resolver("now", _CommandTime(clock).format, replace=True, use_cache=True)
-        yield HydraApp(hydra, config_name or RECIPE_ENTRY, has_user_folders=bool(user_folders))
+        yield HydraApp(hydra, config_name or RECIPE_CONFIG, has_user_folders=bool(user_folders))
 
 
 @contextmanager
@@ -189,6 +189,7 @@ def _restoring_hydra() -> Iterator[None]:
     """
     hydra = GlobalHydra.instance().hydra
     config = HydraConfig.instance().cfg
+    version_base = version.VersionBase.instance().version_base
     job_name = JobRuntime().get("name")
     stored_configs = dict(ConfigStore.instance().repo)
     GlobalHydra.instance().clear()
@@ -197,6 +198,7 @@ def _restoring_hydra() -> Iterator[None]:
     finally:
         GlobalHydra.instance().hydra = hydra
         HydraConfig.instance().cfg = config
+        version.VersionBase.instance().version_base = version_base
         JobRuntime().set("name", job_name)
         ConfigStore.instance().repo.update(stored_configs)
         setup_globals()  # which brings back Hydra's own `now`

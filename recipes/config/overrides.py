@@ -142,7 +142,7 @@ def _quote_value(key: str, value: str, sweep: bool, quote_text: Callable[[str], 
     parsed = _parse(f"key={value}")
     if parsed and (value == "null" or value.startswith(("'", '"'))):
         return value
-    if key in _NAME_LIST_KEYS:
+    if key in _NAME_LIST_KEYS and not (parsed and parsed.is_sweep_override()):
         if parsed and re.fullmatch(r"\['.*'\]", value, re.DOTALL):  # its names are quoted already
             return value
         if re.fullmatch(r"\[[^{}]+\]", value):

@@ -25,6 +25,7 @@ from recipes.core.run import Recipe
 _REFERENCE = re.compile(r"""\$\{\s*(?:oc\.(?:select|deprecated|dict\.\w+):\s*['"]?)?(\.*)([\w.-]+)(?![\w.:-])""")
 # Each of these is like a setting of ours or of another tool, but many projects have a label or a folder of that name.
 _EVERYDAY_NAMES = {"name", "project", "run_name", "debug", "stage", "mode", "token", "log_level", "data_dir"}
+_OTHER_NAMES = {"adapter": ("lora", "peft")}  # that other tools have for our sections
 _SIMILAR = 0.8  # by difflib's ratio
 _SHORT_NAME = 5  # letters. One wrong letter in such a name is as likely to make another word, as in `nodes` and `notes`
 _STEM = 4  # letters that `training` and `data` share with `train` and `dataset`
@@ -118,8 +119,8 @@ class UserKeys:
 
     def _problems_of_unused(self, recipe: Recipe, name: str, value: Any) -> Iterator[str]:
         """Yield why a top-level key to which nothing refers cannot be taken for the user's, if it cannot."""
-        if name == "experiment" and isinstance(value, dict):
-            yield "an experiment's file needs `# @package _global_` as its first line, or its keys have no effect."
+        if isinstance(value, dict) and (name == "experiment" or _holds_only_our_sections(recipe, value)):
+            yield f"a file of the group {name} needs `# @package _global_` as its first line to have any effect."
         elif name.partition(".")[0] in top_level_names():
             section, _, rest = name.partition(".")
             yield f"{name} has no effect in a file of Hydra's. Write `{section}:`, and below it an indented `{rest}:`."
@@ -145,10 +146,13 @@ def references(settings: Mapping[str, Any]) -> Iterator[str]:
 
 def keys_that_follow(config: DictConfig, given: Iterable[str]) -> set[str]:
     """Return the keys whose values depend on a `given` key of the user's, as `train.seed: ${seed}` does on `seed`."""
+    causes = {key for key in given if key.partition(".")[0] not in {*top_level_names(), "hydra"}}
+    if not causes:
+        return set()
+
     unresolved: Any = OmegaConf.to_container(config)
     links = [(key, reference) for key, value in dotted(unresolved).items() for reference in references({key: value})]
     found: set[str] = set()
-    causes = {key for key in given if key.partition(".")[0] not in top_level_names()}
     while causes:
         cause = causes.pop()
         followers = {key for key, reference in links if _is_within(reference, cause) or _is_within(cause, reference)}
@@ -170,24 +174,34 @@ def _resolved(config: DictConfig, name: str) -> Any:
     return value
 
 
+def _holds_only_our_sections(recipe: Recipe, value: Mapping[Any, Any]) -> bool:
+    """Return whether a mapping looks like the top of a config: it has only our names, and a setting in one of them."""
+    has_setting = "hydra" in value or any("." in key for key in dotted(value).keys() & known_keys(recipe))
+    return has_setting and value.keys() <= {*top_level_names(), "hydra"}
+
+
 def _advice_if_meant_as_ours(recipe: Recipe, name: str, value: Any) -> str | None:
     """Return which key of ours an unused top-level key was probably meant to be, or None if it is like none.
 
     Such a key would change nothing, while its user believes that it does.
     """
-    sets_nothing = value is None or (isinstance(value, str) and value.startswith("${"))
-    if sets_nothing or name in _EVERYDAY_NAMES:
+    copies_ours = any(key.partition(".")[0] in top_level_names() for key in references({name: value}))
+    if value is None or copies_ours or name in _EVERYDAY_NAMES:
         return None
 
     known = known_keys(recipe)
-    names_of_settings = {*(key.rpartition(".")[2] for key in known), *REPLACED_KEYS, *PEER_KEYS}
-    if name in names_of_settings and not isinstance(value, dict):
-        return key_problem(recipe, name)
+    if not isinstance(value, dict):
+        if name in {*(key.rpartition(".")[2] for key in known), *REPLACED_KEYS, *PEER_KEYS}:
+            return key_problem(recipe, name)
+        for key in sorted(known):
+            if "_" in name and _is_one_slip_from(name, key.rpartition(".")[2]):
+                return f"unknown key {name}. Did you mean {key}?"
 
     inner_names = value if isinstance(value, dict) else ()
     for ours in sorted({*top_level_names(), "hydra"}):
-        has_its_keys = name[:_STEM] == ours[:_STEM] and any(f"{ours}.{inner}" in known for inner in inner_names)
-        if has_its_keys or _is_one_slip_from(name, ours):
+        is_like_section = name.lower()[:_STEM] == ours[:_STEM] or name in _OTHER_NAMES.get(ours, ())
+        has_its_keys = is_like_section and any(f"{ours}.{inner}" in known for inner in inner_names)
+        if has_its_keys or name.lower() == ours or _is_one_slip_from(name, ours):
             return f"unknown key {name}. Did you mean {ours}?"
     return None
 

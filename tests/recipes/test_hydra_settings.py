@@ -1,5 +1,6 @@
 """Each `hydra.*` setting takes effect, or the command says why it cannot."""
 
+import itertools
 import json
 from pathlib import Path
 
@@ -8,6 +9,8 @@ import yaml
 from omegaconf import OmegaConf
 
 import recipes
+from recipes.cli.arguments import compose_run, jobs_of_sweep, open_command
+from recipes.config.recipes import find_recipe
 from tests.support import forked
 from tests.support.commands import answer, command, refusal
 from tests.support.hydra_project import PROJECT, write_config, write_global_config
@@ -73,6 +76,9 @@ def test_a_mistake_leaves_no_folder(tickets):
         (["hydra.sweep.dir=a"], "used only by a sweep. Add -m"),
         (["-m", "hydra.launcher.partition=a"], "come with hydra/launcher=NAME"),
         (["hydra.output_subdir=.hydra", "+plugins.a.api_key=abcdefgh"], "${oc.env:NAME}"),
+        (["-m", "mine=abcdefgh", "+plugins.a.api_key=${mine}"], "mine holds a secret"),
+        (["hydra.verbose=3"], "expected true, false"),
+        (["-m", "adapter=glob(x*)"], "matches no preset"),
         (["-m", "notes=my api_key=abcdefgh"], "notes holds a secret"),
         (["-m", "objective=los"], "Did you mean loss?"),
         (["-m", "objective=loss,drift"], "one value for the whole sweep"),
@@ -189,6 +195,28 @@ def test_a_plan_of_a_search_takes_the_ends_of_each_interval(tickets):
         [rate, rank] for rate in ("5e-05", "0.002") for rank in ("8", "16")
     ]
     assert "over 1,000 jobs" in refusal("plan", "-m", "train.seed=range(1000000000)")
+
+
+@pytest.mark.quick
+def test_a_sweep_takes_globs_and_parameters_that_no_file_has():
+    write_global_config(
+        "hparams_search/mine", "hydra: {sweeper: {params: {train.adam_beta2: '0.9,0.99', train: quick}}}"
+    )
+    arguments = ["-m", "hparams_search=mine", "adapter=glob(*ora)", "+hydra.sweeper.params.precision='bf16,fp32'"]
+
+    with open_command(find_recipe("sft"), arguments) as (sweep, reader):
+        configs = [job.config() for job in jobs_of_sweep(sweep, reader)]
+
+    swept = {(config.trainer_settings["adam_beta2"], config.precision, config.adapter.name) for config in configs}
+    assert swept == set(itertools.product((0.9, 0.99), ("bf16", "fp32"), ("dora", "lora")))
+    assert {config.train.max_steps for config in configs} == {4}
+
+
+@pytest.mark.quick
+def test_a_run_file_may_name_a_preset_in_another_folder():
+    write_config("model/mine", "name: my/model", folder="other")
+    Path("run.yaml").write_text("model: mine")
+    assert compose_run(find_recipe("sft"), ["-cd", "other", "run.yaml"]).model.name == "my/model"
 
 
 @pytest.mark.quick

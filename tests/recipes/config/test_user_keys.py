@@ -73,7 +73,28 @@ def test_a_group_is_chosen_with_or_without_a_plus(primary, prefix):
 def test_a_group_that_an_experiment_lists_can_be_changed():
     write_config("train/long", "max_steps: 99")
     write_global_config("experiment/mine", "defaults: [/train: quick]")
-    assert compose("sft", ["train=long", "experiment=mine"]).train.max_steps == 99
+    write_global_config("debug/mine", "defaults: [/train: quick]")
+    for other in ("experiment=mine", "debug=mine"):
+        assert compose("sft", ["train=long", other]).train.max_steps == 99
+        assert compose("sft", [other, "+train=long"]).train.max_steps == 99
+
+
+def test_a_choice_replaces_what_the_primary_config_lists():
+    write_global_config("extra/a", "train: {max_steps: 1}")
+    write_global_config("extra/b", "train: {seed: 2}")
+    write_config("listed", "defaults: [tunewright, extra: [a], _self_]")
+    assert compose("sft", ["-cn", "listed", "extra=[b]"]).train.max_steps == -1
+    assert compose("sft", ["-cn", "listed", "+extra=b"]).train.max_steps == 1
+
+    write_config("placed", "defaults: [tunewright, extra@_global_: a, _self_]")
+    assert "extra@_global_" in refusal("-cn", "placed", "extra=b")
+    assert "Multiple values" in refusal("+experiment=tickets", "+experiment=gpt_neo_text")
+
+
+def test_a_file_of_the_users_that_is_named_tunewright_changes_nothing():
+    write_config("tunewright", "train: {max_steps: 3}")
+    assert compose("sft", PROJECT).train.max_steps == compose("sft").train.max_steps == -1
+    assert "Rename yours" in refusal("-cn", "tunewright")
 
 
 @pytest.mark.parametrize("flags", [["-cd", "other"], ["--config-path=other"], ["hydra.searchpath=[file://other]"]])
@@ -138,6 +159,10 @@ def test_a_variable_stays_the_users_when_its_one_use_is_overridden():
     ("text", "fix"),
     [
         ("learning_rate: 0.1", "Did you mean train.learning_rate?"),
+        ("learning_rat: 0.1", "Did you mean train.learning_rate?"),
+        ("ouput_dir: ${oc.env:HOME}/run", "Did you mean output_dir?"),
+        ("Train: {max_steps: 3}", "Did you mean train?"),
+        ("lora: {r: 4}", "Did you mean adapter?"),
         ("lr: 0.1", "Use train.learning_rate"),
         ("training: {max_steps: 3}", "Did you mean train?"),
         ("train.max_steps: 3", "Write `train:`"),
@@ -181,9 +206,10 @@ def test_a_primary_config_that_would_lose_a_setting_is_refused(text, fix):
     assert fix in refusal("-cn", "mine")
 
 
-def test_an_experiment_without_its_header_is_refused():
-    write_config("experiment/mine", "train: {seed: 1}")
-    assert "# @package _global_" in refusal("experiment=mine")
+@pytest.mark.parametrize("group", ["experiment", "debug"])
+def test_a_file_of_our_keys_without_its_header_is_refused(group):
+    write_config(f"{group}/mine", "train: {seed: 1}")
+    assert "# @package _global_" in refusal(f"{group}=mine")
 
 
 def test_the_samples_settings_reach_no_data_that_a_users_group_names():
@@ -196,6 +222,10 @@ def test_a_key_counts_as_given_through_a_variable_or_a_group():
     given = compose("sft", [*PROJECT, "experiment=tickets", "seed=2", "paths.root=x", "train=quick"]).given
     assert {"train.seed", "dataset.path", "train.max_steps"} <= given
     assert given.isdisjoint({"train", "train.learning_rate"})
+
+    write_global_config("debug/default", "train: {learning_rate: 0.5}")
+    write_global_config("debug/limit", "defaults: [default]")
+    assert "train.learning_rate" in compose("sft", ["debug=[limit]"]).given
 
 
 def test_a_map_may_bring_new_keys():
@@ -225,10 +255,11 @@ def test_a_dict_config_that_was_composed_from_our_files_gives_the_same_run(overr
     from recipes.config.presets import CONF
 
     overrides = [*overrides, "dataset.path=a.csv", "train.seed=3"]
-    with hydra.initialize_config_dir(str(CONF), version_base="1.3"):
+    with hydra.initialize_config_dir(str(CONF), version_base="1.2"):
         composed = hydra.compose("dpo", overrides)
         config = compose("dpo", overrides_from_config(find_recipe("dpo"), composed))
         assert hydra.compose("sft").train.packing is False  # the caller's Hydra still works
+        assert str(hydra.version.getbase()) == "1.2"
 
     assert config.model_dump() == compose("dpo", overrides).model_dump()
     assert "dataset.max_length" not in config.given
