@@ -69,7 +69,7 @@ def library_fields(config_class: str | type) -> dict[str, str]:
     A library's class is given by its name, and is not imported. A user's own class is given as the class itself.
     """
     if isinstance(config_class, type):
-        return {field.name: _declared_type(config_class, field.name) for field in dataclasses.fields(config_class)}
+        return {name: str(annotation) for name, annotation in declared_types(config_class).items()}
 
     node = _definition(config_class).node
     fields: dict[str, str] = {}
@@ -79,6 +79,14 @@ def library_fields(config_class: str | type) -> dict[str, str]:
         if isinstance(statement, ast.AnnAssign):
             fields[ast.unparse(statement.target)] = ast.unparse(statement.annotation)
     return fields
+
+
+def declared_types(config_class: type) -> dict[str, Any]:
+    """Return the annotation of each field. A field's `type` will not do, since TRL's parser narrows that in place."""
+    annotations: dict[str, Any] = {}
+    for ancestor in reversed(config_class.__mro__):
+        annotations.update(inspect.get_annotations(ancestor))
+    return {field.name: annotations[field.name] for field in dataclasses.fields(config_class)}
 
 
 def declared_default(config_class: str | type, name: str) -> Any:
@@ -146,12 +154,6 @@ def expected_type_if_wrong(value: Any, annotation: str) -> str | None:
 def torch_build() -> dict[str, Any]:
     """Return the variables of `torch.version`, such as `cuda` and `hip`, without importing torch."""
     return runpy.run_path(str(package_folder("torch") / "version.py"))
-
-
-def _declared_type(config_class: type, name: str) -> str:
-    """Return a field's annotation as text. Its `type` will not do, since TRL's parser narrows that in place."""
-    annotations = [inspect.get_annotations(ancestor) for ancestor in config_class.__mro__]
-    return str(next(declared[name] for declared in annotations if name in declared))
 
 
 def _config_bases(node: ast.ClassDef) -> list[str]:

@@ -68,6 +68,7 @@ class JobReader:
             "given": given,
             "arguments": self.arguments,
             "experiment": hydra.runtime.choices.get("experiment"),
+            "hydra_files": _files_of_hydra(hydra),
         }
         return _to_config(self.recipe, tree, from_command)
 
@@ -146,6 +147,15 @@ def set_current_job(composed: DictConfig, folder_key: str) -> None:
         folder = OmegaConf.select(composed, folder_key)
         composed.hydra.runtime.output_dir = os.path.abspath(folder)  # noqa: PTH100 (as Hydra does)
     HydraConfig.instance().set_config(composed)
+
+
+def _files_of_hydra(hydra: Any) -> tuple[Path, ...]:
+    """Return the job's log files and `output_subdir`, if the user has turned those on in this `hydra` section."""
+    handlers = (hydra.job_logging or {}).get("handlers") or {}
+    files = [Path(handler.filename) for handler in handlers.values() if "filename" in handler]
+    if hydra.output_subdir:
+        files.append(Path(hydra.runtime.output_dir, hydra.output_subdir))
+    return tuple(file.resolve() for file in files)
 
 
 def _to_config(recipe: Recipe, tree: Tree, from_command: Mapping[str, Any]) -> Config:

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import dataclasses
 import typing
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from enum import Enum
 from typing import Any
 
-from recipes.compat.library_fields import import_config_class
+from recipes.compat.library_fields import declared_types, import_config_class
 from recipes.core.config import Config
 from recipes.core.errors import UserError, did_you_mean, first_line
 from recipes.core.run import DeviceKind, Recipe
@@ -37,10 +36,10 @@ def check_trl_settings(recipe: Recipe, config: Config, device: DeviceKind) -> No
 
     config_class = import_config_class(recipe.config_class)
     problems: list[str] = []
-    for field in dataclasses.fields(config_class):
-        options = _enum_values(field.type)
+    for name, annotation in declared_types(config_class).items():
+        options = _enum_values(annotation)
         if options:
-            problems.extend(_values_not_among(config, field.name, options))
+            problems.extend(_values_not_among(config, name, options))
     problems.extend(_unavailable_trackers(config))
     problems.extend(_unusable_settings(config, device))
     if problems:

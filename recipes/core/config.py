@@ -256,6 +256,7 @@ class Config(Section):
     # The arguments after the command's name as they were typed, with Hydra's flags, or those given to `train`.
     arguments: tuple[str, ...] = Field(default=(), exclude=True)
     experiment: str | None = Field(default=None, exclude=True)  # the option that Hydra took from that group
+    hydra_files: tuple[Path, ...] = Field(default=(), exclude=True)  # what Hydra writes before the run starts
     reasons: dict[str, str] = Field(default={}, exclude=True)  # for each `train.*` key that a rule then chose
 
     model: ModelConfig

@@ -165,7 +165,8 @@ def _carry_out(request: _Request, *, may_have_cuda: bool) -> Summary:
         check_ranks_agree(record)
         if launcher is None or launcher.local_rank == 0:  # no other rank writes config.yaml
             record = with_provenance(record, run)  # after the check, since each node has its own paths and checkout
-        claim = stack.enter_context(claimed_together(run.folder, record, launcher, _if_taken(request)))
+        claiming = claimed_together(run.folder, record, launcher, _if_taken(request), run.config.hydra_files)
+        claim = stack.enter_context(claiming)
         run = _in_its_folder(run, claim, speaks=speaks)
         if claim.finished:
             summary = claim.finished

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import json
 import shlex
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -57,22 +57,23 @@ class Claim:
 
 
 @contextmanager
-def claim_folder(wanted: Path, record: RunRecord, if_taken: IfTaken) -> Iterator[Claim]:
+def claim_folder(wanted: Path, record: RunRecord, if_taken: IfTaken, hydra_files: Sequence[Path]) -> Iterator[Claim]:
     """Lock a folder for the run that `record` describes, and write the run's config.yaml there.
 
-    If the run proves to be a user's mistake before its first step, everything is put back as it was.
+    If the run proves to be a user's mistake before its first step, everything is put back as it was. Hydra may have
+    written `hydra_files` there already. They leave a folder free, and are never deleted.
     """
     if if_taken == "go beside":
-        wanted = _first_free_variant(wanted)
+        wanted = _first_free_variant(wanted, hydra_files)
     if if_taken != "set aside" or not is_run_folder(wanted):
-        with _start_or_continue(wanted, record) as claim:
+        with _start_or_continue(wanted, record, hydra_files) as claim:
             yield claim
         return
 
     with _locked(wanted):
         moved_to = set_aside(wanted)
     try:
-        with _start_or_continue(wanted, record) as claim:
+        with _start_or_continue(wanted, record, hydra_files) as claim:
             yield replace(claim, set_aside=moved_to)
     except UserError:
         with suppress(OSError):  # which means that the new run has steps, and keeps the folder
@@ -102,10 +103,10 @@ def _data_name(path: str | None) -> str:
 
 
 @contextmanager
-def _start_or_continue(folder: Path, record: RunRecord) -> Iterator[Claim]:
+def _start_or_continue(folder: Path, record: RunRecord, hydra_files: Sequence[Path]) -> Iterator[Claim]:
     """Claim a folder that is free or holds this same run, and refuse any other. A finished run is left untouched."""
     new_folders = [path for path in (folder, *folder.parents) if not path.exists()]
-    was_free = _is_free(folder)
+    was_free = _is_free(folder, hydra_files)
     if not was_free and not _failed_before_first_step(folder):
         _check_same_run(folder, record)
         summary = finished_summary(folder)
@@ -124,7 +125,7 @@ def _start_or_continue(folder: Path, record: RunRecord) -> Iterator[Claim]:
             yield Claim(folder)
         except UserError:
             if was_free and not has_steps(folder):
-                _undo_start(folder, new_folders)
+                _undo_start(folder, new_folders, hydra_files)
             raise
 
 
@@ -139,11 +140,10 @@ def _prepare_folder(folder: Path, record: RunRecord) -> None:
             (folder / outdated).unlink(missing_ok=True)
 
 
-def _undo_start(folder: Path, new_folders: list[Path]) -> None:
+def _undo_start(folder: Path, new_folders: list[Path], hydra_files: Sequence[Path]) -> None:
     """Delete what a run has written, and those of its folder and that folder's parents that were made for it."""
-    for entry in folder.iterdir():
-        if not _is_hydras(entry):
-            remove(entry)
+    for entry in _entries_apart_from(hydra_files, folder):
+        remove(entry)
     for path in new_folders:
         with suppress(OSError):  # another run may be using a parent by now
             path.rmdir()
@@ -160,29 +160,29 @@ def _failed_before_first_step(folder: Path) -> bool:
         return False
 
 
-def _is_free(folder: Path) -> bool:
+def _is_free(folder: Path, hydra_files: Sequence[Path]) -> bool:
     """Return whether a folder is missing, or has only Hydra's files and what a run leaves if killed as it starts."""
     if not folder.exists():
         return True
     if not folder.is_dir():
         return False
-    entries = [entry for entry in folder.iterdir() if not _is_hydras(entry)]
+    entries = _entries_apart_from(hydra_files, folder)
     return all(entry.name == LOCK or entry.match(f".{CONFIG}.*{PARTIAL}") for entry in entries)
 
 
-def _is_hydras(entry: Path) -> bool:
-    """Return whether Hydra may have written this before the run began: a log, or its `output_subdir`."""
-    return entry.suffix == ".log" or (entry / "hydra.yaml").is_file()
+def _entries_apart_from(files: Sequence[Path], folder: Path) -> list[Path]:
+    """Return the entries of a folder that neither are nor hold any of these files."""
+    return [entry for entry in folder.iterdir() if not any(file.is_relative_to(entry.resolve()) for file in files)]
 
 
-def _first_free_variant(wanted: Path) -> Path:
+def _first_free_variant(wanted: Path, hydra_files: Sequence[Path]) -> Path:
     """Return the first free folder among NAME, NAME-2, NAME-3 and so on."""
     if wanted.name in ("", ".."):
         wanted = wanted.resolve()
-    if _is_free(wanted):
+    if _is_free(wanted, hydra_files):
         return wanted
     variants = (wanted.with_name(f"{wanted.name}-{number}") for number in itertools.count(2))
-    return next(folder for folder in variants if _is_free(folder))
+    return next(folder for folder in variants if _is_free(folder, hydra_files))
 
 
 def _check_same_run(folder: Path, record: RunRecord) -> None:

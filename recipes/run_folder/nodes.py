@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import secrets
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
@@ -51,13 +51,15 @@ def _describe_differences(one: dict[str, Any], other: dict[str, Any]) -> list[st
 
 
 @contextmanager
-def claimed_together(wanted: Path, record: RunRecord, launcher: Launcher | None, if_taken: IfTaken) -> Iterator[Claim]:
+def claimed_together(
+    wanted: Path, record: RunRecord, launcher: Launcher | None, if_taken: IfTaken, hydra_files: Sequence[Path]
+) -> Iterator[Claim]:
     """Claim the run's folder for all ranks, each of which must call this.
 
     Rank 0 claims the folder. Where the nodes do not share it, the first rank of each node claims one of its own.
     """
     if launcher is None or launcher.world_size == 1:
-        with claim_folder(wanted, record, if_taken) as claim:
+        with claim_folder(wanted, record, if_taken, hydra_files) as claim:
             yield claim
         return
 
@@ -67,7 +69,7 @@ def claimed_together(wanted: Path, record: RunRecord, launcher: Launcher | None,
             """Return each rank's claim, or None for a rank that makes none."""
             own_claim = None
             if this_rank_claims:
-                own_claim = stack.enter_context(claim_folder(wanted, record, if_taken))
+                own_claim = stack.enter_context(claim_folder(wanted, record, if_taken, hydra_files))
             return from_all_ranks(own_claim)
 
         is_rank_0 = launcher.rank == 0

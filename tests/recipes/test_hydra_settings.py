@@ -63,6 +63,14 @@ def test_a_mistake_leaves_no_folder(tickets):
     assert not Path("logs").exists()
 
 
+@pytest.mark.processes
+def test_hydras_log_of_a_mistake_stays_and_leaves_the_folder_free(tickets):
+    arguments = [*tickets, "hydra.run.dir=run", "hydra/job_logging=default"]
+    sft(*arguments, "adapter.target_modules=[nothing]", code=2)
+    assert [path.name for path in Path("run").iterdir()] == ["sft.log"]
+    sft(*arguments)
+
+
 @pytest.mark.quick
 @pytest.mark.parametrize(
     ("arguments", "fix"),
