@@ -69,7 +69,7 @@ def sweep_folder(command: Command, config: DictConfig) -> Path:
     """Return a sweep's folder: the one on the command line, or else one that a file names, or else one in runs/."""
     default = _default_sweep_folder(command)
     typed = [key for key in (_SWEEP_DIR, "output_dir") if key in command.typed_keys]
-    in_files = [key for key in (_SWEEP_DIR, "output_dir") if key in command.set_in_files]
+    in_files = [key for key in (_SWEEP_DIR, "output_dir") if key in command.files.set_by_user]
     key = [*typed, *in_files, "output_dir"][0]
     _check_same_for_all_jobs(command, key)
 

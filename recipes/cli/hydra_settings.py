@@ -87,7 +87,8 @@ def _unused_by_sweep(command: Command) -> Iterator[str]:
     if command.sets("hydra.run.dir") and not has_both_folders:
         yield "this is a sweep, so hydra.run.dir is not used. output_dir or hydra.sweep.dir names its folder."
 
-    for file in command.files_of_some_jobs:
+    of_swept_options = [file for file in command.files.of_user if file not in command.files.shared.files]
+    for file in of_swept_options:
         for key in (*_FOR_SWEEPS, "hydra.mode", "hydra.run"):
             if key in file.settings:
                 yield f"{key} in {file.name}.yaml is not used: Hydra sets a sweep up before it takes swept options."

@@ -63,7 +63,7 @@ def run_command(recipe: Recipe, execute: Execute, close_sweep: CloseSweep, argv:
 def run_once(command: Command, reader: JobReader, execute: Execute) -> Summary:
     """Carry out a single run under Hydra, and return its summary."""
     folders = None
-    if command.users_files or any(key.startswith("hydra") for key in command.typed_keys):
+    if command.files.of_user or any(key.startswith("hydra") for key in command.typed_keys):
         config = command.compose()
         command = _with_checked_hydra_settings(command, config)
         folders = run_folders(command, config)

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import functools
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from hydra.errors import ConfigCompositionException
@@ -22,6 +23,34 @@ _RECIPE_ENTRY = "tunewright"  # in conf/
 _UNLISTED_GROUP = re.compile(r"Could not override '(.+?)'\. No match in the defaults list")
 _LISTED_GROUP = re.compile(r"Multiple values for (\S+)\. |(\S+) appears more than once")
 _SHARED_DEFAULTS = "common"  # the first of our files in every recipe
+
+
+@dataclass(frozen=True)
+class ChosenFiles:
+    """The files of a command's jobs."""
+
+    shared: DefaultsList  # with each swept group at its default
+    for_swept_options: tuple[DefaultsList, ...]  # one for each option of each swept group
+
+    @property
+    def all(self) -> tuple[DefaultsList, ...]:
+        return (self.shared, *self.for_swept_options)
+
+    @functools.cached_property
+    def of_user(self) -> tuple[ConfigFile, ...]:
+        """The user's files that any job takes, each once."""
+        by_name = {file.name: file for defaults in self.all for file in defaults.files if file.is_users}
+        return tuple(by_name.values())
+
+    @functools.cached_property
+    def set_by_user(self) -> dict[str, Any]:
+        """What the user's files set for all jobs, by dotted keys."""
+        return self.shared.set_by_user()
+
+    @functools.cached_property
+    def keys_of_every_job(self) -> set[str]:
+        """The keys that a file of ours or of the user's has, whichever job it is."""
+        return set.intersection(*(defaults.keys() for defaults in self.all))
 
 
 class Choices:
@@ -53,13 +82,13 @@ class Choices:
         is_map = override.partition("=")[2].startswith("{") and group not in GROUPS
         return self._is_group(group) and not is_map
 
-    def of_each_swept_option(self) -> Iterator[DefaultsList]:
-        """Yield the defaults list for each option of each swept group, with any other swept group at its default."""
-        for override in self.by_typed.values():
-            if not is_sweep(override):
-                continue
+    def files(self) -> ChosenFiles:
+        """Return the files that all jobs share, and those for each swept option."""
+        for_swept_options = []
+        for override in filter(is_sweep, self.by_typed.values()):
             for (option,) in self._app.combinations([override]):
-                yield self._defaults_list([*self.overrides, option])
+                for_swept_options.append(self._defaults_list([*self.overrides, option]))
+        return ChosenFiles(self.of_every_job, tuple(for_swept_options))
 
     def _defaults_list(self, overrides: Sequence[str]) -> DefaultsList:
         """Return the files that the overrides choose. Read none for a command with only our keys and files."""
@@ -123,15 +152,6 @@ def _mended(prefixed: Mapping[str, str], objection: str) -> dict[str, str]:
         elif listed and group in listed.groups() and groups.count(group) == 1:
             mended[typed] = override.lstrip("+")
     return mended
-
-
-def set_by_user(defaults: DefaultsList) -> dict[str, Any]:
-    """Return what the user's files in a defaults list set, by dotted keys. A later file has the last word."""
-    settings: dict[str, Any] = {}
-    for file in defaults.files:
-        if file.is_users:
-            settings.update(file.settings)
-    return settings
 
 
 def check_primary_config(recipe: Recipe, name: str, files: Sequence[ConfigFile]) -> None:

@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 from hydra.types import RunMode
 from omegaconf import DictConfig
 
-from recipes.config.choices import Choices, check_primary_config, set_by_user
+from recipes.config.choices import Choices, ChosenFiles, check_primary_config
 from recipes.config.flags import Flags
-from recipes.config.hydra_app import ConfigFile, DefaultsList, HydraApp
+from recipes.config.hydra_app import HydraApp
 from recipes.config.keys import hydra_key_problem
 from recipes.config.overrides import check_form, is_sweep, key_of, value_override
 from recipes.config.user_keys import UserKeys
@@ -36,10 +35,7 @@ class Command:
     is_sweep: bool
     sweeper_params: tuple[str, ...]  # the entries of `hydra.sweeper.params` that no typed key replaces, as overrides
     user_keys: UserKeys
-    users_files: tuple[ConfigFile, ...]  # that any job takes
-    set_in_files: Mapping[str, Any]  # what the user's files set for every job, by dotted keys
-    files_of_some_jobs: tuple[ConfigFile, ...]  # those that a swept group brings
-    keys_of_every_job: frozenset[str]  # that a file of ours or the user's has, whichever job it is
+    files: ChosenFiles
 
     @property
     def typed_keys(self) -> set[str]:
@@ -63,7 +59,7 @@ class Command:
 
     def sets(self, key: str) -> bool:
         """Return whether the user sets a key, on the command line or in a file."""
-        return key in self.typed_keys or key in self.set_in_files
+        return key in self.typed_keys or key in self.files.set_by_user
 
     def with_overrides(self, overrides: Sequence[str]) -> Command:
         """Return the command with more overrides, which must be in Hydra's grammar already."""
@@ -78,7 +74,7 @@ class Command:
         overrides = []
         for override in (*self.sweeper_params, *self.overrides):
             may_be_map = "{" in override.replace("${", "")  # whose own keys may be new
-            if key_of(override) in self.keys_of_every_job and not may_be_map:
+            if key_of(override) in self.files.keys_of_every_job and not may_be_map:
                 override = override.removeprefix("++")
             overrides.append(override)
         if self.is_sweep and self.sets(_PARAMS):
@@ -105,33 +101,15 @@ def read_command(app: HydraApp, recipe: Recipe, flags: Flags, typed: Sequence[st
     if params:  # which may choose options too
         choices = Choices(app, [*params, *typed])
 
-    shared = choices.of_every_job
-    variants = [shared, *choices.of_each_swept_option()]
-    users_files = {file.name: file for variant in variants for file in variant.files if file.is_users}
-    user_keys = UserKeys.of([file.settings for file in users_files.values()], [*params, *typed])
+    files = choices.files()
+    user_keys = UserKeys.of([file.settings for file in files.of_user], [*params, *typed])
     overrides = _checked_overrides(recipe, typed, params, choices, user_keys, sweep=sweeps)
+    if not names_data:
+        overrides = [*_overrides_for_sample(recipe, user_keys.typed, files), *overrides]
 
-    set_in_files = set_by_user(shared)
-    typed_keys = {key_of(override) for override in [*params, *typed]}
-    if not names_data and not _names_data(typed_keys, variants):
-        for_sample = [
-            override for override in recipe.for_sample if key_of(override) not in {*typed_keys, *set_in_files}
-        ]
-        overrides = ["dataset=sample", *(f"++{override}" for override in for_sample), *overrides]
-
-    return Command(
-        app=app,
-        recipe=recipe,
-        flags=flags,
-        overrides=tuple(overrides),
-        is_sweep=sweeps,
-        sweeper_params=tuple(choices.by_typed.get(param, _adding(param)) for param in params),
-        user_keys=user_keys,
-        users_files=tuple(users_files.values()),
-        set_in_files=set_in_files,
-        files_of_some_jobs=tuple(file for file in users_files.values() if file not in shared.files),
-        keys_of_every_job=frozenset(set.intersection(*(variant.keys() for variant in variants))),
-    )
+    # The values of the sweeper's parameters are in Hydra's grammar already.
+    sweeper_params = [choices.by_typed.get(param, "++" + param.lstrip("+")) for param in params]
+    return Command(app, recipe, flags, tuple(overrides), sweeps, tuple(sweeper_params), user_keys, files)
 
 
 def _mode_and_sweeper_params(
@@ -147,7 +125,8 @@ def _mode_and_sweeper_params(
             problems.add(hydra_key_problem(key, hydras_settings, adds=override.startswith("+")))
             overrides.append(value_override(override, sweep=True))
     problems.raise_if_any()
-    if not flags.multirun and overrides == choices.overrides and "hydra.mode" not in set_by_user(choices.of_every_job):
+    may_set_mode = overrides != choices.overrides or "hydra.mode" in choices.of_every_job.set_by_user()
+    if not flags.multirun and not may_set_mode:  # which saves composing the config once more
         return False, []
 
     hydra = app.compose(overrides, sweep=True).hydra
@@ -156,11 +135,6 @@ def _mode_and_sweeper_params(
     params = hydra.sweeper.get("params") or {}
     typed_keys = {key_of(override) for override in typed}
     return True, [f"{key}={value}" for key, value in params.items() if key_of(key) not in typed_keys]
-
-
-def _adding(param: str) -> str:
-    """Return a parameter of the sweeper's with `++`. Its value is in Hydra's grammar already."""
-    return "++" + param.lstrip("+")
 
 
 def _checked_overrides(
@@ -191,12 +165,17 @@ def _checked_overrides(
     return overrides
 
 
-def _names_data(typed_keys: set[str], variants: Sequence[DefaultsList]) -> bool:
-    """Return whether the command, or a file that any of its jobs takes, names data."""
+def _overrides_for_sample(recipe: Recipe, typed_keys: frozenset[str], files: ChosenFiles) -> list[str]:
+    """Return the overrides that choose the bundled sample, or none if the command or a file of any job names data."""
     if not typed_keys.isdisjoint([*_DATA_KEYS, *_DATA_GROUPS]):
-        return True
-    for variant in variants:
-        in_files = set_by_user(variant)
-        if any(in_files.get(key) for key in _DATA_KEYS) or any(variant.choices.get(name) for name in _DATA_GROUPS):
-            return True
-    return False
+        return []
+    for defaults in files.all:
+        in_files = defaults.set_by_user()
+        if any(in_files.get(key) for key in _DATA_KEYS) or any(defaults.choices.get(name) for name in _DATA_GROUPS):
+            return []
+
+    taken_keys = {*typed_keys, *files.set_by_user}
+    return [
+        "dataset=sample",
+        *(f"++{override}" for override in recipe.for_sample if key_of(override) not in taken_keys),
+    ]

@@ -47,7 +47,7 @@ class JobReader:
 
     @classmethod
     def of(cls, command: Command, arguments: Sequence[str], resumed: Resumed | None) -> JobReader:
-        return cls(command.recipe, command.user_keys, command.users_files, tuple(arguments), resumed)
+        return cls(command.recipe, command.user_keys, command.files.of_user, tuple(arguments), resumed)
 
     def read(self, composed: DictConfig) -> Config:
         """Return the config of Hydra's current job. Raise `UserError` with all unknown keys, or all wrong values."""

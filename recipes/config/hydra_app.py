@@ -69,6 +69,14 @@ class DefaultsList:
         """Return the dotted keys that any of the files has."""
         return {key for file in self.files for key in file.settings}
 
+    def set_by_user(self) -> dict[str, Any]:
+        """Return what the user's files set, by dotted keys. A later file has the last word."""
+        settings: dict[str, Any] = {}
+        for file in self.files:
+            if file.is_users:
+                settings.update(file.settings)
+        return settings
+
 
 class _CommandTime:
     """The one time that every `${now:...}` of a command gives. A launcher pickles this with Hydra's other resolvers."""

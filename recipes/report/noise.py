@@ -70,11 +70,11 @@ class SeedNoise:
         values = numpy.array([scores[group][seed] for group, seed in cells])
         in_group = _indicators([group for group, _ in cells])
         self._values = values - values.mean()
-        self._has_seed = _indicators([seed for _, seed in cells])
+        self._seed_matrix = _indicators([seed for _, seed in cells])
         least_variance = max(resolution**2 / 4, (_ROUNDING * abs(values).max()) ** 2)
 
         # Seeds are paired only if shared seeds connect all the groups, and leave enough to measure the noise by.
-        paired_design = numpy.hstack([in_group, self._has_seed[:, 1:]])
+        paired_design = numpy.hstack([in_group, self._seed_matrix[:, 1:]])
         is_connected = numpy.linalg.matrix_rank(paired_design) == paired_design.shape[1]
         designs = [in_group]
         if is_connected and len(cells) > paired_design.shape[1]:
@@ -87,7 +87,7 @@ class SeedNoise:
             self._degrees = float(len(cells) - design.shape[1])
             self._variance = max(float(self._residuals @ self._residuals) / self._degrees, least_variance)
             if self._variance > least_variance:
-                by_group_and_seed = in_group.T @ (self._has_seed * self._residuals[:, None])
+                by_group_and_seed = in_group.T @ (self._seed_matrix * self._residuals[:, None])
                 share = _independent_share(by_group_and_seed, is_paired=design is paired_design)
                 self._degrees = max(1.0, self._degrees * share)
             if round(self._degrees, 6) >= _LEAST_PAIRED_DEGREES:
@@ -106,7 +106,7 @@ class SeedNoise:
         score_weights = [weights.get(group, 0.0) for group in self._groups] @ self._group_weights
         pooled = self._variance * float(score_weights @ score_weights)
 
-        by_seed = (score_weights * self._residuals) @ self._has_seed
+        by_seed = (score_weights * self._residuals) @ self._seed_matrix
         own = float(by_seed @ by_seed) * len(by_seed) / (len(by_seed) - 1)
         return Difference(float(score_weights @ self._values), math.sqrt(max(pooled, own)), self._degrees)
 
