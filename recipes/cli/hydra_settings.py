@@ -15,6 +15,7 @@ from recipes.system.secrets import hide_in_typed_text, is_secret_name
 
 # The settings that only a sweep uses. A user sets each one, or one inside it, or chooses an option for it.
 _FOR_SWEEPS = ("hydra.sweep", "hydra.sweeper", "hydra.launcher")
+_TEMPLATES_OBJECTIVE = "optimized_metric"  # the popular Hydra templates' name for `objective`
 
 
 def check_hydra_settings(command: Command, config: DictConfig) -> list[str]:
@@ -82,10 +83,13 @@ def _unused_by_one_run(command: Command, hydra: Any) -> Iterator[str]:
 
 
 def _unused_by_sweep(command: Command) -> Iterator[str]:
-    """Yield a warning for each of Hydra's settings that plays no part in this sweep."""
+    """Yield a warning for each setting that plays no part in this sweep."""
     has_both_folders = command.sets("hydra.sweep.dir") and "hydra.run.dir" not in command.typed_keys
     if command.sets("hydra.run.dir") and not has_both_folders:
         yield "this is a sweep, so hydra.run.dir is not used. output_dir or hydra.sweep.dir names its folder."
+
+    if _TEMPLATES_OBJECTIVE in command.files.set_by_user and not command.sets("objective"):
+        yield f"{_TEMPLATES_OBJECTIVE} does not choose what this sweep seeks. Name the figure as `objective:` for that."
 
     of_swept_options = [file for file in command.files.of_user if file not in command.files.shared.files]
     for file in of_swept_options:

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,6 +20,14 @@ from recipes.core.run import Recipe
 
 _EXPERIMENT = "experiment"
 _RECIPE_ENTRY = "tunewright"  # in conf/
+# For each of our groups, the key that says which model, data or method a preset stands for.
+_IDENTITIES = {
+    "model": "model.name",
+    "dataset": "dataset.path",
+    "adapter": "adapter.name",
+    "quantization": "quantization.name",
+    "parallel": "parallel.name",
+}
 # Hydra's words for an override that lacks its `+`, and for one that has a `+` too many.
 _UNLISTED_GROUP = re.compile(r"Could not override '(.+?)'\. No match in the defaults list")
 _LISTED_GROUP = re.compile(r"Multiple values for (\S+)\. |(\S+) appears more than once")
@@ -89,6 +98,31 @@ class Choices:
             for (option,) in self._app.combinations([override]):
                 for_swept_options.append(self._defaults_list([*self.overrides, option]))
         return ChosenFiles(self.of_every_job, tuple(for_swept_options))
+
+    def undone_choices(self, files: ChosenFiles, typed_keys: Container[str]) -> Iterator[str]:
+        """Yield a problem for each preset that the command chooses, and that a later file of the user's would undo.
+
+        Hydra merges our groups first. So `model=qwen3_8b` would lose to a `model.name` in a primary config. A file that
+        both chooses a preset and names a local copy of its model is no such case.
+        """
+        if not files.of_user:
+            return
+        unchosen = self._defaults_list(self._search_path)
+        for defaults, (group, key) in itertools.product(files.all, _IDENTITIES.items()):
+            option = defaults.choices.get(group)
+            setting = [file for file in defaults.files if key in file.settings]
+            preset = next((file for file in setting if file.name == f"{group}/{option}"), None)
+            if preset is None or key in typed_keys:
+                continue
+
+            last = setting[-1]
+            is_overwritten = last.is_users and last.settings[key] != preset.settings[key]
+            is_changed_by_other_file = option != unchosen.choices.get(group) and last in unchosen.files
+            if is_overwritten and (group in typed_keys or is_changed_by_other_file):
+                yield (
+                    f"{last.name}.yaml sets {key}={last.settings[key]}, which would undo {group}={option}. "
+                    f"Add the {key}= that you mean, or move that setting into a preset of your own in conf/{group}/."
+                )
 
     def _defaults_list(self, overrides: Sequence[str]) -> DefaultsList:
         """Return the files that the overrides choose. Read none for a command with only our keys and files."""

@@ -104,6 +104,9 @@ def read_command(app: HydraApp, recipe: Recipe, flags: Flags, typed: Sequence[st
     files = choices.files()
     user_keys = UserKeys.of([file.settings for file in files.of_user], [*params, *typed])
     overrides = _checked_overrides(recipe, typed, params, choices, user_keys, sweep=sweeps)
+    undone = list(dict.fromkeys(choices.undone_choices(files, user_keys.typed)))
+    if undone:
+        raise UserError(*undone)
     if not names_data:
         overrides = [*_overrides_for_sample(recipe, user_keys.typed, files), *overrides]
 

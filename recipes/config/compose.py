@@ -68,7 +68,7 @@ class JobReader:
             "given": given,
             "arguments": self.arguments,
             "experiment": hydra.runtime.choices.get("experiment"),
-            "hydra_files": _files_of_hydra(hydra),
+            "hydra_files": files_of_current_job(),
         }
         return _to_config(self.recipe, tree, from_command)
 
@@ -149,8 +149,11 @@ def set_current_job(composed: DictConfig, folder_key: str) -> None:
     HydraConfig.instance().set_config(composed)
 
 
-def _files_of_hydra(hydra: Any) -> tuple[Path, ...]:
-    """Return the job's log files and `output_subdir`, if the user has turned those on in this `hydra` section."""
+def files_of_current_job() -> tuple[Path, ...]:
+    """Return the log files and the `output_subdir` that Hydra writes for its current job, if there is a job."""
+    if not HydraConfig.initialized():
+        return ()
+    hydra = HydraConfig.get()
     handlers = (hydra.job_logging or {}).get("handlers") or {}
     files = [Path(handler.filename) for handler in handlers.values() if "filename" in handler]
     if hydra.output_subdir:

@@ -82,8 +82,11 @@ class UserKeys:
         if key in self.defined or (adds and section in self.defined):
             return
 
-        similar = difflib.get_close_matches(key, sorted({*self.defined, *self.referred, *groups}), n=1, cutoff=_SIMILAR)
-        if similar and problem.endswith(NO_HINT):
+        candidates = {*self.defined, *self.referred, *groups, *known_keys(recipe)}
+        similar = difflib.get_close_matches(key, sorted(candidates), n=1, cutoff=_SIMILAR)
+        if similar and key_problem(recipe, similar[0]) is None:  # one of ours, which `problem` has weighed already
+            similar = []
+        if similar and problem.startswith("unknown key"):
             problem = f"unknown key {key}. Did you mean {similar[0]}?"
         elif adds and problem.endswith(NO_HINT):
             problem += f" A key of your own must be in one of your files, or be used somewhere as ${{{key}}}."

@@ -20,6 +20,8 @@ from typing import Any, NoReturn
 
 from recipes.cli.arguments import open_command
 from recipes.cli.recipe_command import run_command, run_once
+from recipes.cli.sweep import SweepJob
+from recipes.config.compose import files_of_current_job
 from recipes.config.recipes import find_recipe
 from recipes.core.config import Config
 from recipes.core.errors import TunewrightError
@@ -28,6 +30,7 @@ from recipes.core.run import Recipe
 from recipes.distributed.group import time_of_first_rank
 from recipes.pipeline.stages import run_recipe
 from recipes.report.sweep import close_sweep
+from recipes.run_folder.schema import Summary
 from recipes.terminal.console import show_error
 
 
@@ -45,7 +48,12 @@ def run_for_caller(
     recipe: Recipe, arguments: Sequence[str], *, table: Any, plugins: Sequence[Plugin]
 ) -> dict[str, Any]:
     """Carry out the one run that these arguments describe, in processes of its own, and return its summary."""
-    run = functools.partial(run_recipe, recipe, table=table, plugins=plugins, keep_process_clean=True)
+    callers_files = files_of_current_job()  # the caller may be a Hydra application, and name its own folder for the run
+
+    def run(config: Config, *, job: SweepJob | None = None) -> Summary:
+        config = config.with_values({"hydra_files": (*config.hydra_files, *callers_files)})
+        return run_recipe(recipe, config, job=job, table=table, plugins=plugins, keep_process_clean=True)
+
     with open_command(recipe, arguments, names_data=table is not None, clock=time_of_first_rank) as (command, reader):
         command.refuse_sweep()
         return run_once(command, reader, run).stored

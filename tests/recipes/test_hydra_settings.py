@@ -104,6 +104,7 @@ def test_a_setting_that_cannot_be_honoured_is_refused(arguments, fix):
         ("hydra: {sweep: {dir: a}}", ["experiment=mine"], "hydra.sweep.dir is not used"),
         ("hydra: {sweeper: {params: {adapter.r: '4,8'}}}", ["experiment=mine"], "hydra.sweeper is not used"),
         ("defaults: [override /hydra/launcher: submitit_local]", ["experiment=mine"], "not through submitit_local"),
+        ("optimized_metric: drift", ["-m", "experiment=mine"], "Name the figure as `objective:`"),
         ("hydra: {run: {dir: a}}", ["-m", "experiment=mine"], "hydra.run.dir is not used"),
         ("hydra: {sweep: {dir: a}}", ["-m", "experiment=mine,gpt_neo_text"], "in experiment/mine.yaml is not used"),
     ],
@@ -253,6 +254,31 @@ def test_train_takes_a_dict_config_and_evaluate_a_preset_with_variables(tiny_mod
     arguments = ["run=run", "-cd", "other", "dataset=mine", "+paths=default", "generate=0"]
     assert "tickets.jsonl" in answer("evaluate", *arguments)["data"]
     assert "not an option here" in refusal("evaluate", "run=run", "+train.seed=1")
+
+
+@pytest.mark.processes
+def test_a_users_hydra_application_trains_in_its_own_folder(tiny_model):
+    write_config(
+        "application",
+        f"""
+        output_dir: ${{hydra:runtime.output_dir}}
+        model: {{name: {tiny_model}}}
+        dataset: {{path: data/tickets.jsonl}}
+        train: {{max_steps: 1}}
+        """,
+    )
+    Path("application.py").write_text(
+        "import hydra, recipes\n"
+        "@hydra.main('conf', 'application', '1.3')\n"
+        "def main(config):\n"
+        "    recipes.train('sft', config)\n"
+        "main()\n"
+    )
+
+    forked.python("-m", "application", "-m", "train.max_steps=1,2", "hydra.sweep.dir=jobs")
+
+    assert [Result(Path("jobs", job)).summary["steps"] for job in "01"] == [1, 2]
+    assert Path("jobs/1/.hydra/config.yaml").is_file()
 
 
 @pytest.mark.quick

@@ -91,6 +91,19 @@ def test_a_choice_replaces_what_the_primary_config_lists():
     assert "Multiple values" in refusal("+experiment=tickets", "+experiment=gpt_neo_text")
 
 
+def test_a_preset_that_a_file_would_undo_is_refused():
+    write_config("mine", "defaults: [tunewright, _self_]\nmodel: {name: my/model}")
+    write_global_config("experiment/large", "defaults: [override /model: qwen3_8b]")
+    write_global_config("experiment/copy", "defaults: [override /model: qwen3_8b]\nmodel: {name: my/copy}")
+
+    for choice in ("model=qwen3_8b", "experiment=large"):
+        assert "mine.yaml sets model.name=my/model, which would undo model=qwen3_8b" in refusal("-cn", "mine", choice)
+    assert "would undo dataset=dolly" in refusal(*PROJECT, "experiment=tickets", "dataset=dolly")
+    assert compose("sft", ["-cn", "mine"]).model.name == "my/model"
+    assert compose("sft", ["-cn", "mine", "experiment=copy"]).model.name == "my/copy"
+    assert compose("sft", ["-cn", "mine", "model=qwen3_8b", "model.name=other"]).model.name == "other"
+
+
 def test_a_file_of_the_users_that_is_named_tunewright_changes_nothing():
     write_config("tunewright", "train: {max_steps: 3}")
     assert compose("sft", PROJECT).train.max_steps == compose("sft").train.max_steps == -1
@@ -178,6 +191,8 @@ def test_a_setting_of_ours_in_the_wrong_place_is_refused(text, fix):
     ("arguments", "fix"),
     [
         ([*PROJECT, "paths.dta=x"], "Did you mean paths.data?"),
+        ([*PROJECT, "sed=3"], "Did you mean seed?"),
+        ([*PROJECT, "trian.max_steps=3"], "Did you mean train.max_steps?"),
         (["+loger=tensorboard"], "Did you mean logger?"),
         (["+train=quik"], "train=quik is not a preset. Did you mean quick?"),
         (["+colour=red"], "be used somewhere as ${colour}"),
