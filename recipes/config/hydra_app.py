@@ -95,15 +95,17 @@ class _CommandTime:
 class HydraApp:
     """Composes and runs one primary config. Get one from `open_hydra`."""
 
-    def __init__(self, hydra: Hydra, config_name: str, *, has_user_folders: bool) -> None:
+    def __init__(self, hydra: Hydra, config_name: str, user_folders: Sequence[Path]) -> None:
         self._hydra = hydra
         self._loader: Any = hydra.config_loader
         self._config_name = config_name
-        self.has_only_our_files = not has_user_folders and config_name == RECIPE_CONFIG
+        self._user_folders = user_folders
+        self.has_only_our_files = not user_folders and config_name == RECIPE_CONFIG
 
     def groups(self, overrides: Sequence[str]) -> Callable[[str], bool]:
         """Return a test of whether a name is a config group's. Of the overrides, only `hydra.searchpath` counts."""
-        _, repository = self._loader._parse_overrides_and_create_caching_repo(self._config_name, list(overrides))
+        with _naming_undecodable(self._user_folders):
+            _, repository = self._loader._parse_overrides_and_create_caching_repo(self._config_name, list(overrides))
         return repository.group_exists
 
     def top_level_groups(self) -> list[str]:
@@ -112,7 +114,8 @@ class HydraApp:
     def defaults_list(self, overrides: Sequence[str]) -> DefaultsList:
         """Return the configs that these overrides choose. Overrides that sweep are passed over."""
         parsed, repository = self._loader._parse_overrides_and_create_caching_repo(self._config_name, list(overrides))
-        chosen = create_defaults_list(repository, self._config_name, parsed, prepend_hydra=True, skip_missing=True)
+        with _naming_undecodable(self._user_folders):
+            chosen = create_defaults_list(repository, self._config_name, parsed, prepend_hydra=True, skip_missing=True)
 
         files = []
         for default in chosen.defaults:
@@ -186,7 +189,7 @@ def open_hydra(
         ConfigStore.instance().store(RECIPE_CONFIG, _recipe_config(recipe), provider=_OUR_PROVIDER)
         hydra = Hydra.create_main_hydra2(recipe.name, search_path)
         OmegaConf.register_new_resolver("now", _CommandTime(clock).format, replace=True, use_cache=True)
-        yield HydraApp(hydra, config_name or RECIPE_CONFIG, has_user_folders=bool(user_folders))
+        yield HydraApp(hydra, config_name or RECIPE_CONFIG, user_folders)
 
 
 @contextmanager
@@ -210,6 +213,17 @@ def _restoring_hydra() -> Iterator[None]:
         JobRuntime().set("name", job_name)
         ConfigStore.instance().repo.update(stored_configs)
         setup_globals()  # which brings back Hydra's own `now`
+
+
+@contextmanager
+def _naming_undecodable(folders: Sequence[Path]) -> Iterator[None]:
+    """Turn the error that Hydra raises for a config that is not UTF-8 into a `UserError` that names such files."""
+    try:
+        yield
+    except UnicodeDecodeError:
+        files = [file for folder in folders for file in sorted(folder.rglob("*.yaml")) if file.is_file()]
+        broken = [str(file) for file in files if "\ufffd" in file.read_text(encoding="utf-8", errors="replace")]
+        raise UserError(f"Hydra reads only UTF-8. Save {', '.join(broken) or 'your config files'} as UTF-8.") from None
 
 
 @contextmanager

@@ -122,8 +122,11 @@ class UserKeys:
 
     def _problems_of_unused(self, recipe: Recipe, name: str, value: Any) -> Iterator[str]:
         """Yield why a top-level key to which nothing refers cannot be taken for the user's, if it cannot."""
-        if isinstance(value, dict) and (name == "experiment" or _holds_only_our_sections(recipe, value)):
-            yield f"a file of the group {name} needs `# @package _global_` as its first line to have any effect."
+        if value and isinstance(value, dict) and (name == "experiment" or _holds_only_our_sections(recipe, value)):
+            yield (
+                f"a file of the group {name} needs `# @package _global_` as its first line to have any effect. "
+                "Hydra misses that line after a `---` or a byte order mark."
+            )
         elif name.partition(".")[0] in top_level_names():
             section, _, rest = name.partition(".")
             yield f"{name} has no effect in a file of Hydra's. Write `{section}:`, and below it an indented `{rest}:`."

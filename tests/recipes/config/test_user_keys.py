@@ -2,6 +2,7 @@
 
 import random
 import string
+from pathlib import Path
 
 import pytest
 from omegaconf import OmegaConf
@@ -225,6 +226,15 @@ def test_a_primary_config_that_would_lose_a_setting_is_refused(text, fix):
 def test_a_file_of_our_keys_without_its_header_is_refused(group):
     write_config(f"{group}/mine", "train: {seed: 1}")
     assert "# @package _global_" in refusal(f"{group}=mine")
+
+
+@pytest.mark.parametrize(
+    ("encoding", "cause"),
+    [("cp1252", "mine.yaml as UTF-8"), ("utf-16", "mine.yaml as UTF-8"), ("utf-8-sig", "order mark")],
+)
+def test_a_file_in_an_encoding_that_hydra_misreads_is_refused_with_the_cause(encoding, cause):
+    Path("conf/experiment/mine.yaml").write_text("# @package _global_\nnotes: café", encoding=encoding)
+    assert cause in refusal("experiment=mine")
 
 
 def test_the_samples_settings_reach_no_data_that_a_users_group_names():
