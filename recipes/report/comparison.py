@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from recipes.report.comparable import yardstick_of
 from recipes.report.jobs import Job, read_jobs
 from recipes.report.ranking import Ranking, figure_of_recipe, missing_score_warnings, rank
+from recipes.run_folder.folder import is_sweep_folder
 from recipes.run_folder.objective import AUTO, Objective, parse_objective
 
 
@@ -58,9 +59,17 @@ def compare_folder(folder: Path, asked: str = "") -> Comparison:
             others[members[0]] = objective
             continue
         ranking = rank(members, objective)
+        if ranking.ranks_groups and not _are_of_one_sweep(members, folder):
+            ranking = replace(ranking, findings={}, best=None)  # unrelated runs are no designed experiment
         sets.append(RunSet(_title(members, objective), ranking))
         warnings.extend(f"{sets[-1].title}: {warning}" for warning in ranking.warnings)
     return Comparison(sets, others, warnings)
+
+
+def _are_of_one_sweep(jobs: Sequence[Job], folder: Path) -> bool:
+    """Return whether one sweep's folder holds all these runs. Their names are their paths from `folder`."""
+    shared_parents = set.intersection(*(set(Path(job.name).parents) for job in jobs))
+    return any(is_sweep_folder(folder / parent) for parent in shared_parents)
 
 
 def _title(jobs: Sequence[Job], objective: Objective) -> str:

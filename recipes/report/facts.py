@@ -49,7 +49,8 @@ def _job_facts(ranking: Ranking, standing: Standing) -> dict[str, Any]:
     return {
         "place": standing.place,
         "settings": {key: job.setting(key) for key in ranking.keys},
-        "score": standing.score,
+        "score": job.score(ranking.objective),
+        "margins_near_zero": job.run is not None and job.run.margins_near_zero,
         "tie_break": standing.tie_break,
         "status": job.status,
         "error": job.error,

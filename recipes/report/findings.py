@@ -88,7 +88,7 @@ class Evidence:
         failed_values = []
         for value in dict.fromkeys(group.setting(key) for group in self._groups):
             jobs = [job for group in self._groups if group.setting(key) == value for job in group.jobs]
-            if value is not None and value not in scored_values and all(job.status == "failed" for job in jobs):
+            if value is not None and value not in scored_values and all(job.has_failed for job in jobs):
                 failed_values.append(value)
         if not failed_values:
             return finding

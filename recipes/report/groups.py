@@ -153,15 +153,22 @@ def is_label(key: str) -> bool:
 def keys_of_jobs(jobs: Sequence[Job], followers: Collection[str]) -> list[str]:
     """Return the keys of the settings that differ between jobs: first the swept keys, and then any others.
 
-    A swept group, such as `model`, stands for all of its keys, and a swept seed for what follows it.
+    A swept group, such as `model`, stands for all of its keys, and a swept seed for what follows it. A run does not
+    record a variable of the user's unless it was swept. If only some runs have one, the settings that it set are shown.
     """
-    swept_keys = dict.fromkeys(key for job in jobs for key in job.swept)
+    jobs_with_config = [job for job in jobs if job.recorded]
+    swept_keys = []
+    for key in dict.fromkeys(key for job in jobs for key in job.swept):
+        is_known_of_all = all(job.setting(key) is not None for job in jobs_with_config)
+        tells_a_job_without_config = any(key in job.swept for job in jobs if not job.recorded)
+        if is_known_of_all or tells_a_job_without_config:
+            swept_keys.append(key)
+
     differing = [key for key in swept_keys if _differ_in(jobs, key)]
     hidden = set(followers)
     if hidden.isdisjoint(differing):
         hidden.remove(SEED)
 
-    jobs_with_config = [job for job in jobs if job.recorded]
     for key in dict.fromkeys(key for job in jobs for key in job.recorded):
         is_covered = key in swept_keys or key.partition(".")[0] in swept_keys or key in hidden
         if not is_covered and not is_label(key) and _differ_in(jobs_with_config, key):

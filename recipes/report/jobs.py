@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -24,11 +25,14 @@ from recipes.run_folder.folder import (
     load_yaml,
 )
 from recipes.run_folder.identity import digest_of
+from recipes.run_folder.listing import DAMAGED, FINISHED, NEWER, may_be_run
 from recipes.run_folder.objective import CHANCE_ACCURACY, Objective, parse_objective, stored_figures
 from recipes.run_folder.schema import RunOutline, Stored
 from recipes.system.secrets import hide_in_tree
 
 SEED = "train.seed"
+_LEAST_WITH_EXPONENT = 1e16  # Python writes a float of this size or more as in 1e+16
+_MAX_NAMES = 3  # of the runs that one warning is about
 
 
 class _Failure(Stored):
@@ -70,16 +74,32 @@ class Job:
         """
         settings = hide_in_tree(self.run.settings) if self.run else {}
         for key, value in settings.items():
-            if isinstance(value, float) and value.is_integer():
+            if isinstance(value, float) and value.is_integer() and abs(value) < _LEAST_WITH_EXPONENT:
                 settings[key] = int(value)
         return settings
 
     @functools.cached_property
     def figures(self) -> dict[str, float]:
         """The job's finite figures by name. A job that has not finished has none."""
-        if self.run is None or self.run.summary is None or self.status != "finished":
+        if self.run is None or self.run.summary is None or not self.has_finished:
             return {}
         return stored_figures(self.run.summary, self.run.folder)
+
+    @property
+    def is_damaged(self) -> bool:
+        return self.run is not None and self.run.status == DAMAGED
+
+    @property
+    def has_finished(self) -> bool:
+        """Whether the job trained to its end and did not fail, even if its folder was damaged since."""
+        if self.status == DAMAGED and self.run and self.run.summary:
+            return self.run.summary.status == FINISHED and not self.error
+        return self.status == FINISHED
+
+    @property
+    def has_failed(self) -> bool:
+        """Whether the job failed, even if its folder was damaged since."""
+        return self.status == "failed" or (self.status == DAMAGED and bool(self.error))
 
     @property
     def outline(self) -> RunOutline:
@@ -145,20 +165,29 @@ def jobs_of_outcomes(folder: Path, outcomes: Sequence[JobOutcome]) -> list[Job]:
 
 
 def read_jobs(folder: Path, damage: list[str]) -> list[Job]:
-    """Return a job for each run below a folder. Add a warning to `damage` for each file that cannot be read."""
+    """Return a job for each run below a folder. Add a warning to `damage` for each file that cannot be used.
+
+    Runs with the same damage share a warning, since a copy of a folder may lack the weights of every run.
+    """
     jobs = []
-    for run_folder in find_runs(folder):
+    names_by_warning = defaultdict(list)
+    for run_folder in find_runs(folder, is_run=may_be_run):
         name = str(run_folder.relative_to(folder))
         run = _read_any_run(run_folder)
-        damage.extend(f"{name}: {warning}" for warning in run.damage)
+        jobs.append(Job(run.outline.swept, run.status, run.error, run, name, _read_digests(run)))
+        for warning in run.damage:
+            names_by_warning[warning].append(name)
 
-        status = run.status
-        error = run.summary.error if run.summary else None
-        if run.verdict and run.verdict.failed and status == "finished":  # it ended far worse than it began
-            status = "failed"
-            error = run.verdict.text
-        jobs.append(Job(run.outline.swept, status, error, run, name, _read_digests(run)))
+    damage.extend(f"{some_of(names, _MAX_NAMES)}: {warning}" for warning, names in names_by_warning.items())
     return jobs
+
+
+def some_of(names: Sequence[str], limit: int) -> str:
+    """Return the first few names, and how many more there are."""
+    text = ", ".join(names[:limit])
+    if len(names) > limit:
+        text += f" and {len(names) - limit} more"
+    return text
 
 
 def read_jobs_without_runs(folder: Path, jobs: Sequence[Job], damage: list[str]) -> list[Job]:
@@ -193,7 +222,7 @@ def _read_any_run(folder: Path) -> ReportedRun:
     try:
         return read_run(folder)
     except NewerFormatError as error:
-        return ReportedRun(folder, "unreadable", RunOutline(), {}, None, None, [str(error)])
+        return ReportedRun(folder, NEWER, RunOutline(), {}, None, None, [str(error)])
 
 
 def _read_digests(run: ReportedRun) -> dict[str, str]:

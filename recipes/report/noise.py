@@ -80,6 +80,9 @@ class SeedNoise:
         if is_connected and len(cells) > paired_design.shape[1]:
             designs.insert(0, paired_design)
 
+        # A group with one seed, or a seed that one group has, leaves no residual and so says nothing of the noise.
+        repeated = numpy.ix_(in_group.sum(axis=0) > 1, self._seed_matrix.sum(axis=0) > 1)
+
         for design in designs:
             solver = numpy.linalg.pinv(design)
             self._group_weights = solver[: len(scores)]  # each row weighs the scores into one group's mean
@@ -88,6 +91,8 @@ class SeedNoise:
             self._variance = max(float(self._residuals @ self._residuals) / self._degrees, least_variance)
             if self._variance > least_variance:
                 by_group_and_seed = in_group.T @ (self._seed_matrix * self._residuals[:, None])
+                if design is paired_design:
+                    by_group_and_seed = by_group_and_seed[repeated]
                 share = _independent_share(by_group_and_seed, is_paired=design is paired_design)
                 self._degrees = max(1.0, self._degrees * share)
             if round(self._degrees, 6) >= _LEAST_PAIRED_DEGREES:

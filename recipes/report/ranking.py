@@ -7,6 +7,7 @@ import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from recipes.cli.sweep import JobOutcome
 from recipes.core.errors import did_you_mean
@@ -29,15 +30,20 @@ from recipes.terminal.console import command_line
 
 # Jobs without a score are listed in this order of their status.
 _STATUS_ORDER = ("finished", "running", "unfinished", "interrupted", "failed")
-# The first part of a sort key.
-_SCORED = 0
-_SCORED_WITHOUT_MARGIN = 1
-_UNSCORED = 2
 _EQUAL_DIGITS = 12  # means that agree in this many digits are equal, whatever the order in which they were summed
 _ONE_SEED = (
     "No setting has scores from two seeds, so any difference may be noise. "
     "To find out, sweep the settings with train.seed=1,2,3."
 )
+
+
+class _SortKey(NamedTuple):
+    """What orders groups, the weightiest first. In each part, less is better."""
+
+    has_no_score: bool
+    cost: float
+    is_no_gain: bool = False
+    second_cost: float = 0.0
 
 
 @dataclass(frozen=True)
@@ -71,7 +77,7 @@ class Standing:
 
     group: Group
     place: int | None  # 1 is the best. Without a score there is no place
-    score: float | None  # of a job as it was measured, and of a group the mean over its seeds
+    score: float | None  # the mean over the seeds, in which an accuracy on margins near zero counts as chance
     tie_break: float | None  # the second figure, only where it decided the place
     interval: tuple[float, float] | None  # the 95% interval of a group's mean
 
@@ -207,29 +213,28 @@ def _standings(groups: Sequence[Group], objective: Objective, tie_break: TieBrea
             standings.append(Standing(group, None, None, None, None))
             continue
 
-        if len(group.jobs) == 1:
-            score = group.jobs[0].score(objective)
-        tie_was_broken = any(other[:2] == sort_key[:2] and other != sort_key for other in ordered_keys)
+        tie_was_broken = any(other[:-1] == sort_key[:-1] and other != sort_key for other in ordered_keys)
         second_figure = tie_break.mean(group) if tie_was_broken else None
         place = ordered_keys.index(sort_key) + 1
         standings.append(Standing(group, place, score, second_figure, _interval(group, objective)))
     return standings
 
 
-def _sort_key(group: Group, objective: Objective, tie_break: TieBreak) -> tuple[int, float, float]:
+def _sort_key(group: Group, objective: Objective, tie_break: TieBreak) -> _SortKey:
     """Return a key that sorts the best group first.
 
-    An accuracy on margins near zero comes after every other accuracy. Groups without a score come last, by status.
+    An accuracy on margins near zero counts as chance, and comes after an equal one that was really scored.
+    Groups without a score come last, by status.
     """
     mean = group.mean(objective)
     if mean is None:
-        return _UNSCORED, min(_status_position(job) for job in group.jobs), 0
+        return _SortKey(has_no_score=True, cost=min(_status_position(job) for job in group.jobs))
 
     scored_jobs = [job for job in group.jobs if job.score(objective) is not None]
-    tier = _SCORED_WITHOUT_MARGIN if all(job.is_no_gain(objective) for job in scored_jobs) else _SCORED
+    is_no_gain = all(job.is_no_gain(objective) for job in scored_jobs)
     second_figure = tie_break.mean(group)
     second_cost = math.inf if second_figure is None else tie_break.objective.cost(second_figure)
-    return tier, _rounded(objective.cost(mean)), _rounded(second_cost)
+    return _SortKey(False, _rounded(objective.cost(mean)), is_no_gain, _rounded(second_cost))
 
 
 def _rounded(value: float) -> float:
@@ -269,14 +274,14 @@ def _small_margins_warnings(jobs: Sequence[Job], objective: Objective) -> list[s
     if count == 0:
         return []
     return [
-        f"in {count} of the jobs {NO_GAIN}. Those jobs come last, and count as 50% in a mean. "
+        f'in {count} of the jobs {NO_GAIN}. Those jobs are marked "near zero", and count as 50%, which is chance. '
         "A higher train.learning_rate may help."
     ]
 
 
 def missing_score_warnings(folder: Path, jobs: Sequence[Job], objective: Objective) -> list[str]:
     """Return a warning if any job finished without the figure that ranks the jobs, with what can be done about it."""
-    finished = [job for job in jobs if job.status == "finished"]
+    finished = [job for job in jobs if job.has_finished]
     lacking = [job for job in finished if job.score(objective) is None]
     if not lacking:
         return []

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import string
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -12,11 +13,11 @@ from urllib.parse import quote
 from recipes.report.charts import Chart, Overlay, comparison_overlays, job_curves, overlaid_charts, sweep_overlays
 from recipes.report.comparison import Comparison, RunSet
 from recipes.report.differences import find_differences
-from recipes.report.jobs import Job
+from recipes.report.jobs import Job, some_of
 from recipes.report.pages import Page, as_safe_text, group_by_section, render
 from recipes.report.ranking import Ranking
 from recipes.report.records import Series, read_metrics
-from recipes.report.tables import RankingTable, group_table, job_table, run_table, score_or_status
+from recipes.report.tables import RankingTable, group_table, job_table, remarks, run_table, score_or_status
 from recipes.run_folder.curve import read_curve
 from recipes.run_folder.folder import REPORT
 from recipes.run_folder.objective import Objective
@@ -56,7 +57,7 @@ def sweep_page(folder: Path, ranking: Ranking) -> Page:
     if any(job.run and colour == _GREY for job, colour in colours.items()):
         legend[_GREY] = "the rest"
 
-    differences = _differences(ranking.jobs, lambda jobs: _some_of([labels[job] for job in jobs], _MAX_NAMED_JOBS))
+    differences = _differences(ranking.jobs, lambda jobs: some_of([labels[job] for job in jobs], _MAX_NAMED_JOBS))
     del differences["settings"]  # the tables have them
     return render(
         "sweep",
@@ -114,6 +115,7 @@ def comparison_page(folder: Path, comparison: Comparison) -> Page:
         marks=marks,
         colours=colours,
         score_or_status=score_or_status,
+        remarks=remarks,
         links=_links_to_reports(comparison.jobs),
         differences=_differences(comparison.jobs, lambda jobs: _marks_in_short(jobs, parts, marks)),
         sections=group_by_section(_shared_settings(comparison.jobs)),
@@ -182,15 +184,7 @@ def _marks_in_short(jobs: Sequence[Job], parts: Sequence[_Section], marks: Mappi
             names.append(f"all of {part.letter}")
         else:
             names.extend(marks[job] for job in part.jobs if job in wanted)
-    return _some_of(names, _MAX_NAMED_RUNS)
-
-
-def _some_of(names: Sequence[str], limit: int) -> str:
-    """Return the first few names, and how many more there are."""
-    text = ", ".join(names[:limit])
-    if len(names) > limit:
-        text += f" and {len(names) - limit} more"
-    return text
+    return some_of(names, _MAX_NAMED_RUNS)
 
 
 def _shared_settings(jobs: Sequence[Job]) -> dict[str, Any]:
@@ -209,6 +203,6 @@ def _links_to_reports(jobs: Sequence[Job]) -> dict[Job, str]:
     """Return the URL of each job's own report, relative to the page. Jobs that have no report are left out."""
     links = {}
     for job in jobs:
-        if job.run and (job.run.folder / REPORT).is_file():
+        if job.run and os.access(job.run.folder / REPORT, os.R_OK):
             links[job] = f"./{quote(job.name, errors='surrogateescape')}/{REPORT}"
     return links

@@ -26,9 +26,9 @@ from recipes.run_folder.folder import (
     SAMPLES,
     SUMMARY,
     first_problem,
-    is_in_use,
     read_outline,
 )
+from recipes.run_folder.listing import DAMAGED, judge_run
 from recipes.run_folder.migrate import migrated_summary
 from recipes.run_folder.schema import DataCounts, RunOutline, RunVerdict, Stored, Summary
 
@@ -169,12 +169,19 @@ class ReportedRun:
     """What could be read of a run's folder."""
 
     folder: Path
-    status: str  # as in the summary. A run without a summary is `running` or `unfinished`
+    status: str  # the state that `runs` shows
     outline: RunOutline
     settings: dict[str, Any]  # by dotted keys
     summary: Summary | None
     audit: Audit | None
-    damage: list[str]  # a warning for each file that could not be read
+    damage: list[str]  # a warning for each file that is lost or could not be read
+
+    @property
+    def error(self) -> str | None:
+        """Why the run failed, by an error or by its verdict, or None if it did not."""
+        if self.summary is None:
+            return None
+        return self.summary.error or self.summary.failure
 
     @property
     def verdict(self) -> RunVerdict | None:
@@ -213,13 +220,12 @@ def read_run(folder: Path) -> ReportedRun:
     summary = read_stored(migrated_summary, folder / SUMMARY, damage)
     audit = read_stored(Audit.model_validate, folder / AUDIT, damage)
 
-    if summary:
-        status = summary.status
-    elif is_in_use(folder):
-        status = "running"
-    else:
-        status = "unfinished"
-    return ReportedRun(folder, status, outline, settings, summary, audit, damage)
+    judged = judge_run(folder)
+    if judged.state == DAMAGED and judged.cause:
+        damaged_file = judged.cause.split()[0]
+        if not any(warning.startswith(damaged_file) for warning in damage):
+            damage.append(judged.cause)
+    return ReportedRun(folder, judged.state, outline, settings, summary, audit, damage)
 
 
 def read_evaluations(folder: Path, damage: list[str]) -> dict[str, Evaluation]:

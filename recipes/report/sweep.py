@@ -12,7 +12,7 @@ from recipes.cli.sweep import JobOutcome
 from recipes.report.comparison import Comparison
 from recipes.report.differences import find_differences
 from recipes.report.ranking import Ranking, Standing, rank_folder, rank_outcomes
-from recipes.report.tables import RankingTable, group_table, job_table, score_or_status
+from recipes.report.tables import RankingTable, group_table, job_table, remarks, score_or_status
 from recipes.report.writing import warning_on_failure, write_report
 from recipes.run_folder.folder import REPORT, is_sweep_folder
 from recipes.run_folder.objective import Objective
@@ -56,9 +56,10 @@ def show_comparison(comparison: Comparison) -> None:
     if comparison.others:
         say("Not ranked, since no other run was scored in the same way", "bold")
         for job, objective in comparison.others.items():
-            score = job.score(objective)
+            score = job.counted_score(objective)
             label = "" if score is None else f"{objective.label} "
-            say(f"  {job.name}: {label}{score_or_status(objective, score, job.status)}")
+            figure = score_or_status(objective, score, job.status)
+            say(f"  {job.name}: {label}{figure}  {remarks([job], objective)}".rstrip())
         say("")
 
     for topic, variations in find_differences(comparison.jobs).items():
@@ -105,12 +106,21 @@ def _row_style(standing: Standing) -> str:
 
 
 def _show_best_folder(ranking: Ranking) -> None:
-    """Print the folder of the best job. Of several seeds the best is only the luckiest, so name the middle one."""
+    """Print the folder of the best job. Of several seeds the best is only the luckiest, so name the middle one.
+
+    A damaged run is not named, since its weights may be gone.
+    """
     firsts = [standing.group for standing in ranking.group_standings if standing.place == 1]
     if not firsts:
         return
     placed = [standing.job for standing in ranking.job_standings if standing.place]
-    runs = [job.run for job in placed if job.run and job in firsts[0].jobs]
+    runs_by_group = [
+        [job.run for job in placed if job.run and job in group.jobs and not job.is_damaged] for group in firsts
+    ]
+    runs = next((runs for runs in runs_by_group if runs), None)
+    if runs is None:
+        say("No folder is named as the best, since every run in first place is damaged.")
+        return
     folder = runs[len(runs) // 2].folder
 
     if ranking.ranks_groups:

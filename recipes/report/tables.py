@@ -6,10 +6,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from recipes.report.groups import describe, independent_keys
+from recipes.report.jobs import Job
 from recipes.report.ranking import Ranking, Standing
 from recipes.run_folder.objective import Objective
 
 _MAX_SETTING_COLUMNS = 3  # more columns would be too narrow to read
+_MAX_SETTING_COLUMNS_OF_RUNS = 6  # that table is only on a page, which is wider than a terminal
 
 
 @dataclass(frozen=True)
@@ -36,10 +38,10 @@ def job_table(ranking: Ranking, keys: Sequence[str]) -> RankingTable:
 
 
 def run_table(ranking: Ranking) -> RankingTable:
-    """Return the table of a set of runs in a comparison, with the few settings that best tell them apart."""
+    """Return the table of a set of runs in a comparison, with the settings that tell them apart."""
     alone = [standing.group for standing in ranking.job_standings]
-    keys = independent_keys(alone, ranking.keys)[:_MAX_SETTING_COLUMNS]
-    table = job_table(ranking, keys)
+    keys = independent_keys(alone, ranking.keys)
+    table = _table(ranking, ranking.job_standings, keys, of_groups=False, max_columns=_MAX_SETTING_COLUMNS_OF_RUNS)
     if keys:
         return table
     return RankingTable([], table.figure_headings, [replace(row, settings=[]) for row in table.rows])
@@ -50,12 +52,22 @@ def group_table(ranking: Ranking, keys: Sequence[str]) -> RankingTable:
     return _table(ranking, ranking.group_standings, keys, of_groups=True)
 
 
-def _table(ranking: Ranking, standings: Sequence[Standing], keys: Sequence[str], *, of_groups: bool) -> RankingTable:
+def _table(
+    ranking: Ranking,
+    standings: Sequence[Standing],
+    keys: Sequence[str],
+    *,
+    of_groups: bool,
+    max_columns: int = _MAX_SETTING_COLUMNS,
+) -> RankingTable:
     """Return a table. If only a few settings differ, each gets a column. Otherwise they share one."""
-    has_setting_columns = 0 < len(keys) <= _MAX_SETTING_COLUMNS
+    has_setting_columns = 0 < len(keys) <= max_columns
     shows_tie_break = any(standing.tie_break is not None for standing in standings)
+    shows_remarks = any(remarks(standing.group.jobs, ranking.objective) for standing in standings)
 
     figure_headings = [ranking.objective.label]
+    if shows_remarks:
+        figure_headings.append("")
     if of_groups:
         figure_headings.extend(["95% interval", "seeds"])
     if shows_tie_break:
@@ -69,6 +81,8 @@ def _table(ranking: Ranking, standings: Sequence[Standing], keys: Sequence[str],
             settings = [describe(standing.group, keys) or standing.job.name or "the only job"]
 
         figures = [score_or_status(ranking.objective, standing.score, standing.status)]
+        if shows_remarks:
+            figures.append(remarks(standing.group.jobs, ranking.objective))
         if of_groups:
             figures.append(" to ".join(ranking.objective.show(end) for end in standing.interval or ()))
             figures.append(_seed_count(ranking, standing))
@@ -87,6 +101,18 @@ def score_or_status(objective: Objective, score: float | None, status: str) -> s
     if status == "finished":
         return "none"
     return status
+
+
+def remarks(jobs: Sequence[Job], objective: Objective) -> str:
+    """Return the words to put beside the score of a job, as in "near zero", or of a group, as in "2 damaged"."""
+    scored = [job for job in jobs if job.score(objective) is not None]
+    counts = {
+        "near zero": sum(job.is_no_gain(objective) for job in scored),
+        "damaged": sum(job.is_damaged for job in scored),
+    }
+    if len(jobs) == 1:
+        return ", ".join(remark for remark, count in counts.items() if count)
+    return ", ".join(f"{count} {remark}" for remark, count in counts.items() if count)
 
 
 def _seed_count(ranking: Ranking, standing: Standing) -> str:

@@ -53,8 +53,9 @@ def write_report(folder: Path, contents: Contents | None = None) -> list[str]:
 
     with restoring_umask():
         for run_folder in run_folders:
-            evaluations = (run_folder / EVALUATIONS).glob("*.json")
-            keep_as_private_as([run_folder / CONFIG, run_folder / AUDIT, *evaluations])
+            keep_as_private_as([run_folder / CONFIG, run_folder / AUDIT])
+            with suppress(PermissionError):  # the page quotes nothing of a folder that cannot be read
+                keep_as_private_as((run_folder / EVALUATIONS).glob("*.json"))
         write_whole(folder / REPORT, page.html)
     return page.warnings
 

@@ -53,13 +53,12 @@ class ListedRun:
 
 def list_runs(folder: Path) -> list[ListedRun]:
     """Return the runs below a folder, the newest first. For a run's own folder, return that run."""
-    if _may_be_run(folder):
-        return [_read_run(folder)]
-    runs = [_read_run(run_folder) for run_folder in files.find_runs(folder, is_run=_may_be_run)]
+    run_folders = [folder] if may_be_run(folder) else files.find_runs(folder, is_run=may_be_run)
+    runs = [replace(judge_run(found), size_bytes=_size_of(found), started=_start_time(found)) for found in run_folders]
     return sorted(runs, key=lambda run: run.started, reverse=True)
 
 
-def _may_be_run(folder: Path) -> bool:
+def may_be_run(folder: Path) -> bool:
     """Return whether a folder has the files of a run, or cannot be read, and so may hide a run."""
     if not os.access(folder, os.R_OK | os.X_OK):
         return True
@@ -67,9 +66,12 @@ def _may_be_run(folder: Path) -> bool:
     return len(found) >= 2
 
 
-def _read_run(folder: Path) -> ListedRun:
-    """Read one run. If a file of it cannot be used, return what was read until then, as damaged or as newer."""
-    run = ListedRun(folder, size_bytes=_size_of(folder), started=_start_time(folder))
+def judge_run(folder: Path) -> ListedRun:
+    """Return a run with the state that both `runs` and `report` give it, but without its size and its time.
+
+    If a file of the run cannot be used, return what was read until then, as damaged or as newer.
+    """
+    run = ListedRun(folder)
     being_read = "the folder"
     try:
         os.scandir(folder).close()

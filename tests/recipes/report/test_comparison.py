@@ -1,13 +1,16 @@
 """`report` on a folder that has all sorts of runs below it."""
 
 import json
+import re
+import shutil
 from pathlib import Path
 
 import pytest
 import yaml
 
 from recipes.report.__main__ import main
-from tests.support.folders import write_run
+from recipes.run_folder.listing import list_runs
+from tests.recipes.report.whole_runs import write_run
 
 pytestmark = pytest.mark.quick
 
@@ -76,6 +79,7 @@ def test_unfinished_damaged_and_newer_runs_do_not_stop_the_rest(capsys, is_sweep
         write_run(f"runs/{name}")
     write_run("runs/newer", settings={"run": {"format_version": 2}})
     Path("runs/unfinished/summary.json").unlink()
+    shutil.rmtree("runs/unfinished/model")
     for name in ("config.yaml", "audit.json", "summary.json", "metrics.jsonl", "curve.json"):
         Path("runs/damaged", name).write_text("[{\n")
     if is_sweep:
@@ -85,9 +89,84 @@ def test_unfinished_damaged_and_newer_runs_do_not_stop_the_rest(capsys, is_sweep
 
     runs = {Path(run["output_dir"]).name: run for run in facts["jobs" if is_sweep else "runs"]}
     assert {name: run["place"] for name, run in runs.items()} == dict.fromkeys(runs) | {"good": 1}
-    assert (len(runs), runs["newer"]["status"]) == (4, "unreadable")
+    assert (len(runs), runs["newer"]["status"]) == (4, "newer")
     assert any(warning.startswith("damaged: config.yaml cannot be read") for warning in facts["warnings"])
     assert any("from a newer Tunewright" in warning for warning in facts["warnings"])
+
+
+def test_a_run_has_the_state_that_runs_gives_it_and_keeps_the_figures_that_it_has(capsys):
+    for name in ("whole", "no-weights", "no-summary", "no-config"):
+        write_run(f"runs/{name}")
+    write_run("runs/failed", verdict={"failed": True})
+    shutil.rmtree(write_run("runs/failed-copy", verdict={"failed": True}) / "model")
+    Path("runs/no-weights/model/adapter_model.safetensors").unlink()
+    Path("runs/no-summary/summary.json").unlink()
+    Path("runs/no-config/config.yaml").unlink()
+
+    facts = compare(capsys)
+
+    assert {run["name"]: (run["status"], run["score"]) for run in facts["runs"]} == {
+        "whole": ("finished", 1.25),
+        "no-weights": ("damaged", 1.25),
+        "no-summary": ("damaged", None),
+        "no-config": ("damaged", 1.25),
+        "failed": ("failed", None),
+        "failed-copy": ("damaged", None),
+    }
+    listed = {run.folder.name: run.state for run in list_runs(Path("runs"))}
+    assert {run["name"]: run["status"] for run in facts["runs"]} == listed
+    assert {"no-weights: model/ has no weights.", "no-summary: summary.json is missing."} < set(facts["warnings"])
+    assert table_rows()["no-weights"][:2] == ["1.2500", "damaged"]
+
+
+def write_sweep(folder):
+    """Write a sweep over two rates and a variable `seed` of the user's, which the runs do not record."""
+    for rate in (1, 2):
+        for seed in (1, 2, 3):
+            swept = {"train.learning_rate": str(rate), "seed": str(seed)}
+            settings = {"train": {"learning_rate": rate, "seed": seed, "max_steps": 4}}
+            write_run(f"{folder}/{rate}-{seed}", scores={"loss": rate + seed / 100}, swept=swept, settings=settings)
+    Path(folder, "multirun.yaml").touch()
+
+
+def table_rows():
+    """Return the cells that follow each run's name on the page, by that name. The headings are under `run`."""
+    tables = Path("runs/report.html").read_text().partition('<div id="curves">')[2].partition('id="differences"')[0]
+    rows = {}
+    for row in re.findall("<tr.*?</tr>", tables, re.DOTALL):
+        cells = [re.sub("<[^>]*>", "", cell).strip() for cell in re.findall("<t[dh].*?</t[dh]>", row, re.DOTALL)]
+        rows.setdefault(cells[1], cells[2:])
+    return rows
+
+
+def test_settings_are_judged_only_among_the_jobs_of_one_sweep(capsys):
+    write_sweep("runs/sweep")
+    (alone,) = compare(capsys)["sets"]
+    assert [(effect["key"], effect["verdict"]) for effect in alone["effects"]] == [("train.learning_rate", "matters")]
+
+    write_run("runs/debug", scores={"loss": 9.0}, settings={"train": {"learning_rate": 1, "seed": 1, "max_steps": 1}})
+    (mixed,) = compare(capsys)["sets"]
+    assert (mixed["effects"], mixed["best"]) == ([], None)
+    assert "matters" not in Path("runs/report.html").read_text().partition("<main>")[2].partition("</main>")[0]
+
+
+def test_the_table_has_each_runs_seed_and_a_column_for_all_that_tells_runs_apart(capsys):
+    write_sweep("runs/sweep")
+    train = {"learning_rate": 1, "seed": 1, "max_steps": 4}
+    write_run("runs/debug", settings={"train": train | {"max_steps": 1, "learning_rate": 1e30}})
+    write_run("runs/short", settings={"train": train | {"max_steps": 1}})
+    write_run("runs/plugin", settings={"train": train, "plugins": {"topk": {"_target_": "mine.TopK"}}})
+
+    differences = compare(capsys)["differences"]
+
+    rows = table_rows()
+    assert dict(zip(rows["run"][1:5], rows["plugin"][1:5], strict=True)) == {
+        "train.learning_rate": "1",
+        "train.seed": "1",
+        "train.max_steps": "4",
+        "plugins.topk._target_": "mine.TopK",
+    }
+    assert rows["debug"][1] == differences["settings"]["train.learning_rate"]["debug"] == "1e+30"
 
 
 def test_only_a_page_of_ours_is_replaced(capsys):

@@ -105,6 +105,23 @@ def test_two_groups_get_the_paired_t_test():
     assert difference.size + difference.threshold(0.05) == pytest.approx(interval.high)
 
 
+def test_groups_with_one_seed_do_not_keep_the_others_from_being_paired():
+    low, high = {1: 5.490, 2: 5.475, 3: 5.462}, {1: 6.043, 2: 6.030, 3: 6.010}
+    scores = {"low": low, "high": high, "low again": dict(low), "high again": dict(high)}
+    scores |= {"plugin": {1: low[1]}, "short": {1: 6.106}}
+
+    difference = SeedNoise(scores).difference({"plugin": 1, "low": -1})
+
+    assert difference.size == pytest.approx(0, abs=0.003)  # the plain means are 0.014 apart
+
+
+def test_two_groups_with_two_seeds_are_compared_by_their_plain_means():
+    one, other = [1.0, 2.5], [1.2, 2.6]
+    noise = SeedNoise({"one": dict(enumerate(one)), "other": dict(enumerate(other))})
+    difference = noise.difference({"one": 1, "other": -1})
+    assert difference.size / difference.standard_error == pytest.approx(stats.ttest_ind(one, other).statistic)
+
+
 def ripple(a, b, seed):
     return random.Random(f"{a} {b} {seed}").gauss(0.05 * seed, 0.01)
 

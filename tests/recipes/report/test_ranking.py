@@ -2,6 +2,7 @@
 
 import json
 import shlex
+import shutil
 from pathlib import Path
 
 import pytest
@@ -11,7 +12,8 @@ from recipes.report.__main__ import main
 from recipes.run_folder.curve import Curve, write_curve
 from recipes.run_folder.folder import read_summary
 from recipes.run_folder.objective import parse_objective
-from tests.support.folders import logged, write_run
+from tests.recipes.report.whole_runs import write_run
+from tests.support.folders import logged
 
 pytestmark = pytest.mark.quick
 
@@ -106,6 +108,20 @@ def test_equal_accuracies_are_ordered_by_the_margin_over_beta(report):
     assert "differ in train.beta" in report("objective=reward_margin")[0]["warnings"][0]
 
 
+def test_an_accuracy_on_margins_near_zero_is_ranked_and_shown_as_chance(report):
+    jobs = (("good", 0.75, 1.0), ("idle", 0.875, 0.001), ("even", 0.5, -1.0), ("wrecked", 0.125, -9.0))
+    for name, accuracy, margin in jobs:
+        scores = {"loss": 0.5, "reward_accuracy": accuracy, "reward_margin": margin}
+        write_job(name, scores, "dpo", verdict={"margins_near_zero": name == "idle"})
+
+    facts, printed = report()
+
+    assert "1 good 75.0% 2 even 50.0% 3 idle 50.0% near zero 4 wrecked 12.5%" in printed
+    assert '<td class="number">near zero</td>' in Path("sweep/report.html").read_text()
+    assert [job["score"] for job in facts["jobs"]] == [0.75, 0.5, 0.875, 0.125]
+    assert [job["margins_near_zero"] for job in facts["jobs"]] == [False, False, True, False]
+
+
 def test_a_sweep_of_sampled_replies_shows_the_reward_and_not_the_loss(report):
     entries = [entry | {"reward": 0.5, "eval_reward": 0.5} for entry in logged(5)]
     write_job("a", {"loss": -0.5, "reward": 0.5}, "grpo", metrics=entries, settings={"rewards": ["length:4"]})
@@ -143,6 +159,22 @@ def test_jobs_that_differ_only_in_their_seed_are_ranked_as_a_group(report):
     page = Path("sweep/report.html").read_text()
     assert facts["effects"][0]["text"] in page
     assert 'href="./0.1/2/report.html"' in page
+
+
+def test_runs_without_their_weights_are_ranked_but_not_named(report):
+    write_seeded_sweep()
+    for seed in (2, 3):
+        shutil.rmtree(f"sweep/0.1/{seed}/model")
+    _, printed = report()
+    assert "1 0.1 1.2033 2 damaged" in printed
+    assert "A typical run of the first group is in sweep/0.1/1" in printed
+
+    for weights in list(Path("sweep").glob("*/*/model")):
+        shutil.rmtree(weights)
+    facts, printed = report()
+    assert [job["place"] for job in facts["jobs"]] == [1, 2, 3, 4, 5, 6]
+    assert facts["warnings"] == ["0.1/1, 0.1/2, 0.1/3 and 3 more: model/ is missing."]
+    assert "every run in first place is damaged" in printed
 
 
 @pytest.mark.parametrize(

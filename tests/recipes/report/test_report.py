@@ -14,7 +14,8 @@ from recipes import Plugin, RunError
 from recipes.core.errors import Interrupted
 from recipes.report.__main__ import main
 from recipes.report.writing import write_report
-from tests.support.folders import logged, write_evaluation, write_run
+from tests.recipes.report.whole_runs import write_run
+from tests.support.folders import logged, write_evaluation
 from tests.support.runs import plugin, python, train_here
 from tests.support.tiny import EXAMPLES, PAIRS, make_model, write_rows
 
@@ -63,6 +64,8 @@ def test_a_run_ends_with_a_report_that_can_be_made_again_without_its_data_or_mod
 
     assert main(["run=moved"]) == 0
 
+    assert "SFT run damaged" in words("moved")
+    assert "Warning: model/ is missing." in words("moved")
     assert curves("moved") == first
     assert [loss for _, loss in first["Loss", "training"]["points"]] == pytest.approx(losses, rel=1e-5)
     assert [step for step, _ in first["Loss", "held-out"]["points"]] == [0, 3]
@@ -145,6 +148,7 @@ def test_trouble_with_the_report_neither_fails_a_run_nor_hides_its_error(small_r
 def test_a_run_without_a_summary_is_running_or_was_killed(capsys):
     folder = write_run("run", metrics=[*logged(5), {"step": 6, "loss": None}, {"step": 7, "loss": float("nan")}])
     (folder / "summary.json").unlink()
+    shutil.rmtree(folder / "model")
     with (folder / "metrics.jsonl").open("a") as file:
         file.write('{"step": 8, "lo')
 

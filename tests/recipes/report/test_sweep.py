@@ -17,7 +17,7 @@ from recipes.report.__main__ import main
 from recipes.report.ranking import rank_folder
 from recipes.report.sweep import close_sweep
 from recipes.run_folder.folder import read_summary
-from tests.support.folders import write_run
+from tests.recipes.report.whole_runs import write_run
 from tests.support.runs import train_here
 
 
@@ -137,6 +137,6 @@ def test_a_group_stands_for_its_keys_and_other_differences_are_shown_too():
 
 def test_a_failed_job_that_has_a_folder_is_listed_once():
     folder = write_run("sweep/one", swept={"train.seed": "1"})
-    (folder / "summary.json").write_text(json.dumps({"status": "failed", "error": "no luck"}))
+    (folder / "summary.json").write_text(json.dumps({"format_version": 1, "status": "failed", "error": "no luck"}))
     Path("sweep/failures.json").write_text('{"failures": [{"settings": {"train.seed": "1"}, "error": "no luck"}]}')
     assert [(job.status, job.run.folder) for job in rank_folder(Path("sweep")).jobs] == [("failed", folder)]
