@@ -54,7 +54,7 @@ def report(options: dict[str, str], _: list[str]) -> dict[str, Any]:
         facts = comparison_facts(contents)
         already_shown = []
     else:
-        facts = {"kind": "run", "status": contents.status}
+        facts = {"kind": "run", "status": contents.training_status}
         already_shown = []
 
     for warning in warnings:

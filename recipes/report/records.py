@@ -177,6 +177,15 @@ class ReportedRun:
     damage: list[str]  # a warning for each file that is lost or could not be read
 
     @property
+    def training_status(self) -> str:
+        """How far training came, whether or not the folder was damaged since."""
+        if self.status != DAMAGED:
+            return self.status
+        if self.summary is None:
+            return "unfinished"
+        return "failed" if self.error else self.summary.status
+
+    @property
     def error(self) -> str | None:
         """Why the run failed, by an error or by its verdict, or None if it did not."""
         if self.summary is None:

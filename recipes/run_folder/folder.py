@@ -56,13 +56,15 @@ class NewerFormatError(UserError):
 
 
 def is_run_folder(folder: Path) -> bool:
-    return (folder / CONFIG).is_file() and any((folder / name).exists() for name in (SUMMARY, LOGS, LOCK))
+    """Return whether a folder is a run's. One that cannot be read is not."""
+    has_config = os.path.isfile(folder / CONFIG)  # noqa: PTH113 (Path.is_file fails without permission)
+    return has_config and any((folder / name).exists() for name in (SUMMARY, LOGS, LOCK))
 
 
 def is_sweep_folder(folder: Path) -> bool:
-    return any((folder / name).is_file() for name in (SWEEP_RECORD, SWEEP_SETTINGS, SWEEP_FAILURES)) and has_runs(
-        folder
-    )
+    """Return whether a folder has a sweep's own files, and at least one run."""
+    files = [folder / name for name in (SWEEP_RECORD, SWEEP_SETTINGS, SWEEP_FAILURES)]
+    return any(map(os.path.isfile, files)) and has_runs(folder)
 
 
 def has_runs(folder: Path) -> bool:

@@ -6,6 +6,32 @@ from pathlib import Path
 
 import yaml
 
+_RECORD = {
+    "defaults_version": 1,
+    "fingerprint": "run",
+    "result": {"model": "weights"},
+    "auto_settings": {},
+    "started_in": ".",
+    "data_fingerprint": "rows",
+    "base_model": "model",
+    "base_revision": None,
+    "base_digest": "weights",
+    "added_token_ids": [],
+    "template_options": {},
+    "template_digest": None,
+    "classes": [],
+    "system_prompt": None,
+    "prompt_pieces": [],
+}
+_SECTIONS = {
+    "dataset": {"path": "rows.jsonl"},
+    "quantization": {"name": "none"},
+    "adapter": {"name": "lora"},
+    "parallel": {"name": "single"},
+    "precision": "fp32",
+    "plugins": {"device": {"_target_": "plugins.device.DevicePlugin"}},
+}
+
 
 def logged(steps, recipe="sft"):
     """A falling loss with a ripple, and every figure that the recipe logs."""
@@ -20,16 +46,25 @@ def logged(steps, recipe="sft"):
         yield entry
 
 
-def write_run(folder, recipe="sft", *, scores=None, metrics=None, settings=None, swept=None, rows="a", text="hello"):
-    """A finished run. `rows` stands for its held-out rows, and `text` is in every place that takes a user's words."""
+def write_run(
+    folder, recipe="sft", *, scores=None, metrics=None, settings=None, swept=None, rows="a", text="hello", verdict=None
+):
+    """A finished run. `rows` stands for its held-out rows, and `text` is in every place that takes a user's words.
+
+    `verdict` has fields for its verdict.
+    """
     folder, scores = Path(folder), {"loss": 1.25} if scores is None else scores
     (folder / "logs").mkdir(parents=True)
     entries = [{"step": 0, "eval_loss": 2.5}, *logged(60, recipe)] if metrics is None else list(metrics)
     entries[-1] = entries[-1] | ({"eval_loss": scores["loss"]} if scores else {})
     run = {"format_version": 1, "recipe": recipe, "steps": entries[-1]["step"], "swept": swept or {}}
     config = {"run": run, "model": {"name": text}, "train": {"seed": 42, "learning_rate": 2e-4}} | (settings or {})
+    config = _SECTIONS | config
+    config["run"] = _RECORD | config["run"]
+    config["plugins"] = _SECTIONS["plugins"] | config["plugins"]
     counts = {"format": "chat", "rows_read": 20, "train_rows": 15, "held_out_rows": 4, "dropped": {text: 1}}
     summary = {
+        "format_version": 1,
         "recipe": recipe,
         "output_dir": str(folder.resolve()),
         "status": "finished",
@@ -42,12 +77,22 @@ def write_run(folder, recipe="sft", *, scores=None, metrics=None, settings=None,
         ],
         "data": counts,
     }
+    if verdict:
+        summary["verdict"] = {
+            "kind": "learnt",
+            "text": "The verdict.",
+            "next": "",
+            "notes": [],
+            "failed": False,
+        } | verdict
     audit = {"source": text, "counts": counts, "max_length": 32, "lengths": [[17, 32, 19]], "held_out_digest": rows}
     audit |= {"notes": [text], "warnings": [text], "examples": [{"tokens": 5, "pieces": [["trained", text]]}]}
     (folder / "config.yaml").write_text(yaml.safe_dump(config))
     (folder / "metrics.jsonl").write_text("".join(json.dumps(entry) + "\n" for entry in entries))
     (folder / "summary.json").write_text(json.dumps(summary))
     (folder / "audit.json").write_text(json.dumps(audit))
+    (folder / "model").mkdir()
+    (folder / "model" / "adapter_model.safetensors").write_bytes(b"weights")
     return folder
 
 

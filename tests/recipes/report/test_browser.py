@@ -7,9 +7,8 @@ from pathlib import Path
 import pytest
 
 from recipes.report.writing import write_report
-from tests.recipes.report.whole_runs import write_run
 from tests.support.commands import command
-from tests.support.folders import logged, write_evaluation
+from tests.support.folders import logged, write_evaluation, write_run
 from tests.support.runs import train_here
 from tests.support.tiny import write_rows
 

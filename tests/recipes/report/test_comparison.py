@@ -10,7 +10,8 @@ import yaml
 
 from recipes.report.__main__ import main
 from recipes.run_folder.listing import list_runs
-from tests.recipes.report.whole_runs import write_run
+from tests.support.commands import answer
+from tests.support.folders import write_run
 
 pytestmark = pytest.mark.quick
 
@@ -177,3 +178,15 @@ def test_only_a_page_of_ours_is_replaced(capsys):
     assert main(["run=runs"]) == 2
     assert "was not written by Tunewright" in capsys.readouterr().err
     assert Path("runs/report.html").read_text() == "<title>My own findings</title>"
+
+
+def test_a_copy_without_weights_keeps_the_status_of_its_training():
+    for name in ("a", "b"):
+        write_run(f"sweep/{name}", swept={"train.seed": name})
+    Path("sweep/multirun.yaml").touch()
+    shutil.rmtree("sweep/a/model")
+
+    jobs = answer("report", "run=sweep")["jobs"]
+
+    assert sorted((job["status"], job["is_damaged"]) for job in jobs) == [("finished", False), ("finished", True)]
+    assert answer("report", "run=sweep/a")["status"] == "finished"

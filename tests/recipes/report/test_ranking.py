@@ -12,8 +12,7 @@ from recipes.report.__main__ import main
 from recipes.run_folder.curve import Curve, write_curve
 from recipes.run_folder.folder import read_summary
 from recipes.run_folder.objective import parse_objective
-from tests.recipes.report.whole_runs import write_run
-from tests.support.folders import logged
+from tests.support.folders import logged, write_run
 
 pytestmark = pytest.mark.quick
 

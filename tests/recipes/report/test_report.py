@@ -14,8 +14,7 @@ from recipes import Plugin, RunError
 from recipes.core.errors import Interrupted
 from recipes.report.__main__ import main
 from recipes.report.writing import write_report
-from tests.recipes.report.whole_runs import write_run
-from tests.support.folders import logged, write_evaluation
+from tests.support.folders import logged, write_evaluation, write_run
 from tests.support.runs import plugin, python, train_here
 from tests.support.tiny import EXAMPLES, PAIRS, make_model, write_rows
 

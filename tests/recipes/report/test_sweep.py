@@ -17,7 +17,7 @@ from recipes.report.__main__ import main
 from recipes.report.ranking import rank_folder
 from recipes.report.sweep import close_sweep
 from recipes.run_folder.folder import read_summary
-from tests.recipes.report.whole_runs import write_run
+from tests.support.folders import write_run
 from tests.support.runs import train_here
 
 
