@@ -71,6 +71,7 @@ class Choices:
         our_names = {*top_level_names(), *GROUPS}
         names_only_ours = all(key_of(override).partition(".")[0] in our_names for override in typed)
         self._needs_files = not (app.has_only_our_files and names_only_ours)
+        self._read_lists: dict[tuple[str, ...], DefaultsList] = {}  # by overrides
         self._is_group: Callable[[str], bool] = app.groups(self._search_path)
         # Each typed override that chooses an option, with the prefix that Hydra needs.
         self.by_typed = self._with_prefixes([override for override in typed if self.chooses_option(override)])
@@ -126,9 +127,11 @@ class Choices:
 
     def _defaults_list(self, overrides: Sequence[str]) -> DefaultsList:
         """Return the files that the overrides choose. Read none for a command with only our keys and files."""
-        if self._needs_files:
-            return self._app.defaults_list(overrides)
-        return DefaultsList(files=[], choices={})
+        if not self._needs_files:
+            return DefaultsList(files=[], choices={})
+        if tuple(overrides) not in self._read_lists:
+            self._read_lists[tuple(overrides)] = self._app.defaults_list(overrides)
+        return self._read_lists[tuple(overrides)]
 
     def _with_prefixes(self, typed: Sequence[str]) -> dict[str, str]:
         """Return each override of a group with the prefix that Hydra accepts, so `logger=x` and `+logger=x` both work.

@@ -87,13 +87,12 @@ class JobReader:
         """
         given = {key_of(override) for override in overrides}
         for override in overrides:
-            group = key_of(override)
             files = self._files_chosen_by(override)
-            if files and group not in GROUPS:
-                given.discard(group)  # `train=quick` gives the keys of that file, and not all of `train`
-                given.update(
-                    key for file in files for key, value in file.settings.items() if not isinstance(value, dict)
-                )
+            if not files or key_of(override) in GROUPS:
+                continue
+            given.discard(key_of(override))  # `train=quick` gives the keys of that file, and not all of `train`
+            for file in files:
+                given.update(key for key, value in file.settings.items() if not isinstance(value, dict))
         return frozenset(given | keys_that_follow(composed, given))
 
     def _files_chosen_by(self, override: str) -> list[ConfigFile]:
