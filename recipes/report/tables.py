@@ -90,7 +90,12 @@ def _table(
             figures.append("" if standing.tie_break is None else ranking.tie_break.objective.show(standing.tie_break))
         rows.append(Row(standing, settings, figures))
 
-    setting_headings = list(keys) if has_setting_columns else ["settings" if of_groups else "job"]
+    if has_setting_columns:
+        setting_headings = list(keys)
+    elif of_groups:
+        setting_headings = ["settings"]
+    else:
+        setting_headings = ["job"]
     return RankingTable(setting_headings, figure_headings, rows)
 
 
