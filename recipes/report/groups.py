@@ -153,17 +153,10 @@ def is_label(key: str) -> bool:
 def keys_of_jobs(jobs: Sequence[Job], followers: Collection[str]) -> list[str]:
     """Return the keys of the settings that differ between jobs: first the swept keys, and then any others.
 
-    A swept group, such as `model`, stands for all of its keys, and a swept seed for what follows it. A run does not
-    record a variable of the user's unless it was swept. If only some runs have one, the settings that it set are shown.
+    A swept group, such as `model`, stands for all of its keys, and a swept seed for what follows it.
     """
     jobs_with_config = [job for job in jobs if job.recorded]
-    swept_keys = []
-    for key in dict.fromkeys(key for job in jobs for key in job.swept):
-        is_known_of_all = all(job.setting(key) is not None for job in jobs_with_config)
-        tells_a_job_without_config = any(key in job.swept for job in jobs if not job.recorded)
-        if is_known_of_all or tells_a_job_without_config:
-            swept_keys.append(key)
-
+    swept_keys = _swept_keys_to_show(jobs)
     differing = [key for key in swept_keys if _differ_in(jobs, key)]
     hidden = set(followers)
     if hidden.isdisjoint(differing):
@@ -174,6 +167,21 @@ def keys_of_jobs(jobs: Sequence[Job], followers: Collection[str]) -> list[str]:
         if not is_covered and not is_label(key) and _differ_in(jobs_with_config, key):
             differing.append(key)
     return differing
+
+
+def _swept_keys_to_show(jobs: Sequence[Job]) -> list[str]:
+    """Return the swept keys that every run has a value for, and those of the jobs that recorded no settings.
+
+    A run does not record a variable of the user's unless it was swept. If only some runs have one, it is left out, and
+    the settings that it set are shown instead.
+    """
+    keys = []
+    for key in dict.fromkeys(key for job in jobs for key in job.swept):
+        is_known_of_all = all(job.setting(key) is not None for job in jobs if job.recorded)
+        tells_a_job_without_config = any(key in job.swept for job in jobs if not job.recorded)
+        if is_known_of_all or tells_a_job_without_config:
+            keys.append(key)
+    return keys
 
 
 def keys_of_groups(groups: Sequence[Group], job_keys: Sequence[str], followers: Collection[str]) -> list[str]:
