@@ -58,13 +58,6 @@ def open_command(
         yield command, JobReader.of(command, arguments, with_resumed_settings)
 
 
-def compose_run(recipe: Recipe, arguments: Sequence[str], *, names_data: bool = False) -> Config:
-    """Return the config that the recipe's command would make of these arguments, which describe one run."""
-    with open_command(recipe, arguments, names_data=names_data) as (command, reader):
-        command.refuse_sweep()
-        return reader.read_without_running(command, command.for_hydra())
-
-
 def jobs_of_sweep(command: Command, reader: JobReader) -> list[Job]:
     """Return the jobs of a sweep, without running any. Of an interval that a sweeper searches, take the two ends."""
     searches = command.compose().hydra.runtime.choices["hydra/sweeper"] != "basic"

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from recipes.cli.arguments import jobs_of_sweep, open_command
+from recipes.cli.arguments import Job, jobs_of_sweep, open_command
 from recipes.cli.sweep import describe_settings
 from recipes.core.config import Config
 from recipes.core.errors import UserError
@@ -33,13 +33,20 @@ def for_each_job(
 
         reports = []
         for number, job in enumerate(jobs_of_sweep(command, reader), start=1):
-            if work_in_sweep is None:
-                console.rule(plain(f"job {number}: {describe_settings(job.settings)}"))
-            try:
-                report = (work_in_sweep or work)(job.config())
-                reports.append({"settings": job.settings, "error": None, **report})
-            except UserError as error:
-                reports.append({"settings": job.settings, "error": str(error)})
-                if work_in_sweep is None:
-                    show_error(error)
+            if work_in_sweep:
+                reports.append(_report_on(job, work_in_sweep))
+                continue
+            console.rule(plain(f"job {number}: {describe_settings(job.settings)}"))
+            report = _report_on(job, work)
+            if report["error"]:
+                show_error(report["error"])
+            reports.append(report)
     return {"ok": not any(report["error"] for report in reports), "jobs": reports}
+
+
+def _report_on(job: Job, work: Callable[[Config], Report]) -> Report:
+    """Do the work for one job. Return the job's settings with the work's report, or with the user's mistake."""
+    try:
+        return {"settings": job.settings, "error": None, **work(job.config())}
+    except UserError as error:
+        return {"settings": job.settings, "error": str(error)}

@@ -70,7 +70,12 @@ def sweep_folder(command: Command, config: DictConfig) -> Path:
     default = _default_sweep_folder(command)
     typed = [key for key in (_SWEEP_DIR, "output_dir") if key in command.typed_keys]
     in_files = [key for key in (_SWEEP_DIR, "output_dir") if key in command.files.set_by_user]
-    key = [*typed, *in_files, "output_dir"][0]
+    if typed:
+        key = typed[0]
+    elif in_files:
+        key = in_files[0]
+    else:
+        key = "output_dir"  # which an experiment of ours may set
     _check_same_for_all_jobs(command, key)
 
     if not command.sets(_SWEEP_DIR):

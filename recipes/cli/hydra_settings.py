@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -66,8 +67,8 @@ def _typed_for_a_sweep(command: Command) -> Iterator[str]:
     """Yield a problem for each typed setting of a sweep's, in a command that is none."""
     for override in command.overrides:
         key = key_of(override)
-        is_for_sweeps = f"{key.replace('/', '.')}.".startswith(tuple(f"{section}." for section in _FOR_SWEEPS))
-        if is_for_sweeps and value_of(override) != "basic":
+        section = ".".join(re.split(r"[./]", key)[:2])  # `hydra.launcher`, also for the group `hydra/launcher`
+        if section in _FOR_SWEEPS and value_of(override) != "basic":
             yield f"{key} is used only by a sweep. Add -m, which also works for one job."
 
 

@@ -58,7 +58,7 @@ def set_up_sweeper(command: Command, config: DictConfig) -> Sweeper:
     for key in keys:
         for_higher, for_lower = _DIRECTIONS[key]
         right = f"{key}={to_hydra_value(for_higher if objective.higher_is_better else for_lower)}"
-        if given.get(key, objective.higher_is_better) != objective.higher_is_better:
+        if key in given and given[key] != objective.higher_is_better:
             better = "higher" if objective.higher_is_better else "lower"
             raise UserError(
                 f"{key} would seek the worst model, since a {better} {objective.name} is better. "

@@ -12,7 +12,7 @@ from typing import Any
 from hydra.errors import ConfigCompositionException
 
 from recipes.config.hydra_app import RECIPE_CONFIG, ConfigFile, DefaultsList, HydraApp
-from recipes.config.keys import GROUPS, top_level_names
+from recipes.config.keys import GROUPS, is_in_our_sections, top_level_names
 from recipes.config.overrides import check_group_option, is_sweep, key_of
 from recipes.core.config import RECIPES
 from recipes.core.errors import Problems, UserError
@@ -68,8 +68,7 @@ class Choices:
     def __init__(self, app: HydraApp, typed: Sequence[str]) -> None:
         self._app = app
         self._search_path = [override.lstrip("+") for override in typed if key_of(override) == "hydra.searchpath"]
-        our_names = {*top_level_names(), *GROUPS}
-        names_only_ours = all(key_of(override).partition(".")[0] in our_names for override in typed)
+        names_only_ours = all(is_in_our_sections(key_of(override)) for override in typed)
         self._needs_files = not (app.has_only_our_files and names_only_ours)
         self._read_lists: dict[tuple[str, ...], DefaultsList] = {}  # by overrides
         self._is_group: Callable[[str], bool] = app.groups(self._search_path)

@@ -11,7 +11,7 @@ from omegaconf import DictConfig
 from recipes.config.choices import Choices, ChosenFiles, check_primary_config
 from recipes.config.flags import Flags
 from recipes.config.hydra_app import HydraApp
-from recipes.config.keys import hydra_key_problem
+from recipes.config.keys import hydra_key_problems
 from recipes.config.overrides import check_form, is_sweep, key_of, value_override
 from recipes.config.user_keys import UserKeys
 from recipes.core.errors import Problems, UserError
@@ -19,8 +19,8 @@ from recipes.core.run import Recipe
 
 # A command that sets none of these keys, and takes no option from these groups, trains on the bundled sample.
 _DATA_KEYS = ("dataset.path", "dataset.mix", "resume")
-_PARAMS = "hydra.sweeper.params"
 _DATA_GROUPS = ("dataset", "experiment")
+_PARAMS = "hydra.sweeper.params"
 
 
 @dataclass(frozen=True)
@@ -125,7 +125,7 @@ def _mode_and_sweeper_params(
     for override in typed:
         key = key_of(override)
         if key.startswith("hydra.") and key != "hydra.searchpath":
-            problems.add(hydra_key_problem(key, hydras_settings, adds=override.startswith("+")))
+            problems.add(hydra_key_problems(key, hydras_settings, adds=override.startswith("+")))
             overrides.append(value_override(override, sweep=True))
     problems.raise_if_any()
     may_set_mode = overrides != choices.overrides or "hydra.mode" in choices.of_every_job.set_by_user()

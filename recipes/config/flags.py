@@ -15,17 +15,14 @@ from recipes.core.run import Recipe
 
 _FOLDER_FLAGS = ("--config-dir", "-cd", "--config-path", "-cp")
 _FLAGS_WITH_VALUE = {*_FOLDER_FLAGS, "--config-name", "-cn", "--cfg", "-c", "--package", "-p", "--info", "-i"}
-_FLAGS_WITHOUT_VALUE = {
-    *("--multirun", "-m", "--run", "-r", "--resolve"),
-    *("--help", "-h", "--hydra-help", "--version", "--shell-completion", "-sc"),
-}
+_HELP_FLAGS = ("--help", "-h", "--hydra-help", "--version")
+_FLAGS_WITHOUT_VALUE = {*_HELP_FLAGS, "--multirun", "-m", "--run", "-r", "--resolve", "--shell-completion", "-sc"}
 
 
 @dataclass(frozen=True)
 class Flags:
     """The flags of a command."""
 
-    words: tuple[str, ...]  # as they were typed, with their values
     parsed: Namespace  # by Hydra's own parser
 
     @property
@@ -92,4 +89,4 @@ def split_flags(recipe: Recipe, arguments: Sequence[str]) -> tuple[Flags, list[s
         raise UserError(f"{error}. `--hydra-help` explains the flags.") from None
     if not parsed.cfg and (parsed.package or (parsed.resolve and not parsed.help)):
         raise UserError("--resolve and --package change what --cfg prints. Add --cfg job.")
-    return Flags(tuple(words), parsed), others
+    return Flags(parsed), others

@@ -121,8 +121,9 @@ class HydraApp:
         for default in chosen.defaults:
             loaded = repository.load_config(default.config_path)
             content: Any = OmegaConf.to_container(loaded.config)
-            for name in reversed(re.findall(r"[^.]+", default.package or "")):
-                content = {name: content}
+            if default.package:  # such as `hydra.sweeper`: the place in the config where this file's keys go
+                for section in reversed(default.package.split(".")):
+                    content = {section: content}
             name = str(default.config_path)
             is_of_a_plugin = name.startswith("hydra/") and not loaded.path.startswith("file://")
             is_users = loaded.provider not in ("hydra", _OUR_PROVIDER) and not is_of_a_plugin

@@ -58,7 +58,13 @@ def top_level_names() -> frozenset[str]:
     return frozenset(key.partition(".")[0] for key in config_keys())
 
 
-def hydra_key_problem(key: str, files: Sequence[Mapping[str, Any]], *, adds: bool) -> Iterator[str]:
+def is_in_our_sections(key: str) -> bool:
+    """Return whether a key starts with one of our top-level names or groups, and so is not the user's or Hydra's."""
+    section = key.partition(".")[0]
+    return section in top_level_names() or section in GROUPS
+
+
+def hydra_key_problems(key: str, files: Sequence[Mapping[str, Any]], *, adds: bool) -> Iterator[str]:
     """Yield a problem if Hydra has no such key. `files` has the settings of each config that is merged.
 
     Any key may go into a map that a file leaves empty. With a `+`, a key may also go to a sweeper, a launcher or a

@@ -37,7 +37,8 @@ def overrides_from_config(recipe: Recipe, config: Mapping[Any, Any]) -> list[str
             settings["experiment"] = config.experiment
 
     # A config that was composed from our files has every key, and those that are at their defaults were not given.
-    if all(f"plugins.{name}" in dotted(settings) for name in default_plugins()):
+    keys = dotted(settings)
+    if all(f"plugins.{name}" in keys for name in default_plugins()):
         settings.pop("needs", None)
         flat = differences_from_defaults(settings, recipe)
     else:

@@ -10,7 +10,7 @@ from typing import Any
 
 from recipes.cli.sweep import SweepJob
 from recipes.compat.checks import are_tested, check_libraries
-from recipes.config.keys import GROUPS, top_level_names
+from recipes.config.keys import is_in_our_sections
 from recipes.config.overrides import key_of, value_of
 from recipes.config.trl_settings import check_trl_settings
 from recipes.core.config import Config
@@ -197,9 +197,8 @@ def _overrides_that_name_sources(config: Config) -> list[str]:
 
     With flags, groups or keys of the user's own, any argument may decide that, so all are returned.
     """
-    our_names = {*top_level_names(), *GROUPS}
     has_flags = any(argument.startswith("-") for argument in config.arguments)
-    if has_flags or any(key_of(override).partition(".")[0] not in our_names for override in config.overrides):
+    if has_flags or not all(is_in_our_sections(key_of(override)) for override in config.overrides):
         return [hide_in_typed_text(argument) for argument in config.arguments]
 
     sections = {"model", "dataset", "experiment"} | {kind.key for kind in COMPONENTS if kind.has_downloads}

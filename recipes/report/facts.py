@@ -52,7 +52,7 @@ def _job_facts(ranking: Ranking, standing: Standing) -> dict[str, Any]:
         "score": job.score(ranking.objective),
         "margins_near_zero": job.run is not None and job.run.margins_near_zero,
         "tie_break": standing.tie_break,
-        "status": job.run.training_status if job.run else job.status,
+        "status": job.training_status,
         "is_damaged": job.is_damaged,
         "error": job.error,
         "output_dir": _output_dir(job),

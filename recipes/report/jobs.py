@@ -11,8 +11,6 @@ from pathlib import Path
 from typing import Any
 
 from recipes.cli.sweep import JobOutcome
-from recipes.config.recipes import find_recipe
-from recipes.core.config import RECIPES
 from recipes.core.errors import UserError
 from recipes.report.records import ReportedRun, read_run, read_stored
 from recipes.run_folder.folder import (
@@ -25,8 +23,8 @@ from recipes.run_folder.folder import (
     load_yaml,
 )
 from recipes.run_folder.identity import digest_of
-from recipes.run_folder.listing import DAMAGED, FINISHED, NEWER, may_be_run
-from recipes.run_folder.objective import CHANCE_ACCURACY, Objective, parse_objective, stored_figures
+from recipes.run_folder.listing import DAMAGED, FAILED, FINISHED, NEWER, may_be_run
+from recipes.run_folder.objective import CHANCE_ACCURACY, Objective, parse_objective, recorded_ranked_by, stored_figures
 from recipes.run_folder.schema import RunOutline, Stored
 from recipes.system.secrets import hide_in_tree
 
@@ -90,16 +88,19 @@ class Job:
         return self.run is not None and self.run.status == DAMAGED
 
     @property
+    def training_status(self) -> str:
+        """How far the job's training came, whether or not its folder was damaged since."""
+        if self.status == DAMAGED and self.run:
+            return self.run.training_status
+        return self.status
+
+    @property
     def has_finished(self) -> bool:
-        """Whether the job trained to its end and did not fail, even if its folder was damaged since."""
-        if self.status == DAMAGED and self.run and self.run.summary:
-            return self.run.summary.status == FINISHED and not self.error
-        return self.status == FINISHED
+        return self.training_status == FINISHED
 
     @property
     def has_failed(self) -> bool:
-        """Whether the job failed, even if its folder was damaged since."""
-        return self.status == "failed" or (self.status == DAMAGED and bool(self.error))
+        return self.training_status == FAILED
 
     @property
     def outline(self) -> RunOutline:
@@ -113,11 +114,10 @@ class Job:
     @property
     def ranked_by(self) -> str | None:
         """The name of the figure that ranks the runs of the job's recipe, or None if the recipe is unknown."""
-        if self.outline.ranked_by in ("loss", "reward_accuracy"):
-            return self.outline.ranked_by
-        if self.outline.recipe in RECIPES:
-            return find_recipe(self.outline.recipe).ranked_by
-        return None
+        name = recorded_ranked_by(self.outline)
+        if name not in ("loss", "reward_accuracy"):
+            return None
+        return name
 
     def score(self, objective: Objective) -> float | None:
         """Return the job's figure as it was measured, or None if the job has no finite one."""

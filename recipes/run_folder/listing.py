@@ -12,13 +12,12 @@ from pathlib import Path
 import yaml
 from pydantic import ValidationError
 
-from recipes.config.recipes import find_recipe
-from recipes.core.config import RECIPES
 from recipes.core.errors import first_line
 from recipes.core.figures import LOSS
 from recipes.run_folder import folder as files
 from recipes.run_folder.folder import CONFIG, MODEL, SUMMARY, NewerFormatError
 from recipes.run_folder.migrate import summary_fields
+from recipes.run_folder.objective import recorded_ranked_by
 from recipes.run_folder.schema import FORMAT_VERSION, RunOutline, RunRecord, Summary, main_figure_of
 
 FINISHED = "finished"
@@ -151,9 +150,7 @@ def _has_weights(model_folder: Path) -> bool:
 
 def _figure_name(record: RunRecord) -> str:
     """Return the name of the held-out score that the run's recipe is ranked by. No recipe of a user's is run."""
-    ranked_by = record.run.ranked_by
-    if ranked_by is None and record.run.recipe in RECIPES:
-        ranked_by = find_recipe(record.run.recipe).ranked_by
+    ranked_by = recorded_ranked_by(record.run)
     if ranked_by in (None, LOSS.name):
         return main_figure_of(record.stored).name
     return str(ranked_by)

@@ -6,9 +6,11 @@ import math
 from dataclasses import dataclass
 from pathlib import Path
 
+from recipes.config.recipes import find_recipe
+from recipes.core.config import RECIPES
 from recipes.core.errors import UserError, did_you_mean
 from recipes.run_folder.curve import read_curve
-from recipes.run_folder.schema import Summary
+from recipes.run_folder.schema import RunOutline, Summary
 
 AUTO = "auto"  # stands for the figure that the recipe is ranked by
 CHANCE_ACCURACY = 0.5  # of a model that ranks pairs at random
@@ -108,6 +110,15 @@ def _exact_match(folder: Path, step: int) -> float | None:
     if step not in curve.exact_matches or not sum(curve.rows):
         return None
     return curve.exact_match(step)
+
+
+def recorded_ranked_by(outline: RunOutline) -> str | None:
+    """Return the name of the figure that ranks a stored run's recipe, if that is known. No user's recipe is run."""
+    if outline.ranked_by:
+        return outline.ranked_by
+    if outline.recipe in RECIPES:
+        return find_recipe(outline.recipe).ranked_by
+    return None
 
 
 def parse_objective(text: str, ranked_by: str, *, higher_is_better: bool | None = None) -> Objective:

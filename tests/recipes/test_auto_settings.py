@@ -9,12 +9,11 @@ from pathlib import Path
 import pytest
 import yaml
 
-from recipes.cli.arguments import compose_run
 from recipes.config.recipes import find_recipe
 from recipes.pipeline.checks import check_without_devices
 from recipes.pipeline.preparation import settled_rows
 from tests.support.commands import command, refusal
-from tests.support.runs import Result, assert_same_training, copy_as_unfinished, copy_of, train_here
+from tests.support.runs import Result, assert_same_training, compose_run, copy_as_unfinished, copy_of, train_here
 from tests.support.tiny import PAIRS, WORDS, make_model, words, write_rows
 
 pytestmark = pytest.mark.quick

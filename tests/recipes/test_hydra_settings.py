@@ -9,12 +9,12 @@ import yaml
 from omegaconf import OmegaConf
 
 import recipes
-from recipes.cli.arguments import compose_run, jobs_of_sweep, open_command
+from recipes.cli.arguments import jobs_of_sweep, open_command
 from recipes.config.recipes import find_recipe
 from tests.support import forked
 from tests.support.commands import answer, command, refusal
 from tests.support.hydra_project import PROJECT, write_config, write_global_config
-from tests.support.runs import Result, free_port, python
+from tests.support.runs import Result, compose_run, free_port, python
 
 pytestmark = pytest.mark.usefixtures("hydra_project")
 

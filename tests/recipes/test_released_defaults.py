@@ -7,9 +7,8 @@ from pathlib import Path
 import pytest
 import yaml
 
-from recipes.cli.arguments import compose_run
 from recipes.config.recipes import find_recipe
-from tests.support.runs import Result, assert_same_training, copy_of, train_here
+from tests.support.runs import Result, assert_same_training, compose_run, copy_of, train_here
 
 pytestmark = pytest.mark.quick
 # Replies are cut, test.jsonl shares rows with rows.jsonl, and the base model has never learnt its end token.

@@ -8,11 +8,10 @@ from pathlib import Path
 import pytest
 import yaml
 
-from recipes.cli.arguments import compose_run
 from recipes.config.recipes import find_recipe
 from recipes.core.errors import UserError
 from tests.support.commands import answer, command
-from tests.support.runs import Result, train_here
+from tests.support.runs import Result, compose_run, train_here
 from tests.support.tiny import CHATML, EXAMPLES, PAIRS, make_model, write_rows
 
 

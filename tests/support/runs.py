@@ -16,6 +16,7 @@ from pathlib import Path
 
 import pytest
 
+from recipes.cli.arguments import open_command
 from recipes.config.compose import compose
 from recipes.config.plugins import load_plugins
 from recipes.config.recipes import find_recipe
@@ -60,6 +61,12 @@ class Result:
 
         (file,) = (self.folder / "model").glob("*.safetensors")
         return load_file(file)
+
+
+def compose_run(recipe, arguments):
+    """The config that the recipe's command makes of these arguments, which may name a run file."""
+    with open_command(recipe, arguments) as (command, reader):
+        return reader.read_without_running(command, command.for_hydra())
 
 
 def train_here(recipe, *overrides, plugins=()):

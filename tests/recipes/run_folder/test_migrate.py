@@ -9,12 +9,12 @@ from pathlib import Path
 import pytest
 import yaml
 
-from recipes.cli.arguments import compose_run
 from recipes.config.presets import ROOT, default_plugins
 from recipes.config.recipes import find_recipe
 from recipes.data.rules_of_run import template_of
 from recipes.run_folder.folder import finished_summary, read_record, read_summary
 from recipes.run_folder.migrate import has_earlier_defaults, is_same_setting, migrated_record, migrated_summary
+from tests.support.runs import compose_run
 
 pytestmark = pytest.mark.quick
 FIXTURES = ROOT / "tests" / "fixtures"
