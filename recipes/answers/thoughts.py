@@ -5,11 +5,12 @@ from __future__ import annotations
 import re
 from typing import NamedTuple
 
+_ANSWER_CHANNEL = "<|channel|>final<|message|>"  # opens every answer of gpt-oss, also one without a thought
 # The marker that opens a thought, with the marker that closes it.
 _THOUGHT_MARKERS = {
     "<think>": "</think>",  # Qwen, DeepSeek and most others
     "<|channel>thought": "<channel|>",  # Gemma
-    "<|channel|>analysis<|message|>": "<|channel|>final<|message|>",  # gpt-oss
+    "<|channel|>analysis<|message|>": _ANSWER_CHANNEL,  # gpt-oss
     "[THINK]": "[/THINK]",  # Magistral
     "<seed:think>": "</seed:think>",  # Seed
 }
@@ -24,6 +25,42 @@ class PartedReply(NamedTuple):
 
     thought: str
     answer: str
+
+
+class Preamble(NamedTuple):
+    """What a reply may have before its answer. The default allows nothing."""
+
+    opener: str = ""  # of a thought
+    closer: str = ""
+    is_open: bool = False  # the prompt has opened the thought, so the reply must close it
+    must_be_empty: bool = False  # the model writes the markers, but does not think
+    instead: str = ""  # what a reply without a thought begins with
+
+
+def preamble_after(prompt: str, template: str, *, thinks: bool) -> Preamble:
+    """Return what a reply may have before its answer, given the end of its prompt.
+
+    `template` is any text that shows the model's markers, such as its chat template.
+    """
+    prompt = prompt.rstrip()
+    for opener, closer in _THOUGHT_MARKERS.items():
+        if prompt.endswith(closer):
+            return Preamble()
+        if prompt.endswith(opener):
+            return _preamble_with(opener)._replace(is_open=True)
+
+    for opener, closer in _THOUGHT_MARKERS.items():
+        if opener in template or closer in template:
+            return _preamble_with(opener)._replace(must_be_empty=not thinks)
+    return Preamble()
+
+
+def _preamble_with(opener: str) -> Preamble:
+    """Return the preamble that allows a thought with this opening marker."""
+    closer = _THOUGHT_MARKERS[opener]
+    if closer == _ANSWER_CHANNEL:
+        return Preamble(opener, _NEXT_MESSAGE + closer, instead=closer)
+    return Preamble(opener, closer)
 
 
 def split_thought(reply: str, prompt: str = "") -> PartedReply:

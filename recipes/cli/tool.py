@@ -29,6 +29,7 @@ Option = tuple[str, ...] | int | float | str
 # The options of every command that opens a finished run.
 RUN_OPTIONS: dict[str, Option] = {"run": "", "checkpoint": "", "base": "", "allow_code": ("false", "true")}
 CLASSES_OPTION: dict[str, Option] = {"classes": ("auto", "false")}
+SCHEMA_OPTION: dict[str, Option] = {"schema": "auto"}  # or false, or a file; see `chosen_schema`
 # The config keys that say where and how a run's model is loaded.
 DEVICE_KEYS = ("devices", "parallel", "precision")
 _FOLDER_FLAGS = ("--config-dir", "-cd")  # Hydra's

@@ -84,7 +84,7 @@ def did_you_mean(word: str, options: Iterable[str]) -> str:
     return f" Did you mean {close[0]}?"
 
 
-def first_line(error: BaseException) -> str:
+def first_line(error: BaseException | str) -> str:
     """Return the first line of an error's message, which may run to paragraphs, or its type's name if it has none."""
     for line in str(error).splitlines():
         if line.strip():

@@ -197,6 +197,7 @@ class PreparedData:
     retained_rows: Sequence[Row] = ()
     vision: Any = None  # a `recipes.images.vision.Vision`, if any row has an image
     has_exact_replies: bool = False  # they are right or wrong, as labels and fields are, rather than free text
+    reply_schema: Mapping[str, Any] | None = None  # the JSON Schema of the replies, if they are all objects
 
     @property
     def is_packed(self) -> bool:

@@ -37,6 +37,7 @@ from recipes.data.formats.detection import Reading
 from recipes.data.formats.interpreter import Interpreter
 from recipes.data.formats.unused_columns import UnusedColumnCounter
 from recipes.data.prompt_rules import PromptRules, PromptTemplate
+from recipes.data.reply_shape import Shape, parsed_object
 from recipes.data.row_counts import BROKEN, RowCounts
 from recipes.data.tokenize.labels import DoesNotFit, Labeller, Tokenized
 from recipes.data.tokenize.thinking import thought_and_text
@@ -213,6 +214,8 @@ class BatchTokenizer:
         class_name = _class_name_of(example)
         if class_name is not None:
             counts.answers[class_name] += 1
+        if counts.reply_shape:
+            counts.reply_shape = _widened_by_replies(counts.reply_shape, example)
         counts.system_prompts.add(_system_prompt(example, self._config))
         counts.prompt_templates.add(_prompt_template(example, reading))
         if not isinstance(example, Chat | Pair):
@@ -255,15 +258,36 @@ def _prompt_template(example: Example, reading: Reading) -> str:
 
 def _class_name_of(example: Example) -> str | None:
     """Return a chat's last reply, if every reply that the chat teaches could be the name of a class. Else None."""
-    if not isinstance(example, Chat) or example.messages[-1]["role"] != "assistant":
+    replies = _taught_replies(example)
+    if replies and all(map(_could_be_class_name, replies)):
+        return replies[-1]["content"].strip()
+    return None
+
+
+def _widened_by_replies(shape: Shape, example: Example) -> Shape | None:
+    """Add the replies that a chat teaches to `shape`, and return it. Return None unless each is a JSON object."""
+    replies = _taught_replies(example)
+    if not replies:
         return None
+    for reply in replies:
+        _, answer = thought_and_text(reply)
+        if "</think>" not in reply["content"]:
+            answer = reply["content"]  # with the white space around it
+        value = parsed_object(answer)
+        if value is None or "tool_calls" in reply:
+            return None
+        shape.add_value(value)
+    return shape
+
+
+def _taught_replies(example: Example) -> list[Message]:
+    """Return the replies that a chat teaches. Return none for another example, or a chat that ends with no reply."""
+    if not isinstance(example, Chat) or example.messages[-1]["role"] != "assistant":
+        return []
     taught = example.messages
     if example.completion:
         taught = taught[-example.completion :]
-    replies = [message for message in taught if message["role"] == "assistant"]
-    if all(map(_could_be_class_name, replies)):
-        return replies[-1]["content"].strip()
-    return None
+    return [message for message in taught if message["role"] == "assistant"]
 
 
 def _could_be_class_name(reply: Message) -> bool:

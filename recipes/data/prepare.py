@@ -28,6 +28,7 @@ from recipes.data.prompt_rules import PromptRules, adds_words
 from recipes.data.readers.hub import cached_revision
 from recipes.data.readers.selection import Selection, ineffective_settings, select_sources
 from recipes.data.readers.source import Source
+from recipes.data.reply_shape import reply_schema
 from recipes.data.row_counts import RowCounts, shared_by_all
 from recipes.data.source_tokenizer import SourceTokenizer
 from recipes.data.store import TokenizedSource
@@ -133,6 +134,7 @@ def prepare_data(
         prompts=split.prompts,
         origins=split.origins,
         classes=counts.classes if rows.imitates else (),
+        reply_schema=reply_schema(counts.reply_shape) if rows.imitates else None,
         has_exact_replies=rows.imitates and counts.has_exact_replies,
         system_prompt=shared_by_all(source.counts.system_prompts for source in training) or None,
         prompt_pieces=_shared_prompt_pieces(training),

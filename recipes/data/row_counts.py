@@ -8,6 +8,7 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from recipes.data.formats.unused_columns import UnusedColumn
+from recipes.data.reply_shape import Shape
 
 BROKEN = "broken"  # the reason under which dataset.skip_broken drops rows
 MAX_CLASSES = 10_000  # a run records the name of every class
@@ -63,6 +64,7 @@ class RowCounts:
     longest_reply: int = 0  # in tokens
     has_thoughts: bool = False  # whether any reply that is learnt has reasoning
     exact_replies: int = 0  # the rows whose reply has one right wording
+    reply_shape: Shape | None = field(default_factory=Shape)  # None once any reply is not a JSON object
 
     @property
     def kept(self) -> int:
@@ -135,6 +137,10 @@ class RowCounts:
         self.longest_reply = max(self.longest_reply, other.longest_reply)
         self.has_thoughts |= other.has_thoughts
         self.exact_replies += other.exact_replies
+        if self.reply_shape and other.reply_shape:
+            self.reply_shape.add(other.reply_shape)
+        else:
+            self.reply_shape = None
 
     def to_json(self) -> dict[str, Any]:
         """Return the counts as values that `json.dumps` can write and `from_json` can read back."""
@@ -144,6 +150,7 @@ class RowCounts:
         for name in _SET_FIELDS:
             values[name] = sorted(values[name])
         values["left_over"] = {name: asdict(column) for name, column in self.left_over.items()}
+        values["reply_shape"] = self.reply_shape and self.reply_shape.to_json()
         return values
 
     @classmethod
@@ -157,6 +164,7 @@ class RowCounts:
         for name in _SET_FIELDS:
             values[name] = set(stored[name])
         values["left_over"] = {name: UnusedColumn(**column) for name, column in stored["left_over"].items()}
+        values["reply_shape"] = stored["reply_shape"] and Shape.from_json(stored["reply_shape"])
         return cls(**values)
 
 

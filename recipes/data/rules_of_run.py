@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import json
 import re
 from dataclasses import replace
+from typing import Any
 
 from recipes.answers.comparing import are_quantities
 from recipes.core.config import Config
@@ -51,6 +53,18 @@ def classes_of(run: FinishedRun) -> list[str]:
     if len(replies) == 2 or _COLUMN_OF_LABELS.search(column_names):
         return replies
     return []
+
+
+def schema_of(run: FinishedRun) -> dict[str, Any] | None:
+    """Return the JSON Schema of the run's replies, if all that it learnt were JSON objects. Otherwise return None.
+
+    A run has a schema or classes, never both. Like classes, a schema comes only from the replies that this stage
+    imitated, so DPO after SFT has none.
+    """
+    stored = run.record.run.reply_schema
+    if stored is None:
+        return None
+    return json.loads(stored)
 
 
 def prompt_of_several_columns(run: FinishedRun) -> str | None:

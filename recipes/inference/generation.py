@@ -13,6 +13,7 @@ from transformers.generation.streamers import BaseStreamer
 
 from recipes.images.references import images_of_prompts
 from recipes.images.vision import Vision
+from recipes.inference.constraints import Constraint
 from recipes.models.decoding import decode
 
 _INCOMPLETE_CHARACTER = "\N{REPLACEMENT CHARACTER}"  # what the first bytes of a longer character decode to
@@ -36,14 +37,17 @@ def generate(
     temperature: float = 0.0,
     on_text: Callable[[str], None] | None = None,
     vision: Vision | None = None,
-    **options: Any,
+    constraints: Sequence[Constraint] = (),
 ) -> list[Reply]:
     """Return the model's reply to each prompt: greedy at a temperature of 0, and otherwise sampled.
 
-    `on_text` is called with each new piece of the first prompt's reply.
+    `on_text` is called with each new piece of the first prompt's reply. `constraints` has one for each prompt, or none.
     """
     stops = model.generation_config.eos_token_id
-    if temperature:
+    options: dict[str, Any] = {}
+    if constraints:
+        options["choose"] = _ConstrainedChoice(constraints, stops, temperature)
+    elif temperature:
         options |= {"do_sample": True, "temperature": temperature}
     if vision:
         options["beside"] = functools.partial(vision.inputs, images=images_of_prompts(prompts))
@@ -57,6 +61,40 @@ def decode_reply(ids: list[int], tokenizer: PreTrainedTokenizerBase, stops: Sequ
     end = next((index for index, token in enumerate(ids) if token in stops), None)
     text = tokenizer.decode(ids[:end], clean_up_tokenization_spaces=False)
     return Reply(text, has_ended=end is not None, ids=ids)
+
+
+class _ConstrainedChoice:
+    """Chooses each row's next token among those that its constraint allows. This is a `choose` for `decode`.
+
+    A constraint runs on the host and must know each token, so every step waits for the device.
+    """
+
+    def __init__(self, constraints: Sequence[Constraint], stops: Sequence[int], temperature: float) -> None:
+        self._unfinished = dict(enumerate(constraints))  # by row
+        self._stops = stops
+        self._temperature = temperature
+
+    def __call__(self, rows: torch.Tensor, position: int, scores: torch.Tensor) -> torch.Tensor:
+        """Choose the next token of each of `rows`, and return scores that leave no other choice."""
+        row_numbers = rows.cpu().tolist()
+        scores = scores.float().nan_to_num()  # so that an allowed token always beats a forbidden one
+        for index, row in enumerate(row_numbers):
+            if row in self._unfinished:
+                self._unfinished[row].restrict(scores[index])
+
+        if self._temperature:
+            below_best = scores - scores.amax(1, keepdim=True)
+            temperature = min(max(self._temperature, torch.finfo().tiny), torch.finfo().max)
+            tokens = torch.multinomial((below_best / temperature).softmax(1), 1)
+        else:
+            tokens = scores.argmax(1, keepdim=True)
+
+        for row, (token,) in zip(row_numbers, tokens.cpu().tolist(), strict=True):
+            if row in self._unfinished:
+                self._unfinished[row].advance(token)
+                if token in self._stops:
+                    del self._unfinished[row]
+        return torch.full_like(scores, -torch.inf).scatter(1, tokens, 0.0)
 
 
 class _Streamer(BaseStreamer):

@@ -5,19 +5,26 @@ An export has the same rules in Jinja and in Go, and its checks hold them to thi
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
+from recipes.answers.thoughts import PROMPT_TAIL_TOKENS, Preamble, preamble_after
 from recipes.data.prompt_rules import PromptRules
-from recipes.data.rules_of_run import classes_of, prompt_of_several_columns, prompt_rules_of
+from recipes.data.rules_of_run import classes_of, prompt_of_several_columns, prompt_rules_of, schema_of
 from recipes.images.vision import Vision
 from recipes.inference.prompting import Prompter
+from recipes.inference.schemas import Schema, json_rule
 from recipes.run_folder.finished_run import FinishedRun
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
+    from recipes.inference.constraints import Constraint
     from recipes.inference.generation import Reply
+    from recipes.inference.grammars import Grammars
+
+_BUILDING_GRAMMARS = threading.Lock()
 
 
 class Responder:
@@ -25,6 +32,7 @@ class Responder:
 
     - A prompt gets the run's system message, `dataset.prompt` and switches, by its `PromptRules`.
     - If the run learnt classes, the reply is the likeliest of them.
+    - With a schema, the answer is JSON that fits it. A model that thinks may think first.
     - Any other reply is greedy, without the publisher's sampling and penalties, and says whether it was cut.
     """
 
@@ -36,16 +44,26 @@ class Responder:
         *,
         rules: PromptRules | None = None,
         takes_classes: bool = True,
+        schema: Schema | None = None,
     ) -> None:
-        """`rules` replace the run's own prompt rules. Without `takes_classes`, a classifier answers in free text."""
+        """`rules` replace the run's own prompt rules. Without `takes_classes`, a classifier answers in free text.
+
+        `schema` is what `chosen_schema` returned. It takes the place of the run's classes.
+        """
+        self.schema = schema
+        self._built_grammars: Grammars | None = None
         self._run = run
         self._vision = vision
         self.prompter = Prompter(tokenizer, rules or prompt_rules_of(run), vision)
         self.classes: dict[str, list[int]] = {}  # the tokens of each class, by its name
-        if takes_classes:
+        if takes_classes and schema is None:
             names = classes_of(run)
             if names:
                 self.classes = dict(zip(names, self.prompter.reply_ids(names, run.stop_token_ids), strict=True))
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Return what is pickled for a replica, which builds its own grammars."""
+        return vars(self) | {"_built_grammars": None}
 
     def replies(
         self,
@@ -58,7 +76,7 @@ class Responder:
         temperature: float = 0.0,
         on_text: Callable[[str], None] | None = None,
     ) -> list[Reply]:
-        """Return the model's reply to each prompt: one of the run's classes if it has any, or else free text.
+        """Return the model's reply to each prompt: JSON that fits the schema, one of the run's classes, or free text.
 
         `freely` asks for free text in any case. `on_text` is called with each new piece of the first prompt's reply.
         """
@@ -66,11 +84,11 @@ class Responder:
         from recipes.inference.generation import Reply, generate
 
         tokenizer = self.prompter.tokenizer
-        if freely or not self.classes:
+        if freely or (not self.classes and self.schema is None):
             return generate(model, tokenizer, prompts, max_new_tokens, temperature, on_text, self._vision)
-        if temperature:
-            constraint = self.generation_arguments(model, prompts[0], samples=True)
-            return generate(model, tokenizer, prompts, max_new_tokens, temperature, on_text, self._vision, **constraint)
+        if temperature or not self.classes:
+            constraints = [self._default_constraint(model, prompt, samples=True) for prompt in prompts]
+            return generate(model, tokenizer, prompts, max_new_tokens, temperature, on_text, self._vision, constraints)
 
         chosen = classify(model, prompts, self.classes, self._vision, needs_probability=with_probability)
         replies = []
@@ -80,6 +98,67 @@ class Responder:
         if on_text:
             on_text(replies[0].text)
         return replies
+
+    def constraint(self, rule: str, prompt: Sequence[int]) -> Constraint:
+        """Return a new constraint for one reply to `prompt`. Its answer matches the Lark expression `rule`.
+
+        Raise `UserError` if the rule cannot be enforced. Several threads may call this at once.
+        """
+        return self._grammars().constraint(rule, self._preamble(prompt))
+
+    def text_rule(self, text: str) -> str:
+        """Return the Lark expression for a fixed text such as "<tool_call>", whether or not it has control tokens."""
+        return self._grammars().text_rule(text)
+
+    def default_constraint(self, model: Any, prompt: Sequence[int], *, samples: bool) -> Constraint | None:
+        """Return what holds a reply when the caller asks for nothing special, or None if the reply is free.
+
+        That is the likeliest class, or with `samples` any class, or else the schema. Only the first uses the model.
+        """
+        if not self.classes and self.schema is None:
+            return None
+        return self._default_constraint(model, prompt, samples=samples)
+
+    def _default_constraint(self, model: Any, prompt: Sequence[int], *, samples: bool) -> Constraint:
+        from recipes.inference.classes import classify
+        from recipes.inference.constraints import OneOfReplies
+
+        if self.schema is not None:
+            return self.constraint(json_rule(self.schema), prompt)
+        if samples:
+            return OneOfReplies(self.classes.values())
+        likeliest, _ = classify(model, [prompt], self.classes, self._vision)[0]
+        return OneOfReplies([self.classes[likeliest]])
+
+    def _grammars(self) -> Grammars:
+        """Return the maker of grammar constraints, which is built on first use."""
+        from recipes.inference.grammars import Grammars
+
+        with _BUILDING_GRAMMARS:
+            if self._built_grammars is None:
+                self._built_grammars = Grammars(self.prompter.tokenizer, self._run.stop_token_ids)
+            return self._built_grammars
+
+    def _preamble(self, prompt: Sequence[int]) -> Preamble:
+        """Return what the reply to a prompt may have before its answer.
+
+        A model may think if it learnt to, if its template has a switch that the prompt shows, or if the run taught it
+        no replies. A model that learnt replies without thoughts may write only the markers that its template does.
+        """
+        tokenizer = self.prompter.tokenizer
+        learnt = self._run.record.run
+        template = str(tokenizer.chat_template or "")
+        thinks = learnt.has_thoughts or not learnt.longest_reply
+        if template and self.prompter.template.thinking.on:
+            thinking = self.prompter.template.thinking
+            # Gemma's prompt ends alike with its switch on and off. Others close an empty thought when it is off.
+            thinks = not (thinking.has_own_channel and self.prompter.rules.switches == thinking.off)
+
+        prompt_tail = tokenizer.decode(prompt[-PROMPT_TAIL_TOKENS:])
+        preamble = preamble_after(prompt_tail, template, thinks=thinks)
+        if learnt.has_thoughts and not preamble.closer:  # its rows had the tags, which its template does not know
+            return preamble_after(prompt_tail, "<think>", thinks=True)
+        return preamble
 
     def generation_arguments(self, model: Any, prompt: Sequence[int], *, samples: bool) -> dict[str, Any]:
         """Return arguments that make transformers' `generate` answer one prompt with a class, if the run has classes.
@@ -119,7 +198,9 @@ class Responder:
         yield from self.notes_on_replies()
 
     def notes_on_replies(self) -> Iterator[str]:
-        """Yield a note for the user if replies are limited to the run's classes."""
+        """Yield a note for the user if replies are limited to the run's classes, or to the shape that it learnt."""
+        if self.schema is not None and self.schema == schema_of(self._run):
+            yield "each answer is JSON in the shape of the run's training replies; schema=false frees it"
         if self.classes:
             yield f"each answer is one of the run's {len(self.classes)} labels; classes=false frees it"
 

@@ -68,6 +68,7 @@ def make_record(
         "template_options": dict(data.template_options),
         "template_digest": digest_of(data.tokenizer.chat_template),
         "classes": list(data.classes),
+        "reply_schema": data.reply_schema and json.dumps(data.reply_schema, ensure_ascii=False),
         "system_prompt": data.system_prompt,
         "prompt_pieces": list(data.prompt_pieces),
         "longest_reply": data.longest_reply,

@@ -32,6 +32,7 @@ _ADDED_RUN_FIELDS: dict[str, Any] = {
     "template_options": {},
     "template_digest": None,
     "classes": [],
+    "reply_schema": None,
     "system_prompt": None,
     "prompt_pieces": [],
     "longest_reply": 0,

@@ -1,0 +1,280 @@
+"""Turns a JSON Schema into a rule of llguidance's grammar, or refuses it with the cause.
+
+llguidance passes over some keywords, depending on the draft, and can be made to work for minutes. So it gets only a
+checked copy of the schema, which has nothing but keywords that it enforces.
+"""
+
+from __future__ import annotations
+
+import functools
+import json
+from typing import Any
+from urllib.parse import unquote
+
+from recipes.answers.json_text import WHITE_SPACE
+from recipes.core.errors import UserError, first_line
+
+Schema = dict[str, Any]
+
+MAX_SCHEMA_LENGTH = 200_000  # in characters, as JSON
+MAX_DEPTH = 32  # of subschemas inside each other
+MAX_PROPERTIES = 500  # of one object
+MAX_ITEMS = 10_000  # the bounds on the lengths of all arrays together; each item becomes a rule of the grammar
+_MAX_EXACT_NUMBER = 2**53  # llguidance holds the numbers of a schema as floats
+
+_OPTIONS = {"whitespace_pattern": WHITE_SPACE, "json_allow_general_unicode_escapes": True}
+_TYPES = ["object", "array", "string", "number", "boolean", "null"]
+
+# The keywords that are enforced, by what their values are.
+_MAPS_OF_SCHEMAS = {"properties", "patternProperties", "$defs", "definitions"}
+_LISTS_OF_SCHEMAS = {"anyOf", "oneOf", "allOf", "prefixItems"}
+_SINGLE_SCHEMAS = {"items", "additionalItems", "additionalProperties"}
+_BOUNDS = {"minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum"}
+_COUNTS = {"minItems", "maxItems", "minLength", "maxLength", "minProperties", "maxProperties"}
+_OTHER_VALUES = {"type", "enum", "const", "required", "pattern", "format", "multipleOf", "$ref"}
+_ENFORCED = _MAPS_OF_SCHEMAS | _LISTS_OF_SCHEMAS | _SINGLE_SCHEMAS | _BOUNDS | _COUNTS | _OTHER_VALUES
+# The keywords of any draft that limit a value and cannot be enforced. All remaining keywords only describe.
+_UNSUPPORTED = {
+    *("not", "if", "then", "else", "contains", "minContains", "maxContains", "uniqueItems", "propertyNames"),
+    *("dependencies", "dependentRequired", "dependentSchemas", "unevaluatedItems", "unevaluatedProperties"),
+    *("$dynamicRef", "$recursiveRef", "divisibleBy", "disallow", "extends"),
+}
+_FORMATS_OF_ANY_STRING = ("password", "binary", "path")  # pydantic writes these
+
+
+def json_rule(schema: Schema | bool) -> str:
+    """Return the Lark expression that matches the JSON texts that fit a schema.
+
+    Raise `UserError` for a schema that is not valid, not supported, too large, or that no value fits.
+    """
+    try:
+        text = json.dumps(schema, ensure_ascii=False, allow_nan=False)
+        text.encode()
+    except RecursionError:
+        raise UserError(f"the schema is nested more than {MAX_DEPTH} levels deep. Flatten it.") from None
+    except ValueError as error:
+        raise UserError(f"the schema is not valid JSON ({first_line(error)}).") from None
+    if len(text) > MAX_SCHEMA_LENGTH:
+        raise UserError(f"the schema has {len(text):,} characters, and the limit is {MAX_SCHEMA_LENGTH:,}. Shorten it.")
+    return _compiled_rule(text)
+
+
+@functools.lru_cache(maxsize=32)
+def _compiled_rule(text: str) -> str:
+    """Return the rule for a schema that is given as JSON, once llguidance has shown that it can compile the rule."""
+    from llguidance import LLMatcher
+
+    copier = _Copier(has_patterns='"patternProperties"' in text)
+    try:
+        schema = copier.copy(json.loads(text), "#", depth=0)
+    except RecursionError:
+        raise UserError(f"the schema is nested more than {MAX_DEPTH} levels deep. Flatten it.") from None
+    copier.check_references()
+    if schema is False:
+        raise UserError("no value fits the schema false.")
+    if schema is True:
+        schema = {}
+
+    rule = "%json " + json.dumps(schema | {"x-guidance": _OPTIONS}, ensure_ascii=False)
+    has_failed, messages = LLMatcher.validate_grammar_with_warnings(f"start: {rule}")
+    if has_failed or messages:
+        raise UserError(f"the schema cannot be enforced: {_cause_in(messages[0])}")
+    return rule
+
+
+def _cause_in(message: str) -> str:
+    """Return the cause that an error of llguidance names, without the grammar that it quotes."""
+    cause = first_line(message).rpartition("failed to compile JSON schema: ")[2]
+    if cause.startswith("oneOf"):
+        return "a value could fit several options of a oneOf. Use anyOf."
+    return f"{cause[:300].rstrip('.:')}. Change or leave out that part."
+
+
+class _Copier:
+    """Checks one schema, and copies the keywords that limit a value. A place is a JSON pointer, as in `$ref`."""
+
+    def __init__(self, *, has_patterns: bool) -> None:
+        self._has_patterns = has_patterns  # whether the schema uses patternProperties anywhere
+        self._copies: dict[str, Schema | bool] = {}  # of each subschema, by its place
+        self._references: dict[str, str] = {}  # the place that each `$ref` points to, by the place that has it
+        self._has_inner_id = False
+        self._item_count = 0
+
+    def copy(self, schema: Any, place: str, depth: int) -> Schema | bool:
+        """Return the checked copy of the subschema at `place`."""
+        if isinstance(schema, bool):
+            self._copies[place] = schema
+            return schema
+        if not isinstance(schema, dict):
+            raise UserError(f'the schema at {place} must be an object, such as {{"type": "string"}}.')
+        if depth > MAX_DEPTH:
+            raise UserError(f"the schema is nested more than {MAX_DEPTH} levels deep. Flatten it.")
+        if depth and "$id" in schema:
+            self._has_inner_id = True
+
+        copy = {}
+        for keyword, value in schema.items():
+            if _is_enforced(keyword, value, place):
+                copy[keyword] = self._copy_value(keyword, value, f"{place}/{keyword}", depth + 1)
+        if "$ref" in copy:
+            self._references[place] = unquote(copy["$ref"])
+        self._check_sizes(copy, place)
+        if "oneOf" in copy:
+            copy["oneOf"] = [_told_apart(option, schema.get("discriminator")) for option in copy["oneOf"]]
+        if copy.get("properties") and copy.get("additionalProperties", True) is True and not self._has_patterns:
+            # llguidance lets an additional key repeat a listed one in \u escapes, with any value. A pattern cannot.
+            copy |= {"patternProperties": {"": True}, "additionalProperties": False}
+        self._copies[place] = copy
+        return copy
+
+    def check_references(self) -> None:
+        """Refuse a `$ref` that points to no part of the schema, and a schema that only endless values fit."""
+        if not self._references:
+            return
+        if self._has_inner_id:
+            raise UserError("the schema has both $ref and a $id below its top, which is not supported. Remove the $id.")
+        for place, target in self._references.items():
+            if target not in self._copies:
+                raise UserError(f"the $ref at {place} points to {target[:200]}, where the schema has no subschema.")
+
+        # A place is finite once all that it needs is. Work outwards from the places that need nothing.
+        needs = {place: self._needs(place) for place in self._copies}
+        needed_by: dict[str, list[str]] = {place: [] for place in needs}
+        for place, choices in needs.items():
+            for needed in set().union(*choices):
+                needed_by[needed].append(place)
+        finite = [place for place, choices in needs.items() if not choices]
+        for known in finite:  # which grows meanwhile
+            for place in needed_by[known]:
+                if needs[place]:
+                    needs[place] = [choice for choice in needs[place] if known not in choice]
+                    if not needs[place]:
+                        finite.append(place)
+        if needs["#"]:
+            raise UserError(
+                "no value fits the schema: it requires itself through $ref without end. Make that optional."
+            )
+
+    def _needs(self, place: str) -> list[set[str]]:
+        """Return the subschemas that a value at `place` cannot do without, as sets of which it needs one each."""
+        schema = self._copies[place]
+        if isinstance(schema, bool):
+            return []
+        needed = [f"{place}/allOf/{index}" for index in range(len(schema.get("allOf", ())))]
+        if place in self._references:
+            needed.append(self._references[place])
+        if schema.get("type") in ("object", ["object"]):
+            needed += [f"{place}/properties/{_in_pointer(key)}" for key in schema.get("required", ())]
+        if schema.get("type") in ("array", ["array"]) and schema.get("minItems"):
+            first_items = range(min(schema["minItems"], len(schema.get("prefixItems", ()))))
+            needed += [f"{place}/prefixItems/{index}" for index in first_items]
+            if len(first_items) < schema["minItems"]:
+                needed.append(f"{place}/items")
+
+        choices = [{inner} for inner in needed if inner in self._copies]
+        for keyword in ("anyOf", "oneOf"):
+            if schema.get(keyword):
+                choices.append({f"{place}/{keyword}/{index}" for index in range(len(schema[keyword]))})
+        return choices
+
+    def _copy_value(self, keyword: str, value: Any, place: str, depth: int) -> Any:
+        """Return the checked copy of a keyword's value."""
+        is_list_of_items = keyword == "items" and isinstance(value, list)  # as drafts before 2020 write prefixItems
+        if keyword in _MAPS_OF_SCHEMAS:
+            _expect(isinstance(value, dict), place, "an object")
+            return {key: self.copy(inner, f"{place}/{_in_pointer(key)}", depth) for key, inner in value.items()}
+        if keyword in _LISTS_OF_SCHEMAS or is_list_of_items:
+            _expect(isinstance(value, list), place, "a list")
+            return [self.copy(inner, f"{place}/{index}", depth) for index, inner in enumerate(value)]
+        if keyword in _SINGLE_SCHEMAS:
+            return self.copy(value, place, depth)
+        return _checked_value(keyword, value, place)
+
+    def _check_sizes(self, schema: Schema, place: str) -> None:
+        """Refuse a subschema whose grammar would be too large, or whose counts the grammar cannot keep."""
+        keys = {*schema.get("properties", ()), *schema.get("required", ())}
+        if len(keys) > MAX_PROPERTIES:
+            raise UserError(f"the object at {place} has {len(keys):,} properties, and the limit is {MAX_PROPERTIES}.")
+        self._item_count += max(schema.get("minItems", 0), schema.get("maxItems", 0))
+        if self._item_count > MAX_ITEMS:
+            raise UserError(
+                f"the schema's minItems and maxItems add up to more than {MAX_ITEMS:,}. Lower those at {place}."
+            )
+        if schema.get("minProperties", 0) > max(1, len(schema.get("required", ()))):  # a reply could repeat a key
+            raise UserError(f"minProperties above 1 is not supported, at {place}. List the keys under required.")
+        if "prefixItems" in schema and ("additionalItems" in schema or isinstance(schema.get("items"), list)):
+            raise UserError(f"the schema at {place} mixes two drafts. Give prefixItems, and one schema as items.")
+
+
+def _is_enforced(keyword: str, value: Any, place: str) -> bool:
+    """Return whether a keyword limits a value. Refuse one that would, but is not supported or is misspelt."""
+    if keyword == "format" and value in _FORMATS_OF_ANY_STRING:
+        return False
+    if keyword in _ENFORCED:
+        return True
+    if keyword == "uniqueItems" and value is False:
+        return False
+    if keyword in _UNSUPPORTED:
+        raise UserError(f"the schema's keyword {keyword} is not supported, at {place}. Leave it out.")
+
+    meant = _KEYWORD_BY_LETTERS.get(_letters_of(keyword))
+    if meant:
+        raise UserError(f"{keyword} is no keyword of JSON Schema, at {place}. Did you mean {meant}?")
+    return False
+
+
+def _letters_of(keyword: str) -> str:
+    """Return what a keyword has in common with its usual misspellings: another case, underscores, swapped letters."""
+    return "".join(sorted(filter(str.isalpha, keyword.lower())))
+
+
+_KEYWORD_BY_LETTERS = {_letters_of(keyword): keyword for keyword in _ENFORCED}
+
+
+def _checked_value(keyword: str, value: Any, place: str) -> Any:
+    """Return the value of a keyword that has no subschemas. A bound beyond the exact numbers is drawn in to them."""
+    if keyword == "$ref":
+        _expect(isinstance(value, str), place, "a string")
+        if not value.startswith("#"):
+            raise UserError(f"{place} points outside the schema, and nothing is fetched. Copy its target into $defs.")
+    elif keyword == "required":
+        _expect(isinstance(value, list) and all(isinstance(key, str) for key in value), place, "a list of keys")
+    elif keyword in _COUNTS:
+        _expect(type(value) is int and value >= 0, place, "a whole number from 0 up")
+    elif keyword in _BOUNDS and _has_inexact_number(value) and isinstance(value, int | float):
+        is_upper_bound = keyword.lower().endswith("maximum")
+        _expect(is_upper_bound == (value > 0), place, "within ±2^53")
+        return max(-_MAX_EXACT_NUMBER, min(value, _MAX_EXACT_NUMBER))
+    _expect(not _has_inexact_number(value), place, "within ±2^53")
+    return value
+
+
+def _has_inexact_number(value: Any) -> bool:
+    if isinstance(value, dict):
+        return any(map(_has_inexact_number, value.values()))
+    if isinstance(value, list):
+        return any(map(_has_inexact_number, value))
+    return isinstance(value, int | float) and abs(value) > _MAX_EXACT_NUMBER
+
+
+def _told_apart(option: Schema | bool, discriminator: Any) -> Schema | bool:
+    """Return an option of a `oneOf` in a form in which llguidance can prove that it overlaps no other option.
+
+    llguidance looks behind a `$ref` only if a keyword comes before it. pydantic names the key that tells its options
+    apart as `discriminator`, but does not require that key if it has a default.
+    """
+    if isinstance(option, bool) or list(option) != ["$ref"]:
+        return option
+    if isinstance(discriminator, dict) and isinstance(discriminator.get("propertyName"), str):
+        return {"type": "object", "required": [discriminator["propertyName"]], **option}
+    return {"type": _TYPES, **option}
+
+
+def _in_pointer(key: str) -> str:
+    """Return a key as a JSON pointer writes it."""
+    return key.replace("~", "~0").replace("/", "~1")
+
+
+def _expect(is_right: bool, place: str, expected: str) -> None:
+    if not is_right:
+        raise UserError(f"in the schema, {place} must be {expected}.")
