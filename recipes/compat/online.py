@@ -37,12 +37,6 @@ def set_teacher(trainer: Trainer, teacher: torch.nn.Module) -> None:
     trainer.teacher_models = {None: prepared}
 
 
-def sample_in_vllm(trainer: Trainer, prompts: list[list[int]]) -> list[list[int]]:
-    """Send the current weights to the trainer's vLLM engine, and return one sampled reply to each prompt."""
-    trainer.vllm_generation.sync_weights()
-    return trainer.vllm_generation.generate(prompts=prompts, images=None, num_generations=1)[1]
-
-
 def _mark_head_as_whole(trainer: Trainer, model: torch.nn.Module) -> None:
     """Tell DeepSpeed that a frozen model's head needs no gathering. Under ZeRO-3, TRL asks that of every head."""
     if not trainer.is_deepspeed_enabled:

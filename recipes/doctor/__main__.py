@@ -4,7 +4,7 @@ Usage: python -m recipes.doctor [train=true] [devices=...] [output_dir=DIR] [jso
 
 train=true also trains tiny models on this machine's devices, with no network: by each method, on images, in each
 precision, in NF4, with each part of the fast path and in each layout. Each result is compared with that of one plain
-fp32 rank. It tries predict too.
+fp32 rank. It tries predict too, and vLLM where that is installed.
 
 output_dir= names the disk whose room is checked. Exits with 1 if a check or a trial fails. A warning is
 something that limits runs without stopping them.

@@ -31,7 +31,17 @@ from recipes.terminal.console import command_line
 _ENOUGH_DISK_GIB = 20  # less is a warning
 _LEAST_DISK_GIB = 1  # less is a failure
 _MAX_NF4_ERROR = 0.2  # relative. Four bits are good for about 0.1
-_SHOWN_PACKAGES = ("torch", "transformers", "trl", "peft", "accelerate", "bitsandbytes", "datasets", "deepspeed")
+_SHOWN_PACKAGES = (
+    "torch",
+    "transformers",
+    "trl",
+    "peft",
+    "accelerate",
+    "bitsandbytes",
+    "datasets",
+    "deepspeed",
+    "vllm",
+)
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,7 @@ from typing import Any
 # The names of the files and folders, within the trials' scratch folder.
 MODEL = "model"
 TEACHER = "teacher"
+LLAMA = "llama"
 VISION_MODEL = "vision-model"
 IMAGE_ROWS = "images.jsonl"
 PROMPTS = "prompts.jsonl"
@@ -38,6 +39,7 @@ def write_materials(folder: Path, image_row_count: int) -> None:
     """Write the models, the rows and the reward function of the trials into a folder."""
     _write_text_model(folder / MODEL, seed=0)
     _write_text_model(folder / TEACHER, seed=1)
+    _write_llama(folder / LLAMA)
     _write_vision_model(folder / VISION_MODEL)
     _write_image_rows(folder, image_row_count)
 
@@ -59,6 +61,17 @@ def _write_text_model(folder: Path, seed: int) -> None:
     torch.manual_seed(seed)
     # The weights are rounded to bf16, so that NF4 quantizes the same values in every precision.
     MinistralForCausalLM(config).bfloat16().float().save_pretrained(folder)
+    _byte_tokenizer().save_pretrained(folder)
+
+
+def _write_llama(folder: Path) -> None:
+    """Save a tokenizer and a tiny random Llama, for vLLM, which does not know the other text model's family."""
+    import torch
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    config = LlamaConfig(initializer_range=0.05, **_TEXT_MODEL_SHAPE, **_SPECIAL_TOKEN_IDS)
+    torch.manual_seed(0)
+    LlamaForCausalLM(config).save_pretrained(folder)
     _byte_tokenizer().save_pretrained(folder)
 
 

@@ -58,7 +58,8 @@ def run_trials(trials: Sequence[Trial], config: Config, scratch: Path) -> Iterat
     settings = [*_COMMON_SETTINGS, f"train.batch_size={batch_size}", f"dataset.max_rows={row_count}"]
     settings.extend(override for override in config.overrides if _FORWARDED_OVERRIDE.match(override))
 
-    for (placement, as_group), similar in itertools.groupby(trials, lambda trial: (trial.placement, trial.as_group)):
+    by_processes = itertools.groupby(trials, lambda trial: (trial.placement, trial.as_group, trial.has_own_process))
+    for (placement, as_group, _), similar in by_processes:
         rules = GroupSettings.of(config, placement)
         waiting = list(similar)
         while waiting:

@@ -100,6 +100,7 @@ class Trial:
     parts: frozenset[str] = frozenset()  # the parts of the fast path that must be on
     conditions: tuple[type[Plugin], ...] = ()  # plugins that bring about what only a large run meets by itself
     as_group: bool = False  # whether its ranks join a process group
+    has_own_process: bool = False  # for one that leaves in its process what no other trial should meet
     predicts: bool = False  # whether it tries `predict` with its reference's run, instead of training
     why_skipped: str | None = None  # set if this machine cannot run the trial
 
@@ -110,7 +111,7 @@ def trials_for(machine: Machine, placement: Placement) -> list[Trial]:
     Each trial comes after its reference, and trials that can share their processes come together.
     """
     builder = _TrialBuilder(machine, placement)
-    return [*builder.sft_trials(), *builder.trials_of_other_jobs(), *builder.layout_trials()]
+    return [*builder.sft_trials(), *builder.trials_of_other_jobs(), *builder.layout_trials(), builder.vllm_trial()]
 
 
 class _TrialBuilder:
@@ -204,6 +205,22 @@ class _TrialBuilder:
             else:
                 why_skipped = _why_deepspeed_cannot_run(layout, precision)
             yield replace(self._group_trial(layout, precision, layout.name), why_skipped=why_skipped)
+
+    def vllm_trial(self) -> Trial:
+        """Return the trial of GRPO with vLLM's samples, which are its own, so that the run must only learn."""
+        why_skipped = None
+        if not self._one_rank.gpus:
+            why_skipped = "it needs a GPU"
+        elif importlib.util.find_spec("vllm") is None:
+            why_skipped = "vLLM is not installed"
+
+        overrides = (
+            f"model.name={SCRATCH}/{materials.LLAMA}",
+            "train.use_vllm=true",
+            "train.vllm_gpu_memory_utilization=0.1",
+        )
+        trial = self._fast_trial(GRPO, self._half_precision, "vLLM", *overrides)
+        return replace(trial, reference=None, has_own_process=True, why_skipped=why_skipped)
 
     def _plain_trial(self, job: Job) -> Trial:
         """Return a job's reference trial, which trains in TRL's own way, in fp32 and on one rank."""

@@ -67,7 +67,13 @@ def trials(*overrides, code):
 @pytest.mark.slow
 def test_every_job_passes_in_every_precision_and_layout_that_a_cpu_has():
     seen = trials(code=0)
-    of_a_gpu = {"sft, split, fp32", "flash attention", "memory-efficient attention", "Triton kernels"}
+    of_a_gpu = {
+        "sft, split, fp32",
+        "grpo, nf4, vLLM, bf16",
+        "flash attention",
+        "memory-efficient attention",
+        "Triton kernels",
+    }
     assert set(seen["skipped"]) == of_a_gpu
     layouts = [f"{layout}, fp32" for layout in ("ddp", "fsdp", "zero2", "zero3", "context")]
     of_sft = ["fp32", "bf16", "fp16", "fp8", "nf4, bf16", "tiled rows, bf16", *layouts]
@@ -109,6 +115,7 @@ def test_a_gpu_is_held_to_all_that_it_can_do(hardware, skipped, lacks):
     config = compose("sft", f"hardware={hardware}".split())
     machine = described_machine(config)
     catalogue = trials_for(machine, choose_placement(config, None, machine, None))
-    assert {trial.name for trial in catalogue if trial.why_skipped} == {f"sft, {name}" for name in skipped}
+    skipped_names = {trial.name for trial in catalogue if trial.why_skipped and "vLLM" not in trial.name}
+    assert skipped_names == {f"sft, {name}" for name in skipped}
     held_to = set().union(*(trial.parts for trial in catalogue if not trial.why_skipped))
     assert held_to == set(Part) - lacks - {Part.RECURRENT}

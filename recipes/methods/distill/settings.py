@@ -9,7 +9,7 @@ from recipes.core.config import Config
 from recipes.core.layout import ParallelLayout
 from recipes.core.run import BaseModel, MemoryNeeds, Plan, PreparedData
 from recipes.data.row_kinds.prompts import has_reply
-from recipes.methods.sampling.settings import refuse_added_tokens_under_vllm, sampling_problems, vllm_share
+from recipes.methods.sampling.settings import check_model_for_vllm, sampling_problems, vllm_share
 
 _ROWS_LOOKED_AT = 1000
 
@@ -31,8 +31,8 @@ def check(config: Config) -> Iterator[str]:
 
 
 def settle_replies(config: Config, model: BaseModel, data: PreparedData) -> tuple[Config, PreparedData]:
-    """Refuse rows with tokens that vLLM lacks, and add a note of whose replies the teacher is asked about."""
-    refuse_added_tokens_under_vllm(config, model, data)
+    """Refuse a model that vLLM cannot sample, and add a note of whose replies the teacher is asked about."""
+    check_model_for_vllm(config, model, data)
     first_rows = data.train.take(min(_ROWS_LOOKED_AT, len(data.train)))
     have_replies = [has_reply(row) for row in first_rows]
     if config.teacher.replies == "student" or not any(have_replies):

@@ -10,7 +10,7 @@ from recipes.core.defaults import DefaultRules, Length
 from recipes.core.run import BaseModel, MemoryNeeds, Plan, PreparedData
 from recipes.methods.checks import reference_problems
 from recipes.methods.rewards.functions import NAME_THE_REWARDS
-from recipes.methods.sampling.settings import refuse_added_tokens_under_vllm, sampling_problems, vllm_share
+from recipes.methods.sampling.settings import check_model_for_vllm, sampling_problems, vllm_share
 
 DEFAULT_RULES = DefaultRules(
     learning_rate=1e-4,
@@ -39,8 +39,8 @@ def check(config: Config) -> Iterator[str]:
 
 
 def check_rows(config: Config, model: BaseModel, data: PreparedData) -> tuple[Config, PreparedData]:
-    """Refuse rows with tokens that vLLM lacks. The config and the rows are returned unchanged."""
-    refuse_added_tokens_under_vllm(config, model, data)
+    """Refuse a model that vLLM cannot sample. The config and the rows are returned unchanged."""
+    check_model_for_vllm(config, model, data)
     return config, data
 
 

@@ -35,7 +35,7 @@ METRICS = "metrics"  # of a sampled row: figures that are known without a forwar
 _NOISE = 1 << 22  # numbers, of which each token's noise is a stretch as long as the vocabulary
 
 Replies = list[list[int]]  # to one prompt, as token ids
-Engine = Callable[[list[list[int]]], list[list[int]]]  # takes prompts, and returns one reply to each
+Engine = Callable[[int | None, list[list[int]]], list[list[int]]]  # takes the step and prompts, and replies to each
 
 
 @dataclass(frozen=True)
@@ -81,7 +81,7 @@ class Sampler:
         seed = self._run.config.train.seed
         requests = [_Request(last_prompt(row), f"{seed} {step} {row[NUMBER]}") for row in rows]
         if self._engine:
-            own_replies = self._from_engine(self._engine, requests, copies)
+            own_replies = self._from_engine(self._engine, requests, copies, step)
         else:
             own_replies = self._from_model(requests, copies)
 
@@ -98,13 +98,15 @@ class Sampler:
             length = min(length, self._run.model.max_positions - len(prompt))
         return answered(row, [prompt[-1]] * length)
 
-    def _from_engine(self, engine: Engine, requests: list[_Request], copies: int) -> dict[int, Replies]:
+    def _from_engine(
+        self, engine: Engine, requests: list[_Request], copies: int, step: int | None
+    ) -> dict[int, Replies]:
         """Return this rank's replies by position. vLLM's server needs equally many prompts from each rank."""
         ranks = self._run.plan.data_ranks
         turns = math.ceil(len(requests) / ranks)
         positions = [(self._rank.data_rank + turn * ranks) % len(requests) for turn in range(turns)]
         prompts = [requests[position].prompt for position in positions for _ in range(copies)]
-        return dict(zip(positions, _in_groups(engine(prompts), copies), strict=True))
+        return dict(zip(positions, _in_groups(engine(step, prompts), copies), strict=True))
 
     def _from_model(self, requests: list[_Request], copies: int) -> dict[int, Replies]:
         """Deal the requests into batches and those among the ranks, and return this rank's replies by position."""

@@ -6,9 +6,11 @@ import importlib.util
 from collections.abc import Iterator
 
 from recipes.compat.library_fields import field_defaults
+from recipes.compat.models import stored_quantization
 from recipes.core.config import Config
 from recipes.core.errors import UserError
 from recipes.core.run import BaseModel, PreparedData
+from recipes.models.loading import model_config
 
 # These steer TRL's own sampling, which is never run. Each is refused if it is set.
 _OF_TRLS_SAMPLING = (
@@ -53,10 +55,33 @@ def sampling_problems(config: Config) -> Iterator[str]:
         yield from _vllm_problems(config)
 
 
-def refuse_added_tokens_under_vllm(config: Config, model: BaseModel, data: PreparedData) -> None:
-    """Raise `UserError` if vLLM is to sample and the model has added tokens, as a chat template may have caused."""
-    if config.trainer_settings.get("use_vllm") and (data.added_token_ids or model.adapter_token_ids):
+def check_model_for_vllm(config: Config, model: BaseModel, data: PreparedData) -> None:
+    """Raise `UserError` if vLLM is to sample, and its copy of the base model could not take this run's weights."""
+    if not config.trainer_settings.get("use_vllm"):
+        return
+    if data.added_token_ids or model.adapter_token_ids or model.resized_to:
         raise UserError(f"vLLM loads the base model, which lacks the tokens that this run adds. {_WITHOUT_VLLM}")
+    if model.has_router and config.quantization.name != "none":
+        raise UserError(
+            "TRL cannot hand quantized experts to vLLM. Use quantization=none, or leave train.use_vllm out."
+        )
+    if stored_quantization(model_config(model, trusted=False)):
+        raise UserError(
+            f"the files of {model.name} are quantized, so vLLM could not take plain weights in their place. "
+            "Name the unquantized model, or leave train.use_vllm out."
+        )
+
+
+def vllm_context_length(config: Config, model: BaseModel, data: PreparedData) -> int:
+    """Return `train.vllm_max_model_length`, or by default the most tokens that a prompt and its reply can have.
+
+    vLLM's own default is the model's whole context, and vLLM does not start unless its cache has room for that.
+    """
+    settings = config.trainer_settings
+    if settings.get("vllm_max_model_length"):
+        return settings["vllm_max_model_length"]
+    length = data.max_length + settings["max_completion_length"]
+    return min(length, model.max_positions or length)
 
 
 def vllm_share(config: Config) -> float:
@@ -73,8 +98,10 @@ def vllm_share(config: Config) -> float:
 def _vllm_problems(config: Config) -> Iterator[str]:
     """Yield what keeps vLLM from sampling for this run, each with its fix."""
     if not importlib.util.find_spec("vllm"):
-        yield "train.use_vllm=true needs vLLM. Install it with `pip install 'trl[vllm]'`, or leave that out."
+        yield "train.use_vllm=true needs vLLM. Install it with `pip install 'tunewright[vllm]'`, or leave that out."
     if config.model.trust_remote_code:
         yield f"vLLM would fetch the model's own code anew, not at the run's commit. {_WITHOUT_VLLM}"
+    if config.adapter.passed_on.get("lora_bias"):
+        yield "TRL cannot hand an adapter's biases to vLLM. Leave adapter.lora_bias or train.use_vllm out."
     if config.quantization.name == "int8":
         yield "TRL cannot hand int8 weights to vLLM. Use quantization=nf4, or leave train.use_vllm out."

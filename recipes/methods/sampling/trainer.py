@@ -5,15 +5,19 @@ from __future__ import annotations
 import functools
 from abc import ABCMeta, abstractmethod
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from typing import Any
 
 import torch
 from datasets import Dataset
 
-from recipes.compat.online import loading_no_reference, sample_in_vllm, set_reference
+from recipes.compat.online import loading_no_reference, set_reference
+from recipes.compat.vllm_engine import sample_in_vllm, starting_vllm
 from recipes.core.rows import Row
 from recipes.core.run import NO_LOSS, Run
 from recipes.methods.sampling.sampler import METRICS, Sampler, Samples
+from recipes.methods.sampling.settings import vllm_context_length
+from recipes.models.hub import folder_of_model
 from recipes.training.batches import padded_batch
 from recipes.training.reference import settle_reference_adapter
 from recipes.training.step_trainer import StepTrainer
@@ -44,11 +48,14 @@ class SamplingTrainer(StepTrainer, metaclass=ABCMeta):
         `data_collator` makes the batch that TRL's loss takes, of rows that `roll_out` has returned. Without one,
         batches have the form of `prompts_and_completions`.
         """
-        if reference is None:
+        with ExitStack() as workarounds:
+            if reference is not None:
+                workarounds.enter_context(loading_no_reference(args))
+            if args.use_vllm and args.vllm_mode == "colocate":
+                args.vllm_max_model_length = vllm_context_length(run.config, run.model, run.data)
+                workarounds.enter_context(starting_vllm(model, folder_of_model(run.model), args.device))
             super().__init__(run, model, args=args, **arguments)
-        else:
-            with loading_no_reference(args):
-                super().__init__(run, model, args=args, **arguments)
+        if reference is not None:
             set_reference(self, reference)
         settle_reference_adapter(run, model)
 
