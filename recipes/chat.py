@@ -10,6 +10,7 @@ Usage: python -m recipes.chat run=DIR [prompt=TEXT] [compare=true] [KEY=VALUE ..
   temperature=0         above 0, replies are sampled
   max_new_tokens=auto   512, or twice the longest reply that the run learnt
   classes=auto          false lets a run that learnt a closed set of labels answer freely
+  schema=auto           a JSON Schema file that replies must fit; auto is the shape that the run learnt, or false
   mode=auto             chat, or text to go on from what is typed; auto is text after training on plain text
   devices=, precision=  as in training, but several devices share one model's layers
   checkpoint=best       or last, or a step; also of a run that has not finished
@@ -30,7 +31,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
-from recipes.cli.tool import CLASSES_OPTION, DEVICE_KEYS, RUN_OPTIONS, Option, number_or_auto, run_tool
+from recipes.cli.tool import CLASSES_OPTION, DEVICE_KEYS, RUN_OPTIONS, SCHEMA_OPTION, Option, number_or_auto, run_tool
 from recipes.config.compose import compose
 from recipes.config.recipes import DEFAULT_RECIPE
 from recipes.core.errors import UserError
@@ -42,6 +43,7 @@ from recipes.inference.conversation import Conversation
 from recipes.inference.display import showing_replies
 from recipes.inference.loading import load_models
 from recipes.inference.responder import Responder, default_token_limit
+from recipes.inference.schema_option import chosen_schema, names_a_file
 from recipes.run_folder.finished_run import FinishedRun
 from recipes.run_folder.opening import open_run
 from recipes.terminal.console import aside, say, show_error
@@ -62,6 +64,7 @@ _OPTIONS: dict[str, Option] = {
     "max_new_tokens": "auto",
     "mode": ("auto", "chat", "text"),
     **CLASSES_OPTION,
+    **SCHEMA_OPTION,
 }
 _MIN_TOKEN_LIMIT = 512
 
@@ -139,6 +142,9 @@ def _start_session(run: FinishedRun, options: dict[str, str], overrides: list[st
     max_new_tokens = number_or_auto(options, "max_new_tokens") or default_token_limit(run, _MIN_TOKEN_LIMIT)
     is_chat = _is_chat(run, options["mode"], has_images=bool(images))
     takes_classes = is_chat and options["classes"] == "auto"
+    schema = None
+    if is_chat or names_a_file(options["schema"]):
+        schema = chosen_schema(options["schema"], run)
     rules = prompt_rules_of(run)
     if options["system_prompt"] != _NOT_GIVEN:
         rules = replace(rules, system_prompt=_valid_unicode(options["system_prompt"]))
@@ -151,7 +157,9 @@ def _start_session(run: FinishedRun, options: dict[str, str], overrides: list[st
             raise UserError("this model has no chat template. Give it text alone to go on from, with mode=text.")
         if images:
             models.enable_vision()
-        responder = Responder(run, models.tokens.tokenizer, models.vision, rules=rules, takes_classes=takes_classes)
+        responder = Responder(
+            run, models.tokens.tokenizer, models.vision, rules=rules, takes_classes=takes_classes, schema=schema
+        )
         for side in sides:
             with models.using(side):  # loads it now, rather than at the first question
                 pass

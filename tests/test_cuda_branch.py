@@ -172,6 +172,15 @@ def test_predict_answers_as_the_cpu_does_in_one_batch_and_waits_only_for_its_res
         assert waits in [{"recipes/inference/classes.py": 2 * walks} for walks in (1, 2, 3)]
 
 
+def test_replies_that_are_held_to_a_schema_are_those_of_the_cpu(small_run):
+    train_here("sft", *small_run["sft"], *PLAIN_SGD, "output_dir=run")
+    Path("schema.json").write_text(json.dumps({"enum": ["é", "red green", 7]}))
+    asked = ["run=run", small_run["sft"][1], "schema=schema.json"]
+    assert answer("predict", *asked, "to=cpu.jsonl")["cut_short"] == 0
+    command_on_standin("predict", "hardware=h100", *asked, "to=gpu.jsonl")
+    assert Path("gpu.jsonl").read_text() == Path("cpu.jsonl").read_text()
+
+
 def test_evaluate_gives_the_figures_of_the_cpu(small_run):
     train_here("dpo", *small_run["dpo"], *PLAIN_SGD, "output_dir=run")
     asked = ["run=run", "max_new_tokens=3", "json=true"]

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import json
 import re
+from contextlib import suppress
 from typing import NamedTuple
 
 _ANSWER_CHANNEL = "<|channel|>final<|message|>"  # opens every answer of gpt-oss, also one without a thought
@@ -68,6 +70,10 @@ def split_thought(reply: str, prompt: str = "") -> PartedReply:
 
     Some templates open the thought in the prompt, so that the reply begins inside it. The end of `prompt` shows that.
     """
+    start = _start_of_json_with_markers(reply, prompt)
+    if start is not None:
+        return PartedReply(split_thought(reply[:start], prompt).thought, reply[start:].lstrip())
+
     *thoughts, answer = _CLOSER.split(reply)
     if not thoughts and _ends_inside_a_thought(prompt):
         thoughts = [answer]
@@ -81,6 +87,24 @@ def split_thought(reply: str, prompt: str = "") -> PartedReply:
     without_markers = [_OPENER.sub("", thought).removesuffix(_NEXT_MESSAGE).strip() for thought in thoughts]
     whole_thought = "\n\n".join(thought for thought in without_markers if thought)
     return PartedReply(whole_thought, answer.lstrip())
+
+
+def _start_of_json_with_markers(reply: str, prompt: str) -> int | None:
+    """Return where the answer starts if it is JSON that has a marker inside a string, where it marks nothing."""
+    starts = []
+    if not _ends_inside_a_thought(prompt):
+        starts.append(0)
+    first_closer = _CLOSER.search(reply)
+    if first_closer:
+        starts.append(first_closer.end())
+
+    for start in starts:
+        if not (_OPENER.search(reply, start) or _CLOSER.search(reply, start)):
+            continue
+        with suppress(ValueError, RecursionError):
+            json.loads(reply[start:])
+            return start
+    return None
 
 
 def _ends_inside_a_thought(prompt: str) -> bool:

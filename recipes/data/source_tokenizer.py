@@ -143,9 +143,9 @@ def _vocabulary_digest(vocabulary: Vocabulary) -> str:
 
 @functools.cache
 def _code_digest() -> str:
-    """Return a digest of our code for data and images, and of library versions, so that an update tokenizes anew."""
+    """Return a digest of our code that reads rows, and of library versions, so that an update tokenizes anew."""
     files: list[Path] = []
-    for package in ("data", "images"):
+    for package in ("data", "images", "answers"):
         folder = Path(__file__).parents[1] / package
         files += [file for file in folder.rglob("*") if file.suffix in (".py", ".jinja")]
     code = b"".join(file.read_bytes() for file in sorted(files))

@@ -10,6 +10,7 @@ Usage: python -m recipes.evaluate run=DIR [dataset.path=FILE] [KEY=VALUE ...]
   generate=100          how many prompts to generate replies to; or 0, or all
   max_new_tokens=N      by default twice the longest reference, and at least 64
   classes=auto          false lets both models answer freely where the run learnt a closed set of labels
+  schema=auto           a JSON Schema file that replies must fit; auto is the shape that the run learnt, or false
   batch_size=auto       prompts that are answered at once: what a GPU holds, or else 16
   show=3                replies to print, the wrong ones first
   devices=, precision=  as in training; parallel=split spreads one model's layers over the GPUs
@@ -24,21 +25,24 @@ The result is also kept in the run's evaluations/, and shown in its report.
 
 from __future__ import annotations
 
+import json
 import math
 import sys
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from recipes.cli.tool import CLASSES_OPTION, DEVICE_KEYS, RUN_OPTIONS, Option, number_or_auto, run_tool
+from recipes.cli.tool import CLASSES_OPTION, DEVICE_KEYS, RUN_OPTIONS, SCHEMA_OPTION, Option, number_or_auto, run_tool
 from recipes.config.compose import compose
 from recipes.config.functions import find_function
 from recipes.core.errors import UserError
 from recipes.core.run import Recipe
 from recipes.data.for_scoring import ScoredRows, check_rows, command_names_rows, rows_to_score
 from recipes.data.prepare import check_data
+from recipes.data.rules_of_run import schema_of
 from recipes.evaluate.baseline import Baseline, differing_settings, fair_rows, find_baseline
 from recipes.evaluate.display import show_evaluation
 from recipes.inference.loading import load_models
+from recipes.inference.schema_option import chosen_schema, names_a_file
 from recipes.report.writing import write_report
 from recipes.run_folder.durable import write_whole
 from recipes.run_folder.finished_run import FinishedRun
@@ -67,6 +71,7 @@ _OPTIONS: dict[str, Option] = {
     "tasks": "",
     "task_rows": 0,
     **CLASSES_OPTION,
+    **SCHEMA_OPTION,
 }
 _BUILT_IN_FIGURES = (
     "loss",
@@ -95,6 +100,7 @@ def evaluate(options: dict[str, str], overrides: list[str]) -> dict[str, Any]:
     run = open_run(options)
     prompt_count = _parse_generate(options["generate"])
     batch_size = number_or_auto(options, "batch_size")
+    schema = chosen_schema(options["schema"], run)
     recipe = run.trained_by(options["recipe"])
     config = compose(recipe, overrides, names_data=True)
     check_rows(run, config)
@@ -126,6 +132,8 @@ def evaluate(options: dict[str, str], overrides: list[str]) -> dict[str, Any]:
             harness=harness,
             evaluators=evaluators,
             uses_classes=options["classes"] == "auto",
+            schema=schema,
+            schema_is_given=names_a_file(options["schema"]),
         )
         measured = compare(run, recipe, models, data, settings, baseline)
 
@@ -249,6 +257,10 @@ def _file_name(run: FinishedRun, data: ScoredRows, options: dict[str, str], sett
             identity.append(options[key])
     if not settings.uses_classes:
         identity.append("classes=false")
+    if settings.schema_is_given:
+        identity.append(json.dumps(settings.schema))
+    elif settings.schema != schema_of(run):
+        identity.append("schema=false")
     return folder_name(*words, digest=digest_of(identity))
 
 

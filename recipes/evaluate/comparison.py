@@ -66,13 +66,13 @@ def compare(
 
     possible_questions = _possible_questions(ours, data)
     questions = evenly_spaced(possible_questions, options.prompt_count)
-    our_inputs = ours.for_model(questions, options)
-    their_inputs = theirs.for_model(questions, options)
+    schema = ours.schema_for(questions, options)
+    our_inputs = ours.for_model(questions, options, schema)
+    their_inputs = theirs.for_model(questions, options, schema)
     base, tuned = _run_both_models(baseline, ours, our_inputs, theirs, their_inputs)
 
     grades, samples = _grade(data, questions, base, tuned, options)
-    if not our_inputs.answers_freely:
-        grades.not_shown.append("replies_ended")
+    grades.not_shown += _figures_decided_by_constraint(our_inputs, grades)
     notes = list(grades.notes)
     errors = list(grades.errors)
 
@@ -97,12 +97,24 @@ def compare(
     return {
         "metrics": {name: asdict(comparison) for name, comparison in metrics.items()},
         "not_shown": grades.not_shown,
+        "schema": schema,
         **grades.details,
         "samples": samples,
         "general_samples": _general_samples(ours, base.results, tuned.results),
         "errors": errors,
         "notes": [*_notes_on_method(metrics, len(data.rows), our_inputs, len(possible_questions), options), *notes],
     }
+
+
+def _figures_decided_by_constraint(inputs: ModelInputs, grades: Grades) -> list[str]:
+    """Return the figures that say nothing of a model, because its replies were held to labels or to a schema."""
+    if inputs.answers_freely:
+        return []
+    if inputs.schema is None:
+        return ["replies_ended"]
+    if "json_valid" in grades.metrics:
+        return ["json_valid"]
+    return []
 
 
 def _inputs_of_baseline(baseline: Baseline | None, ours: RunInputs, data: ScoredRows) -> RunInputs:
@@ -308,6 +320,8 @@ def _notes_on_method(
         notes.append(_note_on_replies(inputs, possible_prompts))
     elif not possible_prompts:
         notes.append("no replies were generated, since these rows have loss on every token and so no prompt")
+    if inputs.questions and options.schema is not None and inputs.schema is None:
+        notes.append("replies are not held to the shape that the run learnt, since these references have another")
 
     cut = sum(not question.reference.has_ended for question in inputs.questions)
     if cut:
@@ -324,6 +338,8 @@ def _note_on_replies(inputs: ModelInputs, possible_prompts: int) -> str:
     """Return the note that says how the replies were generated, and to how many of the prompts."""
     if inputs.answers_freely:
         how = f"greedy, of up to {inputs.max_new_tokens:,} tokens"
+    elif inputs.schema is not None:
+        how = f"greedy, of up to {inputs.max_new_tokens:,} tokens, held to the schema (schema=false frees both models)"
     else:
         how = "the likeliest of the run's labels (classes=false frees both models)"
 

@@ -11,7 +11,7 @@ import torch
 from recipes.core.rows import Row, Scored
 from recipes.data.for_scoring import rows_for_drift
 from recipes.evaluate.harness import Harness, TaskScore
-from recipes.evaluate.questions import Question, generate_replies, questions_of, token_limit_for
+from recipes.evaluate.questions import Question, evenly_spaced, generate_replies, questions_of, token_limit_for
 from recipes.evaluate.tasks.calls import call_finder
 from recipes.evaluate.tasks.findings import MOSTLY
 from recipes.evaluate.tasks.user_metric import Metric
@@ -20,6 +20,7 @@ from recipes.images.vision import Vision
 from recipes.inference.generation import Reply
 from recipes.inference.models import Models, Side
 from recipes.inference.responder import Responder, default_token_limit
+from recipes.inference.schemas import Schema
 from recipes.methods.evaluator import Evaluator
 from recipes.run_folder.finished_run import FinishedRun
 from recipes.terminal.progress import report_progress
@@ -28,6 +29,7 @@ from recipes.training.logit_pieces import MICRO_BATCH_LIMIT, ROWS_SORTED_TOGETHE
 from recipes.training.scoring import Scorer
 
 _GENERAL_TOKENS = 48  # at most, in a reply to a general chat
+_REFERENCES_CHECKED = 200  # at most, to see whether the rows have the shape that the run learnt
 _BATCH_SIZE = 16  # without a GPU, and for the harness's tasks
 
 
@@ -42,6 +44,8 @@ class EvaluationOptions:
     harness: Harness | None
     evaluators: Sequence[Evaluator]
     uses_classes: bool  # whether replies are held to the run's closed set of labels, if it has one
+    schema: Schema | None = None  # that replies are held to
+    schema_is_given: bool = False  # by the user. The run's own holds only where the references fit it
 
 
 @dataclass(frozen=True)
@@ -51,13 +55,18 @@ class ModelInputs:
     sequences: Sequence[Row]  # to score
     general_chats: Sequence[Row]  # to measure drift on
     responder: Responder | None = None  # for the questions
-    answers_freely: bool = True  # or else with one of the run's labels
+    answers_freely: bool = True  # or else with one of the run's labels, or within the responder's schema
     questions: Sequence[Question] = ()
     general_questions: Sequence[Question] = ()
     max_new_tokens: int = 0
     batch_size: int | None = None
     harness: Harness | None = None
     evaluators: Sequence[Evaluator] = ()
+
+    @property
+    def schema(self) -> Schema | None:
+        """The schema that the replies to the questions are held to, if any."""
+        return self.responder.schema if self.responder else None
 
 
 @dataclass(frozen=True)
@@ -103,15 +112,34 @@ class RunInputs:
         """Return whether a question's reference calls a tool."""
         return bool(self.find_calls(self.prompt_text(question), question.reference.text))
 
-    def for_model(self, questions: Sequence[Question], options: EvaluationOptions) -> ModelInputs:
+    def schema_for(self, questions: list[Question], options: EvaluationOptions) -> Schema | None:
+        """Return the schema that both models are held to: the user's, or the run's own if most references fit it."""
+        if options.schema is None or not questions:
+            return None
+        if options.schema_is_given:
+            return options.schema
+        checked = evenly_spaced(questions, _REFERENCES_CHECKED)
+        fitting = sum(self.responder.fits(options.schema, asked.prompt, asked.reference.ids) for asked in checked)
+        if fitting >= MOSTLY * len(checked):
+            return options.schema
+        return None
+
+    def for_model(
+        self, questions: Sequence[Question], options: EvaluationOptions, schema: Schema | None
+    ) -> ModelInputs:
         """Return all that this run's model is given. The questions may be in another run's tokens."""
         own_questions = [self._in_own_tokens(question) for question in questions]
         general_questions = [] if options.prompt_count == 0 else self.general_questions
+        responder = self.responder
+        is_held = options.uses_classes and self._references_are_classes(own_questions)
+        if schema is not None:
+            responder = Responder(self.run, self.tokenizer, self._vision, schema=schema)
+            is_held = True
         return ModelInputs(
             sequences=self.sequences,
             general_chats=self.general_chats,
-            responder=self.responder,
-            answers_freely=not (options.uses_classes and self._references_are_classes(own_questions)),
+            responder=responder,
+            answers_freely=not is_held,
             questions=own_questions,
             general_questions=general_questions,
             max_new_tokens=options.max_new_tokens or self._default_token_limit(own_questions),
@@ -185,7 +213,7 @@ def _score(model: torch.nn.Module, sequences: Sequence[Row], name: str, vision: 
 def _generate(models: Models, side: Side, name: str, inputs: ModelInputs) -> tuple[list[Reply], list[Reply]]:
     """Return the model's replies to the rows' questions, and its replies to the general questions.
 
-    The general ones are never held to the run's labels, since they show what the model can still say freely.
+    The general ones are never held to labels or a schema, since they show what the model can still say freely.
     """
     if inputs.responder is None:
         return [], []

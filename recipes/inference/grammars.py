@@ -2,22 +2,18 @@
 
 from __future__ import annotations
 
+import functools
 import json
 import re
 from collections.abc import Sequence
 
 import llguidance
-import llguidance.hf
-import numpy
-import torch
-from numpy.typing import NDArray
-from torch import Tensor
 from transformers import PreTrainedTokenizerBase
 
 from recipes.answers.json_text import MARGIN
 from recipes.answers.thoughts import Preamble
-from recipes.core.errors import RunError, UserError, first_line
-from recipes.system.transfer import to_device
+from recipes.core.errors import UserError, first_line
+from recipes.inference.grammar_constraints import EscapingConstraint, GrammarConstraint, TokenBytes
 
 # Where the text is forced, llguidance would also force its own split into tokens, which a model may not have learnt.
 _GRAMMAR_OPTIONS = '%llguidance {"no_forcing": true}'
@@ -29,9 +25,8 @@ class Grammars:
 
     def __init__(self, tokenizer: PreTrainedTokenizerBase, stops: Sequence[int]) -> None:
         self._stops = list(stops)
-        size = max(tokenizer.get_vocab().values()) + 1
         try:
-            self._tokenizer = llguidance.hf.from_tokenizer(tokenizer, n_vocab=size, eos_token=self._stops)
+            self._tokenizer = llguidance.LLTokenizer(_definition_of(tokenizer), eos_token=self._stops)
         except ValueError as error:
             raise UserError(
                 f"replies cannot be held to a schema with this model's tokenizer ({first_line(error)[:200]}). "
@@ -48,16 +43,18 @@ class Grammars:
         """Return a constraint for one reply: what `preamble` allows, an answer that matches `rule`, and a stop."""
         lines = [
             _GRAMMAR_OPTIONS,
-            "start: MARGIN? preamble answer MARGIN?",
+            "start: preamble answer MARGIN?",
             f"MARGIN: /{MARGIN}/",
             *self._preamble_rules(preamble),
             f"answer: {rule}",
         ]
-        if preamble.is_open:  # the thought takes any white space itself
-            lines[1] = "start: preamble answer MARGIN?"
         matcher = llguidance.LLMatcher(self._tokenizer, "\n".join(lines), log_level=0, limits=_LIMITS)
         if matcher.is_error():
             raise UserError(f"the schema cannot be enforced: {first_line(matcher.get_error())[:300]}")
+
+        beyond_ascii = {character for character in set(rule) if not character.isascii()}
+        if beyond_ascii and self._token_bytes.has_single_bytes:
+            return EscapingConstraint(matcher, self._stops, beyond_ascii, self._token_bytes)
         return GrammarConstraint(matcher, self._stops)
 
     def text_rule(self, text: str) -> str:
@@ -70,6 +67,10 @@ class Grammars:
                 parts.append(json.dumps(piece, ensure_ascii=False))
         return " ".join(parts)
 
+    @functools.cached_property
+    def _token_bytes(self) -> TokenBytes:
+        return TokenBytes(self._tokenizer)
+
     def _split_at_control_tokens(self, text: str) -> list[str]:
         """Return a text's control tokens and the pieces between them, in order."""
         present = sorted((token for token in self._control_tokens if token in text), key=len, reverse=True)
@@ -81,7 +82,7 @@ class Grammars:
     def _preamble_rules(self, preamble: Preamble) -> list[str]:
         """Return the Lark rules that define `preamble`: all that may come before the answer."""
         if not preamble.closer:
-            return ['preamble: ""']
+            return ["preamble: MARGIN?"]
 
         first_piece, *other_pieces = self._split_at_control_tokens(preamble.closer)
         if preamble.must_be_empty:
@@ -93,45 +94,17 @@ class Grammars:
         rest = " ".join(["thought", *map(self.text_rule, other_pieces), "MARGIN?"])
         if preamble.is_open:
             return [f"preamble: {rest}", thought]
-        return [f"preamble: {self.text_rule(preamble.opener)} {rest} | {self.text_rule(preamble.instead)}", thought]
+        with_thought = f"{self.text_rule(preamble.opener)} {rest}"
+        return [f"preamble: MARGIN? ({with_thought} | {self.text_rule(preamble.instead)})", thought]
 
 
-class GrammarConstraint:
-    """Holds one reply to a grammar. It raises `RunError` if the grammar proves too complex to follow."""
-
-    def __init__(self, matcher: llguidance.LLMatcher, stops: list[int]) -> None:
-        self._matcher = matcher
-        self._stops = stops
-        self._has_ended = False
-
-    def restrict(self, scores: Tensor) -> None:
-        """Set the score of each token that may not come next to minus infinity."""
-        allowed = self._allowed_tokens(scores.shape[-1])
-        if not allowed.any():
-            raise RunError("the reply cannot be completed to fit its schema with any of the model's tokens.")
-        scores.masked_fill_(to_device(torch.from_numpy(~allowed), scores.device), -torch.inf)
-
-    def advance(self, token: int) -> None:
-        """Add the token that was chosen to the reply. Tokens after its end are padding."""
-        if self._has_ended:
-            return
-        if token not in self._stops:
-            self._matcher.consume_token(token)
-            self._raise_if_failed()
-        elif self._matcher.is_accepting():
-            self._has_ended = True
-        else:
-            raise RunError("the reply ended before it fitted its schema.")
-
-    def _allowed_tokens(self, width: int) -> NDArray[numpy.bool_]:
-        """Return for each of `width` tokens whether it may come next. Those that the tokenizer lacks may not."""
-        bits = numpy.frombuffer(self._matcher.compute_bitmask(), numpy.uint8)
-        self._raise_if_failed()
-        allowed = numpy.unpackbits(bits, count=width, bitorder="little").view(numpy.bool_)
-        allowed[self._stops] = self._matcher.is_accepting()  # also a stop token that is ordinary text
-        return allowed
-
-    def _raise_if_failed(self) -> None:
-        if self._matcher.is_error():
-            cause = first_line(self._matcher.get_error())[:300]
-            raise RunError(f"the reply could not be held to its schema ({cause}). Simplify the schema.")
+def _definition_of(tokenizer: PreTrainedTokenizerBase) -> str:
+    """Return the tokenizer as the JSON that llguidance reads. Raise `ValueError` if it has no such form."""
+    if not hasattr(tokenizer, "backend_tokenizer"):
+        raise ValueError("it is not built on the tokenizers library")
+    definition = json.loads(tokenizer.backend_tokenizer.to_str()) | {"padding": None, "truncation": None}
+    decoder = definition["decoder"] or {}
+    if decoder.get("type") == "Metaspace":  # llguidance knows SentencePiece only by the decoder that Llama 2 has
+        spaces = {"type": "Replace", "pattern": {"String": decoder["replacement"]}, "content": " "}
+        definition["decoder"] = {"type": "Sequence", "decoders": [spaces, {"type": "ByteFallback"}]}
+    return json.dumps(definition)

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 from recipes.answers.thoughts import PROMPT_TAIL_TOKENS, Preamble, preamble_after
+from recipes.core.errors import RunError
 from recipes.data.prompt_rules import PromptRules
 from recipes.data.rules_of_run import classes_of, prompt_of_several_columns, prompt_rules_of, schema_of
 from recipes.images.vision import Vision
@@ -105,6 +106,16 @@ class Responder:
         Raise `UserError` if the rule cannot be enforced. Several threads may call this at once.
         """
         return self._grammars().constraint(rule, self._preamble(prompt))
+
+    def fits(self, schema: Schema, prompt: Sequence[int], reply: Sequence[int]) -> bool:
+        """Return whether a model that is held to `schema` could write these tokens of a reply to `prompt`."""
+        constraint = self.constraint(json_rule(schema), prompt)
+        try:
+            for token in reply:
+                constraint.advance(token)
+        except RunError:
+            return False
+        return True
 
     def text_rule(self, text: str) -> str:
         """Return the Lark expression for a fixed text such as "<tool_call>", whether or not it has control tokens."""

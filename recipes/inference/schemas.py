@@ -13,6 +13,7 @@ from urllib.parse import unquote
 
 from recipes.answers.json_text import WHITE_SPACE
 from recipes.core.errors import UserError, first_line
+from recipes.inference.grammar_trial import MAX_SECONDS, compiles_within_limits
 
 Schema = dict[str, Any]
 
@@ -20,6 +21,7 @@ MAX_SCHEMA_LENGTH = 200_000  # in characters, as JSON
 MAX_DEPTH = 32  # of subschemas inside each other
 MAX_PROPERTIES = 500  # of one object
 MAX_ITEMS = 10_000  # the bounds on the lengths of all arrays together; each item becomes a rule of the grammar
+_SMALL_RULE_LENGTH = 2000  # in characters. Up to here, and without a `$ref`, llguidance's own limits suffice
 _MAX_EXACT_NUMBER = 2**53  # llguidance holds the numbers of a schema as floats
 
 _OPTIONS = {"whitespace_pattern": WHITE_SPACE, "json_allow_general_unicode_escapes": True}
@@ -59,7 +61,7 @@ def json_rule(schema: Schema | bool) -> str:
     return _compiled_rule(text)
 
 
-@functools.lru_cache(maxsize=32)
+@functools.lru_cache(maxsize=128)
 def _compiled_rule(text: str) -> str:
     """Return the rule for a schema that is given as JSON, once llguidance has shown that it can compile the rule."""
     from llguidance import LLMatcher
@@ -76,7 +78,13 @@ def _compiled_rule(text: str) -> str:
         schema = {}
 
     rule = "%json " + json.dumps(schema | {"x-guidance": _OPTIONS}, ensure_ascii=False)
-    has_failed, messages = LLMatcher.validate_grammar_with_warnings(f"start: {rule}")
+    grammar = f"start: {rule}"
+    could_be_costly = len(rule) > _SMALL_RULE_LENGTH or '"$ref"' in rule
+    if could_be_costly and not compiles_within_limits(grammar):
+        raise UserError(
+            f"the schema is too complex: it takes over {MAX_SECONDS} s or too much memory to compile. Simplify it."
+        )
+    has_failed, messages = LLMatcher.validate_grammar_with_warnings(grammar)
     if has_failed or messages:
         raise UserError(f"the schema cannot be enforced: {_cause_in(messages[0])}")
     return rule
@@ -85,6 +93,8 @@ def _compiled_rule(text: str) -> str:
 def _cause_in(message: str) -> str:
     """Return the cause that an error of llguidance names, without the grammar that it quotes."""
     cause = first_line(message).rpartition("failed to compile JSON schema: ")[2]
+    if cause.startswith("regex parse error"):
+        cause = "a pattern cannot be read: " + first_line(message.rpartition("\nerror: ")[2])
     if cause.startswith("oneOf"):
         return "a value could fit several options of a oneOf. Use anyOf."
     return f"{cause[:300].rstrip('.:')}. Change or leave out that part."

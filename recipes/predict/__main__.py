@@ -8,6 +8,7 @@ Usage: python -m recipes.predict run=DIR dataset.path=FILE to=FILE [KEY=VALUE ..
   max_new_tokens=auto   512, or twice the longest reply that the run learnt
   batch_size=auto       the most rows that are answered at once: what a GPU holds, or else 64
   classes=auto          false lets a run that learnt a closed set of labels answer freely
+  schema=auto           a JSON Schema file that replies must fit; auto is the shape that the run learnt, or false
   devices=, precision=  as in training; parallel=split spreads one model's layers over the GPUs
   checkpoint=best       or last, or a step; also of a run that has not finished
   base=DIR              where the base model or the earlier run is, if it has moved
@@ -19,17 +20,19 @@ After Ctrl-C or a kill, the same command goes on.
 
 from __future__ import annotations
 
+import json
 import signal
 import sys
 from pathlib import Path
 from typing import Any
 
-from recipes.cli.tool import CLASSES_OPTION, DEVICE_KEYS, RUN_OPTIONS, Option, number_or_auto, run_tool
+from recipes.cli.tool import CLASSES_OPTION, DEVICE_KEYS, RUN_OPTIONS, SCHEMA_OPTION, Option, number_or_auto, run_tool
 from recipes.config.compose import compose
 from recipes.config.recipes import DEFAULT_RECIPE
 from recipes.core.config import expand_home
 from recipes.data.rules_of_run import classes_of
 from recipes.inference.responder import default_token_limit
+from recipes.inference.schema_option import chosen_schema
 from recipes.predict.answering import Limits, Predictor
 from recipes.predict.inputs import spooled_rows
 from recipes.predict.journal import opened_journal
@@ -46,6 +49,7 @@ _OPTIONS: dict[str, Option] = {
     "max_new_tokens": "auto",
     "batch_size": "auto",
     **CLASSES_OPTION,
+    **SCHEMA_OPTION,
 }
 _MIN_TOKEN_LIMIT = 512
 _FULL_DISK_ADVICE = "Make room, and the same command goes on."
@@ -57,16 +61,21 @@ def predict(options: dict[str, str], overrides: list[str]) -> dict[str, Any]:
     config = compose(DEFAULT_RECIPE, overrides, names_data=True)
     to = Path(expand_home(options["to"]))
     check_destination(to)
-    classes = classes_of(run) if options["classes"] == "auto" else []
+    schema = chosen_schema(options["schema"], run)
+    classes = []
+    if options["classes"] == "auto" and schema is None:
+        classes = classes_of(run)
     max_new_tokens = number_or_auto(options, "max_new_tokens") or default_token_limit(run, _MIN_TOKEN_LIMIT)
     limits = Limits(number_or_auto(options, "batch_size"), max_new_tokens)
 
     with explaining_disk_trouble(to.parent, advice=_FULL_DISK_ADVICE), spooled_rows(run, config, to) as rows:
-        # Earlier answers are reused only if this digest matches. It leaves out the batch size, which changes no more
+        # Earlier answers are reused only for the same job. That leaves out the batch size, which changes no more
         # than the rounding, and which the user may have to lower in order to go on.
-        job_digest = digest_of([run.weights_digest, rows.digest, limits.max_new_tokens, classes, config.precision])
-        with opened_journal(to, job_digest) as journal, busy("loading the model"):
-            predictor = Predictor(run, config, rows, limits, takes_classes=bool(classes))
+        job = [run.weights_digest, rows.digest, limits.max_new_tokens, classes, config.precision]
+        if schema is not None:
+            job.append(json.dumps(schema))  # as text, since the order of its keys counts
+        with opened_journal(to, digest_of(job)) as journal, busy("loading the model"):
+            predictor = Predictor(run, config, rows, limits, takes_classes=bool(classes), schema=schema)
             for note in (*rows.notes, *predictor.notes, *journal.notes):
                 aside(f"note: {note}")
             predictor.answer_all(journal)
@@ -84,6 +93,7 @@ def predict(options: dict[str, str], overrides: list[str]) -> dict[str, Any]:
         "rows": rows.count,
         **predictor.counts,
         "classes": classes,
+        "schema": schema,
     }
 
 

@@ -18,6 +18,7 @@ from recipes.images.references import BadImage
 from recipes.inference.loading import load_models
 from recipes.inference.replicas import answer_batches
 from recipes.inference.responder import Responder
+from recipes.inference.schemas import Schema
 from recipes.planning.batching import batch_prompts, retry_in_halves
 from recipes.predict.inputs import InputRow, Result, SpooledRows
 from recipes.predict.journal import Answers, Journal
@@ -52,7 +53,14 @@ class Predictor:
     """Answers the input rows with a run's model, and counts the outcomes."""
 
     def __init__(
-        self, run: FinishedRun, config: Config, rows: SpooledRows, limits: Limits, *, takes_classes: bool
+        self,
+        run: FinishedRun,
+        config: Config,
+        rows: SpooledRows,
+        limits: Limits,
+        *,
+        takes_classes: bool,
+        schema: Schema | None,
     ) -> None:
         self._rows = rows
         self._limits = limits
@@ -67,7 +75,9 @@ class Predictor:
                 ) from None
 
         tokenizer = self._models.tokens.tokenizer
-        self._responder = Responder(run, tokenizer, vision, rules=rows.rules, takes_classes=takes_classes)
+        self._responder = Responder(
+            run, tokenizer, vision, rules=rows.rules, takes_classes=takes_classes, schema=schema
+        )
         self.notes += self._responder.notes_on_replies()
         self._classes = self._responder.classes
         self._max_new_tokens = limits.max_new_tokens
