@@ -17,6 +17,7 @@ from recipes.inference.prompting import Prompter
 from recipes.models.vocabulary import AddedTokens
 
 _QUESTION = "Who are you, and what is 12 times 34? Danke, 谢谢!"
+_INSTRUCTIONS = "Be brief."
 _MAX_TOKENS = 64  # of the test prompt, and again of the added tokens
 # The largest error that an export's logits may have, as a share of their own spread.
 TOLERANCE = {"fp32": 1e-4, "fp16": 2e-2, "bf16": 1e-1}
@@ -41,14 +42,18 @@ def probe_inputs(tokens: AddedTokens, vision: Vision | None) -> tuple[list[int],
 def check_prompts(run_prompter: Prompter, exported_tokenizer: Any) -> None:
     """Raise a `RunError` unless the export's chat template alone writes the prompts that the run's rules write.
 
-    It tries a bare message, and the same message already put inside `dataset.prompt`.
+    It tries a bare message, the same message already put inside `dataset.prompt`, and a caller's own instructions as a
+    system message and as a developer message.
     """
     export_prompter = Prompter(exported_tokenizer, PromptRules())
     bare = Chat([{"role": "user", "content": _QUESTION}])
-    for chat in (bare, run_prompter.rules.applied(bare)):
+    applied = run_prompter.rules.applied(bare)
+    with_system = Chat([{"role": "system", "content": _INSTRUCTIONS}, *bare.messages])
+    with_developer = Chat([{"role": "developer", "content": _INSTRUCTIONS}, *bare.messages])
+    for chat, as_sent in ((bare, bare), (applied, applied), (with_system, with_system), (with_system, with_developer)):
         with suppress(BrokenRow):  # a template that refuses this chat refuses it for the run and the export alike
             expected = run_prompter.text(chat)
-            actual = export_prompter.text(chat)
+            actual = export_prompter.text(as_sent)
             if actual != expected:
                 raise RunError(f"the export's template writes {actual!r} for {expected!r}, so it was not kept.")
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import dataclasses
 import gc
 import json
@@ -14,8 +13,8 @@ import torch
 
 from recipes.compat.checks import check_libraries
 from recipes.core.errors import UserError
-from recipes.data.tokenize.preamble import write_rules_into_template
 from recipes.export.card import model_card
+from recipes.export.chat_template import tokens_to_export
 from recipes.export.check import TOLERANCE, check_logits, check_prompts, probe_inputs
 from recipes.export.destination import staging_folder
 from recipes.export.gguf.exporting import GgufExport
@@ -65,7 +64,7 @@ def export_run(run: FinishedRun, options: ExportOptions) -> dict[str, Any]:
         warn("the adapter was made on the language model alone, so the export is that model, and takes no images.")
 
     prompter = Responder(run, run.tokens().tokenizer).prompter
-    tokens = _tokens_to_export(run_tokens, prompter)
+    tokens = tokens_to_export(run, run_tokens, prompter, options.format)
     gguf_export = None
     if options.format == "gguf":
         gguf_export = GgufExport(run, options, prompter, model.model.config, tokens)
@@ -113,13 +112,6 @@ def export_run(run: FinishedRun, options: ExportOptions) -> dict[str, Any]:
         for file in staging.iterdir():  # safetensors makes its files private, so a server's user could not read them
             shutil.copymode(card, file)
     return report
-
-
-def _tokens_to_export(tokens: AddedTokens, prompter: Prompter) -> AddedTokens:
-    """Return the run's tokens with a copy of its tokenizer, whose chat template applies the run's prompt rules."""
-    tokenizer = copy.deepcopy(tokens.tokenizer)
-    write_rules_into_template(prompter.rules, tokenizer)
-    return dataclasses.replace(tokens, tokenizer=tokenizer)
 
 
 def _read_back(

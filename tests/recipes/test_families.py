@@ -116,8 +116,12 @@ def table_row(family, small_run):
         Result(Path("two", f"{family}-sft")).summary["parallel"],
         f"`{type(loaded(in_nf4.folder / 'merged')).__name__}`",
     ]
-    assert USE_THE_CONVERTER in " ".join(refusal("export", f"run={in_nf4.folder}", "format=gguf").split())
-    return f"| {' | '.join(cells)} | by llama.cpp's converter |"
+    if family in ("gemma3", "mistral3"):  # which test_gguf.py tries in llama.cpp, in the shapes that are published
+        cells.append("its language model")
+    else:
+        assert USE_THE_CONVERTER in " ".join(refusal("export", f"run={in_nf4.folder}", "format=gguf").split())
+        cells.append("by llama.cpp's converter")
+    return f"| {' | '.join(cells)} |"
 
 
 @pytest.mark.slow_after(1)

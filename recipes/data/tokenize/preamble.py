@@ -15,22 +15,31 @@ if TYPE_CHECKING:
 
 _ESCAPES = str.maketrans({"\\": r"\\", '"': r"\"", "\n": r"\n", "\r": r"\r"})
 _PREAMBLE_FILE = Path(__file__).with_name("preamble.jinja")
+_DEVELOPER_FILE = Path(__file__).with_name("developer.jinja")
 
 
 def write_rules_into_template(rules: PromptRules, tokenizer: PreTrainedTokenizerBase) -> None:
-    """Open the chat template with lines that apply the run's `dataset.prompt`, switches and system message."""
+    """Open the chat template with lines that apply the run's `dataset.prompt`, switches and system message.
+
+    They also make a `developer` message a system message. vLLM leaves that to any template that names the role.
+    """
     lines = []
     if rules.template:
         remove_prompt_from_template(tokenizer)
         lines.append(_lines_that_apply(rules.template))
+    lines.append(_DEVELOPER_FILE.read_text(encoding="utf-8").strip())
     for name, value in rules.switches.items():
         if name.isidentifier():
             lines.append(f"{{%- set {name} = {name} if {name} is defined else {_jinja_literal(value)} -%}}")
     if rules.system_prompt:
         system = f"{{'role': 'system', 'content': {_jinja_literal(rules.system_prompt)}}}"
-        has_own = "messages[0]['role'] in ['system', 'developer']"
+        has_own = "messages[0]['role'] == 'system'"
         lines.append(f"{{%- set messages = messages if {has_own} else [{system}] + messages -%}}")
+    open_template_with(lines, tokenizer)
 
+
+def open_template_with(lines: list[str], tokenizer: PreTrainedTokenizerBase) -> None:
+    """Put lines of Jinja before the chat template. Each must write nothing, and end in `-%}`."""
     if lines and tokenizer.chat_template:
         # The last tag loses its dash, which would strip any white space that the template itself begins with.
         preamble = "\n".join(lines).removesuffix("-%}") + "%}\n"

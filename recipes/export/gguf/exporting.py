@@ -24,6 +24,7 @@ from recipes.inference.prompting import Prompter
 from recipes.models.storage import dtype_of
 from recipes.models.vocabulary import AddedTokens
 from recipes.run_folder.finished_run import FinishedRun
+from recipes.terminal.console import warn
 from recipes.terminal.progress import report_progress
 
 
@@ -48,6 +49,8 @@ class GgufExport:
             if not options.programs.find(CONVERTER):
                 raise
             self._why_converted = str(refusal).removesuffix(USE_THE_CONVERTER).strip()
+        if config.get_text_config() is not config:
+            warn("the GGUF file holds the language model alone, so it takes only text, as the run did in training.")
 
         self._samples = Samples([], [])
         if options.check:
@@ -111,7 +114,7 @@ class GgufExport:
         template = self._go_template()
         stop_tokens = self._prompter.tokenizer.convert_ids_to_tokens(self._run.stop_token_ids)
         parameters = ollama_parameters(self._run, sampling=self._options.sampling)
-        write_modelfile(folder, stop_tokens, self._prompter.rules.system_prompt, template.text, parameters)
+        write_modelfile(folder, stop_tokens, template.text, parameters)
 
         prompts_checked = None
         ollama = self._program_for_check("ollama")

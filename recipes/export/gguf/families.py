@@ -15,6 +15,7 @@ import torch
 from gguf import MODEL_ARCH
 
 from recipes.core.errors import UserError
+from recipes.models.towers import decoder_of
 
 NamedTensors = Iterator[tuple[str, torch.Tensor]]
 FAMILIES = {
@@ -47,14 +48,33 @@ USE_THE_CONVERTER = (
 )
 
 
+def language_model_names(model: Any) -> dict[str, str]:
+    """Return, for each weight of the model that text reaches, the name that it has in a model for text alone."""
+    if model.config.get_text_config() is model.config:
+        return {name: name for name in model.state_dict()}
+
+    paths = {module: path for path, module in model.named_modules()}
+    names = {}
+    for module, prefix in ((decoder_of(model), "model"), (model.get_output_embeddings(), "lm_head")):
+        for name in module.state_dict():
+            names[f"{paths[module]}.{name}"] = f"{prefix}.{name}"
+    return names
+
+
 class Family:
     """Translates one model's config and weights from transformers' conventions to llama.cpp's."""
 
     def __init__(self, config: Any) -> None:
-        """Raise a `UserError` if the family is unknown, or if llama.cpp would compute this model differently."""
-        if config.model_type not in FAMILIES:
+        """Raise a `UserError` if the family is unknown, or if llama.cpp would compute this model differently.
+
+        Of a model that also takes images or sound, the family is that of its language model.
+        """
+        model_type = config.model_type
+        is_decoder_only = not config.is_encoder_decoder
+        config = config.get_text_config()
+        if config.model_type not in FAMILIES or not is_decoder_only:
             known = ", ".join(FAMILIES)
-            raise UserError(f"format=gguf writes {known}, and this model is {config.model_type}. {USE_THE_CONVERTER}")
+            raise UserError(f"format=gguf writes {known}, and this model is {model_type}. {USE_THE_CONVERTER}")
         self._config = config
         self._architecture = FAMILIES[config.model_type]
         self.name: str = gguf.MODEL_ARCH_NAMES[self._architecture]
@@ -109,7 +129,7 @@ class Family:
         rope_type = self._rope.get("rope_type")
         if rope_type == "llama3":
             unscaled = self._rope["rope_theta"] ** -(torch.arange(0, self._rotary_dim, 2) / self._rotary_dim)
-            yield "rope_freqs.weight", unscaled / model.base_model.rotary_emb.inv_freq
+            yield "rope_freqs.weight", unscaled / decoder_of(model).rotary_emb.inv_freq
         elif rope_type == "longrope":
             yield "rope_factors_long.weight", torch.tensor(self._rope["long_factor"], dtype=torch.float32)
             yield "rope_factors_short.weight", torch.tensor(self._rope["short_factor"], dtype=torch.float32)
@@ -176,6 +196,8 @@ class Family:
     def _unsupported_gemma_feature(self) -> str | None:
         """Return a name for the first setting of a Gemma that differs from what llama.cpp has built in, or None."""
         config = self._config
+        if config.use_bidirectional_attention:  # as in PaliGemma
+            return "attention in both directions"
         period = _GEMMA_GLOBAL_LAYER_PERIOD[self._architecture]
         for number, layer_type in enumerate(config.layer_types, 1):
             is_global = layer_type == "full_attention"

@@ -1,4 +1,4 @@
-"""Builds a chat template in Go's template language, which is the only one that Ollama takes.
+"""Builds a chat template in Go's template language, which is the only one that a Modelfile takes.
 
 A Jinja template cannot be translated, but it can be observed. A prompt is made of the chat's pieces: the system prompt,
 the tools' declarations, the messages' texts and the tool calls. Between two pieces the template writes a fixed
@@ -17,6 +17,7 @@ from typing import Any
 from recipes.data.examples import BrokenRow, Chat, Message
 from recipes.data.prompt_rules import PromptTemplate
 from recipes.data.tokenize.template import TOOL
+from recipes.export.gguf.server_variables import has_thinking_off
 from recipes.inference.prompting import Prompter
 
 Separators = dict[tuple[str, str], str]  # by the kinds of the piece before and the piece after
@@ -58,7 +59,7 @@ def go_template(run_prompter: Prompter, *, added_bos: str) -> GoTemplate:
     prompter = Prompter(run_prompter.tokenizer, replace(run_prompter.rules, template=None))
     thinking = prompter.template.thinking
     thought_tags = thinking.channel
-    if thinking.off and thinking.off == run_prompter.rules.switches:
+    if has_thinking_off(run_prompter):  # Ollama would switch it on for a request that does not mention it
         thought_tags = None
     modes: list[Mapping[str, Any]] = [{}]
     if thought_tags and thinking.on:
@@ -241,7 +242,8 @@ def _body(separators: Separators, user_content: str, arguments_key: str | None) 
     code = '{{ $last := "start" }}'
     if arguments_key:
         code += _if(".Tools", '{{ $last = "start, with tools" }}')
-    code += _if(".System", _piece(separators, "system", "{{ .System }}"))
+    code += _gather_system_messages()
+    code += _if("$system", _piece(separators, "system", "{{ $system }}"))
     if arguments_key:
         code += _range(".Tools", _piece(separators, "declaration", "{{ json . }}"))
 
@@ -252,6 +254,12 @@ def _body(separators: Separators, user_content: str, arguments_key: str | None) 
         call = '{{ "{" }}"name": {{ json .Function.Name }}, "' + arguments_key + '": {{ .Function.Arguments }}}'
         message += _range(".ToolCalls", _piece(separators, "call", call))
     return code + _range(".Messages", message) + _piece(separators, "end", "")
+
+
+def _gather_system_messages() -> str:
+    """Return Go code that joins the system and developer messages in `$system`. Ollama's `.System` lacks the latter."""
+    append = _if("$system", r'{{ $system = print $system "\n\n" }}') + "{{ $system = print $system .Content }}"
+    return '{{ $system := "" }}' + _range(".Messages", _if('eq .Role "system" "developer"', append))
 
 
 def _piece(separators: Separators, kind: str, content: str) -> str:

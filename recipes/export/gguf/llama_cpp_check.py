@@ -111,13 +111,16 @@ def check_in_llama_cpp(
 
 
 def _check_tokens(post: Post, prompter: Prompter, prompt: Chat | Document) -> None:
-    """Raise `CheckFailed` unless llama.cpp's server turns the prompt into the tokens that training would."""
+    """Raise `CheckFailed` unless llama.cpp's server turns the prompt into the tokens that training would.
+
+    The request has only messages, and /apply-template reads it as /v1/chat/completions does.
+    """
     expected = prompter.ids(prompt)
     if isinstance(prompt, Chat):
-        rendered = post("apply-template", messages=prompt.messages)
-        text = rendered["prompt"]
+        messages = prompt.messages
     else:
-        text = prompt.text
+        messages = [{"role": "user", "content": prompt.text}]
+    text = post("apply-template", messages=messages)["prompt"]
     actual = post("tokenize", content=text, add_special=True)["tokens"]
 
     if actual != expected:

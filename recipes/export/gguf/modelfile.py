@@ -26,18 +26,17 @@ def ollama_parameters(run: FinishedRun, *, sampling: bool) -> dict[str, int]:
     return parameters
 
 
-def write_modelfile(
-    folder: Path, stop_tokens: Sequence[str], system_prompt: str | None, template: str, parameters: Mapping[str, int]
-) -> None:
-    """Write the Modelfile for the GGUF file in `folder`. Leave out any value that its syntax cannot hold."""
+def write_modelfile(folder: Path, stop_tokens: Sequence[str], template: str, parameters: Mapping[str, int]) -> None:
+    """Write the Modelfile for the GGUF file in `folder`. Leave out any value that its syntax cannot hold.
+
+    The run's system prompt is in the template. Ollama would put a SYSTEM line even before a developer message.
+    """
     lines = [f"FROM ./{GGUF_FILE}", f'TEMPLATE """{template}"""']
     for token in stop_tokens:
         if _can_be_quoted(token):
             lines.append(f'PARAMETER stop """{token}"""')
     for name, value in parameters.items():
         lines.append(f"PARAMETER {name} {value}")
-    if system_prompt and _can_be_quoted(system_prompt):  # the template has it in any case, as its default
-        lines.append(f'SYSTEM """{system_prompt}"""')
     (folder / "Modelfile").write_text("\n".join(lines) + "\n", encoding="utf-8", newline="")
 
 

@@ -5,12 +5,11 @@ from __future__ import annotations
 import os
 import tempfile
 from collections.abc import Collection
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from recipes.data.examples import Chat
-from recipes.export.gguf.samples import CHATS_BY_FEATURE, Samples, first_difference
+from recipes.export.gguf.samples import CHATS_BY_FEATURE, QUESTION, Samples, first_difference
 from recipes.export.programs import CheckFailed, Post, run_program, serving
 from recipes.inference.prompting import Prompter
 from recipes.terminal.progress import report_progress
@@ -42,18 +41,19 @@ def check_in_ollama(program: str, folder: Path, prompter: Prompter, samples: Sam
             create = [program, "create", _MODEL_NAME, "--file", folder / "Modelfile"]
             run_program(create, "Add check=false to keep the export.", {**os.environ, **variables})
             for chat in chats:
-                _check_chat(post, prompter, chat, think="thinking" in features)
+                _check_chat(post, prompter, chat)
+            if "thinking" in features:
+                without_thinking = Chat([QUESTION], options=dict(prompter.template.thinking.off))
+                _check_chat(post, prompter, without_thinking, think=False)
     return len(chats)
 
 
-def _check_chat(post: Post, prompter: Prompter, chat: Chat, *, think: bool) -> None:
-    """Raise `CheckFailed` if Ollama's prompt for the chat differs from training's, in its text or its token count."""
-    request: dict[str, Any] = {"model": _MODEL_NAME, "messages": chat.messages, "stream": False}
-    template_options = {}
-    if think:
-        request["think"] = True
-        template_options = dict(prompter.template.thinking.on)
-    chat = replace(chat, options=template_options)
+def _check_chat(post: Post, prompter: Prompter, chat: Chat, **request_fields: Any) -> None:
+    """Raise `CheckFailed` if Ollama's prompt for the chat differs from training's, in its text or its token count.
+
+    The request has only the chat's messages and `request_fields`, so Ollama's own defaults apply as they do for a user.
+    """
+    request = {"model": _MODEL_NAME, "messages": chat.messages, "stream": False, **request_fields}
     expected_text = prompter.text(chat)
     expected_count = len(prompter.ids(chat))
 

@@ -14,7 +14,7 @@ from gguf import GGMLQuantizationType, LlamaFileType
 
 from recipes.core.errors import RunError
 from recipes.data.prompt_rules import PromptRules
-from recipes.export.gguf.families import Family, NamedTensors
+from recipes.export.gguf.families import Family, NamedTensors, language_model_names
 from recipes.export.gguf.vocabulary import GgufVocabulary
 from recipes.export.lazy import LazyModel
 from recipes.inference.conversation import Conversation
@@ -56,7 +56,7 @@ class GgufWriter:
         file = folder / GGUF_FILE
         digests = {}
         with closing(gguf.GGUFWriter(file, self._family.name)) as writer:
-            self._add_metadata(writer, merged.model.config.vocab_size, dtype)
+            self._add_metadata(writer, merged.model.config.get_text_config().vocab_size, dtype)
             for name, tensor in self._tensors(merged, dtype, shapes_only=True):
                 writer.add_tensor_info(name, tensor.shape, numpy.float32, tensor.nbytes, _TENSOR_TYPES[tensor.dtype])
             writer.write_header_to_file()
@@ -91,14 +91,17 @@ class GgufWriter:
         With `shapes_only`, no weights are read, and the tensors are on the meta device.
         """
         yield from self._family.rope_tensors(merged.model)
+        text_names = language_model_names(merged.model)
         seen: set[int] = set()
         for number, (part, names) in enumerate(merged.parts.items()):
             weights = {}
             for name in names:
                 weight = merged.weights[name]
-                if id(weight) not in seen:
+                if name in text_names and id(weight) not in seen:
                     seen.add(id(weight))
-                    weights[name] = weight
+                    weights[text_names[name]] = weight
+            if not weights:  # a tower, or an output head that is tied to the embeddings
+                continue
 
             if shapes_only:
                 report_progress("writing the GGUF file", 0)

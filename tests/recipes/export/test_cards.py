@@ -35,14 +35,13 @@ def test_control_characters_are_spelt_out_in_every_card(tiny_model):
         assert r"`be\x07 kind`" in card
 
 
-@pytest.mark.parametrize("prompt", ['Say "hi"', 'Wrap it in """ and """ again', '"Quoted"\n\tFROM x', 'End in """'])
-def test_a_modelfile_holds_a_system_prompt_with_quotes(prompt, capsys):
-    write_modelfile(Path(), ["</s>"], prompt, "T", {})
-    assert Path("Modelfile").read_text().endswith(f'"""T"""\nPARAMETER stop """</s>"""\nSYSTEM """{prompt}"""\n')
-    assert capsys.readouterr().out == ""
+@pytest.mark.parametrize("token", ['Say "hi"', 'Wrap it in """ and """ again', '"Quoted"\n\tFROM x', 'End in """'])
+def test_a_modelfile_holds_a_stop_token_with_quotes(token):
+    write_modelfile(Path(), [token], "T", {})
+    assert Path("Modelfile").read_text().endswith(f'"""T"""\nPARAMETER stop """{token}"""\n')
 
 
-@pytest.mark.parametrize("prompt", ['a """\nFROM other', 'a """\u200d \nFROM other', "a\xa0b"])
-def test_a_prompt_that_a_modelfile_cannot_hold_is_left_to_its_template(prompt):
-    write_modelfile(Path(), [], prompt, "T", {})
+@pytest.mark.parametrize("token", ['a """\nFROM other', 'a """\u200d \nFROM other', "a\xa0b"])
+def test_a_stop_token_that_a_modelfile_cannot_hold_is_left_out(token):
+    write_modelfile(Path(), [token], "T", {})
     assert Path("Modelfile").read_text() == 'FROM ./model.gguf\nTEMPLATE """T"""\n'

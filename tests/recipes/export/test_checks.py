@@ -1,27 +1,24 @@
 """An export is tried in the real llama.cpp and Ollama, and its template has the run's defaults."""
 
 import json
-import os
 import shutil
-import sys
 from pathlib import Path
 
 import pytest
 from transformers import AutoTokenizer
 
 from recipes.data.tokenize.template import template_source
-from recipes.export import exporting
+from recipes.export import chat_template, exporting
 from recipes.export.gguf.exporting import GgufExport
 from recipes.export.gguf.go_template import GoTemplate
-from recipes.export.programs import Programs, run_program, serving
+from recipes.export.programs import Programs, serving
 from tests.support.asking import FRESH, TEMPLATED, extracting_run
 from tests.support.commands import answer, command, refusal
 from tests.support.llama_cpp import SERVER
+from tests.support.ollama import OLLAMA, PATH_WITH_OLLAMA, serving_in_ollama
 from tests.support.runs import reference, train_here
 from tests.support.tiny import CHATML, EXAMPLES, make_model, write_rows
 
-_SEARCHED = os.pathsep.join([f"{sys.prefix}/ollama/bin", os.environ["PATH"]])  # `make test-all` puts it in the first
-OLLAMA = shutil.which("ollama", path=_SEARCHED)
 needs_programs = pytest.mark.skipif(not (SERVER and OLLAMA), reason="llama.cpp or Ollama is not installed")
 SYSTEM = 'Say "salt" \\ {{ 1 }}\n{% now %}"""\nnaïve\u00a0'
 TOOL = {"type": "function", "function": {"name": "sun", "parameters": {"type": "object", "properties": {}}}}
@@ -30,7 +27,7 @@ CALL = {"type": "function", "function": {"name": "sun", "arguments": {"cat": "re
 
 @pytest.fixture
 def with_ollama(monkeypatch):
-    monkeypatch.setenv("PATH", _SEARCHED)
+    monkeypatch.setenv("PATH", PATH_WITH_OLLAMA)
 
 
 @pytest.fixture(scope="module")
@@ -77,7 +74,7 @@ def test_a_template_that_is_broken_fails_the_check(run, monkeypatch):
     monkeypatch.setattr(GgufExport, "_go_template", lambda _: GoTemplate("{{ .Prompt }}", features=["plain chats"]))
     assert "Ollama writes another prompt" in command("export", f"run={run}", "format=gguf", "to=out", code=1)[1]
 
-    monkeypatch.setattr(exporting, "write_rules_into_template", lambda *_: None)
+    monkeypatch.setattr(chat_template, "write_rules_into_template", lambda *_: None)
     assert "the export's template writes" in command("export", f"run={run}", "to=out", code=1)[1]
     monkeypatch.setattr(exporting, "check_prompts", lambda *_: None)
     assert "llama.cpp makes other tokens" in command("export", f"run={run}", "to=out.gguf", code=1)[1]
@@ -88,7 +85,7 @@ def test_a_template_that_is_broken_fails_the_check(run, monkeypatch):
 @pytest.mark.slow
 @needs_programs
 @pytest.mark.usefixtures("with_ollama")
-def test_ollama_gives_the_thought_and_the_call_that_were_learnt(tmp_path):
+def test_ollama_gives_the_thought_and_the_call_that_were_learnt():
     make_model(Path("base"), max_position_embeddings=1024)
     asked = [{"role": "user", "content": "red"}]
     reply = {"role": "assistant", "content": "", "reasoning_content": "moon", "tool_calls": [CALL]}
@@ -112,14 +109,7 @@ def test_ollama_gives_the_thought_and_the_call_that_were_learnt(tmp_path):
     carried = answer("export", f"run={folder}", "format=gguf", "to=out")["ollama"]
     assert carried["carries"] == ["plain chats", "system prompts", "several turns", "tools", "thinking"]
 
-    variables = {"HOME": str(tmp_path), "OLLAMA_MODELS": str(tmp_path / "store"), "OLLAMA_NO_CLOUD": "1"}
-
-    def ollama(port, _):
-        variables["OLLAMA_HOST"] = f"127.0.0.1:{port}"
-        return [OLLAMA, "serve"], variables
-
-    with serving(ollama, "api/version") as post:
-        run_program([OLLAMA, "create", "mine", "--file", "out/Modelfile"], "", variables)
+    with serving_in_ollama("out") as post:
         options = {"temperature": 0, "repeat_penalty": 1, "num_predict": 200}
         said = post("api/chat", model="mine", messages=asked, tools=[TOOL], think=True, stream=False, options=options)
     assert (said["message"]["thinking"].strip(), said["message"]["content"]) == ("moon", "")
@@ -145,19 +135,14 @@ def test_a_quantizer_that_is_missing_is_told_before_any_work(run, monkeypatch):
 @pytest.mark.slow
 @needs_programs
 @pytest.mark.usefixtures("with_ollama")
-def test_default_requests_to_llama_server_and_ollama_get_the_replies_of_evaluate(tiny_model, tmp_path):
+def test_default_requests_to_llama_server_and_ollama_get_the_replies_of_evaluate(tiny_model):
     run = f"run={extracting_run(tiny_model).folder}"
     rows = f"dataset.path={write_rows(Path('fresh.jsonl'), FRESH)}"
     expected = [sample["tuned"] for sample in answer("evaluate", run, rows)["samples"]]
     answer("export", run, "format=gguf", "to=out")
-    variables = {"HOME": str(tmp_path), "OLLAMA_MODELS": f"{tmp_path}/models", "OLLAMA_NO_CLOUD": "1"}
 
     def llama_server(port, _):
         return [SERVER, "--model", "out/model.gguf", "--host", "127.0.0.1", "--port", port], {}
-
-    def ollama(port, _):
-        variables["OLLAMA_HOST"] = f"127.0.0.1:{port}"
-        return [OLLAMA, "serve"], variables
 
     def replies(post, route, form):
         for row in FRESH:
@@ -169,8 +154,7 @@ def test_default_requests_to_llama_server_and_ollama_get_the_replies_of_evaluate
         for form in ("%s", TEMPLATED):
             assert list(replies(post, "v1/chat/completions", form)) == expected
         assert post("completion", prompt="red", n_predict=1)["generation_settings"]["temperature"] == 0
-    with serving(ollama, "api/version") as post:
-        run_program([OLLAMA, "create", "mine", "--file", "out/Modelfile"], "", variables)
+    with serving_in_ollama("out") as post:
         for route in ("api/chat", "v1/chat/completions"):
             for form in ("%s", TEMPLATED):
                 assert list(replies(post, route, form)) == expected

@@ -72,7 +72,8 @@ def test_an_export_gives_the_runs_logits(small_run, shape, overrides, stays_tied
     assert difference("out", logits) < 1e-4
     assert json.loads(Path("out/config.json").read_text())["tie_word_embeddings"] == stays_tied
     ours, theirs = AutoTokenizer.from_pretrained("out"), AutoTokenizer.from_pretrained(folder / "model")
-    assert (ours.get_vocab(), ours.chat_template) == (theirs.get_vocab(), theirs.chat_template)
+    assert ours.get_vocab() == theirs.get_vocab()
+    assert ours.chat_template.endswith(theirs.chat_template)
     stops = json.loads(Path("out/generation_config.json").read_text())["eos_token_id"]
     assert ours.decode(stops[0]) == ("<|eot_id|>" if TOKENS in overrides else "<|im_end|>")
     if shape is EXPERTS:  # under the names that the publisher's files have, which other tools look for

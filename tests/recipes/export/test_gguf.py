@@ -5,12 +5,14 @@ from pathlib import Path
 
 import pytest
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenizerFast
+from transformers import AutoConfig, AutoTokenizer, PreTrainedTokenizerFast
 
 from tests.support.commands import command, refusal
+from tests.support.families import make_published, published_class
 from tests.support.llama_cpp import SERVER, serving
+from tests.support.ollama import OLLAMA, serving_in_ollama
 from tests.support.runs import PLAIN_SGD, train_here
-from tests.support.tiny import CHATML, WORDS, make_model, words
+from tests.support.tiny import CHATML, WORDS, make_model, words, write_rows
 
 needs_llama_cpp = pytest.mark.skipif(not SERVER, reason="llama.cpp is not installed")
 TEXT = "He's 12345 redGreen  cats,\n\n (the)\tstar's 星 moon!"
@@ -44,10 +46,15 @@ def exported(small_run, *overrides):
     return run
 
 
+def next_token_scores(ids):
+    model = published_class(AutoConfig.from_pretrained("plain")).from_pretrained("plain")
+    with torch.no_grad():
+        return model(input_ids=torch.tensor([ids])).logits[0, -1].log_softmax(-1)
+
+
 def next_token_error(post, ids):
     """The largest among the likeliest tokens' log-probabilities."""
-    with torch.no_grad():
-        expected = AutoModelForCausalLM.from_pretrained("plain")(torch.tensor([ids])).logits[0, -1].log_softmax(-1)
+    expected = next_token_scores(ids)
     # The server reports nothing until a letter is whole.
     said = post("completion", prompt=ids, n_predict=1, n_probs=20, temperature=0, logit_bias=[[ids[-1], 100]])
     likeliest = said["completion_probabilities"][0]["top_logprobs"]
@@ -68,6 +75,37 @@ def test_llama_cpp_computes_what_transformers_does(small_run, family, shape):
         assert post("tokenize", content=TEXT)["tokens"] == tokenizer.encode(TEXT)
 
 
+# As Gemma 3 is from 4B up: only every sixth layer is global, and only those have their positions scaled.
+GEMMA_4B = GEMMA | {
+    "num_hidden_layers": 7,
+    "layer_types": [*["sliding_attention"] * 5, "full_attention", "sliding_attention"],
+    "rope_parameters": {
+        "full_attention": {"rope_type": "linear", "factor": 8.0, "rope_theta": 1e6},
+        "sliding_attention": {"rope_type": "default", "rope_theta": 1e4},
+    },
+}
+WRAPPERS = {
+    "gemma3": GEMMA_4B,
+    "mistral3": {"sliding_window": None},
+    "smolvlm": FAMILIES[0][1],
+    "llava_next": {},  # which has a weight beside its towers
+}
+
+
+@pytest.mark.slow
+@needs_llama_cpp
+@pytest.mark.parametrize("family", WRAPPERS)
+def test_a_model_that_also_takes_images_gives_its_language_model(small_run, family):
+    make_published(Path("base"), family, vocab_size=448, initializer_range=0.1, **WRAPPERS[family])
+    printed, said = command("export", exported(small_run, "train.max_steps=1"), "to=one.gguf", "json=true")
+    assert not json.loads(printed)["converted"]
+    assert "takes only text" in " ".join(said.split())
+    tokenizer = AutoTokenizer.from_pretrained("plain")
+    assert len(tokenizer) < 448
+    with serving("one.gguf") as post:
+        assert next_token_error(post, tokenizer.encode(words(0, 50))) < 5e-3
+
+
 def sentencepiece_like(scheme):
     from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 
@@ -83,6 +121,33 @@ def sentencepiece_like(scheme):
     tokenizer.decoder = decoders.Sequence([decoders.Metaspace(), decoders.ByteFallback()])
     tokenizer.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", 0)])
     return tokenizer
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not OLLAMA, reason="Ollama is not installed")
+def test_ollama_computes_what_transformers_does_for_gemma_3_with_a_tower():
+    """Ollama 0.24 has an implementation of Gemma 3 of its own, whose sliding window is one token too wide."""
+    shape = GEMMA_4B | {"sliding_window": 128}
+    make_published(Path("base"), "gemma3", vocab_size=448, initializer_range=0.1, pad_token_id=2, **shape)
+    tokenizer = PreTrainedTokenizerFast(
+        tokenizer_object=sentencepiece_like("never"), bos_token="<s>", eos_token="</s>", chat_template=CHATML
+    )
+    tokenizer.save_pretrained("base")
+    # Ollama reports nothing of a byte that is no whole letter, so the run must learn to begin with a word.
+    rows = write_rows(Path("rows.jsonl"), [{"prompt": words(0, 30), "completion": "cat"}])
+    steps = ["adapter=none", "train.learning_rate=3e-3", "train.max_steps=20", "model.chat_template=gemma3"]
+    run = f"run={train_here('sft', 'model.name=base', f'dataset.path={rows}', *steps).folder}"
+    command("export", run, "to=plain")
+    command("export", run, "format=gguf", "to=out", "check=false")
+
+    chat = [{"role": "user", "content": words(0, 30)}]
+    ids = AutoTokenizer.from_pretrained("plain").apply_chat_template(chat, add_generation_prompt=True)["input_ids"]
+    with serving_in_ollama("out") as post:
+        scored = {"logprobs": True, "top_logprobs": 20, "options": {"num_predict": 1, "num_thread": 1}}
+        said = post("api/chat", model="mine", messages=chat, stream=False, **scored)
+    assert said["prompt_eval_count"] == len(ids)
+    likeliest = [one["logprob"] for one in said["logprobs"][0]["top_logprobs"]]
+    assert likeliest == pytest.approx(next_token_scores(ids).topk(20).values.tolist(), abs=2e-2)
 
 
 def byte_level(pattern):
@@ -148,7 +213,7 @@ def test_it_chats_and_stops_on_a_token_that_the_run_added(tiny_model, precision,
     command("export", f"run={result.folder}", "format=gguf", "to=out", f"precision={precision}")
 
     assert sorted(file.name for file in Path("out").iterdir()) == ["Modelfile", "README.md", "model.gguf"]
-    assert 'SYSTEM """salt"""' in Path("out/Modelfile").read_text()
+    assert "salt" in Path("out/Modelfile").read_text()
     chat = [{"role": "system", "content": "salt"}, {"role": "user", "content": "red"}]
     with serving("out/model.gguf") as post:
         said = post("v1/chat/completions", messages=chat, temperature=0, max_tokens=20)
@@ -164,6 +229,8 @@ def test_it_chats_and_stops_on_a_token_that_the_run_added(tiny_model, precision,
     [
         (lambda: make_model(Path("base"), "gpt_neo", attention_types=[[["global"], 2]], num_layers=2), "is gpt_neo"),
         (lambda: make_model(Path("base"), hidden_act="gelu"), "this model's activation"),
+        (lambda: make_published(Path("base"), "qwen3_vl"), "is qwen3_vl"),
+        (lambda: make_model(Path("base"), "gemma2", **SMALL | GEMMA, use_bidirectional_attention=True), "directions"),
         (lambda: with_tokenizer(byte_level(r"\w+")), "kind of tokenizer"),
     ],
 )
