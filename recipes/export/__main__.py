@@ -32,7 +32,8 @@ from typing import Any, cast
 from recipes.cli.tool import RUN_OPTIONS, Option, run_tool
 from recipes.core.config import Precision, expand_home
 from recipes.core.errors import UserError, missing_path
-from recipes.export.destination import check_free
+from recipes.data.rules_of_run import schema_of
+from recipes.export.destination import check_file_is_free, check_free
 from recipes.export.display import show_export
 from recipes.export.options import ExportOptions
 from recipes.export.programs import Programs
@@ -65,6 +66,10 @@ def export(options: dict[str, str], overrides: list[str]) -> dict[str, Any]:
     if options["force"] == "false":
         refuse_if_failed(run.folder, "exported")
     export_options = _checked_options(run, options)
+    files_beside = []
+    if export_options.is_one_file and schema_of(run) is not None:
+        check_file_is_free(export_options.schema_file)
+        files_beside.append(export_options.schema_file)
     repo = options["push"]
     is_private = options["private"] == "true"
     if repo:
@@ -79,7 +84,7 @@ def export(options: dict[str, str], overrides: list[str]) -> dict[str, Any]:
     address = None
     if repo:
         with busy("uploading"):
-            address = push(export_options.to, repo, private=is_private)
+            address = push(export_options.to, repo, private=is_private, files_beside=files_beside)
         if is_private:
             say(f"It is at {address}, and private.")
         else:

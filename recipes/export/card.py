@@ -11,6 +11,9 @@ import yaml
 
 from recipes.data.examples import Chat
 from recipes.data.rules_of_run import classes_of, prompt_of_several_columns, prompt_rules_of
+from recipes.export import commands
+from recipes.export.options import SCHEMA_FILE
+from recipes.models.loading import auto_class, model_config
 from recipes.run_folder.durable import write_whole
 from recipes.run_folder.failure import failure_in
 from recipes.run_folder.finished_run import FinishedRun
@@ -25,15 +28,16 @@ _LIBRARY_BY_FORMAT = {"gguf": "gguf", "adapter": "peft"}  # any other format is 
 
 def write_card(folder: Path) -> None:
     """Write the model card (README.md) beside the model that the run in `folder` saved."""
-    run = open_run({"run": str(folder), "base": "", "allow_code": "true"})  # safe, since no model is loaded
+    run = open_run({"run": str(folder), "base": "", "allow_code": "true"})  # its training has run that code
     saved_as = "adapter" if run.adapter.enabled else "whole"
     write_whole(run.model_folder / CARD, model_card(run, {"format": saved_as}))
 
 
-def model_card(run: FinishedRun, report: Mapping[str, object]) -> str:
+def model_card(run: FinishedRun, report: Mapping[str, object], *, sampling: bool = False) -> str:
     """Return the Markdown of the run's model card, rendered from card.jinja.
 
     `report` holds the model's `format`. For an export, it also holds the results of the export's checks.
+    `sampling` says whether an export keeps the base model's sampling settings.
     """
     is_ours = not isinstance(run, ForeignAdapter)
     rules = prompt_rules_of(run)
@@ -62,8 +66,46 @@ def model_card(run: FinishedRun, report: Mapping[str, object]) -> str:
         chat=repr(example_chat.messages),
         scores=SCORES.values(),
         has_no_margin=run.summary.margins_near_zero,
+        adapts_multimodal_model=report["format"] == "adapter" and _is_multimodal(run),
+        packages=_packages_for_snippet(run, str(report["format"])),
+        **_commands(run, report, sampling=sampling),
         **report,
     )
+
+
+def _commands(run: FinishedRun, report: Mapping[str, object], *, sampling: bool) -> dict[str, list[str]]:
+    """Return the card's `server_commands`, and the `schema_requests` that send the schema to those servers."""
+    schema_file = Path(SCHEMA_FILE)
+    servers = []
+    requests = []
+    if report["format"] == "gguf":
+        servers = commands.gguf_commands(Path("model.gguf"), Path("Modelfile"))
+        requests = [
+            commands.openai_request(schema_file, commands.LLAMA_SERVER_PORT),
+            commands.ollama_request(schema_file),
+        ]
+    elif report.get("vllm"):
+        has_own_code = run.model.trust_remote_code
+        servers = [commands.vllm_command("FOLDER_OR_HUB_ID", report, sampling=sampling, has_own_code=has_own_code)]
+        requests = [commands.openai_request(schema_file, commands.VLLM_PORT)]
+    return {"server_commands": servers, "schema_requests": requests}
+
+
+def _is_multimodal(run: FinishedRun) -> bool:
+    """Return whether the run's model is loaded as one for images and text, as many are that learn only text."""
+    source = run.tuned_model
+    config = model_config(source, run.model.trust_remote_code)
+    return auto_class(config, source).__name__ == "AutoModelForImageTextToText"
+
+
+def _packages_for_snippet(run: FinishedRun, file_format: str) -> list[str]:
+    """Return the packages that the card's Python code needs."""
+    packages = ["torch", "transformers"]
+    if file_format == "adapter":
+        packages.append("peft")
+    if run.learnt_images:
+        packages += ["pillow", "torchvision"]
+    return packages
 
 
 def _yaml_header(run: FinishedRun, file_format: str, *, is_ours: bool) -> str:
@@ -74,7 +116,7 @@ def _yaml_header(run: FinishedRun, file_format: str, *, is_ours: bool) -> str:
     if run.dataset.revision:
         header["datasets"] = [run.dataset.path]
     header["library_name"] = _LIBRARY_BY_FORMAT.get(file_format, "transformers")
-    header["pipeline_tag"] = "text-generation"
+    header["pipeline_tag"] = "image-text-to-text" if run.learnt_images else "text-generation"
 
     tags = ["tunewright"]
     if is_ours:

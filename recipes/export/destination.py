@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import os
 import shutil
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -34,12 +35,18 @@ def check_free(to: Path) -> None:
         raise UserError(f"{to} exists already. Name a new or empty folder with to=.")
 
 
+def check_file_is_free(path: Path) -> None:
+    """Raise a `UserError` if anything has the path that a file of the export is to have."""
+    if os.path.lexists(path):
+        raise UserError(f"the export would write {path}, which exists already. Move that away, or name another to=.")
+
+
 @contextmanager
-def staging_folder(to: Path, bytes_needed: int, *, only_file: str | None = None) -> Iterator[Path]:
+def staging_folder(to: Path, bytes_needed: int, *, only_files: Mapping[str, Path] | None = None) -> Iterator[Path]:
     """Yield a temporary folder on the disk of `to`, and move it to `to` if the block succeeds. Otherwise leave nothing.
 
-    With `only_file`, just the file of that name is moved to `to`. If `to` is a folder already, it may be a mount point
-    or the current folder, so it is filled and not replaced.
+    With `only_files`, just the files of those names are moved, each to its path: `to`, or one beside it. If `to` is a
+    folder already, it may be a mount point or the current folder, so it is filled and not replaced.
     """
     fills_existing_folder = to.is_dir()
     parent = to if fills_existing_folder else to.parent
@@ -58,9 +65,9 @@ def staging_folder(to: Path, bytes_needed: int, *, only_file: str | None = None)
                 flush(file)
             check_free(to)
             if fills_existing_folder:
-                _move_files(contents, to)
-            elif only_file:
-                publish_file(contents / only_file, to)
+                _move_files(contents, _paths_in(to, contents))
+            elif only_files:
+                _move_files(contents, only_files)
             else:
                 publish_file(contents, to)
     finally:
@@ -96,18 +103,26 @@ def _create_and_lock(staging: Path, to: Path, bytes_needed: int) -> FileLock:
     return lock
 
 
-def _move_files(source: Path, target: Path) -> None:
-    """Move every file of the folder `source` into `target`. If that is interrupted, delete the moved files.
+def _paths_in(target: Path, source: Path) -> dict[str, Path]:
+    """Return the path in the folder `target` of each file in `source`, by its name.
 
-    config.json is moved last, since no tool takes a folder without it for a model.
+    config.json comes last, since no tool takes a folder without it for a model.
     """
     names = [file.name for file in source.iterdir()]
     names.sort(key=lambda name: name == "config.json")
+    return {name: target / name for name in names}
+
+
+def _move_files(source: Path, paths: Mapping[str, Path]) -> None:
+    """Move the named files of the folder `source` to their paths. If that is interrupted, delete the moved files."""
+    for path in paths.values():
+        check_file_is_free(path)
     try:
-        for name in names:
-            (source / name).rename(target / name)
-        flush(target)
+        for name, path in paths.items():
+            (source / name).rename(path)
+        for folder in {path.parent for path in paths.values()}:
+            flush(folder)
     except BaseException:
-        for name in names:
-            (target / name).unlink(missing_ok=True)
+        for path in paths.values():
+            path.unlink(missing_ok=True)
         raise

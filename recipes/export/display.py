@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import shlex
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,6 +9,7 @@ from rich.filesize import decimal
 
 from recipes.data.prompt_rules import PromptRules
 from recipes.data.rules_of_run import classes_of, prompt_rules_of
+from recipes.export import commands
 from recipes.export.options import ExportOptions
 from recipes.export.programs import CONVERTER, GET_LLAMA_CPP
 from recipes.run_folder.failure import failure_note
@@ -35,8 +35,9 @@ def show_export(run: FinishedRun, options: ExportOptions, report: Mapping[str, A
     if options.format == "gguf":
         _show_gguf(run, options, report)
     else:
-        say("For heavy traffic, on a GPU:")
-        _show_command(_vllm_command(options, report))
+        _show_vllm(run, options, report)
+    if report["schema"]:
+        _show_schema(options)
 
 
 def _show_location(options: ExportOptions, report: Mapping[str, Any]) -> None:
@@ -98,14 +99,28 @@ def _show_classes(run: FinishedRun) -> None:
     say("  " + command_line("evaluate", *settings, "classes=false"), "cyan")
 
 
-def _vllm_command(options: ExportOptions, report: Mapping[str, Any]) -> list[str]:
-    """Return the command that serves the export with vLLM."""
-    command = ["vllm", "serve", str(options.to)]
-    if not options.sampling:  # vLLM samples, whatever `do_sample` says
-        command += ["--override-generation-config", '{"temperature": 0}']
-    if report["precision"] == "fp32" and report["precision_reason"]:  # vLLM would round the weights to 16 bits
-        command += ["--dtype", "float32"]
-    return command
+def _show_vllm(run: FinishedRun, options: ExportOptions, report: Mapping[str, Any]) -> None:
+    """Print the command that serves the export with vLLM, and what vLLM cannot read in the model's replies."""
+    say("For heavy traffic, on a GPU:")
+    has_own_code = run.model.trust_remote_code
+    _show_command(commands.vllm_command(str(options.to), report, sampling=options.sampling, has_own_code=has_own_code))
+    for feature in report["vllm"]["unparsed"]:
+        say(f"No parser of vLLM's is known to fit this model's {feature}, so vLLM leaves them in a reply's text.")
+
+
+def _show_schema(options: ExportOptions) -> None:
+    """Print where the schema of the run's replies is, and the requests that send it to the servers."""
+    file = options.schema_file
+    say(f"The run's replies fit the JSON Schema in {file}. A server holds a reply to it only if the request sends it.")
+    if options.format != "gguf":
+        say("To vLLM, as response_format:")
+        _show_command(commands.openai_request(file, commands.VLLM_PORT))
+        return
+    say("To llama-server, as response_format:")
+    _show_command(commands.openai_request(file, commands.LLAMA_SERVER_PORT))
+    if not options.is_one_file:
+        say("To Ollama, as format:")
+        _show_command(commands.ollama_request(file))
 
 
 def _show_gguf(run: FinishedRun, options: ExportOptions, report: Mapping[str, Any]) -> None:
@@ -123,11 +138,12 @@ def _show_gguf(run: FinishedRun, options: ExportOptions, report: Mapping[str, An
     if report["ollama"]:
         _show_ollama(report["ollama"])
 
-    if options.to.is_dir():
-        _show_command(["llama-cli", "--model", str(options.to / "model.gguf")])
-        _show_command(["ollama", "create", "my-model", "--file", str(options.to / "Modelfile")])
+    if options.is_one_file:
+        gguf_commands = commands.gguf_commands(options.to, None)
     else:
-        _show_command(["llama-cli", "--model", str(options.to)])
+        gguf_commands = commands.gguf_commands(options.to / "model.gguf", options.to / "Modelfile")
+    for command in gguf_commands:
+        _show_command(command)
 
 
 def _show_llama_cpp(run: FinishedRun, options: ExportOptions, result: Mapping[str, Any]) -> None:
@@ -178,5 +194,5 @@ def _show_ollama(result: Mapping[str, Any]) -> None:
         warn(f"the Modelfile does not carry over {feature}: {reason}. llama.cpp's server has the template itself.")
 
 
-def _show_command(words: list[str]) -> None:
-    say("  " + shlex.join(words), "cyan")
+def _show_command(command: str) -> None:
+    say("  " + command, "cyan")

@@ -13,6 +13,7 @@ import torch
 
 from recipes.compat.checks import check_libraries
 from recipes.core.errors import UserError
+from recipes.data.rules_of_run import schema_of
 from recipes.export.card import model_card
 from recipes.export.chat_template import tokens_to_export
 from recipes.export.check import TOLERANCE, check_logits, check_prompts, probe_inputs
@@ -21,8 +22,9 @@ from recipes.export.gguf.exporting import GgufExport
 from recipes.export.gguf.writing import GGUF_FILE
 from recipes.export.lazy import LazyModel
 from recipes.export.merge import write_merged
-from recipes.export.options import ExportOptions
+from recipes.export.options import SCHEMA_FILE, ExportOptions
 from recipes.export.precision import export_precision
+from recipes.export.vllm_parsers import parsers_of
 from recipes.images.decoding import MAX_PIXELS
 from recipes.images.vision import PROCESSOR_FILES, Vision
 from recipes.inference.models import quiet_libraries
@@ -74,9 +76,10 @@ def export_run(run: FinishedRun, options: ExportOptions) -> dict[str, Any]:
     bytes_needed = sum(weight.numel() for weight in set(model.weights.values())) * dtype.itemsize
     if gguf_export:
         bytes_needed *= 2  # the GGUF file is made from a safetensors copy
-    only_file = GGUF_FILE if options.is_one_file else None
+    schema = schema_of(run)
+    only_files = _files_to_keep(options, has_schema=schema is not None)
 
-    with staging_folder(options.to, bytes_needed, only_file=only_file) as staging:
+    with staging_folder(options.to, bytes_needed, only_files=only_files) as staging:
         merged_folder = staging
         if gguf_export:
             merged_folder = staging / "merged"
@@ -95,7 +98,7 @@ def export_run(run: FinishedRun, options: ExportOptions) -> dict[str, Any]:
             vision.save(merged_folder)
 
         merged, export_logits = _read_back(run, merged_folder, tokens, prompter)
-        report = {
+        report: dict[str, Any] = {
             "format": options.format,
             "precision": precision.value,
             "precision_reason": precision.reason,
@@ -103,15 +106,32 @@ def export_run(run: FinishedRun, options: ExportOptions) -> dict[str, Any]:
             **check_logits(run_logits, export_logits, precision.value),
             "logit_tolerance": TOLERANCE[precision.value],
             "share_kept": share_kept,
+            "schema": None,
+            "vllm": None,
         }
+        if schema is not None:
+            schema_text = json.dumps(schema, indent=2, ensure_ascii=False)
+            (staging / SCHEMA_FILE).write_text(schema_text + "\n", encoding="utf-8")
+            report["schema"] = str(options.schema_file.resolve())
         if gguf_export:
             report |= gguf_export.write_and_check(merged, merged_folder, staging, precision.value)
+        else:
+            report["vllm"] = dataclasses.asdict(parsers_of(run, prompter))
 
         card = staging / CARD
-        card.write_text(model_card(run, report), encoding="utf-8")
+        card.write_text(model_card(run, report, sampling=options.sampling), encoding="utf-8")
         for file in staging.iterdir():  # safetensors makes its files private, so a server's user could not read them
             shutil.copymode(card, file)
     return report
+
+
+def _files_to_keep(options: ExportOptions, *, has_schema: bool) -> dict[str, Path] | None:
+    """Return the paths of a single-file export and of its schema by their staged names, or None for a whole folder."""
+    if not options.is_one_file:
+        return None
+    if has_schema:
+        return {SCHEMA_FILE: options.schema_file, GGUF_FILE: options.to}
+    return {GGUF_FILE: options.to}
 
 
 def _read_back(

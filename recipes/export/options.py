@@ -8,6 +8,8 @@ from pathlib import Path
 from recipes.core.config import Precision
 from recipes.export.programs import Programs
 
+SCHEMA_FILE = "schema.json"
+
 
 @dataclass(frozen=True)
 class ExportOptions:
@@ -26,3 +28,10 @@ class ExportOptions:
     def is_one_file(self) -> bool:
         """Whether `to` names a single GGUF file rather than a folder."""
         return self.to.suffix.lower() == ".gguf" and not self.to.is_dir()
+
+    @property
+    def schema_file(self) -> Path:
+        """Where the JSON Schema of the run's replies goes: into the export's folder, or beside its single file."""
+        if self.is_one_file:
+            return self.to.with_suffix(f".{SCHEMA_FILE}")
+        return self.to / SCHEMA_FILE

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 import shlex
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -44,19 +45,26 @@ def holds_a_model(model_info: Any) -> bool:
     return any(file.rfilename.endswith((".safetensors", ".gguf", ".bin")) for file in files)
 
 
-def push(export: Path, repo: str, *, private: bool, revision: str | None = None) -> str:
-    """Upload a folder or a file to `repo` on the hub, creating the repository if needed. Return its web address."""
+def push(
+    export: Path, repo: str, *, private: bool, revision: str | None = None, files_beside: Sequence[Path] = ()
+) -> str:
+    """Upload a folder, or a file and the `files_beside` it, to `repo` on the hub. Return the repository's address.
+
+    The repository is created if it does not exist.
+    """
     from huggingface_hub import HfApi
 
+    paths = [*files_beside, export]
     try:
         api = HfApi()
         address = api.create_repo(repo, private=private, exist_ok=True)
         if export.is_dir():
             api.upload_folder(repo_id=repo, folder_path=export, revision=revision)
         else:
-            api.upload_file(repo_id=repo, path_or_fileobj=export, path_in_repo=export.name)
+            for file in paths:
+                api.upload_file(repo_id=repo, path_or_fileobj=file, path_in_repo=file.name)
     except Exception as error:
-        retry = _upload_command(export, repo, private=private)
+        retry = "\n".join(_upload_command(path, repo, private=private) for path in paths)
         raise RunError(f"the push failed: {first_line(error)}\n{export} is whole. To try again:\n{retry}") from error
     return str(address)
 

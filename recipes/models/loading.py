@@ -65,7 +65,7 @@ def _load_weights(source: BaseModel, arguments: dict[str, Any]) -> tuple[PreTrai
     if stored_method:
         model, loading_info = _load_from_quantized_files(source, config, arguments)
     else:
-        model, loading_info = _auto_class(config, source).from_pretrained(source.name, **arguments)
+        model, loading_info = auto_class(config, source).from_pretrained(source.name, **arguments)
     return model, sorted(loading_info["missing_keys"]), stored_method
 
 
@@ -150,7 +150,7 @@ def empty_model(
     import torch
 
     with place or torch.device("meta"), unsharded():
-        return _auto_class(config, source).from_config(config, dtype=torch.float32, trust_remote_code=trusted)
+        return auto_class(config, source).from_config(config, dtype=torch.float32, trust_remote_code=trusted)
 
 
 def model_config(model: BaseModel, trusted: bool) -> Any:
@@ -161,7 +161,7 @@ def model_config(model: BaseModel, trusted: bool) -> Any:
         return AutoConfig.from_pretrained(model.name, revision=model.revision, trust_remote_code=trusted)
 
 
-def _auto_class(config: Any, source: BaseModel | None) -> Any:
+def auto_class(config: Any, source: BaseModel | None) -> Any:
     """Return the auto class of transformers that loads the model as it is published.
 
     A multimodal model is loaded as a causal language model only if the adapter or checkpoint that `source` continues
