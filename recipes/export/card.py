@@ -85,8 +85,7 @@ def _commands(run: FinishedRun, report: Mapping[str, object], *, sampling: bool)
             commands.ollama_request(schema_file),
         ]
     elif report.get("vllm"):
-        has_own_code = run.model.trust_remote_code
-        servers = [commands.vllm_command("FOLDER_OR_HUB_ID", report, sampling=sampling, has_own_code=has_own_code)]
+        servers = [commands.vllm_command("FOLDER_OR_HUB_ID", run, report, sampling=sampling)]
         requests = [commands.openai_request(schema_file, commands.VLLM_PORT)]
     return {"server_commands": servers, "schema_requests": requests}
 

@@ -8,6 +8,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from recipes.run_folder.finished_run import FinishedRun
+
 _LOOPBACK = "127.0.0.1"
 # vLLM's own process group would listen on the host's address, and vLLM would send usage statistics.
 _VLLM_VARIABLES = ("GLOO_SOCKET_IFNAME=lo", "VLLM_NO_USAGE_STATS=1")
@@ -19,7 +21,7 @@ LLAMA_SERVER_PORT = 8080
 OLLAMA_PORT = 11434
 
 
-def vllm_command(model: str, report: Mapping[str, Any], *, sampling: bool, has_own_code: bool) -> str:
+def vllm_command(model: str, run: FinishedRun, report: Mapping[str, Any], *, sampling: bool) -> str:
     """Return the command that serves an export with vLLM, to this machine only. `report` comes from `export_run`."""
     words = [*_VLLM_VARIABLES, "vllm", "serve", model]
     if not sampling:  # vLLM samples, whatever `do_sample` says
@@ -27,8 +29,10 @@ def vllm_command(model: str, report: Mapping[str, Any], *, sampling: bool, has_o
     words += ["--host", _LOOPBACK]
     if report["precision"] == "fp32" and report["precision_reason"]:  # vLLM would round the weights to 16 bits
         words += ["--dtype", "float32"]
-    if has_own_code:
+    if run.model.trust_remote_code:
         words.append("--trust-remote-code")
+    if not run.learnt_images:  # vLLM's guess misreads the lines for `dataset.prompt`, and gives the template lists
+        words += ["--chat-template-content-format", "string"]
 
     parsers = report["vllm"]
     if parsers["tool_call_parser"]:

@@ -102,8 +102,7 @@ def _show_classes(run: FinishedRun) -> None:
 def _show_vllm(run: FinishedRun, options: ExportOptions, report: Mapping[str, Any]) -> None:
     """Print the command that serves the export with vLLM, and what vLLM cannot read in the model's replies."""
     say("For heavy traffic, on a GPU:")
-    has_own_code = run.model.trust_remote_code
-    _show_command(commands.vllm_command(str(options.to), report, sampling=options.sampling, has_own_code=has_own_code))
+    _show_command(commands.vllm_command(str(options.to), run, report, sampling=options.sampling))
     for feature in report["vllm"]["unparsed"]:
         say(f"No parser of vLLM's is known to fit this model's {feature}, so vLLM leaves them in a reply's text.")
 

@@ -93,6 +93,7 @@ def test_a_run_that_learnt_calls_and_thoughts_through_the_bridge_is_served_on_lo
         (line,) = commands_in(text, "vllm")
         assert shlex.split(line)[2:5] == ["vllm", "serve", served]
         assert "--host 127.0.0.1" in line
+        assert "--chat-template-content-format string" in line
         assert line.endswith("--enable-auto-tool-choice --tool-call-parser hermes")
         assert "is known to fit this model's thoughts" in text
         assert not commands_in(text, "curl")
