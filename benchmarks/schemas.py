@@ -2,7 +2,7 @@
 
     python benchmarks/schemas.py [MODEL]
 
-It samples 20 replies to each of ten schemas, and more in place of any that are cut, until 200 have ended by themselves.
+It samples replies to ten schemas, equally many to each and mixed in one batch, until 200 have ended by themselves.
 The prompts do not show the schemas. jsonschema is the judge. Exits with 1 if a reply that ended does not fit.
 """
 
@@ -11,6 +11,7 @@ import json
 import statistics
 import sys
 import time
+from collections import Counter
 
 import jsonschema
 import torch
@@ -22,7 +23,7 @@ from recipes.inference.generation import generate
 from recipes.inference.grammars import Grammars
 from recipes.inference.schemas import json_rule
 
-REPLIES, LIMIT, TEMPERATURE, ROUNDS = 20, 160, 0.7, 6
+REPLIES, LIMIT, TEMPERATURE, COPIES = 200, 160, 0.7, 7
 STRING, INTEGER, BOOLEAN = {"type": "string"}, {"type": "integer"}, {"type": "boolean"}
 
 
@@ -95,25 +96,27 @@ def main(name="HuggingFaceTB/SmolLM2-135M-Instruct"):
     grammars, seconds = timed(Grammars, tokenizer, [tokenizer.eos_token_id])
     print(f"{name} in fp32 on {torch.get_num_threads()} threads; llguidance reads its tokenizer in {seconds:.2f} s")
 
-    def ask(subject, count, limit, schema, temperature=TEMPERATURE):
+    def prompt_for(subject):
         chat = [{"role": "user", "content": f"Make up {subject}, as JSON."}]
-        prompts = [tokenizer.apply_chat_template(chat, add_generation_prompt=True)["input_ids"]] * count
-        constraints = [grammars.constraint(json_rule(schema), Preamble()) for _ in prompts if schema]
-        return generate(model, tokenizer, prompts, limit, temperature, constraints=constraints)
+        return tokenizer.apply_chat_template(chat, add_generation_prompt=True)["input_ids"]
+
+    def ask(subjects, schemas, limit, temperature):
+        constraints = [grammars.constraint(json_rule(schema), Preamble()) for schema in schemas]
+        return generate(model, tokenizer, list(map(prompt_for, subjects)), limit, temperature, constraints=constraints)
 
     torch.manual_seed(0)
-    asked = ended = fitting = 0
-    for subject, schema in SCHEMAS.items():
-        texts, tries = [], 0
-        for _ in range(ROUNDS):
-            if len(texts) < REPLIES:
-                replies = ask(subject, REPLIES - len(texts), LIMIT, schema)
-                tries += len(replies)
-                texts += [reply.text for reply in replies if reply.has_ended]
-        good = sum(fits(text, schema) for text in texts)
-        print(f"{subject}: {len(texts)} of {tries} ended, and {good} fit, such as {texts[:1]}", flush=True)
-        asked, ended, fitting = asked + tries, ended + len(texts), fitting + good
-    print(f"{ended} of {asked} replies ended within {LIMIT} tokens, and {fitting} of those fit")
+    subjects = list(SCHEMAS) * COPIES
+    asked, ended, fitting = Counter(), Counter(), Counter()
+    while ended.total() < REPLIES:
+        replies = ask(subjects, [SCHEMAS[subject] for subject in subjects], LIMIT, TEMPERATURE)
+        for subject, reply in zip(subjects, replies, strict=True):
+            asked[subject] += 1
+            if reply.has_ended:
+                ended[subject] += 1
+                fitting[subject] += fits(reply.text, SCHEMAS[subject])
+        print(f"{ended.total()} of {asked.total()} ended within {LIMIT} tokens, and {fitting.total()} fit", flush=True)
+    for subject in SCHEMAS:
+        print(f"{subject}: {ended[subject]} of {asked[subject]} ended, and {fitting[subject]} fit")
 
     model.generation_config.min_new_tokens = 24  # the same work with and without a schema
     for count in (1, 16):
@@ -122,14 +125,16 @@ def main(name="HuggingFaceTB/SmolLM2-135M-Instruct"):
             ("other", ("名称", "story", "größe", "año")),
         ):
             schema = record(**{key: STRING | {"minLength": 40} for key in keys})
-            pairs = [[timed(ask, "a film", count, 24, held, 0.0)[1] for held in (None, schema)] for _ in range(3)]
+            pairs = [
+                [timed(ask, ["a film"] * count, held, 24, 0.0)[1] for held in ([], [schema] * count)] for _ in range(3)
+            ]
             ratio = statistics.median(held / free for free, held in pairs)
             print(f"{count} at once, {label} keys: a token takes {ratio:.2f}x the time of a free one", flush=True)
 
     for label, schema in BAD_SCHEMAS.items():
         message, seconds = timed(refuse, schema)
         print(f"{label}: refused in {1000 * seconds:.0f} ms: {message}")
-    return int(fitting < ended)
+    return int(fitting != ended)
 
 
 if __name__ == "__main__":

@@ -10,8 +10,10 @@ from pathlib import Path
 
 import jsonschema
 import pytest
+import trl
 import yaml
 
+from recipes.data.examples import Chat
 from recipes.data.rules_of_run import classes_of, schema_of
 from recipes.inference.responder import Responder
 from recipes.inference.schema_option import read_schema
@@ -20,7 +22,7 @@ from recipes.run_folder.opening import open_run
 from tests.support.commands import answer, command, refusal
 from tests.support.grammars import record
 from tests.support.runs import copy_of, reference, train_here
-from tests.support.tiny import EXAMPLES, WORDS, write_rows
+from tests.support.tiny import EXAMPLES, WORDS, make_model, write_rows
 
 pytestmark = pytest.mark.quick
 ROWS = [
@@ -144,6 +146,16 @@ def test_a_run_that_learnt_to_think_has_the_shape_of_its_answers_and_may_think(t
     found = answer("evaluate", "run=run", "max_new_tokens=2")
     assert found["samples"][0]["reference"].startswith("<think>")
     assert schema_of(trained) == found["schema"] == SHAPE
+
+
+def test_a_model_with_a_switch_may_think_only_when_the_prompt_has_it_on(tmp_path):
+    template = (Path(trl.__file__).parent / "chat_templates" / "qwen3.jinja").read_text()
+    trained = barely_trained(make_model(tmp_path / "qwen3", template=template), ROWS)
+    responder = Responder(trained, trained.tokens().tokenizer)
+    thinking = responder.prompter.tokenizer.encode(f"<think>\nso\n</think>\n\n{ROWS[0]['completion']}")
+    for options, may_think in (({}, False), ({"enable_thinking": True}, True)):
+        prompt = responder.prompter.ids(Chat([{"role": "user", "content": "red"}], options=options))
+        assert responder.fits(SHAPE, prompt, thinking) == may_think
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
