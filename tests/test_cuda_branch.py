@@ -6,6 +6,7 @@ This proves no CUDA kernel's values, no stream's order and no speed. tests/test_
 import importlib.util
 import json
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -16,6 +17,7 @@ from tests.support.commands import answer, command
 from tests.support.families import make_published
 from tests.support.pictures import picture_run
 from tests.support.runs import PLAIN_SGD, Result, plugin, reference, train_here
+from tests.support.server import content, served
 from tests.support.standin import command_on_standin, on_standin, own_waits, own_waits_in_passes
 from tests.support.standin.hollow import write_hollow_model
 from tests.support.tiny import WORDS, make_model, make_tokenizer, words, write_rows
@@ -179,6 +181,28 @@ def test_replies_that_are_held_to_a_schema_are_those_of_the_cpu(small_run):
     assert answer("predict", *asked, "to=cpu.jsonl")["cut_short"] == 0
     command_on_standin("predict", "hardware=h100", *asked, "to=gpu.jsonl")
     assert Path("gpu.jsonl").read_text() == Path("cpu.jsonl").read_text()
+
+
+def test_serve_answers_as_the_cpu_does_with_every_way_of_choosing_tokens(small_run):
+    train_here("sft", *small_run["sft"], *PLAIN_SGD, "train.max_steps=2", "output_dir=run")
+    requests = [
+        {},
+        {"model": "base"},
+        {"temperature": 2, "seed": 1, "top_p": 0.9, "extra_body": {"top_k": 20, "min_p": 0.01}},
+        {"frequency_penalty": 1, "logit_bias": {"50": 2}, "extra_body": {"repetition_penalty": 2}},
+        {"response_format": {"type": "json_object"}, "logprobs": True, "top_logprobs": 2},
+    ]
+
+    def replies(client):
+        def reply_to(number):
+            return content(client, words(number, 1 + number), max_tokens=9 + number, **requests[number])
+
+        with ThreadPoolExecutor(len(requests)) as pool:
+            return list(pool.map(reply_to, range(len(requests))))
+
+    with served("run=run", standin="hardware=h100") as on_gpu, served("run=run", "precision=fp32") as on_cpu:
+        assert replies(on_gpu) == replies(on_cpu)
+    assert set(own_waits(json.loads(Path("standin.json").read_text()))) >= {"recipes/serve/running.py"}
 
 
 def test_evaluate_gives_the_figures_of_the_cpu(small_run):

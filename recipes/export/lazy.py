@@ -6,12 +6,11 @@ zero, expanded to the weight's shape. Unlike the meta device, that lets the adap
 
 from __future__ import annotations
 
-import ctypes
 import functools
 import re
 from collections import defaultdict
 from collections.abc import Container, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from operator import attrgetter
 from pathlib import Path
 from typing import Any
@@ -37,6 +36,7 @@ from recipes.models.storage import Storage
 from recipes.models.towers import is_inside, towers_of
 from recipes.models.vocabulary import AddedTokens
 from recipes.run_folder.finished_run import adapter_config, reading_saved_files
+from recipes.system.memory import give_back_freed_memory
 from recipes.terminal.progress import report_progress
 
 _LAYER_PREFIX = re.compile(r".+?\.\d+(?=\.)")  # "model.layers.3" in "model.layers.3.mlp.up_proj.weight"
@@ -94,7 +94,7 @@ class LazyModel:
     def loaded(self, part: str, dtype: torch.dtype = torch.float32) -> Iterator[None]:
         """Hold one part's weights in memory during the block, and put the placeholders back afterwards."""
         parameters = [self.weights[name] for name in self.parts[part] if isinstance(self.weights[name], nn.Parameter)]
-        _give_back_freed_memory()
+        give_back_freed_memory()
         try:
             with reading_saved_files(self._source.name):
                 self._load(self.parts[part], dtype)
@@ -312,12 +312,3 @@ def _part_of(weight_name: str, towers: Sequence[str]) -> str:
 def _placeholder(weight: torch.Tensor) -> torch.Tensor:
     """Return zeros in the weight's shape that take the memory of a single number."""
     return torch.zeros(()).expand(weight.shape)
-
-
-def _give_back_freed_memory() -> None:
-    """Make glibc return freed memory to the system.
-
-    It keeps freed blocks of under 32 MiB for itself, and over a merge they add up to several layers.
-    """
-    with suppress(AttributeError):  # another C library, which has no malloc_trim
-        ctypes.CDLL(None).malloc_trim(0)

@@ -18,7 +18,7 @@ from transformers import LogitsProcessor
 
 from recipes.images.references import images_of_prompts
 from recipes.images.vision import Vision
-from recipes.models.decoding import ComputedPrompts
+from recipes.models.batch import Batch, can_select_rows
 from recipes.system.transfer import to_device
 
 _NO_BRANCH = -1
@@ -121,7 +121,9 @@ def classify(
     soon as the class is certain, and the probability is only an upper bound.
     """
     tree = ClassTree(classes)
-    computed_prompts = ComputedPrompts(model, prompts, shares=vision is None)
+    all_prompts = Batch.of(model, prompts)
+    if vision is None and can_select_rows(model):  # compute each prompt once, not once per walk
+        all_prompts.prefill(model)
     table = _BranchTable(tree, model.device)
     searches = [_Search() for _ in prompts]
     batch_size = max(len(prompts), _MIN_WALKS_PER_BATCH)
@@ -137,12 +139,11 @@ def classify(
             batch = pending[first : first + batch_size]
             rows = [row for row, _ in batch]
             walks = _Walks(table, [path for _, path in batch], tree.depth)
-            inputs = computed_prompts.inputs_for(rows)
+            walked = all_prompts.copy_of_rows(rows)
+            images = {}
             if vision:
-                inputs |= vision.inputs(inputs["input_ids"], images_of_prompts([prompts[row] for row in rows]))
-            model.generate(
-                **inputs, max_new_tokens=tree.depth, logits_processor=[walks], stopping_criteria=[walks.have_ended]
-            )
+                images = vision.inputs(walked.ids, images_of_prompts([prompts[row] for row in rows]))
+            walked.generate(model, tree.depth, logits_processor=[walks], stopping_criteria=[walks.have_ended], **images)
             for (row, path), steps in zip(batch, walks.steps(), strict=True):
                 searches[row].record_walk(tree, path, steps)
 

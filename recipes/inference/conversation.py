@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from recipes.core.errors import UserError, first_line
 from recipes.data.examples import IMAGE, BrokenRow, Chat, Document, Message
 from recipes.images.references import Image, PromptIds
-from recipes.inference.prompting import Prompter
+from recipes.inference.prompting import Prompter, PromptTooLong
 
 
 @dataclass
@@ -24,15 +24,12 @@ class Conversation:
     def prompt(self, question: str) -> tuple[PromptIds, int]:
         """Return the prompt's tokens, and how many of the oldest turns had to be left out to fit `max_prompt`."""
         for left_out in range(len(self.turns) + 1):
-            if self.is_chat:
-                ids = self._tokenize(self._chat(self.turns[left_out:], question))
-            else:
-                ids = self._tokenize(Document(question))
-            if self.max_prompt is None or len(ids) <= self.max_prompt:
-                return ids, left_out
-        raise UserError(
-            f"that comes to {len(ids):,} tokens, and the model has room for {self.max_prompt:,}. Shorten it."
-        )
+            prompt = self._chat(self.turns[left_out:], question) if self.is_chat else Document(question)
+            try:
+                return self._tokenize(prompt), left_out
+            except PromptTooLong as error:
+                problem = str(error)
+        raise UserError(f"{problem} Shorten it.")
 
     def _chat(self, turns: list[tuple[str, str]], question: str) -> Chat:
         """Return a chat of the earlier turns and the new question, with the images in its first message."""
@@ -49,7 +46,9 @@ class Conversation:
     def _tokenize(self, prompt: Chat | Document) -> PromptIds:
         """Return the prompt's tokens. Raise a `UserError` if the chat template or the prompt rules refuse it."""
         try:
-            return self.prompter.with_images(prompt)
+            return self.prompter.with_images(prompt, self.max_prompt)
+        except PromptTooLong:
+            raise
         except BrokenRow as error:
             if error.__cause__:  # show the template's own error, since the advice in `error` is about training
                 raise UserError(f"the chat template refuses that: {first_line(error.__cause__)}") from error

@@ -71,6 +71,18 @@ class Grammars:
     def _token_bytes(self) -> TokenBytes:
         return TokenBytes(self._tokenizer)
 
+    def matches(self, rule: str, text: str) -> bool:
+        """Return whether the whole of a text matches the Lark expression `rule`."""
+        matcher = llguidance.LLMatcher(self._tokenizer, f"start: {rule}", log_level=0, limits=_LIMITS)
+        tokens = self._tokenizer.tokenize_bytes(text.encode(errors="surrogatepass"))
+        return matcher.consume_tokens(tokens) and matcher.is_accepting()
+
+    def bytes_of(self, token: int) -> bytes:
+        """Return the bytes that a token stands for. There are none for a number that the tokenizer lacks."""
+        if token >= self._tokenizer.vocab_size:
+            return b""
+        return self._tokenizer.decode_bytes([token])
+
     def _split_at_control_tokens(self, text: str) -> list[str]:
         """Return a text's control tokens and the pieces between them, in order."""
         present = sorted((token for token in self._control_tokens if token in text), key=len, reverse=True)

@@ -11,13 +11,14 @@ from recipes.core.config import Config
 from recipes.core.errors import UserError
 from recipes.core.layout import ParallelLayout
 from recipes.distributed.spawn import device_environment
-from recipes.planning.inference import ModelSize, choose_devices, choose_inference_precision
+from recipes.planning.inference import ModelSize, choose_devices, choose_inference_precision, has_room_for_two
 from recipes.planning.machine import inspect_machine
 from recipes.planning.placement import choose_placement
 from recipes.planning.precision import choose_precision
 from recipes.planning.torch_support import torch_problem
 from recipes.run_folder.failure import failure_note
 from recipes.run_folder.finished_run import FinishedRun
+from recipes.system.memory import free_host_bytes
 
 if TYPE_CHECKING:
     from recipes.inference.models import Models
@@ -51,12 +52,13 @@ def load_models(
     source = run.tuned_model
     precision = choose_inference_precision(config, machine, placement, run.precision, source.model_type)
     storage = dataclasses.replace(run.storage, precision=precision.value)
-    weight_bytes = 0.0  # needed only where there are GPUs to choose from
-    if len(placement.gpus) > 1:
+    weight_bytes = 0.0  # needed only where there is something to choose
+    if len(placement.gpus) > 1 or keeps_both:
         weight_bytes = ModelSize.of(source, storage, trusted=run.model.trust_remote_code).weight_bytes
-        if keeps_both and not run.adapter.shares_base_weights:
-            weight_bytes *= 2
-    devices = choose_devices(config, machine, placement, weight_bytes, may_replicate=may_replicate)
+    copies = 2 if keeps_both and not run.adapter.shares_base_weights else 1
+    devices = choose_devices(config, machine, placement, copies * weight_bytes, may_replicate=may_replicate)
+    can_merge = storage.quantizer.name == "none"
+    merges = keeps_both and can_merge and has_room_for_two(devices, weight_bytes, free_host_bytes())
 
     notes = []
     if precision.value != run.precision:
@@ -66,4 +68,4 @@ def load_models(
         notes.append(failure)
     if run.plugins:
         notes.append(f"no code in a run's folder is run, so its plugins play no part here: {', '.join(run.plugins)}")
-    return Models(run, devices, storage, with_base=with_base, keeps_both=keeps_both), notes
+    return Models(run, devices, storage, with_base=with_base, keeps_both=keeps_both, has_room_for_two=merges), notes

@@ -22,15 +22,17 @@ from recipes.core.quantizer import Quantizer
 from recipes.core.run import BaseModel
 from recipes.images.vision import Vision
 from recipes.inference.merging import merge_adapter_where_safe
+from recipes.inference.packing import pack_linear_layers
 from recipes.models.adapters import loadable_adapter
 from recipes.models.decoding import varying_shapes
 from recipes.models.hub import cache_only
 from recipes.models.loading import load_model
 from recipes.models.storage import Storage, dtype_of
 from recipes.planning.batching import BatchLimit
-from recipes.planning.inference import Devices, ModelSize, limit_on_gpu, limit_without_gpu
+from recipes.planning.inference import Devices, ModelSize, limit_in_host_memory, limit_on_gpu, limit_without_gpu
 from recipes.run_folder.finished_run import FinishedRun, adapter_config, reading_saved_files
 from recipes.run_folder.stored_adapter import with_saved_adapter
+from recipes.system.memory import free_host_bytes
 
 Side = Literal["base", "tuned"]
 _MORE_MEMORY = "Spread it over several GPUs with parallel=split, or take the CPU with an empty CUDA_VISIBLE_DEVICES."
@@ -39,17 +41,26 @@ _MORE_MEMORY = "Spread it over several GPUs with parallel=split, or take the CPU
 class Models:
     """The two sides of a run, each loaded on first use: the "base" model that it began from, and the "tuned" one.
 
-    With an adapter, both sides share one copy of the base weights. Otherwise only one side is in memory at a time,
-    unless `keeps_both` is set.
+    With an adapter, both sides share one copy of the base weights, unless `has_room_for_two` lets the tuned side have
+    a copy with the adapter merged, which is faster. Sides that share nothing are in memory one at a time, unless
+    `keeps_both` is set.
     """
 
     def __init__(
-        self, run: FinishedRun, devices: Devices, storage: Storage, *, with_base: bool, keeps_both: bool = False
+        self,
+        run: FinishedRun,
+        devices: Devices,
+        storage: Storage,
+        *,
+        with_base: bool,
+        keeps_both: bool = False,
+        has_room_for_two: bool = False,
     ) -> None:
         self._run = run
         self.devices = devices
         self._storage = storage
         self._keeps_both = keeps_both
+        self._shares_weights = run.adapter.shares_base_weights and not has_room_for_two
         self._sources = {"tuned": run.tuned_model}
         if with_base:
             self._sources["base"] = run.starting_model()
@@ -74,8 +85,20 @@ class Models:
         """Return how many prompts to answer at once: as `asked`, or else what the GPU holds, or else `without_gpu`."""
         if self.devices.placement.kind != "cuda":
             return limit_without_gpu(self.devices.placement, asked or without_gpu)
+        return limit_on_gpu(self.devices, self._storage, self._size(), asked, without_gpu)
+
+    def running_limit(self, asked: int | None, *, without_gpu: int) -> BatchLimit:
+        """Return `batch_limit` for replies whose prompts are read one by one, so that only their cache limits them."""
+        if self.devices.placement.kind == "cuda":
+            return self.batch_limit(asked, without_gpu=without_gpu)
+        return limit_in_host_memory(free_host_bytes(), self._storage, self._size(), asked or without_gpu)
+
+    def _size(self) -> ModelSize:
+        """Return the size of all the weights that may be in memory at once."""
         size = ModelSize.of(self._sources["tuned"], self._storage, trusted=self._run.model.trust_remote_code)
-        return limit_on_gpu(self.devices, self._storage, size, asked, without_gpu)
+        if self._keeps_both and not self._shares_weights:
+            return dataclasses.replace(size, weight_bytes=2 * size.weight_bytes)
+        return size
 
     def for_run(self, run: FinishedRun) -> Models:
         """Return the models of another run, on the same devices and in the same precision as these."""
@@ -101,7 +124,7 @@ class Models:
         """Yield the base or the tuned model, loading it if needed. Turn a lack of GPU memory into a `RunError`."""
         try:
             with quiet_libraries(), varying_shapes(self._first_device):
-                if side == "tuned" or not self._run.adapter.shares_base_weights:
+                if side == "tuned" or not self._shares_weights:
                     yield self._model(side)
                 else:
                     with self._as_base_model(self._model("tuned")) as model:
@@ -165,9 +188,10 @@ class Models:
         )
 
         model = with_saved_adapter(model, source.adapter)
-        also_serves_as_base = "base" in self._sources and self._run.adapter.shares_base_weights
+        also_serves_as_base = "base" in self._sources and self._shares_weights
         if source.adapter and not also_serves_as_base:
             merge_adapter_where_safe(model)
+        pack_linear_layers(model)
         if len(self.devices.placement.gpus) > 1:
             # A head with added tokens bypasses the hook with which accelerate would move its input.
             model.get_output_embeddings().register_forward_pre_hook(_move_input_to_own_device)

@@ -105,7 +105,7 @@ class Responder:
 
         Raise `UserError` if the rule cannot be enforced. Several threads may call this at once.
         """
-        return self._grammars().constraint(rule, self._preamble(prompt))
+        return self.grammars().constraint(rule, self._preamble(prompt))
 
     def fits(self, schema: Schema, prompt: Sequence[int], reply: Sequence[int]) -> bool:
         """Return whether a model that is held to `schema` could write these tokens of a reply to `prompt`."""
@@ -119,7 +119,7 @@ class Responder:
 
     def text_rule(self, text: str) -> str:
         """Return the Lark expression for a fixed text such as "<tool_call>", whether or not it has control tokens."""
-        return self._grammars().text_rule(text)
+        return self.grammars().text_rule(text)
 
     def default_constraint(self, model: Any, prompt: Sequence[int], *, samples: bool) -> Constraint | None:
         """Return what holds a reply when the caller asks for nothing special, or None if the reply is free.
@@ -141,7 +141,7 @@ class Responder:
         likeliest, _ = classify(model, [prompt], self.classes, self._vision)[0]
         return OneOfReplies([self.classes[likeliest]])
 
-    def _grammars(self) -> Grammars:
+    def grammars(self) -> Grammars:
         """Return the maker of grammar constraints, which is built on first use."""
         from recipes.inference.grammars import Grammars
 
@@ -170,33 +170,6 @@ class Responder:
         if learnt.has_thoughts and not preamble.closer:  # its rows had the tags, which its template does not know
             return preamble_after(prompt_tail, "<think>", thinks=True)
         return preamble
-
-    def generation_arguments(self, model: Any, prompt: Sequence[int], *, samples: bool) -> dict[str, Any]:
-        """Return arguments that make transformers' `generate` answer one prompt with a class, if the run has classes.
-
-        The reply is then the likeliest class. With `samples`, it may be any class.
-        """
-        from recipes.inference.classes import classify
-
-        if not self.classes:
-            return {}
-        allowed_replies = list(self.classes.values())
-        if not samples:
-            likeliest, _ = classify(model, [prompt], self.classes, self._vision)[0]
-            allowed_replies = [self.classes[likeliest]]
-
-        def allowed_next_tokens(row: int, ids: Any) -> list[int]:
-            """Return the tokens that continue an allowed reply after `ids`, or an end token once it is complete."""
-            written = ids[len(prompt) :].tolist()
-            next_tokens = set()
-            for reply in allowed_replies:
-                if len(reply) > len(written) and reply[: len(written)] == written:
-                    next_tokens.add(reply[len(written)])
-            if not next_tokens:
-                return allowed_replies[0][-1:]
-            return sorted(next_tokens)
-
-        return {"prefix_allowed_tokens_fn": allowed_next_tokens}
 
     def notes(self) -> Iterator[str]:
         """Yield notes for someone who types a message, on how it becomes a prompt and how it is answered."""

@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-import copy
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch.nn.functional import pad
-from torch.nn.utils.rnn import pad_sequence
 from transformers import StoppingCriteria
 
+from recipes.models.batch import Batch, can_select_rows
 from recipes.system.transfer import to_device
 
 _ENDED_SHARE_TO_DROP = 0.15  # once this share of a batch's rows has ended, those rows are dropped from the batch
@@ -39,43 +37,42 @@ def decode(
     A reply includes its stop token, if it reached one. `choose` may change each step's scores, `beside` gives the
     model's inputs other than tokens, and `options` are passed to `generate`.
     """
-    can_drop_rows = _can_select_rows(model) and not options.get("synced_gpus")
-    ids, mask = _pad_prompts(model, prompts)
+    can_drop_rows = can_select_rows(model) and not options.get("synced_gpus")
+    batch = Batch.of(model, prompts)
     if beside:
-        extra_inputs = beside(ids)
+        extra_inputs = beside(batch.ids)
         if extra_inputs:
             options |= extra_inputs
             can_drop_rows = False  # the extra inputs fit only the whole batch
 
-    prompt_of_row = torch.arange(len(prompts) * copies, device=ids.device) // copies
-    if copies > 1 and can_drop_rows and min(map(len, prompts)) > 1:  # compute each prompt once, not once per copy
-        options |= _cache_for_rows(_prefill(model, ids, mask), prompt_of_row)
-    return _generate_in_rounds(
-        model, ids[prompt_of_row], mask[prompt_of_row], max_new_tokens, choose, options, can_drop_rows=can_drop_rows
-    )
+    if copies > 1:
+        if can_drop_rows:  # compute each prompt once, not once per copy
+            batch.prefill(model)
+        batch.keep_rows([row // copies for row in range(len(prompts) * copies)])
+    return _generate_in_rounds(model, batch, max_new_tokens, choose, options, can_drop_rows=can_drop_rows)
 
 
 def _generate_in_rounds(
     model: torch.nn.Module,
-    ids: torch.Tensor,
-    mask: torch.Tensor,
+    batch: Batch,
     max_new_tokens: int,
     choose: ChooseTokens | None,
     options: dict[str, Any],
     *,
     can_drop_rows: bool,
 ) -> list[list[int]]:
-    """Return a reply to each row of the padded prompts `ids`. `options` are for `generate`, and are changed in place.
+    """Return a reply to each row of the batch. `options` are for `generate`, and are changed in place.
 
     `generate` would go on computing the rows that have ended. So, if `can_drop_rows`, stop it when some have ended, and
     call it again with the other rows and their cache. Beyond what `generate` itself does, the host waits for the GPU
     only once in a round, to read the new tokens.
     """
     stop_ids = model.generation_config.eos_token_id
-    row_count, prompt_width = ids.shape
+    device = batch.ids.device
+    row_count, prompt_width = batch.ids.shape
     active_rows = list(range(row_count))
-    active_rows_on_device = to_device(torch.tensor(active_rows), ids.device)
-    stop_ids_on_device = to_device(torch.tensor(stop_ids), ids.device)
+    active_rows_on_device = to_device(torch.tensor(active_rows), device)
+    stop_ids_on_device = to_device(torch.tensor(stop_ids), device)
     if choose:
 
         def process_scores(ids_so_far: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
@@ -87,15 +84,9 @@ def _generate_in_rounds(
     replies: dict[int, list[int]] = {}
     while True:
         stopping_criteria = [_SomeHaveEnded(stop_ids_on_device)] if can_drop_rows else None
-        output = model.generate(
-            input_ids=ids,
-            attention_mask=mask,
-            max_new_tokens=prompt_width + max_new_tokens - ids.shape[1],
-            stopping_criteria=stopping_criteria,
-            return_dict_in_generate=True,
-            **options,
-        )
-        active_replies = output.sequences[:, prompt_width:].cpu().tolist()
+        tokens_left = prompt_width + max_new_tokens - batch.width
+        batch.generate(model, tokens_left, stopping_criteria=stopping_criteria, **options)
+        active_replies = batch.ids[:, prompt_width:].cpu().tolist()
         replies.update(zip(active_rows, active_replies, strict=True))
         unfinished = [
             index for index, reply in enumerate(active_replies) if _is_unfinished(reply, stop_ids, max_new_tokens)
@@ -103,28 +94,9 @@ def _generate_in_rounds(
         if not unfinished:
             return [_cut_after_stop(replies[row], stop_ids) for row in range(row_count)]
 
-        kept = to_device(torch.tensor(unfinished), ids.device)
+        batch.keep_rows(unfinished)
         active_rows = [active_rows[index] for index in unfinished]
-        active_rows_on_device = active_rows_on_device[kept]
-        ids = output.sequences[kept]
-        mask = pad(mask[kept], (0, ids.shape[1] - mask.shape[1]), value=1)
-        options |= _cache_for_rows(output, kept)
-
-
-class ComputedPrompts:
-    """Prompts that are to be continued many times. If `shares` is set and the model allows, each is computed once."""
-
-    def __init__(self, model: torch.nn.Module, prompts: Sequence[Sequence[int]], *, shares: bool) -> None:
-        self._ids, self._mask = _pad_prompts(model, prompts)
-        self._computed: dict[str, Any] = {}
-        if shares and _can_select_rows(model) and min(map(len, prompts)) > 1:
-            self._computed["past_key_values"] = _prefill(model, self._ids, self._mask).get("past_key_values")
-
-    def inputs_for(self, rows: Sequence[int]) -> dict[str, Any]:
-        """Return the arguments of `generate` that continue the prompts at the indices `rows`, which may repeat."""
-        indices = to_device(torch.tensor(rows), self._ids.device)
-        cache = _cache_for_rows(copy.deepcopy(self._computed), indices)
-        return {"input_ids": self._ids[indices], "attention_mask": self._mask[indices], **cache}
+        active_rows_on_device = to_device(torch.tensor(active_rows), device)
 
 
 @contextmanager
@@ -144,34 +116,6 @@ def varying_shapes(device: torch.device) -> Iterator[None]:
             torch.mps.empty_cache()
 
 
-def _pad_prompts(model: torch.nn.Module, prompts: Sequence[Sequence[int]]) -> tuple[torch.Tensor, torch.Tensor]:
-    """Return the prompts' ids and attention mask, padded on the left and on the model's device."""
-    rows = [torch.tensor(prompt) for prompt in prompts]
-    padding_id = model.generation_config.eos_token_id[0]
-    ids = pad_sequence(rows, batch_first=True, padding_value=padding_id, padding_side="left")
-    mask = pad_sequence([torch.ones_like(row) for row in rows], batch_first=True, padding_side="left")
-    return to_device(ids, model.device), to_device(mask, model.device)
-
-
-def _prefill(model: torch.nn.Module, ids: torch.Tensor, mask: torch.Tensor) -> Any:
-    """Run the model on all but each prompt's last token, and return the output of `generate`, which has the cache."""
-    return model.generate(
-        input_ids=ids[:, :-1], attention_mask=mask[:, :-1], max_new_tokens=1, return_dict_in_generate=True
-    )
-
-
-def _cache_for_rows(output: Any, rows: torch.Tensor) -> dict[str, Any]:
-    """Reduce the cache in an output of `generate` to `rows`, in place, and return it as an argument for the next call.
-
-    Return no arguments if the output has no cache.
-    """
-    cache = output.get("past_key_values")
-    if cache is None:
-        return {}
-    cache.reorder_cache(rows)
-    return {"past_key_values": cache}
-
-
 def _is_unfinished(reply: list[int], stop_ids: Sequence[int], max_new_tokens: int) -> bool:
     """Return whether the reply has reached neither its length limit nor a stop token."""
     return len(reply) < max_new_tokens and not any(stop_id in reply for stop_id in stop_ids)
@@ -183,14 +127,6 @@ def _cut_after_stop(reply: list[int], stop_ids: Sequence[int]) -> list[int]:
         if token in stop_ids:
             return reply[: index + 1]
     return reply
-
-
-def _can_select_rows(model: torch.nn.Module) -> bool:
-    """Return whether rows can be dropped or repeated between calls of `generate` by reordering the cache alone.
-
-    They cannot if the model keeps some state of the batch beside its cache, as Qwen's vision models keep positions.
-    """
-    return not any(hasattr(module, "rope_deltas") for module in model.modules())
 
 
 class _SomeHaveEnded(StoppingCriteria):

@@ -24,8 +24,8 @@ _COPIES_OF_THE_SCORES = 4  # in fp32: the logits, the noise and what the filters
 
 
 @dataclass(frozen=True)
-class GpuBudget:
-    """The memory that generation may take on a GPU, and what one reply takes of it. All are in bytes."""
+class MemoryBudget:
+    """The memory that generation may take, and what one reply takes of it. All are in bytes."""
 
     total: float
     per_token: float  # keys and values
@@ -33,7 +33,7 @@ class GpuBudget:
     per_reply: float  # the scores of the next token
 
     @classmethod
-    def of(cls, total: float, shape: Any, itemsize: int) -> GpuBudget:
+    def of(cls, total: float, shape: Any, itemsize: int) -> MemoryBudget:
         """Return a budget of `total` bytes for a model with the text config `shape`, at `itemsize` bytes a value."""
         hidden = getattr(shape, "hidden_size", 0)
         heads = getattr(shape, "num_attention_heads", None) or 1
@@ -61,7 +61,7 @@ class BatchLimit:
     """How many prompts a batch may have."""
 
     prompts: int
-    budget: GpuBudget | None = None
+    budget: MemoryBudget | None = None
     tokens_per_prompt: int = 256  # without a budget, prompts that are longer than this make smaller batches
     copies: int = 1  # replies to each prompt
 
@@ -82,7 +82,7 @@ def generation_bytes(spare: float) -> int:
     return max(1, int(spare / 2 / GIB)) * GIB
 
 
-def sampling_limit(budget: GpuBudget | None, prompts: int, copies: int) -> BatchLimit:
+def sampling_limit(budget: MemoryBudget | None, prompts: int, copies: int) -> BatchLimit:
     """Return the limit for a rank that samples `copies` replies to each of so many prompts in a training step."""
     replies = MOST_REPLIES_ON_A_GPU if budget else _MOST_REPLIES_WITHOUT_GPU
     return BatchLimit(max(1, min(prompts, replies // copies)), budget, copies=copies)

@@ -13,7 +13,7 @@ from recipes.core.errors import UserError
 from recipes.core.run import BaseModel, Choice, Placement
 from recipes.models.loading import empty_model, model_config
 from recipes.models.storage import Storage, dtype_of
-from recipes.planning.batching import MOST_REPLIES_ON_A_GPU, BatchLimit, GpuBudget, generation_bytes
+from recipes.planning.batching import MOST_REPLIES_ON_A_GPU, BatchLimit, MemoryBudget, generation_bytes
 from recipes.planning.machine import Machine
 from recipes.planning.precision import choose_precision
 
@@ -106,6 +106,15 @@ def choose_devices(
     return Devices(machine, replicas[0], replicas, are_chosen_by_user)
 
 
+def has_room_for_two(devices: Devices, weights: float, free_host_bytes: int) -> bool:
+    """Return whether two copies of a model of `weights` bytes would leave half of the devices' free memory."""
+    free_bytes = free_host_bytes
+    if devices.placement.gpus:
+        gpus = [gpu for gpu in devices.machine.gpus if gpu.uuid in devices.placement.gpus]
+        free_bytes = sum(gpu.total_bytes - gpu.used_bytes for gpu in gpus)
+    return 2 * weights <= free_bytes / 2
+
+
 def limit_on_gpu(devices: Devices, storage: Storage, size: ModelSize, asked: int | None, otherwise: int) -> BatchLimit:
     """Return a limit of as many prompts as the GPUs hold beside the weights, and of no more than are `asked` for.
 
@@ -116,8 +125,14 @@ def limit_on_gpu(devices: Devices, storage: Storage, size: ModelSize, asked: int
         return BatchLimit(asked or otherwise)
 
     itemsize = dtype_of(storage.precision).itemsize
-    budget = GpuBudget.of(generation_bytes(memory - size.weight_bytes), size.text_config, itemsize)
+    budget = MemoryBudget.of(generation_bytes(memory - size.weight_bytes), size.text_config, itemsize)
     return BatchLimit(asked or MOST_REPLIES_ON_A_GPU, budget)
+
+
+def limit_in_host_memory(free_bytes: int, storage: Storage, size: ModelSize, prompts: int) -> BatchLimit:
+    """Return a limit of so many prompts, and of no more than the host's free memory holds beside the weights."""
+    spare = generation_bytes(free_bytes - size.weight_bytes)
+    return BatchLimit(prompts, MemoryBudget.of(spare, size.text_config, dtype_of(storage.precision).itemsize))
 
 
 def limit_without_gpu(placement: Placement, prompts: int) -> BatchLimit:

@@ -24,7 +24,7 @@ from recipes.models.storage import dtype_of
 from recipes.models.towers import attends_both_ways, detach_towers
 from recipes.planning.activation_checkpointing import MLP_TILE, USABLE_SHARE, WORKING_SHARE, layers_to_checkpoint
 from recipes.planning.activations import LayerActivations, measure_layer_activations
-from recipes.planning.batching import GpuBudget, generation_bytes, sampling_limit
+from recipes.planning.batching import MemoryBudget, generation_bytes, sampling_limit
 from recipes.planning.micro_batches import MicroBatchShape, fullest_micro_batch, row_width
 from recipes.planning.model_state import FP32_BYTES, ModelState, add_vision_towers, model_state
 from recipes.planning.skeleton import Skeleton
@@ -129,7 +129,7 @@ class MemoryModel:
             card_size = min((gpu.total_bytes for gpu in plan.gpus_with_own_memory), default=capacity)
             sampling_budget = generation_bytes(card_size - process - state.weights - training_state)
         if needs.sampled_tokens and not needs.engine_share:
-            budget = GpuBudget.of(sampling_budget, skeleton.config, compute.dtype.itemsize)
+            budget = MemoryBudget.of(sampling_budget, skeleton.config, compute.dtype.itemsize)
             working = max(working, _sampling_bytes(budget, needs, workload, plan) - activations.on_device)
 
         fragments = (training_state + activations.on_device + working) * _FRAGMENT_SHARE
@@ -376,7 +376,7 @@ def _mlp_tile_bytes(skeleton: Skeleton, compute: ComputeOptions, tokens: int) ->
     return _TENSORS_PER_MLP_TILE * min(MLP_TILE, tokens) * mlp_width * compute.dtype.itemsize
 
 
-def _sampling_bytes(budget: GpuBudget, needs: MemoryNeeds, workload: Workload, plan: Plan) -> float:
+def _sampling_bytes(budget: MemoryBudget, needs: MemoryNeeds, workload: Workload, plan: Plan) -> float:
     """Return the bytes of the replies that a rank samples at once, if each reply is as long as it may be."""
     prompts_per_rank = math.ceil(len(workload.parts) / plan.data_ranks)
     gpu_budget = budget if budget.total else None

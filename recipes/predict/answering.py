@@ -12,8 +12,6 @@ from recipes.answers.thoughts import PROMPT_TAIL_TOKENS, split_thought
 from recipes.core.config import Config
 from recipes.core.errors import UserError
 from recipes.data.examples import BrokenRow
-from recipes.data.formats.prompts import text_in
-from recipes.data.limits import MAX_CHARACTERS_PER_TOKEN
 from recipes.images.references import BadImage
 from recipes.inference.loading import load_models
 from recipes.inference.replicas import answer_batches
@@ -172,13 +170,8 @@ class Predictor:
         if not positions:
             return self._responder.prompter.with_images(row.prompt)
 
-        could_fit = len(text_in(row.prompt)) <= MAX_CHARACTERS_PER_TOKEN * positions  # or it is not worth tokenizing
-        if could_fit:
-            ids = self._responder.prompter.with_images(row.prompt)
-            reply_tokens = self._max_new_tokens if self._classes else 1  # a class must fit whole
-            if len(ids) + reply_tokens <= positions:
-                return ids
-        raise BrokenRow(f"the prompt is too long: it leaves no room in the model's {positions:,} positions.")
+        reply_tokens = self._max_new_tokens if self._classes else 1  # a class must fit whole
+        return self._responder.prompter.with_images(row.prompt, positions - reply_tokens)
 
     def _count_outcome(self, row: InputRow, result: Result) -> None:
         """Add one row's result to `counts`, and remember the first error and whether any reply had a thought."""

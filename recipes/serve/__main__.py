@@ -7,6 +7,9 @@ Usage: python -m recipes.serve run=DIR [port=8000] [KEY=VALUE ...]
   host=127.0.0.1        any other than this machine's own needs a key
   api_key=KEY           which clients must then send; TUNEWRIGHT_API_KEY keeps it out of the list of processes
   classes=auto          false lets a run that learnt a closed set of labels answer freely
+  schema=auto           a file with the JSON Schema for requests that send none; false frees a run that learnt JSON
+  batch_size=auto       the most replies that are generated at once: what a GPU holds, or else 32
+  queue=128             how many more requests may wait. Further ones get the status 429
   force=true            serve a run that ended far worse than it began
   devices=, precision=  as in training, but several devices share one model's layers
   checkpoint=best       or last, or a step; also of a run that has not finished
@@ -14,7 +17,7 @@ Usage: python -m recipes.serve run=DIR [port=8000] [KEY=VALUE ...]
   allow_code=true       for a model that brings code of its own
   json=true             print one JSON object, once it is ready
 
-It answers one request after another. For heavy traffic, export the run and serve that with vLLM.
+For heavy traffic on a GPU, export the run and serve that with vLLM.
 """
 
 from __future__ import annotations
@@ -28,11 +31,12 @@ import sys
 from contextlib import suppress
 from typing import Any
 
-from recipes.cli.tool import CLASSES_OPTION, DEVICE_KEYS, RUN_OPTIONS, Option, run_tool
+from recipes.cli.tool import CLASSES_OPTION, DEVICE_KEYS, RUN_OPTIONS, SCHEMA_OPTION, Option, number_or_auto, run_tool
 from recipes.config.compose import compose
 from recipes.config.recipes import DEFAULT_RECIPE
 from recipes.core.errors import UserError
 from recipes.inference.loading import load_models
+from recipes.inference.schema_option import chosen_schema
 from recipes.run_folder.failure import refuse_if_failed
 from recipes.run_folder.folder import to_json
 from recipes.run_folder.opening import open_run
@@ -42,12 +46,15 @@ from recipes.terminal.progress import busy
 _OPTIONS: dict[str, Option] = {
     **RUN_OPTIONS,
     **CLASSES_OPTION,
+    **SCHEMA_OPTION,
+    "batch_size": "auto",
+    "queue": 128,
     "port": 8000,
     "host": "127.0.0.1",
     "api_key": "",
     "force": ("false", "true"),
 }
-_REQUIRED_PACKAGES = ("fastapi", "openai", "uvicorn")
+_REQUIRED_PACKAGES = ("starlette", "uvicorn")
 _REAL_STDOUT = sys.stdout  # with json=true, `sys.stdout` is redirected while the command runs
 
 
@@ -60,23 +67,26 @@ def serve(options: dict[str, str], overrides: list[str]) -> dict[str, Any]:
     if not all(importlib.util.find_spec(package) for package in _REQUIRED_PACKAGES):
         raise UserError(f"serving needs the extra `serve`. Run `pip install {' '.join(_REQUIRED_PACKAGES)}`.")
 
+    batch_size = number_or_auto(options, "batch_size")
+    schema = chosen_schema(options["schema"], run)
     key = options["api_key"] or os.environ.get("TUNEWRIGHT_API_KEY", "")
     with _listening_socket(options["host"], int(options["port"]), has_key=bool(key)) as listener:
         with busy("loading the model"):
             models, notes = load_models(run, config, with_base=False, keeps_both=True)
 
-            from recipes.serve.api import Api
+            from recipes.serve.server import Server, ServerOptions
 
-            api = Api(run, models, key, takes_classes=options["classes"] == "auto")
-        for note in (*notes, *api.notes):
+            takes_classes = options["classes"] == "auto"
+            server = Server(run, models, ServerOptions(key, batch_size, int(options["queue"]), takes_classes, schema))
+        for note in (*notes, *server.notes):
             aside(f"note: {note}")
 
         url = _base_url(listener)
-        say(f"Serving at {url}, as the model {' and '.join(api.names)}. Ctrl-C stops it.", "bold")
+        say(f"Serving at {url}, as the model {' and '.join(server.names)}. Ctrl-C stops it.", "bold")
         if options["json"] == "true":
-            print(to_json({"url": url, "models": list(api.names)}), file=_REAL_STDOUT, flush=True)
+            print(to_json({"url": url, "models": list(server.names)}), file=_REAL_STDOUT, flush=True)
         with suppress(KeyboardInterrupt):
-            api.serve(listener)
+            server.run(listener)
     raise SystemExit(0)
 
 
@@ -94,7 +104,7 @@ def _listening_socket(host: str, port: int, *, has_key: bool) -> socket.socket:
     if not has_key and not ipaddress.ip_address(address[0]).is_loopback:
         raise UserError(f"host={host} would let others use the model. Add api_key=KEY, or set TUNEWRIGHT_API_KEY.")
 
-    listener = socket.socket(family)
+    listener = socket.socket(family, proto=socket.IPPROTO_TCP)  # asyncio sends small writes at once only if so told
     listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
     try:
         listener.bind(address)

@@ -1,205 +1,138 @@
-"""The server's two routes, and their guard. No request can name a file, a model to load or code to run."""
+"""The server's routes. No request can name a file, a model to load or code to run."""
 
 from __future__ import annotations
 
 import asyncio
-import functools
-import hmac
-import ipaddress
-import socket
+from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import aclosing, suppress
 from typing import Any
 
-import torch
-import uvicorn
-from fastapi import FastAPI, Request
-from fastapi.responses import JSONResponse
-from pydantic import ValidationError
+from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
+from starlette.middleware import Middleware
+from starlette.middleware.cors import CORSMiddleware
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import Response, StreamingResponse
+from starlette.routing import Route
+from starlette.types import Receive, Scope, Send
 
-from recipes.compat.serving import MIDDLEWARE, ChatServer, get_response_template
-from recipes.core.errors import TunewrightError, UserError, first_line
-from recipes.data.examples import BrokenRow, Document, images_in
-from recipes.data.formats.prompts import text_in
-from recipes.images.references import PromptIds
-from recipes.inference.models import Models, Side
-from recipes.inference.parsing import set_response_template
-from recipes.inference.responder import Responder, default_token_limit
-from recipes.run_folder.finished_run import FinishedRun
-from recipes.serve.requests import ChatRequest
+from recipes.inference.models import Side
+from recipes.serve.errors import ApiError, as_api_error
+from recipes.serve.guard import Guard
+from recipes.serve.replying import PendingReply
+from recipes.serve.requests import ChatRequest, parse_request
+from recipes.serve.responses import completion_events, error_response, json_response, whole_completion
 
-_MAX_REQUEST_BYTES = 4 * 2**20
-_MAX_REQUEST_BYTES_WITH_IMAGES = 32 * 2**20
-_BASE_MODEL_NAME = "base"
-_MIN_TOKEN_LIMIT = 1024
+# Checks a request to the tuned or the base model, and returns its reply, of which nothing is generated yet.
+PrepareReply = Callable[[ChatRequest, Side], PendingReply]
 
 
-class Api:
-    """OpenAI's routes /v1/models and /v1/chat/completions, for a run's tuned model and its base model."""
+def build_app(
+    names: Mapping[str, Side], prepare: PrepareReply, *, key: str, max_bytes: int, max_requests: int
+) -> Starlette:
+    """Return the app that serves the models in `names`, of which the first is the default."""
+    models = _ModelRoutes(names)
+    routes = [
+        Route("/v1/models", models.list_all),
+        Route("/v1/models/{name:path}", models.show_one),
+        Route("/v1/chat/completions", _ChatRoute(models, prepare, max_requests), methods=["POST"]),
+    ]
+    middleware = [Middleware(Guard, key=key, max_bytes=max_bytes)]
+    if key:  # a page that knows the key may ask. Its browser first sends a preflight, which has no key
+        middleware.insert(0, Middleware(CORSMiddleware, allow_origins=["*"], allow_methods=["*"], allow_headers=["*"]))
+    return Starlette(routes=routes, middleware=middleware, exception_handlers={HTTPException: _no_such_route})
 
-    def __init__(self, run: FinishedRun, models: Models, key: str, *, takes_classes: bool) -> None:
-        """Load the tuned model. Clients must send `key`, unless it is empty."""
-        self._run = run
-        self._models = models
-        self._key = key
-        self.notes: list[str] = []
 
-        tuned_name = run.exports_to.resolve().name
-        if tuned_name == _BASE_MODEL_NAME:
-            tuned_name = "tuned"
-        self.names: dict[str, Side] = {tuned_name: "tuned"}  # the names by which clients ask for a model
-        try:
-            models.add_base()
-            self.names[_BASE_MODEL_NAME] = "base"
-        except UserError as error:
-            self.notes.append(f"the base model is not served: {first_line(error)}")
+class _ModelRoutes:
+    """Answers GET /v1/models and /v1/models/NAME."""
 
-        vision = models.enable_vision() if run.learnt_images else None
-        with models.using("tuned") as model:
-            self.device = model.device  # `ChatServer` reads it
-            config = model.config
-        tokenizer = models.tokens.tokenizer
-        self._responder = Responder(run, tokenizer, vision, takes_classes=takes_classes)
-        self.notes += self._responder.notes()
+    def __init__(self, names: Mapping[str, Side]) -> None:
+        self._names = names
+        self.default_name = next(iter(names))
 
-        self._can_parse_calls = False
-        if not run.learnt_plain_text:
-            known_template = functools.partial(get_response_template, tokenizer, config)
-            self._can_parse_calls = set_response_template(self._responder.prompter, run.stop_token_ids, known_template)
-        self._server = ChatServer(self, tokenizer, config)
-
-    def serve(self, listener: socket.socket) -> None:
-        """Answer requests on the listening socket until the process is interrupted."""
-        app = FastAPI(openapi_url=None)
-        app.add_exception_handler(HTTPException, _error_response)
-        app.get("/v1/models")(self._list_models)
-        app.post("/v1/chat/completions")(self._complete_chat)
-        for middleware in MIDDLEWARE:
-            app.add_middleware(middleware)
-        max_bytes = _MAX_REQUEST_BYTES_WITH_IMAGES if self._models.vision else _MAX_REQUEST_BYTES
-        app.add_middleware(_Guard, key=self._key, max_bytes=max_bytes)
-        uvicorn.Server(uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=2)).run([listener])
-
-    def generate(self, side: Side, prompt: PromptIds, *, freely: bool, **arguments: Any) -> torch.Tensor:
-        """Run transformers' `generate` on the base or the tuned model, held to the run's classes unless `freely`.
-
-        `ChatServer` calls this, for one request at a time.
-        """
-        with self._models.using(side) as model:
-            if not freely:
-                arguments |= self._responder.generation_arguments(model, prompt, samples="temperature" in arguments)
-            return model.generate(**arguments)
-
-    async def _list_models(self) -> dict[str, Any]:
-        """Answer GET /v1/models with the names of the models that are served."""
-        models = [{"id": name, "object": "model", "created": 0, "owned_by": "tunewright"} for name in self.names]
-        return {"object": "list", "data": models}
-
-    async def _complete_chat(self, request: Request) -> Any:
-        """Answer POST /v1/chat/completions: check the request, build its prompt, and have `ChatServer` reply."""
-        body = _parse_body(await request.body())
-        name = body.model or next(iter(self.names))
-        side = self._side_named(name)
-        if body.tools and not self._can_parse_calls:
-            raise HTTPException(400, "the calls of this model's template cannot be parsed, so leave out `tools`.")
-
-        ids = await asyncio.to_thread(self._prompt_ids, body)
-        positions_left = self._positions_left(ids)
-        inputs = {"input_ids": torch.tensor([ids]), "attention_mask": torch.ones(1, len(ids), dtype=torch.long)}
-        if self._models.vision:
-            inputs |= await asyncio.to_thread(self._models.vision.inputs, inputs["input_ids"], ids.images)
-
-        arguments = body.generation_arguments(default_token_limit(self._run, _MIN_TOKEN_LIMIT), positions_left)
-        arguments |= {"side": side, "prompt": ids, "freely": side == "base" or bool(body.tools)}  # for `generate` above
-        try:
-            return await self._server.respond(request.state.request_id, name, inputs, arguments, dict(body))
-        except (ValueError, KeyError, RuntimeError) as error:  # such as a tool call that is not JSON
-            raise HTTPException(500, f"no reply could be made: {first_line(error)}") from error
-
-    def _side_named(self, name: str) -> Side:
-        """Return which model a request's `model` field means, or raise a 404. The name "tuned" always works."""
+    def side_named(self, name: str) -> Side:
+        """Return which model a name means, or raise a 404. The name "tuned" always works."""
         if name == "tuned":
             return "tuned"
-        if name not in self.names:
-            raise HTTPException(404, f"the model {name[:80]} is not served here. Ask for {' or '.join(self.names)}.")
-        return self.names[name]
+        if name not in self._names:
+            message = f"the model {name[:80]} is not served here. Ask for {' or '.join(self._names)}."
+            raise ApiError(404, "model_not_found", message, "model")
+        return self._names[name]
 
-    def _positions_left(self, prompt: PromptIds) -> int | None:
-        """Return how many tokens fit after the prompt, or None if the model has no limit. Raise a 400 if none do."""
-        limit = self._models.max_positions
-        if not limit:
-            return None
-        if len(prompt) >= limit:
-            raise HTTPException(400, f"the prompt has {len(prompt):,} tokens, and the model has {limit:,} positions.")
-        return limit - len(prompt)
+    async def list_all(self, request: Request) -> Response:
+        """Return the models that are served."""
+        return json_response({"object": "list", "data": [_model_object(name) for name in self._names]})
 
-    def _prompt_ids(self, body: ChatRequest) -> PromptIds:
-        """Return the tokens and images of the request's prompt. Raise a 400 if no prompt can be made from it."""
+    async def show_one(self, request: Request) -> Response:
+        """Return the model that the path names."""
+        name = request.path_params["name"]
         try:
-            chat = body.chat()
-            if images_in(chat) and not self._models.vision:
-                raise BrokenRow("this run was trained on text, and is served without images.")
-            prompt = Document(text_in(chat)) if self._run.learnt_plain_text else chat
-            ids = self._responder.prompter.with_images(prompt)
-        except (BrokenRow, TunewrightError) as error:
-            raise HTTPException(400, str(error)) from None
-        if not ids:
-            raise HTTPException(400, "the prompt is empty.")
-        return ids
+            self.side_named(name)
+        except ApiError as error:
+            return error_response(error)
+        return json_response(_model_object(name))
 
 
-def _parse_body(body: bytes) -> ChatRequest:
-    """Parse the JSON of a chat request. If it is invalid, raise a 400 that names the first field at fault."""
-    try:
-        return ChatRequest.model_validate_json(body)
-    except ValidationError as error:
-        problem = error.errors()[0]
-        field = ".".join(str(part) for part in problem["loc"][:2])
-        raise HTTPException(400, f"{field or 'the body'}: {problem['msg']}") from None
+class _ChatRoute:
+    """Answers POST /v1/chat/completions, for at most `max_requests` at once."""
 
+    def __init__(self, models: _ModelRoutes, prepare: PrepareReply, max_requests: int) -> None:
+        self._models = models
+        self._prepare = prepare
+        self._max_requests = max_requests
+        self._open_requests = 0
+        self._preparing = ThreadPoolExecutor(1)  # parses and tokenizes, so that streams need not wait for that
 
-class _Guard:
-    """ASGI middleware that refuses a request that is unauthorised or too large, before anything reads its body."""
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        """Answer one request, unless too many are open."""
+        if self._open_requests >= self._max_requests:
+            message = f"the server has {self._max_requests} requests open, which is its limit. Try again shortly."
+            await error_response(ApiError(429, "rate_limit_exceeded", message))(scope, receive, send)
+            return
 
-    def __init__(self, app: Any, key: str, max_bytes: int) -> None:
-        self._app = app
-        self._key = key
-        self._max_bytes = max_bytes
+        self._open_requests += 1
+        try:
+            with suppress(ClientDisconnect):
+                body = await Request(scope, receive).body()
+                await self._answer_until_client_leaves(body, scope, receive, send)
+        finally:
+            self._open_requests -= 1
 
-    async def __call__(self, scope: Any, receive: Any, send: Any) -> None:
-        """Answer a refused HTTP request with its error, and pass anything else on to the app."""
-        if scope["type"] == "http":
-            refusal = self._refusal(Request(scope))
-            if refusal:
-                response = _error_response(None, refusal)
-                await response(scope, receive, send)
+    async def _answer_until_client_leaves(self, body: bytes, scope: Scope, receive: Receive, send: Send) -> None:
+        """Answer a request whose body has been read. The next message from its client says that it has left."""
+        async with asyncio.TaskGroup() as tasks:
+            answering = tasks.create_task(self._answer(body, scope, receive, send))
+            leaving = asyncio.ensure_future(receive())
+            answering.add_done_callback(lambda _: leaving.cancel())
+            leaving.add_done_callback(lambda _: answering.cancel())
+
+    async def _answer(self, body: bytes, scope: Scope, receive: Receive, send: Send) -> None:
+        """Send the reply to a request, or its error."""
+        try:
+            request, reply = await asyncio.wrap_future(self._preparing.submit(self._read, body))
+            name = request.model or self._models.default_name
+            if request.stream:
+                async with aclosing(completion_events(reply, request, name)) as events:
+                    await StreamingResponse(events, media_type="text/event-stream").stream_response(send)
                 return
-        await self._app(scope, receive, send)
+            response = json_response(await whole_completion(reply, request, name))
+        except Exception as error:
+            response = error_response(as_api_error(error))
+        await response(scope, receive, send)
 
-    def _refusal(self, request: Request) -> HTTPException | None:
-        """Return the error with which to refuse a request, judged by its headers alone, or None if it may pass."""
-        headers = request.headers
-        authorization = headers.get("authorization", "").encode("latin-1")
-        if self._key and not hmac.compare_digest(authorization, f"Bearer {self._key}".encode()):
-            return HTTPException(401, "the API key is missing or wrong. Send it as `Authorization: Bearer KEY`.")
-        # Any web page can make its visitor's browser post here, or point its own host name at this machine's address.
-        if not self._key and ("origin" in headers or not _is_loopback(request.url.hostname)):
-            return HTTPException(403, "without api_key=, only programs on this machine are served, and no web page.")
-        if "transfer-encoding" in headers:
-            return HTTPException(411, "send the request with a Content-Length.")
-        if int(headers.get("content-length", 0)) > self._max_bytes:
-            return HTTPException(413, f"a request may have {self._max_bytes:,} bytes.")
-        return None
+    def _read(self, body: bytes) -> tuple[ChatRequest, PendingReply]:
+        """Return the request in a body, and its reply, of which nothing is generated yet."""
+        request = parse_request(body)
+        side = self._models.side_named(request.model or self._models.default_name)
+        return request, self._prepare(request, side)
 
 
-def _is_loopback(host: str | None) -> bool:
-    """Return whether the host is "localhost" or a loopback address."""
-    try:
-        return ipaddress.ip_address(host or "").is_loopback
-    except ValueError:
-        return host == "localhost"
+def _model_object(name: str) -> dict[str, Any]:
+    return {"id": name, "object": "model", "created": 0, "owned_by": "tunewright"}
 
 
-def _error_response(_: object, error: Any) -> JSONResponse:
-    """Return an `HTTPException` as a JSON response in the shape of OpenAI's errors. The first argument is unused."""
-    error_type = "server_error" if error.status_code >= 500 else "invalid_request_error"
-    return JSONResponse({"error": {"message": error.detail, "type": error_type, "code": None}}, error.status_code)
+async def _no_such_route(request: Request, error: Any) -> Response:
+    """Answer a request with a path or a method that the server does not have."""
+    message = "this server has GET /v1/models, GET /v1/models/NAME and POST /v1/chat/completions."
+    return error_response(ApiError(error.status_code, "unknown_url", message))

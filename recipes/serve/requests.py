@@ -1,43 +1,128 @@
-"""Validates a chat request. Only the fields that are named here reach the template or the model."""
+"""Validates a chat request. Each of its fields is honoured, refused by name, or known to be harmless."""
 
 from __future__ import annotations
 
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, Field, PositiveInt
+from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt, ValidationError
 
+from recipes.core.errors import did_you_mean
 from recipes.data.examples import Chat, with_read_images
 from recipes.data.formats.chats import read_conversation
 from recipes.data.formats.columns import Cells, Column
 from recipes.images.sources import ImageReader
+from recipes.serve.errors import ApiError, bad_field
+from recipes.serve.sampling import Sampling
+
+# They only label a request, or tune the billing and caching of OpenAI's own service. No reply depends on them.
+HARMLESS_FIELDS = (
+    "metadata",
+    "prompt_cache_key",
+    "prompt_cache_options",
+    "prompt_cache_retention",
+    "safety_identifier",
+    "service_tier",
+    "user",
+)
+# Each with what to do instead. The last three are those of vLLM and of transformers' server.
+REFUSED_FIELDS = {
+    "audio": "Leave it out.",
+    "function_call": "Send tool_choice.",
+    "functions": "Send tools.",
+    "modalities": "Replies are text. Leave it out.",
+    "moderation": "Leave it out.",
+    "n": "Send one request for each reply.",
+    "prediction": "Leave it out.",
+    "reasoning_effort": "Set the chat template's own switch in chat_template_kwargs, such as enable_thinking.",
+    "store": "Nothing is stored. Leave it out.",
+    "verbosity": "Ask for the length in the prompt, or set max_tokens.",
+    "web_search_options": "Leave it out.",
+    "add_generation_prompt": "A reply always begins a new message. Leave it out.",
+    "continue_final_message": "A reply always begins a new message. Leave it out.",
+    "generation_config": "Send fields such as temperature.",
+}
+# The value of a refused field that asks for what happens anyway. It is accepted, as null is.
+_VALUES_THAT_CHANGE_NOTHING = {
+    "add_generation_prompt": True,
+    "continue_final_message": False,
+    "modalities": ["text"],
+    "n": 1,
+    "store": False,
+}
+_MAX_MESSAGES = 4096
+_MAX_TOOLS = 128
+_LONGEST_NAME_SHOWN = 80
 
 _Stop = Annotated[str, Field(min_length=1, max_length=200)]
+_Share = Annotated[float, Field(ge=0, le=1)]
+_Penalty = Annotated[float, Field(ge=-2, le=2)]
+_Bias = Annotated[float, Field(ge=-100, le=100)]
+
+
+class _Part(BaseModel):
+    """A part of a request that has only the fields named for it."""
+
+    model_config = ConfigDict(extra="forbid")
+
+
+class StreamOptions(_Part):
+    include_usage: bool | None = None
+    include_obfuscation: Literal[False] | None = None
+
+
+class JsonSchema(_Part):
+    name: str | None = None
+    description: str | None = None
+    value: dict[str, Any] = Field(alias="schema")
+    strict: bool | None = None  # a schema is enforced either way
+
+
+class ResponseFormat(_Part):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: JsonSchema | None = None
+
+
+class _FunctionName(_Part):
+    name: str
+
+
+class NamedTool(_Part):
+    type: Literal["function"]
+    function: _FunctionName
 
 
 class ChatRequest(BaseModel):
-    """The body of a request to /v1/chat/completions, with the field names of OpenAI's API."""
+    """The fields of a request to /v1/chat/completions that are honoured, by the names of OpenAI's API and vLLM's."""
+
+    model_config = ConfigDict(extra="allow")  # `parse_request` judges the others
 
     model: str | None = None
-    messages: list[dict[str, Any]] = Field(min_length=1)
-    tools: list[dict[str, Any]] | None = None
+    messages: list[dict[str, Any]] = Field(min_length=1, max_length=_MAX_MESSAGES)
     chat_template_kwargs: dict[str, Any] | None = None
+
+    tools: Annotated[list[dict[str, Any]], Field(max_length=_MAX_TOOLS)] | None = None
+    tool_choice: Literal["auto", "none", "required"] | NamedTool | None = None
+    parallel_tool_calls: bool | None = None
+    response_format: ResponseFormat | None = None
+
     max_tokens: PositiveInt | None = None
     max_completion_tokens: PositiveInt | None = None
-    temperature: Annotated[float, Field(ge=0, le=100)] | None = None
-    top_p: Annotated[float, Field(gt=0, le=1)] | None = None
-    seed: Annotated[int, Field(ge=-(2**63), lt=2**63)] | None = None
     stop: _Stop | Annotated[list[_Stop], Field(max_length=16)] | None = None
+
+    temperature: Annotated[float, Field(ge=0, le=100)] | None = None
+    top_k: Annotated[int, Field(ge=-1)] | None = None  # 0 and -1 both mean no limit
+    top_p: _Share | None = None
+    min_p: _Share | None = None
+    seed: Annotated[int, Field(ge=-(2**63), lt=2**63)] | None = None
+    repetition_penalty: Annotated[float, Field(ge=1e-3, le=1e6)] | None = None
+    presence_penalty: _Penalty | None = None
+    frequency_penalty: _Penalty | None = None
+    logit_bias: Annotated[dict[NonNegativeInt, _Bias], Field(max_length=1024)] | None = None
+
+    logprobs: bool | None = None
+    top_logprobs: Annotated[int, Field(ge=0, le=20)] | None = None
     stream: bool | None = None
-    stream_options: dict[str, Any] | None = None
-    # The server cannot do what these fields ask for, so it accepts only the values that change nothing.
-    tool_choice: Literal["auto", "none"] | None = None
-    n: Literal[1] | None = None
-    logprobs: Literal[False] | None = None
-    frequency_penalty: Annotated[float, Field(ge=0, le=0)] | None = None
-    presence_penalty: Annotated[float, Field(ge=0, le=0)] | None = None
-    logit_bias: Annotated[dict[str, Any], Field(max_length=0)] | None = None
-    response_format: dict[Literal["type"], Literal["text"]] | None = None
-    generation_config: None = None
+    stream_options: StreamOptions | None = None
 
     def chat(self) -> Chat:
         """Return the request's messages, tools and images as a `Chat`, read in the way that a training row is."""
@@ -46,17 +131,112 @@ class ChatRequest(BaseModel):
         chat = read_conversation(Cells(row, {name: Column(name) for name in row}, []))
         return with_read_images(chat, ImageReader(opens_files=False).read)
 
-    def generation_arguments(self, default_limit: int, positions_left: int | None) -> dict[str, Any]:
-        """Return the arguments for `generate`. Without a temperature, the reply is greedy, as in `chat` and `predict`.
+    def sampling(self) -> Sampling:
+        """Return how the reply's tokens are chosen.
 
-        `default_limit` applies if the request sets no token limit, and `positions_left` caps either.
+        Without a temperature the reply is greedy, as in `chat` and `predict`. But a filter such as `top_p` means
+        nothing unless tokens are drawn, so with one the temperature defaults to 1, as at OpenAI.
         """
-        max_new_tokens = self.max_completion_tokens or self.max_tokens or default_limit
-        if positions_left:
-            max_new_tokens = min(max_new_tokens, positions_left)
-        stop_strings = [self.stop] if isinstance(self.stop, str) else self.stop
+        top_k = max(self.top_k or 0, 0)
+        top_p = 1.0 if self.top_p is None else self.top_p
+        temperature = self.temperature
+        if temperature is None:
+            has_filter = top_k or top_p < 1 or self.min_p
+            temperature = 1.0 if has_filter else 0.0
 
-        arguments = {"max_new_tokens": max_new_tokens, "stop_strings": stop_strings or None, "seed": self.seed}
-        if self.temperature:
-            return arguments | {"do_sample": True, "temperature": self.temperature, "top_p": self.top_p, "top_k": 0}
-        return arguments
+        return Sampling(
+            temperature=temperature,
+            top_k=top_k,
+            top_p=top_p,
+            min_p=self.min_p or 0.0,
+            seed=self.seed,
+            repetition_penalty=self.repetition_penalty or 1.0,
+            presence_penalty=self.presence_penalty or 0.0,
+            frequency_penalty=self.frequency_penalty or 0.0,
+            logit_bias=self.logit_bias or {},
+        )
+
+    def schema_of_reply(self) -> dict[str, Any] | None:
+        """Return the JSON Schema that `response_format` asks for, or None if it asks for none."""
+        asked = self.response_format
+        if asked is None or asked.type == "text":
+            return None
+        if asked.json_schema:
+            return asked.json_schema.value
+        return {"type": "object"}
+
+    @property
+    def stop_strings(self) -> list[str]:
+        """The texts before which the answer is to end."""
+        if isinstance(self.stop, str):
+            return [self.stop]
+        return self.stop or []
+
+    @property
+    def likeliest_count(self) -> int | None:
+        """How many of the likeliest tokens to report with each token, or None if no probabilities are asked for."""
+        if not self.logprobs:
+            return None
+        return self.top_logprobs or 0
+
+
+def parse_request(body: bytes) -> ChatRequest:
+    """Return the request in a body of JSON. Raise an `ApiError` that names the first field that cannot be honoured."""
+    try:
+        request = ChatRequest.model_validate_json(body)
+    except ValidationError as error:
+        raise _invalid(error) from None
+
+    for name, value in (request.model_extra or {}).items():
+        _check_other_field(name, value)
+    _check_fields_agree(request)
+    return request
+
+
+def _invalid(error: ValidationError) -> ApiError:
+    """Return the error for the first problem that pydantic found."""
+    problem = error.errors(include_input=False)[0]
+    if not problem["loc"]:
+        return ApiError(400, "invalid_json", f"the body must be a JSON object. {problem['msg']}.")
+
+    name, *inner = problem["loc"]
+    if name == "tool_choice":
+        named = '{"type": "function", "function": {"name": NAME}}'
+        return bad_field("tool_choice", f"expected auto, none, required or {named}.")
+    if name == "stop":
+        return bad_field("stop", "expected a text of 1 to 200 characters, or a list of up to 16 such texts.")
+
+    field = ".".join(str(part)[:_LONGEST_NAME_SHOWN] for part in (name, *inner))
+    if problem["type"] == "extra_forbidden":
+        return bad_field(field, "there is no such field.", "unknown_parameter")
+    if problem["type"] == "missing":
+        return bad_field(field, "this field is required.", "missing_required_parameter")
+    return bad_field(field, f"{problem['msg']}.")
+
+
+def _check_other_field(name: str, value: Any) -> None:
+    """Refuse a field that is not among those honoured, unless it is harmless or its value asks for nothing."""
+    if name in HARMLESS_FIELDS:
+        return
+    if name not in REFUSED_FIELDS:
+        name = name[:_LONGEST_NAME_SHOWN]
+        hint = did_you_mean(name, ChatRequest.model_fields) or " Leave it out."
+        raise bad_field(name, f"there is no such field.{hint}", "unknown_parameter")
+    if value not in (None, _VALUES_THAT_CHANGE_NOTHING.get(name)):
+        raise bad_field(name, f"this server cannot honour it. {REFUSED_FIELDS[name]}", "unsupported_parameter")
+
+
+def _check_fields_agree(request: ChatRequest) -> None:
+    """Refuse a field that would have no effect, given the rest of the request."""
+    if request.top_logprobs and not request.logprobs:
+        raise bad_field("top_logprobs", "it needs logprobs to be true.")
+    if request.tool_choice not in (None, "auto", "none") and not request.tools:
+        raise bad_field("tool_choice", "it asks for a call, and the request has no tools.")
+
+    for number, tool in enumerate(request.tools or ()):
+        if tool.get("type", "function") != "function":
+            raise bad_field(f"tools.{number}.type", "only a function can be a tool.", "unsupported_value")
+
+    asked = request.response_format
+    if asked and (asked.type == "json_schema") != (asked.json_schema is not None):
+        raise bad_field("response_format", 'a schema is sent as {"type": "json_schema", "json_schema": {"schema": …}}.')

@@ -1,5 +1,6 @@
-"""How much of the host's memory is free."""
+"""How much of the host's memory is free, and giving back what this process has freed."""
 
+import ctypes
 from contextlib import suppress
 from pathlib import Path
 
@@ -16,6 +17,12 @@ def free_host_bytes() -> int:
             with suppress(OSError, ValueError):  # a group without a limit has "max" in its place, or no such file
                 free = min(free, _bytes_below_limit(group))
     return free
+
+
+def give_back_freed_memory() -> None:
+    """Make glibc return freed memory to the system. It would keep freed blocks of under 32 MiB for itself."""
+    with suppress(AttributeError):  # another C library, which has no malloc_trim
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def _own_cgroups() -> list[Path]:

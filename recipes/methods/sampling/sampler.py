@@ -1,8 +1,4 @@
-"""Replies from the model in training. Each depends on its seed and the weights, not on its rank or its batch.
-
-A token is the one whose score is highest once Gumbel noise is added, which samples it as the softmax would. The noise
-comes from the reply's seed, so rounding changes a token only where two are all but tied.
-"""
+"""Replies from the model in training. Each depends on its seed and the weights, not on its rank or its batch."""
 
 from __future__ import annotations
 
@@ -16,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 import xxhash
 from torch import Tensor
-from transformers import GenerationConfig, LogitsProcessorList, MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
+from transformers import GenerationConfig
 
 from recipes.compat.patching import replacing_generation_config
 from recipes.core.rows import Row
@@ -26,13 +22,13 @@ from recipes.data.row_kinds.prompts import last_prompt
 from recipes.distributed.group import from_all_ranks
 from recipes.distributed.watchdog import pulse
 from recipes.models.decoding import decode, varying_shapes
+from recipes.models.drawing import NOISE_STARTS, noise_stretches, token_filters
 from recipes.models.storage import dtype_of
-from recipes.planning.batching import GpuBudget, batch_prompts, retry_in_halves, sampling_limit
+from recipes.planning.batching import MemoryBudget, batch_prompts, retry_in_halves, sampling_limit
 from recipes.system.transfer import to_device
 from recipes.training.steps import NUMBER
 
 METRICS = "metrics"  # of a sampled row: figures that are known without a forward pass, and are logged as means
-_NOISE = 1 << 22  # numbers, of which each token's noise is a stretch as long as the vocabulary
 
 Replies = list[list[int]]  # to one prompt, as token ids
 Engine = Callable[[int | None, list[list[int]]], list[list[int]]]  # takes the step and prompts, and replies to each
@@ -63,13 +59,7 @@ class Sampler:
         self._stops = list(stops)
         self._engine = engine
         self._ranks_talk = rank.run.plan.layout.shards_weights  # at every token, to gather the weights
-        self._filters = LogitsProcessorList()
-        if args.top_k:
-            self._filters.append(TopKLogitsWarper(args.top_k))
-        if args.top_p < 1:
-            self._filters.append(TopPLogitsWarper(args.top_p))
-        if args.min_p:
-            self._filters.append(MinPLogitsWarper(args.min_p))
+        self._filters = token_filters(args.top_k, args.top_p, args.min_p)
 
     def replies(self, rows: Sequence[Row], copies: int, step: int | None) -> list[Replies]:
         """Return `copies` replies to each row. All ranks call this together, each samples some, and all get all.
@@ -130,14 +120,14 @@ class Sampler:
                 replies.update(zip(positions, sampled, strict=True))
         return replies
 
-    def _gpu_budget(self) -> GpuBudget | None:
+    def _gpu_budget(self) -> MemoryBudget | None:
         """Return the memory that the plan has set aside for sampling on a GPU, if it has."""
         plan = self._run.plan
         memory = plan.memory.value
         if memory is None or not memory.for_sampling:
             return None
         shape = self._rank.model.config.get_text_config()
-        return GpuBudget.of(memory.for_sampling, shape, dtype_of(plan.precision.value).itemsize)
+        return MemoryBudget.of(memory.for_sampling, shape, dtype_of(plan.precision.value).itemsize)
 
     def _sample(self, model: Any, copies: int, most_tokens: int, batch: Sequence[_Request]) -> list[Replies]:
         """Decode one batch, and return `copies` replies to each of its requests."""
@@ -146,7 +136,7 @@ class Sampler:
             for copy in range(copies):
                 seed = xxhash.xxh3_64_intdigest(f"{request.seed} {copy}".encode())
                 generator = torch.Generator().manual_seed(seed)
-                noise_starts.append(torch.randint(_NOISE, (most_tokens,), generator=generator))
+                noise_starts.append(torch.randint(NOISE_STARTS, (most_tokens,), generator=generator))
 
         choose = functools.partial(self._with_noise, to_device(torch.stack(noise_starts), model.device))
         prompts = [request.prompt for request in batch]
@@ -156,8 +146,7 @@ class Sampler:
     def _with_noise(self, noise_starts: Tensor, rows: Tensor, place: int, scores: Tensor) -> Tensor:
         """Return the tempered and filtered scores of token number `place` of these replies, plus their noise."""
         pulse()
-        vocabulary = scores.shape[1]
-        stretches = _gumbel_noise(vocabulary, scores.device).unfold(0, vocabulary, 1)
+        stretches = noise_stretches(scores.shape[1], scores.device)
         noise = stretches[noise_starts[rows, min(place, noise_starts.shape[1] - 1)]]
         return noise.add_(self._filters(None, scores / self._args.temperature))
 
@@ -190,11 +179,3 @@ def answered(row: Row, reply: list[int]) -> Row:
 def _in_groups(replies: list[list[int]], copies: int) -> list[Replies]:
     """Cut a flat list of replies into the groups of `copies` that belong to each prompt."""
     return [replies[start : start + copies] for start in range(0, len(replies), copies)]
-
-
-@functools.lru_cache(1)
-def _gumbel_noise(vocabulary: int, device: torch.device) -> Tensor:
-    """Return a fixed table of Gumbel noise, long enough for a stretch of `vocabulary` numbers from any start."""
-    generator = torch.Generator().manual_seed(0)
-    exponential = torch.empty(_NOISE + vocabulary, dtype=torch.float64).exponential_(generator=generator)
-    return to_device(exponential.log_().neg_().float(), device)

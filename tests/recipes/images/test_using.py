@@ -6,6 +6,7 @@ import json
 import os
 import shutil
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import openai
@@ -67,16 +68,19 @@ def test_evaluate_predict_chat_and_the_export_all_see_the_image(family):
 
 
 @pytest.mark.processes
-def test_serve_takes_a_data_url_and_opens_nothing():
-    run, folder = learnt("qwen3_vl")
+@pytest.mark.parametrize(
+    "family", ["qwen3_vl", *(pytest.param(name, marks=pytest.mark.slow) for name in ("idefics3", "gemma3"))]
+)
+def test_serve_takes_data_urls_at_once_and_opens_nothing(family):
+    run, folder = learnt(family)
 
     def ask(url, **options):
         content = [{"type": "image_url", "image_url": {"url": url}}, {"type": "text", "text": "cat"}]
         return client.chat.completions.create(model="run", messages=[{"role": "user", "content": content}], **options)
 
     urls = [f"data:image/png;base64,{base64.b64encode((folder / f'{n}.png').read_bytes()).decode()}" for n in range(4)]
-    with served(f"run={run.folder}") as client:
-        assert [ask(url).choices[0].message.content for url in urls] == ANSWERS[:4]
+    with served(f"run={run.folder}") as client, ThreadPoolExecutor(4) as pool:
+        assert [said.choices[0].message.content for said in pool.map(ask, urls)] == ANSWERS[:4]
         assert "".join(chunk.choices[0].delta.content or "" for chunk in ask(urls[1], stream=True)) == ANSWERS[1]
         for url, why in (
             (str(folder / "0.png"), "data URL"),

@@ -5,7 +5,7 @@ from recipes.config.plugins import provided
 from recipes.core.quantizer import Quantizer
 from recipes.core.run import GIB
 from recipes.models.storage import Storage
-from recipes.planning.batching import BatchLimit, GpuBudget, batch_prompts
+from recipes.planning.batching import BatchLimit, MemoryBudget, batch_prompts
 from recipes.planning.hardware import described_machine
 from recipes.planning.inference import ModelSize, choose_devices, choose_inference_precision, limit_on_gpu, weight_bytes
 from recipes.planning.placement import choose_placement
@@ -89,6 +89,6 @@ def test_a_batch_is_as_large_as_the_card_holds(hardware, prompt_tokens, asked, p
 def test_a_gpu_pads_short_prompts_rather_than_decode_twice(on_gpu, new_tokens, expected):
     budget = None
     if on_gpu:
-        budget = GpuBudget(GIB, per_token=1, per_prompt_token=1, per_reply=1)
+        budget = MemoryBudget(GIB, per_token=1, per_prompt_token=1, per_reply=1)
     planned = batch_prompts({0: 300, 1: 40, 2: 35}, BatchLimit(8, budget), new_tokens, None)
     assert [batch for batch, _ in planned] == expected

@@ -1,0 +1,108 @@
+"""Rows of tokens that transformers' `generate` extends together. Between its calls, rows may leave and join."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+from torch.nn.utils.rnn import pad_sequence
+
+from recipes.models import caches
+from recipes.system.transfer import on_host, to_device
+
+
+@dataclass
+class Batch:
+    """Tokens that are padded on the left, with the model's cache of all but their last column once that is computed."""
+
+    ids: Tensor
+    mask: Tensor
+    padding_id: int
+    cache: Any = None
+
+    @classmethod
+    def of(cls, model: torch.nn.Module, prompts: Sequence[Sequence[int]]) -> Batch:
+        """Return a batch of the prompts, on the model's device."""
+        rows = [torch.tensor(prompt) for prompt in prompts]
+        padding_id = model.generation_config.eos_token_id[0]
+        ids = pad_sequence(rows, batch_first=True, padding_value=padding_id, padding_side="left")
+        mask = pad_sequence([torch.ones_like(row) for row in rows], batch_first=True, padding_side="left")
+        return cls(to_device(ids, model.device), to_device(mask, model.device), padding_id)
+
+    @property
+    def width(self) -> int:
+        """The number of columns."""
+        return self.ids.shape[1]
+
+    def generate(self, model: torch.nn.Module, max_new_tokens: int, **options: Any) -> None:
+        """Add up to so many columns of tokens. `options` are passed to the model's `generate`."""
+        if self.cache is not None:
+            options["cache"] = self.cache
+        output = model.generate(
+            input_ids=self.ids,
+            attention_mask=self.mask,
+            max_new_tokens=max_new_tokens,
+            return_dict_in_generate=True,
+            **options,
+        )
+        self.ids = output.sequences
+        self.mask = pad(self.mask, (0, self.width - self.mask.shape[1]), value=1)
+        self.cache = output.get("cache")
+
+    def prefill(self, model: torch.nn.Module) -> None:
+        """Compute the cache of a new batch without adding a token, so that copies of a row can share that work.
+
+        This does nothing if a row has a single token, since the model would then be run on padding alone.
+        """
+        shortest_row = on_host(self.mask).sum(1).min()
+        if shortest_row > 1:
+            all_but_last = Batch(self.ids[:, :-1], self.mask[:, :-1], self.padding_id)
+            all_but_last.generate(model, 1)
+            self.cache = all_but_last.cache
+
+    def keep_rows(self, rows: Sequence[int]) -> None:
+        """Keep the rows at these indices, which may repeat."""
+        indices = to_device(torch.tensor(rows), self.ids.device)
+        self.ids = self.ids[indices]
+        self.mask = self.mask[indices]
+        if self.cache is not None:
+            self.cache.reorder_cache(indices)
+
+    def copy_of_rows(self, rows: Sequence[int]) -> Batch:
+        """Return a new batch of the rows at these indices, which may repeat."""
+        other = Batch(self.ids, self.mask, self.padding_id, copy.deepcopy(self.cache))
+        other.keep_rows(rows)
+        return other
+
+    def can_join(self) -> bool:
+        """Return whether the cache is of a kind that `set_width` and `append` can work on."""
+        return caches.is_joinable(self.cache, self.width - 1)
+
+    def set_width(self, width: int) -> None:
+        """Add or remove padding on the left. No row may be longer than `width`, and `can_join` must hold."""
+        padding = (width - self.width, 0)  # a negative number cuts
+        self.ids = pad(self.ids, padding, value=self.padding_id)
+        self.mask = pad(self.mask, padding)
+        caches.set_width(self.cache, width - 1)
+
+    def append(self, other: Batch) -> None:
+        """Add the rows of another batch after these. `can_join` must hold for both."""
+        width = max(self.width, other.width)
+        self.set_width(width)
+        other.set_width(width)
+        self.ids = torch.cat([self.ids, other.ids])
+        self.mask = torch.cat([self.mask, other.mask])
+        caches.append_rows(self.cache, other.cache)
+
+
+def can_select_rows(model: torch.nn.Module) -> bool:
+    """Return whether rows can be dropped or repeated between calls of `generate` by reordering the cache alone.
+
+    They cannot if the model keeps some state of the batch beside its cache, as Qwen's vision models keep positions.
+    """
+    return not any(hasattr(module, "rope_deltas") for module in model.modules())
