@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -14,9 +15,10 @@ from transformers.generation.streamers import BaseStreamer
 from recipes.images.references import images_of_prompts
 from recipes.images.vision import Vision
 from recipes.inference.constraints import Constraint
+from recipes.inference.sampling import Sampling, TokenChooser
+from recipes.inference.text_stream import TextStream
 from recipes.models.decoding import decode
-
-_INCOMPLETE_CHARACTER = "\N{REPLACEMENT CHARACTER}"  # what the first bytes of a longer character decode to
+from recipes.system.transfer import to_device
 
 
 @dataclass(frozen=True)
@@ -37,7 +39,7 @@ def generate(
     temperature: float = 0.0,
     on_text: Callable[[str], None] | None = None,
     vision: Vision | None = None,
-    constraints: Sequence[Constraint] = (),
+    constraints: Sequence[Constraint | None] = (),
 ) -> list[Reply]:
     """Return the model's reply to each prompt: greedy at a temperature of 0, and otherwise sampled.
 
@@ -45,10 +47,11 @@ def generate(
     """
     stops = model.generation_config.eos_token_id
     options: dict[str, Any] = {}
-    if constraints:
-        options["choose"] = _ConstrainedChoice(constraints, stops, temperature)
-    elif temperature:
-        options |= {"do_sample": True, "temperature": temperature}
+    if constraints or temperature:
+        sampling = Sampling(temperature=temperature)
+        pairs = itertools.zip_longest(prompts, constraints)
+        choosers = [TokenChooser(sampling, prompt, constraint) for prompt, constraint in pairs]
+        options["choose"] = _ChoiceByRow(choosers, stops)
     if vision:
         options["beside"] = functools.partial(vision.inputs, images=images_of_prompts(prompts))
     if on_text:
@@ -63,38 +66,36 @@ def decode_reply(ids: list[int], tokenizer: PreTrainedTokenizerBase, stops: Sequ
     return Reply(text, has_ended=end is not None, ids=ids)
 
 
-class _ConstrainedChoice:
-    """Chooses each row's next token among those that its constraint allows. This is a `choose` for `decode`.
+class _ChoiceByRow:
+    """Has each row's `TokenChooser` choose its next token. This is a `choose` for `decode`.
 
-    A constraint runs on the host and must know each token, so every step waits for the device.
+    A chooser runs on the host and must know each token, so every step waits for the device.
     """
 
-    def __init__(self, constraints: Sequence[Constraint], stops: Sequence[int], temperature: float) -> None:
-        self._unfinished = dict(enumerate(constraints))  # by row
+    def __init__(self, choosers: Sequence[TokenChooser], stops: Sequence[int]) -> None:
+        self._choosers = choosers
         self._stops = stops
-        self._temperature = temperature
+        self._position = -1
+        self._tokens: dict[int, int] = {}  # the newest one of each row
 
     def __call__(self, rows: torch.Tensor, position: int, scores: torch.Tensor) -> torch.Tensor:
         """Choose the next token of each of `rows`, and return scores that leave no other choice."""
         row_numbers = rows.cpu().tolist()
-        scores = scores.float().nan_to_num()  # so that an allowed token always beats a forbidden one
-        for index, row in enumerate(row_numbers):
-            if row in self._unfinished:
-                self._unfinished[row].restrict(scores[index])
-
-        if self._temperature:
-            below_best = scores - scores.amax(1, keepdim=True)
-            temperature = min(max(self._temperature, torch.finfo().tiny), torch.finfo().max)
-            tokens = torch.multinomial((below_best / temperature).softmax(1), 1)
-        else:
-            tokens = scores.argmax(1, keepdim=True)
-
-        for row, (token,) in zip(row_numbers, tokens.cpu().tolist(), strict=True):
-            if row in self._unfinished:
-                self._unfinished[row].advance(token)
-                if token in self._stops:
-                    del self._unfinished[row]
+        if position > self._position:  # on Apple's GPU, `generate` undoes a round's last pass, which then comes again
+            self._position = position
+            self._choose(row_numbers, scores)
+        tokens = to_device(torch.tensor([[self._tokens[row]] for row in row_numbers]), scores.device)
         return torch.full_like(scores, -torch.inf).scatter(1, tokens, 0.0)
+
+    def _choose(self, rows: Sequence[int], scores: torch.Tensor) -> None:
+        """Choose and record the next token of each of the rows that has not ended."""
+        unfinished = [index for index, row in enumerate(rows) if self._tokens.get(row) not in self._stops]
+        for index in unfinished:
+            self._choosers[rows[index]].adjust(scores[index])
+        best_tokens = scores.argmax(1).cpu().tolist()
+        for index in unfinished:
+            self._tokens[rows[index]] = best_tokens[index]
+            self._choosers[rows[index]].advance(best_tokens[index])
 
 
 class _Streamer(BaseStreamer):
@@ -106,27 +107,25 @@ class _Streamer(BaseStreamer):
     def __init__(
         self, tokenizer: PreTrainedTokenizerBase, stops: Sequence[int], on_text: Callable[[str], None]
     ) -> None:
-        self._tokenizer = tokenizer
+        self._text_stream = TextStream(tokenizer)
         self._stops = stops
         self._on_text = on_text
-        self._ids: list[int] = []
-        self._text = ""
-        self._sent_length = 0
+        self._has_ended = False
 
     def put(self, value: torch.Tensor) -> None:
         """Take each row's next token, and send the first row's new text, except for a character that is incomplete."""
-        if value.dim() != 1:  # the first call passes the prompts, as a matrix
+        if value.dim() != 1 or self._has_ended:  # the first call passes the prompts, as a matrix
             return
-        self._ids.append(int(value[0]))
-        self._text = decode_reply(self._ids, self._tokenizer, self._stops).text
-        self._send_up_to(len(self._text.rstrip(_INCOMPLETE_CHARACTER)))
+        token = int(value[0])
+        if token in self._stops:
+            self._has_ended = True
+        else:
+            self._send(self._text_stream.add(token))
 
     def end(self) -> None:
         """Send any text that was held back. `generate` calls this when it has finished."""
-        self._send_up_to(len(self._text))
+        self._send(self._text_stream.flush())
 
-    def _send_up_to(self, end: int) -> None:
-        """Pass the callback the text before index `end` that it has not had yet."""
-        if end > self._sent_length:
-            self._on_text(self._text[self._sent_length : end])
-            self._sent_length = end
+    def _send(self, text: str) -> None:
+        if text:
+            self._on_text(text)

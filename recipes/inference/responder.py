@@ -88,7 +88,7 @@ class Responder:
         if freely or (not self.classes and self.schema is None):
             return generate(model, tokenizer, prompts, max_new_tokens, temperature, on_text, self._vision)
         if temperature or not self.classes:
-            constraints = [self._default_constraint(model, prompt, samples=True) for prompt in prompts]
+            constraints = [self.default_constraint(prompt) for prompt in prompts]
             return generate(model, tokenizer, prompts, max_new_tokens, temperature, on_text, self._vision, constraints)
 
         chosen = classify(model, prompts, self.classes, self._vision, needs_probability=with_probability)
@@ -117,29 +117,15 @@ class Responder:
             return False
         return True
 
-    def text_rule(self, text: str) -> str:
-        """Return the Lark expression for a fixed text such as "<tool_call>", whether or not it has control tokens."""
-        return self.grammars().text_rule(text)
-
-    def default_constraint(self, model: Any, prompt: Sequence[int], *, samples: bool) -> Constraint | None:
-        """Return what holds a reply when the caller asks for nothing special, or None if the reply is free.
-
-        That is the likeliest class, or with `samples` any class, or else the schema. Only the first uses the model.
-        """
-        if not self.classes and self.schema is None:
-            return None
-        return self._default_constraint(model, prompt, samples=samples)
-
-    def _default_constraint(self, model: Any, prompt: Sequence[int], *, samples: bool) -> Constraint:
-        from recipes.inference.classes import classify
+    def default_constraint(self, prompt: Sequence[int]) -> Constraint | None:
+        """Return a new constraint that holds a reply to the schema or to any of the classes, if there is either."""
         from recipes.inference.constraints import OneOfReplies
 
         if self.schema is not None:
             return self.constraint(json_rule(self.schema), prompt)
-        if samples:
+        if self.classes:
             return OneOfReplies(self.classes.values())
-        likeliest, _ = classify(model, [prompt], self.classes, self._vision)[0]
-        return OneOfReplies([self.classes[likeliest]])
+        return None
 
     def grammars(self) -> Grammars:
         """Return the maker of grammar constraints, which is built on first use."""

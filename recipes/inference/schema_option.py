@@ -8,8 +8,9 @@ from typing import Any
 
 from recipes.core.errors import UserError, first_line, missing_path
 from recipes.data.rules_of_run import schema_of
-from recipes.inference.schemas import MAX_SCHEMA_LENGTH, Schema, json_rule
+from recipes.inference.schemas import MAX_SCHEMA_LENGTH, Schema, allows_unicode_escapes, json_rule
 from recipes.run_folder.finished_run import FinishedRun
+from recipes.terminal.console import aside
 
 _MAX_FILE_BYTES = 20 * MAX_SCHEMA_LENGTH  # leaves room for indentation and for wide encodings
 # A schema that has none of these allows any value, so the file most likely has an example of a reply instead.
@@ -25,7 +26,7 @@ def chosen_schema(option: str, run: FinishedRun) -> Schema | None:
     if option.lower() == "false":
         return None
     if option.lower() == "auto":
-        schema = schema_of(run)
+        schema = _learnt_shape(run)
     else:
         schema = read_schema(option)
     if schema is None:
@@ -36,6 +37,18 @@ def chosen_schema(option: str, run: FinishedRun) -> Schema | None:
     except UserError as error:
         raise UserError(f"schema={option}: {error}") from None
     return schema
+
+
+def _learnt_shape(run: FinishedRun) -> Schema | None:
+    """Return the shape of the run's replies, unless holding replies to it could forbid what the model has learnt."""
+    shape = schema_of(run)
+    if shape is None or allows_unicode_escapes():
+        return shape
+    aside(
+        "note: replies are not held to the JSON shape that the run learnt, since llguidance before 1.9 forbids "
+        "escapes such as \\u00e9. Use an environment without vLLM, or give schema=FILE"
+    )
+    return None
 
 
 def names_a_file(option: str) -> bool:

@@ -7,9 +7,12 @@ checked copy of the schema, which has nothing but keywords that it enforces.
 from __future__ import annotations
 
 import functools
+import importlib.metadata
 import json
 from typing import Any
 from urllib.parse import unquote
+
+from packaging.version import Version
 
 from recipes.answers.json_text import WHITE_SPACE
 from recipes.core.errors import UserError, first_line
@@ -24,7 +27,6 @@ MAX_ITEMS = 10_000  # the bounds on the lengths of all arrays together; each ite
 _SMALL_RULE_LENGTH = 2000  # in characters. Up to here, and without a `$ref`, llguidance's own limits suffice
 _MAX_EXACT_NUMBER = 2**53  # llguidance holds the numbers of a schema as floats
 
-_OPTIONS = {"whitespace_pattern": WHITE_SPACE, "json_allow_general_unicode_escapes": True}
 _TYPES = ["object", "array", "string", "number", "boolean", "null"]
 
 # The keywords that are enforced, by what their values are.
@@ -61,6 +63,11 @@ def json_rule(schema: Schema | bool) -> str:
     return _compiled_rule(text)
 
 
+def allows_unicode_escapes() -> bool:
+    """Return whether a held reply may spell a character by its number. The llguidance that vLLM asks for forbids it."""
+    return Version(importlib.metadata.version("llguidance")) >= Version("1.9")
+
+
 @functools.lru_cache(maxsize=128)
 def _compiled_rule(text: str) -> str:
     """Return the rule for a schema that is given as JSON, once llguidance has shown that it can compile the rule."""
@@ -77,7 +84,10 @@ def _compiled_rule(text: str) -> str:
     if schema is True:
         schema = {}
 
-    rule = "%json " + json.dumps(schema | {"x-guidance": _OPTIONS}, ensure_ascii=False)
+    options: dict[str, Any] = {"whitespace_pattern": WHITE_SPACE}
+    if allows_unicode_escapes():
+        options["json_allow_general_unicode_escapes"] = True
+    rule = "%json " + json.dumps(schema | {"x-guidance": options}, ensure_ascii=False)
     grammar = f"start: {rule}"
     could_be_costly = len(rule) > _SMALL_RULE_LENGTH or '"$ref"' in rule
     if could_be_costly and not compiles_within_limits(grammar):

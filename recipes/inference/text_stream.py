@@ -22,15 +22,20 @@ class TextStream:
     def add(self, token: int) -> str:
         """Return the text that this token completes. It is empty in the middle of a character."""
         self._pending.append(token)
-        text = self.pending_text()
+        text = self._pending_text()
         if not text or text.endswith(_INCOMPLETE_CHARACTER):
             return ""
         self._previous = self._pending
         self._pending = []
         return text
 
-    def pending_text(self) -> str:
+    def flush(self) -> str:
         """Return the text of the tokens that `add` has held back. Call this when the reply has ended."""
+        text = self._pending_text()
+        self._pending = []
+        return text
+
+    def _pending_text(self) -> str:
         return self._decode(self._previous + self._pending)[len(self._decode(self._previous)) :]
 
     def _decode(self, ids: list[int]) -> str:

@@ -14,8 +14,8 @@ from typing import Any
 from recipes.answers.thoughts import split_thought
 from recipes.data.examples import BrokenRow, Chat
 from recipes.data.tokenize.template import CALLING, QUESTION, TOOL
+from recipes.inference.grammars import Grammars
 from recipes.inference.prompting import Prompter
-from recipes.inference.responder import Responder
 from recipes.inference.schemas import json_rule
 from recipes.serve.reading import Call, Ending, Piece
 
@@ -69,13 +69,13 @@ def arguments_rule(function: Mapping[str, Any]) -> str:
     return json_rule(defaults | schema)
 
 
-def call_rule(responder: Responder, call_format: CallFormat, functions: Sequence[Mapping[str, Any]]) -> str:
+def call_rule(grammars: Grammars, call_format: CallFormat, functions: Sequence[Mapping[str, Any]]) -> str:
     """Return the Lark expression for one call of any of the functions."""
     alternatives = []
     for function in functions:
         own_format = call_format.for_tool(function["name"])
-        before = responder.text_rule(own_format.before)
-        after = responder.text_rule(own_format.after)
+        before = grammars.text_rule(own_format.before)
+        after = grammars.text_rule(own_format.after)
         alternatives.append(f"{before} {arguments_rule(function)} {after}")
     return " | ".join(alternatives)
 

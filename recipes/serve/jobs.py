@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 
 from recipes.images.references import PromptIds
 from recipes.inference.models import Side
+from recipes.inference.sampling import TokenChooser
 from recipes.serve.errors import ApiError
-from recipes.serve.sampling import TokenChooser
 
 
 @dataclass(frozen=True)

@@ -181,12 +181,12 @@ class Preparer:
         """Return the form that the run has learnt: one of its classes, JSON of its shape, or else free text."""
         if self._responder.classes and request.sampling().takes_likeliest:
             return Form(reader, needs_class=True)
-        return Form(reader, self._responder.default_constraint(None, prompt, samples=True))
+        return Form(reader, self._responder.default_constraint(prompt))
 
     def _form_of_call(self, prompt: PromptIds, functions: Sequence[Function], answer_rule: str | None = None) -> Form:
         """Return the form of a reply that is one call of any of the functions, or else matches `answer_rule`."""
         with _blaming("tools"):
-            rule = call_rule(self._responder, self._call_format, functions)
+            rule = call_rule(self._responder.grammars(), self._call_format, functions)
             if answer_rule:
                 rule += f" | {answer_rule}"
             constraint = self._responder.constraint(rule, prompt)

@@ -12,12 +12,12 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from recipes.inference.responder import Responder
+from recipes.inference.sampling import TokenChooser
 from recipes.inference.text_stream import TextStream
 from recipes.serve.errors import ApiError
 from recipes.serve.jobs import Job, Token
 from recipes.serve.preparing import Form, PreparedRequest
 from recipes.serve.reading import Call, Ending, Piece
-from recipes.serve.sampling import TokenChooser
 from recipes.serve.scheduler import Scheduler
 from recipes.serve.text_filters import StopFilter
 
@@ -84,7 +84,7 @@ class PendingReply:
                     stop_text = ""
                     break
 
-        yield self._delta_of(form.reader.read(text_stream.pending_text()))
+        yield self._delta_of(form.reader.read(text_stream.flush()))
         self._ending = form.reader.finish(stop_text)
         self._was_cut = stop_text is None
 

@@ -11,8 +11,8 @@ from recipes.data.examples import Chat, with_read_images
 from recipes.data.formats.chats import read_conversation
 from recipes.data.formats.columns import Cells, Column
 from recipes.images.sources import ImageReader
+from recipes.inference.sampling import Sampling
 from recipes.serve.errors import ApiError, bad_field
-from recipes.serve.sampling import Sampling
 
 # They only label a request, or tune the billing and caching of OpenAI's own service. No reply depends on them.
 HARMLESS_FIELDS = (

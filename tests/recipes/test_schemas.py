@@ -19,6 +19,7 @@ from recipes.inference.responder import Responder
 from recipes.inference.schema_option import read_schema
 from recipes.inference.schemas import json_rule
 from recipes.run_folder.opening import open_run
+from tests.support.apple import stop_one_pass_late
 from tests.support.commands import answer, command, refusal
 from tests.support.grammars import record
 from tests.support.runs import copy_of, reference, train_here
@@ -69,6 +70,27 @@ def test_the_shape_is_the_default_and_changes_no_reply_that_has_it(run):
     assert all(reply.startswith('{"zw\\u00f6lf": "') for reply in held)
     assert "schema=false frees it" in command("chat", run, "prompt=red")[1]
     assert "schema=false" not in command("chat", run, "prompt=red", "schema=false")[1]
+
+
+def test_a_pass_that_generate_undoes_on_apples_gpu_does_not_advance_a_constraint(run, monkeypatch):
+    asked = ["schema=other.json", "max_new_tokens=200"]
+    expected = predictions(run, *asked)
+    assert len(set(map(len, expected))) > 1  # so that rows leave the batch
+    stop_one_pass_late(monkeypatch)
+    assert predictions(run, *asked) == expected
+
+
+def test_the_shape_is_no_default_under_the_llguidance_that_forbids_escapes(run, monkeypatch):
+    monkeypatch.setattr("recipes.inference.schema_option.allows_unicode_escapes", lambda: False)
+    assert "replies are not held to the JSON shape" in command("chat", run, "prompt=red")[1]
+
+
+@pytest.mark.parametrize("temperature", ["1e-45", "1e-4", "1e300"])
+def test_chat_takes_any_temperature_with_and_without_a_schema(run, temperature):
+    asked = ["prompt=red green", f"temperature={temperature}", "max_new_tokens=9"]
+    assert answer("chat", run, *asked)["reply"].lstrip().startswith("{")
+    is_greedy = answer("chat", run, *asked, "schema=false")["reply"].startswith('{"zw')
+    assert is_greedy == (float(temperature) < 1)
 
 
 def test_a_file_holds_chat_and_predict_to_a_schema_that_the_model_never_saw(run):

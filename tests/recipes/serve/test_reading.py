@@ -146,4 +146,4 @@ _TOKENIZER = make_tokenizer()
 @given(st.lists(st.integers(0, len(_TOKENIZER) - 1), max_size=30) | st.text(max_size=12).map(_TOKENIZER.encode))
 def test_pieces_of_text_add_up_to_the_decoded_tokens(tokens):
     stream = TextStream(_TOKENIZER)
-    assert "".join(map(stream.add, tokens)) + stream.pending_text() == _TOKENIZER.decode(tokens)
+    assert "".join(map(stream.add, tokens)) + stream.flush() == _TOKENIZER.decode(tokens)

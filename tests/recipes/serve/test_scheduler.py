@@ -5,7 +5,6 @@ from pathlib import Path
 import pytest
 import torch
 from transformers import AutoConfig, GenerationConfig
-from transformers.generation.utils import DeferredStopCheck
 
 from recipes.config.compose import compose
 from recipes.config.recipes import DEFAULT_RECIPE
@@ -14,13 +13,14 @@ from recipes.images.references import PromptIds
 from recipes.inference import loading
 from recipes.inference.packing import PackedLinear, pack_linear_layers
 from recipes.inference.responder import Responder
+from recipes.inference.sampling import Sampling, TokenChooser
 from recipes.planning.batching import BatchLimit, MemoryBudget
 from recipes.run_folder.opening import open_run
 from recipes.serve.errors import ApiError
 from recipes.serve.jobs import Job
 from recipes.serve.running import RunningJobs
-from recipes.serve.sampling import Sampling, TokenChooser
 from recipes.serve.scheduler import Scheduler
+from tests.support.apple import stop_one_pass_late
 from tests.support.families import make_published, published_class
 from tests.support.runs import train_here
 from tests.support.tiny import make_model, words, write_rows
@@ -97,11 +97,7 @@ def test_a_long_row_does_not_change_the_positions_of_others_under_longrope():
 
 
 def test_a_pass_that_generate_undoes_on_apples_gpu_gives_no_token(tiny_model, monkeypatch):
-    class Event:
-        record = synchronize = __init__ = lambda *_, **__: None
-
-    monkeypatch.setattr(torch, "Event", Event)
-    monkeypatch.setattr(DeferredStopCheck, "is_supported", lambda *_, **__: True)
+    stop_one_pass_late(monkeypatch)
     assert_as_alone(loaded(tiny_model), shares=True)
 
 

@@ -1,4 +1,4 @@
-"""Chooses the tokens of one reply by its request's settings, whatever other replies share its batch."""
+"""Chooses the tokens of one reply by its own settings and constraint, whatever other replies share its batch."""
 
 from __future__ import annotations
 
@@ -16,6 +16,7 @@ from recipes.models.drawing import NOISE_STARTS, noise_stretches, token_filters
 from recipes.system.transfer import to_device
 
 _LEAST_TEMPERATURE = 1e-5  # a lower one counts as 0, since dividing by it could overflow
+_GREATEST_TEMPERATURE = 1e9  # all tokens are equally likely by then, and infinity would undo a constraint
 
 
 @dataclass(frozen=True)
@@ -59,9 +60,10 @@ class TokenChooser:
         """Apply the penalties, the constraint and the random draw to one row of scores, in place."""
         self._penalize(scores)
         if self.constraint:
-            self.constraint.restrict(scores)
+            self.constraint.restrict(scores.nan_to_num_())  # so that an allowed token always beats a forbidden one
         if self._sampling.draws:
-            filtered = self._filters(None, scores[None] / self._sampling.temperature)[0]
+            tempered = scores / min(self._sampling.temperature, _GREATEST_TEMPERATURE)
+            filtered = self._filters(None, tempered[None])[0]
             noise = noise_stretches(len(scores), scores.device)[self._random.randrange(NOISE_STARTS)]
             scores.copy_(filtered + noise)
 
