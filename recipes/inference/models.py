@@ -7,7 +7,7 @@ import gc
 import logging
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, Literal
 
 import torch
@@ -21,6 +21,7 @@ from recipes.core.errors import RunError, UserError
 from recipes.core.quantizer import Quantizer
 from recipes.core.run import BaseModel
 from recipes.images.vision import Vision
+from recipes.inference.lean_lora import use_lean_forward
 from recipes.inference.merging import merge_adapter_where_safe
 from recipes.inference.packing import pack_linear_layers
 from recipes.models.adapters import loadable_adapter
@@ -122,13 +123,10 @@ class Models:
     @contextmanager
     def using(self, side: Side) -> Iterator[torch.nn.Module]:
         """Yield the base or the tuned model, loading it if needed. Turn a lack of GPU memory into a `RunError`."""
+        device = self._first_device
         try:
-            with quiet_libraries(), varying_shapes(self._first_device):
-                if side == "tuned" or not self._shares_weights:
-                    yield self._model(side)
-                else:
-                    with self._as_base_model(self._model("tuned")) as model:
-                        yield model
+            with quiet_libraries(), varying_shapes(device), self._side(side) as model, _without_versions(device):
+                yield model
         except torch.OutOfMemoryError as error:
             raise RunError(f"the GPU ran out of memory. {_MORE_MEMORY}") from error
 
@@ -139,6 +137,12 @@ class Models:
         if placement.gpus:
             return torch.device("cuda", 0)
         return torch.device(placement.kind)
+
+    def _side(self, side: Side) -> AbstractContextManager[torch.nn.Module]:
+        """Return a context that yields one side's model."""
+        if side == "base" and self._shares_weights:
+            return self._as_base_model(self._model("tuned"))
+        return nullcontext(self._model(side))
 
     @contextmanager
     def _as_base_model(self, model: PeftModel) -> Iterator[torch.nn.Module]:
@@ -192,6 +196,7 @@ class Models:
         if source.adapter and not also_serves_as_base:
             merge_adapter_where_safe(model)
         pack_linear_layers(model)
+        use_lean_forward(model)
         if len(self.devices.placement.gpus) > 1:
             # A head with added tokens bypasses the hook with which accelerate would move its input.
             model.get_output_embeddings().register_forward_pre_hook(_move_input_to_own_device)
@@ -228,6 +233,13 @@ class Models:
         if placement.gpus and devices_used & {"cpu", "disk"}:
             raise UserError(f"the model does not fit the GPUs. {_MORE_MEMORY}")
         return model
+
+
+def _without_versions(device: torch.device) -> AbstractContextManager[None]:
+    """Return torch's inference mode for a CPU, which saves time. On a GPU, `to_device` needs tensors' versions."""
+    if device.type == "cpu":
+        return torch.inference_mode()
+    return nullcontext()
 
 
 def _move_input_to_own_device(head: torch.nn.Module, inputs: tuple[torch.Tensor]) -> torch.Tensor:

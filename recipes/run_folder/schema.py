@@ -142,9 +142,7 @@ class RunSection(RunOutline):
     template_options: dict[str, Any]  # for the chat template
     template_digest: str | None  # of the chat template, if it is known
     classes: list[str]  # the replies, if they are a closed set
-    reply_schema: (
-        str | None
-    )  # the JSON Schema of the replies, if they are objects. As text, which keeps its keys' order
+    reply_schema: str | None  # the JSON Schema of the replies, if they are objects. Text keeps the order of its keys
     system_prompt: str | None  # the system message that every row had, if there was one
     prompt_pieces: list[str]  # the text around the one field of `dataset.prompt`
     unparsed_prompt: str | None = None  # `dataset.prompt` itself, where its pieces are yet to be worked out

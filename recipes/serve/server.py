@@ -59,6 +59,8 @@ class Server:
             run, models.tokens.tokenizer, vision, takes_classes=options.takes_classes, schema=options.schema
         )
         self.notes += self._responder.notes()
+        if options.schema is not None:
+            self._responder.grammars()  # refuses now, and not at each request, a tokenizer that it cannot work with
         with models.using("tuned") as model:
             self._preparer = Preparer(run, models, self._responder, model.config)
             if not can_select_rows(model):
