@@ -141,3 +141,8 @@ def wrap_forward(module: Any, function: Callable[..., Any], *settings: Any) -> N
     if hasattr(module, "_old_forward"):  # in a split model, accelerate's `forward` moves the inputs and then calls this
         name = "_old_forward"
     setattr(module, name, functools.partial(function, getattr(module, name), *settings))
+
+
+def takes_standard_cache(model: Any) -> bool:
+    """Return whether `generate` gives the model transformers' `DynamicCache`. A few families make their own."""
+    return model._supports_default_dynamic_cache()

@@ -68,4 +68,4 @@ def load_models(
         notes.append(failure)
     if run.plugins:
         notes.append(f"no code in a run's folder is run, so its plugins play no part here: {', '.join(run.plugins)}")
-    return Models(run, devices, storage, with_base=with_base, keeps_both=keeps_both, has_room_for_two=merges), notes
+    return Models(run, devices, storage, with_base=with_base, keeps_both=keeps_both, merges_into_a_copy=merges), notes

@@ -8,6 +8,7 @@ import logging
 import warnings
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from pathlib import Path
 from typing import Any, Literal
 
 import torch
@@ -42,8 +43,8 @@ _MORE_MEMORY = "Spread it over several GPUs with parallel=split, or take the CPU
 class Models:
     """The two sides of a run, each loaded on first use: the "base" model that it began from, and the "tuned" one.
 
-    With an adapter, both sides share one copy of the base weights, unless `has_room_for_two` lets the tuned side have
-    a copy with the adapter merged, which is faster. Sides that share nothing are in memory one at a time, unless
+    With an adapter, both sides share one copy of the base weights, unless `merges_into_a_copy` gives the tuned side
+    its own with the adapter merged, which is faster. Sides that share nothing are in memory one at a time, unless
     `keeps_both` is set.
     """
 
@@ -55,13 +56,13 @@ class Models:
         *,
         with_base: bool,
         keeps_both: bool = False,
-        has_room_for_two: bool = False,
+        merges_into_a_copy: bool = False,
     ) -> None:
         self._run = run
         self.devices = devices
         self._storage = storage
         self._keeps_both = keeps_both
-        self._shares_weights = run.adapter.shares_base_weights and not has_room_for_two
+        self._shares_weights = run.adapter.shares_base_weights and not merges_into_a_copy
         self._sources = {"tuned": run.tuned_model}
         if with_base:
             self._sources["base"] = run.starting_model()
@@ -89,7 +90,7 @@ class Models:
         return limit_on_gpu(self.devices, self._storage, self._size(), asked, without_gpu)
 
     def running_limit(self, asked: int | None, *, without_gpu: int) -> BatchLimit:
-        """Return `batch_limit` for replies whose prompts are read one by one, so that only their cache limits them."""
+        """Return `batch_limit` for replies whose prompts are read one by one. Then only memory limits a CPU too."""
         if self.devices.placement.kind == "cuda":
             return self.batch_limit(asked, without_gpu=without_gpu)
         return limit_in_host_memory(free_host_bytes(), self._storage, self._size(), asked or without_gpu)
@@ -150,23 +151,11 @@ class Models:
 
         That disables the run's adapter. If the run continued an earlier run's adapter, it switches to that one instead.
         """
-        earlier_adapter = self._sources["base"].adapter
-        if earlier_adapter is None:
+        if self._sources["base"].adapter is None:
             with model.disable_adapter():
                 yield model
             return
 
-        if "earlier" not in model.peft_config:
-            saved = loadable_adapter(earlier_adapter, lambda: model.get_input_embeddings().original_module.weight)
-            with (
-                reading_saved_files(earlier_adapter),
-                cache_only(),
-                saved as files,
-                keeping_targets(),
-                keeping_adapter_names(),
-            ):
-                model.add_adapter("earlier", adapter_config(files))
-                model.load_adapter(str(files), "earlier", torch_device="cpu")
         model.set_adapter("earlier")
         try:
             yield model.eval()
@@ -193,7 +182,9 @@ class Models:
 
         model = with_saved_adapter(model, source.adapter)
         also_serves_as_base = "base" in self._sources and self._shares_weights
-        if source.adapter and not also_serves_as_base:
+        if also_serves_as_base:
+            _add_earlier_adapter(model, self._sources["base"].adapter)
+        elif source.adapter:
             merge_adapter_where_safe(model)
         pack_linear_layers(model)
         use_lean_forward(model)
@@ -233,6 +224,17 @@ class Models:
         if placement.gpus and devices_used & {"cpu", "disk"}:
             raise UserError(f"the model does not fit the GPUs. {_MORE_MEMORY}")
         return model
+
+
+def _add_earlier_adapter(model: PeftModel, folder: Path | None) -> None:
+    """Load the adapter that a run continued, if there is one, beside the run's own and under the name "earlier"."""
+    if folder is None:
+        return
+    saved = loadable_adapter(folder, lambda: model.get_input_embeddings().original_module.weight)
+    with reading_saved_files(folder), cache_only(), saved as files, keeping_targets(), keeping_adapter_names():
+        model.add_adapter("earlier", adapter_config(files))
+        model.load_adapter(str(files), "earlier", torch_device="cpu")
+    model.set_adapter("default")
 
 
 def _without_versions(device: torch.device) -> AbstractContextManager[None]:

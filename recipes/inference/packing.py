@@ -8,6 +8,9 @@ from __future__ import annotations
 import functools
 
 import torch
+from peft.tuners import lora
+from peft.tuners.tuners_utils import BaseTunerLayer
+from peft.utils.other import AuxiliaryTrainingWrapper
 from torch import Tensor
 
 from recipes.system.cpu import this_cpu
@@ -36,9 +39,24 @@ class PackedLinear(torch.nn.Linear):
 
 def pack_linear_layers(model: torch.nn.Module) -> None:
     """Replace each plain linear layer that oneDNN can multiply on this CPU by a `PackedLinear`."""
-    names = [name for name, layer in model.named_modules() if _can_pack(layer)]
+    read_by_peft = _layers_that_peft_reads(model)
+    names = [name for name, layer in model.named_modules() if _can_pack(layer) and name not in read_by_peft]
     for name in names:  # one at a time, so that each old weight is freed before the next is copied
         model.set_submodule(name, PackedLinear(model.get_submodule(name)))
+
+
+def _layers_that_peft_reads(model: torch.nn.Module) -> set[str]:
+    """Return the names of the layers whose weights PEFT may read directly, so that packing would hold them twice.
+
+    Those are all layers inside its wrappers, except the base layer under plain LoRA.
+    """
+    names: set[str] = set()
+    for name, wrapper in model.named_modules():
+        if isinstance(wrapper, BaseTunerLayer | AuxiliaryTrainingWrapper):
+            names.update(inner_name for inner_name, _ in wrapper.named_modules(prefix=name))
+            if type(wrapper) is lora.Linear and not wrapper.lora_variant:
+                names.remove(f"{name}.base_layer")
+    return names
 
 
 def _can_pack(layer: torch.nn.Module) -> bool:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from transformers import PreTrainedTokenizerBase
 
 _INCOMPLETE_CHARACTER = "\N{REPLACEMENT CHARACTER}"  # what the first bytes of a longer character decode to
@@ -14,9 +16,12 @@ class TextStream:
     decoded after those of the piece before.
     """
 
-    def __init__(self, tokenizer: PreTrainedTokenizerBase) -> None:
+    def __init__(self, tokenizer: PreTrainedTokenizerBase, prompt: Sequence[int] = ()) -> None:
+        """Begin a text. If it goes on from a `prompt`, it keeps the space that its first token may begin with."""
         self._tokenizer = tokenizer
-        self._previous: list[int] = []  # the tokens of the last piece
+        self._previous = list(prompt[-1:])  # the tokens of the last piece
+        if _INCOMPLETE_CHARACTER in self._decode(self._previous):
+            self._previous = []
         self._pending: list[int] = []
 
     def add(self, token: int) -> str:

@@ -11,9 +11,13 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 from torch.nn.utils.rnn import pad_sequence
+from transformers import DynamicCache
 
+from recipes.compat.models import takes_standard_cache
 from recipes.models import caches
 from recipes.system.transfer import on_host, to_device
+
+_STATE_BESIDE_THE_CACHE = ("rope_deltas", "conv1d_state")  # of Qwen's vision models, and of RecurrentGemma
 
 
 @dataclass
@@ -101,8 +105,13 @@ class Batch:
 
 
 def can_select_rows(model: torch.nn.Module) -> bool:
-    """Return whether rows can be dropped or repeated between calls of `generate` by reordering the cache alone.
+    """Return whether `generate` can go on from a cache of which rows have been dropped or repeated.
 
-    They cannot if the model keeps some state of the batch beside its cache, as Qwen's vision models keep positions.
+    It cannot if the model has a cache of its own kind, as RWKV has, or keeps some state of the batch beside its cache.
+    A model without any attention, such as Mamba, misreads the padding when it goes on.
     """
-    return not any(hasattr(module, "rope_deltas") for module in model.modules())
+    if any(hasattr(module, name) for module in model.modules() for name in _STATE_BESIDE_THE_CACHE):
+        return False
+    if not takes_standard_cache(model):
+        return False
+    return caches.has_attention(DynamicCache(config=model.config))

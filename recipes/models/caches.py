@@ -31,6 +31,11 @@ _JOINABLE_LAYERS = (
 )
 
 
+def has_attention(cache: DynamicCache) -> bool:
+    """Return whether a new cache has a layer for keys and values. One without layers adds such layers as it is used."""
+    return not cache.layers or any(isinstance(layer, DynamicLayer) for layer in cache.layers)
+
+
 def is_joinable(cache: Any, width: int) -> bool:
     """Return whether `set_width` and `append_rows` know all that a cache of `width` columns of tokens holds."""
     if type(cache) is not DynamicCache:

@@ -104,6 +104,7 @@ class _ChatRoute:
         async with asyncio.TaskGroup() as tasks:
             answering = tasks.create_task(self._answer(body, scope, receive, send))
             leaving = asyncio.ensure_future(receive())
+            # Whichever ends first ends the other.
             answering.add_done_callback(lambda _: leaving.cancel())
             leaving.add_done_callback(lambda _: answering.cancel())
 

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
-from recipes.core.errors import TunewrightError, described, is_lack_of_memory
+from recipes.core.errors import TunewrightError, UserError, described, is_lack_of_memory
 from recipes.data.examples import BrokenRow
 from recipes.images.references import BadImage
 
@@ -33,6 +35,17 @@ class ApiError(Exception):
 def bad_field(field: str, problem: str, code: str = "invalid_value") -> ApiError:
     """Return the error for a request with a field that cannot be honoured. Its message begins with that field."""
     return ApiError(400, code, f"{field}: {problem}", field)
+
+
+@contextmanager
+def blaming(field: str) -> Iterator[None]:
+    """Turn a reader's or a schema's refusal in the block into the error of the request's field that was being read."""
+    try:
+        yield
+    except BrokenRow as error:
+        raise bad_field(field, str(error)) from None
+    except UserError as error:
+        raise bad_field(field, str(error), "invalid_json_schema") from None
 
 
 def server_stopping() -> ApiError:

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from recipes.answers.thoughts import split_thought
+from recipes.core.errors import UserError
 from recipes.data.examples import BrokenRow, Chat
 from recipes.data.tokenize.template import CALLING, QUESTION, TOOL
 from recipes.inference.grammars import Grammars
@@ -61,8 +62,8 @@ def arguments_rule(function: Mapping[str, Any]) -> str:
     A function takes no other arguments than those that it lists, unless its schema says so.
     """
     schema = function.get("parameters") or {"properties": {}}
-    if not isinstance(schema, dict):
-        return json_rule(schema)  # which refuses it
+    if not isinstance(schema, dict) or schema.get("type", "object") != "object":
+        raise UserError("a function's parameters must be the schema of an object.")
     defaults: dict[str, Any] = {"type": "object"}
     if "properties" in schema and not _COMBINING_KEYWORDS & schema.keys():
         defaults["additionalProperties"] = False

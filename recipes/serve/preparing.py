@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import functools
-import re
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+import itertools
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import jinja2
+
 from recipes.compat.serving import get_response_template
-from recipes.core.errors import UserError
 from recipes.data.examples import BrokenRow, Chat, Document, images_in
 from recipes.data.formats.prompts import text_in
 from recipes.images.references import PromptIds
@@ -21,7 +21,7 @@ from recipes.inference.prompting import PromptTooLong
 from recipes.inference.responder import Responder, default_token_limit
 from recipes.inference.schemas import json_rule
 from recipes.run_folder.finished_run import FinishedRun
-from recipes.serve.errors import bad_field
+from recipes.serve.errors import bad_field, blaming
 from recipes.serve.forced_calls import CallFormat, ForcedCallReader, arguments_rule, call_rule
 from recipes.serve.reading import PlainReader, Reader, TemplateReader
 from recipes.serve.requests import ChatRequest, NamedTool
@@ -67,9 +67,9 @@ class Preparer:
         self._is_chat = bool(self._tokenizer.chat_template) and not run.learnt_plain_text
         self._can_parse_calls = False
         self._call_format = CallFormat()
-        self._template_words: set[str] = set()
+        self._template_names: set[str] = set()
         if self._is_chat:
-            self._template_words = set(re.findall(r"\w+", str(self._tokenizer.chat_template)))
+            self._template_names = _names_in_template(self._tokenizer.chat_template)
             known_template = functools.partial(get_response_template, self._tokenizer, model_config)
             self._can_parse_calls = set_response_template(responder.prompter, run.stop_token_ids, known_template)
             self._call_format = CallFormat.of(responder.prompter, run.stop_token_ids)
@@ -89,16 +89,22 @@ class Preparer:
         strict_functions = [function for function in functions if function.get("strict")]
         if not strict_functions or form.constraint:
             return PreparedRequest(request, side, prompt, max_new_tokens, form)
-        with _blaming("tools"):
+        with blaming("tools"):
             strict_rules = {function["name"]: arguments_rule(function) for function in strict_functions}
         second_form = self._form_of_call(prompt, functions)
         return PreparedRequest(request, side, prompt, max_new_tokens, form, strict_rules, second_form)
 
     def _check_template_variables(self, request: ChatRequest) -> None:
         """Refuse a variable that the chat template never reads. Thinking may be turned off where there is none."""
+        switch = self._responder.prompter.template.thinking.off if self._is_chat else {}
         for name, value in (request.chat_template_kwargs or {}).items():
-            turns_thinking_off = name in _THINKING_SWITCHES and value is False
-            if name not in self._template_words and not turns_thinking_off:
+            if name in _THINKING_SWITCHES and switch:
+                is_known = name in switch
+            elif name in _THINKING_SWITCHES:
+                is_known = value is False
+            else:
+                is_known = name in self._template_names
+            if not is_known:
                 problem = "this model's chat template has no such variable. Leave it out."
                 raise bad_field(f"chat_template_kwargs.{name[:80]}", problem, "unknown_parameter")
 
@@ -147,7 +153,7 @@ class Preparer:
         answer_rule = None
         schema = request.schema_of_reply()
         if schema is not None:
-            with _blaming("response_format"):
+            with blaming("response_format"):
                 answer_rule = json_rule(schema)
 
         if request.tool_choice not in (None, "auto", "none"):
@@ -162,7 +168,7 @@ class Preparer:
 
         reader = self._reader(request, prompt, functions)
         if answer_rule:
-            with _blaming("response_format"):
+            with blaming("response_format"):
                 return Form(reader, self._responder.constraint(answer_rule, prompt))
         if functions or side == "base":
             return Form(reader)
@@ -185,7 +191,7 @@ class Preparer:
 
     def _form_of_call(self, prompt: PromptIds, functions: Sequence[Function], answer_rule: str | None = None) -> Form:
         """Return the form of a reply that is one call of any of the functions, or else matches `answer_rule`."""
-        with _blaming("tools"):
+        with blaming("tools"):
             rule = call_rule(self._responder.grammars(), self._call_format, functions)
             if answer_rule:
                 rule += f" | {answer_rule}"
@@ -197,10 +203,8 @@ class Preparer:
         return self._tokenizer.decode(list(prompt), clean_up_tokenization_spaces=False)
 
 
-@contextmanager
-def _blaming(field_name: str) -> Iterator[None]:
-    """Turn the refusal of a schema in the block into the error of the request's field that holds that schema."""
-    try:
-        yield
-    except UserError as error:
-        raise bad_field(field_name, str(error), "invalid_json_schema") from None
+def _names_in_template(chat_template: str | Mapping[str, str]) -> set[str]:
+    """Return the names that a chat template's code uses, or that of any of several named templates."""
+    sources = [chat_template] if isinstance(chat_template, str) else chat_template.values()
+    tokens = itertools.chain.from_iterable(map(jinja2.Environment().lex, sources))
+    return {text for _, kind, text in tokens if kind == "name"}

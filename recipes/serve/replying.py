@@ -68,7 +68,7 @@ class PendingReply:
     async def _generate(self, form: Form) -> AsyncGenerator[Delta]:
         """Generate one reply of that form, and yield a delta for each token. Keep what its reader finds at the end."""
         tokenizer = self._responder.prompter.tokenizer
-        text_stream = TextStream(tokenizer)
+        text_stream = TextStream(tokenizer, self._prepared.prompt)
         stop_text = None
         async with aclosing(self._tokens(form)) as tokens:
             async for token in tokens:

@@ -8,11 +8,12 @@ from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt, 
 
 from recipes.core.errors import did_you_mean
 from recipes.data.examples import Chat, with_read_images
-from recipes.data.formats.chats import read_conversation
+from recipes.data.formats.chats import read_conversation, read_template_options
 from recipes.data.formats.columns import Cells, Column
+from recipes.data.formats.tools import read_tools
 from recipes.images.sources import ImageReader
 from recipes.inference.sampling import Sampling
-from recipes.serve.errors import ApiError, bad_field
+from recipes.serve.errors import ApiError, bad_field, blaming
 
 # They only label a request, or tune the billing and caching of OpenAI's own service. No reply depends on them.
 HARMLESS_FIELDS = (
@@ -49,6 +50,7 @@ _VALUES_THAT_CHANGE_NOTHING = {
     "n": 1,
     "store": False,
 }
+_FUNCTION_KEYS = {"name", "description", "parameters", "strict"}
 _MAX_MESSAGES = 4096
 _MAX_TOOLS = 128
 _LONGEST_NAME_SHOWN = 80
@@ -127,9 +129,19 @@ class ChatRequest(BaseModel):
     def chat(self) -> Chat:
         """Return the request's messages, tools and images as a `Chat`, read in the way that a training row is."""
         tools = None if self.tool_choice == "none" else self.tools
-        row = {"messages": self.messages, "tools": tools, "template_arguments": self.chat_template_kwargs}
-        chat = read_conversation(Cells(row, {name: Column(name) for name in row}, []))
-        return with_read_images(chat, ImageReader(opens_files=False).read)
+        row = {"messages": self.messages, "tools": tools, "chat_template_kwargs": self.chat_template_kwargs}
+        columns = {
+            "messages": Column("messages"),
+            "tools": Column("tools"),
+            "template_arguments": Column("chat_template_kwargs"),
+        }
+        cells = Cells(row, columns, [])
+        # These two are read once on their own, so that an error names their field and not the messages.
+        with blaming("tools"):
+            read_tools(cells["tools"])
+        with blaming("chat_template_kwargs"):
+            read_template_options(cells)
+        return with_read_images(read_conversation(cells), ImageReader(opens_files=False).read)
 
     def sampling(self) -> Sampling:
         """Return how the reply's tokens are chosen.
@@ -189,6 +201,8 @@ def parse_request(body: bytes) -> ChatRequest:
 
     for name, value in (request.model_extra or {}).items():
         _check_other_field(name, value)
+    for number, tool in enumerate(request.tools or ()):
+        _check_tool(f"tools.{number}", tool)
     _check_fields_agree(request)
     return request
 
@@ -226,16 +240,29 @@ def _check_other_field(name: str, value: Any) -> None:
         raise bad_field(name, f"this server cannot honour it. {REFUSED_FIELDS[name]}", "unsupported_parameter")
 
 
+def _check_tool(field: str, tool: dict[str, Any]) -> None:
+    """Refuse a tool that is no function, or has a misplaced or misspelt key. Other keys reach the template."""
+    if tool.get("type", "function") != "function":
+        raise bad_field(f"{field}.type", "only a function can be a tool.", "unsupported_value")
+    function = tool.get("function")
+    if not isinstance(function, dict):
+        return
+    for key in tool:
+        if key not in ("type", "function"):
+            problem = "there is no such field. A tool has only type and function."
+            raise bad_field(f"{field}.{key[:_LONGEST_NAME_SHOWN]}", problem, "unknown_parameter")
+    for key in function.keys() - _FUNCTION_KEYS:
+        hint = did_you_mean(key[:_LONGEST_NAME_SHOWN], _FUNCTION_KEYS)
+        if hint:
+            raise bad_field(f"{field}.function.{key}", f"there is no such field.{hint}", "unknown_parameter")
+
+
 def _check_fields_agree(request: ChatRequest) -> None:
     """Refuse a field that would have no effect, given the rest of the request."""
     if request.top_logprobs and not request.logprobs:
         raise bad_field("top_logprobs", "it needs logprobs to be true.")
     if request.tool_choice not in (None, "auto", "none") and not request.tools:
         raise bad_field("tool_choice", "it asks for a call, and the request has no tools.")
-
-    for number, tool in enumerate(request.tools or ()):
-        if tool.get("type", "function") != "function":
-            raise bad_field(f"tools.{number}.type", "only a function can be a tool.", "unsupported_value")
 
     asked = request.response_format
     if asked and (asked.type == "json_schema") != (asked.json_schema is not None):

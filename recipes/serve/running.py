@@ -12,7 +12,7 @@ from torch import Tensor
 
 from recipes.core.errors import TunewrightError
 from recipes.images.vision import Vision
-from recipes.models.batch import Batch, can_select_rows
+from recipes.models.batch import Batch
 from recipes.serve.errors import as_api_error
 from recipes.serve.jobs import Job, Token
 from recipes.system.transfer import to_device
@@ -23,9 +23,11 @@ _LEAST_LOG_PROB = -9999.0  # OpenAI's figure for a token that is all but impossi
 class RunningJobs:
     """Some jobs, and the batch that has a row for each."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, can_share: bool) -> None:
+        """Without `can_share`, no job gets a row in the batch. `can_share_batches` tells that of a model."""
         self.jobs: list[Job] = []
         self._batch: Batch | None = None
+        self._can_share = can_share
 
     def start(self, model: Any, job: Job, vision: Vision | None) -> None:
         """Compute a job's prompt and its next token alone, and then give the job a row in the batch.
@@ -34,15 +36,15 @@ class RunningJobs:
         """
         batch = Batch.of(model, [[*job.prompt, *job.tokens]])
         images = vision.inputs(batch.ids, job.prompt.images) if vision else {}
-        if not can_select_rows(model) or job.length + job.tokens_left > _longest_shared_row(model):
-            _Round([job], should_pause=lambda: False).run(model, batch, **images)
+        if not self._can_share or job.length + job.tokens_left > _longest_shared_row(model):
+            _Round([job], _never).run(model, batch, **images)
             return
 
-        _Round([job], should_pause=lambda: True).run(model, batch, **images)
+        _Round([job], _after_one_token).run(model, batch, **images)
         if job.has_ended:
             return
         if not batch.can_join():
-            _Round([job], should_pause=lambda: False).run(model, batch)
+            _Round([job], _never).run(model, batch)
             return
 
         if self._batch is None:
@@ -121,6 +123,14 @@ class _Round:
         return to_device(torch.full((len(ids),), self._is_over), ids.device)
 
 
+def _never() -> bool:
+    return False
+
+
+def _after_one_token() -> bool:
+    return True
+
+
 @contextmanager
 def _failing_alone(job: Job) -> Iterator[None]:
     """Fail the job if its constraint raises an error in the block, and let the other jobs go on."""
@@ -143,8 +153,12 @@ def _longest_shared_row(model: Any) -> float:
     """Return how many tokens a row may have without changing the other rows of its batch.
 
     LongRoPE, as in Phi, encodes the positions of all rows differently once one of them passes a certain length.
+    Llama 4 scales its attention by the batch's width from a certain width on.
     """
-    rope = getattr(model.config.get_text_config(), "rope_parameters", None) or {}
+    config = model.config.get_text_config()
+    rope = getattr(config, "rope_parameters", None) or {}
     if rope.get("rope_type") == "longrope":
         return rope["original_max_position_embeddings"]
+    if getattr(config, "attn_temperature_tuning", False):
+        return config.floor_scale - 1
     return math.inf

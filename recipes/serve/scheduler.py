@@ -7,6 +7,7 @@ import threading
 from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from typing import get_args
 
 import torch
 
@@ -27,11 +28,11 @@ _IDLE_SECONDS = 1.0  # after which the memory of finished jobs goes back to the 
 class Scheduler:
     """Starts jobs in the order of their arrival, as far as `limit` allows. Only the thread in `run` uses the model."""
 
-    def __init__(self, models: Models, responder: Responder, limit: BatchLimit) -> None:
+    def __init__(self, models: Models, responder: Responder, limit: BatchLimit, *, can_share: bool) -> None:
         self._models = models
         self._responder = responder
         self._limit = limit
-        self._running: dict[Side, RunningJobs] = {"tuned": RunningJobs(), "base": RunningJobs()}
+        self._running: dict[Side, RunningJobs] = {side: RunningJobs(can_share=can_share) for side in get_args(Side)}
         self._waiting: deque[Job] = deque()
         self._queue_lock = threading.Condition()  # guards `_waiting` and `_is_closed`
         self._is_closed = False
@@ -117,7 +118,7 @@ class Scheduler:
     def _advance(self, side: Side) -> None:
         """Generate tokens for one model's running jobs, until one of them ends or other work is due."""
         running = self._running[side]
-        self._drop_ended_jobs(side)
+        self._drop_rows(side)
         if not running.jobs:
             return
         token_numbers = itertools.count(1)
@@ -130,22 +131,22 @@ class Scheduler:
 
         with _failing_on_error(running.jobs), self._models.using(side) as model:
             running.advance(model, should_pause)
-        self._drop_ended_jobs(side)
+        self._drop_rows(side)
 
-    def _drop_ended_jobs(self, side: Side) -> None:
-        """Free the rows of one model's jobs that have ended.
-
-        If the others have outgrown the memory, put the newest back at the front of the queue. It later goes on from
-        the tokens that it has.
-        """
+    def _drop_rows(self, side: Side) -> None:
+        """Free the rows of one model's jobs that have ended, or that have to wait for memory."""
         running = self._running[side]
         kept = [job for job in running.jobs if not job.has_ended]
-        others = [job for job in self._running_jobs() if job.side != side]
-        while kept and not self._fit_together([*others, *kept], 0):
-            with self._queue_lock:
-                self._waiting.appendleft(kept.pop())
+        other_jobs = [job for job in self._running_jobs() if job.side != side]
+        while kept and not self._fit_together([*other_jobs, *kept], 0):
+            self._put_back(kept.pop())
         with _failing_on_error(kept):
             running.keep(kept)
+
+    def _put_back(self, job: Job) -> None:
+        """Put a running job at the front of the queue. It later goes on from the tokens that it has."""
+        with self._queue_lock:
+            self._waiting.appendleft(job)
 
     def _fit_together(self, jobs: Sequence[Job], headroom: int) -> bool:
         """Return whether the jobs may run at once if each grows by `headroom` tokens. One job alone always may."""

@@ -14,13 +14,13 @@ from recipes.core.errors import UserError, first_line
 from recipes.inference.models import Models, Side
 from recipes.inference.responder import Responder
 from recipes.inference.schemas import Schema
-from recipes.models.batch import can_select_rows
 from recipes.run_folder.finished_run import FinishedRun
 from recipes.serve.api import build_app
 from recipes.serve.preparing import Preparer
 from recipes.serve.replying import PendingReply
 from recipes.serve.requests import ChatRequest
 from recipes.serve.scheduler import Scheduler
+from recipes.serve.sharing import can_share_batches
 
 _MAX_REQUEST_BYTES = 4 * 2**20
 _MAX_REQUEST_BYTES_WITH_IMAGES = 32 * 2**20
@@ -63,11 +63,12 @@ class Server:
             self._responder.grammars()  # refuses now, and not at each request, a tokenizer that it cannot work with
         with models.using("tuned") as model:
             self._preparer = Preparer(run, models, self._responder, model.config)
-            if not can_select_rows(model):
-                self.notes.append("requests cannot share a batch in this kind of model, so they are answered in turn")
+            can_share = can_share_batches(model)
+        if not can_share:
+            self.notes.append("requests cannot share a batch in this kind of model, so they are answered in turn")
 
         limit = models.running_limit(options.batch_size, without_gpu=_BATCH_SIZE_WITHOUT_GPU)
-        self._scheduler = Scheduler(models, self._responder, limit)
+        self._scheduler = Scheduler(models, self._responder, limit, can_share=can_share)
         self._app = build_app(
             self.names,
             self._prepare_reply,

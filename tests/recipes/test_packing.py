@@ -3,8 +3,12 @@
 import pytest
 import torch
 
+from recipes.config.compose import compose
+from recipes.inference.loading import load_models
 from recipes.inference.packing import PackedLinear, pack_linear_layers
+from recipes.run_folder.opening import open_run
 from recipes.system.cpu import Cpu, this_cpu
+from tests.support.runs import train_here
 
 pytestmark = pytest.mark.skipif(
     not torch.backends.cpu.get_cpu_capability().startswith("AVX"), reason="only x86 CPUs pack their weights"
@@ -33,3 +37,21 @@ def test_a_precision_that_the_cpu_only_emulates_is_left_to_torch(monkeypatch):
     model = torch.nn.Sequential(*(torch.nn.Linear(8, 8, dtype=dtype) for dtype in (torch.bfloat16, torch.float16)))
     pack_linear_layers(model)
     assert [type(layer) for layer in model] == [torch.nn.Linear] * 2
+
+
+@pytest.mark.parametrize("adapter", ["adapter.modules_to_save=[lm_head]", "adapter=dora", "model.add_tokens=['<new>']"])
+def test_no_weight_is_held_twice_where_a_continued_run_shares_them_with_its_base(small_run, adapter):
+    train_here("sft", *small_run["sft"], adapter, "train.max_steps=1", "output_dir=first")
+    train_here("sft", *small_run["sft"], "model.name=first", "train.max_steps=1", "output_dir=run")
+    run = open_run({"run": "run", "base": "", "allow_code": "false"})
+    models, _ = load_models(run, compose("sft", ["precision=fp32"], names_data=True), with_base=True)
+    logits = []
+    for side in ("tuned", "base", "tuned"):
+        with models.using(side) as model:
+            logits.append(model(torch.tensor([[10, 20]])).logits)
+    assert torch.equal(logits[0], logits[2])
+    assert not torch.equal(logits[0], logits[1])
+
+    packed = [layer for layer in model.modules() if isinstance(layer, PackedLinear)]
+    assert packed
+    assert not any("weight" in vars(layer) for layer in packed)

@@ -6,6 +6,8 @@ from contextlib import suppress
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from tokenizers import Tokenizer, decoders, models
+from transformers import PreTrainedTokenizerFast
 
 from recipes.data.examples import Chat
 from recipes.data.prompt_rules import PromptRules
@@ -147,3 +149,10 @@ _TOKENIZER = make_tokenizer()
 def test_pieces_of_text_add_up_to_the_decoded_tokens(tokens):
     stream = TextStream(_TOKENIZER)
     assert "".join(map(stream.add, tokens)) + stream.flush() == _TOKENIZER.decode(tokens)
+
+
+def test_text_that_goes_on_from_a_prompt_keeps_its_first_space_under_sentencepiece():
+    backend = Tokenizer(models.WordLevel({"▁red": 0, "▁cat": 1}, "▁red"))
+    backend.decoder = decoders.Metaspace()
+    stream = TextStream(PreTrainedTokenizerFast(tokenizer_object=backend), prompt=[0])
+    assert [stream.add(1), stream.add(0)] == [" cat", " red"]

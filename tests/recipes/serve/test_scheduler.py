@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from transformers import AutoConfig, GenerationConfig
+from transformers import AutoConfig, BartConfig, BartForCausalLM, GenerationConfig
 
 from recipes.config.compose import compose
 from recipes.config.recipes import DEFAULT_RECIPE
@@ -14,12 +14,14 @@ from recipes.inference import loading
 from recipes.inference.packing import PackedLinear, pack_linear_layers
 from recipes.inference.responder import Responder
 from recipes.inference.sampling import Sampling, TokenChooser
+from recipes.models.decoding import decode
 from recipes.planning.batching import BatchLimit, MemoryBudget
 from recipes.run_folder.opening import open_run
 from recipes.serve.errors import ApiError
 from recipes.serve.jobs import Job
 from recipes.serve.running import RunningJobs
 from recipes.serve.scheduler import Scheduler
+from recipes.serve.sharing import can_share_batches
 from tests.support.apple import stop_one_pass_late
 from tests.support.families import make_published, published_class
 from tests.support.runs import train_here
@@ -51,7 +53,7 @@ def assert_as_alone(model, *, shares):
     alone = [model.generate(torch.tensor([job.prompt]), max_new_tokens=job.max_new_tokens, **options) for job in jobs]
 
     pack_linear_layers(model)
-    running, waiting, most_rows = RunningJobs(), list(jobs), 0
+    running, waiting, most_rows = RunningJobs(can_share=can_share_batches(model)), list(jobs), 0
     while waiting or running.jobs:
         if waiting:
             running.start(model, waiting.pop(0), None)
@@ -86,8 +88,31 @@ def test_rows_of_any_family_share_a_batch(family):
     assert_as_alone(loaded(make_published(Path("model"), family, initializer_range=0.1)), shares=True)
 
 
-def test_a_model_that_keeps_positions_beside_its_cache_answers_in_turn():
-    assert_as_alone(loaded(make_published(Path("model"), "qwen3_vl", initializer_range=0.1)), shares=False)
+@pytest.mark.slow_after(2)
+@pytest.mark.parametrize("family", ["mamba", "qwen3_vl", "falcon_mamba", "minimax", "deepseek_v32"])
+def test_a_model_whose_rows_cannot_share_a_batch_answers_in_turn(family):
+    assert_as_alone(loaded(make_published(Path("model"), family, initializer_range=0.1)), shares=False)
+
+
+def test_a_model_whose_positions_count_the_padding_is_found_out_by_a_trial():
+    config = BartConfig(vocab_size=384, d_model=64, decoder_layers=2, decoder_ffn_dim=96, init_std=0.2)
+    config.forced_eos_token_id = None
+    BartForCausalLM(config).save_pretrained("model")
+    assert_as_alone(loaded("model"), shares=False)
+
+
+@pytest.mark.parametrize("family", ["mamba", "rwkv", "recurrent_gemma"])
+def test_copies_of_prompts_get_the_replies_of_one_call_of_generate_in_a_recurrent_model(family):
+    more = {"recurrent_gemma": {"num_hidden_layers": 3, "lru_width": 64, "intermediate_size": 96}}.get(family, {})
+    model = loaded(make_model(Path("model"), family, **more))
+    prompts = [list(range(10, 19)), list(range(30, 34))]
+    assert not can_share_batches(model)
+    assert decode(model, prompts, 6, copies=2) == decode(model, [prompts[0]] * 2 + [prompts[1]] * 2, 6)
+
+
+def test_a_long_row_does_not_change_the_attention_of_others_in_llama_4():
+    folder = make_published(Path("model"), "llama4_text", initializer_range=0.1, floor_scale=28, attn_scale=2.0)
+    assert_as_alone(loaded(folder), shares=True)
 
 
 def test_a_long_row_does_not_change_the_positions_of_others_under_longrope():
@@ -106,7 +131,7 @@ def run_jobs(limit, jobs):
     run = open_run({"run": "run", "checkpoint": "", "base": "", "allow_code": "false"})
     config = compose(DEFAULT_RECIPE, ["precision=fp32"], names_data=True)
     models, _ = loading.load_models(run, config, with_base=True, keeps_both=True)
-    scheduler = Scheduler(models, Responder(run, models.tokens.tokenizer), limit)
+    scheduler = Scheduler(models, Responder(run, models.tokens.tokenizer), limit, can_share=True)
     deliveries = []
     for job in jobs:
 
