@@ -11,12 +11,13 @@ from recipes.core.run import DataAudit
 from recipes.data.examples import Remark
 from recipes.data.formats.advice import format_column_names
 from recipes.data.formats.unused_columns import columns_that_may_matter
-from recipes.data.row_counts import BROKEN, MAX_CLASSES, Occurrences, RowCounts
+from recipes.data.row_counts import BROKEN, JSON_OBJECTS, MAX_CLASSES, OTHER_REPLIES, Occurrences, RowCounts
 from recipes.images.vision import Vision
 
 _LOST_SHARE_TO_WARN_OF = 0.1
 _MAX_SHOWN = 5  # problems or control tokens in one message
 _AS_IS = "as_is"  # the chat template for rows whose text has a template already
+_MOSTLY_JSON = 0.9  # of the rows
 
 
 def summarise(counts: RowCounts) -> DataAudit:
@@ -194,3 +195,18 @@ def _where(rows: int, origin: str) -> str:
     if rows == 1:
         return f" ({origin})"
     return f" ({rows:,} rows, from {origin})"
+
+
+def remarks_on_json_replies(counts: RowCounts) -> list[Remark]:
+    """Return a note if replies will be held to their JSON shape, or a warning if only a few rows keep them from it."""
+    if counts.reply_schema:
+        return [Remark("all replies are JSON objects, so the run's answers will be held to their shape")]
+    rows_by_kind = counts.reply_kinds.counts
+    if OTHER_REPLIES not in rows_by_kind or rows_by_kind.get(JSON_OBJECTS, 0) < _MOSTLY_JSON * counts.kept:
+        return []
+    other_rows, first_origin = counts.reply_kinds[OTHER_REPLIES]
+    text = (
+        f"most replies are JSON objects, but those of {other_rows:,} of {counts.kept:,} rows are not plain ones, first "
+        f"at {first_origin}. Mend those rows, and the run's answers will be held to the replies' shape"
+    )
+    return [Remark(text, is_warning=True)]

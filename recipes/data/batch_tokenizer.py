@@ -37,8 +37,8 @@ from recipes.data.formats.detection import Reading
 from recipes.data.formats.interpreter import Interpreter
 from recipes.data.formats.unused_columns import UnusedColumnCounter
 from recipes.data.prompt_rules import PromptRules, PromptTemplate
-from recipes.data.reply_shape import Shape, parsed_object
-from recipes.data.row_counts import BROKEN, RowCounts
+from recipes.data.reply_shape import parsed_object
+from recipes.data.row_counts import BROKEN, JSON_OBJECTS, OTHER_REPLIES, RowCounts
 from recipes.data.tokenize.labels import DoesNotFit, Labeller, Tokenized
 from recipes.data.tokenize.thinking import thought_and_text
 from recipes.images.references import BadImage, Image
@@ -150,6 +150,7 @@ class BatchTokenizer:
         self._append_sequences(example, tokenized, extra_columns, images, origin, batch)
         self._count_row(tokenized, remarks, origin, counts)
         self._count_prompt_and_reply(example, reading, tokenized.sequences[-1], counts)
+        _count_json_replies(example, origin, counts)
 
     def _read_images(
         self, example: Example, origin: str, file: str, batch: TokenizedBatch
@@ -214,8 +215,6 @@ class BatchTokenizer:
         class_name = _class_name_of(example)
         if class_name is not None:
             counts.answers[class_name] += 1
-        if counts.reply_shape:
-            counts.reply_shape = _widened_by_replies(counts.reply_shape, example)
         counts.system_prompts.add(_system_prompt(example, self._config))
         counts.prompt_templates.add(_prompt_template(example, reading))
         if not isinstance(example, Chat | Pair):
@@ -264,20 +263,25 @@ def _class_name_of(example: Example) -> str | None:
     return None
 
 
-def _widened_by_replies(shape: Shape, example: Example) -> Shape | None:
-    """Add the replies that a chat teaches to `shape`, and return it. Return None unless each is a JSON object."""
-    replies = _taught_replies(example)
-    if not replies:
+def _count_json_replies(example: Example, origin: str, counts: RowCounts) -> None:
+    """Count whether all the replies that a row teaches are JSON objects, and if so add them to the replies' shape."""
+    objects = [_json_object_in(reply) for reply in _taught_replies(example)]
+    if not objects or None in objects:
+        counts.reply_kinds.add(OTHER_REPLIES, origin)
+        return
+    counts.reply_kinds.add(JSON_OBJECTS, origin)
+    for value in objects:
+        counts.reply_shape.add_value(value)
+
+
+def _json_object_in(reply: Message) -> dict[str, Any] | None:
+    """Return the JSON object that a reply is after any thought, or None if it is something else."""
+    if "tool_calls" in reply:
         return None
-    for reply in replies:
-        _, answer = thought_and_text(reply)
-        if "</think>" not in reply["content"]:
-            answer = reply["content"]  # with the white space around it
-        value = parsed_object(answer)
-        if value is None or "tool_calls" in reply:
-            return None
-        shape.add_value(value)
-    return shape
+    if "</think>" not in reply["content"]:
+        return parsed_object(reply["content"])  # with the white space around it
+    _, answer = thought_and_text(reply)
+    return parsed_object(answer)
 
 
 def _taught_replies(example: Example) -> list[Message]:

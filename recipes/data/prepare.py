@@ -28,7 +28,6 @@ from recipes.data.prompt_rules import PromptRules, adds_words
 from recipes.data.readers.hub import cached_revision
 from recipes.data.readers.selection import Selection, ineffective_settings, select_sources
 from recipes.data.readers.source import Source
-from recipes.data.reply_shape import reply_schema
 from recipes.data.row_counts import RowCounts, shared_by_all
 from recipes.data.source_tokenizer import SourceTokenizer
 from recipes.data.store import TokenizedSource
@@ -114,6 +113,9 @@ def prepare_data(
     if rules is None:  # rows that are only scored teach nothing
         added_tokens |= end_token_to_train(config, model, vocabulary, stop_id, counts.formats, remarks)
 
+    if rows.imitates and rules is None:
+        remarks += audit.remarks_on_json_replies(counts)
+
     train = split.train
     if config.trainer_settings.get("packing"):
         train = pack(train, split.digest, max_length, config.trainer_settings.get("packing_strategy", "bfd"))
@@ -134,7 +136,7 @@ def prepare_data(
         prompts=split.prompts,
         origins=split.origins,
         classes=counts.classes if rows.imitates else (),
-        reply_schema=reply_schema(counts.reply_shape) if rows.imitates else None,
+        reply_schema=counts.reply_schema if rows.imitates else None,
         has_exact_replies=rows.imitates and counts.has_exact_replies,
         system_prompt=shared_by_all(source.counts.system_prompts for source in training) or None,
         prompt_pieces=_shared_prompt_pieces(training),

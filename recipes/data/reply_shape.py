@@ -165,9 +165,9 @@ class Shape:
             return None
 
 
-def reply_schema(replies: Shape | None) -> dict[str, Any] | None:
+def reply_schema(replies: Shape) -> dict[str, Any] | None:
     """Return the JSON Schema for the shape of a run's replies, or None if they have none or it is too large."""
-    if replies is None or not replies.count:
+    if not replies.count:
         return None
     schema = replies.schema()
     if len(json.dumps(schema)) > _MAX_SCHEMA_LENGTH:

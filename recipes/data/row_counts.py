@@ -8,9 +8,11 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from recipes.data.formats.unused_columns import UnusedColumn
-from recipes.data.reply_shape import Shape
+from recipes.data.reply_shape import Shape, reply_schema
 
 BROKEN = "broken"  # the reason under which dataset.skip_broken drops rows
+JSON_OBJECTS = "JSON objects"  # the kind of a row whose replies are all such
+OTHER_REPLIES = "other replies"
 MAX_CLASSES = 10_000  # a run records the name of every class
 _MAX_SHARE_OF_UNIQUE_ANSWERS = 0.02
 _MIN_ROWS_PER_CLASS = 4
@@ -18,7 +20,7 @@ _MIN_SHARE_OF_EXACT_REPLIES = 0.8
 _MAX_KINDS = 100  # of remark, format and so on, so that the counts stay small whatever the rows are
 
 # The fields of `RowCounts` whose types JSON lacks.
-_OCCURRENCE_FIELDS = ("formats", "dropped", "broken", "notes", "warnings", "controls")
+_OCCURRENCE_FIELDS = ("formats", "dropped", "broken", "notes", "warnings", "controls", "reply_kinds")
 _SET_FIELDS = ("used_columns", "system_prompts", "prompt_templates")
 _INT_KEYED_FIELDS = ("lengths", "image_tokens")
 
@@ -64,7 +66,8 @@ class RowCounts:
     longest_reply: int = 0  # in tokens
     has_thoughts: bool = False  # whether any reply that is learnt has reasoning
     exact_replies: int = 0  # the rows whose reply has one right wording
-    reply_shape: Shape | None = field(default_factory=Shape)  # None once any reply is not a JSON object
+    reply_kinds: Occurrences = field(default_factory=Occurrences)  # `JSON_OBJECTS` or `OTHER_REPLIES`
+    reply_shape: Shape = field(default_factory=Shape)  # of the replies that are JSON objects
 
     @property
     def kept(self) -> int:
@@ -91,6 +94,13 @@ class RowCounts:
     def has_exact_replies(self) -> bool:
         """Whether the replies are right or wrong, as labels and fields are, rather than free text."""
         return self._is_closed_set or self.exact_replies >= _MIN_SHARE_OF_EXACT_REPLIES * self.kept
+
+    @property
+    def reply_schema(self) -> dict[str, Any] | None:
+        """The JSON Schema of the replies, if they are all JSON objects."""
+        if OTHER_REPLIES in self.reply_kinds:
+            return None
+        return reply_schema(self.reply_shape)
 
     @property
     def _could_be_classes(self) -> bool:
@@ -137,10 +147,7 @@ class RowCounts:
         self.longest_reply = max(self.longest_reply, other.longest_reply)
         self.has_thoughts |= other.has_thoughts
         self.exact_replies += other.exact_replies
-        if self.reply_shape and other.reply_shape:
-            self.reply_shape.add(other.reply_shape)
-        else:
-            self.reply_shape = None
+        self.reply_shape.add(other.reply_shape)
 
     def to_json(self) -> dict[str, Any]:
         """Return the counts as values that `json.dumps` can write and `from_json` can read back."""
@@ -150,7 +157,7 @@ class RowCounts:
         for name in _SET_FIELDS:
             values[name] = sorted(values[name])
         values["left_over"] = {name: asdict(column) for name, column in self.left_over.items()}
-        values["reply_shape"] = self.reply_shape and self.reply_shape.to_json()
+        values["reply_shape"] = self.reply_shape.to_json()
         return values
 
     @classmethod
@@ -164,7 +171,7 @@ class RowCounts:
         for name in _SET_FIELDS:
             values[name] = set(stored[name])
         values["left_over"] = {name: UnusedColumn(**column) for name, column in stored["left_over"].items()}
-        values["reply_shape"] = stored["reply_shape"] and Shape.from_json(stored["reply_shape"])
+        values["reply_shape"] = Shape.from_json(stored["reply_shape"])
         return cls(**values)
 
 

@@ -74,6 +74,8 @@ def compare(
     grades, samples = _grade(data, questions, base, tuned, options)
     grades.not_shown += _figures_decided_by_constraint(our_inputs, grades)
     notes = list(grades.notes)
+    if schema is not None and options.schema_is_given and not ours.references_fit(questions, schema):
+        notes.append("many references do not fit the schema, so a reply that is held to it cannot match them")
     errors = list(grades.errors)
 
     metrics: dict[str, Comparison] = {}

@@ -116,13 +116,15 @@ class RunInputs:
         """Return the schema that both models are held to: the user's, or the run's own if most references fit it."""
         if options.schema is None or not questions:
             return None
-        if options.schema_is_given:
-            return options.schema
-        checked = evenly_spaced(questions, _REFERENCES_CHECKED)
-        fitting = sum(self.responder.fits(options.schema, asked.prompt, asked.reference.ids) for asked in checked)
-        if fitting >= MOSTLY * len(checked):
+        if options.schema_is_given or self.references_fit(questions, options.schema):
             return options.schema
         return None
+
+    def references_fit(self, questions: list[Question], schema: Schema) -> bool:
+        """Return whether most of the questions' references fit a schema."""
+        checked = evenly_spaced(questions, _REFERENCES_CHECKED)
+        fitting = sum(self.responder.fits(schema, asked.prompt, asked.reference.ids) for asked in checked)
+        return fitting >= MOSTLY * len(checked)
 
     def for_model(
         self, questions: Sequence[Question], options: EvaluationOptions, schema: Schema | None

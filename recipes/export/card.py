@@ -47,7 +47,7 @@ def model_card(run: FinishedRun, report: Mapping[str, object], *, sampling: bool
     dataset_name = run.dataset.path
     if not run.dataset.revision:  # the data is local, and its path must not be published
         dataset_name = short_name(run.dataset.path or "")
-    example_chat = rules.applied(Chat([{"role": "user", "content": "Hello!"}]))
+    example_chat = rules.applied(Chat([{"role": "user", "content": "YOUR PROMPT"}]))
 
     environment = jinja2.Environment(trim_blocks=True, keep_trailing_newline=True, undefined=jinja2.StrictUndefined)
     environment.filters["code"] = _inline_code

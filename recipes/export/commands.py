@@ -14,7 +14,7 @@ _LOOPBACK = "127.0.0.1"
 # vLLM's own process group would listen on the host's address, and vLLM would send usage statistics.
 _VLLM_VARIABLES = ("GLOO_SOCKET_IFNAME=lo", "VLLM_NO_USAGE_STATS=1")
 _OLLAMA_MODEL = "my-model"
-_MESSAGES = [{"role": "user", "content": "Hello!"}]
+_MESSAGES = [{"role": "user", "content": "YOUR PROMPT"}]
 _SCHEMA_PLACE = "SchemaGoesHere"
 VLLM_PORT = 8000
 LLAMA_SERVER_PORT = 8080

@@ -157,7 +157,7 @@ def _show_llama_cpp(run: FinishedRun, options: ExportOptions, result: Mapping[st
     say(
         f"On {result['tokens']} held-out tokens, its likeliest is the run's for {result['top_token_agreement']:.1%}. "
         f"The loss is {result['loss']:.4f}, and the run's {result['run_loss']:.4f}: "
-        f"a cost of {result['loss_cost']:+.4f}."
+        f"a cost of {result['loss_cost']:+z.4f}."
     )
     if options.quantize:
         _warn_of_costly_quantization(run, options.quantize, result["loss_cost"])
@@ -188,7 +188,7 @@ def _show_ollama(result: Mapping[str, Any]) -> None:
             outcome = f"Ollama writes {result['prompts']} prompts as training did"
         say(f"The Modelfile carries over {', '.join(result['carries'])}. {outcome}.")
     if "tools" in result["carries"]:
-        say("Ollama writes tools' JSON without spaces, so only there its tokens are not quite those of training.")
+        say("Ollama writes tools' JSON without spaces, so a prompt with tools is not quite as in training.")
     for feature, reason in result["lacks"].items():
         warn(f"the Modelfile does not carry over {feature}: {reason}. llama.cpp's server has the template itself.")
 

@@ -168,9 +168,11 @@ class Responder:
         yield from self.notes_on_replies()
 
     def notes_on_replies(self) -> Iterator[str]:
-        """Yield a note for the user if replies are limited to the run's classes, or to the shape that it learnt."""
+        """Yield a note for the user if replies are limited to the run's classes or to a schema."""
         if self.schema is not None and self.schema == schema_of(self._run):
             yield "each answer is JSON in the shape of the run's training replies; schema=false frees it"
+        elif self.schema is not None:
+            yield "each answer is JSON that fits the schema in the file"
         if self.classes:
             yield f"each answer is one of the run's {len(self.classes)} labels; classes=false frees it"
 

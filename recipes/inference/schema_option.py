@@ -8,14 +8,18 @@ from typing import Any
 
 from recipes.core.errors import UserError, first_line, missing_path
 from recipes.data.rules_of_run import schema_of
-from recipes.inference.schemas import MAX_SCHEMA_LENGTH, Schema, allows_unicode_escapes, json_rule
+from recipes.inference.schemas import (
+    EXAMPLE,
+    MAX_SCHEMA_LENGTH,
+    Schema,
+    allows_unicode_escapes,
+    json_rule,
+    looks_like_a_schema,
+)
 from recipes.run_folder.finished_run import FinishedRun
 from recipes.terminal.console import aside
 
 _MAX_FILE_BYTES = 20 * MAX_SCHEMA_LENGTH  # leaves room for indentation and for wide encodings
-# A schema that has none of these allows any value, so the file most likely has an example of a reply instead.
-_MAIN_KEYWORDS = {"type", "properties", "items", "enum", "const", "anyOf", "oneOf", "allOf", "$ref"}
-_EXAMPLE = '{"type": "object", "properties": {"name": {"type": "string"}}}'
 
 
 def chosen_schema(option: str, run: FinishedRun) -> Schema | None:
@@ -73,9 +77,9 @@ def read_schema(name: str) -> Schema:
     try:
         schema = _unwrapped(json.loads(content))
     except (ValueError, RecursionError) as error:
-        raise UserError(f"schema={name} is not JSON ({first_line(error)}). A schema looks like {_EXAMPLE}.") from None
-    if not isinstance(schema, dict) or not _MAIN_KEYWORDS.intersection(schema):
-        raise UserError(f"schema={name} has no JSON Schema. A schema looks like {_EXAMPLE}.")
+        raise UserError(f"schema={name} is not JSON ({first_line(error)}). A schema looks like {EXAMPLE}.") from None
+    if not looks_like_a_schema(schema):
+        raise UserError(f"schema={name} has no JSON Schema. A schema looks like {EXAMPLE}.")
     return schema
 
 

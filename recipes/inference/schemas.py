@@ -6,6 +6,7 @@ checked copy of the schema, which has nothing but keywords that it enforces.
 
 from __future__ import annotations
 
+import difflib
 import functools
 import importlib.metadata
 import json
@@ -43,6 +44,11 @@ _UNSUPPORTED = {
     *("dependencies", "dependentRequired", "dependentSchemas", "unevaluatedItems", "unevaluatedProperties"),
     *("$dynamicRef", "$recursiveRef", "divisibleBy", "disallow", "extends"),
 }
+# A schema that has other keys and none of these allows any value, so it is most likely an example of a reply.
+_MAIN_KEYWORDS = {"type", "properties", "items", "enum", "const", "anyOf", "oneOf", "allOf", "$ref"}
+_LIKENESS_OF_A_MISSPELLING = 0.85
+_LONGEST_KEYWORD = 40
+EXAMPLE = '{"type": "object", "properties": {"name": {"type": "string"}}}'
 _FORMATS_OF_ANY_STRING = ("password", "binary", "path")  # pydantic writes these
 
 
@@ -61,6 +67,11 @@ def json_rule(schema: Schema | bool) -> str:
     if len(text) > MAX_SCHEMA_LENGTH:
         raise UserError(f"the schema has {len(text):,} characters, and the limit is {MAX_SCHEMA_LENGTH:,}. Shorten it.")
     return _compiled_rule(text)
+
+
+def looks_like_a_schema(value: Any) -> bool:
+    """Return whether a value is an object with a keyword that says what kind of value it stands for."""
+    return isinstance(value, dict) and not _MAIN_KEYWORDS.isdisjoint(value)
 
 
 def allows_unicode_escapes() -> bool:
@@ -237,7 +248,8 @@ def _is_enforced(keyword: str, value: Any, place: str) -> bool:
     if keyword in _UNSUPPORTED:
         raise UserError(f"the schema's keyword {keyword} is not supported, at {place}. Leave it out.")
 
-    meant = _KEYWORD_BY_LETTERS.get(_letters_of(keyword))
+    close = difflib.get_close_matches(keyword[:_LONGEST_KEYWORD], _ENFORCED, n=1, cutoff=_LIKENESS_OF_A_MISSPELLING)
+    meant = close[0] if close else _KEYWORD_BY_LETTERS.get(_letters_of(keyword))
     if meant:
         raise UserError(f"{keyword} is no keyword of JSON Schema, at {place}. Did you mean {meant}?")
     return False

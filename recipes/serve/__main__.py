@@ -82,7 +82,8 @@ def serve(options: dict[str, str], overrides: list[str]) -> dict[str, Any]:
             aside(f"note: {note}")
 
         url = _base_url(listener)
-        say(f"Serving at {url}, as the model {' and '.join(server.names)}. Ctrl-C stops it.", "bold")
+        names = " or ".join(f'model="{name}"' for name in server.names)
+        say(f"Serving at {url}. Ask for {names}. Ctrl-C stops it.", "bold")
         if options["json"] == "true":
             print(to_json({"url": url, "models": list(server.names)}), file=_REAL_STDOUT, flush=True)
         with suppress(KeyboardInterrupt):

@@ -19,7 +19,7 @@ from recipes.inference.models import Models, Side
 from recipes.inference.parsing import set_response_template
 from recipes.inference.prompting import PromptTooLong
 from recipes.inference.responder import Responder, default_token_limit
-from recipes.inference.schemas import json_rule
+from recipes.inference.schemas import EXAMPLE, json_rule, looks_like_a_schema
 from recipes.run_folder.finished_run import FinishedRun
 from recipes.serve.errors import bad_field, blaming
 from recipes.serve.forced_calls import CallFormat, ForcedCallReader, arguments_rule, call_rule
@@ -155,6 +155,10 @@ class Preparer:
         if schema is not None:
             with blaming("response_format"):
                 answer_rule = json_rule(schema)
+            if schema and not looks_like_a_schema(schema):
+                raise bad_field(
+                    "response_format", f"that is no JSON Schema. One looks like {EXAMPLE}.", "invalid_json_schema"
+                )
 
         if request.tool_choice not in (None, "auto", "none"):
             return self._form_of_call(prompt, functions)
@@ -185,6 +189,8 @@ class Preparer:
 
     def _learnt_form(self, request: ChatRequest, prompt: PromptIds, reader: Reader) -> Form:
         """Return the form that the run has learnt: one of its classes, JSON of its shape, or else free text."""
+        if self._responder.schema is not None and request.response_format:  # which can only ask for text by now
+            return Form(reader)
         if self._responder.classes and request.sampling().takes_likeliest:
             return Form(reader, needs_class=True)
         return Form(reader, self._responder.default_constraint(prompt))

@@ -267,3 +267,5 @@ def _check_fields_agree(request: ChatRequest) -> None:
     asked = request.response_format
     if asked and (asked.type == "json_schema") != (asked.json_schema is not None):
         raise bad_field("response_format", 'a schema is sent as {"type": "json_schema", "json_schema": {"schema": …}}.')
+    if request.stop_strings and request.schema_of_reply() is not None:
+        raise bad_field("stop", "it could cut off the JSON that response_format asks for. Leave one of them out.")

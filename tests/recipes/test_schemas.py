@@ -93,6 +93,22 @@ def test_chat_takes_any_temperature_with_and_without_a_schema(run, temperature):
     assert is_greedy == (float(temperature) < 1)
 
 
+def test_preview_says_that_replies_will_be_held_or_names_the_first_row_that_keeps_them_from_it(tiny_model):
+    def said_of(rows):
+        data = f"dataset.path={write_rows(Path('rows.jsonl'), rows)}"
+        return " ".join("".join(command("preview", f"model.name={tiny_model}", data)).split())
+
+    assert "answers will be held to their shape" in said_of(ROWS)
+    fenced = ROWS[4] | {"completion": f"```json\n{ROWS[4]['completion']}\n```"}
+    assert "1 of 36 rows are not plain ones, first at rows.jsonl, line 5" in said_of([*ROWS[:4], fenced, *ROWS[5:]])
+    assert "JSON" not in said_of([*ROWS[:16], *EXAMPLES])
+
+
+def test_evaluate_says_when_the_references_cannot_fit_a_given_schema(run):
+    notes = answer("evaluate", run, "schema=other.json", "max_new_tokens=4")["notes"]
+    assert any("references do not fit the schema" in note for note in notes)
+
+
 def test_a_file_holds_chat_and_predict_to_a_schema_that_the_model_never_saw(run):
     asked = ["schema=other.json", "max_new_tokens=200"]
     replies = predictions(run, *asked)

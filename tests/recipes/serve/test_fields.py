@@ -79,6 +79,10 @@ def plain():
     return AutoModelForCausalLM.from_pretrained(folder), tokenizer, ids
 
 
+def with_schema(schema):
+    return {"response_format": {"type": "json_schema", "json_schema": {"schema": schema}}}
+
+
 def response_to(client, fields):
     """The status, and each object of the response without its id and its time."""
     response = send(client, json.dumps({"messages": [{"role": "user", "content": PROMPT}], "max_tokens": 20} | fields))
@@ -127,6 +131,9 @@ def test_values_that_ask_for_nothing_are_accepted_and_the_reply_stays_greedy(cli
             "tools",
             "the schema of an object",
         ),
+        ({"response_format": {"type": "json_object"}, "stop": "a"}, "stop", "could cut off the JSON"),
+        (with_schema({"name": "string"}), "response_format", "no JSON Schema"),
+        (with_schema({"type": "object", "requird": ["a"]}), "response_format", "Did you mean required?"),
         ({"temperature": -1}, "temperature", "greater than or equal to 0"),
         ({"top_logprobs": 2}, "top_logprobs", "needs logprobs"),
         ({"logit_bias": {"384": 1}}, "logit_bias", "numbers below"),

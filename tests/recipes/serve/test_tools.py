@@ -162,6 +162,7 @@ def test_an_untuned_model_fills_pydantic_models_and_a_run_keeps_the_shape_that_i
         by_default = content(client, "red", max_tokens=30)
         assert by_default.strip() == answer("chat", "run=run", "prompt=red", "max_new_tokens=30")["reply"].strip()
         assert by_default.lstrip().startswith("{")
+        assert not content(client, "red", max_tokens=30, response_format={"type": "text"}).lstrip().startswith("{")
         assert not content(client, "red", model="base", max_tokens=30).lstrip().startswith("{")
 
         for unsupported in ({"not": {}}, {"enum": list(range(50_000))}):
