@@ -96,7 +96,7 @@ def test_chat_takes_any_temperature_with_and_without_a_schema(run, temperature):
 def test_preview_says_that_replies_will_be_held_or_names_the_first_row_that_keeps_them_from_it(tiny_model):
     def said_of(rows):
         data = f"dataset.path={write_rows(Path('rows.jsonl'), rows)}"
-        return " ".join("".join(command("preview", f"model.name={tiny_model}", data)).split())
+        return " ".join("".join(command("preview", f"model.name={tiny_model}", data)).replace("│", "").split())
 
     assert "answers will be held to their shape" in said_of(ROWS)
     fenced = ROWS[4] | {"completion": f"```json\n{ROWS[4]['completion']}\n```"}
