@@ -18,6 +18,7 @@ from packaging.version import Version
 from recipes.answers.json_text import WHITE_SPACE
 from recipes.core.errors import UserError, first_line
 from recipes.inference.grammar_trial import MAX_SECONDS, compiles_within_limits
+from recipes.inference.schema_references import check_references, escaped_in_pointer
 
 Schema = dict[str, Any]
 
@@ -159,61 +160,19 @@ class _Copier:
         return copy
 
     def check_references(self) -> None:
-        """Refuse a `$ref` that points to no part of the schema, and a schema that only endless values fit."""
+        """Refuse the `$ref`s that were met while copying, if they cannot be followed."""
         if not self._references:
             return
         if self._has_inner_id:
             raise UserError("the schema has both $ref and a $id below its top, which is not supported. Remove the $id.")
-        for place, target in self._references.items():
-            if target not in self._copies:
-                raise UserError(f"the $ref at {place} points to {target[:200]}, where the schema has no subschema.")
-
-        # A place is finite once all that it needs is. Work outwards from the places that need nothing.
-        needs = {place: self._needs(place) for place in self._copies}
-        needed_by: dict[str, list[str]] = {place: [] for place in needs}
-        for place, choices in needs.items():
-            for needed in set().union(*choices):
-                needed_by[needed].append(place)
-        finite = [place for place, choices in needs.items() if not choices]
-        for known in finite:  # which grows meanwhile
-            for place in needed_by[known]:
-                if needs[place]:
-                    needs[place] = [choice for choice in needs[place] if known not in choice]
-                    if not needs[place]:
-                        finite.append(place)
-        if needs["#"]:
-            raise UserError(
-                "no value fits the schema: it requires itself through $ref without end. Make that optional."
-            )
-
-    def _needs(self, place: str) -> list[set[str]]:
-        """Return the subschemas that a value at `place` cannot do without, as sets of which it needs one each."""
-        schema = self._copies[place]
-        if isinstance(schema, bool):
-            return []
-        needed = [f"{place}/allOf/{index}" for index in range(len(schema.get("allOf", ())))]
-        if place in self._references:
-            needed.append(self._references[place])
-        if schema.get("type") in ("object", ["object"]):
-            needed += [f"{place}/properties/{_in_pointer(key)}" for key in schema.get("required", ())]
-        if schema.get("type") in ("array", ["array"]) and schema.get("minItems"):
-            first_items = range(min(schema["minItems"], len(schema.get("prefixItems", ()))))
-            needed += [f"{place}/prefixItems/{index}" for index in first_items]
-            if len(first_items) < schema["minItems"]:
-                needed.append(f"{place}/items")
-
-        choices = [{inner} for inner in needed if inner in self._copies]
-        for keyword in ("anyOf", "oneOf"):
-            if schema.get(keyword):
-                choices.append({f"{place}/{keyword}/{index}" for index in range(len(schema[keyword]))})
-        return choices
+        check_references(self._copies, self._references)
 
     def _copy_value(self, keyword: str, value: Any, place: str, depth: int) -> Any:
         """Return the checked copy of a keyword's value."""
         is_list_of_items = keyword == "items" and isinstance(value, list)  # as drafts before 2020 write prefixItems
         if keyword in _MAPS_OF_SCHEMAS:
             _expect(isinstance(value, dict), place, "an object")
-            return {key: self.copy(inner, f"{place}/{_in_pointer(key)}", depth) for key, inner in value.items()}
+            return {key: self.copy(inner, f"{place}/{escaped_in_pointer(key)}", depth) for key, inner in value.items()}
         if keyword in _LISTS_OF_SCHEMAS or is_list_of_items:
             _expect(isinstance(value, list), place, "a list")
             return [self.copy(inner, f"{place}/{index}", depth) for index, inner in enumerate(value)]
@@ -300,11 +259,6 @@ def _told_apart(option: Schema | bool, discriminator: Any) -> Schema | bool:
     if isinstance(discriminator, dict) and isinstance(discriminator.get("propertyName"), str):
         return {"type": "object", "required": [discriminator["propertyName"]], **option}
     return {"type": _TYPES, **option}
-
-
-def _in_pointer(key: str) -> str:
-    """Return a key as a JSON pointer writes it."""
-    return key.replace("~", "~0").replace("/", "~1")
 
 
 def _expect(is_right: bool, place: str, expected: str) -> None:
