@@ -58,7 +58,7 @@ def set_width(cache: DynamicCache, width: int) -> None:
             layer.keys = pad(layer.keys, padding)
             layer.values = pad(layer.values, padding)
         if isinstance(layer, LinearAttentionLayer):
-            layer.cumulative_length_linear.fill_(width)
+            layer.cumulative_length_linear = torch.full_like(layer.cumulative_length_linear, width)
 
 
 def append_rows(cache: DynamicCache, other: DynamicCache) -> None:

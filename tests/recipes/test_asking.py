@@ -3,6 +3,7 @@
 import csv
 import json
 import random
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -208,7 +209,11 @@ def test_a_model_that_has_hardly_learnt_its_classes_answers_with_one_in_every_co
         def ask(text, **options):
             return client.chat.completions.create(model="tuned", messages=[said("user", text)], **options)
 
-        assert [ask(text).choices[0].message.content for text in texts] == expected
+        with ThreadPoolExecutor(8) as pool:
+            assert [reply.choices[0].message.content for reply in pool.map(ask, texts)] == expected
+        entries = ask(texts[0], logprobs=True).choices[0].logprobs.content
+        assert "".join(entry.token for entry in entries) == expected[0]
+        assert all(entry.logprob < 0 for entry in entries)
         assert "".join(piece.choices[0].delta.content or "" for piece in ask(texts[0], stream=True)) == expected[0]
         sampled = {ask(texts[0], temperature=5, seed=seed).choices[0].message.content for seed in range(12)}
     assert len(sampled) > 1

@@ -55,11 +55,12 @@ def assert_as_alone(model, *, shares):
     pack_linear_layers(model)
     running, waiting, most_rows = RunningJobs(can_share=can_share_batches(model)), list(jobs), 0
     while waiting or running.jobs:
-        if waiting:
-            running.start(model, waiting.pop(0), None)
-        most_rows = max(most_rows, len(running.jobs))
-        if running.jobs:
-            running.advance(model, iter([False, True]).__next__)
+        with torch.inference_mode():  # as `Models.using` has it, outside of which the scheduler drops rows
+            if waiting:
+                running.start(model, waiting.pop(0), None)
+            most_rows = max(most_rows, len(running.jobs))
+            if running.jobs:
+                running.advance(model, iter([False, True]).__next__)
         running.keep([job for job in running.jobs if not job.has_ended])
 
     assert (most_rows >= 3) == shares
