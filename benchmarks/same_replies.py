@@ -23,15 +23,16 @@ from recipes.export.programs import run_program, serving
 LIMIT = 40
 # Runs a command as it is, and writes down each prompt that reaches the model.
 WATCHED = """
-import json, runpy, sys, transformers
+import json, runpy, sys
+from recipes.models.batch import Batch
 log, name = sys.argv.pop(1), sys.argv.pop(1)
-generate = transformers.GenerationMixin.generate
-def watched(self, **arguments):
+batch_of = Batch.of
+def watched(model, prompts):
     with open(log, "a") as file:
-        for ids, mask in zip(arguments["input_ids"], arguments["attention_mask"]):
-            print(json.dumps(ids[mask.bool()].tolist()), file=file)
-    return generate(self, **arguments)
-transformers.GenerationMixin.generate = watched
+        for prompt in prompts:
+            print(json.dumps(list(prompt)), file=file)
+    return batch_of(model, prompts)
+Batch.of = watched
 runpy.run_module("recipes." + name, run_name="__main__")
 """
 
@@ -68,7 +69,7 @@ def by_serve(run, prompts, scratch):
         streams = (create(model="tuned", messages=asking(one), max_tokens=LIMIT, stream=True) for one in prompts)
         replies = ["".join(one.delta.content or "" for part in stream for one in part.choices) for stream in streams]
         server.terminate()
-    return lines_of(f"{scratch}/serve.ids"), replies
+    return lines_of(f"{scratch}/serve.ids")[-len(prompts) :], replies  # the first are those of its trial at the start
 
 
 def by_llama_cpp(prompts, folder):

@@ -48,9 +48,11 @@ def generate(
     stops = model.generation_config.eos_token_id
     options: dict[str, Any] = {}
     if constraints or temperature:
-        sampling = Sampling(temperature=temperature)
-        pairs = itertools.zip_longest(prompts, constraints)
-        choosers = [TokenChooser(sampling, prompt, constraint) for prompt, constraint in pairs]
+        seeds = torch.randint(2**62, (len(prompts),)).tolist()  # so that `torch.manual_seed` repeats the replies
+        choosers = [
+            TokenChooser(Sampling(temperature=temperature, seed=seed), prompt, constraint)
+            for prompt, seed, constraint in itertools.zip_longest(prompts, seeds, constraints)
+        ]
         options["choose"] = _ChoiceByRow(choosers, stops)
     if vision:
         options["beside"] = functools.partial(vision.inputs, images=images_of_prompts(prompts))
