@@ -50,6 +50,11 @@ _MAIN_KEYWORDS = {"type", "properties", "items", "enum", "const", "anyOf", "oneO
 _LIKENESS_OF_A_MISSPELLING = 0.85
 _LONGEST_KEYWORD = 40
 EXAMPLE = '{"type": "object", "properties": {"name": {"type": "string"}}}'
+# The start of a date. llguidance's own pattern allows the year 0, and 29 February of any year, which Python refuses.
+_YEAR = "(?:[1-9][0-9]{3}|0[1-9][0-9]{2}|00[1-9][0-9]|000[1-9])"
+_MULTIPLE_OF_FOUR = "(?:0[48]|[2468][048]|[13579][26])"
+_LEAP_YEAR = f"(?:[0-9]{{2}}{_MULTIPLE_OF_FOUR}|{_MULTIPLE_OF_FOUR}00)"
+_REAL_DAY = f"^(?:{_YEAR}-(?:0[13-9]|1[0-2]|02-[01]|02-2[0-8])|{_LEAP_YEAR}-02-29)"
 _FORMATS_OF_ANY_STRING = ("password", "binary", "path")  # pydantic writes these
 
 
@@ -151,6 +156,8 @@ class _Copier:
         if "$ref" in copy:
             self._references[place] = unquote(copy["$ref"])
         self._check_sizes(copy, place)
+        if copy.get("format") in ("date", "date-time"):
+            copy.setdefault("pattern", _REAL_DAY)
         if "oneOf" in copy:
             copy["oneOf"] = [_told_apart(option, schema.get("discriminator")) for option in copy["oneOf"]]
         if copy.get("properties") and copy.get("additionalProperties", True) is True and not self._has_patterns:

@@ -281,3 +281,11 @@ def nested(depth):
 def test_a_schema_that_cannot_be_enforced_is_refused_with_the_cause(schema, cause):
     with pytest.raises(UserError, match=cause):
         json_rule(schema)
+
+
+@pytest.mark.parametrize(("format_name", "time"), [("date", ""), ("date-time", "T10:00:00Z")])
+def test_a_date_is_one_that_the_calendar_has(format_name, time):
+    real = ["2024-02-29", "2000-02-29", "2023-02-28", "0001-01-01", "1999-12-31"]
+    unreal = ["0000-01-01", "2023-02-29", "1900-02-29", "2024-02-30", "2024-04-31", "2024-13-01"]
+    schema = {"type": "string", "format": format_name}
+    assert [day for day in (*real, *unreal) if accepts(schema, f'"{day}{time}"')] == real
