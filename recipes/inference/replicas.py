@@ -20,6 +20,7 @@ from recipes.core.run import Placement
 from recipes.distributed.spawn import device_environment
 from recipes.system.cpu import cores_for_each
 from recipes.system.garbage import collect_seldom
+from recipes.system.memory import give_back_freed_memory
 from recipes.system.workers import Item, Result, in_workers
 from recipes.terminal.console import aside
 
@@ -58,7 +59,9 @@ def answer_batches(
 def _answer_with(models: Models, side: Side, answer: Callable[[Any, Item], Result], batch: Item) -> Result:
     """Return `answer(model, batch)` for the base or the tuned model, which is loaded on first use."""
     with models.using(side) as model:
-        return answer(model, batch)
+        result = answer(model, batch)
+    give_back_freed_memory()  # the next batch has other shapes, and would reuse little of it
+    return result
 
 
 def _start_replica(job: bytes, replicas: tuple[Placement, ...], number: int) -> Callable[[Any], Any]:
