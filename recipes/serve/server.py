@@ -45,7 +45,7 @@ class Server:
 
     def __init__(self, run: FinishedRun, models: Models, options: ServerOptions) -> None:
         """Load the tuned model. `notes` then has what the user should know of how it answers."""
-        self._run = run
+        self._stop_ids = run.stop_token_ids
         self.notes: list[str] = []
         self.names: dict[str, Side] = {_tuned_name(run): "tuned"}  # the names by which clients ask for a model
         try:
@@ -95,7 +95,7 @@ class Server:
 
     def _prepare_reply(self, request: ChatRequest, side: Side) -> PendingReply:
         prepared = self._preparer.prepare(request, side)
-        return PendingReply(prepared, self._scheduler, self._responder, self._run.stop_token_ids)
+        return PendingReply(prepared, self._scheduler, self._responder, self._stop_ids)
 
 
 class _HttpServer(uvicorn.Server):
