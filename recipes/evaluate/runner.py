@@ -132,9 +132,10 @@ class RunInputs:
         """Return all that this run's model is given. The questions may be in another run's tokens."""
         own_questions = [self._in_own_tokens(question) for question in questions]
         general_questions = [] if options.prompt_count == 0 else self.general_questions
-        responder = self.responder
-        is_held = options.uses_classes and self._references_are_classes(own_questions)
-        if schema is not None:
+        if schema is None:
+            responder = self.responder
+            is_held = options.uses_classes and self._references_are_classes(own_questions)
+        else:
             responder = Responder(self.run, self.tokenizer, self._vision, schema=schema)
             is_held = True
         return ModelInputs(

@@ -8,9 +8,10 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from recipes.core.run import PAIR_COLUMNS
-from recipes.data.examples import BrokenRow, Chat, Message
+from recipes.data.examples import BrokenRow, Chat
 from recipes.data.row_kinds import COMPLETIONS, PAIRS
 from recipes.data.row_kinds.completions import learnt_ids
+from recipes.data.tokenize.template import QUESTION
 from recipes.inference.prompting import Prompter
 from recipes.run_folder.finished_run import FinishedRun, reading_saved_files
 from recipes.run_folder.held_out import HELD_OUT, read_held_out
@@ -18,9 +19,8 @@ from recipes.run_folder.held_out import HELD_OUT, read_held_out
 _PARAMETERS = {"type": "object", "properties": {"city": {"type": "string", "description": "Where"}}}
 _TOOL = {"type": "function", "function": {"name": "probe", "description": "Looks up", "parameters": _PARAMETERS}}
 _CALL = {"id": "call00001", "type": "function", "function": {"name": "probe", "arguments": {"city": "Oslo"}}}
-_QUESTION: Message = {"role": "user", "content": "ProbeQuestion"}
-_CALLING_CHAT = Chat([_QUESTION, {"role": "assistant", "content": "", "tool_calls": [_CALL]}], tools=[_TOOL])
-_THINKING_CHAT = Chat([_QUESTION, {"role": "assistant", "content": "Yes.", "reasoning_content": "ProbeThought"}])
+_CALLING_CHAT = Chat([QUESTION, {"role": "assistant", "content": "", "tool_calls": [_CALL]}], tools=[_TOOL])
+_THINKING_CHAT = Chat([QUESTION, {"role": "assistant", "content": "Yes.", "reasoning_content": "ProbeThought"}])
 _THINK_TAGS = ("<think>", "</think>")
 _PARSER_BY_SWITCH = {"enable_thinking": "qwen3", "thinking": "deepseek_v3"}  # for <think> tags
 _REPLIES_LOOKED_AT = 100
@@ -123,7 +123,7 @@ def _may_write_think_tags(prompter: Prompter, switch: Collection[str], learnt_re
     opener, closer = _THINK_TAGS
     if switch and prompter.template.thinking.channel:
         return True
-    if prompter.text(Chat([_QUESTION])).rstrip().endswith(opener):
+    if prompter.text(Chat([QUESTION])).rstrip().endswith(opener):
         return True
     have_thoughts = [closer in reply for reply in learnt_replies]
     return bool(have_thoughts) and all(have_thoughts)

@@ -26,7 +26,7 @@ def escaped_in_pointer(key: str) -> str:
     return key.replace("~", "~0").replace("/", "~1")
 
 
-def _finite_places(subschemas: Subschemas, references: References) -> list[str]:
+def _finite_places(subschemas: Subschemas, references: References) -> set[str]:
     """Return the places that a finite value can fit, working outwards from those that need no other."""
     needs = {place: _needs(place, subschemas, references) for place in subschemas}
     needed_by = defaultdict(list)
@@ -34,13 +34,15 @@ def _finite_places(subschemas: Subschemas, references: References) -> list[str]:
         for needed in set().union(*choices):
             needed_by[needed].append(place)
 
-    finite = [place for place, choices in needs.items() if not choices]
-    for known in finite:  # which grows meanwhile
+    finite = {place for place, choices in needs.items() if not choices}
+    newly_finite = list(finite)
+    while newly_finite:
+        known = newly_finite.pop()
         for place in needed_by[known]:
-            if needs[place]:
-                needs[place] = [choice for choice in needs[place] if known not in choice]
-                if not needs[place]:
-                    finite.append(place)
+            needs[place] = [choice for choice in needs[place] if known not in choice]
+            if not needs[place] and place not in finite:
+                finite.add(place)
+                newly_finite.append(place)
     return finite
 
 

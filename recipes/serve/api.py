@@ -18,7 +18,7 @@ from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
 from recipes.inference.models import Side
-from recipes.serve.errors import ApiError, as_api_error
+from recipes.serve.errors import LONGEST_NAME_SHOWN, ApiError, as_api_error
 from recipes.serve.guard import Guard
 from recipes.serve.replying import PendingReply
 from recipes.serve.requests import ChatRequest, parse_request
@@ -56,7 +56,7 @@ class _ModelRoutes:
         if name == "tuned":
             return "tuned"
         if name not in self._names:
-            message = f"the model {name[:80]} is not served here. Ask for {' or '.join(self._names)}."
+            message = f"the model {name[:LONGEST_NAME_SHOWN]} is not served here. Ask for {' or '.join(self._names)}."
             raise ApiError(404, "model_not_found", message, "model")
         return self._names[name]
 

@@ -10,6 +10,8 @@ from recipes.core.errors import TunewrightError, UserError, described, is_lack_o
 from recipes.data.examples import BrokenRow
 from recipes.images.references import BadImage
 
+LONGEST_NAME_SHOWN = 80  # in characters, of a name that an error repeats from the request
+
 
 class ApiError(Exception):
     """An HTTP status, a code for programs, a message for people, and the request's field that is at fault, if any."""

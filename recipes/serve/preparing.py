@@ -21,7 +21,7 @@ from recipes.inference.prompting import PromptTooLong
 from recipes.inference.responder import Responder, default_token_limit
 from recipes.inference.schemas import EXAMPLE, json_rule, looks_like_a_schema
 from recipes.run_folder.finished_run import FinishedRun
-from recipes.serve.errors import bad_field, blaming
+from recipes.serve.errors import LONGEST_NAME_SHOWN, bad_field, blaming
 from recipes.serve.forced_calls import CallFormat, ForcedCallReader, arguments_rule, call_rule
 from recipes.serve.reading import PlainReader, Reader, TemplateReader
 from recipes.serve.requests import ChatRequest, NamedTool
@@ -106,7 +106,7 @@ class Preparer:
                 is_known = name in self._template_names
             if not is_known:
                 problem = "this model's chat template has no such variable. Leave it out."
-                raise bad_field(f"chat_template_kwargs.{name[:80]}", problem, "unknown_parameter")
+                raise bad_field(f"chat_template_kwargs.{name[:LONGEST_NAME_SHOWN]}", problem, "unknown_parameter")
 
     def _functions_to_choose_from(self, request: ChatRequest, chat: Chat) -> list[Function]:
         """Return the functions that the reply may call."""
@@ -160,7 +160,7 @@ class Preparer:
                     "response_format", f"that is no JSON Schema. One looks like {EXAMPLE}.", "invalid_json_schema"
                 )
 
-        if request.tool_choice not in (None, "auto", "none"):
+        if request.forces_call:
             return self._form_of_call(prompt, functions)
         if functions and answer_rule:
             return self._form_of_call(prompt, functions, answer_rule)

@@ -13,7 +13,7 @@ from recipes.data.formats.columns import Cells, Column
 from recipes.data.formats.tools import read_tools
 from recipes.images.sources import ImageReader
 from recipes.inference.sampling import Sampling
-from recipes.serve.errors import ApiError, bad_field, blaming
+from recipes.serve.errors import LONGEST_NAME_SHOWN, ApiError, bad_field, blaming
 
 # They only label a request, or tune the billing and caching of OpenAI's own service. No reply depends on them.
 HARMLESS_FIELDS = (
@@ -53,7 +53,6 @@ _VALUES_THAT_CHANGE_NOTHING = {
 _FUNCTION_KEYS = {"name", "description", "parameters", "strict"}
 _MAX_MESSAGES = 4096
 _MAX_TOOLS = 128
-_LONGEST_NAME_SHOWN = 80
 
 _Stop = Annotated[str, Field(min_length=1, max_length=200)]
 _Share = Annotated[float, Field(ge=0, le=1)]
@@ -178,6 +177,11 @@ class ChatRequest(BaseModel):
         return {"type": "object"}
 
     @property
+    def forces_call(self) -> bool:
+        """Whether the reply must call a tool."""
+        return self.tool_choice not in (None, "auto", "none")
+
+    @property
     def stop_strings(self) -> list[str]:
         """The texts before which the answer is to end."""
         if isinstance(self.stop, str):
@@ -220,7 +224,7 @@ def _invalid(error: ValidationError) -> ApiError:
     if name == "stop":
         return bad_field("stop", "expected a text of 1 to 200 characters, or a list of up to 16 such texts.")
 
-    field = ".".join(str(part)[:_LONGEST_NAME_SHOWN] for part in (name, *inner))
+    field = ".".join(str(part)[:LONGEST_NAME_SHOWN] for part in (name, *inner))
     if problem["type"] == "extra_forbidden":
         return bad_field(field, "there is no such field.", "unknown_parameter")
     if problem["type"] == "missing":
@@ -233,7 +237,7 @@ def _check_other_field(name: str, value: Any) -> None:
     if name in HARMLESS_FIELDS:
         return
     if name not in REFUSED_FIELDS:
-        name = name[:_LONGEST_NAME_SHOWN]
+        name = name[:LONGEST_NAME_SHOWN]
         hint = did_you_mean(name, ChatRequest.model_fields) or " Leave it out."
         raise bad_field(name, f"there is no such field.{hint}", "unknown_parameter")
     if value not in (None, _VALUES_THAT_CHANGE_NOTHING.get(name)):
@@ -250,9 +254,9 @@ def _check_tool(field: str, tool: dict[str, Any]) -> None:
     for key in tool:
         if key not in ("type", "function"):
             problem = "there is no such field. A tool has only type and function."
-            raise bad_field(f"{field}.{key[:_LONGEST_NAME_SHOWN]}", problem, "unknown_parameter")
+            raise bad_field(f"{field}.{key[:LONGEST_NAME_SHOWN]}", problem, "unknown_parameter")
     for key in function.keys() - _FUNCTION_KEYS:
-        hint = did_you_mean(key[:_LONGEST_NAME_SHOWN], _FUNCTION_KEYS)
+        hint = did_you_mean(key[:LONGEST_NAME_SHOWN], _FUNCTION_KEYS)
         if hint:
             raise bad_field(f"{field}.function.{key}", f"there is no such field.{hint}", "unknown_parameter")
 
@@ -261,7 +265,7 @@ def _check_fields_agree(request: ChatRequest) -> None:
     """Refuse a field that would have no effect, given the rest of the request."""
     if request.top_logprobs and not request.logprobs:
         raise bad_field("top_logprobs", "it needs logprobs to be true.")
-    if request.tool_choice not in (None, "auto", "none") and not request.tools:
+    if request.forces_call and not request.tools:
         raise bad_field("tool_choice", "it asks for a call, and the request has no tools.")
 
     asked = request.response_format

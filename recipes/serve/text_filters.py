@@ -13,19 +13,19 @@ class Trimmer:
     """Drops the white space around each part of a reply, such as its thought, but not its first line's indentation."""
 
     def __init__(self) -> None:
-        self.held = ""
+        self._held = ""
         self._has_words = False
 
     def begin_part(self) -> None:
         """Note that one part ends here, and the next begins."""
-        self.held = ""
+        self._held = ""
         self._has_words = False
 
     def passed(self, text: str) -> str:
         """Take the part's next text, and return what is now certain to stay."""
-        text = self.held + text
+        text = self._held + text
         words = text.rstrip()
-        self.held = text[len(words) :]
+        self._held = text[len(words) :]
         if words and not self._has_words:
             self._has_words = True
             return _OPENING_SPACE.sub("", words)
