@@ -46,6 +46,7 @@ dataset:
   eval_rows: null
   eval_fraction: auto
   min_eval_rows: 30  # what eval_fraction=auto holds out of a small file, up to a fifth of it
+  stratify: true  # where the replies are classes, the held-out rows cover them all
   eval_overlap: drop
   seed: 0
 

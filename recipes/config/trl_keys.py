@@ -80,4 +80,5 @@ TRL_BEHAVIOUR = {
     "dataset.long_replies": "cut",
     "dataset.eval_overlap": "keep",
     "dataset.min_eval_rows": 0,
+    "dataset.stratify": False,
 }

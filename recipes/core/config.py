@@ -159,6 +159,7 @@ class DatasetConfig(Section):
     eval_rows: PositiveInt | None = Field(default=None, description="a number of rows, 1 or more")
     eval_fraction: Share | Auto = Field(description="auto or a share from 0 to below 1")
     min_eval_rows: NonNegativeInt = Field(default=30, description="a number of rows, 0 or more")
+    stratify: bool = Field(default=True, description="true or false")
     eval_overlap: Literal["drop", "keep"] = Field(default="drop", description="drop or keep")
     seed: NonNegativeInt = Field(description="a whole number, 0 or more")
 
