@@ -50,6 +50,11 @@ _TOKENS_OF_A_FEW_FIELDS = 128
 _CLASS_NAME = re.compile(r"[^{\[<\n][^\n]{0,79}")  # one line of up to 80 characters that opens no JSON and no tag
 
 
+def class_digest(name: str) -> int:
+    """Return the number that stands for a class in the cache."""
+    return xxhash.xxh3_64_intdigest(name.encode())
+
+
 def _int_array() -> array[int]:
     return array("i")
 
@@ -66,15 +71,18 @@ class TokenizedBatch:
     prompt_digests: array[int] = field(default_factory=lambda: array("Q"))
     # A digest of all that comes before each sequence's last reply. It shows that a held-out row is also a training row.
     context_digests: array[int] = field(default_factory=lambda: array("Q"))
+    # A digest of each sequence's reply, if that could be a class. It lets the held-out rows cover the classes.
+    class_digests: array[int] = field(default_factory=lambda: array("Q"))
     origins: list[str] = field(default_factory=list)  # the place of each sequence's row in its file
     images: list[list[Image]] = field(default_factory=list)  # of each sequence, in a run that has any images
     stamps: dict[str, Stamp] = field(default_factory=dict)  # of the image files that were looked for
 
-    def append(self, sequence: TokenRow, prompt: bytes, context: bytes, origin: str) -> None:
-        """Add one sequence, with the digests of its prompt and its context."""
+    def append(self, sequence: TokenRow, prompt: bytes, context: bytes, class_name: str, origin: str) -> None:
+        """Add one sequence, with the digests of its prompt, its context and its class."""
         self.origins.append(origin)
         self.prompt_digests.append(xxhash.xxh3_64_intdigest(prompt))
         self.context_digests.append(xxhash.xxh3_64_intdigest(context))
+        self.class_digests.append(class_digest(class_name))
         for column, ids in sequence.items():
             self.ids[column].fromlist(ids)
             self.lengths[column].append(len(ids))
@@ -190,10 +198,11 @@ class BatchTokenizer:
         image_key = b""
         if images:
             image_key = "".join(image.digest for image in images).encode()
+        class_name = _class_name_of(example) or ""
         for sequence in tokenized.sequences:
             prompt = _prompt_key(self._kind, example, sequence)
             context = _context_key(example) or prompt
-            batch.append({**sequence, **extra_columns}, image_key or prompt, image_key + context, origin)
+            batch.append({**sequence, **extra_columns}, image_key or prompt, image_key + context, class_name, origin)
 
     def _count_row(self, tokenized: Tokenized, remarks: Remarks, origin: str, counts: RowCounts) -> None:
         """Add a kept row's length, remarks and control tokens to `counts`."""

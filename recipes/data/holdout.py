@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from recipes.core.defaults import LARGEST_HELD_OUT_SHARE
 
 _AUTO_SHARE = 0.05
-_AUTO_MAX_ROWS = 500
+AUTO_MAX_ROWS = 500
 
 
 def choose_held_out(
@@ -31,24 +31,25 @@ def choose_held_out(
     if share == 0 or len(groups) < 2:
         return numpy.zeros(total, bool)
 
-    wanted = _auto_count(total, min_rows) if share == "auto" else round(share * total)
-    held_groups = _first_groups_that_fit(groups, sizes, min(wanted, total - 1))
+    held_groups = first_groups_that_fit(groups, sizes, wanted_count(total, share, min_rows))
     if len(held_groups) == 0 and (share != "auto" or sizes.min() <= LARGEST_HELD_OUT_SHARE * total):
         held_groups = groups[[sizes.argmin()]]
     return among(sort_keys, held_groups)
 
 
 def replace_seen_rows(prompts: NDArray[Any], is_held: NDArray[Any], is_seen: NDArray[Any], seed: int) -> NDArray[Any]:
-    """Return the mask `is_held`, with unseen rows in place of the rows that an earlier stage was trained on.
-
-    Replacements stop once half of the unseen rows are held out, because the unseen rows are what is new to learn.
-    """
+    """Return the mask `is_held`, with unseen rows in place of the rows that an earlier stage was trained on."""
     sort_keys = scramble(prompts, seed)
     is_unseen = ~is_seen
     stays_held = is_held & is_unseen
-    wanted = min(is_held.sum(), is_unseen.sum() // 2) - stays_held.sum()
+    wanted = count_among_unseen(is_held, is_seen) - stays_held.sum()
     groups, sizes = numpy.unique(sort_keys[is_unseen & ~stays_held], return_counts=True)
-    return stays_held | among(sort_keys, _first_groups_that_fit(groups, sizes, wanted))
+    return stays_held | among(sort_keys, first_groups_that_fit(groups, sizes, wanted))
+
+
+def count_among_unseen(is_held: NDArray[Any], is_seen: NDArray[Any]) -> int:
+    """Return how many unseen rows to hold out: as many as planned, but only half, as they are what is new to learn."""
+    return int(min(is_held.sum(), (~is_seen).sum() // 2))
 
 
 def among(values: NDArray[Any], others: NDArray[Any]) -> NDArray[Any]:
@@ -72,14 +73,16 @@ def scramble(values: NDArray[Any], seed: int) -> NDArray[Any]:
     return values
 
 
-def _auto_count(rows: int, min_rows: int) -> int:
-    """Return how many rows "auto" holds out: 5% up to 500, and at least `min_rows` if the data can spare them."""
-    usual = min(_AUTO_MAX_ROWS, round(_AUTO_SHARE * rows))
+def wanted_count(rows: int, share: float | Literal["auto"], min_rows: int) -> int:
+    """Return how many rows to hold out. "auto" takes 5% up to 500, and at least `min_rows` if they can be spared."""
+    if share != "auto":
+        return min(round(share * rows), rows - 1)
+    usual = min(AUTO_MAX_ROWS, round(_AUTO_SHARE * rows))
     can_spare = int(LARGEST_HELD_OUT_SHARE * rows)
     return max(usual, min(min_rows, can_spare))
 
 
-def _first_groups_that_fit(groups: NDArray[Any], sizes: NDArray[Any], wanted: int) -> NDArray[Any]:
+def first_groups_that_fit(groups: NDArray[Any], sizes: NDArray[Any], wanted: int) -> NDArray[Any]:
     """Take groups in order until they have `wanted` rows in all, skipping any group that would exceed that number."""
     chosen = []
     for group, size in zip(groups, sizes, strict=True):

@@ -103,7 +103,8 @@ def prepare_data(
         vocabulary.template.keep_bridge()
 
     training, evaluation = _separate_evaluation(selection, tokenized)
-    split = split_data(selection.training, training, evaluation, config.dataset, seen or SeenPrompts.nothing())
+    classes = counts.classes if rows.imitates else ()
+    split = split_data(selection.training, training, evaluation, config.dataset, seen or SeenPrompts.nothing(), classes)
     remarks += audit.row_remarks(counts, config.model.chat_template)
     remarks += audit.image_remarks(counts, config.dataset, vocabulary.vision)
     remarks += split.remarks
@@ -135,7 +136,7 @@ def prepare_data(
         lengths=dict(sorted(counts.lengths.items())),
         prompts=split.prompts,
         origins=split.origins,
-        classes=counts.classes if rows.imitates else (),
+        classes=classes,
         reply_schema=counts.reply_schema if rows.imitates else None,
         has_exact_replies=rows.imitates and counts.has_exact_replies,
         system_prompt=shared_by_all(source.counts.system_prompts for source in training) or None,

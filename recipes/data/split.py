@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import numpy
 import xxhash
@@ -21,9 +21,11 @@ from recipes.core.errors import UserError
 from recipes.core.run import Origins
 from recipes.data.cache import cached
 from recipes.data.examples import Remark, Remarks
-from recipes.data.holdout import among, choose_held_out, replace_seen_rows, scramble
+from recipes.data.held_out_share import hold_out_a_share
+from recipes.data.holdout import among, scramble
 from recipes.data.readers.source import Source
 from recipes.data.store import TokenizedSource
+from recipes.data.stratify import RowClasses, remarks_on_coverage
 from recipes.run_folder.identity import digest_of
 from recipes.run_folder.prompts import Prompts, SeenPrompts
 
@@ -56,11 +58,13 @@ def split_data(
     evaluation: TokenizedSource | None,
     config: DatasetConfig,
     seen: SeenPrompts,
+    class_names: Sequence[str] = (),
 ) -> DataSplit:
     """Choose the held-out sequences, and mix the rest by the sources' weights.
 
     `training` has the tokens of each of `sources`. The held-out sequences come from `evaluation` if it is given, and
-    else from `training`. None is held out whose prompt an earlier stage has `seen`.
+    else from `training`. None is held out whose prompt an earlier stage has `seen`. `class_names` are the replies,
+    if those are a closed set.
     """
     tokenized = list(training)
     if evaluation:
@@ -69,16 +73,24 @@ def split_data(
     prompts = numpy.concatenate(prompts_by_source)
     source_ends = numpy.cumsum([len(digests) for digests in prompts_by_source[: len(training)]])
     training_end = source_ends[-1]
+    classes = None
+    if class_names:
+        class_digests = numpy.concatenate([source.class_digests() for source in tokenized])
+        classes = RowClasses.from_digests(class_names, class_digests)
 
     remarks = Remarks()
     if evaluation:
         contexts = numpy.concatenate([source.context_digests() for source in tokenized])
         is_held = _hold_out_given_rows(prompts, contexts, training_end, config, seen, remarks)
+    elif config.stratify:
+        is_held = hold_out_a_share(prompts, classes, config, seen, remarks)
     else:
-        is_held = _hold_out_a_share(prompts, config, seen, remarks)
+        is_held = hold_out_a_share(prompts, None, config, seen, remarks)
     train_indices = numpy.flatnonzero(~is_held[:training_end])
     held_indices = numpy.flatnonzero(is_held)
 
+    if classes and len(held_indices):
+        remarks += remarks_on_coverage(classes, held_indices, train_indices)
     if len(held_indices) and not seen.is_complete:
         remarks.append(_UNKNOWN_EARLIER_ROWS)
     for source, tokens in zip(sources, training, strict=True):
@@ -188,54 +200,6 @@ def _hold_out_given_rows(
         )
         remarks.append(Remark(warning, is_warning=True))
     return is_held
-
-
-def _hold_out_a_share(
-    prompts: NDArray[Any], config: DatasetConfig, seen: SeenPrompts, remarks: Remarks
-) -> NDArray[Any]:
-    """Return a mask that holds out the configured share of the rows, none of which an earlier stage was trained on.
-
-    If the number of held-out rows is not what was asked for, append the reason to `remarks`.
-    """
-    total = len(prompts)
-    if config.eval_rows and config.eval_rows >= total:
-        raise UserError(f"dataset.eval_rows={config.eval_rows} leaves none of the {total:,} rows. Lower it.")
-    share = config.eval_fraction
-    if config.eval_rows and config.eval_fraction:
-        share = config.eval_rows / total
-
-    is_held = choose_held_out(prompts, share, config.seed, config.min_eval_rows)
-    is_seen = among(prompts, seen.digests)
-    planned = is_held.sum()
-    if not (is_held & is_seen).any():
-        _explain_missed_share(planned, total, share, remarks)
-        return is_held
-
-    is_held = replace_seen_rows(prompts, is_held, is_seen, config.seed)
-    held = is_held.sum()
-    reason = f"an earlier stage was trained on the prompts of {is_seen.sum():,} of the {total:,} rows"
-    if held < planned:
-        fix = "For more, give new rows in dataset.eval_path."
-        remarks.append(Remark(f"{reason}, so {held:,} are held out, not {planned:,}. {fix}", is_warning=True))
-    else:
-        remarks.append(Remark(f"{reason}, so none of those is held out"))
-    return is_held
-
-
-def _explain_missed_share(held: int, total: int, share: float | Literal["auto"], remarks: Remarks) -> None:
-    """Append a remark if "auto" held out no row, or if the number of held-out rows is far from the share asked for."""
-    if share == "auto":
-        if not held:
-            remarks.append(Remark("no row is held out, as there are too few different prompts"))
-        return
-
-    asked = share * total
-    if abs(held - asked) > 1 + asked / 2:
-        warning = (
-            f"{held:,} of {total:,} rows are held out, not {share:.0%}, since rows that share their first question "
-            "stay together. Give held-out rows in dataset.eval_path."
-        )
-        remarks.append(Remark(warning, is_warning=True))
 
 
 def _mix(sources: Sequence[Source], indices_by_source: list[NDArray[Any]], seed: int, remarks: Remarks) -> NDArray[Any]:

@@ -27,6 +27,7 @@ _TOKENS_FILE = "tokens.arrow"
 _ORIGINS_FILE = "origins.arrow"
 _PROMPTS_FILE = "prompts.u64"
 _CONTEXTS_FILE = "contexts.u64"
+_CLASSES_FILE = "classes.u64"
 _STAMPS_FILE = "image_files.jsonl"
 _RECORD_FILE = "record.json"
 
@@ -69,6 +70,12 @@ class TokenizedSource:
 
         return numpy.fromfile(self.folder / _CONTEXTS_FILE, numpy.uint64)
 
+    def class_digests(self) -> NDArray[Any]:
+        """Return a digest of each sequence's class, which has a meaning only if the replies are classes."""
+        import numpy
+
+        return numpy.fromfile(self.folder / _CLASSES_FILE, numpy.uint64)
+
 
 def write_tokens(folder: Path, batches: Iterable[TokenizedBatch]) -> str:
     """Write the batches' sequences, origins and digests into `folder`, and return a digest of the tokens and images."""
@@ -79,6 +86,7 @@ def write_tokens(folder: Path, batches: Iterable[TokenizedBatch]) -> str:
     with ExitStack() as stack:
         prompts_file = stack.enter_context((folder / _PROMPTS_FILE).open("wb"))
         contexts_file = stack.enter_context((folder / _CONTEXTS_FILE).open("wb"))
+        classes_file = stack.enter_context((folder / _CLASSES_FILE).open("wb"))
         origins_writer = stack.enter_context(pyarrow.ipc.new_stream(str(folder / _ORIGINS_FILE), origins_schema))
         tokens_writer = None  # opened at the first sequences, whose columns decide the schema
 
@@ -93,6 +101,7 @@ def write_tokens(folder: Path, batches: Iterable[TokenizedBatch]) -> str:
             origins_writer.write_batch(pyarrow.record_batch([origins], origins_schema))
             prompts_file.write(batch.prompt_digests)
             contexts_file.write(batch.context_digests)
+            classes_file.write(batch.class_digests)
             _update_digests(digests, batch)
     return digest_of({name: digest.hexdigest() for name, digest in digests.items()})
 

@@ -38,7 +38,12 @@ from recipes.run_folder import folder
 from recipes.run_folder.claim import holds_run_with_earlier_defaults
 from recipes.run_folder.earlier_run import Start
 from recipes.run_folder.identity import RUNS, folder_name, make_record
-from recipes.run_folder.migrate import with_released_defaults, with_released_epochs
+from recipes.run_folder.migrate import (
+    RELEASED_DEFAULTS_VERSION,
+    with_defaults_of_version_2,
+    with_released_defaults,
+    with_released_epochs,
+)
 from recipes.run_folder.resume import check_same_rows, with_recorded_reasons
 from recipes.run_folder.schema import RunRecord
 from recipes.system.permissions import keep_as_private_as
@@ -54,10 +59,9 @@ def prepare(start: Start, planner: Planner, table: Any, job: SweepJob | None) ->
     A run that an earlier release began with the same command goes on under that release's defaults. Its folder may be
     named by a hash of its rows, so the rows are first prepared under those defaults to see whether they lead there.
     """
-    candidates = _possible_folders(start.config, job)
-    if any(holds_run_with_earlier_defaults(candidate, start.config) for candidate in candidates):
+    for version in _earlier_defaults_versions(start.config, job):
         with suppress(UserError):  # today's defaults meet the same mistake, or else are free of it
-            run, record = _prepare(_under_released_defaults(start), planner, table, job)
+            run, record = _prepare(_under_earlier_defaults(start, version), planner, table, job)
             if holds_run_with_earlier_defaults(run.folder, run.config):
                 record = record.with_run_fields(defaults_version=folder.read_record(run.folder).run.defaults_version)
                 return replace(run, data=run.data.with_note(_EARLIER_DEFAULTS)), record
@@ -176,11 +180,22 @@ def _check_added_tokens(data: PreparedData, layout: ParallelLayout) -> None:
         )
 
 
-def _under_released_defaults(start: Start) -> Start:
-    """Return the start with the defaults of the last release. A resumed run has its recorded settings already."""
+def _earlier_defaults_versions(config: Config, job: SweepJob | None) -> list[int]:
+    """Return the earlier versions of the defaults under which this run may have begun, oldest first."""
+    versions = set()
+    for candidate in _possible_folders(config, job):
+        if holds_run_with_earlier_defaults(candidate, config):
+            versions.add(folder.read_record(candidate).run.defaults_version)
+    return sorted(versions)
+
+
+def _under_earlier_defaults(start: Start, version: int) -> Start:
+    """Return the start with an earlier version of the defaults. A resumed run has its recorded settings already."""
     if start.config.resume:
         return start
-    return replace(start, config=with_released_defaults(start.config), has_released_defaults=True)
+    if version == RELEASED_DEFAULTS_VERSION:
+        return replace(start, config=with_released_defaults(start.config), has_released_defaults=True)
+    return settled_start(replace(start, config=with_defaults_of_version_2(start.config)))
 
 
 def _possible_folders(config: Config, job: SweepJob | None) -> Iterable[Path]:

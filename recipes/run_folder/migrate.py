@@ -22,11 +22,12 @@ from recipes.core.run import PreparedData, Run
 from recipes.run_folder.schema import RunRecord, Summary
 
 # A record has this as `run.defaults_version`. Each release whose defaults compute another result raises it.
-DEFAULTS_VERSION = 2
+DEFAULTS_VERSION = 3
+RELEASED_DEFAULTS_VERSION = 1  # that of release 0.1.0, which had no rules for `auto`
 
 # The fields that were added to the `run` section, each with the value that is true of a run that lacks it.
 _ADDED_RUN_FIELDS: dict[str, Any] = {
-    "defaults_version": 1,
+    "defaults_version": RELEASED_DEFAULTS_VERSION,
     "auto_settings": {},
     "added_token_ids": [],
     "template_options": {},
@@ -55,8 +56,10 @@ _MOVED_PLUGINS = {
     "plugins.split.SplitPlugin": "plugins.parallel.split.SplitPlugin",
 }
 
+# The keys that version 2 of the defaults lacked, each with the value that does what that version did.
+_DEFAULTS_OF_VERSION_2: dict[str, Any] = {"dataset.stratify": False}
 # The keys that release 0.1.0 lacked or defaulted otherwise, each with the value that does what that release did.
-_RELEASED_DEFAULTS = {
+_RELEASED_DEFAULTS = _DEFAULTS_OF_VERSION_2 | {
     "final_weights": "last",
     "model.train_end_token": False,
     "dataset.long_replies": "cut",
@@ -110,7 +113,7 @@ def migrate_config(stored: dict[str, Any]) -> None:
     stored["run"] = _ADDED_RUN_FIELDS | run
 
     dataset.setdefault("images", "ignore")  # the first runs passed images over
-    if stored["run"]["defaults_version"] < DEFAULTS_VERSION and _is_a_glob(dataset.get("path")):
+    if stored["run"]["defaults_version"] == RELEASED_DEFAULTS_VERSION and _is_a_glob(dataset.get("path")):
         dataset["split"] = "all"
     for key, value in _released_defaults(stored.get("train", {})).items():
         section, _, name = key.rpartition(".")
@@ -205,9 +208,14 @@ def has_earlier_defaults(record: RunRecord) -> bool:
 
 def keys_left_to_the_rules(record: RunRecord) -> list[str]:
     """Return the `train.*` keys whose values today's rules chose for this run, and would choose again."""
-    if has_earlier_defaults(record):
+    if record.run.defaults_version == RELEASED_DEFAULTS_VERSION:
         return []
     return list(record.run.auto_settings)
+
+
+def with_defaults_of_version_2(config: Config) -> Config:
+    """Return the config that version 2 of the defaults made of the same command."""
+    return config.with_values({key: value for key, value in _DEFAULTS_OF_VERSION_2.items() if key not in config.given})
 
 
 def with_released_defaults(config: Config) -> Config:

@@ -8,7 +8,11 @@ import pytest
 import yaml
 
 from recipes.config.recipes import find_recipe
+from recipes.data.history import prepare_rows_again
+from recipes.run_folder.opening import open_run
+from recipes.run_folder.prompts import read_prompts
 from tests.support.runs import Result, assert_same_training, compose_run, copy_of, train_here
+from tests.support.tiny import write_rows
 
 pytestmark = pytest.mark.quick
 # Replies are cut, test.jsonl shares rows with rows.jsonl, and the base model has never learnt its end token.
@@ -66,6 +70,27 @@ def test_the_same_command_finds_its_run_and_fresh_takes_todays_defaults(capsys):
         new = train_here("sft", *COMMAND, more)
         assert new.summary["data"]["truncated"] == 0
         assert yaml.safe_load((new.folder / "config.yaml").read_text())["run"]["added_token_ids"] == [3]
+
+
+def test_a_run_from_before_the_split_covered_the_classes_keeps_its_rows():
+    write_rows(Path("labels.jsonl"), [{"text": f"#{n}", "label": f"c{n % 6}"} for n in range(40)])
+    command = ["model.name=base", "dataset.path=labels.jsonl", "train.max_steps=4", "train.save_steps=2"]
+    folder = train_here("sft", *command, "dataset.stratify=false", "keep_optimizer=true").folder
+    stored = yaml.safe_load((folder / "config.yaml").read_text())
+    del stored["dataset"]["stratify"]
+    stored["run"]["defaults_version"] = 2
+    held_out = list(read_prompts(folder).held_out)
+    whole = copy_of(Result(folder), "whole")
+
+    for arguments in (command, [f"resume={folder}"]):
+        (folder / "config.yaml").write_text(yaml.safe_dump(stored))
+        run = open_run({"run": str(folder), "base": "", "allow_code": "false"})
+        assert list(prepare_rows_again(run).prompts.held_out) == held_out
+        interrupt(folder)
+        continued = train_here("sft", *arguments, "keep_optimizer=true")
+        assert continued.folder == folder
+        assert_same_training(continued, whole, 1e-5)
+    assert list(read_prompts(train_here("sft", *command, "fresh=true").folder).held_out) != held_out
 
 
 def test_a_trl_file_keeps_what_trl_does():
