@@ -3,5 +3,6 @@
 thoughts.py      splits a reply into its thought and the rest
 final_answer.py  finds the number or formula that the rest ends on
 numerals.py      parses a number, however it is spelt
+json_text.py     parses JSON strictly
 comparing.py     decides whether two answers are the same
 """

@@ -8,6 +8,7 @@ from collections.abc import Collection
 from typing import Any
 
 from recipes.answers.final_answer import MAX_FORMULA_LENGTH, final_answer
+from recipes.answers.json_text import parse_strictly
 from recipes.answers.numerals import Number, parse_number
 
 _QUANTITY = re.compile(r"[-+\u2212]?[$€£¥]?\s?[-+]?\.?\d[\d.,/]*\s?(?:[%$€£¥]|[°²³/\w]{1,12})?\.?")
@@ -99,11 +100,12 @@ def are_quantities(replies: Collection[str]) -> bool:
 
 
 def as_json(text: str) -> dict[str, Any] | list[Any] | None:
-    """Parse a text as JSON and return the object or array. Return None for invalid JSON or any other value."""
+    """Return the JSON object or array that a text is. Return None for invalid JSON, a repeated key or another value."""
     from pydantic_core import from_json
 
     try:
-        value = from_json(text, allow_inf_nan=False)
+        from_json(text)  # refuses lone surrogates, and nesting too deep to walk, both of which Python's parser takes
+        value = parse_strictly(text)
     except ValueError:
         return None
     if isinstance(value, dict | list):

@@ -11,7 +11,7 @@ import json
 from dataclasses import dataclass, field
 from typing import Any
 
-from recipes.answers.json_text import is_written_as_allowed
+from recipes.answers.json_text import is_written_as_allowed, parse_strictly
 
 _MAX_DEPTH = 12  # values that lie deeper may be anything
 _MAX_KEYS = 100  # an object that has had more different keys is a map
@@ -180,23 +180,9 @@ def parsed_object(text: str) -> dict[str, Any] | None:
     if not text.lstrip().startswith("{"):
         return None
     try:
-        value = _STRICT_DECODER.decode(text)
-    except (ValueError, RecursionError):
+        value = parse_strictly(text)
+    except ValueError:
         return None
     if not is_written_as_allowed(text):
         return None
     return value
-
-
-def _with_unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    parsed = dict(pairs)
-    if len(parsed) < len(pairs):
-        raise ValueError("a key is repeated")
-    return parsed
-
-
-def _refuse_constant(name: str) -> None:
-    raise ValueError(f"{name} is not JSON")
-
-
-_STRICT_DECODER = json.JSONDecoder(object_pairs_hook=_with_unique_keys, parse_constant=_refuse_constant)

@@ -61,7 +61,9 @@ def test_json_figures_equal_a_count():
     grades = graded((due, "It is 7", reply) for reply in replies)
 
     tuned = {name: metric.tuned.value for name, metric in grades.metrics.items()}
-    assert tuned == pytest.approx({"json_valid": 3 / 6, "field_accuracy": 4 / 18, "exact_match": 0})
+    assert tuned == pytest.approx(
+        {"json_valid": 3 / 6, "key_accuracy": 2 / 6, "field_accuracy": 4 / 18, "exact_match": 0}
+    )
     by_field = {name: field["tuned"]["value"] for name, field in grades.details["fields"].items()}
     assert by_field == pytest.approx({"name": 2 / 6, "paid": 1 / 6, "to.zip": 1 / 6})
     assert list(grades.is_right.values()) == [True, *[False] * 5]
