@@ -97,9 +97,9 @@ class NanGuard:
         """Skip a step whose loss or gradient is not finite, or raise `RunError` if there have been too many."""
         trouble = f"the {figure} of step {step:,} is not finite, with {self._name_rows(step, positions)}"
         self._last_trouble = trouble
-        if self._bad_steps:
-            self._last_trouble += f", as in the {self._bad_steps} before it"
         self._bad_steps += 1
+        if self._bad_steps > 1:
+            self._last_trouble += f". That makes {self._bad_steps} such steps in a row"
 
         if self._bad_steps >= self._patience():
             raise self._diverged()
