@@ -1,4 +1,4 @@
-"""The figure by which a run's progress is judged."""
+"""The figure by which a run's progress is judged, and what may stand in its way."""
 
 from __future__ import annotations
 
@@ -26,6 +26,15 @@ class MainFigure:
     reveals_divergence: bool
     step_format: str  # of a step's logged metrics, on the progress bar
     closing_scores: tuple[ShownScore, ...] = ()  # if there are any, the lines after training show no held-out loss
+
+
+@dataclass(frozen=True)
+class Obstacle:
+    """What kept most of a run's training from teaching anything."""
+
+    cause: str  # whole sentences, which follow the verdict
+    overrides: tuple[str, ...] = ()  # with which to repeat the run, if a setting can help
+    advice: str = ""  # a note on what else to try
 
 
 LOSS = MainFigure("loss", sign=1, is_relative=True, reveals_divergence=True, step_format="loss {loss:.4f}")

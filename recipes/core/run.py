@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Generic, Literal, Protocol, Sel
 
 from recipes.core.config import Config, Precision
 from recipes.core.defaults import DefaultRules
+from recipes.core.figures import Obstacle
 from recipes.core.layout import ParallelLayout
 from recipes.core.quantizer import Quantizer
 from recipes.core.rows import Row, RowKind, Scored
@@ -284,6 +285,10 @@ class Component(ABC):
     def pinned_settings(self) -> Mapping[str, Any]:
         """Return the settings of its section that config.yaml records as they were resolved, such as a commit."""
         return {}
+
+    def obstacle(self, run: Run, log: Sequence[Mapping[str, Any]]) -> Obstacle | None:
+        """Return what kept a run from learning by this component, if the run's training log shows something."""
+        return None
 
     @abstractmethod
     def panel_line(self) -> tuple[str, str]:

@@ -7,6 +7,7 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from recipes.core.defaults import LARGEST_HELD_OUT_SHARE
+from recipes.core.figures import Obstacle
 from recipes.core.margins import NO_GAIN, is_near_zero
 from recipes.core.rows import Row
 from recipes.core.run import Outcome, Run
@@ -16,6 +17,7 @@ from recipes.evaluate.history import TrainingHistory
 from recipes.evaluate.verdict import ENOUGH_ROWS, Verdict, has_failed, judge
 from recipes.images.references import IMAGE_REFS
 from recipes.planning.curve import scoring_order
+from recipes.run_folder.commands import command_to_evaluate
 from recipes.run_folder.curve import DAMAGE, Curve, read_curve
 from recipes.run_folder.folder import BEST, checkpoint_steps, read_log
 from recipes.run_folder.resume import command_to_repeat
@@ -45,6 +47,10 @@ def conclude(run: Run, outcome: Outcome) -> Conclusion:
     verdict = judge(history)
     failed = has_failed(history, verdict, model_step)
     best_step = _best_step(run, history, model_step)
+    obstacle = _find_obstacle(run, history)
+    text = verdict.text
+    if obstacle:
+        text += f" {obstacle.cause}"
 
     margin = (outcome.eval_after or {}).get("reward_margin")
     has_no_margin = margin is not None and is_near_zero(margin, run.config.trainer_settings)
@@ -54,11 +60,15 @@ def conclude(run: Run, outcome: Outcome) -> Conclusion:
         notes.append(f"the weights of step {model_step:,} are no better than those that the run began with")
     if has_no_margin:
         notes.append(NO_GAIN)
+    if obstacle:
+        notes += _notes_on_obstacle(obstacle, verdict)
     notes += _notes_on_duplicates(run)
     notes += _notes_on_few_held_out_rows(run, verdict)
 
     if failed:
         next_command = _command_after_failure(run, verdict)
+    elif obstacle and verdict.kind == "unclear":
+        next_command = _command_past_obstacle(run, obstacle)
     else:
         next_command = _next_command(run, history, verdict, model_step, best_step)
 
@@ -67,7 +77,7 @@ def conclude(run: Run, outcome: Outcome) -> Conclusion:
         best_step=best_step,
         verdict=RunVerdict(
             kind=verdict.kind,
-            text=verdict.text,
+            text=text,
             failed=failed,
             margins_near_zero=has_no_margin,
             next=next_command,
@@ -92,7 +102,17 @@ def _history(
         main_figure=run.config.main_figure,
         drift=drift,
         training_damage=_training_damage(run, log),
+        has_exact_replies=run.data.has_exact_replies,
     )
+
+
+def _find_obstacle(run: Run, history: TrainingHistory) -> Obstacle | None:
+    """Return the first obstacle to learning that one of the run's components finds in its log, or None."""
+    for component in run.components:
+        obstacle = component.obstacle(run, history.log)
+        if obstacle:
+            return obstacle
+    return None
 
 
 def _training_damage(run: Run, log: Sequence[Mapping[str, Any]]) -> float:
@@ -155,6 +175,13 @@ def _command_after_failure(run: Run, verdict: Verdict) -> str:
     return command_with_a_lower_rate(run)
 
 
+def _command_past_obstacle(run: Run, obstacle: Obstacle) -> str:
+    """Return the command that repeats the run with the settings that help, or that shows its replies if none do."""
+    if obstacle.overrides:
+        return command_to_repeat(run, *obstacle.overrides)
+    return _compare_in_chat(run)
+
+
 def _next_command(run: Run, history: TrainingHistory, verdict: Verdict, model_step: int, best_step: int | None) -> str:
     """Return the command to suggest after a run that has not failed. With nothing to improve, that is `evaluate`."""
     if verdict.kind == "unstable":
@@ -166,12 +193,12 @@ def _next_command(run: Run, history: TrainingHistory, verdict: Verdict, model_st
         settings = _settings_to_hold_out_more(run)
         if settings:
             return command_to_repeat(run, *settings)
-        return command_line("chat", f"run={run.folder}", "compare=true")
+        return _compare_in_chat(run)
 
     may_learn_more = verdict.kind in ("still_learning", "unclear") and not history.better_steps()
     if may_learn_more and not _would_be_damaged_if_longer(history):
         return command_to_repeat(run, f"train.max_steps={_LONGER * history.steps}")
-    return _evaluate_command(run)
+    return command_to_evaluate(run.recipe, run.folder)
 
 
 def _command_after_overfitting(run: Run, history: TrainingHistory, model_step: int, best_step: int | None) -> str:
@@ -179,20 +206,17 @@ def _command_after_overfitting(run: Run, history: TrainingHistory, model_step: i
     better_steps = history.better_steps()
     has_last_weights = model_step == history.steps
     if has_last_weights and best_step in better_steps:
-        return _evaluate_command(run, "checkpoint=best")
+        return command_to_evaluate(run.recipe, run.folder, "checkpoint=best")
     if better_steps[0] == 0:
         return command_with_a_lower_rate(run)
     if has_last_weights:
         return command_to_repeat(run, f"train.max_steps={better_steps[0]}")
-    return _evaluate_command(run)
+    return command_to_evaluate(run.recipe, run.folder)
 
 
-def _evaluate_command(run: Run, *options: str) -> str:
-    """Return the command line that evaluates the run. It names the recipe if that is the user's own."""
-    arguments = [f"run={run.folder}", *options]
-    if run.recipe.file:
-        arguments.append(f"recipe={run.recipe.file}")
-    return command_line("evaluate", *arguments)
+def _compare_in_chat(run: Run) -> str:
+    """Return the command that shows the run's replies beside its base model's, which needs no held-out rows."""
+    return command_line("chat", f"run={run.folder}", "compare=true")
 
 
 def _would_be_damaged_if_longer(history: TrainingHistory) -> bool:
@@ -223,6 +247,15 @@ def _settings_to_hold_out_more(run: Run) -> list[str]:
     return settings
 
 
+def _notes_on_obstacle(obstacle: Obstacle, verdict: Verdict) -> list[str]:
+    """Return the advice on an obstacle, or its settings if the run changed even so and the next command lacks them."""
+    if verdict.kind == "unclear" and obstacle.advice:
+        return [obstacle.advice]
+    if verdict.kind != "unclear" and obstacle.overrides:
+        return [f"more of the training would count with {' '.join(obstacle.overrides)}"]
+    return []
+
+
 def _notes_on_few_held_out_rows(run: Run, verdict: Verdict) -> list[str]:
     """Return a note on how to get more held-out rows, if the run had too few: from its own data, or from a file."""
     settings = _settings_to_hold_out_more(run)
@@ -230,6 +263,9 @@ def _notes_on_few_held_out_rows(run: Run, verdict: Verdict) -> list[str]:
         return [f"so few held-out rows show only a large change. These data can spare more: {' '.join(settings)}"]
     if verdict.lacks_rows and not settings:
         return [f"for a verdict, give {ENOUGH_ROWS} or more further rows as dataset.eval_path=FILE"]
+    held_out_rows = len(run.data.prompts.held_out)
+    if 0 < held_out_rows < ENOUGH_ROWS and verdict.kind in ("learnt", "still_learning"):
+        return [f"{held_out_rows} held-out rows are enough to show a change this large, but give its size only roughly"]
     return []
 
 

@@ -32,6 +32,13 @@ class TrainingHistory:
     drift: float | None = None
     # In a preference run: how far the chosen replies' loss has risen in the last training steps, in nats a token.
     training_damage: float = 0.0
+    has_exact_replies: bool = False  # whether the data's replies are right or wrong, however few the model gets right
+
+    @property
+    def shows_exact_match(self) -> bool:
+        """Whether exact match was measured at every step, and is a figure that the task's user cares about."""
+        is_measured = self.curve.exact_matches.keys() == self.curve.sums.keys()
+        return is_measured and (self.has_exact_replies or self.curve.has_right_answers)
 
     @property
     def has_both_ends(self) -> bool:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from recipes.core.figures import MainFigure
@@ -19,6 +19,7 @@ _LARGE_RISE = 0.1  # as a share of a loss
 _FAR_DRIFT = 1.0  # nats a token
 _LAST_STRETCH = 0.1  # the least share of the summed learning rate that the last stretch of a run has
 _STILL_STEEP = 0.4  # of the whole run's pace
+_FEW_EXACT = 0.5  # a share of exact replies below which a fall in the loss is not yet success
 _LARGEST_EXPONENT = 700
 
 
@@ -51,7 +52,10 @@ def judge(history: TrainingHistory) -> Verdict:
     better_steps = history.better_steps()
     if better_steps:
         return _judge_rise(history, better_steps[0])
-    return _judge_without_rise(history)
+    verdict = _judge_without_rise(history)
+    if verdict.kind == "learnt" and history.shows_exact_match and history.curve.exact_match(history.steps) < _FEW_EXACT:
+        return replace(verdict, text=f"{verdict.text} Yet most held-out replies are still not exactly right.")
+    return verdict
 
 
 def has_failed(history: TrainingHistory, verdict: Verdict, model_step: int) -> bool:
@@ -156,6 +160,9 @@ def _judge_without_rise(history: TrainingHistory) -> Verdict:
         return Verdict("unclear", f"Little change: {changed}.")
     if rows >= ENOUGH_ROWS:
         return Verdict("unclear", f"No clear change: {changed}.")
+    if rows >= _FEWEST_ROWS:  # a larger change would have shown
+        text = f"Too few held-out rows to tell a change of this size from noise: {changed}."
+        return Verdict("unclear", text, lacks_rows=True)
     return Verdict("unclear", f"Too few held-out rows to tell: {changed}.", lacks_rows=True)
 
 
@@ -195,7 +202,7 @@ def _judge_fall_without_curve(history: TrainingHistory, fell: str) -> Verdict:
 def _describe_exact_match(history: TrainingHistory, first: int) -> str:
     """Return a clause on how exact match changed from a step to the end, or "" if the task has no right answers."""
     curve = history.curve
-    if not curve.has_right_answers:
+    if not history.shows_exact_match:
         return ""
     return f" and exact match from {curve.exact_match(first):.0%} to {curve.exact_match(history.steps):.0%}"
 

@@ -10,10 +10,12 @@ from pathlib import Path
 
 from recipes.core.config import Config, expand_home, reward_file
 from recipes.core.errors import UserError
+from recipes.core.figures import Obstacle
 from recipes.core.plugin import Plugin
-from recipes.core.run import Component, PreparedData
+from recipes.core.run import Component, PreparedData, Run
 from recipes.data.row_kinds.prompts import cells_of
 from recipes.methods.rewards.functions import Reward, find_reward, find_rewards
+from recipes.methods.rewards.obstacles import Log, find_obstacle
 from recipes.methods.rewards.signatures import signature_problem
 
 
@@ -65,6 +67,9 @@ class Rewards(Component):
 
     def identity(self) -> list[str]:
         return [_digest(named) for named in self.named]
+
+    def obstacle(self, run: Run, log: Log) -> Obstacle | None:
+        return find_obstacle(run, log)
 
     def panel_line(self) -> tuple[str, str]:
         return ", ".join(self.named), ""

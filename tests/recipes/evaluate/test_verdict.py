@@ -3,6 +3,7 @@
 import math
 import random
 import shlex
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -54,6 +55,22 @@ def test_a_curve_gets_its_verdict(run, kind, best):
 def test_a_flat_curves_luckiest_point_is_seldom_taken_for_overfitting():
     kinds = [judge(history([1.0, *[0.5] * 10], noise=0.03, seed=seed)).kind for seed in range(200)]
     assert kinds.count("learnt") >= 180
+
+
+def test_few_rows_show_a_large_change_and_are_too_few_for_a_small_one():
+    assert judge(history([1.0, 0.5], noise=0.1, groups=8)).kind == "learnt"
+    assert "to tell a change of this size from noise" in judge(history([1.0, 0.99], noise=0.1, groups=12)).text
+
+
+@pytest.mark.parametrize(("right", "is_told_of_misses"), [(2, True), (27, False)])
+def test_a_run_on_exact_replies_is_told_how_many_are_right(right, is_told_of_misses):
+    run = history([1.0, 0.5], groups=30)
+    run.curve.rows = [1] * 30
+    run.curve.exact_matches = {0: [0] * 30, 100: [1] * right + [0] * (30 - right)}
+    text = judge(replace(run, has_exact_replies=True)).text
+    assert f"exact match from 0% to {right / 30:.0%}" in text
+    assert ("still not exactly right" in text) == is_told_of_misses
+    assert ("exact" in judge(run).text) == (not is_told_of_misses)  # free text is seldom exact, and need not be
 
 
 def test_a_near_duplicate_is_found_under_a_template_that_all_rows_share():
