@@ -132,7 +132,8 @@ def test_grpo(tiny_model, sampled, settings, monkeypatch):
         str(tiny_model), [functions["vowels"], functions["of_row"]], args, Dataset.from_list(rows)
     )
     assert_same(ours, replaying(trainer, sampled, [None] * 2), tiny_model)
-    for name in ("reward", "rewards/of_row/mean", "completions/clipped_ratio", "completions/mean_length"):
+    of_replies = ("completions/clipped_ratio", "completions/mean_length")
+    for name in ("reward", "rewards/of_row/mean", "frac_reward_zero_std", *of_replies):
         assert ours.metrics[0][name] == pytest.approx(trainer.state.log_history[0][name], abs=1e-4)
 
 
