@@ -7,11 +7,12 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
+from recipes.cli.worth import show_worth
 from recipes.core.figures import MainFigure, ShownScore
 from recipes.core.run import Recipe
 from recipes.run_folder.curve import Curve, read_curve
 from recipes.run_folder.folder import MODEL, REPORT
-from recipes.run_folder.schema import RunVerdict, Summary
+from recipes.run_folder.schema import Accuracy, RunVerdict, Summary
 from recipes.terminal.console import command_line, say
 
 _VERDICT_STYLES = {
@@ -32,7 +33,7 @@ def show_closing(recipe: Recipe, main_figure: MainFigure, summary: Summary, fold
     """
     curve = read_curve(folder)
 
-    _show_scores(summary, curve, main_figure)
+    _show_scores(summary, main_figure)
     _show_curve(curve, main_figure)
     _show_drift(summary)
     _show_peak_memory(summary)
@@ -45,12 +46,17 @@ def show_closing(recipe: Recipe, main_figure: MainFigure, summary: Summary, fold
 
     if summary.verdict:
         _show_verdict(summary.verdict)
+    if summary.worth:
+        show_worth(summary.worth)
     if suggests:
         _suggest_next_commands(recipe, summary, folder)
 
 
-def _show_scores(summary: Summary, curve: Curve, main_figure: MainFigure) -> None:
-    """Print the held-out scores from before training and of the weights in model/, or else the training loss."""
+def _show_scores(summary: Summary, main_figure: MainFigure) -> None:
+    """Print the held-out scores from before training and of the weights in model/, or else the training loss.
+
+    The task's own figure comes first, where it has one.
+    """
     before = summary.eval_before
     after = summary.eval_after
     if not before or not after:
@@ -60,11 +66,19 @@ def _show_scores(summary: Summary, curve: Curve, main_figure: MainFigure) -> Non
         _show_matching_scores(main_figure.closing_scores, before, after)
         return
 
+    if summary.accuracy:
+        _show_accuracy(summary.accuracy)
+    if "reward_accuracy" in after:  # only a run on preferences has this score
+        _show_reward_accuracy(summary, after)
     say(f"Held-out loss: {_format_change(before['loss'], after['loss'])}", "bold")
-    _show_exact_match(curve, summary.step_of_model)
 
-    if "reward_accuracy" not in after:  # only a run on preferences has this score
-        return
+
+def _show_accuracy(accuracy: Accuracy) -> None:
+    right = f"{round(accuracy.after * accuracy.rows):,} of {accuracy.rows:,} replies are exactly right"
+    say(f"Held-out accuracy: {accuracy.before:.0%} before, {accuracy.after:.0%} after ({right})", "bold")
+
+
+def _show_reward_accuracy(summary: Summary, after: dict[str, float | None]) -> None:
     if summary.margins_near_zero:
         say(f"Held-out reward margin: {after['reward_margin']:.4f}, too near zero to rank the pairs", "bold")
     else:
@@ -83,14 +97,6 @@ def _show_matching_scores(
             if match:
                 change = f"{_format_score(before[name])} before, {_format_score(after[name])} after"
                 say(f"Held-out {match.expand(shown.label)}: {change}", "bold")
-
-
-def _show_exact_match(curve: Curve, step: int) -> None:
-    """Print the held-out exact match before training and at `step`, if the task has right answers."""
-    if curve.has_right_answers and 0 in curve.sums and step in curve.sums:
-        before = curve.exact_match(0)
-        after = curve.exact_match(step)
-        say(f"Held-out exact match: {before:.0%} before, {after:.0%} after", "bold")
 
 
 def _show_curve(curve: Curve, main_figure: MainFigure) -> None:

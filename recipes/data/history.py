@@ -8,7 +8,7 @@ from pathlib import Path
 
 from recipes.config.compose import compose
 from recipes.core.errors import UserError
-from recipes.core.run import PreparedData
+from recipes.core.run import PreparedData, Recipe
 from recipes.data.prepare import prepare_data
 from recipes.run_folder.earlier_run import Start
 from recipes.run_folder.finished_run import FinishedRun
@@ -60,9 +60,12 @@ def prompts_of(run: FinishedRun, later_stages: frozenset[Path] = frozenset()) ->
         return None
 
 
-def prepare_rows_again(run: FinishedRun) -> PreparedData | None:
-    """Prepare a run's rows from its data again. Return None if the data has changed by more than rows at its end."""
-    recipe = run.trained_by()
+def prepare_rows_again(run: FinishedRun, recipe: Recipe | None = None) -> PreparedData | None:
+    """Prepare a run's rows from its data again. Return None if the data has changed by more than rows at its end.
+
+    `recipe` is the run's, if the caller has found it already.
+    """
+    recipe = recipe or run.trained_by()
     defaults = compose(recipe, names_data=True)
 
     dataset = run.dataset
@@ -73,7 +76,9 @@ def prepare_rows_again(run: FinishedRun) -> PreparedData | None:
     train = defaults.train.model_copy(update=packing)
     config = defaults.with_values({"model": run.model, "adapter": run.adapter, "dataset": dataset, "train": train})
 
-    data = prepare_data(config, run.starting_model(with_weights=False), {}, recipe.rows)
+    stored = read_prompts(run.folder)
+    seen = stored.earlier if stored else None  # those rows were not held out
+    data = prepare_data(config, run.starting_model(with_weights=False), {}, recipe.rows, seen=seen)
     if data.digest != run.record.run.data_fingerprint:
         return None
     return data

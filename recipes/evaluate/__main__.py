@@ -1,4 +1,4 @@
-"""Score a run beside the model that it began from, or beside another run.
+"""Score a run beside the model that it began from and simple baselines, or beside another run.
 
 Usage: python -m recipes.evaluate run=DIR [dataset.path=FILE] [KEY=VALUE ...]
 
@@ -7,12 +7,13 @@ Usage: python -m recipes.evaluate run=DIR [dataset.path=FILE] [KEY=VALUE ...]
   metric=FILE.py        your function of prompt, reply and reference; or FILE.py:NAME, or several with commas
   tasks=NAME,...        tasks of lm-evaluation-harness, or their YAML files; task_rows=N limits each
   dataset=, dataset.*   other rows than the run's held-out ones
-  generate=100          how many prompts to generate replies to; or 0, or all
+  baselines=auto        the commonest answer, TF-IDF and the prompted base model, unless against= is given; or false
+  generate=auto         how many prompts to generate replies to: 100, or 500 for labels; or a number, or all
   max_new_tokens=N      by default twice the longest reference, and at least 64
   classes=auto          false lets both models answer freely where the run learnt a closed set of labels
   schema=auto           a JSON Schema file that replies must fit; auto is the shape that the run learnt, or false
   batch_size=auto       prompts that are answered at once: what a GPU holds, or else 16
-  show=3                replies to print, the wrong ones first
+  show=3                replies to print: the wrong ones first, or those that changed most
   devices=, precision=  as in training; parallel=split spreads one model's layers over the GPUs
   checkpoint=best       or last, or a step; also of a run that has not finished
   base=DIR              where the base model or the earlier run is, if it has moved
@@ -39,10 +40,12 @@ from recipes.core.run import Recipe
 from recipes.data.for_scoring import ScoredRows, check_rows, command_names_rows, rows_to_score
 from recipes.data.prepare import check_data
 from recipes.data.rules_of_run import schema_of
-from recipes.evaluate.baseline import Baseline, differing_settings, fair_rows, find_baseline
+from recipes.evaluate.against import OtherModel, differing_settings, fair_rows, find_other_model
 from recipes.evaluate.display import show_evaluation
 from recipes.inference.loading import load_models
 from recipes.inference.schema_option import chosen_schema, names_a_file
+from recipes.methods.components import EVALUATORS, find_evaluators
+from recipes.planning.machine import inspect_machine
 from recipes.report.writing import write_report
 from recipes.run_folder.durable import write_whole
 from recipes.run_folder.finished_run import FinishedRun
@@ -56,12 +59,13 @@ from recipes.terminal.progress import busy
 
 if TYPE_CHECKING:
     from recipes.evaluate.harness import Harness
-    from recipes.evaluate.runner import EvaluationOptions
+    from recipes.evaluate.runner import EvaluationOptions, PromptCount
     from recipes.methods.evaluator import Evaluator
 
 _OPTIONS: dict[str, Option] = {
     **RUN_OPTIONS,
-    "generate": "100",
+    "generate": "auto",
+    "baselines": ("auto", "false"),
     "max_new_tokens": 0,
     "batch_size": "auto",
     "show": 3,
@@ -87,6 +91,7 @@ _BUILT_IN_FIGURES = (
     "accuracy",
     "macro_f1",
     "json_valid",
+    "key_accuracy",
     "field_accuracy",
     "tool_accuracy",
     "argument_accuracy",
@@ -96,7 +101,7 @@ _ONE_SEED_EACH = "the intervals cover the choice of rows. Another train.seed wou
 
 
 def evaluate(options: dict[str, str], overrides: list[str]) -> dict[str, Any]:
-    """Compare a run with its baseline, show the result, save it in the run's folder, and return it as JSON values."""
+    """Compare a run with its base model and the baselines. Show the result, save it, and return it as JSON values."""
     run = open_run(options)
     prompt_count = _parse_generate(options["generate"])
     batch_size = number_or_auto(options, "batch_size")
@@ -107,23 +112,29 @@ def evaluate(options: dict[str, str], overrides: list[str]) -> dict[str, Any]:
     if command_names_rows(config):
         check_data(config, has_table=False)
 
-    baseline = None
+    other = None
     if options["against"]:
-        baseline = find_baseline(run, options["against"], options["allow_code"])
+        other = find_other_model(run, options["against"], options["allow_code"])
     user_metrics = _find_user_metrics(options["metric"])
+
+    machine = inspect_machine()  # before a model takes its memory
+    evaluators = find_evaluators(run)
+    left_out = [reason for evaluator in evaluators for reason in evaluator.left_out(generates=prompt_count != 0)]
+    for reason in left_out:
+        warn(reason)
 
     with busy("getting ready"):
         models, loading_notes = load_models(run, config, with_base=True, may_replicate=True)
 
+        from recipes.evaluate.baselines.advice import with_advice
+        from recipes.evaluate.baselines.caveats import notes_on_choice, with_unchanged_replies
         from recipes.evaluate.comparison import compare
         from recipes.evaluate.runner import EvaluationOptions
-        from recipes.methods.components import find_evaluators
 
         harness = _load_harness(options, run)
         data = rows_to_score(run, config, recipe.rows)
-        if baseline:
-            data, baseline = fair_rows(run, baseline, data, config)
-        evaluators = find_evaluators(run)
+        if other:
+            data, other = fair_rows(run, other, data, config)
         settings = EvaluationOptions(
             prompt_count=prompt_count,
             max_new_tokens=_max_new_tokens(int(options["max_new_tokens"]), evaluators),
@@ -131,18 +142,25 @@ def evaluate(options: dict[str, str], overrides: list[str]) -> dict[str, Any]:
             user_metrics=user_metrics,
             harness=harness,
             evaluators=evaluators,
+            measures_baselines=options["baselines"] == "auto" and other is None,
             uses_classes=options["classes"] == "auto",
             schema=schema,
             schema_is_given=names_a_file(options["schema"]),
         )
-        measured = compare(run, recipe, models, data, settings, baseline)
+        measured, worth = compare(run, recipe, models, data, settings, other)
+        models.unload()
 
-    evaluation = _as_json(run, recipe, data, baseline, measured)
-    evaluation["notes"] += loading_notes
-    repeats_the_runs_scoring = not (command_names_rows(config) or baseline or evaluators)
+        evaluation = _as_json(run, recipe, data, other, measured)
+        if worth:
+            worth = with_unchanged_replies(worth, measured["changes"])
+            evaluation["worth"] = with_advice(worth, run, recipe, data, machine).model_dump()
+
+    evaluation["notes"] = [*left_out, *evaluation["notes"], *loading_notes]
+    evaluation["notes"] += notes_on_choice(run, data, options["checkpoint"])
+    repeats_the_runs_scoring = not (command_names_rows(config) or other or evaluators)
     if repeats_the_runs_scoring and "loss" in measured["metrics"]:
         evaluation["notes"] += _notes_on_another_loss(run, measured["metrics"]["loss"]["tuned"]["value"])
-    if baseline and isinstance(baseline.source, FinishedRun):
+    if other and isinstance(other.source, FinishedRun):
         evaluation["notes"].append(_ONE_SEED_EACH)
 
     if options["json"] == "false":
@@ -154,10 +172,12 @@ def evaluate(options: dict[str, str], overrides: list[str]) -> dict[str, Any]:
     return evaluation
 
 
-def _parse_generate(value: str) -> int | None:
-    """Return the number of prompts that `generate=` asks for, or None for all of them."""
+def _parse_generate(value: str) -> PromptCount:
+    """Return how many prompts `generate=` asks for."""
+    if value.lower() == "auto":
+        return "auto"
     if value.lower() in ("all", "true"):
-        return None
+        return "all"
     if value.lower() == "false":
         return 0
     if not value.isdecimal() or len(value) > _MOST_DIGITS:
@@ -170,8 +190,6 @@ def _find_user_metrics(value: str) -> dict[str, Callable[..., Any]]:
 
     A figure is named after its function. If another figure has that name, it is named as the user wrote it.
     """
-    from recipes.methods.components import EVALUATORS
-
     reserved = set(_BUILT_IN_FIGURES)
     for evaluator in EVALUATORS:
         reserved.update(evaluator.figure_names)
@@ -206,13 +224,13 @@ def _max_new_tokens(asked: int, evaluators: list[Evaluator]) -> int:
 
 
 def _as_json(
-    run: FinishedRun, recipe: Recipe, data: ScoredRows, baseline: Baseline | None, measured: dict[str, Any]
+    run: FinishedRun, recipe: Recipe, data: ScoredRows, other: OtherModel | None, measured: dict[str, Any]
 ) -> dict[str, Any]:
     """Return the command's JSON object: what was compared on which rows, and then all that `compare` measured."""
-    if baseline:
-        base = baseline.name
-        against = baseline.name
-        differences = differing_settings(run, baseline)
+    if other:
+        base = other.name
+        against = other.name
+        differences = differing_settings(run, other)
     else:
         base = run.model.name
         against = None
@@ -230,6 +248,7 @@ def _as_json(
         "data": data.described,
         "rows": len(data.rows),
         "rows_seen": data.seen,
+        "worth": None,
         **measured,
         "notes": [*measured["notes"], *data.notes],
     }
@@ -255,6 +274,8 @@ def _file_name(run: FinishedRun, data: ScoredRows, options: dict[str, str], sett
     for key in ("against", "metric", "tasks"):
         if options[key]:
             identity.append(options[key])
+    if options["baselines"] == "false":
+        identity.append("baselines=false")
     if not settings.uses_classes:
         identity.append("classes=false")
     if settings.schema_is_given:

@@ -1,45 +1,43 @@
-"""Compares a run's model with its base model, or with the baseline that `against=` names."""
+"""Compares a run's model with its base model or what `against=` names, and with the baselines."""
 
 from __future__ import annotations
 
-import functools
 import gc
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
-from recipes.compat.library_fields import field_defaults
-from recipes.config.compose import compose
-from recipes.core.margins import NO_GAIN
-from recipes.core.rows import Scored
 from recipes.core.run import BaseModel, Recipe
 from recipes.data.for_scoring import ScoredRows
-from recipes.evaluate.baseline import Baseline
+from recipes.evaluate.against import OtherModel
+from recipes.evaluate.baselines.measuring import Baselines
+from recipes.evaluate.baselines.worth import judge_worth, named_after_baselines
+from recipes.evaluate.grader import ComparedModel, Grader
 from recipes.evaluate.harness import compare_tasks
 from recipes.evaluate.intervals import Comparison, Estimate, Sample
-from recipes.evaluate.measures import FROM_CHANCE, RecipeFigures, compare_scores, figures_by_row
+from recipes.evaluate.measures import FROM_CHANCE
 from recipes.evaluate.questions import Question, distinct_questions, evenly_spaced
-from recipes.evaluate.replies import Grades, grade_replies
+from recipes.evaluate.replies import Grades
 from recipes.evaluate.runner import EvaluationOptions, ModelInputs, ModelResults, RunInputs, run_model
-from recipes.evaluate.tasks.findings import Answered, compare_hits
-from recipes.images.locator import image_for_report
-from recipes.inference.generation import Reply
+from recipes.evaluate.samples import changes_of, general_samples_of, samples_of
+from recipes.evaluate.task_figure import TaskFigure, choose_task_figure
+from recipes.evaluate.tasks.findings import compare_hits
 from recipes.inference.models import Models
-from recipes.methods.evaluator import EvaluatedRows, Evaluator, ModelOutput
+from recipes.methods.evaluator import EvaluatedRows
 from recipes.run_folder.finished_run import FinishedRun
+from recipes.run_folder.schema import Worth
 
 _FEW_ROWS = 20
-_FIGURES_OF_THE_MARGIN = ("reward_accuracy", "ranking_accuracy", "reward_margin")
 _TIES = "before DPO every pair is a tie, so the change in reward accuracy is counted from chance, 50%"
 
 
 @dataclass(frozen=True)
-class _ComparedModel:
-    """One of the two models, after it has been run."""
+class _Measured:
+    """The figures of the tuned model beside the other one."""
 
-    inputs: RunInputs
-    results: ModelResults
-    reference_scores: list[Scored]  # by the model that its run began from, against which preferences are measured
+    metrics: dict[str, Comparison]
+    grades: Grades  # with the notes and errors of all figures
+    figure: TaskFigure | None
 
 
 def compare(
@@ -48,64 +46,99 @@ def compare(
     models: Models,
     data: ScoredRows,
     options: EvaluationOptions,
-    baseline: Baseline | None,
-) -> dict[str, Any]:
-    """Run both models on the rows, and return the measured part of the command's JSON: figures, samples and notes."""
+    other: OtherModel | None,
+) -> tuple[dict[str, Any], Worth | None]:
+    """Run the models on the rows. Return the measured part of the command's JSON, and whether tuning was worth it."""
     ours = RunInputs(run, models, [data.kind.sequences(row) for row in data.rows])
-    theirs = _inputs_of_baseline(baseline, ours, data)
+    theirs = _inputs_of_other(other, ours, data)
     evaluated_rows = EvaluatedRows(
         rows=data.rows,
         origins=data.origins,
         kind=data.kind,
         are_of_the_recipes_kind=data.kind is recipe.rows,
-        are_shared=not (baseline and baseline.own_rows),
+        are_shared=not (other and other.own_rows),
     )
     for evaluator in options.evaluators:
         evaluator.prepare(models, evaluated_rows)
     gc.collect()  # of any model that an evaluator loaded
 
     possible_questions = _possible_questions(ours, data)
-    questions = evenly_spaced(possible_questions, options.prompt_count)
+    questions = evenly_spaced(possible_questions, ours.prompt_count(possible_questions, options))
     schema = ours.schema_for(questions, options)
     our_inputs = ours.for_model(questions, options, schema)
     their_inputs = theirs.for_model(questions, options, schema)
-    base, tuned = _run_both_models(baseline, ours, our_inputs, theirs, their_inputs)
+    base, tuned = _run_both_models(other, ours, our_inputs, theirs, their_inputs)
 
-    grades, samples = _grade(data, questions, base, tuned, options)
-    grades.not_shown += _figures_decided_by_constraint(our_inputs, grades)
-    notes = list(grades.notes)
+    grader = Grader(recipe, evaluated_rows, questions, tuned, options)
+    measured = _measure(grader, base)
+    grades = measured.grades
+    notes = _notes_on_method(measured.metrics, len(data.rows), our_inputs, len(possible_questions), options)
     if schema is not None and options.schema_is_given and not ours.references_fit(questions, schema):
         notes.append("many references do not fit the schema, so a reply that is held to it cannot match them")
-    errors = list(grades.errors)
+    notes += grades.notes
 
-    metrics: dict[str, Comparison] = {}
-    for evaluator in options.evaluators:
-        metrics |= _compare_by_evaluator(evaluator, evaluated_rows, questions, base, tuned)
-        notes += evaluator.notes
-        errors += evaluator.errors
+    samples = samples_of(grader, base, grades.is_right)
+    changes = None
+    if questions and not (measured.figure and measured.figure.is_of_references):
+        changes = changes_of(base.results.replies, tuned.results.replies, samples)
 
-    recipe_figures = _recipe_figures(run, recipe, data, base, tuned)
-    metrics |= compare_scores(data.kind, data.rows, base.results.scores, tuned.results.scores, recipe_figures)
-    if recipe_figures and recipe_figures.have_no_margin(run.record.train_settings):
-        notes.append(NO_GAIN)
-        for name in metrics.keys() & _FIGURES_OF_THE_MARGIN:
-            metrics[name] = replace(metrics[name], verdict="within noise")
+    baselines: dict[str, Comparison] = {}
+    worth = None
+    if options.measures_baselines and measured.figure:
+        baselines, worth = _beside_baselines(grader, our_inputs, measured, measured.figure)
 
-    metrics |= grades.metrics
-    if ours.general_chats and len(theirs.general_chats) == len(ours.general_chats):
-        metrics["drift"] = _compare_drift(len(ours.general_chats), base.results, tuned.results)
-    metrics |= compare_tasks(base.results.task_scores, tuned.results.task_scores)
-
-    return {
-        "metrics": {name: asdict(comparison) for name, comparison in metrics.items()},
-        "not_shown": grades.not_shown,
+    as_json = {
+        "metrics": {name: asdict(comparison) for name, comparison in measured.metrics.items()},
+        "not_shown": grades.not_shown + _figures_decided_by_constraint(our_inputs, grades),
+        "baselines": {name: asdict(comparison) for name, comparison in named_after_baselines(baselines).items()},
+        "changes": changes,
         "schema": schema,
         **grades.details,
         "samples": samples,
-        "general_samples": _general_samples(ours, base.results, tuned.results),
-        "errors": errors,
-        "notes": [*_notes_on_method(metrics, len(data.rows), our_inputs, len(possible_questions), options), *notes],
+        "general_samples": general_samples_of(ours, base.results, tuned.results),
+        "errors": grades.errors,
+        "notes": notes,
     }
+    return as_json, worth
+
+
+def _measure(grader: Grader, base: ComparedModel) -> _Measured:
+    """Return every figure of the two models, in the order in which they are shown."""
+    tuned = grader.tuned
+    grades = grader.by_replies([reply.text for reply in base.results.replies], base.inputs.find_calls)
+    if grader.questions:
+        base_ended = [reply.has_ended for reply in base.results.replies]
+        tuned_ended = [reply.has_ended for reply in tuned.results.replies]
+        grades.metrics["replies_ended"] = compare_hits("replies that end", base_ended, tuned_ended)
+
+    metrics: dict[str, Comparison] = {}
+    by_evaluator = {}
+    for evaluator in grader.options.evaluators:
+        by_evaluator[evaluator] = grader.by_evaluator(evaluator, base)
+        metrics |= by_evaluator[evaluator]
+        grades.notes += evaluator.notes
+        grades.errors += evaluator.errors
+
+    by_scores, notes = grader.by_scores(base.results.scores, base.reference_scores, range(len(grader.data.rows)))
+    grades.notes += notes
+    metrics |= by_scores | grades.metrics
+
+    chat_count = len(tuned.inputs.general_chats)
+    if chat_count and len(base.inputs.general_chats) == chat_count:
+        metrics["drift"] = _compare_drift(chat_count, base.results, tuned.results)
+    metrics |= compare_tasks(base.results.task_scores, tuned.results.task_scores)
+    return _Measured(metrics, grades, choose_task_figure(metrics, grades, by_evaluator, grader.options))
+
+
+def _beside_baselines(
+    grader: Grader, inputs: ModelInputs, measured: _Measured, figure: TaskFigure
+) -> tuple[dict[str, Comparison], Worth]:
+    """Measure the baselines, and judge whether the tuned model beats them and the base model as it is."""
+    baselines = Baselines(grader, inputs, figure, labels=measured.grades.labels)
+    baselines.measure()
+    candidates = {"base": measured.metrics[figure.name], **baselines.comparisons}
+    worth = judge_worth(figure.name, candidates, better=figure.better)
+    return baselines.comparisons, worth.model_copy(update={"notes": baselines.notes})
 
 
 def _figures_decided_by_constraint(inputs: ModelInputs, grades: Grades) -> list[str]:
@@ -119,13 +152,13 @@ def _figures_decided_by_constraint(inputs: ModelInputs, grades: Grades) -> list[
     return []
 
 
-def _inputs_of_baseline(baseline: Baseline | None, ours: RunInputs, data: ScoredRows) -> RunInputs:
+def _inputs_of_other(other: OtherModel | None, ours: RunInputs, data: ScoredRows) -> RunInputs:
     """Return the rows as the other model reads them. Unless it is another run's, it reads them as the run does."""
-    if baseline is None or isinstance(baseline.source, BaseModel):
+    if other is None or isinstance(other.source, BaseModel):
         return ours
-    rows = baseline.own_rows or data.rows
+    rows = other.own_rows or data.rows
     sequences_by_row = [data.kind.sequences(row) for row in rows]
-    return RunInputs(baseline.source, ours.models.for_run(baseline.source), sequences_by_row)
+    return RunInputs(other.source, ours.models.for_run(other.source), sequences_by_row)
 
 
 def _possible_questions(inputs: RunInputs, data: ScoredRows) -> list[Question]:
@@ -142,129 +175,36 @@ def _possible_questions(inputs: RunInputs, data: ScoredRows) -> list[Question]:
 
 
 def _run_both_models(
-    baseline: Baseline | None, ours: RunInputs, our_inputs: ModelInputs, theirs: RunInputs, their_inputs: ModelInputs
-) -> tuple[_ComparedModel, _ComparedModel]:
-    """Run the baseline or else the base model, then the tuned model, and return them in that order.
+    other: OtherModel | None, ours: RunInputs, our_inputs: ModelInputs, theirs: RunInputs, their_inputs: ModelInputs
+) -> tuple[ComparedModel, ComparedModel]:
+    """Run the other model or else the base model, then the tuned model, and return them in that order.
 
     The model that each run began from is scored too. Only one model is in memory at a time.
     """
     models = ours.models
-    if baseline is None:
+    if other is None:
         start = run_model(models, "base", "base", our_inputs)
         tuned = run_model(models, "tuned", "tuned", our_inputs, start.anchors)
-        return _ComparedModel(theirs, start, start.scores), _ComparedModel(ours, tuned, start.scores)
+        return ComparedModel(theirs, start, start.scores), ComparedModel(ours, tuned, start.scores)
 
-    if isinstance(baseline.source, BaseModel):  # drift is measured from this model
-        other = run_model(models.for_model(baseline.source), "tuned", "other", our_inputs)
+    if isinstance(other.source, BaseModel):  # drift is measured from this model
+        their_results = run_model(models.for_model(other.source), "tuned", "other", our_inputs)
         gc.collect()
         start = run_model(models, "base", "base", ModelInputs(ours.sequences, general_chats=()))
-        tuned = run_model(models, "tuned", "tuned", our_inputs, other.anchors)
-        return _ComparedModel(theirs, other, start.scores), _ComparedModel(ours, tuned, start.scores)
+        tuned = run_model(models, "tuned", "tuned", our_inputs, their_results.anchors)
+        return ComparedModel(theirs, their_results, start.scores), ComparedModel(ours, tuned, start.scores)
 
     # Each run drifts from its own start. Where both read the same tokens, our start is the reference of both.
-    their_sequences = theirs.sequences if baseline.own_rows else []
+    their_sequences = theirs.sequences if other.own_rows else []
     their_start = run_model(
         theirs.models, "base", "other run's base", ModelInputs(their_sequences, theirs.general_chats)
     )
-    other = run_model(theirs.models, "tuned", "other", their_inputs, their_start.anchors)
+    their_results = run_model(theirs.models, "tuned", "other", their_inputs, their_start.anchors)
     theirs.models.unload()
     start = run_model(models, "base", "base", ModelInputs(ours.sequences, ours.general_chats))
     tuned = run_model(models, "tuned", "tuned", our_inputs, start.anchors)
-    return _ComparedModel(theirs, other, their_start.scores or start.scores), _ComparedModel(ours, tuned, start.scores)
-
-
-def _grade(
-    data: ScoredRows,
-    questions: Sequence[Question],
-    base: _ComparedModel,
-    tuned: _ComparedModel,
-    options: EvaluationOptions,
-) -> tuple[Grades, list[dict[str, Any]]]:
-    """Grade both models' replies. Return the grades, and the JSON's `samples`: each prompt with its replies."""
-    base_replies = base.results.replies
-    tuned_replies = tuned.results.replies
-    answers = []
-    graded_positions = []  # of the questions whose reference is a good reply, and was not cut short
-    for position, (question, before, after) in enumerate(zip(questions, base_replies, tuned_replies, strict=True)):
-        prompt = tuned.inputs.prompt_text(question)
-        answers.append(Answered(data.origins[question.row], prompt, question.reference.text, before.text, after.text))
-        if question.reference.has_ended and data.kind.shows_a_good_reply(data.rows[question.row]):
-            graded_positions.append(position)
-
-    grades = grade_replies(
-        [answers[position] for position in graded_positions],
-        list(tuned.inputs.responder.classes),
-        base.inputs.find_calls,
-        tuned.inputs.find_calls,
-        options.user_metrics,
-    )
-    if questions:
-        base_ended = [reply.has_ended for reply in base_replies]
-        tuned_ended = [reply.has_ended for reply in tuned_replies]
-        grades.metrics["replies_ended"] = compare_hits("replies that end", base_ended, tuned_ended)
-
-    is_right = {graded_positions[index]: right for index, right in grades.is_right.items()}
-    samples = []
-    for position, question in enumerate(questions):
-        reference = None
-        if data.kind.shows_a_good_reply(data.rows[question.row]):
-            reference = _shown_text(question.reference)
-        sample: dict[str, Any] = {
-            "prompt": answers[position].prompt,
-            "reference": reference,
-            "base": _shown_text(base_replies[position]),
-            "tuned": _shown_text(tuned_replies[position]),
-            "origin": answers[position].origin,
-            "is_right": is_right.get(position),
-            "ended": tuned_replies[position].has_ended,
-        }
-        if question.prompt.images:
-            sample["images"] = [image_for_report(image) for image in question.prompt.images]
-        samples.append(sample)
-    return grades, samples
-
-
-def _compare_by_evaluator(
-    evaluator: Evaluator,
-    data: EvaluatedRows,
-    questions: Sequence[Question],
-    base: _ComparedModel,
-    tuned: _ComparedModel,
-) -> dict[str, Comparison]:
-    """Ask an evaluator for its figures' values on each row, and return their means and intervals by name."""
-
-    def output_of(model: _ComparedModel) -> ModelOutput:
-        answered = zip(questions, model.results.replies, strict=True)
-        return ModelOutput(
-            measured=model.results.measured[evaluator],
-            replies=[(question.row, list(reply.ids)) for question, reply in answered],
-            tokenizer=model.inputs.tokenizer,
-            stop_token_ids=model.inputs.run.stop_token_ids,
-        )
-
-    metrics = {}
-    for figure in evaluator.row_values(data, output_of(base), output_of(tuned)):
-        sample = Sample(figure.prompts, figure.weights)
-        metrics[figure.name] = sample.compare_hits_or_means(
-            figure.label, figure.base, figure.tuned, better=figure.better
-        )
-    return metrics
-
-
-def _recipe_figures(
-    run: FinishedRun, recipe: Recipe, data: ScoredRows, base: _ComparedModel, tuned: _ComparedModel
-) -> RecipeFigures | None:
-    """Return what the recipe's `score` gives each row, or None if it has no `score` or takes another kind of rows."""
-    if recipe.score is None or data.kind is not recipe.rows:
-        return None
-    settings = dict(run.record.train_settings)
-    if not settings:  # an adapter of plain PEFT has none
-        settings = compose(recipe, names_data=True).trainer_settings
-
-    score_row = functools.partial(recipe.score, field_defaults(recipe.config_class) | settings)
-    return RecipeFigures(
-        base=figures_by_row(base.results.scores, base.reference_scores, len(data.rows), score_row),
-        tuned=figures_by_row(tuned.results.scores, tuned.reference_scores, len(data.rows), score_row),
+    return ComparedModel(theirs, their_results, their_start.scores or start.scores), ComparedModel(
+        ours, tuned, start.scores
     )
 
 
@@ -277,31 +217,6 @@ def _compare_drift(chat_count: int, base: ModelResults, tuned: ModelResults) -> 
     else:  # drift was measured from this very model
         base_drift = Estimate(0.0)
     return replace(drift, base=base_drift, tuned=drift.tuned.at_least(0.0))
-
-
-def _general_samples(inputs: RunInputs, base: ModelResults, tuned: ModelResults) -> list[dict[str, Any]]:
-    """Return each general prompt with both models' replies and its drift. The replies that changed most come first."""
-    if not len(base.general_replies) == len(tuned.general_replies) == len(tuned.drift):
-        return []
-
-    samples: list[dict[str, Any]] = []
-    chats = zip(inputs.general_questions, base.general_replies, tuned.general_replies, tuned.drift, strict=True)
-    for question, before, after, drift in chats:
-        sample = {
-            "prompt": inputs.prompt_text(question),
-            "base": _shown_text(before),
-            "tuned": _shown_text(after),
-            "drift": drift / question.reference_tokens,
-        }
-        samples.append(sample)
-    return sorted(samples, key=lambda sample: (sample["base"] == sample["tuned"], -sample["drift"]))
-
-
-def _shown_text(reply: Reply) -> str:
-    """Return a reply's text, with a mark after it if it was cut short."""
-    if reply.has_ended:
-        return reply.text
-    return reply.text + " [...]"
 
 
 def _notes_on_method(

@@ -8,10 +8,11 @@ from typing import Any
 from rich.table import Table
 from rich.text import Text
 
+from recipes.cli.worth import VERDICT_COLOURS, show_worth
 from recipes.inference.display import side_by_side
+from recipes.run_folder.schema import Worth
 from recipes.terminal.console import console, plain, say
 
-_COLOURS = {"better": "bold green", "worse": "bold red", "within noise": "yellow"}
 _TITLE_BY_IS_RIGHT = {True: "right: ", False: "wrong: ", None: ""}
 _PROMPT_CHARACTERS = 400
 _REPLY_CHARACTERS = 600
@@ -21,22 +22,56 @@ _MOST_ORIGINS = 5
 
 
 def show_evaluation(evaluation: Mapping[str, Any], sample_count: int) -> None:
-    """Print up to `sample_count` of the replies, the wrong ones first, and then the figures and the notes."""
+    """Print up to `sample_count` of the replies, then the figures and the notes, and last the baselines."""
     base_heading = "against" if evaluation["against"] else "base"
-    wrong = [sample for sample in evaluation["samples"] if sample["is_right"] is False]
-    others = [sample for sample in evaluation["samples"] if sample["is_right"] is not False]
+    changes = evaluation["changes"]
 
     for sample in evaluation["general_samples"][: min(sample_count, _MOST_GENERAL_SAMPLES)]:
         _show_sample(f"a general prompt whose reply changed much: drift {sample['drift']:.3f}", sample, base_heading)
-    for sample in [*wrong, *others][:sample_count]:
-        _show_sample(_TITLE_BY_IS_RIGHT[sample["is_right"]] + sample["origin"], sample, base_heading)
+    for title, sample in _titled_samples(evaluation["samples"], are_free=changes is not None)[:sample_count]:
+        _show_sample(title, sample, base_heading)
 
     _show_differences(evaluation["differences"])
     _show_what_was_compared(evaluation)
     _show_figures(evaluation, base_heading)
-    _show_origins_of_wrong_replies(wrong)
+    if changes:
+        _show_changes(changes)
+    else:
+        _show_origins_of_wrong_replies([sample for sample in evaluation["samples"] if sample["is_right"] is False])
     for note in evaluation["notes"]:
         say(f"note: {note}", "dim")
+
+    if evaluation["worth"]:
+        _show_baselines(evaluation)
+
+
+def _titled_samples(samples: Sequence[Mapping[str, Any]], *, are_free: bool) -> list[tuple[str, Mapping[str, Any]]]:
+    """Return the samples with a title each: of free replies the most changed first, and otherwise the wrong ones."""
+    if are_free:
+        by_change = sorted(samples, key=lambda sample: -sample["change"])
+        return [(f"{sample['change']:.0%} of the words changed: {sample['origin']}", sample) for sample in by_change]
+    wrong_first = sorted(samples, key=lambda sample: sample["is_right"] is not False)
+    return [(_TITLE_BY_IS_RIGHT[sample["is_right"]] + sample["origin"], sample) for sample in wrong_first]
+
+
+def _show_changes(changes: Mapping[str, Any]) -> None:
+    """Print how many of the free replies changed, and their mean length before and after."""
+    tokens = changes["tokens"]
+    say(
+        f"Replies that changed: {changes['changed']:,} of {changes['replies']:,} ({changes['share']['value']:.0%}). "
+        f"The mean length went from {tokens['base']['value']:,.1f} to {tokens['tuned']['value']:,.1f} tokens.",
+        "bold",
+    )
+
+
+def _show_baselines(evaluation: Mapping[str, Any]) -> None:
+    """Print the task's figure for each baseline beside the tuned model's, and whether tuning beat the best."""
+    worth = Worth.model_validate(evaluation["worth"])
+    say("")
+    if evaluation["baselines"]:
+        heading = f"{evaluation['metrics'][worth.figure]['label']}, beside"
+        _show_metrics(heading, evaluation["baselines"].values(), "baseline")
+    show_worth(worth)
 
 
 def _show_sample(title: str, sample: Mapping[str, Any], base_heading: str) -> None:
@@ -93,12 +128,12 @@ def _show_figures(evaluation: Mapping[str, Any], base_heading: str) -> None:
 
 def _show_metrics(heading: str, metrics: Iterable[Mapping[str, Any]], base_heading: str) -> None:
     """Print a table with each figure's verdict, its value for both models, and its change."""
-    table = _table(heading, base_heading, "tuned", "change")
+    table = _table(plain(heading), base_heading, "tuned", "change")
     for metric in metrics:
         label = plain(metric["label"])
         is_drift_from_base = metric["label"] == "drift" and not metric["base"]["value"]
         if not is_drift_from_base:  # any tuning drifts a little, so that gets no verdict
-            label += Text(f"\n  {metric['verdict']}", _COLOURS[metric["verdict"]])
+            label += Text(f"\n  {metric['verdict']}", VERDICT_COLOURS[metric["verdict"]])
         unit = metric["unit"]
         table.add_row(
             label, _cell(metric["base"], unit), _cell(metric["tuned"], unit), _cell(metric["change"], unit, sign="+")
@@ -132,7 +167,7 @@ def _show_origins_of_wrong_replies(wrong: Sequence[Mapping[str, Any]]) -> None:
     say(f"Replies that are not the reference's: {len(wrong):,}. A reference may be wrong too, so look at {origins}")
 
 
-def _table(first_heading: str, *other_headings: str) -> Table:
+def _table(first_heading: str | Text, *other_headings: str) -> Table:
     """Return an empty table without borders. All columns but the first are aligned right."""
     table = Table(box=None, header_style="bold", pad_edge=False)
     table.add_column(first_heading, overflow="fold")

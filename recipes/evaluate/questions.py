@@ -6,6 +6,7 @@ import functools
 from collections.abc import Callable, Sequence
 from contextlib import closing
 from dataclasses import dataclass
+from typing import TypeVar
 
 import torch
 from transformers import PreTrainedTokenizerBase
@@ -22,6 +23,7 @@ from recipes.planning.batching import BatchLimit, batch_prompts, retry_in_halves
 from recipes.terminal.progress import report_progress
 
 _LEAST_NEW_TOKENS = 64
+Item = TypeVar("Item")
 ReplyTo = Callable[[torch.nn.Module, Sequence[PromptIds], int], list[Reply]]  # also takes the most new tokens
 
 
@@ -72,11 +74,11 @@ def distinct_questions(
     return list(by_prompt.values())
 
 
-def evenly_spaced(questions: list[Question], count: int | None) -> list[Question]:
-    """Return `count` questions from all over the list, since a file may be sorted. None asks for all of them."""
-    if count is None or count >= len(questions):
-        return questions
-    return [questions[index * len(questions) // count] for index in range(count)]
+def evenly_spaced(items: Sequence[Item], count: int) -> list[Item]:
+    """Return up to `count` items from all over the list, since a file may be sorted."""
+    if count >= len(items):
+        return list(items)
+    return [items[index * len(items) // count] for index in range(count)]
 
 
 def token_limit_for(questions: Sequence[Question]) -> int:

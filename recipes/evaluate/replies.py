@@ -8,7 +8,7 @@ from typing import Any
 
 from recipes.core.errors import RunError
 from recipes.evaluate.intervals import Comparison
-from recipes.evaluate.tasks.answers import grade_exact_match, grade_final_numbers
+from recipes.evaluate.tasks.answers import grade_exact_match, grade_final_numbers, have_short_references
 from recipes.evaluate.tasks.calls import FindCalls, grade_tool_calls
 from recipes.evaluate.tasks.findings import Answered, Findings
 from recipes.evaluate.tasks.labels import grade_labels
@@ -26,6 +26,14 @@ class Grades:
     not_shown: list[str] = field(default_factory=list)  # figures that the JSON always has, and that say nothing here
     errors: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    have_short_references: bool = False  # so that a reply in other words is wrong
+
+    @property
+    def labels(self) -> list[str]:
+        """The labels of the task, if its references are a closed set."""
+        if "labels" not in self.details:
+            return []
+        return list(self.details["labels"]["each"])
 
     def add(self, findings: Findings) -> None:
         """Add more findings. Whether a reply is right is decided by the first findings that can tell."""
@@ -70,8 +78,8 @@ def grade_replies(
         grades.add(of_task)
     grades.add(exact_match)
 
-    exact_match_tells = exact_match.is_right or exact_match.metrics["exact_match"].base.value
-    if "accuracy" in grades.metrics or not exact_match_tells:
+    grades.have_short_references = have_short_references(final_answers)
+    if "accuracy" in grades.metrics:  # which is the same figure
         grades.not_shown.append("exact_match")
     return grades
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Literal
 
 import torch
 
@@ -31,18 +32,23 @@ from recipes.training.scoring import Scorer
 _GENERAL_TOKENS = 48  # at most, in a reply to a general chat
 _REFERENCES_CHECKED = 200  # at most, to see whether the rows have the shape that the run learnt
 _BATCH_SIZE = 16  # without a GPU, and for the harness's tasks
+_PROMPTS_FOR_FREE_REPLIES = 100
+_PROMPTS_FOR_LABELS = 500  # which take few tokens
+
+PromptCount = int | Literal["auto", "all"]
 
 
 @dataclass(frozen=True)
 class EvaluationOptions:
     """What is to be measured beside the rows' loss, and within which limits."""
 
-    prompt_count: int | None  # to generate replies to. None is all
+    prompt_count: PromptCount  # to generate replies to
     max_new_tokens: int  # 0 goes by the references
     batch_size: int | None  # None goes by the device
     user_metrics: Mapping[str, Metric]
     harness: Harness | None
     evaluators: Sequence[Evaluator]
+    measures_baselines: bool
     uses_classes: bool  # whether replies are held to the run's closed set of labels, if it has one
     schema: Schema | None = None  # that replies are held to
     schema_is_given: bool = False  # by the user. The run's own holds only where the references fit it
@@ -111,6 +117,16 @@ class RunInputs:
     def expects_tool_call(self, question: Question) -> bool:
         """Return whether a question's reference calls a tool."""
         return bool(self.find_calls(self.prompt_text(question), question.reference.text))
+
+    def prompt_count(self, questions: Sequence[Question], options: EvaluationOptions) -> int:
+        """Return how many of these questions are to be asked."""
+        if options.prompt_count == "all":
+            return len(questions)
+        if options.prompt_count != "auto":
+            return options.prompt_count
+        if options.uses_classes and self._references_are_classes(questions):
+            return _PROMPTS_FOR_LABELS
+        return _PROMPTS_FOR_FREE_REPLIES
 
     def schema_for(self, questions: list[Question], options: EvaluationOptions) -> Schema | None:
         """Return the schema that both models are held to: the user's, or the run's own if most references fit it."""
@@ -226,7 +242,9 @@ def _generate(models: Models, side: Side, name: str, inputs: ModelInputs) -> tup
     general_tokens = min(inputs.max_new_tokens, _GENERAL_TOKENS)
     general_replies = generate_replies(models, side, freely, inputs.general_questions, name, limit, general_tokens)
 
-    as_trained = functools.partial(inputs.responder.replies, freely=inputs.answers_freely)
+    as_trained = functools.partial(
+        inputs.responder.replies, freely=inputs.answers_freely, with_probability=side == "tuned"
+    )
     replicas = models.devices.replicas_for(len(inputs.questions))
     replies = generate_replies(models, side, as_trained, inputs.questions, name, limit, inputs.max_new_tokens, replicas)
     return replies, general_replies

@@ -8,6 +8,8 @@ if TYPE_CHECKING:
     from sklearn.pipeline import FeatureUnion
     from sklearn.svm import LinearSVC
 
+_MOST_FEATURES = 100_000  # of each kind. The linear model has a weight for each feature and label
+
 
 def tfidf_features() -> FeatureUnion:
     """Return an unfitted vectorizer of words, pairs of words, and runs of 2 to 5 characters.
@@ -17,8 +19,8 @@ def tfidf_features() -> FeatureUnion:
     from sklearn.feature_extraction.text import TfidfVectorizer
     from sklearn.pipeline import make_union
 
-    words = TfidfVectorizer(ngram_range=(1, 2), sublinear_tf=True)
-    characters = TfidfVectorizer(analyzer="char_wb", ngram_range=(2, 5), sublinear_tf=True)
+    words = TfidfVectorizer(ngram_range=(1, 2), sublinear_tf=True, max_features=_MOST_FEATURES)
+    characters = TfidfVectorizer(analyzer="char_wb", ngram_range=(2, 5), sublinear_tf=True, max_features=_MOST_FEATURES)
     return make_union(words, characters)
 
 

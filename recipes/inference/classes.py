@@ -121,9 +121,11 @@ def classify(
     soon as the class is certain, and the probability is only an upper bound.
     """
     tree = ClassTree(classes)
-    all_prompts = Batch.of(model, prompts)
     if vision is None and can_select_rows(model):  # compute each prompt once, not once per walk
+        all_prompts = Batch.with_opening_read(model, prompts)
         all_prompts.prefill(model)
+    else:
+        all_prompts = Batch.of(model, prompts)
     table = _BranchTable(tree, model.device)
     searches = [_Search() for _ in prompts]
     batch_size = max(len(prompts), _MIN_WALKS_PER_BATCH)

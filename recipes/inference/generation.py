@@ -58,7 +58,8 @@ def generate(
         options["beside"] = functools.partial(vision.inputs, images=images_of_prompts(prompts))
     if on_text:
         options["streamer"] = _Streamer(tokenizer, stops, on_text)
-    return [decode_reply(ids, tokenizer, stops) for ids in decode(model, prompts, max_new_tokens, **options)]
+    replies = decode(model, prompts, max_new_tokens, shares_opening=True, **options)
+    return [decode_reply(ids, tokenizer, stops) for ids in replies]
 
 
 def decode_reply(ids: list[int], tokenizer: PreTrainedTokenizerBase, stops: Sequence[int]) -> Reply:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Hashable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, ClassVar
+from typing import TYPE_CHECKING, ClassVar, Literal
 
 from recipes.core.rows import Row, RowKind
 from recipes.run_folder.finished_run import FinishedRun
@@ -60,6 +60,7 @@ class Evaluator(ABC):
     """
 
     figure_names: ClassVar[tuple[str, ...]]  # which a user's `metric=` may not take
+    measured_on: ClassVar[Literal["replies", "scores"]]  # what a model writes, or how likely it finds the rows
 
     def __init__(self, run: FinishedRun) -> None:
         self.run = run
@@ -75,6 +76,10 @@ class Evaluator(ABC):
     def max_new_tokens(self) -> int:
         """The most tokens of a generated reply, unless the command sets that. 0 leaves it to `evaluate`."""
         return 0
+
+    def left_out(self, *, generates: bool) -> list[str]:
+        """Return why any of its figures will be missing, as far as that is known before a model is loaded."""
+        return []
 
     def prepare(self, models: Models, data: EvaluatedRows) -> None:
         """Do any work that needs the devices to itself. Neither of the compared models is loaded yet."""

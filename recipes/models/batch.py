@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -18,11 +19,12 @@ from recipes.models import caches
 from recipes.system.transfer import on_host, to_device
 
 _STATE_BESIDE_THE_CACHE = ("rope_deltas", "conv1d_state")  # of Qwen's vision models, and of RecurrentGemma
+_LEAST_SHARED_TOKENS = 64  # fewer are not worth a pass of their own
 
 
 @dataclass
 class Batch:
-    """Tokens that are padded on the left, with the model's cache of all but their last column once that is computed."""
+    """Tokens that are padded on the left, with the model's cache of as many of their columns as it has read."""
 
     ids: Tensor
     mask: Tensor
@@ -37,6 +39,26 @@ class Batch:
         ids = pad_sequence(rows, batch_first=True, padding_value=padding_id, padding_side="left")
         mask = pad_sequence([torch.ones_like(row) for row in rows], batch_first=True, padding_side="left")
         return cls(to_device(ids, model.device), to_device(mask, model.device), padding_id)
+
+    @classmethod
+    def with_opening_read(cls, model: torch.nn.Module, prompts: Sequence[Sequence[int]]) -> Batch:
+        """Return a batch of the prompts. If all open with the same long text, its cache is computed once for all.
+
+        Such a text is a system message, or examples. `can_select_rows` must hold for the model.
+        """
+        batch = cls.of(model, prompts)
+        paddings = [batch.width - len(prompt) for prompt in prompts]
+        opening = os.path.commonprefix([list(prompt[:-1]) for prompt in prompts])  # noqa: RUF071
+        is_worth_it = len(prompts) > 1 and len(opening) - max(paddings) >= _LEAST_SHARED_TOKENS
+        if not (is_worth_it and caches.holds_only_keys_of_every_column(DynamicCache(config=model.config))):
+            return batch
+
+        read = cls.of(model, [opening])
+        read.generate(model, 1)
+        if caches.is_joinable(read.cache, len(opening)):
+            caches.copy_row_after_padding(read.cache, paddings)
+            batch.cache = read.cache
+        return batch
 
     @property
     def width(self) -> int:
@@ -64,8 +86,9 @@ class Batch:
         This does nothing if a row has a single token, since the model would then be run on padding alone.
         """
         shortest_row = on_host(self.mask).sum(1).min()
-        if shortest_row > 1:
-            all_but_last = Batch(self.ids[:, :-1], self.mask[:, :-1], self.padding_id)
+        is_read = self.cache is not None and self.cache.get_seq_length() == self.width - 1
+        if shortest_row > 1 and not is_read:
+            all_but_last = Batch(self.ids[:, :-1], self.mask[:, :-1], self.padding_id, self.cache)
             all_but_last.generate(model, 1)
             self.cache = all_but_last.cache
 

@@ -5,6 +5,7 @@ Every row of a cache is padded on the left, so that all rows end in the same col
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -70,6 +71,19 @@ def append_rows(cache: DynamicCache, other: DynamicCache) -> None:
         if isinstance(layer, LinearAttentionLayer):
             _append_states(layer.conv_states, other_layer.conv_states)
             _append_states(layer.recurrent_states, other_layer.recurrent_states)
+
+
+def holds_only_keys_of_every_column(cache: DynamicCache) -> bool:
+    """Return whether each layer is one of full attention, so that the first columns do not depend on the last."""
+    return all(type(layer) is DynamicLayer for layer in cache.layers)
+
+
+def copy_row_after_padding(cache: DynamicCache, paddings: Sequence[int]) -> None:
+    """Turn a cache of one row into a row for each of `paddings`, moved right by so many columns and cut at the end."""
+    for layer in cache.layers:
+        if _has_keys(layer):
+            layer.keys = torch.cat([pad(layer.keys, (0, 0, padding, -padding)) for padding in paddings])
+            layer.values = torch.cat([pad(layer.values, (0, 0, padding, -padding)) for padding in paddings])
 
 
 def _has_keys(layer: Any) -> bool:

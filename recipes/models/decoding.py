@@ -30,15 +30,20 @@ def decode(
     copies: int = 1,
     choose: ChooseTokens | None = None,
     beside: ExtraInputs | None = None,
+    shares_opening: bool = False,
     **options: Any,
 ) -> list[list[int]]:
     """Generate `copies` replies to each prompt, and return their tokens. The replies to one prompt follow each other.
 
     A reply includes its stop token, if it reached one. `choose` may change each step's scores, `beside` gives the
-    model's inputs other than tokens, and `options` are passed to `generate`.
+    model's inputs other than tokens, and `options` are passed to `generate`. With `shares_opening`, a long text that
+    opens every prompt is read once.
     """
     can_drop_rows = can_select_rows(model) and not options.get("synced_gpus")
-    batch = Batch.of(model, prompts)
+    if shares_opening and can_drop_rows and not beside:
+        batch = Batch.with_opening_read(model, prompts)
+    else:
+        batch = Batch.of(model, prompts)
     if beside:
         extra_inputs = beside(batch.ids)
         if extra_inputs:

@@ -50,13 +50,15 @@ def train_rank(run: Run) -> None:
 
 def _fit_and_summarise(run: Run, *, writes: bool) -> None:
     """Train and save the model, and have the rank that `writes` add the summary with its verdict."""
+    from recipes.evaluate.baselines.after_training import with_task_figure
     from recipes.evaluate.conclusion import conclude, final_step
     from recipes.training.fit import fit
 
     with explaining_disk_trouble(run.folder):
         outcome = fit(run, functools.partial(final_step, run))
         if writes:
-            write_finished_summary(run, outcome, conclude(run, outcome))
+            conclusion = with_task_figure(run, outcome.model_step or outcome.steps, conclude(run, outcome))
+            write_finished_summary(run, outcome, conclusion)
 
 
 def _print_to_standard_error(record: logging.LogRecord) -> bool:

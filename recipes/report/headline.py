@@ -27,7 +27,7 @@ def headline_tiles(run: ReportedRun, metrics: Mapping[str, Series]) -> list[Tile
     def series(name: str) -> Series:
         return metrics.get(name, Series())
 
-    tiles = [_reward_accuracy_tile(run, series("eval_rewards/accuracies"))]
+    tiles = [_accuracy_tile(run.summary), _reward_accuracy_tile(run, series("eval_rewards/accuracies"))]
     if not figure.is_relative and series(f"eval_{figure.name}").values:
         tiles.append(_held_out_tile(figure, series(f"eval_{figure.name}"), run.final_score(figure.name)))
     else:
@@ -39,6 +39,15 @@ def headline_tiles(run: ReportedRun, metrics: Mapping[str, Series]) -> list[Tile
     tiles.append(_speed_tile(run.summary))
     tiles.append(_memory_tile(run.summary))
     return [tile for tile in tiles if tile]
+
+
+def _accuracy_tile(summary: Summary | None) -> Tile | None:
+    """Return the tile of the held-out replies that are exactly right, or None if replies are not right or wrong."""
+    if summary is None or summary.accuracy is None:
+        return None
+    accuracy = summary.accuracy
+    detail = f"from {accuracy.before:.1%}, on {accuracy.rows:,} rows"
+    return Tile("Held-out accuracy", f"{accuracy.after:.1%}", detail, _tone(accuracy.after - accuracy.before))
 
 
 def _reward_accuracy_tile(run: ReportedRun, accuracy: Series) -> Tile | None:

@@ -30,7 +30,7 @@ from recipes.run_folder.folder import (
 )
 from recipes.run_folder.listing import DAMAGED, judge_run
 from recipes.run_folder.migrate import migrated_summary
-from recipes.run_folder.schema import DataCounts, RunOutline, RunVerdict, Stored, Summary
+from recipes.run_folder.schema import DataCounts, RunOutline, RunVerdict, Stored, Summary, Worth
 
 # A logged value of this size counts as not finite. It has as good as overflowed, and sums of such values really would.
 _TOO_LARGE = 1e100
@@ -102,6 +102,16 @@ class Sample(Stored):
     is_right: bool | None = None
     images: list[Picture] = Field(default_factory=list)
     drift: float | None = None
+    probability: float | None = None  # of the tuned model's label
+    change: float = 0  # the share of the two replies' words that differ
+
+
+class Changes(Stored):
+    """How many free replies differ from the base model's, and their mean number of tokens by model."""
+
+    replies: int
+    changed: int
+    tokens: dict[str, Estimate]
 
 
 class LabelScores(Stored):
@@ -136,6 +146,9 @@ class Evaluation(Stored):
     fields: dict[str, Comparison] = Field(default_factory=dict)
     general_samples: list[Sample] = Field(default_factory=list)
     errors: list[str] = Field(default_factory=list)
+    baselines: dict[str, Comparison] = Field(default_factory=dict)
+    worth: Worth | None = None
+    changes: Changes | None = None
 
 
 class RewardedReply(Stored):

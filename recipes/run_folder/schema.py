@@ -9,7 +9,7 @@ import copy
 import functools
 import re
 from collections.abc import Callable, Mapping
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, TypeAdapter
 
@@ -365,6 +365,33 @@ class RunVerdict(Stored):
     notes: list[str] = []
 
 
+class Accuracy(Stored):
+    """The share of held-out rows whose greedy reply is the reference, for the first weights and those in model/."""
+
+    before: float
+    after: float
+    rows: int
+
+
+class Advice(Stored):
+    """Something to try, with the command that does it."""
+
+    text: str
+    command: str
+
+
+class Worth(Stored):
+    """Whether tuning beat the best baseline. Both a summary and an evaluation may have this."""
+
+    figure: str  # by which they were compared, such as `accuracy`
+    best: str  # `commonest`, `tfidf` or `few_shot`, or `base` for the base model as it is
+    verdict: Literal["better", "worse", "within noise"]
+    lacks_rows: bool  # whether the rows are too few to tell
+    text: str
+    notes: list[str] = []
+    advice: list[Advice] = []
+
+
 def _number_or_none(score: Any) -> float | None:
     """Return a score if it is a number. A plugin may have logged anything."""
     return score if isinstance(score, int | float) else None
@@ -389,6 +416,8 @@ class Summary(Stored):
     eval_after: Scores | None = None  # of the weights in model/
     drift: float | None  # from the starting model on general prompts, in nats a token
     verdict: RunVerdict | None
+    accuracy: Accuracy | None = None  # where replies are right or wrong
+    worth: Worth | None = None  # where they are labels
 
     model_step: int | None  # whose weights model/ holds, if that is known
     model_chosen_by: str | None  # the score that chose that step, unless it is the last

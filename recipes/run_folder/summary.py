@@ -10,7 +10,7 @@ from recipes.core.run import GIB, Outcome, PreparedData, Run
 from recipes.run_folder.durable import write_whole
 from recipes.run_folder.folder import SUMMARY, read_log, to_json
 from recipes.run_folder.resume import command_to_repeat
-from recipes.run_folder.schema import FORMAT_VERSION, RunVerdict
+from recipes.run_folder.schema import FORMAT_VERSION, Accuracy, RunVerdict, Stored, Worth
 
 _RATE_DIVISOR = 10
 
@@ -22,6 +22,9 @@ class Conclusion:
     model_chosen_by: str | None = None
     best_step: int | None = None
     verdict: RunVerdict | None = None
+    accuracy: Accuracy | None = None
+    baselines: dict[str, Any] = dataclasses.field(default_factory=dict)  # as in `evaluate`'s JSON
+    worth: Worth | None = None
 
 
 def write_finished_summary(run: Run, outcome: Outcome, conclusion: Conclusion) -> None:
@@ -63,10 +66,6 @@ def _summary_fields(run: Run, status: str, outcome: Outcome, conclusion: Conclus
     measured = dataclasses.asdict(outcome)
     measured["ranks"] = list(measured["ranks"])
 
-    verdict = None
-    if conclusion.verdict:
-        verdict = conclusion.verdict.model_dump(exclude_unset=True)
-
     return {
         "format_version": FORMAT_VERSION,
         "recipe": run.recipe.name,
@@ -80,9 +79,18 @@ def _summary_fields(run: Run, status: str, outcome: Outcome, conclusion: Conclus
         **measured,
         "model_chosen_by": conclusion.model_chosen_by,
         "best_step": conclusion.best_step,
-        "verdict": verdict,
+        "verdict": _as_json(conclusion.verdict),
+        "accuracy": _as_json(conclusion.accuracy),
+        "baselines": conclusion.baselines,
+        "worth": _as_json(conclusion.worth),
         "data": data_counts(run.data),
     }
+
+
+def _as_json(part: Stored | None) -> dict[str, Any] | None:
+    if part is None:
+        return None
+    return part.model_dump(exclude_unset=True)
 
 
 def _write(run: Run, fields: dict[str, Any]) -> None:

@@ -39,7 +39,12 @@ def grade_exact_match(answers: Sequence[Answered]) -> Findings:
     base = [is_exact_match(answer.base, answer.reference) for answer in answers]
     tuned = [is_exact_match(answer.tuned, answer.reference) for answer in answers]
 
-    short_references = sum(len(answer.reference.split()) <= _FEW_WORDS for answer in answers)
-    are_mostly_short = short_references >= MOSTLY * len(answers)
+    are_mostly_short = have_short_references(answers)
     is_right = {position: matches for position, matches in enumerate(tuned) if matches or are_mostly_short}
     return Findings({"exact_match": compare_hits("exact match", base, tuned)}, is_right)
+
+
+def have_short_references(answers: Sequence[Answered]) -> bool:
+    """Return whether most references have only a few words."""
+    short_references = sum(len(answer.reference.split()) <= _FEW_WORDS for answer in answers)
+    return short_references >= MOSTLY * len(answers)

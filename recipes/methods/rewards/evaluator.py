@@ -18,6 +18,7 @@ class RewardEvaluator(Evaluator):
     """Gives both models' generated replies the rewards that the run was trained by."""
 
     figure_names = ("reward",)
+    measured_on = "replies"
 
     @classmethod
     def applies_to(cls, record: RunRecord) -> bool:
@@ -28,11 +29,22 @@ class RewardEvaluator(Evaluator):
         """The limit under which the run sampled its replies in training."""
         return self.run.record.max_completion_length
 
+    def left_out(self, *, generates: bool) -> list[str]:
+        """Return why any of the run's rewards will not be given."""
+        if not generates:
+            return ["the run's rewards are left out, since generate=0 asks for no replies"]
+        refused = self._refused_rewards()
+        if refused:
+            return [f"a reward that is code is left out: {', '.join(refused)}. {IF_TRUSTED}"]
+        return []
+
     def row_values(self, data: EvaluatedRows, base: ModelOutput, tuned: ModelOutput) -> list[RowValues]:
         """Return a figure for each reward. A reward that fails adds to `errors`, and the others still count."""
         if not data.are_of_the_recipes_kind:
+            self.notes.append("the run's rewards are left out, since it could not be trained on these rows")
             return []
-        rewards = self._allowed_rewards()
+        refused = self._refused_rewards()
+        rewards = find_rewards([reward for reward in self.run.record.rewards if reward not in refused])
         if not rewards:
             return []
 
@@ -51,13 +63,9 @@ class RewardEvaluator(Evaluator):
                 self.notes.append(f"the reward {reward.name} applies to none of these rows")
         return figures
 
-    def _allowed_rewards(self) -> list[Reward]:
-        """Return the run's rewards. Those in a user's file are code, and are left out without `allow_code=true`."""
-        named = self.run.record.rewards
-        skipped = [reward for reward in named if reward_file(reward) and not self.run.allows_code]
-        if skipped:
-            self.notes.append(f"a reward that is code is left out: {', '.join(skipped)}. {IF_TRUSTED}")
-        return find_rewards([reward for reward in named if reward not in skipped])
+    def _refused_rewards(self) -> list[str]:
+        """Return the run's rewards that are in a user's file. They are code, and need `allow_code=true`."""
+        return [reward for reward in self.run.record.rewards if reward_file(reward) and not self.run.allows_code]
 
 
 def _attempts(data: EvaluatedRows, output: ModelOutput) -> list[Attempt]:

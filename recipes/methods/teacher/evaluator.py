@@ -28,6 +28,7 @@ class TeacherEvaluator(Evaluator):
     """Measures each model's KL divergence from the teacher, in nats a token."""
 
     figure_names = (_FIGURE,)
+    measured_on = "scores"
 
     def __init__(self, run: FinishedRun) -> None:
         super().__init__(run)

@@ -71,7 +71,7 @@ def test_json_figures_equal_a_count():
 
 def test_prose_is_never_called_wrong_for_its_wording():
     grades = graded([("The sky is blue because air scatters light.", "No idea.", "Air scatters blue light.")])
-    assert (grades.is_right, grades.not_shown) == ({}, ["exact_match"])
+    assert (grades.is_right, grades.not_shown) == ({}, [])
 
 
 @pytest.mark.parametrize("reference", ["yes", '{"a": 1}'])

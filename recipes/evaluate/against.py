@@ -27,22 +27,22 @@ _NOT_COMPARED = ("plugins.", "parallel.", "checkpoint_minutes", "curve_points", 
 
 
 @dataclass(frozen=True)
-class Baseline:
+class OtherModel:
     """The run or the model that `against=` names."""
 
     name: str  # as the user wrote it
     source: FinishedRun | BaseModel
-    # The rows in the baseline's own tokens, if it has another tokenizer, template or system prompt than the run.
+    # The rows in the other run's own tokens, if it has another tokenizer, template or system prompt than the run.
     own_rows: list[Row] | None = None
 
 
-def find_baseline(run: FinishedRun, named: str, allow_code: str) -> Baseline:
+def find_other_model(run: FinishedRun, named: str, allow_code: str) -> OtherModel:
     """Open the run, checkpoint or PEFT adapter that `against=` names, or else resolve the name as a model's."""
     name = expand_home(named)
     path = Path(name)
     is_ours = is_run_folder(path) or (path.name == MODEL and is_run_folder(path.parent)) or is_checkpoint_folder(path)
     if is_ours or find_peft_folder(str(path), None):
-        return Baseline(named, open_run({"run": named, "base": "", "allow_code": allow_code}))
+        return OtherModel(named, open_run({"run": named, "base": "", "allow_code": allow_code}))
 
     try:
         check_model_name(name)
@@ -52,39 +52,37 @@ def find_baseline(run: FinishedRun, named: str, allow_code: str) -> Baseline:
         raise UserError(f"the config of {named} names a kernel, which is code. {IF_TRUSTED}") from None
     except UserError as error:
         raise UserError(str(error).replace("model.name", "against")) from None
-    return Baseline(named, model)
+    return OtherModel(named, model)
 
 
-def fair_rows(run: FinishedRun, baseline: Baseline, data: ScoredRows, config: Config) -> tuple[ScoredRows, Baseline]:
-    """Return the rows that neither the run nor the baseline was trained on, and that both can read.
+def fair_rows(run: FinishedRun, against: OtherModel, data: ScoredRows, config: Config) -> tuple[ScoredRows, OtherModel]:
+    """Return the rows that neither the run nor the other model was trained on, and that both can read.
 
-    The baseline is returned too, with its `own_rows` if it tokenizes the rows in another way than the run.
+    The other model is returned too, with its `own_rows` if it tokenizes the rows in another way than the run.
     """
-    other = baseline.source
+    other = against.source
     if isinstance(other, BaseModel):
-        _check_vocabulary(run, baseline.name, other)
+        _check_vocabulary(run, against.name, other)
         fetch_weights(other.name, other.revision)
-        return data, baseline
+        return data, against
 
     data = _without_trained_rows(data, run, other)
     if _tokenization_of(run) == _tokenization_of(other):
-        return data, baseline
+        return data, against
 
     if not (command_names_rows(config) or other.holds_rows_out):
-        raise UserError(f"{baseline.name} reads rows in another way, and held none out. {_NEW_ROWS}")
+        raise UserError(f"{against.name} reads rows in another way, and held none out. {_NEW_ROWS}")
     shared = _rows_as_tokenized_by(other, run, data, config)
     if not shared:
-        raise UserError(
-            f"{baseline.name} has another tokenizer, template or system prompt, and other rows. {_NEW_ROWS}"
-        )
+        raise UserError(f"{against.name} has another tokenizer, template or system prompt, and other rows. {_NEW_ROWS}")
     note = f"each run reads the rows in its own way, and {len(shared):,} of {len(data.rows):,} are the same to both"
     data = replace(data.only(list(shared)), notes=(*data.notes, note))
-    return data, replace(baseline, own_rows=list(shared.values()))
+    return data, replace(against, own_rows=list(shared.values()))
 
 
-def differing_settings(run: FinishedRun, baseline: Baseline) -> dict[str, list[Any]]:
-    """Return each setting in which two runs differ, with the baseline's value and then the run's."""
-    other = baseline.source
+def differing_settings(run: FinishedRun, against: OtherModel) -> dict[str, list[Any]]:
+    """Return each setting in which two runs differ, with the other run's value and then the run's."""
+    other = against.source
     if isinstance(other, BaseModel):
         return {}
     if not (run.record.train_settings and other.record.train_settings):  # an adapter of plain PEFT has none

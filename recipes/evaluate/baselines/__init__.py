@@ -1,0 +1,1 @@
+"""What could be had without tuning, and whether the tuned model beats it."""
