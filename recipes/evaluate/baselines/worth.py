@@ -34,7 +34,9 @@ def judge_worth(figure: str, baselines: Mapping[str, Comparison], *, better: int
     figures = _describe_figures(comparison)
     lacks_rows = comparison.verdict == "within noise" and _has_too_few_rows(comparison)
 
-    if comparison.verdict == "better":
+    if comparison.verdict == "better" and len(baselines) == 1:
+        text = f"Tuning beat {described}, and no other baseline was measured: {figures}."
+    elif comparison.verdict == "better":
         text = f"Tuning beat the best baseline, {described}: {figures}."
     elif comparison.verdict == "worse":
         text = f"Tuning lost to {described}: {figures}."

@@ -12,6 +12,8 @@ from sklearn.pipeline import make_pipeline, make_union
 from sklearn.svm import LinearSVC
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from recipes.config.compose import compose
+from recipes.config.recipes import find_recipe
 from recipes.evaluate.baselines import advice, measuring
 from recipes.evaluate.baselines.examples import Example, Frame
 from recipes.evaluate.baselines.simple import NoBaseline, commonest_answer, tfidf_answers
@@ -114,7 +116,7 @@ def test_a_model_that_reads_word_order_beats_tfidf(tiny_model, files):
 
 
 def test_a_model_that_learnt_nothing_loses_and_each_advice_can_be_followed(untrained, files, monkeypatch):
-    roomy = described_machine(compose_run("sft", ["hardware=h100"]))
+    roomy = described_machine(compose("sft", ["hardware=h100"]))
     larger_preset = advice.larger_preset
     monkeypatch.setattr(
         advice, "larger_preset", lambda run, recipe, _, **more: larger_preset(run, recipe, roomy, **more)
@@ -129,19 +131,19 @@ def test_a_model_that_learnt_nothing_loses_and_each_advice_can_be_followed(untra
     assert "Tuning lost to TF-IDF with a linear model:" in Path("run/report.html").read_text()
     commands = [shlex.split(one["command"])[2:] for one in worth["advice"]]
     assert ["recipes.sft", "run/config.yaml", "model=qwen3_0_6b"] in commands
-    assert compose_run("sft", ["run/config.yaml", "model=qwen3_0_6b"]).model.name == "Qwen/Qwen3-0.6B"
+    assert compose_run(find_recipe("sft"), ["run/config.yaml", "model=qwen3_0_6b"]).model.name == "Qwen/Qwen3-0.6B"
 
 
 def test_no_preset_is_named_that_does_not_fit(untrained):
     run = open_run({"run": str(untrained.folder), "base": "", "allow_code": "false"})
-    machine = described_machine(compose_run("sft", ["hardware=t4"]))
+    machine = described_machine(compose("sft", ["hardware=t4"]))
     assert advice.larger_preset(run, run.trained_by(), machine, longest_row=64) == "qwen3_0_6b"
     assert advice.larger_preset(run, run.trained_by(), machine, longest_row=2_000_000) is None
 
 
 def test_a_run_ends_on_its_accuracy_beside_the_baselines_that_evaluate_finds(untrained):
     summary = untrained.summary
-    evaluation = answer("evaluate", f"run={copy_of(untrained, 'run')}")
+    evaluation = answer("evaluate", f"run={copy_of(untrained, 'run').folder}")
     printed, _ = command("sft", "resume=run")
 
     assert summary["accuracy"] == {"before": 0, "after": 0, "rows": evaluation["rows"]}
@@ -199,7 +201,7 @@ def spy_on_the_prompted_model(monkeypatch):
 
 def test_the_prompted_base_is_told_the_labels_and_shown_a_training_row_of_each(untrained, tiny_model, monkeypatch):
     given = spy_on_the_prompted_model(monkeypatch)
-    evaluation = answer("evaluate", f"run={copy_of(untrained, 'run')}", "generate=5")
+    evaluation = answer("evaluate", f"run={copy_of(untrained, 'run').folder}", "generate=5")
     ((side, inputs),) = given
 
     tokenizer = AutoTokenizer.from_pretrained(tiny_model)
@@ -286,7 +288,7 @@ def test_without_its_data_a_run_is_still_evaluated_and_a_note_says_why_there_is_
 
 def test_rows_that_chose_the_weights_are_said_to_flatter_them(noise):
     run = train_here("sft", *noise, "train.learning_rate=1e-2", "train.max_steps=40", "curve_points=9")
-    folder = copy_of(run, "run")
+    folder = run.folder
 
     def is_said(*options):
         notes = answer("evaluate", f"run={folder}", "generate=0", "baselines=false", *options)["notes"]
