@@ -29,6 +29,7 @@ dataset:
   columns: {}
   ignore_columns: []
   keep: {}
+  corrections: null
   explode: null
   prompt: null
   completion: null

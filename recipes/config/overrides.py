@@ -23,6 +23,7 @@ _NAME_KEYS = {
     "model.chat_template",
     "dataset.path",
     "dataset.eval_path",
+    "dataset.corrections",
     "dataset.revision",
     "dataset.image_root",
     "teacher.name",

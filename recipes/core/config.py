@@ -138,6 +138,7 @@ class DatasetConfig(Section):
     keep: dict[str, list[str | int | float | bool]] = Field(
         default={}, description="a map from a column to the values of the rows to keep, such as {stars:[4,5]}"
     )
+    corrections: PathText | None = Field(default=None, description="a list that `suspects` wrote, with your decisions")
     explode: str | None = Field(default=None, description="the keys that lead to lists of rows, such as paragraphs.qas")
     prompt: str | None = Field(default=None, description="text with {column} fields")
     completion: str | Annotated[list[str], Field(min_length=1)] | None = Field(

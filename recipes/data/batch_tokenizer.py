@@ -17,6 +17,7 @@ from recipes.core.config import DatasetConfig
 from recipes.core.errors import UserError
 from recipes.core.rows import Row, RowKind
 from recipes.core.run import NO_LOSS
+from recipes.data.batches import BatchRow
 from recipes.data.examples import (
     AmbiguousRow,
     BrokenRow,
@@ -107,14 +108,15 @@ class BatchTokenizer:
 
     @watching_templates()
     def tokenize(self, pickled_batch: bytes) -> TokenizedBatch:
-        """Tokenize a batch from `pickled_batches`. A useless or broken row is left out, and counted with its reason."""
+        """Tokenize a pickled `Batch`. A useless or broken row is left out, and counted with its reason."""
         batch = TokenizedBatch()
         counts = batch.counts
         used_columns: set[Any] = set()
-        for origin, values, file in pickle.loads(pickled_batch):
+        for row in pickle.loads(pickled_batch):
+            origin = row.origin
             counts.read += 1
             try:
-                self._add_row(origin, values, file, batch, used_columns)
+                self._add_row(row, batch, used_columns)
             except UselessRow as reason:
                 counts.dropped.add(str(reason), origin)
                 if isinstance(reason, DoesNotFit):
@@ -127,13 +129,12 @@ class BatchTokenizer:
         counts.used_columns = {str(column) for column in used_columns}.intersection(counts.columns)
         return batch
 
-    def _add_row(
-        self, origin: str, values: dict[str, Any] | Exception, file: str, batch: TokenizedBatch, used_columns: set[Any]
-    ) -> None:
+    def _add_row(self, row: BatchRow, batch: TokenizedBatch, used_columns: set[Any]) -> None:
         """Tokenize one row into `batch`, and add the columns that the row was made from to `used_columns`.
 
-        `values` is an exception if reading the row has failed already. That exception is raised here.
+        Its values are an exception if reading the row has failed already. That exception is raised here.
         """
+        origin, values, file, correction = row
         if isinstance(values, Exception):
             raise values
         counts = batch.counts
@@ -147,6 +148,8 @@ class BatchTokenizer:
         if unused:
             remarks += self._unused_counter.count_row(unused, example, reading, origin, counts.left_over)
 
+        if correction:
+            example = correction.applied(example, self._kind)
         example = self._kind.normalise(example, remarks)
         if self._rules:
             example = self._rules.applied(example)

@@ -1,6 +1,7 @@
 """Reads a source's rows into batches that can be sent to a worker, and takes a digest of the source's content.
 
-On the way, each row is checked against the size limits and passed through the plugins' `transform_row`.
+On the way, each row is checked against the size limits, looked up in `dataset.corrections`, and passed through the
+plugins' `transform_row`.
 """
 
 from __future__ import annotations
@@ -11,7 +12,7 @@ import tempfile
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
 import xxhash
 
@@ -19,6 +20,7 @@ from recipes.core.config import DatasetConfig
 from recipes.core.errors import USER_CODE_FAILURES, UserError, described, first_line
 from recipes.core.plugin import Plugin
 from recipes.data.cache import cache_root, explaining_disk_errors
+from recipes.data.corrections import Correction, Corrections
 from recipes.data.examples import BrokenRow, UselessRow
 from recipes.data.formats.columns import FIELDS
 from recipes.data.formats.detection import expected_columns
@@ -35,8 +37,17 @@ _BATCH_CHARACTERS = 1_000_000
 _BATCH_ROWS_WITH_IMAGES = 16
 _IMAGE_COLUMNS = {*FIELDS["images"], "file_name"}
 
-# For each row: its place in its file, its values or else the error that reading it gave, and the file's path.
-Batch = list[tuple[str, dict[str, Any] | Exception, str]]
+
+class BatchRow(NamedTuple):
+    """A row on its way to a worker."""
+
+    origin: str  # its place in its file
+    values: dict[str, Any] | Exception  # or else the error that reading it gave
+    file: str
+    correction: Correction | None
+
+
+Batch = list[BatchRow]
 
 
 @dataclass(frozen=True)
@@ -50,18 +61,23 @@ class SourceContent:
 
 
 @contextmanager
-def open_content(source: Source, plugins: Mapping[str, Plugin]) -> Iterator[SourceContent]:
+def open_content(
+    source: Source, plugins: Mapping[str, Plugin], corrections: Corrections | None = None
+) -> Iterator[SourceContent]:
     """Yield the source's content. The digest is of the files' bytes where those decide the rows, else of the rows.
 
     A table in memory has no bytes, a plugin may read anything, and under `max_rows` the rest of a file may be vast.
-    In those cases the rows are read once, digested, and kept in a temporary file until the context ends.
+    Corrections must meet the rows each time, to be counted. In those cases the rows are read once, digested, and kept
+    in a temporary file until the context ends.
     """
     plugins = _plugins_that_transform_rows(plugins)
-    if not plugins and source.table is None and not source.config.max_rows:
+    if not source.config.corrections:  # as for the held-out source
+        corrections = None
+    if not plugins and corrections is None and source.table is None and not source.config.max_rows:
         yield SourceContent(
             source,
             _digest_of_files(source),
-            batches=lambda: pickled_batches(source, {}),
+            batches=lambda: map(_pickle_batch, read_batches(source, {})),
             share_read=lambda: source.share_read,
         )
         return
@@ -70,7 +86,8 @@ def open_content(source: Source, plugins: Mapping[str, Plugin]) -> Iterator[Sour
         spool = tempfile.TemporaryFile(dir=cache_root())  # noqa: SIM115
     with spool:
         with explaining_disk_errors():
-            rows_digest = _write_spool(pickled_batches(source, plugins), spool, source)
+            batches = map(_pickle_batch, read_batches(source, plugins, corrections))
+            rows_digest = _write_spool(batches, spool, source)
             size = spool.tell()
         yield SourceContent(
             source,
@@ -80,8 +97,10 @@ def open_content(source: Source, plugins: Mapping[str, Plugin]) -> Iterator[Sour
         )
 
 
-def pickled_batches(source: Source, plugins: Mapping[str, Plugin]) -> Iterator[bytes]:
-    """Yield the source's rows as pickled `Batch`es, after checking their size and passing them through the plugins.
+def read_batches(
+    source: Source, plugins: Mapping[str, Plugin], corrections: Corrections | None = None
+) -> Iterator[Batch]:
+    """Yield the source's rows in batches, after checking their size and passing them through the plugins.
 
     The plugins run here, in one process and in file order, so they may keep state.
     """
@@ -89,22 +108,25 @@ def pickled_batches(source: Source, plugins: Mapping[str, Plugin]) -> Iterator[b
     characters = 0
     seen_columns: dict[Any, None] = {}
     for origin, values in source.rows():
+        correction = None
         if not isinstance(values, Exception):
             try:
                 characters += check_limits(values)
                 if not _IMAGE_COLUMNS.isdisjoint(values):
                     characters += _BATCH_CHARACTERS // _BATCH_ROWS_WITH_IMAGES
+                if corrections:
+                    correction = corrections.correction_for(values)
                 values = _apply_plugins(values, plugins)
             except (BrokenRow, UselessRow) as error:
                 values = error
-        batch.append((origin, values, source.current_file))
+        batch.append(BatchRow(origin, values, source.current_file, correction))
 
         if len(batch) == _BATCH_ROWS or characters > _BATCH_CHARACTERS:
-            yield _pickle_batch(_fill_missing_columns(batch, seen_columns, source.config))
+            yield _fill_missing_columns(batch, seen_columns, source.config)
             batch = []
             characters = 0
     if batch:
-        yield _pickle_batch(_fill_missing_columns(batch, seen_columns, source.config))
+        yield _fill_missing_columns(batch, seen_columns, source.config)
 
 
 def _plugins_that_transform_rows(plugins: Mapping[str, Plugin]) -> dict[str, Plugin]:
@@ -138,17 +160,17 @@ def _fill_missing_columns(batch: Batch, seen_columns: dict[Any, None], config: D
 
     `seen_columns` holds the columns of all batches so far, in order. This batch's columns are added to it.
     """
-    column_lists = dict.fromkeys(tuple(values) for _, values, _ in batch if isinstance(values, dict))
+    column_lists = dict.fromkeys(tuple(row.values) for row in batch if isinstance(row.values, dict))
     seen_columns.update(dict.fromkeys(itertools.chain.from_iterable(column_lists)))
     blanks = dict.fromkeys(expected_columns(seen_columns, config))
     if all(blanks.keys() <= set(columns) for columns in column_lists):
         return batch
 
     filled: Batch = []
-    for origin, values, file in batch:
-        if isinstance(values, dict):
-            values = blanks | values
-        filled.append((origin, values, file))
+    for row in batch:
+        if isinstance(row.values, dict):
+            row = row._replace(values=blanks | row.values)
+        filled.append(row)
     return filled
 
 
@@ -157,7 +179,7 @@ def _pickle_batch(batch: Batch) -> bytes:
     try:
         return pickle.dumps(batch)
     except (pickle.PicklingError, TypeError, AttributeError) as error:
-        first_origin = batch[0][0]
+        first_origin = batch[0].origin
         raise UserError(
             f"a row from {first_origin} on holds something that is not data: {first_line(error)}. Take it out."
         ) from error

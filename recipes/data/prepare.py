@@ -19,6 +19,7 @@ from recipes.core.rows import RowKind
 from recipes.core.run import BaseModel, PreparedData
 from recipes.data import audit
 from recipes.data.batches import open_content
+from recipes.data.corrections import Corrections
 from recipes.data.end_token import choose_stop_token, end_token_to_train
 from recipes.data.examples import HasImages, Remark, Remarks, TokenRow
 from recipes.data.formats.detection import check_format
@@ -90,8 +91,9 @@ def prepare_data(
 
     max_length = max_length_of(config, model.max_positions)
     selection = select_sources(config.dataset, sample=rows.sample, table=table)
+    corrections = Corrections.of(config.dataset)
     source_tokenizer, tokenized = _tokenize_sources(
-        config, model, plugins, rows, selection, max_length, rules, takes_images=takes_images
+        config, model, plugins, rows, selection, max_length, rules, corrections, takes_images=takes_images
     )
     vocabulary = source_tokenizer.vocabulary
 
@@ -105,6 +107,8 @@ def prepare_data(
     training, evaluation = _separate_evaluation(selection, tokenized)
     classes = counts.classes if rows.imitates else ()
     split = split_data(selection.training, training, evaluation, config.dataset, seen or SeenPrompts.nothing(), classes)
+    if corrections:
+        remarks += corrections.remarks(counts, selection.training)
     remarks += audit.row_remarks(counts, config.model.chat_template)
     remarks += audit.image_remarks(counts, config.dataset, vocabulary.vision)
     remarks += split.remarks
@@ -181,6 +185,7 @@ def _tokenize_sources(
     selection: Selection,
     max_length: int,
     rules: PromptRules | None,
+    corrections: Corrections | None,
     *,
     takes_images: bool,
 ) -> tuple[SourceTokenizer, list[TokenizedSource]]:
@@ -195,7 +200,7 @@ def _tokenize_sources(
     keep_as_private_as(file for source in selection.all for file in source.local_files)
 
     with ExitStack() as stack:
-        contents = [stack.enter_context(open_content(source, plugins)) for source in selection.all]
+        contents = [stack.enter_context(open_content(source, plugins, corrections)) for source in selection.all]
         try:
             return tokenizer, [tokenizer.tokenize(content) for content in contents]
         except HasImages as first_image:

@@ -33,6 +33,7 @@ _PATH_SETTINGS = (
     ("model", "chat_template"),
     ("dataset", "path"),
     ("dataset", "eval_path"),
+    ("dataset", "corrections"),
     ("dataset", "image_root"),
     ("teacher", "name"),
 )
@@ -45,6 +46,7 @@ KEYS_THAT_DEPEND_ON_THE_NODE = (
     "dataset.path",
     "dataset.mix",
     "dataset.eval_path",
+    "dataset.corrections",
     "devices",
     "run.base_model",
     "run.started_in",

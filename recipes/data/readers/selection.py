@@ -17,7 +17,7 @@ from recipes.data.readers.source import EVAL_PATH_KEY, Source
 SAMPLE_FOLDER = Path(__file__).parents[1] / "sample"
 # The `dataset.*` keys that are about the run as a whole. A source in a mix may set any other key for itself.
 _HELD_OUT_KEYS = {"eval_path", "eval_split", "eval_fraction", "eval_rows", "min_eval_rows", "eval_overlap", "seed"}
-RUN_WIDE_KEYS = frozenset({"mix", "max_length", "max_pixels", "stratify", *_HELD_OUT_KEYS})
+RUN_WIDE_KEYS = frozenset({"mix", "corrections", "max_length", "max_pixels", "stratify", *_HELD_OUT_KEYS})
 # The keys that choose a part of a source, each with the words that follow "has no" in a message.
 _PART_KEYS = {"subset": "such subset", "data_dir": "such folder", "sheet": "sheets"}
 
@@ -99,7 +99,7 @@ def _held_out_source(config: DatasetConfig) -> Source | None:
     if not (config.eval_path or config.eval_split) or config.eval_fraction == 0:
         return None
 
-    settings = {"path": path, "split": config.eval_split or config.split}
+    settings = {"path": path, "split": config.eval_split or config.split, "corrections": None}
     if path != config.path:
         settings["revision"] = None  # the revision belongs to `dataset.path`
     return Source(EVAL_PATH_KEY, config.model_copy(update=settings))
