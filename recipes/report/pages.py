@@ -21,6 +21,7 @@ from recipes.report.charts import Chart, is_charted, run_charts
 from recipes.report.differences import format_setting
 from recipes.report.headline import headline_tiles
 from recipes.report.records import ReportedRun, read_evaluations, read_metrics, read_sampled_groups
+from recipes.report.suspects import read_suspects
 from recipes.run_folder.schema import DataCounts
 from recipes.system.secrets import hide_in_tree
 from recipes.terminal.console import plain
@@ -40,7 +41,7 @@ class Page:
 
 
 def run_page(run: ReportedRun) -> Page:
-    """Return the page of one run. This also reads the run's metrics, evaluations and sampled replies."""
+    """Return the page of one run. This also reads the run's metrics, evaluations, sampled replies and suspects."""
     warnings = list(run.damage)
     metrics = read_metrics(run.folder, is_charted, warnings)
     evaluations = read_evaluations(run.folder, warnings)
@@ -48,6 +49,7 @@ def run_page(run: ReportedRun) -> Page:
         gaps = metrics["loss"].gaps
         warnings.append(f"the loss was not finite at {len(gaps):,} of the logged steps, first at step {gaps[0]:,}.")
     groups = read_sampled_groups(run.folder, warnings)
+    suspects = read_suspects(run.folder, warnings)
 
     versions = {f"versions.{package}": version for package, version in run.outline.versions.items()}
     return render(
@@ -60,6 +62,7 @@ def run_page(run: ReportedRun) -> Page:
         counts=_data_counts(run),
         evaluations=evaluations,
         groups=groups,
+        suspects=suspects,
         sections=group_by_section(run.settings | versions),
     )
 

@@ -12,6 +12,7 @@ from recipes.report.pages import run_page
 from recipes.report.ranking import Ranking, rank_folder
 from recipes.report.ranking_pages import comparison_page, sweep_page
 from recipes.report.records import ReportedRun, read_run
+from recipes.report.suspects import SUSPECTS
 from recipes.run_folder.durable import write_whole
 from recipes.run_folder.folder import AUDIT, CONFIG, EVALUATIONS, REPORT, is_run_folder, is_sweep_folder
 from recipes.system.permissions import keep_as_private_as, restoring_umask
@@ -53,7 +54,7 @@ def write_report(folder: Path, contents: Contents | None = None) -> list[str]:
 
     with restoring_umask():
         for run_folder in run_folders:
-            keep_as_private_as([run_folder / CONFIG, run_folder / AUDIT])
+            keep_as_private_as([run_folder / CONFIG, run_folder / AUDIT, run_folder / SUSPECTS])
             with suppress(PermissionError):  # the page quotes nothing of a folder that cannot be read
                 keep_as_private_as((run_folder / EVALUATIONS).glob("*.json"))
         write_whole(folder / REPORT, page.html)
