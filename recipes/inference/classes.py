@@ -24,6 +24,9 @@ from recipes.system.transfer import to_device
 _NO_BRANCH = -1
 _NEGLIGIBLE = 1e-4  # as a share of the probability of all classes together
 _MIN_WALKS_PER_BATCH = 16
+# Where the prompts are short, a batch has room for more walks, up to these limits.
+_MORE_WALKS = 64
+_TOKENS_OF_MORE_WALKS = 4096
 
 
 class ClassTree:
@@ -128,7 +131,8 @@ def classify(
         all_prompts = Batch.of(model, prompts)
     table = _BranchTable(tree, model.device)
     searches = [_Search() for _ in prompts]
-    batch_size = max(len(prompts), _MIN_WALKS_PER_BATCH)
+    room = min(_MORE_WALKS, _TOKENS_OF_MORE_WALKS // all_prompts.width)
+    batch_size = max(len(prompts), _MIN_WALKS_PER_BATCH, room)
     while True:
         pending = []  # for each walk to make, the index of its prompt and the path where it starts
         for row, search in enumerate(searches):
