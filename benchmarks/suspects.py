@@ -102,10 +102,18 @@ def measure_recall(options):
 
 
 def measure_scale(options):
+    """Times a file of `text` and classes as it is, and with each text's neighbours in the file as its replies."""
     rows = read(options.file)
-    for size in SIZES:
-        _, (seconds, memory) = suspects_of(random.Random(0).sample(rows, size))
-        print(f"{size:6,} rows: {seconds:5.1f} CPU seconds, {memory:4.0f} MiB", flush=True)
+    texts = [row["text"] for row in rows]
+    shapes = {
+        "classes": rows,
+        "free replies": [{"prompt": text, "completion": texts[n - 1]} for n, text in enumerate(texts)],
+        "pairs": [{"prompt": text, "chosen": texts[n - 1], "rejected": texts[-n]} for n, text in enumerate(texts)],
+    }
+    for name, shaped in shapes.items():
+        for size in SIZES:
+            listed, (seconds, memory) = suspects_of(random.Random(0).sample(shaped, size))
+            print(f"{name}, {size:,} rows: {seconds:.1f} CPU s, {memory:.0f} MiB, {len(listed)} listed", flush=True)
 
 
 def measure_training(options):
