@@ -5,6 +5,8 @@ Usage: python -m recipes.predict run=DIR dataset.path=FILE to=FILE [KEY=VALUE ..
   run=DIR               or an adapter that plain PEFT made, as a folder or a hub id
   dataset.*             how the rows are read; by default, as the run's were
   to=FILE               a new .jsonl, .csv, .tsv, .xlsx or .parquet file: the rows, with a column `prediction`
+  min_accuracy=0.95     for a run that learnt labels: adds `is_sure`, and promises that share of sure answers is right
+  calibration=FILE      labelled rows on which to pick the threshold for that; by default the run's held-out rows
   max_new_tokens=auto   512, or twice the longest reply that the run learnt
   batch_size=auto       the most rows that are answered at once: what a GPU holds, or else 64
   classes=auto          false lets a run that learnt a closed set of labels answer freely
@@ -15,7 +17,7 @@ Usage: python -m recipes.predict run=DIR dataset.path=FILE to=FILE [KEY=VALUE ..
   allow_code=true       for a model that brings code of its own
   json=true             print one JSON object
 
-After Ctrl-C or a kill, the same command goes on.
+If the rows have references, their accuracy is given too. After Ctrl-C or a kill, the same command goes on.
 """
 
 from __future__ import annotations
@@ -23,6 +25,7 @@ from __future__ import annotations
 import json
 import signal
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -33,9 +36,12 @@ from recipes.core.config import expand_home
 from recipes.data.rules_of_run import classes_of
 from recipes.inference.responder import default_token_limit
 from recipes.inference.schema_option import chosen_schema
+from recipes.predict.accuracy import measure_accuracy, show_accuracy
 from recipes.predict.answering import Limits, Predictor
-from recipes.predict.inputs import spooled_rows
-from recipes.predict.journal import opened_journal
+from recipes.predict.calibration import read_calibration_rows
+from recipes.predict.inputs import SpooledRows, spooled_rows
+from recipes.predict.journal import Journal, opened_journal
+from recipes.predict.promise import Promise, make_promise, parse_min_accuracy, show_promise
 from recipes.predict.tables import check_destination, write_table
 from recipes.run_folder.durable import explaining_disk_trouble
 from recipes.run_folder.identity import digest_of
@@ -46,6 +52,8 @@ from recipes.terminal.progress import busy
 _OPTIONS: dict[str, Option] = {
     **RUN_OPTIONS,
     "to": "",
+    "min_accuracy": "",
+    "calibration": "",
     "max_new_tokens": "auto",
     "batch_size": "auto",
     **CLASSES_OPTION,
@@ -67,24 +75,44 @@ def predict(options: dict[str, str], overrides: list[str]) -> dict[str, Any]:
         classes = classes_of(run)
     max_new_tokens = number_or_auto(options, "max_new_tokens") or default_token_limit(run, _MIN_TOKEN_LIMIT)
     limits = Limits(number_or_auto(options, "batch_size"), max_new_tokens)
+    min_accuracy = parse_min_accuracy(options, has_classes=bool(classes))
 
     with explaining_disk_trouble(to.parent, advice=_FULL_DISK_ADVICE), spooled_rows(run, config, to) as rows:
+        calibration = None
+        if min_accuracy:
+            with busy("reading the labelled rows"):
+                calibration = read_calibration_rows(run, config, options["calibration"])
+
         # Earlier answers are reused only for the same job. That leaves out the batch size, which changes no more
-        # than the rounding, and which the user may have to lower in order to go on.
+        # than the rounding, and which the user may have to lower in order to go on. It leaves out `min_accuracy`
+        # too, since which answers are sure is settled only when they are written.
         job = [run.weights_digest, rows.digest, limits.max_new_tokens, classes, config.precision]
         if schema is not None:
             job.append(json.dumps(schema))  # as text, since the order of its keys counts
         with opened_journal(to, digest_of(job)) as journal, busy("loading the model"):
-            predictor = Predictor(run, config, rows, limits, takes_classes=bool(classes), schema=schema)
+            predictor = Predictor(
+                run, config, rows, limits, takes_classes=bool(classes), schema=schema, calibration=calibration
+            )
             for note in (*rows.notes, *predictor.notes, *journal.notes):
                 aside(f"note: {note}")
+            promise = None
+            if min_accuracy and calibration:
+                promise = make_promise(min_accuracy, calibration, predictor.grade(calibration))
+                show_promise(promise)
             predictor.answer_all(journal)
 
-            added_columns = predictor.added_columns()
-            columns = [*rows.columns, *(rows.unused_column_name(name) for name in added_columns)]
-            file_warnings = write_table(to, columns, lambda: rows.with_results(journal.windows(), added_columns))
+            sure = None
+            if promise:
+                sure = promise.as_json(promise.count_sure(journal.windows()))
+            accuracy = measure_accuracy(run, predictor.prompter, classes, rows, journal, promise)
+            file_warnings = _write(to, rows, journal, predictor.added_columns(marks_sure=bool(promise)), promise)
 
     say(f"{predictor.counts['answered']:,} of {rows.count:,} rows are answered, in {to}", "bold")
+    if sure:
+        share = sure["rows"] / rows.count
+        say(f"{sure['rows']:,} of them ({share:.0%}) are sure; see column {rows.unused_column_name('is_sure')}", "bold")
+    if accuracy:
+        show_accuracy(accuracy)
     for warning in (*predictor.warnings(), *file_warnings):
         warn(warning)
     return {
@@ -94,7 +122,23 @@ def predict(options: dict[str, str], overrides: list[str]) -> dict[str, Any]:
         **predictor.counts,
         "classes": classes,
         "schema": schema,
+        "accuracy": accuracy and accuracy.as_json(),
+        "sure": sure,
     }
+
+
+def _write(
+    to: Path, rows: SpooledRows, journal: Journal, added_columns: list[str], promise: Promise | None
+) -> list[str]:
+    """Write the input's rows with the columns that their answers add. Return warnings about values that changed."""
+
+    def output_windows() -> Iterator[list[dict[str, Any]]]:
+        if promise:
+            return rows.with_results(promise.marked(journal.windows()), added_columns)
+        return rows.with_results(journal.windows(), added_columns)
+
+    columns = [*rows.columns, *(rows.unused_column_name(name) for name in added_columns)]
+    return write_table(to, columns, output_windows)
 
 
 if __name__ == "__main__":

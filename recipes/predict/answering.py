@@ -8,16 +8,20 @@ from contextlib import closing
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
+from recipes.answers.comparing import is_exact_match
+from recipes.answers.coverage import Graded
 from recipes.answers.thoughts import PROMPT_TAIL_TOKENS, split_thought
 from recipes.core.config import Config
 from recipes.core.errors import UserError
 from recipes.data.examples import BrokenRow
 from recipes.images.references import BadImage
 from recipes.inference.loading import load_models
+from recipes.inference.prompting import Prompter
 from recipes.inference.replicas import answer_batches
 from recipes.inference.responder import Responder
 from recipes.inference.schemas import Schema
 from recipes.planning.batching import batch_prompts, retry_in_halves
+from recipes.predict.calibration import CalibrationRows
 from recipes.predict.inputs import InputRow, Result, SpooledRows
 from recipes.predict.journal import Answers, Journal
 from recipes.run_folder.finished_run import FinishedRun
@@ -27,6 +31,7 @@ if TYPE_CHECKING:
     from recipes.inference.generation import Reply
 
 _BATCH_SIZE_WITHOUT_GPU = 64
+_DECIMALS = 6  # of a probability
 
 
 @dataclass(frozen=True)
@@ -59,6 +64,7 @@ class Predictor:
         *,
         takes_classes: bool,
         schema: Schema | None,
+        calibration: CalibrationRows | None = None,
     ) -> None:
         self._rows = rows
         self._limits = limits
@@ -71,6 +77,8 @@ class Predictor:
                 raise UserError(
                     f"{rows.first_with_image} has an image, but {error} Add dataset.images=ignore."
                 ) from None
+        elif calibration and any(question.prompt.images for question in calibration.questions):
+            vision = self._models.enable_vision()
 
         tokenizer = self._models.tokens.tokenizer
         self._responder = Responder(
@@ -85,6 +93,25 @@ class Predictor:
         self.counts = {"answered": 0, "errors": 0, "cut_short": 0}
         self._first_error = ""
         self._has_thoughts = False
+
+    @property
+    def prompter(self) -> Prompter:
+        return self._responder.prompter
+
+    def grade(self, calibration: CalibrationRows) -> list[Graded]:
+        """Answer the calibration rows as input rows are answered, and grade the answers."""
+        from recipes.evaluate.questions import generate_replies
+
+        questions = calibration.questions
+        ask = functools.partial(self._responder.replies, with_probability=True)
+        limit = self._models.batch_limit(self._limits.batch_size, without_gpu=_BATCH_SIZE_WITHOUT_GPU)
+        replies = generate_replies(self._models, "tuned", ask, questions, "tuned", limit, self._max_new_tokens)
+        graded = []
+        for question, reply in zip(questions, replies, strict=True):
+            assert reply.probability is not None
+            is_right = is_exact_match(reply.text, question.reference.text)
+            graded.append(Graded(round(reply.probability, _DECIMALS), is_right))
+        return graded
 
     def answer_all(self, journal: Journal) -> None:
         """Answer the rows that the journal lacks and add them to it. Then count the outcomes of all rows."""
@@ -103,11 +130,13 @@ class Predictor:
             for index in sorted(answers):
                 self._count_outcome(rows[index], answers[index])
 
-    def added_columns(self) -> list[str]:
+    def added_columns(self, *, marks_sure: bool) -> list[str]:
         """Return the names of the columns that the answers add to the input's own. Call it after `answer_all`."""
         columns = ["prediction"]
         if self._classes:
             columns.append("probability")
+        if marks_sure:
+            columns.append("is_sure")
         if self._has_thoughts:
             columns.append("reasoning")
         if self.counts["cut_short"]:
@@ -207,7 +236,7 @@ def _result_of(reply: Reply, end_of_prompt: str) -> Result:
     `end_of_prompt` shows whether the prompt itself opened a thought.
     """
     if reply.probability is not None:  # the reply is one of the classes
-        return {"prediction": reply.text, "cut": False, "probability": round(reply.probability, 6)}
+        return {"prediction": reply.text, "cut": False, "probability": round(reply.probability, _DECIMALS)}
     thought, answer = split_thought(reply.text, end_of_prompt)
     result = {"prediction": answer, "cut": not reply.has_ended}
     if thought:

@@ -16,7 +16,7 @@ import xxhash
 
 from recipes.core.config import Config, DatasetConfig
 from recipes.core.errors import UserError
-from recipes.data.examples import BrokenRow, PartlyRead, UselessRow, images_in, with_read_images
+from recipes.data.examples import BrokenRow, Chat, Message, PartlyRead, UselessRow, images_in, with_read_images
 from recipes.data.formats.detection import ONLY_PROMPTS
 from recipes.data.formats.images import notes_on_ignored_images
 from recipes.data.formats.prompts import Prompt, PromptReader
@@ -27,6 +27,7 @@ from recipes.data.readers.selection import select_sources
 from recipes.data.rules_of_run import prompt_rules_of
 from recipes.images.references import BadImage
 from recipes.images.sources import ImageReader
+from recipes.predict.references import ReferenceReader
 from recipes.predict.tables import check_size
 from recipes.run_folder.finished_run import FinishedRun
 from recipes.system.permissions import keep_as_private_as
@@ -46,6 +47,7 @@ class InputRow:
     origin: str  # where the row is in the input, for messages
     values: dict[str, Any]  # its cells, which are copied to the output
     prompt: Prompt | str  # a string is the reason why the row has no prompt
+    reference: Message | None = None  # the right reply, if the row has one
 
 
 class SpooledRows:
@@ -56,6 +58,7 @@ class SpooledRows:
         self._digest = xxhash.xxh3_128(ascii(rules).encode())
         self.rules = rules
         self.count = 0
+        self.reference_count = 0
         self.has_usable_row = False
         self.first_with_image = ""  # the origin of that row, if there is one
         self.notes: list[str] = []
@@ -76,6 +79,8 @@ class SpooledRows:
             if isinstance(row.prompt, str):
                 continue
             self.has_usable_row = True
+            if row.reference:
+                self.reference_count += 1
             if not self.first_with_image and images_in(row.prompt):
                 self.first_with_image = row.origin
 
@@ -168,6 +173,7 @@ def _read_rows(run: FinishedRun, dataset: DatasetConfig, rules: PromptRules, not
     learnt_format = "text" if run.learnt_plain_text else run.learnt_format
     for source in select_sources(dataset).training:
         reader = PromptReader(source.config, learnt=learnt_format, is_templated_later=rules.template is not None)
+        references = ReferenceReader(source.config)
         if source.config.format != "text":
             source.config = source.config.model_copy(update={"format": ONLY_PROMPTS, "completion": None})
         source.config = source.config.model_copy(update={"skip_broken": True})
@@ -184,7 +190,11 @@ def _read_rows(run: FinishedRun, dataset: DatasetConfig, rules: PromptRules, not
                 check_limits(values)
                 cells = {str(name): value for name, value in values.items()}
                 read_image = functools.partial(image_reader.read, data_file=source.current_file)
-                yield InputRow(origin, cells, with_read_images(reader.read(values), read_image))
+                prompt = with_read_images(reader.read(values), read_image)
+                reference = None
+                if isinstance(prompt, Chat):
+                    reference = references.read(values)
+                yield InputRow(origin, cells, prompt, reference)
             except (BrokenRow, UselessRow, BadImage) as error:
                 yield InputRow(origin, cells, str(error))
         notes.extend(remark.text for remark in (*source.file_remarks, *source.remarks))
