@@ -67,7 +67,7 @@ class Grader:
         for figure, task in tasks_by_figure.items():
             if figure in grades.metrics:
                 return task
-        if len(grades.is_right) == len(sample):  # only short references make every other reply wrong
+        if grades.have_short_references:
             return Task("exact match", _is_exact)
         return None
 

@@ -19,7 +19,7 @@ from recipes.run_folder.metric_names import LOSS_TERM, SCORES, is_plugins_score
 from recipes.run_folder.objective import Objective
 
 Metrics = Mapping[str, Series]
-Points = list[tuple[int, float]]  # a step, and the value at that step
+Points = list[tuple[float, float]]  # a step, and the value at that step
 
 _MAX_POINTS = 2000  # more than a chart has pixels. The jobs of a sweep share this many
 _MIN_POINTS_PER_JOB = 100

@@ -18,6 +18,7 @@ from typing import TYPE_CHECKING, Any
 
 from recipes.core.errors import UserError
 from recipes.report.charts import Chart, is_charted, run_charts
+from recipes.report.coverage import coverage_of
 from recipes.report.differences import format_setting
 from recipes.report.headline import headline_tiles
 from recipes.report.records import ReportedRun, read_evaluations, read_metrics, read_sampled_groups
@@ -146,6 +147,7 @@ def _template_environment() -> Environment:
         trim_blocks=True,
         lstrip_blocks=True,
     )
+    environment.filters["coverage"] = coverage_of
     environment.filters["figure"] = _format_number
     environment.filters["setting"] = format_setting
     return environment

@@ -1,4 +1,4 @@
-// Draws the charts that charts.py describes, with Bokeh's models and the style sheet's colours.
+// Draws the charts that charts.py and coverage.py describe, with Bokeh's models and the style sheet's colours.
 "use strict";
 
 (() => {
@@ -9,6 +9,15 @@
   const [x, y] = [{ field: "x" }, { field: "y" }];
   const columns = (points) => ({ x: points.map((point) => point[0]), y: points.map((point) => point[1]) });
   const MOST_DOTS = 40;
+  const percent = (share) => `${(100 * share).toFixed(1)}%`;
+
+  // What a chart may have along its x axis: how that is ticked, and how a place on it is read out.
+  const STEPS = {
+    ticks: { min_interval: 1, desired_num_ticks: 4 },
+    format: "0,0",
+    place: (step) => `at step ${step.toLocaleString("en")}`,
+  };
+  const COVERAGE = { ticks: {}, format: "0%", place: (share) => `of the surest ${percent(share)}` };
 
   function add(plot, glyph, properties, points) {
     const renderer = make("GlyphRenderer", {
@@ -39,7 +48,7 @@
   }
 
   // Names the logged point nearest to the pointer. Bokeh's own hover tool answers only right on a line.
-  function addReadout(plot, chart, output) {
+  function addReadout(plot, chart, xAxis, output) {
     const ring = add(plot, "Scatter", { x, y, size: 11, fill_color: null, line_color: styled("text") }, []);
     const scaled = chart.is_log ? Math.log : Number;
     const show = (points, text) => {
@@ -59,8 +68,8 @@
       }
       if (nearest.distance === Infinity) return;
       const { label, step, value } = nearest;
-      const figure = chart.kind === "share" ? `${(100 * value).toFixed(1)}%` : Number(value.toPrecision(4));
-      show([[step, value]], `${label}: ${figure} at step ${step.toLocaleString("en")}`);
+      const figure = chart.kind === "share" ? percent(value) : Number(value.toPrecision(4));
+      show([[step, value]], `${label}: ${figure} ${xAxis.place(step)}`);
     });
   }
 
@@ -79,9 +88,9 @@
     return axis;
   }
 
-  function plotOf(chart, steps, output) {
+  function plotOf(chart, xAxis, xRange, output) {
     const plot = make("Plot", {
-      x_range: steps,
+      x_range: xRange,
       y_range: make("DataRange1d", { range_padding: 0.12 }),
       y_scale: make(chart.is_log ? "LogScale" : "LinearScale"),
       sizing_mode: "stretch_both",
@@ -98,7 +107,7 @@
       schedule: () => make("PrintfTickFormatter", { format: "%.1e" }),
     };
     const formatter = formatters[chart.kind]?.() ?? make("BasicTickFormatter");
-    addAxis(plot, "below", ticker({ min_interval: 1, desired_num_ticks: 4 }), numerals("0,0"));
+    addAxis(plot, "below", ticker(xAxis.ticks), numerals(xAxis.format));
     const axis = chart.is_log
       ? addAxis(plot, "left", make("LogTicker"), make("PrintfTickFormatter", { format: "%.3g" }), "LogAxis")
       : addAxis(plot, "left", ticker(), formatter);
@@ -107,7 +116,7 @@
     // The first curve is drawn last, since in a sweep it is the best. Held-out scores go on top of all.
     const curves = chart.curves.toReversed().sort((one, other) => one.is_held_out - other.is_held_out);
     curves.forEach((curve) => addCurve(plot, curve));
-    addReadout(plot, chart, output);
+    addReadout(plot, chart, xAxis, output);
     // On a touch screen, dragging must go on scrolling the page.
     if (!matchMedia("(pointer: coarse)").matches) plot.add_tools(make("BoxZoomTool", { dimensions: "width" }));
     return plot;
@@ -123,14 +132,23 @@
   }
 
   const charts = JSON.parse(document.getElementById("chart-data").textContent);
-  const boxes = [...document.querySelectorAll(".chart")];
+  const stepBoxes = [...document.querySelectorAll(".chart:not([data-chart])")];
+  const coverageBoxes = [...document.querySelectorAll(".chart[data-chart]")];
   const page = new Document();
+
+  function draw(chart, xAxis, { whole, range }, box) {
+    page.add_root(plotOf(chart, xAxis, range, box.previousElementSibling));
+    box.addEventListener("dblclick", () => range.setv(whole));
+  }
+
   const axes = {};
   charts.forEach((chart, index) => {
     axes[chart.steps_axis] ??= stepsOf(charts.filter((other) => other.steps_axis === chart.steps_axis));
-    const { whole, range } = axes[chart.steps_axis];
-    page.add_root(plotOf(chart, range, boxes[index].previousElementSibling));
-    boxes[index].addEventListener("dblclick", () => range.setv(whole));
+    draw(chart, STEPS, axes[chart.steps_axis], stepBoxes[index]);
   });
-  embed.add_document_standalone(page, document.body, boxes);
+  for (const box of coverageBoxes) {
+    const whole = { start: -0.015, end: 1.015 };
+    draw(JSON.parse(box.dataset.chart), COVERAGE, { whole, range: make("Range1d", whole) }, box);
+  }
+  embed.add_document_standalone(page, document.body, [...stepBoxes, ...coverageBoxes]);
 })();

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from recipes.report.writing import write_report
+from tests.support.classifiers import write_classifier_evaluation
 from tests.support.commands import command
 from tests.support.folders import logged, write_evaluation, write_run
 from tests.support.runs import train_here
@@ -109,6 +110,21 @@ def test_a_verdict_and_a_tasks_figures_fit_a_phone(opened, tiny_model):
     assert page.locator(".confusion tr").first.inner_text().split("\t")[1:] == [*sorted(labels), "no label"]
     assert "train.seed" in page.locator(".settings").inner_text()
     assert page.evaluate("() => document.documentElement.scrollWidth") <= 360
+
+
+@pytest.mark.parametrize("width", [1280, 360])
+def test_accuracy_is_drawn_against_coverage_and_answers_the_pointer(opened, width):
+    folder = write_run("run")
+    write_classifier_evaluation(folder, [(1 - number / 100, number < 30) for number in range(40)])
+
+    page = opened(folder, width)
+
+    figure = page.locator(".coverage figure")
+    assert figure.locator("canvas").evaluate_all(COLOURED_PIXELS) > 20
+    figure.hover(position={"x": figure.bounding_box()["width"] - 28, "y": figure.bounding_box()["height"] - 45})
+    assert figure.locator("output").inner_text() == "right: 75.0% of the surest 100.0%"
+    assert drawn_charts(page) == ["Loss", "Token accuracy", "Learning rate", "Gradient norm"]
+    assert page.evaluate("() => document.documentElement.scrollWidth") <= width
 
 
 def test_a_sweeps_curves_are_overlaid_and_answer_the_pointer(opened):
