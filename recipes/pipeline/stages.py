@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import io
 import os
 import sys
 import tempfile
-from collections.abc import Sequence
-from contextlib import ExitStack
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -24,7 +25,7 @@ from recipes.data.cache import holding_entries
 from recipes.distributed.group import GroupSettings, blaming_first_error, from_all_ranks, join_group
 from recipes.distributed.launcher import Launcher, find_launcher, set_torchrun_environment
 from recipes.distributed.node_task import count_ranks_per_node, run_on_this_nodes_ranks
-from recipes.distributed.spawn import device_environment, spawn_ranks
+from recipes.distributed.spawn import device_environment, rank_log, spawn_ranks
 from recipes.export.card import write_card
 from recipes.export.run_push import make_repository, push_model
 from recipes.models.hub import fetch_weights, limit_hub_traffic
@@ -37,7 +38,7 @@ from recipes.report.audit import write_audit
 from recipes.report.writing import warning_on_failure, write_report
 from recipes.run_folder import folder
 from recipes.run_folder.checkpoint import tidy_checkpoints
-from recipes.run_folder.claim import Claim, IfTaken
+from recipes.run_folder.claim import Claim, IfTaken, claim_folder
 from recipes.run_folder.durable import explaining_disk_trouble
 from recipes.run_folder.earlier_run import Start
 from recipes.run_folder.held_out import write_held_out
@@ -49,7 +50,7 @@ from recipes.run_folder.schema import RunRecord, Summary
 from recipes.run_folder.set_aside import with_models_set_aside
 from recipes.system.permissions import restoring_umask
 from recipes.system.secrets import hide_in_text
-from recipes.terminal.console import STDERR, divert_to_log, say, warn
+from recipes.terminal.console import STDERR, STDOUT, divert_to_log, say, warn
 from recipes.terminal.progress import busy
 
 
@@ -98,6 +99,53 @@ def run_recipe(
             "export, serve and model.name= refuse it without force=true."
         )
     return summary
+
+
+@contextmanager
+def training_in_folder(run: Run, record: RunRecord) -> Iterator[Run]:
+    """Claim the folder of a prepared run for a block that trains it, and afterwards close the folder.
+
+    An error that ends the block is written down there. This is for a caller that trains several runs at once.
+    """
+    record = with_provenance(record, run)
+    with claim_folder(run.folder, record, "continue", hydra_files=()), Ending().recording(run, writes=True):
+        _write_about_the_data(run, library_output="")
+        yield run
+        summary = folder.read_summary(run.folder)
+        assert summary is not None
+        _close_folder(run, summary, repository=None)
+
+
+def train_in_silence(run: Run) -> None:
+    """Train a run in new processes whose output goes only to its logs. Any thread may call this."""
+    rules = GroupSettings.of(run.config, run.plan.placement)
+    work = functools.partial(_train_rank_in_silence, run)
+    spawn_ranks(work, rules, run.folder / folder.LOGS, as_group=run.plan.layout.needs_group)
+
+
+def download_weights(run: Run) -> None:
+    """Fetch the weights of the run's model and of its components' models, unless they are cached."""
+    with naming_download(run.recipe, run.config):
+        fetch_weights(run.model.name, run.model.revision)
+        for component in run.components:
+            for model in component.models:
+                fetch_weights(model.name, model.revision)
+
+
+@contextmanager
+def preparing_quietly(*, shown: bool) -> Iterator[io.StringIO]:
+    """Keep from the terminal what libraries print as data is prepared. After the block, the buffer holds that text."""
+    library_output = io.StringIO()
+    with tempfile.NamedTemporaryFile(prefix="tunewright-") as log:
+        with busy("preparing the data", shown=shown), divert_to_log(Path(log.name), STDERR):
+            yield library_output
+        library_output.write(hide_in_text(log.read().decode(errors="replace")))
+
+
+def _train_rank_in_silence(run: Run) -> None:
+    """Train this rank's part of a run, with rank 0's words in its log too. The other ranks print nothing anyway."""
+    with divert_to_log(rank_log(run.folder / folder.LOGS, 0), STDOUT, speaks=False):
+        train_rank(run)
 
 
 def _find_or_carry_out(request: _Request) -> Summary:
@@ -193,11 +241,7 @@ def _train(run: Run, rules: GroupSettings, *, trains_here: bool, speaks: bool, w
     if speaks:
         repository = make_repository(run)
         show_opening(run)
-    with naming_download(run.recipe, run.config):
-        fetch_weights(run.model.name, run.model.revision)
-        for component in run.components:
-            for model in component.models:
-                fetch_weights(model.name, model.revision)
+    download_weights(run)
 
     if trains_here:
         train_rank(run)
@@ -231,13 +275,11 @@ def _is_a_rank_itself(request: _Request, plan: Plan, launcher: Launcher | None, 
 
 def _prepare_quietly(request: _Request, start: Start, planner: Planner, *, speaks: bool) -> tuple[Run, RunRecord, str]:
     """Return the run, its record, and what the libraries printed meanwhile, which is kept from the terminal."""
-    with tempfile.NamedTemporaryFile(prefix="tunewright-") as log:
-        with busy("preparing the data", shown=speaks), divert_to_log(Path(log.name), STDERR):
-            run, record = prepare(start, planner, request.table, request.job)
-        library_output = hide_in_text(log.read().decode(errors="replace"))
+    with preparing_quietly(shown=speaks) as library_output:
+        run, record = prepare(start, planner, request.table, request.job)
     if request.job:
         record = record.with_run_fields(swept=request.job.settings)
-    return run, record, library_output
+    return run, record, library_output.getvalue()
 
 
 def _if_taken(request: _Request) -> IfTaken:

@@ -19,9 +19,9 @@ from recipes.cli.tool import run_tool
 from recipes.core.config import expand_home
 from recipes.core.errors import UserError, missing_path
 from recipes.report.comparison import Comparison
-from recipes.report.facts import comparison_facts, sweep_facts
+from recipes.report.facts import comparison_facts
 from recipes.report.ranking import Ranking
-from recipes.report.sweep import show_comparison, show_ranking
+from recipes.report.sweep import ranking_facts, show_comparison, show_ranking
 from recipes.report.writing import read_folder, write_report
 from recipes.run_folder.folder import CONFIG, REPORT, has_runs, is_run_folder, is_sweep_folder
 from recipes.terminal.console import say, warn
@@ -47,7 +47,7 @@ def report(options: dict[str, str], _: list[str]) -> dict[str, Any]:
 
     if isinstance(contents, Ranking):
         show_ranking(contents)
-        facts = sweep_facts(contents)
+        facts = ranking_facts(contents)
         already_shown = contents.warnings
     elif isinstance(contents, Comparison):
         show_comparison(contents)

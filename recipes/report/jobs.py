@@ -165,21 +165,29 @@ def jobs_of_outcomes(folder: Path, outcomes: Sequence[JobOutcome]) -> list[Job]:
 
 
 def read_jobs(folder: Path, damage: list[str]) -> list[Job]:
-    """Return a job for each run below a folder. Add a warning to `damage` for each file that cannot be used.
+    """Return a job for each run below a folder. Add a warning to `damage` for each file that cannot be used."""
+    jobs = [read_job(folder, run_folder) for run_folder in find_runs(folder, is_run=may_be_run)]
+    damage.extend(damage_warnings(jobs))
+    return jobs
+
+
+def read_job(folder: Path, run_folder: Path) -> Job:
+    """Return the job of a run that lies below a folder."""
+    run = _read_any_run(run_folder)
+    return Job(run.outline.swept, run.status, run.error, run, str(run_folder.relative_to(folder)), _read_digests(run))
+
+
+def damage_warnings(jobs: Sequence[Job]) -> list[str]:
+    """Return a warning for each file of these jobs that cannot be used.
 
     Runs with the same damage share a warning, since a copy of a folder may lack the weights of every run.
     """
-    jobs = []
     names_by_warning = defaultdict(list)
-    for run_folder in find_runs(folder, is_run=may_be_run):
-        name = str(run_folder.relative_to(folder))
-        run = _read_any_run(run_folder)
-        jobs.append(Job(run.outline.swept, run.status, run.error, run, name, _read_digests(run)))
-        for warning in run.damage:
-            names_by_warning[warning].append(name)
-
-    damage.extend(f"{some_of(names, _MAX_NAMES)}: {warning}" for warning, names in names_by_warning.items())
-    return jobs
+    for job in jobs:
+        if job.run:
+            for warning in job.run.damage:
+                names_by_warning[warning].append(job.name)
+    return [f"{some_of(names, _MAX_NAMES)}: {warning}" for warning, names in names_by_warning.items()]
 
 
 def some_of(names: Sequence[str], limit: int) -> str:

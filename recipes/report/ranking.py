@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import statistics
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -23,8 +23,16 @@ from recipes.report.groups import (
     keys_of_jobs,
     keys_that_follow_the_seed,
 )
-from recipes.report.jobs import Job, jobs_of_outcomes, read_jobs, read_jobs_without_runs, read_objective
+from recipes.report.jobs import (
+    Job,
+    damage_warnings,
+    jobs_of_outcomes,
+    read_jobs,
+    read_jobs_without_runs,
+    read_objective,
+)
 from recipes.report.noise import interval_of_mean
+from recipes.report.search import SearchRecord, job_of_trial, read_search
 from recipes.run_folder.objective import AUTO, Objective, as_typed, parse_objective
 from recipes.terminal.console import command_line
 
@@ -106,6 +114,7 @@ class Ranking:
     best: Finding | None  # None if there is nothing to compare
     findings: dict[str, Finding]  # by the key of each setting that was varied
     warnings: list[str]
+    search: SearchRecord | None = None  # if the jobs are the trials of `tune`
 
     @property
     def jobs(self) -> list[Job]:
@@ -141,17 +150,28 @@ def rank_folder(folder: Path, asked: str = "") -> Ranking:
     """Rank all the jobs in a sweep's folder, from however many commands, including those that left no run.
 
     `asked` is the value of `objective=`. Without one, the sweep's own objective is taken, or else the recipe's.
+    The jobs of a search are the trials of its last command. Its other runs were scored on other rows.
     """
     damage: list[str] = []
-    jobs = read_jobs(folder, damage)
-    jobs.extend(read_jobs_without_runs(folder, jobs, damage))
+    search = read_search(folder, damage)
+    if search:
+        jobs = [job_of_trial(folder, trial) for trial in search.trials]
+        damage.extend(damage_warnings(jobs))
+    else:
+        jobs = read_jobs(folder, damage)
+        jobs.extend(read_jobs_without_runs(folder, jobs, damage))
 
     objective = read_objective(folder, damage)
     if objective is None or asked not in ("", objective.name):
         objective = parse_objective(asked or AUTO, figure_of_recipe(jobs))
     elif asked:
         objective = parse_objective(asked, objective.name, higher_is_better=objective.higher_is_better)
-    return rank(jobs, objective, [*missing_score_warnings(folder, jobs, objective), *damage])
+    ranking = rank(jobs, objective, [*missing_score_warnings(folder, jobs, objective), *damage])
+    if search is None:
+        return ranking
+    # Trials may differ in their devices too. The search's own sentences take the place of the one on the best.
+    keys = list(search.start)
+    return replace(ranking, search=search, keys=keys, group_keys=keys, best=None)
 
 
 def figure_of_recipe(jobs: Sequence[Job]) -> str:

@@ -17,6 +17,7 @@ from recipes.report.jobs import Job, some_of
 from recipes.report.pages import Page, as_safe_text, group_by_section, render
 from recipes.report.ranking import Ranking
 from recipes.report.records import Series, read_metrics
+from recipes.report.search import BEST_RUN, DEFAULT_RUN
 from recipes.report.tables import RankingTable, group_table, job_table, remarks, run_table, score_or_status
 from recipes.run_folder.curve import read_curve
 from recipes.run_folder.folder import REPORT
@@ -28,6 +29,7 @@ _MAX_CHARTED_SETS = 12  # a browser is slow to draw more
 _MAX_NAMED_JOBS = 2  # beside a value that differs in a sweep
 _MAX_NAMED_RUNS = 12  # and in a comparison, where their marks are short
 _EXACT_MATCH = "eval_exact_match"
+_FINAL_RUNS = (BEST_RUN, DEFAULT_RUN)  # of a search
 
 
 @dataclass(frozen=True)
@@ -71,6 +73,7 @@ def sweep_page(folder: Path, ranking: Ranking) -> Page:
         colours=colours,
         legend=legend,
         links=_links_to_reports(ranking.jobs),
+        run_links={name: f"./{name}/{REPORT}" for name in _FINAL_RUNS if os.access(folder / name / REPORT, os.R_OK)},
         differences=differences,
         sections=group_by_section(_shared_settings(ranking.jobs)),
     )

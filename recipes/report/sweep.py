@@ -5,13 +5,16 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from rich.table import Table
 
 from recipes.cli.sweep import JobOutcome
 from recipes.report.comparison import Comparison
 from recipes.report.differences import find_differences
+from recipes.report.facts import sweep_facts
 from recipes.report.ranking import Ranking, Standing, rank_folder, rank_outcomes
+from recipes.report.search import SearchRecord
 from recipes.report.tables import RankingTable, group_table, job_table, remarks, score_or_status
 from recipes.report.writing import warning_on_failure, write_report
 from recipes.run_folder.folder import REPORT, is_sweep_folder
@@ -40,7 +43,20 @@ def show_ranking(ranking: Ranking) -> None:
         warn(warning)
     for sentence in ranking.sentences:
         say(sentence)
-    _show_best_folder(ranking)
+    if ranking.search:
+        _show_search(ranking.search)
+    else:
+        _show_best_folder(ranking)
+
+
+def ranking_facts(ranking: Ranking) -> dict[str, Any]:
+    """Return what `json=true` prints about a sweep. For the trials of `tune`, add the search's record and result."""
+    facts = sweep_facts(ranking)
+    search = ranking.search
+    if search:
+        text = " ".join([search.headline, *search.sentences])
+        facts["search"] = {**search.model_dump(mode="json"), "text": text}
+    return facts
 
 
 def show_comparison(comparison: Comparison) -> None:
@@ -68,6 +84,13 @@ def show_comparison(comparison: Comparison) -> None:
             names[_MAX_NAMES:] = [f"and {len(names) - _MAX_NAMES} more"]
         if names:
             say(f"Differences in {topic}: {', '.join(names)}")
+
+
+def _show_search(search: SearchRecord) -> None:
+    """Print whether a search's winner beat the default settings, and the figures behind that."""
+    say(f"\n{search.headline}", "bold")
+    for sentence in search.sentences:
+        say(sentence)
 
 
 def _show_table(contents: RankingTable) -> None:
