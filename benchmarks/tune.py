@@ -72,7 +72,7 @@ def write_rows(data, recipe):
 
 
 def common_settings(recipe):
-    return [f"dataset.path={recipe}-rows.json", "precision=bf16"]
+    return [f"dataset.path={recipe}-rows.json"]
 
 
 def listed(values):

@@ -19,6 +19,8 @@ COMMANDS = {
     "download": "Cache a run's model and data, for nodes with no network.",
     "doctor": "Check this machine.",
     "evaluate": "Score a run beside the model that it began from.",
+    "suspects": "List the rows that are probably wrong.",
+    "tune": "Search for better settings within a budget.",
     "chat": "Talk to a run's model.",
     "predict": "Answer every row of a file.",
     "serve": "Offer a run's model through OpenAI's chat API.",
