@@ -36,6 +36,8 @@ def with_advice(worth: Worth, run: FinishedRun, recipe: Recipe, data: ScoredRows
     else:
         command = command_line("suspects", f"run={run.folder}", "to=suspects.csv")
         advice.append(Advice(text="Look for wrong rows", command=command))
+        command = command_line("tune", f"recipe={recipe.command}", str(run.folder / CONFIG))
+        advice.append(Advice(text="Search for better settings", command=command))
         preset = larger_preset(run, recipe, machine, longest_row=max(sum(data.kind.parts(row)) for row in data.rows))
         if preset:
             command = command_line(recipe.command, str(run.folder / CONFIG), f"model={preset}")
