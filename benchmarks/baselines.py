@@ -6,6 +6,7 @@ The folder has Banking77's files, and the 12 classes that were drawn from them. 
 """
 
 import csv
+import ctypes
 import multiprocessing
 import random
 import sys
@@ -78,6 +79,7 @@ def agrees_with_plain_scripts(folder):
 def cost(train, test):
     """The CPU seconds and the added peak MiB of both baselines, in a process of their own."""
     data = prepared(train, test)
+    ctypes.CDLL(None).malloc_trim(0)  # or a small task fits unseen into memory that was freed before it
     Path("/proc/self/clear_refs").write_text("5")  # forget the peak so far
     before = psutil.Process().memory_info().rss
     began = time.process_time()

@@ -68,6 +68,7 @@ def a_users_folder(tiny_model):
         {"subject": row["prompt"], "body": row["completion"], "team": WORDS[at % 2]} for at, row in enumerate(EXAMPLES)
     ]
     pandas.DataFrame(tickets).to_csv("my_tickets.csv", index=False)
+    pandas.DataFrame(tickets[:2])[["body"]].to_csv("new_tickets.csv", index=False)
     Path("book.txt").write_text(words(0, 2000))
     shutil.copytree(ROOT / "examples", ".", dirs_exist_ok=True)
     yield

@@ -10,7 +10,7 @@ from pathlib import Path
 from recipes.cli.worth import show_worth
 from recipes.core.figures import MainFigure, ShownScore
 from recipes.core.run import Recipe
-from recipes.run_folder.commands import command_to_evaluate
+from recipes.run_folder.commands import command_on_run
 from recipes.run_folder.curve import Curve, read_curve
 from recipes.run_folder.folder import MODEL, REPORT
 from recipes.run_folder.schema import Accuracy, RunVerdict, Summary
@@ -190,7 +190,7 @@ def _next_commands(recipe: Recipe, summary: Summary, folder: Path) -> list[str]:
     commands.append(command_line("chat", run_argument))
 
     if summary.eval_after:
-        commands.append(command_to_evaluate(recipe, folder))
+        commands.append(command_on_run("evaluate", recipe, folder))
     if not summary.failure:
         commands.append(command_line("export", run_argument))
 

@@ -78,7 +78,7 @@ def expand_run_file(recipe: Recipe, arguments: Sequence[str], user_folders: Sequ
     The settings of a DeepSpeed file that the launcher was given come first, then the run file's, then the command's.
     The file may name presets that are in `user_folders`.
     """
-    files = [argument for argument in arguments if _is_run_file(argument)]
+    files = [argument for argument in arguments if is_run_file(argument)]
     overrides = [argument for argument in arguments if argument not in files]
     if len(files) > 1:
         raise UserError(f"both {files[0]} and {files[1]} describe the run. Name one, and add overrides after it.")
@@ -90,7 +90,7 @@ def expand_run_file(recipe: Recipe, arguments: Sequence[str], user_folders: Sequ
     return _overrides_from_deepspeed(given_keys) + overrides
 
 
-def _is_run_file(argument: str) -> bool:
+def is_run_file(argument: str) -> bool:
     """Return whether an argument names a YAML file. One with `=` in it is an override, unless such a file exists."""
     if not argument.lower().endswith((".yaml", ".yml")):
         return False

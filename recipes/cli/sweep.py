@@ -38,6 +38,7 @@ class SweepJob:
     sweep_folder: Path
     settings: dict[str, str]  # the swept keys with this job's values
     named_folder: Path | None = None  # if the user has set `hydra.sweep.subdir`
+    ends_a_search: bool = False  # it is one of the ordinary runs at the end of `tune`
 
     def __str__(self) -> str:
         return describe_settings(self.settings)

@@ -169,6 +169,11 @@ class DatasetConfig(Section):
         """The `prompt` and `completion` settings that are given. Each builds that field from a row's columns."""
         return {name: text for name, text in (("prompt", self.prompt), ("completion", self.completion)) if text}
 
+    @property
+    def corrects_held_out_rows(self) -> bool:
+        """Whether the held-out rows come from data that `corrections` has changed, and so may lack its hard rows."""
+        return bool(self.corrections) and not (self.eval_path or self.eval_split)
+
     def ignores(self, column: object) -> bool:
         """Whether the user has said that this column plays no part if it is not used."""
         return self.ignore_columns == "all" or str(column) in self.ignore_columns

@@ -8,6 +8,7 @@ import pickle
 import re
 from array import array
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -198,9 +199,7 @@ class BatchTokenizer:
 
         # The images stand for the prompt, because many rows ask the same question of different images, and because
         # one answer about an image gives away other answers about that image.
-        image_key = b""
-        if images:
-            image_key = "".join(image.digest for image in images).encode()
+        image_key = _image_key(images)
         class_name = _class_name_of(example) or ""
         for sequence in tokenized.sequences:
             prompt = _prompt_key(self._kind, example, sequence)
@@ -330,6 +329,19 @@ def _prompt_key(kind: RowKind, example: Example, sequence: TokenRow) -> bytes:
     """
     if not isinstance(example, Chat | Pair):
         return array("i", kind.prompt(sequence)).tobytes()
+    return _first_question(example)
+
+
+def key_of_chat(chat: Chat) -> bytes:
+    """Return the bytes by whose digest a run's folder lists a chat's prompt: its images, or else its first question."""
+    return _image_key(images_in(chat)) or _first_question(chat)
+
+
+def _image_key(images: Sequence[Image]) -> bytes:
+    return "".join(image.digest for image in images).encode()
+
+
+def _first_question(example: Chat | Pair) -> bytes:
     messages = messages_of(example)
     question = next((message for message in messages if message["role"] == "user"), messages[0])
     return question["content"].strip().encode()

@@ -30,12 +30,13 @@ from recipes.run_folder.prompts import Prompts
 if TYPE_CHECKING:
     from numpy.typing import NDArray
 
+SEEN_ROWS_FLATTER = "so the scores flatter it"  # ends the note on rows that the run was trained on
 _OWN_ROWS = "the run's held-out rows"
 _NAME_OTHER_ROWS = "Name rows to score with dataset.path=FILE."
 _TRAINING_ONLY_KEYS = {"dataset.eval_path", "dataset.eval_split", "dataset.eval_fraction", "dataset.eval_rows"}
 # The `dataset.*` settings that choose a part of a source, and those that say what its columns mean.
 _PART_SETTINGS = {"split", "subset", "data_dir", "sheet"}
-_COLUMN_SETTINGS = ("format", "columns", "prompt", "completion", "train_on", "ignore_columns", "keep", "explode")
+COLUMN_SETTINGS = ("format", "columns", "prompt", "completion", "train_on", "ignore_columns", "keep", "explode")
 
 
 @dataclass(frozen=True)
@@ -189,7 +190,7 @@ def _count_seen(prompts_of_run: Prompts | None, prompts: NDArray[Any] | None) ->
     if count:
         stages = "the run or an earlier stage" if len(prompts_of_run.earlier.digests) else "the run"
         notes.append(
-            f"{stages} was trained on the prompts of {count:,} of these {len(prompts):,} rows, so the scores flatter it"
+            f"{stages} was trained on the prompts of {count:,} of these {len(prompts):,} rows, {SEEN_ROWS_FLATTER}"
         )
     if not prompts_of_run.earlier.is_complete:
         notes.append("the rows of an earlier stage are not known, so it may have been trained on some of these")
@@ -212,7 +213,7 @@ def _dataset_settings_to_try(run: FinishedRun, config: Config) -> Iterator[Datas
         always["max_length"] = run.dataset.max_length
 
     given = config.given_in("dataset")
-    column_settings = {key: getattr(run.dataset, key) for key in _COLUMN_SETTINGS}
+    column_settings = {key: getattr(run.dataset, key) for key in COLUMN_SETTINGS}
     for settings in (always | column_settings, always):
         inherited = {key: value for key, value in settings.items() if key not in given}
         yield config.dataset.model_copy(update=inherited | {"eval_fraction": 0})

@@ -79,13 +79,15 @@ def prepare_data(
     *,
     table: Any = None,
     seen: SeenPrompts | None = None,
+    left_out: Sequence[int] = (),
     takes_images: bool = True,
     rules: PromptRules | None = None,
 ) -> PreparedData:
     """Read, tokenize, split and perhaps pack the run's data as rows of the kind `rows`.
 
     `table` has rows that are passed from Python, in place of `dataset.path`. No row is held out whose prompt an earlier
-    stage has `seen`. `rules` are given when the rows are only to be scored, and say how the finished run is prompted.
+    stage has `seen`, and no row is used whose prompt's digest is `left_out`.
+    `rules` are given when the rows are only to be scored, and say how the finished run is prompted.
     """
     from recipes.data.split import pack, split_data  # imports `datasets`, which `check_data` should not wait for
 
@@ -106,7 +108,8 @@ def prepare_data(
 
     training, evaluation = _separate_evaluation(selection, tokenized)
     classes = counts.classes if rows.imitates else ()
-    split = split_data(selection.training, training, evaluation, config.dataset, seen or SeenPrompts.nothing(), classes)
+    seen = seen or SeenPrompts.nothing()
+    split = split_data(selection.training, training, evaluation, config.dataset, seen, classes, left_out)
     if corrections:
         remarks += corrections.remarks(counts, selection.training)
     remarks += audit.row_remarks(counts, config.model.chat_template)

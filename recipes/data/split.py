@@ -59,12 +59,13 @@ def split_data(
     config: DatasetConfig,
     seen: SeenPrompts,
     class_names: Sequence[str] = (),
+    left_out: Sequence[int] = (),
 ) -> DataSplit:
     """Choose the held-out sequences, and mix the rest by the sources' weights.
 
     `training` has the tokens of each of `sources`. The held-out sequences come from `evaluation` if it is given, and
     else from `training`. None is held out whose prompt an earlier stage has `seen`. `class_names` are the replies,
-    if those are a closed set.
+    if those are a closed set. Where no `evaluation` is given, rows whose prompts are `left_out` are on neither side.
     """
     tokenized = list(training)
     if evaluation:
@@ -82,11 +83,16 @@ def split_data(
     if evaluation:
         contexts = numpy.concatenate([source.context_digests() for source in tokenized])
         is_held = _hold_out_given_rows(prompts, contexts, training_end, config, seen, remarks)
-    elif config.stratify:
-        is_held = hold_out_a_share(prompts, classes, config, seen, remarks)
+        is_trained_on = ~is_held
     else:
-        is_held = hold_out_a_share(prompts, None, config, seen, remarks)
-    train_indices = numpy.flatnonzero(~is_held[:training_end])
+        is_used = ~among(prompts, numpy.array(left_out, prompts.dtype))
+        strata = None
+        if classes and config.stratify:
+            strata = RowClasses(classes.names, classes.of_rows[is_used])
+        is_held = numpy.zeros(len(prompts), bool)
+        is_held[is_used] = hold_out_a_share(prompts[is_used], strata, config, seen, remarks)
+        is_trained_on = is_used & ~is_held
+    train_indices = numpy.flatnonzero(is_trained_on[:training_end])
     held_indices = numpy.flatnonzero(is_held)
 
     if classes and len(held_indices):

@@ -127,7 +127,7 @@ def evaluate(options: dict[str, str], overrides: list[str]) -> dict[str, Any]:
         models, loading_notes = load_models(run, config, with_base=True, may_replicate=True)
 
         from recipes.evaluate.baselines.advice import with_advice
-        from recipes.evaluate.baselines.caveats import notes_on_choice, with_unchanged_replies
+        from recipes.evaluate.baselines.caveats import CORRECTED_TOO, notes_on_choice, with_unchanged_replies
         from recipes.evaluate.comparison import compare
         from recipes.evaluate.runner import EvaluationOptions
 
@@ -157,6 +157,8 @@ def evaluate(options: dict[str, str], overrides: list[str]) -> dict[str, Any]:
 
     evaluation["notes"] = [*left_out, *evaluation["notes"], *loading_notes]
     evaluation["notes"] += notes_on_choice(run, data, options["checkpoint"])
+    if run.dataset.corrects_held_out_rows and not command_names_rows(config):
+        evaluation["notes"].append(CORRECTED_TOO)
     repeats_the_runs_scoring = not (command_names_rows(config) or other or evaluators)
     if repeats_the_runs_scoring and "loss" in measured["metrics"]:
         evaluation["notes"] += _notes_on_another_loss(run, measured["metrics"]["loss"]["tuned"]["value"])

@@ -20,7 +20,7 @@ from recipes.evaluate.questions import Question, distinct_questions, evenly_spac
 from recipes.evaluate.replies import Grades
 from recipes.evaluate.runner import EvaluationOptions, ModelInputs, ModelResults, RunInputs, run_model
 from recipes.evaluate.samples import changes_of, general_samples_of, samples_of
-from recipes.evaluate.task_figure import TaskFigure, choose_task_figure
+from recipes.evaluate.task_figure import TaskFigure, are_free_replies, choose_task_figure
 from recipes.evaluate.tasks.findings import compare_hits
 from recipes.inference.models import Models
 from recipes.methods.evaluator import EvaluatedRows
@@ -79,8 +79,8 @@ def compare(
 
     samples = samples_of(grader, base, grades.is_right)
     changes = None
-    if questions and not (measured.figure and measured.figure.is_of_references):
-        changes = changes_of(base.results.replies, tuned.results.replies, samples)
+    if questions and are_free_replies(measured.metrics, measured.figure):
+        changes = changes_of(base.results.replies, tuned.results.replies)
 
     baselines: dict[str, Comparison] = {}
     worth = None

@@ -17,7 +17,7 @@ from recipes.evaluate.history import TrainingHistory
 from recipes.evaluate.verdict import ENOUGH_ROWS, Verdict, has_failed, judge
 from recipes.images.references import IMAGE_REFS
 from recipes.planning.curve import scoring_order
-from recipes.run_folder.commands import command_to_evaluate
+from recipes.run_folder.commands import command_on_run
 from recipes.run_folder.curve import DAMAGE, Curve, read_curve
 from recipes.run_folder.folder import BEST, checkpoint_steps, read_log
 from recipes.run_folder.resume import command_to_repeat
@@ -198,7 +198,7 @@ def _next_command(run: Run, history: TrainingHistory, verdict: Verdict, model_st
     may_learn_more = verdict.kind in ("still_learning", "unclear") and not history.better_steps()
     if may_learn_more and not _would_be_damaged_if_longer(history):
         return command_to_repeat(run, f"train.max_steps={_LONGER * history.steps}")
-    return command_to_evaluate(run.recipe, run.folder)
+    return command_on_run("evaluate", run.recipe, run.folder)
 
 
 def _command_after_overfitting(run: Run, history: TrainingHistory, model_step: int, best_step: int | None) -> str:
@@ -206,12 +206,12 @@ def _command_after_overfitting(run: Run, history: TrainingHistory, model_step: i
     better_steps = history.better_steps()
     has_last_weights = model_step == history.steps
     if has_last_weights and best_step in better_steps:
-        return command_to_evaluate(run.recipe, run.folder, "checkpoint=best")
+        return command_on_run("evaluate", run.recipe, run.folder, "checkpoint=best")
     if better_steps[0] == 0:
         return command_with_a_lower_rate(run)
     if has_last_weights:
         return command_to_repeat(run, f"train.max_steps={better_steps[0]}")
-    return command_to_evaluate(run.recipe, run.folder)
+    return command_on_run("evaluate", run.recipe, run.folder)
 
 
 def _compare_in_chat(run: Run) -> str:

@@ -62,7 +62,7 @@ class TrainingHistory:
         """
         matches = self.curve.exact_matches
         gains = [after - before for before, after in zip(matches[first], matches[last], strict=True)]
-        return Sample([*self.prompts, "gained", "lost"], [*self.curve.rows, 1, 1]).mean([*gains, 1, -1])
+        return Sample(self.prompts, self.curve.rows, are_groups=True).mean(gains, with_pseudocounts=True)
 
     def better_steps(self) -> list[int]:
         """Return the steps whose weights are better than the last ones beyond noise, the best first. 0 is the start."""

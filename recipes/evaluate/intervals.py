@@ -77,9 +77,11 @@ class Sample:
     """Rows that are clustered by their prompts. Its methods take a value for each row.
 
     A row's weight is what its value is a sum over, such as its tokens. Without `weights`, each row counts for 1.
+    With `are_groups`, each value is a sum over a group of independent rows, and its weight is their number.
     """
 
-    def __init__(self, prompts: Sequence[Hashable], weights: Values | None = None) -> None:
+    def __init__(self, prompts: Sequence[Hashable], weights: Values | None = None, *, are_groups: bool = False) -> None:
+        self._are_groups = are_groups
         cluster_of_prompt: dict[Hashable, int] = {}
         clusters = [cluster_of_prompt.setdefault(prompt, len(cluster_of_prompt)) for prompt in prompts]
         self._cluster_of_row = numpy.array(clusters)
@@ -120,6 +122,7 @@ class Sample:
         """Return the values' total over the weights' total, with Student's interval from the clusters' spread.
 
         With pseudocounts, the interval is as if one more cluster had gained and one had lost (after Bonett and Price).
+        Among groups, those two are single rows.
         """
         totals = self._sum_by_cluster(sums)
         weights = self._weights
@@ -128,9 +131,9 @@ class Sample:
             return Estimate(value)
 
         if with_pseudocounts:
-            usual_weight = weights.mean()
-            totals = numpy.append(totals, [usual_weight, -usual_weight])
-            weights = numpy.append(weights, [usual_weight, usual_weight])
+            added_weight = 1.0 if self._are_groups else weights.mean()
+            totals = numpy.append(totals, [added_weight, -added_weight])
+            weights = numpy.append(weights, [added_weight, added_weight])
         elif len(weights) < _MANY_CLUSTERS and not self._varies(sums):
             return Estimate(value)
 
@@ -142,11 +145,11 @@ class Sample:
 
     def wilson(self, hits: Values) -> Estimate:
         """Return the share of hits with Wilson's interval, for the effective number of clusters."""
-        share = float(sum(hits) / self._weights.sum())
-        clusters = self._weights.sum() ** 2 / (self._weights**2).sum()
-        centre = (clusters * share + _Z**2 / 2) / (clusters + _Z**2)
-        half_width = _Z * math.sqrt(clusters * share * (1 - share) + _Z**2 / 4) / (clusters + _Z**2)
-        return Estimate(share, max(0.0, float(centre - half_width)), min(1.0, float(centre + half_width)))
+        rows = self._weights.sum()
+        share = float(sum(hits) / rows)
+        if self._are_groups:
+            return wilson_interval(share, rows)
+        return wilson_interval(share, rows**2 / (self._weights**2).sum())
 
     def _share(self, right: Values) -> Estimate:
         """Return the share that is right. If all clusters are equally right, the interval is Wilson's."""
@@ -161,6 +164,13 @@ class Sample:
         """Return whether the clusters' means differ from each other by more than rounding."""
         totals = self._sum_by_cluster(sums)
         return not numpy.allclose(totals, self._weights * totals.sum() / self._weights.sum(), rtol=1e-9, atol=1e-12)
+
+
+def wilson_interval(share: float, rows: float) -> Estimate:
+    """Return a share of so many independent rows with Wilson's interval."""
+    centre = (rows * share + _Z**2 / 2) / (rows + _Z**2)
+    half_width = _Z * math.sqrt(rows * share * (1 - share) + _Z**2 / 4) / (rows + _Z**2)
+    return Estimate(share, max(0.0, float(centre - half_width)), min(1.0, float(centre + half_width)))
 
 
 def compare_ranking(label: str, good: Sequence[Values], bad: Sequence[Values]) -> Comparison:

@@ -2,19 +2,16 @@
 
 from __future__ import annotations
 
-import difflib
-import re
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from typing import Any
 
+from recipes.answers.words import change_between
 from recipes.evaluate.grader import ComparedModel, Grader
 from recipes.evaluate.intervals import Sample
 from recipes.evaluate.runner import ModelResults, RunInputs
 from recipes.images.locator import image_for_report
 from recipes.inference.generation import Reply
-
-_WORD = re.compile(r"[a-z0-9]+|\S", re.IGNORECASE)  # in a script without spaces, each character counts as a word
 
 
 def samples_of(grader: Grader, base: ComparedModel, is_right: Mapping[int, bool]) -> list[dict[str, Any]]:
@@ -43,17 +40,12 @@ def samples_of(grader: Grader, base: ComparedModel, is_right: Mapping[int, bool]
     return samples
 
 
-def change_between(before: str, after: str) -> float:
-    """Return the share of two replies' words that they do not have in common: 0 if they are the same, up to 1."""
-    return 1 - difflib.SequenceMatcher(a=_WORD.findall(before), b=_WORD.findall(after), autojunk=False).ratio()
-
-
-def changes_of(base: Sequence[Reply], tuned: Sequence[Reply], samples: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
+def changes_of(base: Sequence[Reply], tuned: Sequence[Reply]) -> dict[str, Any]:
     """Return the JSON's `changes`: how many free replies differ from the other model's, and their mean length."""
-    prompts = Sample(range(len(samples)))
-    has_changed = [sample["change"] > 0 for sample in samples]
+    prompts = Sample(range(len(tuned)))
+    has_changed = [before.text != after.text for before, after in zip(base, tuned, strict=True)]
     return {
-        "replies": len(samples),
+        "replies": len(tuned),
         "changed": sum(has_changed),
         "share": asdict(prompts.wilson(has_changed)),
         "tokens": {

@@ -51,3 +51,10 @@ def choose_task_figure(
         yield TaskFigure("loss", "scores", better=-1)
 
     return next((figure for figure in in_order_of_preference() if figure.name in metrics), None)
+
+
+def are_free_replies(metrics: Mapping[str, Comparison], figure: TaskFigure | None) -> bool:
+    """Return whether a reply can be good without matching its reference, whatever metric the user has added."""
+    if figure and figure.name == "exact_match":
+        return False
+    return metrics.keys().isdisjoint(_OF_RIGHT_ANSWERS)

@@ -89,6 +89,7 @@ def settled_rows(
         recipe.rows,
         table=table,
         seen=seen_before(start),
+        left_out=start.left_out_prompts,
         takes_images=recipe.takes_images,
     )
     data = with_earlier_prompt(start, data, recipe.rows)

@@ -278,7 +278,7 @@ def _prepare_quietly(request: _Request, start: Start, planner: Planner, *, speak
     with preparing_quietly(shown=speaks) as library_output:
         run, record = prepare(start, planner, request.table, request.job)
     if request.job:
-        record = record.with_run_fields(swept=request.job.settings)
+        record = record.with_run_fields(swept=request.job.settings, ends_a_search=request.job.ends_a_search)
     return run, record, library_output.getvalue()
 
 

@@ -104,8 +104,8 @@ def predict(options: dict[str, str], overrides: list[str]) -> dict[str, Any]:
             sure = None
             if promise:
                 sure = promise.as_json(promise.count_sure(journal.windows()))
-            accuracy = measure_accuracy(run, predictor.prompter, classes, rows, journal, promise)
             file_warnings = _write(to, rows, journal, predictor.added_columns(marks_sure=bool(promise)), promise)
+            accuracy = measure_accuracy(run, predictor.prompter, classes, rows, journal, promise)
 
     say(f"{predictor.counts['answered']:,} of {rows.count:,} rows are answered, in {to}", "bold")
     if sure:

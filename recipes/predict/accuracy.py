@@ -15,11 +15,12 @@ from typing import Any
 import xxhash
 
 from recipes.core.errors import UserError
-from recipes.data.examples import Chat, images_in
+from recipes.data.batch_tokenizer import key_of_chat
+from recipes.data.examples import Chat
 from recipes.data.history import prompts_of
 from recipes.data.prompt_rules import PromptRules
 from recipes.inference.prompting import Prompter
-from recipes.predict.grading import Grader
+from recipes.predict.grading import RowGrader
 from recipes.predict.inputs import InputRow, Result, SpooledRows
 from recipes.predict.journal import Journal
 from recipes.predict.promise import Promise
@@ -32,7 +33,7 @@ _ROWS_SAMPLED = 1000  # to see what kind of answers the references are
 
 
 @dataclass(frozen=True)
-class Accuracy:
+class FileAccuracy:
     """How the answers did against their references. The fields are those of `accuracy` in the command's JSON."""
 
     label: str
@@ -55,11 +56,11 @@ def measure_accuracy(
     rows: SpooledRows,
     journal: Journal,
     promise: Promise | None,
-) -> Accuracy | None:
+) -> FileAccuracy | None:
     """Grade each answered row that has a reference. Return None if none has, or if they have no right and wrong."""
     if not rows.reference_count:
         return None
-    grader = Grader(run, prompter, classes)
+    grader = RowGrader(run, prompter, classes)
     stride = math.ceil(rows.reference_count / _ROWS_SAMPLED)
     sample = list(itertools.starmap(grader.answered, itertools.islice(_gradable(rows, journal), 0, None, stride)))
     if not sample:
@@ -97,10 +98,10 @@ def measure_accuracy(
         rows_seen = overall.rows - unseen.rows
     if not rows_seen:
         of_unseen = None
-    return Accuracy(task.label, of_all, rows_seen, of_unseen, of_sure, notes)
+    return FileAccuracy(task.label, of_all, rows_seen, of_unseen, of_sure, notes)
 
 
-def show_accuracy(accuracy: Accuracy) -> None:
+def show_accuracy(accuracy: FileAccuracy) -> None:
     """Print the accuracy of all graded rows, then of the sure ones and of those that the run was not trained on."""
     say(f"{accuracy.label.capitalize()}: {accuracy.overall}", "bold")
     if accuracy.sure:
@@ -123,13 +124,10 @@ def _gradable(rows: SpooledRows, journal: Journal) -> Iterator[tuple[InputRow, R
 
 
 def _was_trained_on(row: InputRow, rules: PromptRules, seen: SeenPrompts) -> bool:
-    """Return whether a run lists a row's prompt, which it knows by its images or else by its first question."""
+    """Return whether a run lists a row's prompt among those that it was trained on."""
     assert isinstance(row.prompt, Chat)
-    messages = rules.applied(row.prompt).messages
-    question = next((message for message in messages if message["role"] == "user"), messages[0])
-    key = "".join(image.digest for image in images_in(row.prompt)) or question["content"].strip()
-
-    digest = seen.digests.dtype.type(xxhash.xxh3_64_intdigest(key.encode()))
+    key = key_of_chat(rules.applied(row.prompt))
+    digest = seen.digests.dtype.type(xxhash.xxh3_64_intdigest(key))
     return bool(seen.digests.searchsorted(digest, "right") > seen.digests.searchsorted(digest, "left"))
 
 

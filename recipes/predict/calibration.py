@@ -10,7 +10,7 @@ from recipes.config.compose import compose
 from recipes.config.recipes import DEFAULT_RECIPE
 from recipes.core.config import Config, expand_home
 from recipes.core.errors import UserError
-from recipes.data.for_scoring import ScoredRows, rows_to_score
+from recipes.data.for_scoring import SEEN_ROWS_FLATTER, ScoredRows, rows_to_score
 from recipes.data.history import prompts_of
 from recipes.data.prompt_rules import PromptTemplate, parse_prompt_setting
 from recipes.data.readers.source import Source
@@ -58,7 +58,7 @@ def read_calibration_rows(run: FinishedRun, config: Config, file: str) -> Calibr
     questions = _labelled_questions(run, unseen)
 
     # The rows that would flatter the run are left out, so the note that they do is untrue here.
-    notes = [note for note in data.notes if not (data.seen and "flatter" in note)]
+    notes = [note for note in data.notes if not note.endswith(SEEN_ROWS_FLATTER)]
     if len(unseen.rows) < len(data.rows):
         notes.append(f"rows that do not count, since the run has seen them: {len(data.rows) - len(unseen.rows):,}")
     if len(questions) < len(unseen.rows):
@@ -74,6 +74,11 @@ def _check_held_out_rows(run: FinishedRun, config: Config, choice: Choice) -> No
     """Raise a `UserError` if the run's held-out rows cannot vouch for the answers that this command gets."""
     if not run.holds_rows_out:
         raise UserError(f"min_accuracy= needs labelled rows, and the run in {run.folder} held none out. {_NAME_A_FILE}")
+    if run.dataset.corrects_held_out_rows:
+        raise UserError(
+            "dataset.corrections was applied to the held-out rows too, so they may be easier than new ones, "
+            f"and can promise nothing. {_NAME_A_FILE}"
+        )
     if not choice.share_of_risk:
         raise UserError(f"the held-out rows chose {choice.described}, so they can promise nothing. {_NAME_A_FILE}")
 

@@ -63,6 +63,8 @@ def choice_behind(run: FinishedRun) -> Choice:
 
 def _runs_compared(run: FinishedRun) -> int | None:
     """Return the number of runs in the run's sweep, 1 if it is in none, or None if it was moved out of its sweep."""
+    if run.record.run.ends_a_search:
+        return 1
     for folder in run.folder.resolve().parents:
         if is_sweep_folder(folder):
             return len(list(find_runs(folder)))

@@ -28,7 +28,7 @@ class Task(NamedTuple):
     is_right: Callable[[Answered], bool | None]
 
 
-class Grader:
+class RowGrader:
     """Puts rows into the form that `evaluate` grades, and finds the way of grading that fits their references."""
 
     def __init__(self, run: FinishedRun, prompter: Prompter, classes: Sequence[str]) -> None:

@@ -173,7 +173,7 @@ def _read_rows(run: FinishedRun, dataset: DatasetConfig, rules: PromptRules, not
     learnt_format = "text" if run.learnt_plain_text else run.learnt_format
     for source in select_sources(dataset).training:
         reader = PromptReader(source.config, learnt=learnt_format, is_templated_later=rules.template is not None)
-        references = ReferenceReader(source.config)
+        references = ReferenceReader(source.config, run.record.run.recipe)
         if source.config.format != "text":
             source.config = source.config.model_copy(update={"format": ONLY_PROMPTS, "completion": None})
         source.config = source.config.model_copy(update={"skip_broken": True})

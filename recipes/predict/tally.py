@@ -39,15 +39,15 @@ class Tally:
 
     def share(self) -> Share | None:
         """Return the share that is right, with Wilson's interval for the effective number of prompts, if any rows."""
-        from scipy.stats import binomtest
+        from recipes.evaluate.intervals import wilson_interval
 
         if not self.rows:
             return None
         (sum_of_squares,) = self._prompts.execute("SELECT SUM(size * size) FROM prompts").fetchone()
-        prompts = round(self.rows**2 / sum_of_squares)
-        value = self._right / self.rows
-        low, high = binomtest(round(value * prompts), prompts).proportion_ci(method="wilson")
-        return Share(value, min(value, float(low)), max(value, float(high)), self.rows)
+        estimate = wilson_interval(self._right / self.rows, self.rows**2 / sum_of_squares)
+        assert estimate.low is not None
+        assert estimate.high is not None
+        return Share(estimate.value, estimate.low, estimate.high, self.rows)
 
     def close(self) -> None:
         """Delete the temporary file."""

@@ -323,7 +323,7 @@ def _moving_mean(series: Series, *, trimmed: bool) -> Points:
     if centres[-1] != count - 1:
         centres.append(count - 1)
 
-    points = []
+    points: Points = []
     for centre in centres:
         radius = min(half_window + 1, centre)
         window = series.values[centre - radius : centre + radius + 1]

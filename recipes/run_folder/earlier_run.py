@@ -27,6 +27,7 @@ class Start:
     earlier: Path | None = None  # the folder of the run whose result the model is
     learnt_images: bool = False  # in that run, or in one before it
     has_released_defaults: bool = False  # the config is as release 0.1.0 made it, so today's rules choose nothing
+    left_out_prompts: tuple[int, ...] = ()  # digests. Their rows are neither trained on nor held out
 
     def resolve(self) -> BaseModel:
         """Look up the base model, and return it with the adapter to continue."""

@@ -46,6 +46,8 @@ def with_provenance(record: RunRecord, run: Run) -> RunRecord:
         fields["continued_by"] = [later.model_dump() for later in continued_by]
     if earlier.swept and not record.run.swept:  # a job that is continued on its own is still a job of its sweep
         fields["swept"] = earlier.swept
+    if earlier.ends_a_search:
+        fields["ends_a_search"] = True
     return record.with_run_fields(**fields)
 
 

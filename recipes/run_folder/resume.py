@@ -199,7 +199,8 @@ def _settings_for_this_machine(record: RunRecord, recipe: Recipe, origin: Path) 
     run = record.run
     if run.recipe != recipe.name or bool(run.recipe_file) != bool(recipe.file):
         command = run.recipe_file or f"recipes.{run.recipe}"
-        raise UserError(f"{origin} is a run of {command}. Use that command.")
+        option = f"recipe={run.recipe_file or run.recipe}"
+        raise UserError(f"{origin} is a run of {command}. Use that command, or {option} where a command takes one.")
 
     folder = origin if origin.is_dir() else origin.parent
     settings = with_current_paths(record, folder).settings()

@@ -104,6 +104,7 @@ class RunOutline(Invocation):
     steps: int | None = None  # as planned
     data_fingerprint: str | None = None  # a digest of the tokenized rows
     swept: dict[str, str] = {}  # in a sweep, the swept keys with this job's values
+    ends_a_search: bool = False  # `tune` chose its settings, on other rows than its held-out ones
     versions: dict[str, str | None] = {}  # of Python and the libraries
 
     experiment: str | None = None

@@ -18,16 +18,38 @@ def run_checks(rows: Sequence[DataRow]) -> list[CheckResult]:
     pairs = [row for row in rows if row.texts.rejected is not None]
     good_replies = [row for row in rows if row.texts.rejected is None and row.texts.is_good]
     are_marked = any(not row.texts.is_good for row in rows)
-    classes = classes_in(good_replies)
+    labelled, free = _labelled_and_free(good_replies)
 
-    results = [find_conflicts(rows, are_classes=bool(classes), are_marked=are_marked)]
+    results = [find_conflicts(rows, are_classes=bool(labelled) and not free, are_marked=are_marked)]
     if pairs:
         results.append(find_swapped_pairs(pairs))
-    if classes:
-        results.append(find_wrong_classes(good_replies, classes))
-    elif good_replies:
-        results.append(find_misplaced_replies(good_replies))
+    if labelled:
+        results.append(find_wrong_classes(labelled, classes_in(labelled)))
+    if free:
+        results.append(find_misplaced_replies(free))
     return results
+
+
+def _labelled_and_free(rows: Sequence[DataRow]) -> tuple[list[DataRow], list[DataRow]]:
+    """Divide the rows into those whose replies are classes and the others. A mix may have sources of both kinds.
+
+    A source that is too small to show its classes counts as labelled if most of its replies are classes of the others.
+    """
+    rows_by_source = defaultdict(list)
+    for row in rows:
+        rows_by_source[row.source].append(row)
+    classes = set(classes_in(rows)).union(*map(classes_in, rows_by_source.values()))
+
+    labelled: list[DataRow] = []
+    free: list[DataRow] = []
+    for of_source in rows_by_source.values():
+        if 2 * sum(row.texts.reply in classes for row in of_source) > len(of_source):
+            labelled += of_source
+        else:
+            free += of_source
+    if not classes_in(labelled):
+        return [], list(rows)
+    return labelled, free
 
 
 def ranked_suspects(results: Sequence[CheckResult]) -> list[Finding]:

@@ -41,7 +41,10 @@ _WEAK_AGREEMENT = 0.6
 
 
 def classes_in(rows: Sequence[DataRow]) -> list[str]:
-    """Return the replies that answer several prompts each, the commonest first. Return none if the replies are free."""
+    """Return the replies that answer several prompts each, the commonest first. Return none if the replies are free.
+
+    This is more lenient than training's test for classes, since the misspelt labels are what is looked for here.
+    """
     prompts_by_reply = defaultdict(set)
     for row in rows:
         prompts_by_reply[row.texts.reply].add(normalised(row.texts.prompt))
@@ -174,7 +177,9 @@ def _class_findings(row: DataRow, label: int, probabilities: NDArray[Any], class
         doubt = probability / _MIN_PROBABILITY_OF_OTHER_CLASS
         reason += f"and hardly any other row has {quoted(row.texts.reply)}"
 
-    if doubt >= 1 and row.texts.can_be_replaced:
+    # A long reply among labels is more likely a row of another kind than a misspelt label.
+    is_like_a_label = label >= 0 or len(row.texts.reply) <= 2 * max(map(len, classes))
+    if doubt >= 1 and row.texts.can_be_replaced and is_like_a_label:
         yield Finding(row, float(doubt), reason, likeliest)
     elif doubt >= 1:
         yield Finding(row, float(doubt), reason)

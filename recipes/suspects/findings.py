@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 
 from recipes.suspects.rows import DataRow
+from recipes.system.secrets import hide_in_text
 
 _QUOTED_CHARACTERS = 60
 
@@ -32,7 +33,7 @@ class CheckResult:
 
 def quoted(text: str) -> str:
     """Return the start of a text on one line and in quotes, for a reason."""
-    line = " ".join(text.split())
+    line = " ".join(hide_in_text(text).split())  # before it is cut, since a part of a secret is not recognised
     if len(line) > _QUOTED_CHARACTERS:
         line = line[:_QUOTED_CHARACTERS] + "..."
     return f"“{line}”"

@@ -10,6 +10,7 @@ from recipes.config.recipes import DEFAULT_RECIPE, find_recipe
 from recipes.core.config import Config, DatasetConfig
 from recipes.core.errors import UserError
 from recipes.core.rows import RowKind
+from recipes.data.for_scoring import COLUMN_SETTINGS
 from recipes.data.prepare import check_data
 from recipes.data.readers.selection import RUN_WIDE_KEYS, Selection, select_sources
 from recipes.report.records import read_run
@@ -19,8 +20,6 @@ from recipes.run_folder.opening import open_run
 
 _NAME_THE_ROWS = "Name the rows with dataset.path=FILE."
 _TRAINING_ONLY_KEYS = RUN_WIDE_KEYS - {"mix", "corrections"}
-# The settings that say what a file's columns mean. Another file that a command names is read by the run's.
-_COLUMN_SETTINGS = ("format", "columns", "prompt", "completion", "keep", "explode", "images")
 
 
 @dataclass(frozen=True)
@@ -65,7 +64,9 @@ def _inputs_with_run(options: Mapping[str, str], config: Config, *, names_rows: 
 
     given = config.given_in("dataset")
     if names_rows:
-        inherited = {key: getattr(run.dataset, key) for key in _COLUMN_SETTINGS if key not in given}
+        inherited = {key: getattr(run.dataset, key) for key in (*COLUMN_SETTINGS, "images") if key not in given}
+        if run.dataset.corrections and "corrections" not in given:
+            notes.append(f"to carry the run's decisions over, add dataset.corrections={run.dataset.corrections}")
         dataset = _checked(config, config.dataset.model_copy(update=inherited))
         return Inputs(dataset, select_sources(dataset), kind, None, notes)
 

@@ -15,6 +15,7 @@ from scipy import sparse
 from sklearn.feature_extraction.text import TfidfVectorizer
 from sklearn.preprocessing import normalize
 
+from recipes.answers.words import WORD
 from recipes.suspects.findings import CheckResult, Finding, quoted
 from recipes.suspects.rows import DataRow
 from recipes.suspects.texts import distinctive_parts, vectorized
@@ -22,10 +23,6 @@ from recipes.terminal.progress import report_progress
 
 MISPLACED_REPLY = "misplaced reply"
 
-# Thai, kana and Chinese characters are written without spaces, so each counts as a word.
-_UNSPACED = "\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff"
-# `\w` lacks the vowel signs of the Indic scripts.
-_WORD = rf"[{_UNSPACED}]|(?:[^\W{_UNSPACED}]|[\u0900-\u0dff])+"
 _TEXTS_PER_WORD = 20  # among which a match is looked for. The limit keeps the search linear in the number of rows
 _ROWS_AT_ONCE = 1000
 # What chance alone would give is added to each similarity. A short reply matches by chance more easily.
@@ -83,7 +80,7 @@ def find_misplaced_replies(rows: Sequence[DataRow]) -> CheckResult:
 def _word_vectors(rows: Sequence[DataRow]) -> tuple[Any, Any]:
     """Return TF-IDF vectors of unit length for the prompts and for the replies, with extra weight on rare words."""
     texts = distinctive_parts([row.texts.prompt for row in rows]) + distinctive_parts([row.texts.reply for row in rows])
-    vectorizer = TfidfVectorizer(token_pattern=_WORD, sublinear_tf=True)
+    vectorizer = TfidfVectorizer(token_pattern=WORD, sublinear_tf=True)
     vectors = vectorized(vectorizer, texts)
     rarity = vectorizer.idf_ - 1  # scikit-learn adds 1, which would let "the" and "of" make a match
     vectors = normalize(vectors @ sparse.diags(rarity))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from recipes.core.errors import UserError
@@ -56,6 +56,7 @@ class DataRow:
     origin: str  # of the first copy
     values: dict[str, Any]
     texts: Texts
+    source: int  # the position of its source in a mix
     copies: int = 1
 
 
@@ -69,14 +70,14 @@ class ReadRows:
     first_problem: str = ""  # the place of the first row that was left out, and why it was
     formats: dict[str, None] = field(default_factory=dict)  # a set that keeps its order
 
-    def add(self, row: BatchRow, texts: Texts) -> None:
+    def add(self, row: BatchRow, texts: Texts, source: int) -> None:
         """Keep a row, or count it as a copy of one that is kept."""
         assert isinstance(row.values, dict)
         row_id = row_id_of(row.values)
         if row_id in self.rows:
             self.rows[row_id].copies += 1
         else:
-            self.rows[row_id] = DataRow(row_id, row.origin, row.values, texts)
+            self.rows[row_id] = DataRow(row_id, row.origin, row.values, texts, source)
 
     def leave_out(self, row: BatchRow, error: Exception) -> None:
         """Count a row that cannot be checked."""
@@ -98,12 +99,12 @@ def read_rows(sources: Sequence[Source], kind: RowKind | None) -> ReadRows:
         kinds = [kind]
 
     found = ReadRows()
-    for source in sources:
+    for position, source in enumerate(sources):
         interpreters = [(each, Interpreter(source.config, each)) for each in kinds]
         for row in _rows_of(source):
             found.read += 1
             try:
-                found.add(row, _interpret(row, interpreters, found.formats))
+                found.add(row, _interpret(row, interpreters, found.formats), position)
             except AmbiguousRow as question:
                 raise UserError(f"{row.origin}: {question}") from None
             except (BrokenRow, UselessRow, BadImage) as error:
@@ -146,7 +147,10 @@ def _interpret(row: BatchRow, interpreters: Sequence[tuple[RowKind, Interpreter]
         remarks = Remarks()
         example, beside_tokens, _ = interpreter.build_example(values, reading, remarks, used=set())
         is_good = beside_tokens.get("label") != [0]
-        return _texts_of(kind.normalise(example, remarks), is_good=is_good)
+        texts = _texts_of(kind.normalise(example, remarks), is_good=is_good)
+        if kind.hands_columns_on:  # rewards read the row's own columns, which a correction does not change
+            return replace(texts, can_be_replaced=False)
+        return texts
     raise refusals[-1]
 
 

@@ -108,8 +108,6 @@ def _test(request: Request, plan: SearchPlan, winner: Trial, path: Path) -> Test
     if plan.budget.has_default and not default_has_won:
         display.show_heading("the default settings, on all training rows")
         config = request.run_config(without=keys, settings={})
-        if config.trainer_settings.get("push_to_hub"):  # which is meant for the winner
-            config = config.with_values({"train.push_to_hub": False})
         default = train_ordinary_run(request.recipe, config, {}, path / DEFAULT_RUN)
 
     settings = {}

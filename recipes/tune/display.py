@@ -15,6 +15,7 @@ from recipes.core.run import Recipe, Run
 from recipes.report.jobs import Job
 from recipes.report.search import BEST_RUN, DEFAULT_RUN, SearchRecord
 from recipes.report.tables import remarks
+from recipes.run_folder.commands import command_on_run
 from recipes.run_folder.objective import Objective
 from recipes.terminal.console import STDERR, STDOUT, command_line, console, plain, say, warn
 from recipes.tune.halving import ROUNDS
@@ -78,14 +79,12 @@ def show_next_commands(recipe: Recipe, record: SearchRecord, folder: Path) -> No
         if not has_both:
             return
         ranked.reverse()
-    evaluation = [f"run={ranked[0]}"]
+    options = []
     if has_both and record.test.winner is not None:
-        evaluation.append(f"against={ranked[1]}")
-    if recipe.file:  # the user's own recipe
-        evaluation.append(f"recipe={recipe.file}")
+        options.append(f"against={ranked[1]}")
 
     say("\nNext:")
-    say(f"  {command_line('evaluate', *evaluation)}", "bold cyan")
+    say(f"  {command_on_run('evaluate', recipe, ranked[0], *options)}", "bold cyan")
     say("Or:")
     for command in ("chat", "export"):
         say(f"  {command_line(command, f'run={ranked[0]}')}", "cyan")

@@ -10,7 +10,7 @@ from recipes.cli.sweep import SweepJob
 from recipes.core.config import Config
 from recipes.core.errors import RunError
 from recipes.core.run import Recipe, Run
-from recipes.evaluate.intervals import Estimate, Sample
+from recipes.evaluate.intervals import Estimate, Sample, wilson_interval
 from recipes.pipeline.stages import run_recipe
 from recipes.planning.curve import scoring_order
 from recipes.report.jobs import Job
@@ -30,8 +30,9 @@ def train_ordinary_run(recipe: Recipe, config: Config, settings: Mapping[str, st
     """
     if is_run_folder(folder) and read_run(folder).outline.swept != settings:
         say(f"The run that was in {folder} is now in {set_aside(folder)}.")
+    job = SweepJob(folder.parent, dict(settings), named_folder=folder, ends_a_search=True)
     try:
-        run_recipe(recipe, config, job=SweepJob(folder.parent, dict(settings), named_folder=folder))
+        run_recipe(recipe, config, job=job)
     except RunError as error:
         if not (is_run_folder(folder) and read_run(folder).verdict):
             raise
@@ -105,7 +106,7 @@ def _change(prepared: Run, objective: Objective, default: Job, winner: Job) -> E
     group_size = scoring_order(len(prompts), prepared.config.train.batch_size).batch_size
     groups = prompts[::group_size].tolist()
     if objective.name == "exact_match":
-        return Sample(groups, curve.rows).mean(changes, with_pseudocounts=True)
+        return Sample(groups, curve.rows, are_groups=True).mean(changes, with_pseudocounts=True)
     return Sample(groups, curve.weights).mean(changes)
 
 
@@ -131,9 +132,8 @@ def _change_of_share(rows: int, before: float | None, after: float | None) -> Es
     """
     if before is None or after is None:
         return None
-    sample = Sample(range(rows))
-    first = sample.wilson([before] * rows)
-    second = sample.wilson([after] * rows)
+    first = wilson_interval(before, rows)
+    second = wilson_interval(after, rows)
     if first.low is None or first.high is None or second.low is None or second.high is None:
         return None
     change = after - before

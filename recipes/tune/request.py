@@ -6,10 +6,11 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 
 from recipes.cli.arguments import open_command
+from recipes.cli.run_file import is_run_file
 from recipes.config.command import Command
 from recipes.config.overrides import key_of, value_of
 from recipes.core.config import Config
-from recipes.core.errors import Problems
+from recipes.core.errors import Problems, UserError
 from recipes.core.run import Recipe
 from recipes.distributed.launcher import find_launcher
 
@@ -36,6 +37,8 @@ class Request:
             config = reader.read_without_running(command, command.for_hydra())
 
         arguments = [argument for argument in self.arguments if key_of(argument) not in left_out]
+        if any(map(is_run_file, arguments)):  # the file may have the keys that are left out
+            arguments = kept
         return config.with_values({"arguments": (*arguments, *added), "output_dir": None, "fresh": False})
 
 
@@ -44,6 +47,8 @@ def read_request(recipe: Recipe, arguments: list[str]) -> Request:
     with open_command(recipe, arguments) as (command, reader):
         _check_command(command)
         config = reader.read_without_running(command, command.for_hydra())
+    if config.trainer_settings.get("push_to_hub"):
+        raise UserError("a search uploads nothing. Leave out train.push_to_hub, and upload the winner with `export`.")
     given = frozenset(key_of(override) for override in command.overrides if value_of(override) != "auto")
     return Request(recipe, tuple(arguments), config, given)
 

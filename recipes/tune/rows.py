@@ -15,8 +15,9 @@ from recipes.core.run import PreparedData, Run
 from recipes.pipeline.preparation import prepare
 from recipes.planning.planner import Planner
 from recipes.run_folder.earlier_run import Start
-from recipes.run_folder.identity import digest_of
 from recipes.run_folder.schema import RunRecord
+
+_FEWEST_VALIDATION_ROWS = 10  # unless fewer are asked for
 
 
 def prepare_for_trials(
@@ -31,53 +32,49 @@ def prepare_for_trials(
             "tune needs held-out rows to judge by, and this run has none. "
             "Give more rows, or set dataset.eval_rows or dataset.eval_path."
         )
-    values = _settings_that_hold_out(default, validation_rows) | {
+    test_prompts = default.data.prompts.held_out
+    if default.config.dataset.eval_path or default.config.dataset.eval_split:
+        left_out = ()
+    else:
+        left_out = tuple(test_prompts.tolist())
+        validation_rows = validation_rows or len(test_prompts)
+
+    values: dict[str, Any] = {
+        "dataset.eval_path": None,
+        "dataset.eval_split": None,
+        "dataset.eval_fraction": "auto",
+        "dataset.eval_rows": validation_rows,
         BATCH_SIZE: default.config.train.batch_size,
         "automatic": start.config.automatic - {BATCH_SIZE},
         "same_rows_as": None,
     }
+    _check_rows_are_left(default.data, validation_rows)
     config = start.config.with_values(values)
-    run, record = prepare(replace(start, config=config), replace(planner, config=config), table=None, job=None)
-    return replace(run, data=_without_test_rows(run.data, default.data)), record
+    start = replace(start, config=config, left_out_prompts=left_out)
+    run, record = prepare(start, replace(planner, config=config), table=None, job=None)
+    _check_validation_rows(run.data, asked=validation_rows or _FEWEST_VALIDATION_ROWS)
+    return run, record
 
 
-def _settings_that_hold_out(default: Run, validation_rows: int | None) -> dict[str, Any]:
-    """Return the settings that keep the validation rows from training, and also any test rows in the same data."""
-    dataset = default.config.dataset
-    test_rows = len(default.data.prompts.held_out)
-    has_test_file = bool(dataset.eval_path or dataset.eval_split)
-    settings = {"dataset.eval_path": None, "dataset.eval_split": None, "dataset.eval_fraction": "auto"}
-    if has_test_file and validation_rows is None:
-        return settings
-
-    validation_rows = validation_rows or test_rows
-    training_rows = len(default.data.in_file_order) - test_rows
-    if validation_rows >= training_rows:
+def _check_rows_are_left(ordinary: PreparedData, validation_rows: int | None) -> None:
+    """Raise `UserError` if so many validation rows would be all of the ordinary run's training rows."""
+    training_rows = len(ordinary.in_file_order) - len(ordinary.prompts.held_out)
+    if validation_rows and validation_rows >= training_rows:
         raise UserError(
             f"{validation_rows:,} validation rows would leave the trials none to train on. "
             f"Set validation_rows={max(1, int(LARGEST_HELD_OUT_SHARE * training_rows))}, or give more rows."
         )
-    if has_test_file:
-        return settings | {"dataset.eval_rows": validation_rows}
-    return settings | {"dataset.eval_rows": validation_rows + test_rows}
 
 
-def _without_test_rows(data: PreparedData, ordinary: PreparedData) -> PreparedData:
-    """Return the data without the held-out rows whose prompts the ordinary run holds out too."""
-    import numpy
-
-    from recipes.data.holdout import among
-
-    kept = numpy.flatnonzero(~among(data.prompts.held_out, ordinary.prompts.held_out))
-    if data.held_out is None or data.origins is None or len(kept) == 0:
-        raise UserError(
-            "no validation row can be held out beside the test rows, as there are too few different prompts. "
-            "Give more rows, or give the test rows in dataset.eval_path."
-        )
-    return replace(
-        data,
-        held_out=data.held_out.select(kept, keep_in_memory=True),
-        origins=replace(data.origins, held_out=data.origins.held_out.select(kept, keep_in_memory=True)),
-        prompts=replace(data.prompts, held_out=data.prompts.held_out[kept]),
-        digest=digest_of([data.digest, kept.tolist()]),
+def _check_validation_rows(data: PreparedData, asked: int) -> None:
+    """Raise `UserError` if the validation rows are far fewer than were asked for, and too few to rank by."""
+    found = len(data.prompts.held_out)
+    if found >= min(_FEWEST_VALIDATION_ROWS, asked / 2):
+        return
+    cause = "there are too few different prompts"
+    if len(data.prompts.earlier.digests):
+        cause = "an earlier stage was trained on most of these prompts"
+    raise UserError(
+        f"the trials cannot be ranked on {found} validation rows. No more can be held out beside the test rows, "
+        f"since {cause}. Give more rows with new prompts."
     )

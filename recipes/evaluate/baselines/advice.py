@@ -13,6 +13,7 @@ from recipes.models.loading import empty_model, model_config
 from recipes.planning.machine import Machine
 from recipes.planning.planner import Planner
 from recipes.planning.workload import assumed_workload
+from recipes.run_folder.commands import command_on_run, consent_to
 from recipes.run_folder.finished_run import FinishedRun
 from recipes.run_folder.folder import CONFIG
 from recipes.run_folder.foreign_adapter import ForeignAdapter
@@ -31,17 +32,20 @@ def with_advice(worth: Worth, run: FinishedRun, recipe: Recipe, data: ScoredRows
 
     advice = []
     if worth.lacks_rows:
-        command = command_line("evaluate", f"run={run.folder}", "dataset.path=FILE", "generate=all")
+        command = command_on_run("evaluate", recipe, run.folder, "dataset.path=FILE", "generate=all")
         advice.append(Advice(text="Score more rows that the run has not seen", command=command))
-    else:
-        command = command_line("suspects", f"run={run.folder}", "to=suspects.csv")
+        return worth.model_copy(update={"advice": advice})
+
+    if any(map(data.kind.shows_a_good_reply, data.rows)):  # bare prompts cannot be wrong
+        command = command_on_run("suspects", recipe, run.folder, "to=suspects.csv")
         advice.append(Advice(text="Look for wrong rows", command=command))
-        command = command_line("tune", f"recipe={recipe.command}", str(run.folder / CONFIG))
+    if not run.record.run.ends_a_search:
+        command = command_line("tune", f"recipe={recipe.command}", str(run.folder / CONFIG), *consent_to(run.folder))
         advice.append(Advice(text="Search for better settings", command=command))
-        preset = larger_preset(run, recipe, machine, longest_row=max(sum(data.kind.parts(row)) for row in data.rows))
-        if preset:
-            command = command_line(recipe.command, str(run.folder / CONFIG), f"model={preset}")
-            advice.append(Advice(text="Train a larger model, which fits this machine", command=command))
+    preset = larger_preset(run, recipe, machine, longest_row=max(sum(data.kind.parts(row)) for row in data.rows))
+    if preset:
+        command = command_line(recipe.command, str(run.folder / CONFIG), f"model={preset}")
+        advice.append(Advice(text="Train a larger model, which fits this machine", command=command))
     return worth.model_copy(update={"advice": advice})
 
 
@@ -55,9 +59,9 @@ def larger_preset(run: FinishedRun, recipe: Recipe, machine: Machine, longest_ro
     if run.earlier_stage or run.learnt_images or run.record.teacher:
         return None
     trusted = run.model.trust_remote_code
-    own_parameters = empty_model(model_config(run.tuned_model, trusted), trusted).num_parameters()
 
     with suppress(UserError):  # the run's settings need consent, or do not go with that model on this machine
+        own_parameters = empty_model(model_config(run.tuned_model, trusted), trusted).num_parameters()
         for preset in _LARGER_PRESETS:
             config = compose(recipe, expand_run_file(recipe, [str(run.folder / CONFIG), f"model={preset}"], []))
             shape = {key: value for key, value in (config.model.shape or {}).items() if key != "name"}

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from dataclasses import asdict, replace
 
 from recipes.core.run import Run
-from recipes.evaluate.baselines.caveats import CHOSEN_BY_THESE_ROWS
+from recipes.evaluate.baselines.caveats import CHOSEN_BY_THESE_ROWS, CORRECTED_TOO
 from recipes.evaluate.baselines.examples import MOST_ROWS, training_examples
 from recipes.evaluate.baselines.simple import NoBaseline, commonest_answer, tfidf_answers
 from recipes.evaluate.baselines.worth import judge_worth, named_after_baselines
@@ -52,6 +52,8 @@ def with_task_figure(run: Run, model_step: int, conclusion: Conclusion) -> Concl
         notes.append(f"the baselines learn from a sample of {len(examples.rows):,} training rows")
     if conclusion.model_chosen_by:
         notes.append(CHOSEN_BY_THESE_ROWS)
+    if run.config.dataset.corrects_held_out_rows:
+        notes.append(CORRECTED_TOO)
 
     baselines = {}
     for name, of_baseline in answers.items():
@@ -67,12 +69,15 @@ def with_task_figure(run: Run, model_step: int, conclusion: Conclusion) -> Concl
 
 
 def _held_out_questions(run: Run) -> tuple[list[Sequence[int]], list[str]]:
-    """Return the prompt and the text of each held-out row's last reply."""
+    """Return the prompt and the reply of each held-out row that has just one reply.
+
+    The curve counts a longer chat as right only if all its replies are, which no baseline is asked for.
+    """
     assert run.data.held_out is not None
     sequences = [run.recipe.rows.sequences(row)[0] for row in run.data.held_out.to_list()]
     by_row = questions_of(sequences, run.data.tokenizer, [run.data.stop_token_id])
-    last = [questions[-1] for questions in by_row if questions]
-    return [question.prompt for question in last], [question.reference.text.strip() for question in last]
+    single = [questions[0] for questions in by_row if len(questions) == 1]
+    return [question.prompt for question in single], [question.reference.text.strip() for question in single]
 
 
 def _group_size(run: Run) -> int:
@@ -87,6 +92,6 @@ def _sums_by_group(run: Run, is_right: Sequence[bool]) -> list[float]:
 
 def _beside_the_model(run: Run, curve: Curve, model_step: int, right_by_group: Sequence[float]) -> Comparison:
     """Compare the model's accuracy with a baseline's, given how many rows of each group the baseline has right."""
-    groups = Sample(run.data.prompts.held_out[:: _group_size(run)].tolist(), curve.rows)
+    groups = Sample(run.data.prompts.held_out[:: _group_size(run)].tolist(), curve.rows, are_groups=True)
     comparison = groups.compare_hits("accuracy", right_by_group, curve.exact_matches[model_step])
     return replace(comparison, rows=round(sum(curve.rows)))

@@ -1,4 +1,4 @@
-"""What the user must know to weigh a comparison: that its rows chose the weights, or that few replies changed."""
+"""What the user must know to weigh a comparison: that its rows flatter the run, or that few replies changed."""
 
 from __future__ import annotations
 
@@ -13,6 +13,10 @@ from recipes.run_folder.schema import Worth
 
 CHOSEN_BY_THESE_ROWS = "the held-out rows chose these weights, so a figure on those rows flatters the tuned model"
 _CHOSEN_IN_A_SWEEP = "if the held-out rows chose this run among its sweep's, a figure on those rows flatters it"
+CORRECTED_TOO = (
+    "dataset.corrections was applied to the held-out rows too, so they may be easier than new ones. "
+    "Score rows from another file"
+)
 
 
 def notes_on_choice(run: FinishedRun, data: ScoredRows, checkpoint: str) -> list[str]:
@@ -24,7 +28,7 @@ def notes_on_choice(run: FinishedRun, data: ScoredRows, checkpoint: str) -> list
     is_best_checkpoint = checkpoint.lower() == "best" and run.step is not None
     if is_chosen_model or is_best_checkpoint:
         return [CHOSEN_BY_THESE_ROWS]
-    if run.record.run.swept:
+    if run.record.run.swept and not run.record.run.ends_a_search:
         return [_CHOSEN_IN_A_SWEEP]
     return []
 

@@ -12,7 +12,7 @@ from recipes.answers.thoughts import split_thought
 from recipes.core.rows import RowKind
 from recipes.core.run import PreparedData
 from recipes.data.holdout import scramble
-from recipes.evaluate.questions import questions_of
+from recipes.evaluate.questions import Question, questions_of
 from recipes.images.references import IMAGE_REFS
 
 if TYPE_CHECKING:
@@ -24,7 +24,7 @@ _ROWS_READ_TOGETHER = 1000
 
 
 class Example(NamedTuple):
-    """A training row's last reply, with all that comes before it."""
+    """One of a training row's replies, with all that comes before it."""
 
     prompt: Sequence[int]
     answer: str  # the reply without any thought
@@ -34,7 +34,8 @@ class Example(NamedTuple):
 class Examples:
     """Training rows in a shuffled order, which is the same every time."""
 
-    rows: list[Example]
+    rows: list[Example]  # each row's last reply
+    first_turns: list[Example]  # each row's first reply, which can be shown as one turn of a chat
     are_all: bool  # or else a limit left some out
 
 
@@ -52,6 +53,7 @@ def training_examples(data: PreparedData, kind: RowKind, stops: Sequence[int], m
     positions = scramble(numpy.arange(len(data.in_file_order)), seed=0).argsort()[:wanted]
 
     examples = []
+    first_turns = []
     for first in range(0, len(positions), _ROWS_READ_TOGETHER):
         sequences = []
         for row in data.in_file_order.select(positions[first : first + _ROWS_READ_TOGETHER]).to_list():
@@ -60,9 +62,13 @@ def training_examples(data: PreparedData, kind: RowKind, stops: Sequence[int], m
                 sequences.append(kind.sequences(row)[0])
         for questions in questions_of(sequences, data.tokenizer, stops):
             if questions and questions[-1].reference.has_ended:
-                answer = split_thought(questions[-1].reference.text).answer
-                examples.append(Example(questions[-1].prompt, answer.strip()))
-    return Examples(examples, are_all=wanted >= len(data.in_file_order))
+                examples.append(_example_of(questions[-1]))
+                first_turns.append(_example_of(questions[0]))
+    return Examples(examples, first_turns, are_all=wanted >= len(data.in_file_order))
+
+
+def _example_of(question: Question) -> Example:
+    return Example(question.prompt, split_thought(question.reference.text).answer.strip())
 
 
 @dataclass(frozen=True)

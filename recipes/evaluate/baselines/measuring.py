@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 
 from recipes.core.errors import UserError, first_line
 from recipes.data.history import prepare_rows_again
-from recipes.evaluate.baselines.examples import Example, training_examples
+from recipes.evaluate.baselines.examples import Examples, training_examples
 from recipes.evaluate.baselines.few_shot import FewShot
 from recipes.evaluate.baselines.simple import NoBaseline, commonest_answer, tfidf_answers
 from recipes.evaluate.baselines.worth import BASELINE_NAMES
@@ -66,7 +66,7 @@ class Baselines:
             except NoBaseline as reason:
                 self.notes.append(f"{BASELINE_NAMES[name]} is left out, since {reason}")
 
-    def _training_examples(self) -> list[Example]:
+    def _training_examples(self) -> Examples:
         """Read the run's training rows again."""
         run = self.grader.tuned.inputs.run
         if isinstance(run, ForeignAdapter):
@@ -76,6 +76,8 @@ class Baselines:
             data = prepare_rows_again(run, self.grader.recipe)
         except UserError as error:
             raise NoBaseline(f"the training rows cannot be read again: {first_line(error)}") from None
+        if data is None and run.plugins:
+            raise NoBaseline("the run's data gives other rows without its plugins, which are not run here")
         if data is None:
             raise NoBaseline("the run's data no longer gives the rows that it was trained on")
 
@@ -84,17 +86,17 @@ class Baselines:
             raise NoBaseline("no training row is a prompt of text alone with a reply")
         if not examples.are_all and self.figure.is_of_references:
             self.notes.append(f"the baselines learn from a sample of {len(examples.rows):,} training rows")
-        return examples.rows
+        return examples
 
-    def _commonest(self, examples: Sequence[Example]) -> dict[str, Comparison]:
-        return self._grade([commonest_answer(examples)] * len(self.grader.questions))
+    def _commonest(self, examples: Examples) -> dict[str, Comparison]:
+        return self._grade([commonest_answer(examples.rows)] * len(self.grader.questions))
 
-    def _tfidf(self, examples: Sequence[Example]) -> dict[str, Comparison]:
+    def _tfidf(self, examples: Examples) -> dict[str, Comparison]:
         report_progress("fitting TF-IDF")
         prompts = [question.prompt for question in self.grader.questions]
-        return self._grade(tfidf_answers(examples, prompts, self.grader.tuned.inputs.tokenizer))
+        return self._grade(tfidf_answers(examples.rows, prompts, self.grader.tuned.inputs.tokenizer))
 
-    def _few_shot_by_replies(self, examples: Sequence[Example]) -> dict[str, Comparison]:
+    def _few_shot_by_replies(self, examples: Examples) -> dict[str, Comparison]:
         """Have the base model answer each question after the examples, or as it is where those do not fit."""
         few_shot = self._few_shot(examples)
         questions = list(self.inputs.questions)
@@ -115,7 +117,7 @@ class Baselines:
             return self.grader.by_evaluator(evaluator, ComparedModel(ours, results, reference_scores=[]))
         return self._grade([reply.text for reply in results.replies])
 
-    def _few_shot_by_scores(self, examples: Sequence[Example]) -> dict[str, Comparison]:
+    def _few_shot_by_scores(self, examples: Examples) -> dict[str, Comparison]:
         """Have the base model score some of the rows after the examples, or as they are where those do not fit."""
         few_shot = self._few_shot(examples)
         data = self.grader.data
@@ -135,9 +137,10 @@ class Baselines:
         metrics, _ = self.grader.by_scores(results.scores, tuned.reference_scores, positions)
         return metrics
 
-    def _few_shot(self, examples: Sequence[Example]) -> FewShot:
+    def _few_shot(self, examples: Examples) -> FewShot:
         assert self.inputs.responder
-        return FewShot.of(examples, self.inputs.responder, self.labels, self.grader.tuned.inputs.models.max_positions)
+        max_positions = self.grader.tuned.inputs.models.max_positions
+        return FewShot.of(examples.first_turns, self.inputs.responder, self.labels, max_positions)
 
     def _note_examples(self, few_shot: FewShot, prompted: int, total: int) -> None:
         """Note what the base model was shown, and before how many of the prompts. Raise `NoBaseline` if before none."""

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from recipes.evaluate.intervals import Comparison, Estimate
+from recipes.evaluate.measures import FROM_CHANCE
 from recipes.evaluate.verdict import ENOUGH_ROWS
 from recipes.run_folder.schema import Worth
 
@@ -62,6 +63,8 @@ def _has_too_few_rows(comparison: Comparison) -> bool:
 
 def _describe_figures(comparison: Comparison) -> str:
     """Return words such as `accuracy 90.0% against 80.0% on 200 rows (+10.0 points, 95% interval +4.0 to +16.0)`."""
+    if comparison.label == FROM_CHANCE:  # the baseline ties on every pair
+        comparison = replace(comparison, label="reward accuracy", base=Estimate(0.5))
     if comparison.unit == "share":
         values = f"{comparison.tuned.value:.1%} against {comparison.base.value:.1%}"
         change = _describe_change(comparison.change.transformed(lambda share: 100 * share), "+.1f", " points")

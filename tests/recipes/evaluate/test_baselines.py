@@ -12,6 +12,7 @@ from sklearn.pipeline import make_pipeline, make_union
 from sklearn.svm import LinearSVC
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from recipes.answers.words import change_between
 from recipes.config.compose import compose
 from recipes.config.recipes import find_recipe
 from recipes.evaluate.baselines import advice, measuring
@@ -19,9 +20,10 @@ from recipes.evaluate.baselines.examples import Example, Frame
 from recipes.evaluate.baselines.simple import NoBaseline, commonest_answer, tfidf_answers
 from recipes.evaluate.baselines.worth import judge_worth
 from recipes.evaluate.intervals import Sample
-from recipes.evaluate.samples import change_between
+from recipes.evaluate.measures import FROM_CHANCE
 from recipes.planning.hardware import described_machine
 from recipes.run_folder.opening import open_run
+from recipes.tune.request import read_request
 from tests.support.commands import answer, command
 from tests.support.runs import PLAIN_SGD, compose_run, copy_of, reference, train_here
 from tests.support.tiny import EXAMPLES, WORDS, make_model, make_tokenizer, write_rows
@@ -130,6 +132,10 @@ def test_a_model_that_learnt_nothing_loses_and_each_advice_can_be_followed(untra
     assert "Tuning lost to TF-IDF with a linear model: accuracy" in " ".join(printed.split())
     assert "Tuning lost to TF-IDF with a linear model:" in Path("run/report.html").read_text()
     commands = [shlex.split(one["command"])[2:] for one in worth["advice"]]
+    assert commands[0][0] == "recipes.suspects"
+    assert answer("suspects", *commands[0][1:])["suspects"] > 0
+    assert commands[1] == ["recipes.tune", "recipe=sft", "run/config.yaml"]
+    assert read_request(find_recipe("sft"), commands[1][2:]).config.learning_rate == 1e-9
     assert ["recipes.sft", "run/config.yaml", "model=qwen3_0_6b"] in commands
     assert compose_run(find_recipe("sft"), ["run/config.yaml", "model=qwen3_0_6b"]).model.name == "Qwen/Qwen3-0.6B"
 
@@ -177,6 +183,36 @@ def test_the_sentence_goes_by_the_strongest_baseline(rows, tuned, tfidf, opening
     assert worth.text.startswith(opening)
     assert f"accuracy {tuned / rows:.1%} against {tfidf / rows:.1%} on {rows} rows" in worth.text
     assert worth.lacks_rows is worth.text.endswith("too few to tell.") is lacks_rows
+
+
+def test_a_clear_loss_is_clear_from_the_sums_of_groups_too():
+    tuned, tfidf = [10, 11] * 6, [13, 14, 14, 13] * 3
+    by_group = Sample(range(12), [15] * 12, are_groups=True).compare_hits("accuracy", tfidf, tuned)
+    by_row = Sample(range(180)).compare_hits("accuracy", hits(162, 180), hits(126, 180))
+    assert (by_group.verdict, by_group.tuned) == ("worse", by_row.tuned)
+    assert by_group.change.value == pytest.approx(by_row.change.value)
+
+
+def test_a_base_model_that_ties_on_every_pair_is_said_to_have_half():
+    tied = Sample(range(100)).compare_hits(FROM_CHANCE, hits(0, 100), hits(30, 100), chance=0.5)
+    text = judge_worth("reward_accuracy", {"base": tied}).text
+    assert text.startswith("Tuning lost to the base model: reward accuracy 30.0% against 50.0% on 100 rows (-20.0")
+
+
+def test_longer_chats_are_shown_by_their_first_turn_and_get_no_baseline_at_the_end_of_a_run(tiny_model, monkeypatch):
+    def turn(row):
+        return [{"role": "user", "content": row["text"]}, {"role": "assistant", "content": row["label"]}]
+
+    pairs = zip(rows_by_topic(60, 0), rows_by_topic(60, 1), strict=True)
+    data = write_rows(Path("chats.jsonl"), [{"messages": turn(first) + turn(second)} for first, second in pairs])
+    model = make_model(Path("model"), max_position_embeddings=1024)
+    run = train_here("sft", f"model.name={model}", f"dataset.path={data}", *LEARNS_NOTHING)
+    given = spy_on_the_prompted_model(monkeypatch)
+    answer("evaluate", f"run={run.folder}", "generate=1")
+
+    prompt = AutoTokenizer.from_pretrained(tiny_model).decode(list(given[0][1].questions[0].prompt))
+    assert prompt.count("assistant") == prompt.count("<|im_start|>assistant") > 2
+    assert run.summary["worth"] is None
 
 
 def test_the_best_baseline_by_loss_is_the_lowest():
@@ -269,6 +305,7 @@ def test_the_replies_that_changed_most_are_shown(small_run):
         ("a b c d", "a b c e", 0.25),
         ("a b", "c d", 1),
         ("", "", 0),
+        ("небо сегодня очень синее", "небо сегодня очень ясное", 0.25),
         ("天是蓝的", "天是红的", 0.25),
     ],
 )

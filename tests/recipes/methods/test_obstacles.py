@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from recipes.config.recipes import find_recipe
-from recipes.run_folder.commands import command_to_evaluate
+from recipes.run_folder.commands import command_on_run
 from tests.support.commands import answer, command
 from tests.support.runs import Result, train_here
 from tests.support.tiny import EXAMPLES, write_rows
@@ -69,5 +69,5 @@ def test_a_reward_that_is_always_earned_is_not_told_to_sample_more(on_replies_th
 def test_the_suggested_evaluation_has_the_users_own_reward(on_rows):
     Path("mine.py").write_text("def mine(completions, **_):\n    return [len(text) for text in completions]")
     folder = train_here("grpo", *on_rows, "rewards=[mine.py]", "train.max_completion_length=2").folder
-    line = command_to_evaluate(find_recipe("grpo"), folder)
+    line = command_on_run("evaluate", find_recipe("grpo"), folder)
     assert "rewards/mine" in answer("evaluate", *arguments_of(line))["metrics"]

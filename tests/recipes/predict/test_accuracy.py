@@ -5,10 +5,12 @@ from pathlib import Path
 
 import pytest
 
+from recipes.config.compose import compose
 from recipes.evaluate.intervals import Sample
 from recipes.inference.generation import Reply
 from recipes.inference.responder import Responder
 from recipes.predict import accuracy, inputs
+from recipes.predict.references import ReferenceReader
 from tests.support.commands import answer, command
 from tests.support.runs import reference
 from tests.support.tiny import EXAMPLES, words, write_rows
@@ -107,3 +109,19 @@ def test_free_replies_get_no_accuracy_and_a_note_says_why(free):
     printed, said = command("predict", *arguments(free, rows), "to=out.jsonl", "max_new_tokens=2", "json=true")
     assert json.loads(printed)["accuracy"] is None
     assert "these references can be put in other words" in said
+
+
+@pytest.mark.parametrize(
+    ("recipe", "row", "expected"),
+    [
+        ("grpo", {"prompt": "a", "solution": "long", "answer": "4"}, "4"),
+        ("grpo", {"question": "a", "answer": "long", "ground_truth": "4"}, "4"),
+        ("kto", {"prompt": "a", "completion": "bad", "label": 0}, None),
+        ("kto", {"prompt": "a", "completion": "good", "label": 1}, "good"),
+        ("dpo", {"prompt": "a", "chosen": "good", "rejected": "bad"}, "good"),
+        ("dpo", {"prompt": "a", "completion": "good"}, "good"),
+    ],
+)
+def test_the_reference_is_the_one_that_the_runs_recipe_reads(recipe, row, expected):
+    reference = ReferenceReader(compose("sft", names_data=True).dataset, recipe).read(row)
+    assert (reference and reference["content"]) == expected

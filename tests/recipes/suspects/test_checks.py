@@ -113,3 +113,34 @@ def test_marked_replies_conflict_only_if_one_reply_has_both_marks():
     marks = [("red", True), ("blue", False), ("green", True), ("red", False)]
     rows = [{"prompt": "Name a colour", "completion": reply, "label": mark} for reply, mark in marks]
     assert suggestions(rows, "recipe=kto") == {0: "", 3: ""}
+
+
+@pytest.mark.parametrize("free_rows", [8, 40])
+def test_in_a_mix_labels_and_free_replies_are_each_checked_as_what_they_are(free_rows):
+    labelled = tickets()
+    labelled[0]["label"] = "login"
+    free = [row | {"prompt": f"{row['prompt']} invoice refund"} for row in facts(free_rows)]
+    write_rows(Path("a.jsonl"), labelled)
+    write_rows(Path("b.jsonl"), free)
+    result = answer("suspects", "dataset.mix=[a.jsonl,b.jsonl]", "to=list.jsonl")
+    assert [(one["source_row"], one["suggestion"]) for one in result["first"]] == [("a.jsonl, line 1", "billing")]
+    assert [one["name"] for one in result["checks"]] == ["conflict", "wrong class", "misplaced reply"]
+
+
+def test_a_sentence_among_labels_is_listed_but_not_offered_a_label():
+    rows = [*tickets(), {"text": "invoice refund", "label": "Refunds take three days to arrive."}]
+    assert suggestions(rows) == {45: ""}
+
+
+def test_grpo_gets_no_suggestion_since_its_rewards_read_the_row_itself():
+    rows = [{"prompt": row["text"], "answer": row["label"]} for row in tickets()]
+    rows[0]["answer"] = "login"
+    assert suggestions(rows, "recipe=grpo") == {0: ""}
+
+
+def test_a_reason_quotes_no_part_of_a_secret():
+    secret = "hf_" + "AbCdEfGhIj" * 4
+    rows = [{"prompt": "Key?", "completion": reply} for reply in ("none", f"{'word ' * 9}{secret}")]
+    _, result = check(rows)
+    assert result["suspects"] == 2
+    assert "hf_Ab" not in json.dumps(result)

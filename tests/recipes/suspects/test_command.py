@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 from recipes.data.history import prepare_rows_again
+from recipes.evaluate.baselines.caveats import CORRECTED_TOO
 from recipes.run_folder.opening import open_run
 from tests.support.commands import answer, command, refusal
 from tests.support.runs import train_here
@@ -44,6 +45,12 @@ def test_a_runs_suspects_are_reported_and_corrected_in_the_next_run(tiny_model, 
     assert second.folder != first.folder
     assert second.losses == by_hand.losses
     assert "rows corrected: 2" in (second.folder / "audit.json").read_text()
+
+    assert CORRECTED_TOO in second.summary["worth"]["notes"]
+    assert CORRECTED_TOO not in first.summary["worth"]["notes"]
+    assert CORRECTED_TOO in answer("evaluate", f"run={second.folder}", "generate=0")["notes"]
+    promise = [f"run={second.folder}", "dataset.path=right.csv", "to=sure.csv", "min_accuracy=0.9"]
+    assert "applied to the held-out rows too" in refusal("predict", *promise)
 
     folder = second.folder.resolve()
     monkeypatch.chdir(folder)

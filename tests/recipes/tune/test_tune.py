@@ -11,7 +11,13 @@ import pytest
 import torch
 import yaml
 
+from recipes.config.recipes import find_recipe
+from recipes.predict.choice import choice_behind
+from recipes.run_folder.opening import open_run
 from recipes.run_folder.prompts import read_prompts
+from recipes.tune.halving import Budget
+from recipes.tune.plan import plan_search
+from recipes.tune.request import read_request
 from tests.support import forked
 from tests.support.commands import answer, command, refusal
 from tests.support.runs import Result, reference, train_here
@@ -218,6 +224,7 @@ def test_an_objective_that_no_trial_has_stops_the_search(data):
         ("train.learning_rate=0", "learns nothing"),
         ("train.learning_rat=1e-4", "Did you mean train.learning_rate"),
         ("dataset.eval_rows=null dataset.eval_fraction=0", "tune needs held-out rows"),
+        ("train.push_to_hub=true", "a search uploads nothing"),
         ("dataset.eval_rows=15", "Set validation_rows=3"),
     ],
 )
@@ -229,3 +236,30 @@ def test_a_mistake_is_refused_before_anything_is_written(arguments, message, dat
 def test_the_rank_of_an_adapter_that_is_continued_is_not_searched(data, small_run):
     earlier = reference("sft", *small_run["sft"])
     assert "keeps its rank" in refusal("tune", *data, f"model.name={earlier.folder}", "vary=adapter.r")
+
+
+def planned(*arguments, validation_rows=None):
+    request = read_request(find_recipe("sft"), list(arguments))
+    return plan_search(request, Budget.of(6, has_default=True), "auto", validation_rows)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_few_validation_rows_of_many_classes_leave_every_test_row_out_of_the_trials(tiny_model, seed):
+    rows = [{"text": f"{n} {words(n, 2)}", "label": f"class {n % (3 + n % 17)}"} for n in range(150)]
+    file = write_rows(Path("labels.jsonl"), rows)
+    plan = planned(f"model.name={tiny_model}", f"dataset.path={file}", f"dataset.seed={seed}", validation_rows=5)
+    trial = plan.template.run.data.prompts
+    assert len(trial.held_out) == 5
+    assert sorted([*trial.train, *trial.held_out]) == sorted(plan.default.data.prompts.train)
+
+
+def test_prompts_that_an_earlier_stage_has_used_up_are_refused_with_that_cause(data):
+    earlier = train_here("sft", *data, "dataset.eval_rows=3", "train.max_steps=1")
+    assert "an earlier stage was trained on most" in refusal("tune", *data, f"model.name={earlier.folder}")
+
+
+def test_the_test_rows_can_vouch_for_the_winner_even_after_it_is_moved(searched):
+    for folder in (searched.folder / "best", shutil.copytree(searched.folder / "best", "moved")):
+        assert choice_behind(open_run({"run": str(folder), "base": "", "allow_code": "false"})).runs == 1
+    notes = answer("evaluate", "run=moved", "generate=0", "baselines=false")["notes"]
+    assert [note for note in notes if "flatter" in note] == []
