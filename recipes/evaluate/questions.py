@@ -99,6 +99,7 @@ def generate_replies(
 ) -> list[Reply]:
     """Return the base or the tuned model's reply to each question. `name` stands for the model in the progress line."""
     lengths = {index: len(question.prompt) for index, question in enumerate(questions)}
+    limit = limit.with_room_for_opening(question.prompt for question in questions)
     planned = list(batch_prompts(lengths, limit, max_new_tokens, models.max_positions))
     prompt_batches = (([questions[index].prompt for index in indices], room) for indices, room in planned)
     answer = functools.partial(_reply_to_batch, reply_to)

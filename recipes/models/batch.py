@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -16,10 +15,10 @@ from transformers import DynamicCache
 
 from recipes.compat.models import takes_standard_cache
 from recipes.models import caches
+from recipes.models.shared_opening import LEAST_SHARED_TOKENS, shared_opening
 from recipes.system.transfer import on_host, to_device
 
 _STATE_BESIDE_THE_CACHE = ("rope_deltas", "conv1d_state")  # of Qwen's vision models, and of RecurrentGemma
-_LEAST_SHARED_TOKENS = 64  # fewer are not worth a pass of their own
 
 
 @dataclass
@@ -48,8 +47,8 @@ class Batch:
         """
         batch = cls.of(model, prompts)
         paddings = [batch.width - len(prompt) for prompt in prompts]
-        opening = os.path.commonprefix([list(prompt[:-1]) for prompt in prompts])  # noqa: RUF071
-        is_worth_it = len(prompts) > 1 and len(opening) - max(paddings) >= _LEAST_SHARED_TOKENS
+        opening = shared_opening(prompts)
+        is_worth_it = len(prompts) > 1 and len(opening) - max(paddings) >= LEAST_SHARED_TOKENS
         if not (is_worth_it and caches.holds_only_keys_of_every_column(DynamicCache(config=model.config))):
             return batch
 

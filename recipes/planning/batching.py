@@ -6,18 +6,20 @@ command repeats its batches.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 from recipes.core.errors import is_lack_of_memory
 from recipes.core.run import GIB
+from recipes.models.shared_opening import LEAST_SHARED_TOKENS, shared_opening
 
 Prompt = TypeVar("Prompt")
 Answer = TypeVar("Answer")
 
 MOST_REPLIES_ON_A_GPU = 256  # in one batch
 _MOST_REPLIES_WITHOUT_GPU = 64
+_MOST_SHARED_TOKENS = 8192  # in one batch without a budget, where each prompt has its own copy of their keys and values
 _MOST_PADDING_SHARE = 0.35  # of a row
 _PROMPT_TOKENS_PER_DECODING_STEP = 100  # even a slow GPU reads so many in the time that one new token takes
 _COPIES_OF_THE_SCORES = 4  # in fp32: the logits, the noise and what the filters make
@@ -72,6 +74,14 @@ class BatchLimit:
         else:
             fitting = self.prompts * self.tokens_per_prompt / prompt_tokens
         return max(1, min(self.prompts, int(fitting)))
+
+    def with_room_for_opening(self, prompts: Iterable[Sequence[int]]) -> BatchLimit:
+        """Return this limit with room for a long text that opens all the prompts, since a batch reads that once."""
+        shared_tokens = len(shared_opening(prompts))
+        if shared_tokens < LEAST_SHARED_TOKENS:
+            return self
+        room = min(shared_tokens, _MOST_SHARED_TOKENS // self.prompts)
+        return replace(self, tokens_per_prompt=self.tokens_per_prompt + room)
 
 
 def generation_bytes(spare: float) -> int:

@@ -173,8 +173,9 @@ class Predictor:
             if errors.keys() - done:
                 yield _Batch(number, errors=errors)
             lengths = {index: len(ids) for index, ids in prompts.items()}
+            window_limit = limit.with_room_for_opening(prompts.values())
             for indices, max_new_tokens in batch_prompts(
-                lengths, limit, self._max_new_tokens, self._models.max_positions
+                lengths, window_limit, self._max_new_tokens, self._models.max_positions
             ):
                 remaining = {index: prompts[index] for index in indices if index not in done}
                 if remaining:

@@ -12,7 +12,6 @@ from pathlib import Path
 from typing import Literal
 
 import yaml
-from filelock import FileLock, Timeout
 
 from recipes.core.config import Config
 from recipes.core.errors import UserError
@@ -33,10 +32,10 @@ from recipes.run_folder.folder import (
     remove,
     to_json,
 )
+from recipes.run_folder.lock import locked_folder
 from recipes.run_folder.migrate import has_earlier_defaults
 from recipes.run_folder.schema import RESULT_DIFFERENCES_IN_WORDS, RunRecord, Summary, flatten
 from recipes.run_folder.set_aside import set_aside
-from recipes.system.permissions import usual_umask
 from recipes.system.secrets import hide_in_tree
 
 # What a run does if its folder holds a run already: continue that one, take NAME-2, or move that one to NAME.old-1.
@@ -70,7 +69,7 @@ def claim_folder(wanted: Path, record: RunRecord, if_taken: IfTaken, hydra_files
             yield claim
         return
 
-    with _locked(wanted):
+    with locked_folder(wanted, LOCK, "training"):
         moved_to = set_aside(wanted)
     try:
         with _start_or_continue(wanted, record, hydra_files) as claim:
@@ -114,7 +113,7 @@ def _start_or_continue(folder: Path, record: RunRecord, hydra_files: Sequence[Pa
             yield Claim(folder, summary)
             return
 
-    with _locked(folder):
+    with locked_folder(folder, LOCK, "training"):
         summary = finished_summary(folder)
         if summary:  # another process has finished the run since we looked
             yield Claim(folder, summary)
@@ -230,23 +229,3 @@ def _advice_for_taken_folder(folder: Path, *, is_finished: bool, has_checkpoint:
         f"To keep what it has learnt, {first_step}train on from its result: give {as_model}, and leave out resume= and "
         "output_dir=.\nTo start over, add fresh=true. That keeps this run too."
     )
-
-
-@contextmanager
-def _locked(folder: Path) -> Iterator[None]:
-    """Make the folder if it is missing, and hold its lock. Refuse at once if another process holds the lock."""
-    lock = FileLock(folder / LOCK, blocking=False)
-    try:
-        with usual_umask():  # other runs lie in the parent too
-            folder.resolve().parent.mkdir(parents=True, exist_ok=True)
-        folder.resolve().mkdir(exist_ok=True)
-        lock.acquire()
-    except Timeout:
-        raise UserError(f"another process is training in {folder}. Wait for it, or name another output_dir=.") from None
-    except OSError as error:
-        raise UserError(f"cannot write to {folder}: {error.strerror}. Name another output_dir=.") from None
-
-    try:
-        yield
-    finally:
-        lock.release()

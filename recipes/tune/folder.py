@@ -7,17 +7,15 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock, Timeout
-
 from recipes.core.errors import UserError
 from recipes.core.run import Run
 from recipes.report.search import SEARCH_RECORD, SearchRecord, read_search
 from recipes.run_folder.durable import explaining_disk_trouble, write_whole
 from recipes.run_folder.folder import SWEEP_SETTINGS, short_name, to_json
 from recipes.run_folder.identity import RUNS, folder_name
+from recipes.run_folder.lock import locked_folder
 from recipes.run_folder.schema import FORMAT_VERSION
 from recipes.run_folder.set_aside import set_aside
-from recipes.system.permissions import usual_umask
 from recipes.terminal.console import say
 
 _LOCK = ".tune.lock"
@@ -54,14 +52,14 @@ def claim_search_folder(path: Path, record: SearchRecord, *, fresh: bool) -> Ite
     """Lock a folder that is free or holds this same search, and refuse any other. `fresh` moves a search aside."""
     if (path / SEARCH_RECORD).is_file():
         if fresh:
-            with _locked(path):
+            with locked_folder(path, _LOCK, "searching"):
                 say(f"The search that was in {path} is now in {set_aside(path)}.")
         else:
             _check_same_search(path, record)
     elif path.exists() and not _is_free(path):
         raise UserError(f"{path} exists and is not a search's folder. Name another output_dir=.")
 
-    with _locked(path):
+    with locked_folder(path, _LOCK, "searching"):
         folder = SearchFolder(path, record)
         folder.update()
         folder.write(SWEEP_SETTINGS, {"objective": record.objective})
@@ -84,22 +82,3 @@ def _check_same_search(path: Path, record: SearchRecord) -> None:
 def _is_free(path: Path) -> bool:
     """Return whether a folder is empty, but for the hidden files that a search leaves if it is killed as it starts."""
     return path.is_dir() and all(entry.name.startswith(".tune.") for entry in path.iterdir())
-
-
-@contextmanager
-def _locked(path: Path) -> Iterator[None]:
-    """Make the folder if it is missing, and hold its lock. Refuse at once if another process holds the lock."""
-    lock = FileLock(path / _LOCK, blocking=False)
-    try:
-        with usual_umask():  # other runs lie in the parent too
-            path.resolve().parent.mkdir(parents=True, exist_ok=True)
-        path.resolve().mkdir(exist_ok=True)
-        lock.acquire()
-    except Timeout:
-        raise UserError(f"another process is searching in {path}. Wait for it, or name another output_dir=.") from None
-    except OSError as error:
-        raise UserError(f"cannot write to {path}: {error.strerror}. Name another output_dir=.") from None
-    try:
-        yield
-    finally:
-        lock.release()

@@ -21,6 +21,7 @@ from recipes.evaluate.baselines.simple import NoBaseline, commonest_answer, tfid
 from recipes.evaluate.baselines.worth import judge_worth
 from recipes.evaluate.intervals import Sample
 from recipes.evaluate.measures import FROM_CHANCE
+from recipes.models import caches
 from recipes.planning.hardware import described_machine
 from recipes.run_folder.opening import open_run
 from recipes.tune.request import read_request
@@ -250,6 +251,18 @@ def test_the_prompted_base_is_told_the_labels_and_shown_a_training_row_of_each(u
         assert "animal, colour, sky" in examples
         assert [examples.count(f"assistant\n{label}<|im_end|>\n") for label in TOPICS] == [1, 1, 1]
         assert sample["prompt"] not in examples
+
+
+def test_the_examples_are_read_once_for_a_whole_batch_of_prompts(untrained, monkeypatch):
+    rows_after_one_reading = []
+
+    def copy_row_after_padding(cache, paddings, real=caches.copy_row_after_padding):
+        rows_after_one_reading.append(len(paddings))
+        real(cache, paddings)
+
+    monkeypatch.setattr(caches, "copy_row_after_padding", copy_row_after_padding)
+    answer("evaluate", f"run={copy_of(untrained, 'run').folder}", "generate=16")
+    assert rows_after_one_reading == [16]
 
 
 def test_free_replies_are_set_beside_the_prompted_bases_loss(small_run, tiny_model, monkeypatch):

@@ -92,3 +92,10 @@ def test_a_gpu_pads_short_prompts_rather_than_decode_twice(on_gpu, new_tokens, e
         budget = MemoryBudget(GIB, per_token=1, per_prompt_token=1, per_reply=1)
     planned = batch_prompts({0: 300, 1: 40, 2: 35}, BatchLimit(8, budget), new_tokens, None)
     assert [batch for batch, _ in planned] == expected
+
+
+@pytest.mark.parametrize(("opening", "expected"), [(0, 16), (40, 9), (450, 16), (1500, 5), (10_000, 1)])
+def test_on_a_cpu_prompts_share_a_batch_after_a_long_opening(opening, expected):
+    prompts = [[7] * opening + [number] * 40 for number in range(20)]
+    limit = BatchLimit(16, tokens_per_prompt=48).with_room_for_opening(prompts)
+    assert limit.prompts_per_batch(opening + 40, new_tokens=8) == expected
