@@ -13,6 +13,8 @@ def show_worth(worth: Worth) -> None:
     say(worth.text, VERDICT_COLOURS[worth.verdict])
     for note in worth.notes:
         say(f"note: {note}", "dim")
+    if worth.advice:
+        say("What to try:", "bold")
     for advice in worth.advice:
-        say(f"{advice.text}:")
-        say(f"  {advice.command}", "cyan")
+        say(f"  {advice.text}:")
+        say(f"    {advice.command}", "cyan")

@@ -117,6 +117,8 @@ class Corrections:
             f"{self._file}: rows corrected: {rows[ACCEPT]:,}, dropped: {rows[DROP]:,}, kept: {rows[KEEP]:,}, "
             f"undecided and so kept: {rows['']:,}"
         )
+        if any(self._lines[row_id].suggestion and not self._lines[row_id].decision for row_id in self._rows_met):
+            yield Remark(f"a suggestion in {self._file} is taken only where the decision is {ACCEPT}")
         for warning in self.warnings():
             yield Remark(warning, is_warning=True)
 

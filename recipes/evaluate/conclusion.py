@@ -25,7 +25,7 @@ from recipes.run_folder.schema import RunVerdict
 from recipes.run_folder.summary import Conclusion, command_with_a_lower_rate
 from recipes.terminal.console import command_line
 
-_LONGER = 3  # times the steps, for a run that is still learning
+LONGER = 3  # times the steps, for a run that is still learning
 _HELD_OUT_ROWS_WANTED = 50
 _MOST_ROWS_READ = 500  # for a note or an estimate
 
@@ -197,7 +197,7 @@ def _next_command(run: Run, history: TrainingHistory, verdict: Verdict, model_st
 
     may_learn_more = verdict.kind in ("still_learning", "unclear") and not history.better_steps()
     if may_learn_more and not _would_be_damaged_if_longer(history):
-        return command_to_repeat(run, f"train.max_steps={_LONGER * history.steps}")
+        return command_to_repeat(run, f"train.max_steps={LONGER * history.steps}")
     return command_on_run("evaluate", run.recipe, run.folder)
 
 
@@ -224,7 +224,7 @@ def _would_be_damaged_if_longer(history: TrainingHistory) -> bool:
     losses = history.curve.chosen_losses
     if 0 not in losses or history.steps not in losses:
         return False
-    return _LONGER * (losses[history.steps] - losses[0]) >= DAMAGE
+    return LONGER * (losses[history.steps] - losses[0]) >= DAMAGE
 
 
 def _settings_to_hold_out_more(run: Run) -> list[str]:

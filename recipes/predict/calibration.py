@@ -76,8 +76,8 @@ def _check_held_out_rows(run: FinishedRun, config: Config, choice: Choice) -> No
         raise UserError(f"min_accuracy= needs labelled rows, and the run in {run.folder} held none out. {_NAME_A_FILE}")
     if run.dataset.corrects_held_out_rows:
         raise UserError(
-            "dataset.corrections was applied to the held-out rows too, so they may be easier than new ones, "
-            f"and can promise nothing. {_NAME_A_FILE}"
+            "the run's rows were corrected before any were held out, so the held-out rows may be easier than new "
+            f"ones, and can promise nothing. {_NAME_A_FILE}"
         )
     if not choice.share_of_risk:
         raise UserError(f"the held-out rows chose {choice.described}, so they can promise nothing. {_NAME_A_FILE}")

@@ -144,7 +144,8 @@ def show_promise(promise: Promise) -> None:
     else:
         say("Every answer is sure, whatever its probability.")
     say(f"  With {1 - RISK:.0%} confidence, at least {asked} of the sure answers to rows like the {rows} are right.")
-    say(f"  About {sure.rows / promise.all_rows.rows:.0%} will be sure: {sure.rows:,} were, with {sure.wrong:,} wrong.")
+    say(f"  About {sure.rows / promise.all_rows.rows:.0%} of such rows will be sure.")
+    say(f"  Of the {promise.all_rows.rows:,}, {sure.rows:,} were sure, and {sure.right:,} of those were right.")
 
 
 def _way_to_a_promise(promise: Promise) -> str:
@@ -157,5 +158,6 @@ def _way_to_a_promise(promise: Promise) -> str:
         return f"{right} At that rate it would take about {promise.more_rows:,} more labelled rows. {how}"
     return (
         f"{right} Even its surest answers were too few or too often wrong for {MOST_ROWS_ASKED_FOR:,} such rows to do. "
-        "Check their labels, or train a better model."
+        "A wrong label counts as a wrong answer, so check the labels with `suspects`, or give other labelled rows as "
+        "calibration=FILE. Otherwise it takes a better model."
     )

@@ -134,6 +134,8 @@ def parse_objective(text: str, ranked_by: str, *, higher_is_better: bool | None 
         raise UserError(f"objective={text} names no figure. Give one, as in objective=loss or objective=max:NAME.")
 
     name = ranked_by if text == AUTO else text
+    if text == "accuracy" and higher_is_better is None:  # as a run's closing lines call it
+        name = "exact_match"
     if name in _OUR_FIGURES:
         return Objective(name, _OUR_FIGURES[name].higher_is_better)
     if higher_is_better is None:

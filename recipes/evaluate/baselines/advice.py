@@ -9,6 +9,7 @@ from recipes.config.compose import compose
 from recipes.core.errors import UserError
 from recipes.core.run import Recipe
 from recipes.data.for_scoring import ScoredRows
+from recipes.evaluate.conclusion import LONGER
 from recipes.models.loading import empty_model, model_config
 from recipes.planning.machine import Machine
 from recipes.planning.planner import Planner
@@ -36,6 +37,10 @@ def with_advice(worth: Worth, run: FinishedRun, recipe: Recipe, data: ScoredRows
         advice.append(Advice(text="Score more rows that the run has not seen", command=command))
         return worth.model_copy(update={"advice": advice})
 
+    if _may_be_cut_short(run):
+        longer = f"train.max_steps={LONGER * run.summary.steps}"
+        command = command_line(recipe.command, str(run.folder / CONFIG), longer, *consent_to(run.folder))
+        advice.append(Advice(text="Train for longer", command=command))
     if any(map(data.kind.shows_a_good_reply, data.rows)):  # bare prompts cannot be wrong
         command = command_on_run("suspects", recipe, run.folder, "to=suspects.csv")
         advice.append(Advice(text="Look for wrong rows", command=command))
@@ -47,6 +52,16 @@ def with_advice(worth: Worth, run: FinishedRun, recipe: Recipe, data: ScoredRows
         command = command_line(recipe.command, str(run.folder / CONFIG), f"model={preset}")
         advice.append(Advice(text="Train a larger model, which fits this machine", command=command))
     return worth.model_copy(update={"advice": advice})
+
+
+def _may_be_cut_short(run: FinishedRun) -> bool:
+    """Return whether the run was still learning, or was ended by `train.max_steps` before anything went wrong."""
+    verdict = run.summary.verdict
+    if verdict is None or run.record.run.ends_a_search:  # a search has tried a longer run
+        return False
+    if verdict.kind == "still_learning":
+        return True
+    return verdict.kind in ("learnt", "unclear") and run.record.train_settings.get("max_steps", -1) > 0
 
 
 def larger_preset(run: FinishedRun, recipe: Recipe, machine: Machine, longest_row: int) -> str | None:

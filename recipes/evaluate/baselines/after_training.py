@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from dataclasses import asdict, replace
 
 from recipes.core.run import Run
-from recipes.evaluate.baselines.caveats import CHOSEN_BY_THESE_ROWS, CORRECTED_TOO
+from recipes.evaluate.baselines.caveats import CHOSEN_BY_THESE_ROWS, CORRECTED_TOO, NOT_HELD_TO_LABELS
 from recipes.evaluate.baselines.examples import MOST_ROWS, training_examples
 from recipes.evaluate.baselines.simple import NoBaseline, commonest_answer, tfidf_answers
 from recipes.evaluate.baselines.worth import judge_worth, named_after_baselines
@@ -61,6 +61,8 @@ def with_task_figure(run: Run, model_step: int, conclusion: Conclusion) -> Concl
         baselines[name] = _beside_the_model(run, curve, model_step, _sums_by_group(run, is_right))
     untuned = _beside_the_model(run, curve, model_step, curve.exact_matches[0])
     worth = judge_worth("accuracy", {"base": untuned, **baselines})
+    if worth.verdict != "better" and accuracy.after < 1:
+        notes.append(NOT_HELD_TO_LABELS)
     return replace(
         conclusion,
         baselines={name: asdict(comparison) for name, comparison in named_after_baselines(baselines).items()},

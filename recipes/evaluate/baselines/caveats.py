@@ -14,8 +14,12 @@ from recipes.run_folder.schema import Worth
 CHOSEN_BY_THESE_ROWS = "the held-out rows chose these weights, so a figure on those rows flatters the tuned model"
 _CHOSEN_IN_A_SWEEP = "if the held-out rows chose this run among its sweep's, a figure on those rows flatters it"
 CORRECTED_TOO = (
-    "dataset.corrections was applied to the held-out rows too, so they may be easier than new ones. "
+    "the rows were corrected before any were held out, so the held-out rows may be easier than new ones. "
     "Score rows from another file"
+)
+NOT_HELD_TO_LABELS = (
+    "a reply that is no label counts as wrong here. evaluate and predict take the likeliest label, "
+    "so their accuracy can be higher"
 )
 
 

@@ -39,6 +39,7 @@ def test_decisions_give_the_rows_that_editing_the_data_would_and_are_counted(pre
     assert data.digest == prepare([ROWS[0] | {"label": "login"}, *ROWS[2:]]).digest
     assert data.audit.dropped == {"dataset.corrections drops it": 1}
     assert "list.csv: rows corrected: 1, dropped: 1, kept: 1, undecided and so kept: 1" in data.notes
+    assert "a suggestion in list.csv is taken only where the decision is accept" in data.notes
     assert data.warnings == ()
 
 

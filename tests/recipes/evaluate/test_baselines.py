@@ -132,7 +132,9 @@ def test_a_model_that_learnt_nothing_loses_and_each_advice_can_be_followed(untra
     assert (worth["verdict"], worth["best"]) == ("worse", "tfidf")
     assert "Tuning lost to TF-IDF with a linear model: accuracy" in " ".join(printed.split())
     assert "Tuning lost to TF-IDF with a linear model:" in Path("run/report.html").read_text()
-    commands = [shlex.split(one["command"])[2:] for one in worth["advice"]]
+    longer, *commands = [shlex.split(one["command"])[2:] for one in worth["advice"]]
+    assert longer == ["recipes.sft", "run/config.yaml", "train.max_steps=3"]
+    assert compose_run(find_recipe("sft"), longer[1:]).train.max_steps == 3
     assert commands[0][0] == "recipes.suspects"
     assert answer("suspects", *commands[0][1:])["suspects"] > 0
     assert commands[1] == ["recipes.tune", "recipe=sft", "run/config.yaml"]
@@ -161,6 +163,7 @@ def test_a_run_ends_on_its_accuracy_beside_the_baselines_that_evaluate_finds(unt
     assert summary["worth"]["text"].startswith("Tuning lost to")
     assert printed.index("Held-out accuracy: 0% before, 0% after") < printed.index("Held-out loss")
     assert "Tuning lost to" in printed
+    assert "a reply that is no label counts as wrong here" in " ".join(printed.split())
 
 
 def hits(right, rows, first=0):

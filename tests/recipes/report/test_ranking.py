@@ -83,6 +83,11 @@ def test_exact_match_is_that_of_the_weights_that_were_kept(report):
     assert returned == [0.75, 4321.0, 7.25, None]
 
 
+def test_accuracy_names_exact_match_unless_it_has_a_direction_as_a_plugins_score_does():
+    assert parse_objective("accuracy", "loss").name == "exact_match"
+    assert parse_objective("max:accuracy", "loss").name == "accuracy"
+
+
 def test_a_figure_that_no_job_has_is_answered_with_a_command_that_works(report):
     write_job("a", {"loss": 2.0, "f1": 0.5})
     write_job("b", {"loss": 1.0, "f1": 0.4})

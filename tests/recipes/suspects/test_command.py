@@ -50,7 +50,7 @@ def test_a_runs_suspects_are_reported_and_corrected_in_the_next_run(tiny_model, 
     assert CORRECTED_TOO not in first.summary["worth"]["notes"]
     assert CORRECTED_TOO in answer("evaluate", f"run={second.folder}", "generate=0")["notes"]
     promise = [f"run={second.folder}", "dataset.path=right.csv", "to=sure.csv", "min_accuracy=0.9"]
-    assert "applied to the held-out rows too" in refusal("predict", *promise)
+    assert "corrected before any were held out" in refusal("predict", *promise)
 
     folder = second.folder.resolve()
     monkeypatch.chdir(folder)
