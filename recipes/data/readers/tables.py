@@ -109,13 +109,14 @@ def _with_empty_sheet_rows(body: Iterable[Line], header_line_number: int) -> Ite
 def _with_empty_csv_rows(body: Iterable[Line], column_count: int) -> Iterator[Line]:
     """Yield a CSV file's lines below the header, including the empty rows that a spreadsheet would show.
 
-    A line with nothing on it is a row only in a table of one column. In a wider table an empty row has its separators.
+    A blank line is a row only in a table of one column. In a wider table an empty row has its separators.
     """
     for number, cells in body:
-        if cells != []:
+        is_blank_line = isinstance(cells, list) and len(cells) <= 1 and _count_filled(cells) == 0
+        if not is_blank_line:
             yield number, cells
         elif column_count == 1:
-            yield number, [""]
+            yield number, cells or [""]
 
 
 def _find_header(lines: Iterator[Line], file: DataFile, unit: str) -> _Header | None:

@@ -32,6 +32,13 @@ def corrected(prepare):
     return prepared
 
 
+def test_a_line_of_spaces_in_the_list_is_passed_over(prepare, corrected):
+    expected = corrected([line(ROWS[1], "drop")]).digest
+    with Path("list.csv").open("a") as file:
+        file.write("   \n")
+    assert prepare(None, *CORRECTED).digest == expected
+
+
 def test_decisions_give_the_rows_that_editing_the_data_would_and_are_counted(prepare, corrected):
     lines = [line(ROWS[0], " Accept", "login"), line(ROWS[1], "DROP"), line(ROWS[2], "keep", "billing")]
     data = corrected([*lines, line(ROWS[3], "", "login")])
