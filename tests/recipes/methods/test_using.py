@@ -42,8 +42,8 @@ def test_every_command_takes_the_recipe(unpaired_run, recipe):
         assert "Reward: vowels" in page
         assert "grpo.jsonl, line" in page
         assert "rewards/vowels" in answer("evaluate", "run=run", "max_new_tokens=4", "allow_code=true")["metrics"]
-        _, warnings = command("evaluate", "run=run", "generate=0")
-        assert "the run's rewards are left out, since generate=0" in warnings
+        printed, _ = command("evaluate", "run=run", "generate=0")
+        assert printed.startswith("warning: the run's rewards are left out, since generate=0")
 
 
 def test_labels_are_read_however_they_are_spelt_and_the_rarer_weighs_more(tiny_model):
